@@ -1,0 +1,9 @@
+"""A tensor compiler that one person can read, with XLA's semantics. What this file exports is the public API."""
+
+from .ir.errors import Error
+from .ir.layout import Layout
+from .ir.literal import Literal
+from .ir.module import Module
+from .ir.registry import DEFAULT as ops
+from .ir.registry import Registry
+from .ir.shape import Shape

@@ -1,0 +1,1 @@
+"""What a user touches. Only the names that `minormajor` exports are public."""

@@ -1,0 +1,204 @@
+"""The SSA graph: instructions with use lists, in computations that may be edited while they are walked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from .errors import NOWHERE, Location
+from .shape import Shape
+
+if TYPE_CHECKING:
+    from .buffers import Buffer
+    from .registry import Attrs, Op
+
+
+class Instruction:
+    """One op applied to earlier values; it is also the value that this gives.
+
+    `attrs` may be shared between instructions: replace it, never edit it.
+    """
+
+    __slots__ = (
+        "attrs",
+        "buffers",
+        "location",
+        "name",
+        "next",
+        "op",
+        "operands",
+        "parent",
+        "previous",
+        "shape",
+        "uses",
+    )
+    next: Instruction
+    previous: Instruction
+
+    def __init__(
+        self, op: Op, operands: Sequence[Instruction], attrs: Attrs, shape: Shape, location: Location = NOWHERE
+    ) -> None:
+        self.op, self.attrs, self.shape, self.location = op, attrs, shape, location
+        self.operands = list(operands)
+        self.uses: dict[tuple[Instruction, int], None] = {}  # a dict, so that the order repeats from run to run
+        self.name = ""  # only what a text called it
+        self.buffers: tuple[Buffer, ...] = ()  # where each leaf lives, once buffers are planned
+        self.parent: Computation | None = None
+        for slot, operand in enumerate(operands):
+            operand.uses[self, slot] = None
+
+    def __repr__(self) -> str:
+        return f"<{self.shape} {self.op.name}>"
+
+    @property
+    def users(self) -> list[Instruction]:
+        return list(dict.fromkeys(user for user, _ in self.uses))
+
+    @property
+    def is_root(self) -> bool:
+        return self.parent is not None and self.parent.root is self
+
+    @property
+    def regions(self) -> Sequence[Computation]:
+        """The computations that it calls. Each belongs to this instruction alone."""
+        if not self.op.region_attrs:
+            return ()
+        values = (self.attrs[name] for name in self.op.region_attrs)
+        return [region for value in values for region in (value if isinstance(value, tuple) else (value,))]
+
+    @property
+    def has_effects(self) -> bool:
+        if not self.op.region_attrs:
+            return self.op.stateful
+        return any(inner.has_effects for region in self.regions for inner in region)
+
+    def axis_maps(self) -> Sequence[tuple[int | None, ...]]:
+        """For each axis of each operand, the axis of the result that it runs along, or None."""
+        assert self.op.axes is not None
+        return self.op.axes(*[operand.shape for operand in self.operands], **self.attrs)
+
+    def set_operand(self, slot: int, value: Instruction) -> None:
+        del self.operands[slot].uses[self, slot]
+        self.operands[slot] = value
+        value.uses[self, slot] = None
+
+    def set_operands(self, values: Sequence[Instruction]) -> None:
+        for slot, operand in enumerate(self.operands):
+            del operand.uses[self, slot]
+        self.operands = list(values)
+        for slot, operand in enumerate(values):
+            operand.uses[self, slot] = None
+
+    def replace_with(self, value: Instruction) -> None:
+        """Give every use to `value`, except those by `value` itself."""
+        for user, slot in list(self.uses):
+            if user is not value:
+                user.set_operand(slot, value)
+        if self.parent is not None and self.parent.root is self:
+            self.parent.root = value
+
+    def erase(self) -> None:
+        assert not self.uses and not self.is_root, f"{self} is still in use"
+        self.set_operands(())
+        self.unlink()
+
+    def unlink(self) -> None:
+        """Leave the computation, keeping operands and uses. `next` stays, so that a walk can go on from here."""
+        self.previous.next, self.next.previous = self.next, self.previous
+        self.parent = None
+
+    def erase_if_dead(self) -> None:
+        """Erase this if nothing needs it, and then whatever only it needed."""
+        stack: list[Instruction] = [self]
+        while stack:
+            top = stack.pop()
+            if top.uses or top.parent is None or top.is_root or top.op.name == "parameter" or top.has_effects:
+                continue
+            stack += top.operands
+            top.erase()
+
+    def clone(self, operands: Sequence[Instruction]) -> Instruction:
+        attrs = self.attrs
+        if self.op.region_attrs:
+            attrs = {**attrs, **{name: _clone_regions(attrs[name]) for name in self.op.region_attrs}}
+        twin = Instruction(self.op, operands, attrs, self.shape, self.location)
+        twin.name = self.name
+        return twin
+
+
+def _clone_regions(value: Any) -> Any:
+    return tuple(region.clone() for region in value) if isinstance(value, tuple) else value.clone()
+
+
+class Computation:
+    """Instructions in the order in which they run. A walk sees what is inserted after its position, and not before."""
+
+    root: Instruction
+
+    def __init__(self, name: str = "") -> None:
+        self.name = name
+        self.parameters: list[Instruction] = []
+        self._end = object.__new__(Instruction)
+        self._end.next = self._end.previous = self._end
+
+    def __iter__(self) -> Iterator[Instruction]:
+        end = self._end
+        instruction = end.next
+        while instruction is not end:
+            if instruction.parent is self:
+                yield instruction
+            instruction = instruction.next
+
+    def __reversed__(self) -> Iterator[Instruction]:
+        end = self._end
+        instruction = end.previous
+        while instruction is not end:
+            if instruction.parent is self:
+                yield instruction
+            instruction = instruction.previous
+
+    def insert(self, instruction: Instruction, before: Instruction | None = None) -> Instruction:
+        """Put a loose instruction before another, or else last."""
+        following = before or self._end
+        instruction.previous, instruction.next = following.previous, following
+        following.previous.next = instruction
+        following.previous = instruction
+        instruction.parent = self
+        return instruction
+
+    def splice(
+        self, source: Computation, arguments: Sequence[Instruction], before: Instruction | None = None
+    ) -> Instruction:
+        """Insert a copy of `source` that reads `arguments`. Gives the copy of its root."""
+        copies = dict(zip(source.parameters, arguments))
+        for instruction in source:
+            if instruction not in copies:
+                copies[instruction] = self.insert(instruction.clone([copies[x] for x in instruction.operands]), before)
+        return copies[source.root]
+
+    def clone(self) -> Computation:
+        twin = Computation(self.name)
+        twin.parameters = [twin.insert(parameter.clone(())) for parameter in self.parameters]
+        twin.root = twin.splice(self, twin.parameters)
+        return twin
+
+    def nested(self, skip: Iterable[str] = ()) -> list[Computation]:
+        """This computation and all below it, callers first; but not those that the ops in `skip` call."""
+        found: list[Computation] = [self]
+        for computation in found:
+            for instruction in computation:
+                if instruction.op.region_attrs and instruction.op.name not in skip:
+                    found += instruction.regions
+        return found
+
+    def programs(self) -> list[Computation]:
+        """This computation and the bodies and branches below it: those that work on whole arrays in buffers."""
+        found: list[Computation] = [self]
+        for computation in found:
+            for instruction in computation:
+                if instruction.op.name in CONTROL_FLOW:
+                    found += instruction.regions
+        return found
+
+
+CONTROL_FLOW = frozenset({"while", "conditional", "call"})

@@ -1,0 +1,116 @@
+"""The reference interpreter: walks a graph and calls each op's reference meaning. It ignores layouts."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from .errors import Error
+from .graph import Computation, Instruction
+from .memory import require_fits
+from .registry import apply
+from .shape import leaves_of
+
+_STEP_COST = 2000  # the interpreter's own work on one instruction, in elements
+_budget: ContextVar[list[int] | None] = ContextVar("budget", default=None)
+
+
+class OverBudget(Exception):
+    """An evaluation did more work than `work_limit` allows."""
+
+
+@contextlib.contextmanager
+def work_limit(elements: int) -> Iterator[None]:
+    token = _budget.set([elements])
+    try:
+        yield
+    finally:
+        _budget.reset(token)
+
+
+def run(instruction: Instruction, operands: Sequence[Any]) -> Any:
+    """One instruction's value. The caller silences NumPy's warnings."""
+    try:
+        require_fits(instruction.shape.nbytes or 0, instruction.shape)
+        return apply(instruction.op, operands, instruction.attrs)
+    except Error as error:
+        if instruction.location.file and not instruction.op.region_attrs:
+            error.location = instruction.location
+        raise
+
+
+def evaluate(
+    computation: Computation, arguments: Sequence[Any], step: Callable[[Instruction, list[Any]], Any] = run
+) -> Any:
+    """The root's value: an array or a nested tuple of them, which may be views of arguments and constants."""
+    values = dict(zip(computation.parameters, arguments))
+    pending = {instruction: len(instruction.uses) for instruction in computation}
+    pending[computation.root] += 1
+    budget = _budget.get()
+    with np.errstate(all="ignore"):
+        for instruction in pending:
+            if instruction.op.name == "parameter":
+                continue
+            if budget is not None:
+                budget[0] -= _STEP_COST + sum(leaf.size or 0 for leaf in instruction.shape.leaves())
+                if budget[0] < 0:
+                    raise OverBudget
+            values[instruction] = step(instruction, [values[operand] for operand in instruction.operands])
+            for operand in instruction.operands:
+                pending[operand] -= 1
+                if not pending[operand]:
+                    del values[operand]
+    return values[computation.root]
+
+
+def evaluate_mapped(region: Computation, arguments: Sequence[Any]) -> list[np.ndarray]:
+    """A region on scalars, applied at each position of arrays that broadcast together. One array for each result."""
+    dims = np.broadcast_shapes(*(np.shape(argument) for argument in arguments))
+    if _vectorizes(region):
+        results = leaves_of(evaluate(region, arguments, _run_mapped))
+        return [result if result.shape == dims else np.broadcast_to(result, dims) for result in results]
+    results = [np.empty(dims, leaf.dtype) for leaf in region.root.shape.leaves()]
+    spread = np.broadcast_arrays(*arguments)
+    for index in np.ndindex(dims):
+        for result, value in zip(results, leaves_of(evaluate(region, [x[(*index, ...)] for x in spread]))):
+            result[index] = value
+    return results
+
+
+_RESHAPES = frozenset({"reshape", "broadcast", "bitcast", "copy", "transpose"})
+_STRUCTURE = frozenset({"parameter", "constant", "tuple", "get-tuple-element", "call", "fusion", "conditional"})
+
+
+def _vectorizes(region: Computation) -> bool:
+    return all(
+        (inner.op.elementwise or inner.op.name in _RESHAPES or inner.op.name in _STRUCTURE)
+        and all(leaf.size == 1 for leaf in inner.shape.leaves())
+        for computation in region.nested()
+        for inner in computation
+    )
+
+
+def _run_mapped(instruction: Instruction, operands: list[Any]) -> Any:
+    name = instruction.op.name
+    if name in _RESHAPES:
+        return operands[0].view(instruction.shape.dtype)
+    if name == "conditional":  # every branch runs, and each position picks its own
+        index, *inputs = operands
+        *others, result = (evaluate(branch, [x], _run_mapped) for branch, x in zip(instruction.regions, inputs))
+        for number, other in enumerate(others):
+            result = _select(index if index.dtype == bool else index == number, other, result)
+        return result
+    if instruction.regions:
+        return evaluate(instruction.regions[0], operands, _run_mapped)
+    value = apply(instruction.op, operands, instruction.attrs)
+    return value.reshape(()) if name == "constant" else value
+
+
+def _select(picked: np.ndarray, first: Any, second: Any) -> Any:
+    if isinstance(first, tuple):
+        return tuple(_select(picked, a, b) for a, b in zip(first, second))
+    return np.where(picked, first, second)

@@ -1,0 +1,65 @@
+"""A whole program."""
+
+from __future__ import annotations
+
+import copy
+import os
+from typing import Literal
+
+from .graph import Computation
+from .layout import Layout
+from .registry import DEFAULT, Registry
+from .shape import Shape
+from .text import printer
+from .trace import Node
+
+Pin = Layout | Literal["auto"] | None
+
+
+class Module:
+    """A program: immutable to its users. Passes edit `_entry`, in a clone that they own."""
+
+    def __init__(self, entry: Computation, name: str = "main", registry: Registry | None = None) -> None:
+        self._entry, self._name = entry, name
+        self._registry = DEFAULT if registry is None else registry
+        # The layout that each result leaf must have. It outlives whichever instruction is the root.
+        self._result_pins: tuple[Pin, ...] = tuple(leaf.layout for leaf in entry.root.shape.leaves())
+        self._auto_parameters: frozenset[int] = frozenset()  # leaves whose layout the compiler may choose
+        self._donated: frozenset[int] = frozenset()  # parameter leaves whose memory results may take
+        self._arena_bytes: int | None = None  # known once buffers are planned
+        self._notes: list[tuple[str, object]] = []  # (pass name, what it decided), for `explain`
+
+    @property
+    def parameter_shapes(self) -> tuple[Shape, ...]:
+        return tuple(parameter.shape for parameter in self._entry.parameters)
+
+    @property
+    def result_shape(self) -> Shape:
+        pins = iter(self._result_pins)
+
+        def pinned(leaf: Shape) -> Shape:
+            pin = next(pins)
+            return leaf.with_layout(pin) if isinstance(pin, Layout) and leaf.dims is not None else leaf
+
+        return self._entry.root.shape.map_leaves(pinned)
+
+    @property
+    def instructions(self) -> tuple[Node, ...]:
+        nodes = self.__dict__.setdefault("_nodes", {})
+        return tuple(Node._of(instruction, nodes) for instruction in self._entry)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the module's text, whole or not at all."""
+        printer.save(self, path)
+
+    def __str__(self) -> str:
+        return printer.print_module(self)
+
+    def __repr__(self) -> str:
+        return f"<Module {self._name!r}: ({', '.join(map(str, self.parameter_shapes))}) -> {self.result_shape}>"
+
+    def _clone(self) -> Module:
+        twin = copy.copy(self)
+        twin._entry, twin._arena_bytes, twin._notes = self._entry.clone(), None, []
+        twin.__dict__.pop("_nodes", None)
+        return twin

@@ -1,0 +1,309 @@
+"""Elementwise ops. Each computes in a wide enough type and rounds to its result type once."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .. import convert as conversions
+from ..convert import bits_of, total_order_key, widen
+from ..dtypes import BITS, C64, C128, F32, F64, KIND, PRED, DType, real_type, unsigned_type
+from ..errors import require
+from ..registry import AxisMap, Layouts, Op, define, require_kind
+from ..shape import Shape
+
+Array = np.ndarray
+
+
+def same_axes(*operands: Shape, **_: Any) -> list[AxisMap]:
+    return [tuple(range(operand.rank)) for operand in operands]
+
+
+def _define(name: str, form: str, *attrs: str, **fields: Any) -> Callable[[Callable[..., Any]], Op]:
+    return define(name, form, *attrs, elementwise=True, layouts=Layouts.ALONG, axes=same_axes, **fields)
+
+
+def _rule(kinds: str, result: Callable[[DType], DType] = lambda dtype: dtype) -> Callable[..., Shape]:
+    def shape(first: Shape, *others: Shape, **_: Any) -> Shape:
+        require_kind(first, kinds)
+        return functools.reduce(Shape.merge, others, first).with_dtype(result(first.dtype))
+
+    return shape
+
+
+def _arithmetic(
+    name: str,
+    arity: int,
+    kinds: str,
+    function: Callable[..., Any],
+    *,
+    precise: bool = False,
+    real: bool = False,
+    **flags: bool,
+) -> Op:
+    """An op that is `function` on widened operands; on f64 if it is `precise`. Complex operands go as c128."""
+    result = real_type if real else lambda dtype: dtype
+
+    def kernel(*operands: Array) -> Array:
+        dtype = operands[0].dtype
+        wide = [
+            x.astype(C128) if dtype == C64 else widen(x).astype(F64) if precise and dtype != C128 else widen(x)
+            for x in operands
+        ]
+        return conversions.convert(function(*wide), result(dtype))
+
+    form = "x: T -> " if arity == 1 else "x: T, y: T -> "
+    return _define(name, form + ("z" if real else "z: T"), shape=_rule(kinds, result), **flags)(kernel)
+
+
+def _from_parts(real: Any, imaginary: Any) -> Array:
+    z = np.empty(np.broadcast_shapes(np.shape(real), np.shape(imaginary)), C64 if real.dtype == F32 else C128)
+    z.real, z.imag = real, imaginary
+    return z
+
+
+def _multiply(x: Array, y: Array) -> Array:
+    if x.dtype.kind == "c":  # NumPy's own loop contracts to FMA on some lanes
+        return _from_parts(x.real * y.real - x.imag * y.imag, x.real * y.imag + x.imag * y.real)
+    return x * y
+
+
+def _divide(x: Array, y: Array) -> Array:
+    if x.dtype.kind not in "iu":
+        return x / y
+    return np.where(y == 0, ~x.dtype.type(0), (x - _remainder(x, y)) // y)
+
+
+def _remainder(x: Array, y: Array) -> Array:
+    return np.fmod(x, y) if x.dtype.kind == "f" else np.where(y == 0, x, np.fmod(x, y))
+
+
+def _power(x: Array, y: Array) -> Array:
+    if x.dtype.kind == "f":  # NumPy takes a broadcast exponent of 0.5 for sqrt, which differs at -0 and -inf
+        return np.where((y == 0.5) & ((x == 0) | np.isinf(x)), np.abs(x), np.power(x, y))
+    if x.dtype.kind != "i":
+        return np.power(x, y)
+    return np.where(y >= 0, np.power(x, np.maximum(y, 0)), np.where(np.abs(x) == 1, np.power(x, y & 1), 0))
+
+
+def _extremum(pick: np.ufunc, beats: Callable[[Any, Any], Any], zeros: np.ufunc) -> Callable[[Array, Array], Array]:
+    def function(x: Array, y: Array) -> Array:
+        if x.dtype.kind == "c":
+            return np.where(np.where(x.real == y.real, beats(x.imag, y.imag), beats(x.real, y.real)), x, y)
+        if x.dtype.kind == "f":  # equal operands may differ in the sign of zero
+            return np.where(x == y, np.asarray(zeros(bits_of(x), bits_of(y))).view(x.dtype), pick(x, y))
+        return pick(x, y)
+
+    return function
+
+
+def _sign(x: Array) -> Array:
+    if x.dtype.kind == "c":
+        return np.where(x == 0, x, _from_parts(x.real / np.abs(x), x.imag / np.abs(x)))
+    return np.where(x == 0, x, np.sign(x))
+
+
+def _round_away(x: Array) -> Array:
+    whole = np.trunc(x)
+    return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
+
+
+def _logistic(x: Array) -> Array:
+    return np.where(x.real < 0, np.exp(x) / (1 + np.exp(x)), 1 / (1 + np.exp(-x)))
+
+
+def _atan2(y: Array, x: Array) -> Array:
+    return -1j * np.log((x + 1j * y) / np.sqrt(x * x + y * y)) if x.dtype.kind == "c" else np.arctan2(y, x)
+
+
+def _log1p(x: Array) -> Array:
+    if x.dtype.kind != "c":
+        return np.log1p(x)
+    near_zero = _from_parts(np.log1p(x.real * (2 + x.real) + x.imag**2) / 2, np.arctan2(x.imag, 1 + x.real))
+    return np.where(np.abs(x) < 0.5, near_zero, np.log1p(x))
+
+
+def _cbrt(x: Array) -> Array:
+    return np.power(x, 1 / 3) if x.dtype.kind == "c" else np.cbrt(x)
+
+
+def _erf(x: Array) -> Array:
+    if x.size <= 1024:
+        return np.vectorize(math.erf, otypes=[F64])(x)
+    from scipy.special import erf  # loading SciPy takes longer than most first results
+
+    return erf(x)
+
+
+add = _arithmetic("add", 2, "biufc", np.add, commutative=True)
+subtract = _arithmetic("subtract", 2, "iufc", np.subtract)
+multiply = _arithmetic("multiply", 2, "biufc", _multiply, commutative=True)
+divide = _arithmetic("divide", 2, "iufc", _divide)
+remainder = _arithmetic("remainder", 2, "iuf", _remainder)
+maximum = _arithmetic("maximum", 2, "biufc", _extremum(np.maximum, operator.gt, np.bitwise_and))
+minimum = _arithmetic("minimum", 2, "biufc", _extremum(np.minimum, operator.lt, np.bitwise_or))
+negate = _arithmetic("negate", 1, "iufc", np.negative)
+abs_ = _arithmetic("abs", 1, "iufc", np.abs, real=True)
+sign = _arithmetic("sign", 1, "iufc", _sign)
+floor = _arithmetic("floor", 1, "f", np.floor)
+ceil = _arithmetic("ceil", 1, "f", np.ceil)
+round_nearest_even = _arithmetic("round-nearest-even", 1, "f", np.rint)
+round_nearest_afz = _arithmetic("round-nearest-afz", 1, "f", _round_away)
+sqrt = _arithmetic("sqrt", 1, "fc", np.sqrt)
+real = _arithmetic("real", 1, "fc", np.real, real=True)
+imag = _arithmetic("imag", 1, "fc", np.imag, real=True)
+and_ = _arithmetic("and", 2, "biu", np.bitwise_and, commutative=True)
+or_ = _arithmetic("or", 2, "biu", np.bitwise_or, commutative=True)
+xor = _arithmetic("xor", 2, "biu", np.bitwise_xor, commutative=True)
+not_ = _arithmetic("not", 1, "biu", np.invert)
+
+exponential = _arithmetic("exponential", 1, "fc", np.exp, precise=True)
+exponential_minus_one = _arithmetic("exponential-minus-one", 1, "fc", np.expm1, precise=True)
+log = _arithmetic("log", 1, "fc", np.log, precise=True)
+log_plus_one = _arithmetic("log-plus-one", 1, "fc", _log1p, precise=True)
+logistic = _arithmetic("logistic", 1, "fc", _logistic, precise=True)
+rsqrt = _arithmetic("rsqrt", 1, "fc", lambda x: 1 / np.sqrt(x), precise=True)
+cbrt = _arithmetic("cbrt", 1, "fc", _cbrt, precise=True)
+sine = _arithmetic("sine", 1, "fc", np.sin, precise=True)
+cosine = _arithmetic("cosine", 1, "fc", np.cos, precise=True)
+tan = _arithmetic("tan", 1, "fc", np.tan, precise=True)
+tanh = _arithmetic("tanh", 1, "fc", np.tanh, precise=True)
+sinh = _arithmetic("sinh", 1, "fc", np.sinh, precise=True)
+cosh = _arithmetic("cosh", 1, "fc", np.cosh, precise=True)
+asin = _arithmetic("asin", 1, "fc", np.arcsin, precise=True)
+acos = _arithmetic("acos", 1, "fc", np.arccos, precise=True)
+asinh = _arithmetic("asinh", 1, "fc", np.arcsinh, precise=True)
+acosh = _arithmetic("acosh", 1, "fc", np.arccosh, precise=True)
+atanh = _arithmetic("atanh", 1, "fc", np.arctanh, precise=True)
+atan2 = _arithmetic("atan2", 2, "fc", _atan2, precise=True)
+erf = _arithmetic("erf", 1, "f", _erf, precise=True)
+
+
+@_define("power", "x: T, y: T -> z: T", shape=_rule("iufc"))
+def power(x: Array, y: Array) -> Array:
+    wide = {"f": F64, "c": C128}.get(KIND[x.dtype], widen(x).dtype)
+    return conversions.convert(_power(widen(x).astype(wide), widen(y).astype(wide)), x.dtype)
+
+
+def _from_bits(bits: Any, dtype: DType) -> Array:
+    return np.asarray(bits).astype(unsigned_type(dtype)).astype(dtype)
+
+
+@_define("shift-left", "x: T, count: T -> z: T", shape=_rule("iu"))
+def shift_left(x: Array, count: Array) -> Array:
+    return _from_bits(bits_of(x) << bits_of(count), x.dtype)
+
+
+@_define("shift-right-logical", "x: T, count: T -> z: T", shape=_rule("iu"))
+def shift_right_logical(x: Array, count: Array) -> Array:
+    return _from_bits(bits_of(x) >> bits_of(count), x.dtype)
+
+
+@_define("shift-right-arithmetic", "x: T, count: T -> z: T", shape=_rule("iu"))
+def shift_right_arithmetic(x: Array, count: Array) -> Array:
+    signed, unused = np.dtype(f"i{x.itemsize}"), 8 * x.itemsize - BITS[x.dtype]
+    extended = np.asarray(bits_of(x) << unused).view(signed) >> unused
+    return _from_bits(extended >> np.minimum(bits_of(count), BITS[x.dtype] - 1).astype(signed), x.dtype)
+
+
+@_define("popcnt", "x: T -> z: T", shape=_rule("iu"))
+def popcnt(x: Array) -> Array:
+    return _from_bits(np.bitwise_count(bits_of(x)), x.dtype)
+
+
+@_define("count-leading-zeros", "x: T -> z: T", shape=_rule("iu"))
+def count_leading_zeros(x: Array) -> Array:
+    smeared = functools.reduce(lambda bits, step: bits | (bits >> step), (1, 2, 4, 8, 16, 32), bits_of(x))
+    return _from_bits(BITS[x.dtype] - np.bitwise_count(smeared), x.dtype)
+
+
+@_define("is-finite", "x: T -> z", shape=_rule("f", lambda _: PRED))
+def is_finite(x: Array) -> Array:
+    return np.isfinite(widen(x))
+
+
+def _complex_type(dtype: DType) -> DType:
+    require(dtype in (F32, F64), "complex numbers are made of f32 or f64")
+    return C64 if dtype == F32 else C128
+
+
+complex_ = _define("complex", "real: T, imaginary: T -> z", shape=_rule("f", _complex_type))(_from_parts)
+
+DIRECTIONS = {
+    "EQ": np.equal,
+    "NE": np.not_equal,
+    "LT": np.less,
+    "LE": np.less_equal,
+    "GT": np.greater,
+    "GE": np.greater_equal,
+}
+
+
+def _compare_shape(x: Shape, y: Shape, *, direction: str, total_order: bool) -> Shape:
+    require(direction in DIRECTIONS, "the direction {!r} is none of {}", direction, list(DIRECTIONS))
+    return _rule("f" if total_order else "biufc", lambda _: PRED)(x, y)
+
+
+@_define("compare", "x: T, y: T -> z", "direction: string", "total_order: bool = false", shape=_compare_shape)
+def compare(x: Array, y: Array, *, direction: str, total_order: bool) -> Array:
+    key = total_order_key if total_order else widen
+    return DIRECTIONS[direction](key(x), key(y))
+
+
+def _or_scalar(full: Shape, other: Shape) -> Shape:
+    return full if other.rank in (0, None) else full.merge(other)
+
+
+def _select_shape(pred: Shape, on_true: Shape, on_false: Shape) -> Shape:
+    require_kind(pred, "b")
+    return _or_scalar(_rule("biufco")(on_true, on_false), pred)
+
+
+@_define("select", "pred: P, on_true: T, on_false: T -> z: T", shape=_select_shape)
+def select(pred: Array, on_true: Array, on_false: Array) -> Array:
+    return np.where(pred, on_true, on_false)
+
+
+def _clamp_shape(low: Shape, x: Shape, high: Shape) -> Shape:
+    return _or_scalar(_or_scalar(_rule("biufc")(x), low), high)
+
+
+@_define("clamp", "low: T, x: T, high: T -> z: T", shape=_clamp_shape)
+def clamp(low: Array, x: Array, high: Array) -> Array:
+    assert minimum.kernel and maximum.kernel
+    return minimum.kernel(maximum.kernel(x, low), high)
+
+
+def _convert_shape(x: Shape, *, dtype: DType) -> Shape:
+    require(KIND[dtype] != "o", "nothing converts to {}", Shape(dtype))
+    return _rule("biufc", lambda _: dtype)(x)
+
+
+@_define("convert", "x: T -> z: dtype", "dtype: type", shape=_convert_shape)
+def convert(x: Array, *, dtype: DType) -> Array:
+    return conversions.convert(x, dtype)
+
+
+def _reduce_precision_shape(x: Shape, *, exponent_bits: int, mantissa_bits: int) -> Shape:
+    require(exponent_bits >= 1 and mantissa_bits >= 0, "it needs an exponent bit, and no negative count")
+    return _rule("f")(x)
+
+
+@_define("reduce-precision", "x: T -> z: T", "exponent_bits: int", "mantissa_bits: int", shape=_reduce_precision_shape)
+def reduce_precision(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Array:
+    """Round as if to a float of fewer bits, which flushes its subnormals."""
+    info, bits = ml_dtypes.finfo(x.dtype), bits_of(x)
+    if (dropped := info.nmant - mantissa_bits) > 0:
+        bits = (bits + ((bits >> dropped) & 1) + ((1 << (dropped - 1)) - 1)) >> dropped << dropped
+    wide = widen(np.asarray(bits).view(x.dtype))
+    if exponent_bits < info.nexp:
+        bias = 2 ** (exponent_bits - 1) - 1
+        magnitude = np.where(np.abs(wide) >= 2.0 ** (bias + 1), np.inf, np.abs(wide))
+        wide = np.copysign(np.where(magnitude < 2.0 ** (1 - bias), 0, magnitude), wide)
+    return conversions.convert(np.where(np.isnan(widen(x)), widen(x) if mantissa_bits else np.inf, wide), x.dtype)

@@ -1,0 +1,84 @@
+"""The general matrix product."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..convert import convert
+from ..dtypes import F32, KIND, DType, working_type
+from ..errors import require
+from ..registry import Attrs, AxisMap, Layouts, define, require_axes, require_kind
+from ..shape import Shape, array_shape
+
+Ints = tuple[int, ...]
+
+
+class DotAxes(NamedTuple):
+    """One operand's axes by role. The result has the batch axes, then the left's free ones, then the right's."""
+
+    batch: Ints
+    free: Ints
+    contracting: Ints
+
+
+def dot_axes(side: str, rank: int, attrs: Attrs) -> DotAxes:
+    batch, contracting = attrs[f"{side}_batch_dims"], attrs[f"{side}_contracting_dims"]
+    return DotAxes(batch, tuple(axis for axis in range(rank) if axis not in batch + contracting), contracting)
+
+
+def accumulator_type(lhs: DType, rhs: DType, result: DType) -> DType:
+    """What products are summed in: the widest of the three types, and at least f32 among floats."""
+    types = [working_type(dtype) for dtype in (lhs, rhs, result)]
+    inexact = [dtype for dtype in types if KIND[dtype] in "fc"]
+    return np.result_type(F32, *inexact) if inexact else types[2]
+
+
+def _dot_shape(lhs: Shape, rhs: Shape, *, dtype: DType, **attrs: Any) -> Shape:
+    for side, shape in (("lhs", lhs), ("rhs", rhs), ("", array_shape(dtype))):
+        require_kind(shape, "biufc")
+        if side:
+            require_axes(attrs[f"{side}_batch_dims"] + attrs[f"{side}_contracting_dims"], shape, f"the {side} axes")
+    left, right = dot_axes("lhs", lhs.rank, attrs), dot_axes("rhs", rhs.rank, attrs)
+    for role, ours, theirs in (("batch", left.batch, right.batch), ("contracted", left.contracting, right.contracting)):
+        a, b = lhs.with_dims(lhs.dims[axis] for axis in ours), lhs.with_dims(rhs.dims[axis] for axis in theirs)
+        require(a.is_compatible_with(b), "the {} sizes {} and {} differ", role, list(a.dims), list(b.dims))
+    batch = [rhs.dims[b] if lhs.dims[a] is None else lhs.dims[a] for a, b in zip(left.batch, right.batch)]
+    return array_shape(dtype, [*batch, *(lhs.dims[a] for a in left.free), *(rhs.dims[a] for a in right.free)])
+
+
+def _dot_axis_maps(lhs: Shape, rhs: Shape, **attrs: Any) -> list[AxisMap]:
+    left, right = dot_axes("lhs", lhs.rank, attrs), dot_axes("rhs", rhs.rank, attrs)
+    ours = {axis: at for at, axis in enumerate(left.batch + left.free)}
+    theirs = {axis: at for at, axis in enumerate(right.batch)}
+    theirs |= {axis: at for at, axis in enumerate(right.free, len(ours))}
+    return [tuple(map(ours.get, range(lhs.rank))), tuple(map(theirs.get, range(rhs.rank)))]
+
+
+@define(
+    "dot",
+    "lhs: L, rhs: R -> y: dtype",
+    "dtype: type",
+    "lhs_batch_dims: list(int) = []",
+    "lhs_contracting_dims: list(int) = []",
+    "rhs_batch_dims: list(int) = []",
+    "rhs_contracting_dims: list(int) = []",
+    shape=_dot_shape,
+    layouts=Layouts.MATRIX,
+    axes=_dot_axis_maps,
+)
+def dot(lhs: np.ndarray, rhs: np.ndarray, *, dtype: DType, **attrs: Any) -> np.ndarray:
+    left, right = dot_axes("lhs", lhs.ndim, attrs), dot_axes("rhs", rhs.ndim, attrs)
+    wide = accumulator_type(lhs.dtype, rhs.dtype, dtype)
+
+    def matrices(x: np.ndarray, *groups: Ints) -> np.ndarray:
+        sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
+        return np.ascontiguousarray(convert(x, wide).transpose(sum(groups, ()))).reshape(sizes)
+
+    product = matrices(lhs, left.batch, left.free, left.contracting) @ matrices(
+        rhs, right.batch, right.contracting, right.free
+    )
+    dims = [lhs.shape[axis] for axis in left.batch + left.free] + [rhs.shape[axis] for axis in right.free]
+    return convert(product.reshape(dims), dtype)

@@ -1,0 +1,1 @@
+"""From a static, planned graph to results. Internal."""

@@ -1,0 +1,412 @@
+"""Writing LLVM IR as text, with Python's operators for arithmetic and `with` blocks for control flow."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import struct
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+FLOATS = {"half": 16, "float": 32, "double": 64}
+
+
+def vector_type(element: str, lanes: int) -> str:
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def width(element: str) -> int:
+    return FLOATS.get(element) or (64 if element == "ptr" else int(element[1:]))
+
+
+class Value:
+    """A scalar or a vector in a function. A scalar or a Python number spreads over the lanes of the other operand.
+
+    Integer operators wrap. `>>`, `//` and `%` are unsigned, and the comparisons signed (ordered, on floats).
+    """
+
+    __slots__ = ("element", "function", "lanes", "ref")
+
+    def __init__(self, function: Function, element: str, lanes: int, ref: str) -> None:
+        self.function, self.element, self.lanes, self.ref = function, element, lanes, ref
+
+    @property
+    def type(self) -> str:
+        return vector_type(self.element, self.lanes)
+
+    @property
+    def is_float(self) -> bool:
+        return self.element in FLOATS
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.ref}"
+
+    def __bool__(self) -> bool:
+        raise TypeError("an LLVM value has no truth value at compile time")
+
+    def binary(self, opcode: str, other: Operand, result: str | None = None) -> Value:
+        x, y = self.function.align(self, other)
+        return self.function.emit(result or x.element, x.lanes, f"{opcode} {x}, {y.ref}")
+
+    def compare(self, predicate: str, other: Operand) -> Value:
+        """`predicate` is LLVM's: "oeq", "une", "ult", ..."""
+        return self.binary(f"{'fcmp' if self.is_float else 'icmp'} {predicate}", other, "i1")
+
+    def cast(self, opcode: str, element: str) -> Value:
+        if element == self.element:
+            return self
+        return self.function.emit(element, self.lanes, f"{opcode} {self} to {vector_type(element, self.lanes)}")
+
+    def resize(self, element: str, signed: bool = False) -> Value:
+        """An integer of another width."""
+        return self.cast("trunc" if width(element) < width(self.element) else "sext" if signed else "zext", element)
+
+    def spread(self, lanes: int) -> Value:
+        if self.lanes == lanes:
+            return self
+        assert self.lanes == 1
+        if self.ref[0] not in "%@":
+            return Value(self.function, self.element, lanes, f"splat ({self})")
+        one = self.function.emit(
+            self.element, lanes, f"insertelement {vector_type(self.element, lanes)} poison, {self}, i32 0"
+        )
+        return self.function.emit(
+            self.element, lanes, f"shufflevector {one}, {one.type} poison, <{lanes} x i32> zeroinitializer"
+        )
+
+    def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
+        """Lanes by number; those of `other` follow this one's."""
+        if len(picks) == 1 and other is None:
+            return self.function.emit(self.element, 1, f"extractelement {self}, i32 {picks[0]}")
+        second = f"{self.type} poison" if other is None else other
+        return self.function.emit(
+            self.element, len(picks), f"shufflevector {self}, {second}, {self.function.vector('i32', picks)}"
+        )
+
+    def select(self, on_true: Operand, on_false: Operand) -> Value:
+        x, y = self.function.align(on_true, on_false, lanes=self.lanes)
+        return self.function.emit(x.element, x.lanes, f"select {self}, {x}, {y}")
+
+    def offset(self, count: Operand, element: str = "i8") -> Value:
+        """This pointer, `count` elements on."""
+        if isinstance(count, int) and count == 0:
+            return self
+        step = self.function.value("i64", count)
+        return self.function.emit("ptr", max(self.lanes, step.lanes), f"getelementptr {element}, {self}, {step}")
+
+    def _arithmetic(self, name: str, other: Operand) -> Value:
+        return self.binary("f" * self.is_float + name, other)
+
+    def __add__(self, other: Operand) -> Value:
+        return self if type(other) is int and other == 0 and not self.is_float else self._arithmetic("add", other)
+
+    def __mul__(self, other: Operand) -> Value:
+        return self if type(other) is int and other == 1 and not self.is_float else self._arithmetic("mul", other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self if type(other) is int and other == 0 and not self.is_float else self._arithmetic("sub", other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return self.function.value(self.element, other) - self
+
+    def __truediv__(self, other: Operand) -> Value:
+        return self.binary("fdiv", other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return self.function.value(self.element, other) / self
+
+    def __floordiv__(self, other: Operand) -> Value:
+        return self if type(other) is int and other == 1 else self.binary("udiv", other)
+
+    def __mod__(self, other: Operand) -> Value:
+        return self.binary("urem", other)
+
+    def __neg__(self) -> Value:
+        return self.function.emit(self.element, self.lanes, f"fneg {self}") if self.is_float else 0 - self
+
+    def __and__(self, other: Operand) -> Value:
+        return self.binary("and", other)
+
+    def __or__(self, other: Operand) -> Value:
+        return self.binary("or", other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return self.binary("xor", other)
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __lshift__(self, other: Operand) -> Value:
+        return self.binary("shl", other)
+
+    def __rshift__(self, other: Operand) -> Value:
+        return self.binary("lshr", other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return self.compare("olt" if self.is_float else "slt", other)
+
+    def __le__(self, other: Operand) -> Value:
+        return self.compare("ole" if self.is_float else "sle", other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self.compare("ogt" if self.is_float else "sgt", other)
+
+    def __ge__(self, other: Operand) -> Value:
+        return self.compare("oge" if self.is_float else "sge", other)
+
+    def equals(self, other: Operand) -> Value:
+        return self.compare("oeq" if self.is_float else "eq", other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+Operand = Value | int | float
+
+
+class Loop:
+    """The state of a loop's body. Assign `carried` to hand values to the next round; afterwards it holds the last."""
+
+    def __init__(self, index: Value, carried: list[Value]) -> None:
+        self.index, self.carried = index, carried
+
+
+class Function:
+    """One function's text. Equal pure instructions are emitted once wherever the first dominates the second."""
+
+    def __init__(
+        self, unit: Unit, name: str, parameters: dict[str, str], result: str = "void", flags: str = "internal"
+    ) -> None:
+        self.unit, self.name, self.result = unit, unit.unique(name), result
+        self._names: Counter[str] = Counter(parameters.keys())
+        self.parameters = [Value(self, *_split(kind), f"%{label}") for label, kind in parameters.items()]
+        self._head = f"define {flags} {result} @{self.name}({', '.join(map(str, self.parameters))}) #0 {{\nentry:"
+        self._allocas: list[str] = []
+        self._lines: list[str] = []
+        self._block = "entry"
+        self._known: dict[str, Value] = {}
+        self.hint = "t"  # what new values are named after
+        unit.functions.append(self)
+
+    def __str__(self) -> str:
+        return "\n".join([self._head, *self._allocas, *self._lines, "}"])
+
+    def _fresh(self, hint: str) -> str:
+        self._names[hint] += 1
+        return f"{hint}.{self._names[hint]}"
+
+    def do(self, text: str) -> None:
+        self._lines.append(f"  {text}")
+
+    def comment(self, text: str) -> None:
+        self.do(f"; {text.encode('unicode_escape').decode()}")
+
+    def emit(self, element: str, lanes: int, text: str, pure: bool = True) -> Value:
+        if pure and text in self._known:
+            return self._known[text]
+        value = Value(self, element, lanes, f"%{self._fresh(self.hint)}")
+        self._lines.append(f"  {value.ref} = {text}")
+        if pure:
+            self._known[text] = value
+        return value
+
+    def value(self, element: str, operand: Operand, lanes: int = 1) -> Value:
+        """A value as it is, or a Python number as a constant."""
+        if isinstance(operand, Value):
+            return operand.spread(max(lanes, operand.lanes))
+        return Value(self, element, 1, _constant(element, operand)).spread(lanes)
+
+    def vector(self, element: str, numbers: Sequence[float]) -> Value:
+        items = ", ".join(f"{element} {_constant(element, number)}" for number in numbers)
+        return Value(self, element, len(numbers), f"<{items}>") if len(numbers) > 1 else self.value(element, numbers[0])
+
+    def align(self, *operands: Operand, lanes: int = 1) -> list[Value]:
+        """The operands as values of one type. Numbers alone are i64."""
+        values = [operand for operand in operands if isinstance(operand, Value)]
+        element, lanes = values[0].element if values else "i64", max([lanes, *(value.lanes for value in values)])
+        return [self.value(element, operand, lanes) for operand in operands]
+
+    def call(self, callee: str | Value, result: str, *arguments: Value, pure: bool = False) -> Any:
+        """Call a pointer, or a function by name; one that the unit does not define is declared."""
+        if isinstance(callee, str) and callee not in self.unit.names:
+            self.unit.declarations[callee] = f"declare {result} @{callee}({', '.join(x.type for x in arguments)})"
+        text = (
+            f"call {result} {f'@{callee}' if isinstance(callee, str) else callee.ref}({', '.join(map(str, arguments))})"
+        )
+        return self.do(text) if result == "void" else self.emit(*_split(result), text, pure)
+
+    def intrinsic(self, name: str, *operands: Operand, extra: Sequence[Value] = ()) -> Value:
+        """`llvm.<name>` on operands of one type, which is also the result's: "fma", "fabs", "smin", ..."""
+        values = self.align(*operands)
+        return self.call(f"llvm.{name}.{mangled(values[0])}", values[0].type, *values, *extra, pure=True)
+
+    def outlined(self, name: str, body: Callable[..., Value], *arguments: Value) -> Value:
+        """`body(*arguments)` as a call to a pure function that is emitted once for each name and type."""
+        key = ".".join([name, *map(mangled, arguments)])
+        if key not in self.unit.outlined:
+            function = Function(self.unit, key, {f"x{i}": x.type for i, x in enumerate(arguments)}, "?")
+            result = body(*function.parameters)
+            function.do(f"ret {result}")
+            function.result, function._head = result.type, function._head.replace("?", result.type)
+            self.unit.outlined[key] = function
+        function = self.unit.outlined[key]
+        return self.call(function.name, function.result, *arguments, pure=True)
+
+    def alloca(self, nbytes: int) -> Value:
+        pointer = Value(self, "ptr", 1, f"%{self._fresh('stack')}")
+        self._allocas.append(f"  {pointer.ref} = alloca [{nbytes} x i8], align 64")
+        return pointer
+
+    def load(self, pointer: Value, element: str, lanes: int = 1, mask: Value | None = None) -> Value:
+        """Consecutive elements, or one from each of a vector of pointers. Lanes outside `mask` read nothing and give 0."""
+        kind = vector_type(element, lanes)
+        if mask is None and pointer.lanes == 1:
+            return self.emit(element, lanes, f"load {kind}, {pointer}, align 1", pure=False)
+        zero = self.value(element, 0, lanes)
+        return self.call(*self._masked("load", "gather", zero, pointer), kind, *self._masking(pointer, mask), zero)
+
+    def store(self, pointer: Value, value: Value, mask: Value | None = None) -> None:
+        if mask is None and pointer.lanes == 1:
+            self.do(f"store {value}, {pointer}, align 1")
+        else:
+            self.call(*self._masked("store", "scatter", value, pointer), "void", value, *self._masking(pointer, mask))
+
+    def _masked(self, consecutive: str, scattered: str, value: Value, pointer: Value) -> tuple[str]:
+        return (f"llvm.masked.{consecutive if pointer.lanes == 1 else scattered}.{mangled(value)}.{mangled(pointer)}",)
+
+    def _masking(self, pointer: Value, mask: Value | None) -> list[Value]:
+        return [pointer, self.value("i32", 1), self.value("i1", 1, pointer.lanes) if mask is None else mask]
+
+    # Control flow.
+
+    def label(self, hint: str) -> str:
+        return self._fresh(hint)
+
+    def begin(self, label: str) -> None:
+        self._lines.append(f"{label}:")
+        self._block = label
+
+    def jump(self, label: str) -> None:
+        self.do(f"br label %{label}")
+
+    def branch(self, condition: Value, on_true: str, on_false: str) -> None:
+        self.do(f"br {condition}, label %{on_true}, label %{on_false}")
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Code that does not dominate what follows it."""
+        count = len(self._known)
+        yield
+        while len(self._known) > count:
+            self._known.popitem()
+
+    @contextlib.contextmanager
+    def when(self, condition: Value, carried: Sequence[Value] = ()) -> Iterator[Loop]:
+        """A block that may be skipped. Afterwards `carried` holds what the block assigned to it, or else what it held."""
+        then, after, start = self.label("then"), self.label("after"), self._block
+        self.branch(condition, then, after)
+        self.begin(then)
+        state = Loop(condition, list(carried))
+        with self.scope():
+            yield state
+        end = self._block
+        self.jump(after)
+        self.begin(after)
+        state.carried = [
+            self.emit(old.element, old.lanes, f"phi {old.type} [{old.ref}, %{start}], [{new.ref}, %{end}]")
+            for old, new in zip(carried, state.carried)
+        ]
+
+    @contextlib.contextmanager
+    def loop(
+        self, start: Operand, stop: Operand, step: Operand = 1, carried: Sequence[Value] = (), name: str = "i"
+    ) -> Iterator[Loop]:
+        """`for index in range(start, stop, step)`, in i64, with a positive step."""
+        head, body, after, before = (
+            self.label(f"{name}.head"),
+            self.label(f"{name}.body"),
+            self.label(f"{name}.done"),
+            self._block,
+        )
+        initial = [self.value("i64", start), *carried]
+        index, *current = (Value(self, x.element, x.lanes, f"%{self._fresh(name)}") for x in initial)
+        self.jump(head)
+        self.begin(head)
+        phis = len(self._lines)
+        self.do("")
+        self.branch(index < stop, body, after)
+        self.begin(body)
+        state = Loop(index, list(current))
+        with self.scope():
+            yield state
+            following = [index + step, *state.carried]
+        self._lines[phis] = "\n".join(
+            f"  {now.ref} = phi {now.type} [{first.ref}, %{before}], [{then.ref}, %{self._block}]"
+            for now, first, then in zip([index, *current], initial, following, strict=True)
+        )
+        self.jump(head)
+        self.begin(after)
+        state.carried = current
+
+
+class Unit:
+    """One LLVM module, for a CPU with these features (LLVM's names: "avx512f", "avx2", "fma", "f16c", "neon")."""
+
+    def __init__(self, features: frozenset[str]) -> None:
+        self.features = features
+        self.functions: list[Function] = []
+        self.declarations: dict[str, str] = {}
+        self.outlined: dict[str, Function] = {}
+        self.globals: list[str] = []
+        self.names: Counter[str] = Counter()
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if "avx512f" in self.features else 32 if "avx2" in self.features else 16
+
+    def unique(self, hint: str) -> str:
+        name = hint = re.sub(r"[^A-Za-z0-9_.]", "_", hint)
+        while name in self.names:
+            self.names[hint] += 1
+            name = f"{hint}.{self.names[hint]}"
+        self.names[name] += 1
+        return name
+
+    def table(self, function: Function, hint: str, data: bytes) -> Value:
+        """A pointer to read-only bytes."""
+        name = self.unique(hint)
+        escaped = "\\" + data.hex("\\") if data else ""
+        self.globals.append(f'@{name} = private constant [{len(data)} x i8] c"{escaped}", align 64')
+        return Value(function, "ptr", 1, f"@{name}")
+
+    def __str__(self) -> str:
+        bits = 8 * self.vector_bytes
+        attributes = f'attributes #0 = {{ nounwind "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}'
+        return "\n\n".join(
+            [*self.globals, *map(str, self.functions), "\n".join(self.declarations.values()), attributes]
+        )
+
+
+def mangled(value: Value) -> str:
+    element = "p0" if value.element == "ptr" else f"f{FLOATS[value.element]}" if value.is_float else value.element
+    return element if value.lanes == 1 else f"v{value.lanes}{element}"
+
+
+def _split(kind: str) -> tuple[str, int]:
+    if kind[0] != "<":
+        return kind, 1
+    lanes, _, element = kind[1:-1].split()
+    return element, int(lanes)
+
+
+def _constant(element: str, number: float) -> str:
+    if element == "ptr":
+        return f"inttoptr (i64 {number} to ptr)" if number else "null"
+    if element in FLOATS:
+        with np.errstate(all="ignore"):
+            rounded = float(np.dtype(f"f{FLOATS[element] // 8}").type(number))
+        return f"0x{struct.pack('>d', rounded).hex()}"
+    bits = width(element)
+    return str(int(number) & 1 if bits == 1 else (int(number) + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1))

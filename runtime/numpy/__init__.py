@@ -1,0 +1,1 @@
+"""The `numpy` back end: generated Python over planned buffers."""
