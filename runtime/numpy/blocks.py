@@ -1,0 +1,52 @@
+"""Cutting a kernel's arrays into pieces that fit a core's cache. No cut depends on the number of threads."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ...ir.dtypes import DType
+from ...ir.memory import ALLOCATOR
+from ..threads import parallel
+
+Kernel = Callable[..., object]  # takes the operands, then an array to fill for each result
+Block = tuple[slice, ...]
+BLOCK = 1 << 17  # elements
+
+
+def even_slices(size: int, count: int) -> list[slice]:
+    return [slice(size * i // count, size * (i + 1) // count) for i in range(count)]
+
+
+def blocks(dims: Sequence[int], minor_to_major: Sequence[int], limit: int = BLOCK) -> list[Block]:
+    """Blocks of at most `limit` elements that cover an array. Axes left out of `minor_to_major` are never cut."""
+    cuts = [[slice(None)]] * len(dims)
+    for axis in set(range(len(dims))).difference(minor_to_major):
+        limit //= max(dims[axis], 1)
+    for axis in minor_to_major:
+        cuts[axis] = even_slices(dims[axis], -(-dims[axis] // max(limit, 1)))
+        limit //= max(dims[axis], 1)
+    return list(itertools.product(*cuts))
+
+
+def memory_order(x: np.ndarray) -> list[int]:
+    """An array's axes, minor to major."""
+    return sorted(range(x.ndim), key=lambda axis: abs(x.strides[axis]))
+
+
+def blockwise(function: Kernel, x: np.ndarray, out: np.ndarray, limit: int = BLOCK) -> None:
+    """Call `function(x, out)` on matching blocks of two arrays of the same sizes, on threads."""
+    if out.size <= limit:
+        function(x, out)
+        return
+    pieces = blocks(out.shape, memory_order(out), limit)
+    parallel(lambda _, i: function(x[pieces[i]], out[pieces[i]]), len(pieces))
+
+
+def scratch(dims: Sequence[int], dtype: DType) -> np.ndarray:
+    """An uninitialized row-major array. Large ones are counted, and their pages are reused."""
+    nbytes = math.prod(dims) * dtype.itemsize
+    return np.empty(dims, dtype) if nbytes < 1 << 17 else ALLOCATOR.allocate(nbytes).view(dtype).reshape(dims)

@@ -1,0 +1,160 @@
+"""Exact conversions between f32 and the narrower floats, by tables and integer arithmetic.
+
+NumPy's and ml_dtypes's own casts take one element at a time. Each function here is `f(x, out)`, for any strides.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from ...ir.convert import convert
+from ...ir.dtypes import BF16, F16, F32, KIND, U32, DType, is_narrow_float, unsigned_type
+from .blocks import BLOCK, blockwise, memory_order
+
+Array = np.ndarray
+Conversion = Callable[[Array, Array], None]
+
+_U16 = np.dtype("u2")
+_FEW = 2048  # below this many elements, one slow call beats several quick ones
+# A ufunc takes an array with no axes sooner than a Python number.
+_ONE, _SIXTEEN, _BELOW_HALF, _LOW, _HIGH, _EXPONENT, _SIGN = (
+    np.array(bits, U32) for bits in (1, 16, 0x7FFF, 0xFFFF, 0xFFFF0000, 0x7F800000, 0x80000000)
+)
+
+
+def _cast(x: Array, out: Array) -> None:
+    out[...] = x
+
+
+def _by_size(few: Conversion, many: Conversion) -> Conversion:
+    def conversion(x: Array, out: Array) -> None:
+        if out.size < _FEW:
+            few(x, out)
+        elif out.size <= 2 * BLOCK and x.shape == out.shape:
+            many(x, out)
+        else:
+            blockwise(many, np.broadcast_to(x, out.shape), out)
+
+    return conversion
+
+
+def _look_up(table: Array, indices: Array, out: Array) -> None:
+    if not out.flags.c_contiguous:  # `take` works in row-major order, and copies whatever is not
+        order = memory_order(out)[::-1]
+        indices, out = indices.transpose(order), out.transpose(order)
+    table.take(indices, out=out, mode="wrap")
+
+
+def _widen_bf16(x: Array, out: Array) -> None:
+    bits = out.view(U32)
+    bits[...] = x.view(_U16)
+    np.left_shift(bits, _SIXTEEN, bits)
+
+
+def _carried_to_bf16(x: Array) -> Array:
+    """Bits whose upper halves are `x` rounded to bf16."""
+    bits = x.view(U32)
+    carried = np.right_shift(bits, _SIXTEEN)
+    np.bitwise_and(carried, _ONE, carried)
+    np.add(carried, _BELOW_HALF, carried)
+    np.add(carried, bits, carried)
+    if (top := np.maximum.reduce(x, None)) != top:  # a NaN's payload may vanish, or carry into the sign
+        np.copyto(carried, bits & _SIGN | 0x7FC00000, where=np.isnan(x))
+    return carried
+
+
+def _narrow_to_bf16(x: Array, out: Array) -> None:
+    carried = _carried_to_bf16(x)
+    out.view(_U16)[...] = np.right_shift(carried, _SIXTEEN, carried)
+
+
+def _round_to_bf16(x: Array, out: Array) -> None:
+    np.bitwise_and(_carried_to_bf16(x), _HIGH, out.view(U32))
+
+
+def _round_to_f16(x: Array, out: Array) -> None:
+    """Adding a number with 13 more bits before the point makes the hardware drop the last 13."""
+    bits = x.view(U32)
+    binade = np.bitwise_and(bits, _EXPONENT).view(F32)
+    if np.maximum.reduce(binade, None) >= 2.0**15:  # something may overflow, or is not finite
+        out[...] = x.astype(F16)
+        return
+    signs = np.bitwise_and(bits, _SIGN)
+    binade.clip(2.0**-14, 2.0**15, binade)
+    binade *= 1.5 * 2**13
+    np.add(x, binade, out)
+    np.subtract(out, binade, out)
+    np.bitwise_or(out.view(U32), signs, out.view(U32))
+
+
+def _upper_halves(x: Array) -> Array:
+    """Each float's upper 16 bits, the last set if any lower one is: all that rounding to 8 bits or fewer depends on."""
+    bits = x.view(U32)
+    sticky = np.bitwise_and(bits, _LOW)
+    np.add(sticky, _LOW, sticky)
+    np.bitwise_or(sticky, bits, sticky)
+    return np.right_shift(sticky, _SIXTEEN, sticky)
+
+
+@functools.cache
+def _by_bits(dtype: DType) -> Array:
+    return convert(np.arange(256**dtype.itemsize, dtype=unsigned_type(dtype)).view(dtype), F32)
+
+
+@functools.cache
+def _by_upper_half(dtype: DType, stored: DType) -> Array:
+    return convert(convert((np.arange(1 << 16, dtype=U32) << 16).view(F32), dtype), stored)
+
+
+@functools.cache
+def widener(dtype: DType) -> Conversion:
+    """From `dtype` to f32."""
+
+    def by_table(x: Array, out: Array) -> None:
+        _look_up(_by_bits(dtype), x.view(unsigned_type(dtype)), out)
+
+    return _by_size(_cast, _widen_bf16 if dtype == BF16 else by_table)
+
+
+@functools.cache
+def narrower(dtype: DType) -> Conversion:
+    """From f32 to `dtype`, rounding once."""
+
+    def by_table(x: Array, out: Array) -> None:
+        _look_up(_by_upper_half(dtype, dtype).view("u1"), _upper_halves(x), out.view("u1"))
+
+    return _by_size(_cast, {BF16: _narrow_to_bf16, F16: _cast}.get(dtype, by_table))
+
+
+@functools.cache
+def rounder(dtype: DType) -> Conversion:
+    """From f32 to the nearest value of `dtype`, held in f32. `out` may be `x`."""
+
+    def by_casts(x: Array, out: Array) -> None:
+        out[...] = x.astype(dtype)
+
+    def by_table(x: Array, out: Array) -> None:
+        _look_up(_by_upper_half(dtype, F32), _upper_halves(x), out)
+
+    return _by_size(by_casts, {BF16: _round_to_bf16, F16: _round_to_f16}.get(dtype, by_table))
+
+
+@functools.cache
+def converter(source: DType, target: DType) -> Conversion:
+    """From any numeric type to any other."""
+    if source == F32 and is_narrow_float(target):
+        return narrower(target)
+    if target == F32 and is_narrow_float(source):
+        return widener(source)
+    kinds = KIND[source] + KIND[target]
+    built_in = source.kind == KIND[source] and target.kind == KIND[target] and F16 not in (source, target)
+    if source == target or (built_in and kinds not in ("fi", "fu", "ci", "cu", "cf")):
+        return _by_size(_cast, _cast)
+
+    def by_reference(x: Array, out: Array) -> None:
+        out[...] = convert(x, target)
+
+    return _by_size(by_reference, by_reference)

@@ -1,0 +1,201 @@
+"""Dots as BLAS calls on views. An array is copied only if its type or its strides leave no other way."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ...ir.dtypes import KIND, DType
+from ...ir.graph import Instruction
+from ...ir.layout import dense_strides, inverse
+from ...ir.ops.products import DotAxes, accumulator_type, dot_axes
+from ...ir.shape import Shape, strides_of
+from ..threads import parallel, serial_blas
+from .blocks import Block, Kernel, even_slices, scratch
+from .narrow import converter
+
+Array = np.ndarray
+_LHS, _RHS, _OUT = range(3)
+# In multiply-adds: what BLAS runs on one thread anyway, and the least that is worth waking another for.
+_TINY, _PER_THREAD = 1 << 17, 1 << 21
+_MAX_TILES, _TILE_EDGE = 64, 256
+
+
+class _Axis(NamedTuple):
+    size: int
+    at: tuple[int | None, ...]  # which axis it is of the left operand, the right one and the result
+
+
+class _Matrices(NamedTuple):
+    """How one of the three arrays is seen as a stack of matrices."""
+
+    order: tuple[int, ...]
+    dims: tuple[int, ...]
+    staged: tuple[int, ...] | None  # the axes, major to minor, of the copy that stands in for it
+
+    def view(self, x: Array) -> Array:
+        return x.transpose(self.order).reshape(self.dims)
+
+    def stand_in(self, x: Array, dtype: DType) -> Array:
+        if self.staged is None:
+            return x
+        return scratch([x.shape[axis] for axis in self.staged], dtype).transpose(inverse(self.staged))
+
+
+def _axis_groups(shapes: tuple[Shape, ...], left: DotAxes, right: DotAxes) -> list[list[_Axis]]:
+    """The batch, row, column and contracted axes, without those of size 1."""
+    lhs, rhs, _ = shapes
+    result = itertools.count()
+    groups = (
+        [_Axis(lhs.dims[a], (a, b, next(result))) for a, b in zip(left.batch, right.batch)],
+        [_Axis(lhs.dims[a], (a, None, next(result))) for a in left.free],
+        [_Axis(rhs.dims[b], (None, b, next(result))) for b in right.free],
+        [_Axis(lhs.dims[a], (a, b, None)) for a, b in zip(left.contracting, right.contracting)],
+    )
+    return [[axis for axis in group if axis.size != 1] for group in groups]
+
+
+def _as_matrices(shapes: tuple[Shape, ...], groups: list[list[_Axis]], staged: set[int]) -> list[_Matrices] | None:
+    """The three arrays as BLAS can take them, if copying those in `staged` is enough."""
+    strides = [strides_of(shape) for shape in shapes]
+
+    def stride(axis: _Axis, side: int) -> int:
+        return 0 if (at := axis.at[side]) is None else strides[side][at]
+
+    def own(axes: list[_Axis], side: int) -> list[int]:
+        return [at for axis in axes if (at := axis.at[side]) is not None]
+
+    def completed(order: list[int], side: int) -> tuple[int, ...]:
+        return (*(at for at in range(shapes[side].rank) if at not in order), *order)
+
+    def joined(outer: _Axis, inner: _Axis) -> bool:
+        return all(stride(outer, side) == stride(inner, side) * inner.size for side in range(3))
+
+    leaders = sorted(range(3), key=staged.__contains__)
+    batch, rows, columns, inner = (
+        sorted(group, key=lambda axis: [-stride(axis, side) for side in leaders]) for group in groups
+    )
+    sides = ((rows, inner), (inner, columns), (rows, columns))
+    copies: dict[int, tuple[int, ...]] = {}
+    for side in staged:  # a copy keeps its source's minor axis minor where it can
+        major, minor = sorted(sides[side], key=lambda axes: any(stride(axis, side) == 1 for axis in axes))
+        copies[side] = completed(own(batch + major + minor, side), side)
+        strides[side] = dense_strides(shapes[side].dims, copies[side][::-1])
+
+    for free in (rows, columns):  # the outer ones, where they do not join up, count as batch axes
+        while not all(itertools.starmap(joined, itertools.pairwise(free))):
+            batch.append(free.pop(0))
+            if math.prod(axis.size for axis in free) < 32:
+                return None
+    if not all(itertools.starmap(joined, itertools.pairwise(inner))):
+        return None
+    views = []
+    for side, (first, second) in enumerate(sides):
+        if first and second and 1 not in (stride(first[-1], side), stride(second[-1], side)):
+            return None
+        dims = [1 if axis.at[side] is None else axis.size for axis in batch]
+        dims += [math.prod(axis.size for axis in axes) for axes in (first, second)]
+        views.append(_Matrices(completed(own(batch + first + second, side), side), tuple(dims), copies.get(side)))
+    return views
+
+
+@functools.lru_cache(maxsize=1024)
+def _cheapest_views(shapes: tuple[Shape, ...], left: DotAxes, right: DotAxes) -> list[_Matrices]:
+    wide, groups = accumulator_type(*(shape.dtype for shape in shapes)), _axis_groups(shapes, left, right)
+    converted = {side for side in range(3) if shapes[side].dtype != wide}
+    choices = [converted.union(more) for count in range(4) for more in itertools.combinations(range(3), count)]
+    choices.sort(key=lambda staged: sum(shapes[side].size for side in staged))
+    return next(views for staged in choices if (views := _as_matrices(shapes, groups, staged)))
+
+
+def _tiles(dims: tuple[int, ...], depth: int) -> list[Block]:
+    """Parts of a stack of results, one for each BLAS call. Each call packs its operands anew, so parts stay large."""
+    counts = [1] * len(dims)
+    *batch, rows, columns = dims
+    work = math.prod(batch) * max(rows, 8) * max(columns, 8) * depth  # a thin product is bound by memory
+    while (total := math.prod(counts)) < _MAX_TILES and work >= 2 * total * _PER_THREAD:
+        sizes = [size // count for size, count in zip(dims, counts)]
+        axis = next((axis for axis in range(len(batch)) if sizes[axis] > 1), -2 if sizes[-2] >= sizes[-1] else -1)
+        if axis < 0 and sizes[axis] < (2 * _TILE_EDGE if total > 1 else 16):
+            break
+        if total > 1 and work < 8 * total * _PER_THREAD:
+            break
+        counts[axis] *= 2
+    return list(itertools.product(*map(even_slices, dims, counts)))
+
+
+def _stacked_product(lhs: tuple[int, ...], rhs: tuple[int, ...], out: tuple[int, ...]) -> Kernel:
+    """A kernel that multiplies stacks of matrices of these sizes."""
+    depth, whole = lhs[-1], slice(None)
+    multiply = np.multiply if depth == 1 else np.matmul
+    if math.prod(out) * depth <= _TINY:
+        return multiply
+
+    def batch_of(tile: Block, dims: tuple[int, ...]) -> Block:
+        return tuple(cut if size > 1 else whole for cut, size in zip(tile[:-2], dims))
+
+    tiles = [
+        ((*batch_of(tile, lhs), tile[-2]), (*batch_of(tile, rhs), whole, tile[-1]), tile) for tile in _tiles(out, depth)
+    ]
+
+    def product(a: Array, b: Array, c: Array) -> None:
+        with serial_blas:
+            parallel(lambda _, i: multiply(a[tiles[i][_LHS]], b[tiles[i][_RHS]], c[tiles[i][_OUT]]), len(tiles))
+
+    return product
+
+
+def _plain_product(shapes: tuple[Shape, ...], left: DotAxes, right: DotAxes) -> Kernel | None:
+    """NumPy's own function, for a small product that is just what it means."""
+    lhs, rhs, out = shapes
+    plain = not left.batch and left.contracting == (lhs.rank - 1,) and right.contracting == (0,)
+    if plain and max(lhs.rank, rhs.rank) == 2 and min(lhs.dims + rhs.dims) > 1 and out.size * rhs.dims[0] <= _TINY:
+        return np.dot if strides_of(out)[-1] == 1 else np.matmul
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _dot(shapes: tuple[Shape, ...], left: DotAxes, right: DotAxes) -> Kernel:
+    wide = accumulator_type(*(shape.dtype for shape in shapes))
+    if all(shape.dtype == wide for shape in shapes) and (plain := _plain_product(shapes, left, right)):
+        return plain
+    lhs, rhs, out = views = _cheapest_views(shapes, left, right)
+    product = _stacked_product(lhs.dims, rhs.dims, out.dims)
+    if all(view.staged is None for view in views):
+        return lambda a, b, c: product(lhs.view(a), rhs.view(b), out.view(c))
+
+    def read(matrices: _Matrices, x: Array) -> Array:
+        if (copy := matrices.stand_in(x, wide)) is not x:
+            converter(x.dtype, wide)(x, copy)
+        return matrices.view(copy)
+
+    def staged_dot(a: Array, b: Array, c: Array) -> None:
+        sums = out.stand_in(c, wide)
+        product(read(lhs, a), read(rhs, b), out.view(sums))
+        if sums is not c:
+            converter(wide, c.dtype)(sums, c)
+
+    return staged_dot
+
+
+def _describe(instruction: Instruction) -> tuple[tuple[Shape, ...], DotAxes, DotAxes] | None:
+    lhs, rhs, out = shapes = (*(operand.shape for operand in instruction.operands), instruction.shape)
+    if KIND[accumulator_type(lhs.dtype, rhs.dtype, out.dtype)] not in "fc" or not (lhs.size and rhs.size):
+        return None
+    return shapes, dot_axes("lhs", lhs.rank, instruction.attrs), dot_axes("rhs", rhs.rank, instruction.attrs)
+
+
+def dot_kernel(instruction: Instruction) -> Kernel | None:
+    description = _describe(instruction)
+    return description and _dot(*description)
+
+
+def dot_scratch(instruction: Instruction) -> int:
+    if not (description := _describe(instruction)):
+        return 0
+    wide = accumulator_type(*(shape.dtype for shape in description[0]))
+    return sum(math.prod(view.dims) * wide.itemsize for view in _cheapest_views(*description) if view.staged is not None)
