@@ -7,3 +7,4 @@ from .ir.module import Module
 from .ir.registry import DEFAULT as ops
 from .ir.registry import Registry
 from .ir.shape import Shape
+from .ir.tensor import Tensor

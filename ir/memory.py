@@ -91,3 +91,16 @@ def empty(shape: Shape) -> np.ndarray:
     if shape.dtype.hasobject:
         return unflatten(np.empty(shape.size, shape.dtype), shape.dims, order_of(shape))
     return unflatten(ALLOCATOR.allocate(shape.nbytes).view(shape.dtype), shape.dims, order_of(shape))
+
+
+def copy_of(array: np.ndarray, shape: Shape) -> np.ndarray:
+    """The same elements in fresh memory, in the layout of `shape`."""
+    copy = empty(shape)
+    copy[...] = array
+    return copy
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    view = array.view()
+    view.flags.writeable = False
+    return view

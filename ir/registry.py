@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from . import dtypes
+from .convert import convert
 from .errors import BadType, BadValue, Error, Unsupported, require
 from .memory import require_fits
 from .shape import Shape, shape_of
@@ -126,6 +127,20 @@ def as_array(value: Any) -> Any:
     if array.dtype in dtypes.NAME:
         return array
     return array.astype(dtypes.as_dtype(array.dtype))
+
+
+def as_array_like(value: Any, dtype: dtypes.DType | None) -> Any:
+    """`as_array`, except that a Python scalar is weak: it takes `dtype`, if that is of its kind or a wider one."""
+    if dtype is None or dtypes.KIND[dtype] not in _WEAK_KINDS.get(type(value), ""):
+        return as_array(value)
+    if dtypes.KIND[dtype] in "iu":
+        low, high = dtypes.integer_range(dtype)
+        if not low <= value <= high:
+            raise BadValue(f"{value} does not fit in {dtypes.NAME[dtype]}")
+    return convert(as_array(value), dtype)
+
+
+_WEAK_KINDS = {bool: "biufc", int: "iufc", float: "fc", complex: "c"}
 
 
 def apply(op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:

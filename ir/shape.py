@@ -321,6 +321,12 @@ def array_shape(dtype: DType, dims: Iterable[Dim] | None = ()) -> Shape:
     return _interned(dtype, None if dims is None else tuple(dims), None, None)
 
 
+def as_shape(like: Shape | str) -> Shape:
+    if not isinstance(like, Shape | str):
+        raise BadType(f"expected a Shape or its text, such as 'f32[2,3]', not {like!r}")
+    return like if isinstance(like, Shape) else Shape.parse(like)
+
+
 def one_or_tuple(shapes: Sequence[Shape]) -> Shape:
     return shapes[0] if len(shapes) == 1 else TupleShape(shapes)
 

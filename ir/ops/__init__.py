@@ -58,6 +58,7 @@ from .elementwise import (
     tanh,
     xor,
 )
+from .feeds import after_all, infeed, outfeed
 from .movement import (
     bitcast,
     bitcast_convert,
