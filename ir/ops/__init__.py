@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 from .control import call, conditional, fusion, get_tuple_element, opt_barrier, parameter, tuple_, while_
+from .convolution import convolution
 from .elementwise import (
     abs_,
     acos,
@@ -59,6 +60,7 @@ from .elementwise import (
     xor,
 )
 from .feeds import after_all, infeed, outfeed
+from .indexing import gather, scatter
 from .movement import (
     bitcast,
     bitcast_convert,
@@ -77,3 +79,6 @@ from .movement import (
     transpose,
 )
 from .products import dot
+from .reductions import map_, reduce
+from .sorting import sort, topk
+from .windows import reduce_window, select_and_scatter

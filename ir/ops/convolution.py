@@ -1,0 +1,118 @@
+"""The general convolution: strided, padded, dilated and grouped."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..convert import convert
+from ..dtypes import DType
+from ..errors import require
+from ..layout import inverse
+from ..registry import AxisMap, Layouts, define, require_axes, require_kind
+from ..shape import Shape, array_shape
+from .products import accumulator_type
+from .windows import WINDOW_ATTRS, WindowAxis, padded, window_axes, window_counts, windows_of
+
+Array = np.ndarray
+Ints = tuple[int, ...]
+_PATCH_BYTES = 1 << 21  # about this much of the operand is unfolded at a time, so that it stays in cache
+_WHOLE = WindowAxis(1, 1, 0, 0)
+
+
+def _convolution_shape(
+    lhs: Shape,
+    rhs: Shape,
+    *,
+    dtype: DType,
+    lhs_spec: Ints,
+    rhs_spec: Ints,
+    out_spec: Ints,
+    rhs_reversal: Ints,
+    feature_group_count: int,
+    batch_group_count: int,
+    **window: Ints,
+) -> Shape:
+    rank = len(lhs_spec)
+    require(2 <= rank == len(rhs_spec) == len(out_spec), "the three specs must name equally many axes, two or more")
+    lhs, rhs, out = lhs.with_rank(rank), rhs.with_rank(rank), array_shape(dtype, [None] * rank)
+    for name, spec, shape in (("lhs_spec", lhs_spec, lhs), ("rhs_spec", rhs_spec, rhs), ("out_spec", out_spec, out)):
+        require_kind(shape, "biufc")
+        require_axes(spec, shape, name)
+    require(
+        len(rhs_reversal) == rank - 2 and set(rhs_reversal) <= {0, 1}, "rhs_reversal is 0 or 1 for each spatial axis"
+    )
+    require(min(feature_group_count, batch_group_count) == 1, "the group counts must be positive, and one of them 1")
+    (batch, features, *space), (outputs, inputs, *kernel) = (
+        [lhs.dims[a] for a in lhs_spec],
+        [rhs.dims[a] for a in rhs_spec],
+    )
+    groups = feature_group_count * batch_group_count
+    for size, count, what in ((batch, batch_group_count, "batch size"), (outputs, groups, "count of output features")):
+        require((size or 0) % count == 0, "the {} {} does not divide into {} groups", what, size, count)
+    fits = None in (features, inputs) or features == inputs * feature_group_count
+    require(fits, "{} input features are not {} group(s) of the kernel's {}", features, feature_group_count, inputs)
+    counts = window_counts(space, {"window_size": [1 if size is None else size for size in kernel], **window})
+    counts = [None if size is None else count for size, count in zip(kernel, counts)]
+    dims = [None if batch is None else batch // batch_group_count, outputs, *counts]
+    return out.with_dims(dims[at] for at in inverse(out_spec))
+
+
+def _convolution_axis_maps(
+    lhs: Shape, rhs: Shape, *, lhs_spec: Ints, rhs_spec: Ints, out_spec: Ints, **_: Any
+) -> list[AxisMap]:
+    along = dict(zip(lhs_spec, out_spec))
+    return [tuple(map(along.get, range(lhs.rank))), tuple(map({rhs_spec[0]: out_spec[1]}.get, range(rhs.rank)))]
+
+
+@define(
+    "convolution",
+    "lhs: L, rhs: R -> y: dtype",
+    "dtype: type",
+    "lhs_spec: list(int)",
+    "rhs_spec: list(int)",
+    "out_spec: list(int)",
+    *WINDOW_ATTRS[1:],
+    "rhs_reversal: list(int)",
+    "feature_group_count: int = 1",
+    "batch_group_count: int = 1",
+    shape=_convolution_shape,
+    layouts=Layouts.FREE,
+    axes=_convolution_axis_maps,
+)
+def convolution(lhs: Array, rhs: Array, *, dtype: DType, **attrs: Any) -> Array:
+    """The specs list (batch, feature, *space) of the operand and the result, and (out, in, *space) of the kernel."""
+    wide = accumulator_type(lhs.dtype, rhs.dtype, dtype)
+    x, kernel = convert(lhs, wide).transpose(attrs["lhs_spec"]), convert(rhs, wide).transpose(attrs["rhs_spec"])
+    kernel = np.flip(kernel, [axis for axis, flips in enumerate(attrs["rhs_reversal"], 2) if flips])
+    window = window_axes({"window_size": kernel.shape[2:], **attrs})
+    groups, batch = attrs["feature_group_count"] * attrs["batch_group_count"], len(x) // attrs["batch_group_count"]
+    (outputs, inputs), space = kernel.shape[:2], x.shape[2:]
+    result = np.zeros((batch, *map(WindowAxis.positions, window, space), outputs), wide)
+    if result.size and kernel.size:
+        if attrs["batch_group_count"] > 1:
+            x = x.reshape(groups, batch, inputs, *space).swapaxes(0, 1)
+        x = np.moveaxis(x.reshape(batch, groups, inputs, *space), (1, 2), (-2, -1))
+        window = [_WHOLE, *window, _WHOLE, _WHOLE]
+        patches = windows_of(np.ascontiguousarray(padded(x, 0, window)), window)[0, ..., :, :]
+        kernel = np.moveaxis(kernel.reshape(groups, outputs // groups, *kernel.shape[1:]), (1, 2), (-1, -2))
+        _multiply_patches(patches[(*[slice(None)] * len(space), 0, 0)], np.ascontiguousarray(kernel), result)
+    return convert(np.moveaxis(result, -1, 1).transpose(inverse(attrs["out_spec"])), dtype)
+
+
+def _multiply_patches(patches: Array, kernel: Array, result: Array) -> None:
+    """[*taps, batch, *space, group, in] times [group, *taps, in, out], into a zeroed [batch, *space, group * out]."""
+    groups, *taps, inputs, outputs = kernel.shape
+    if inputs == outputs == 1 and groups > 1:  # depthwise: there is no matrix to multiply by
+        for tap in np.ndindex(*taps):
+            result += patches[tap][..., 0] * kernel[(slice(None), *tap, 0, 0)]
+        return
+    rank, depth = len(taps), math.prod(taps) * inputs
+    patches = patches.transpose(2 * rank + 1, *range(rank, 2 * rank + 1), *range(rank), 2 * rank + 2)
+    step = max(1, _PATCH_BYTES // patches[:, 0].nbytes)
+    for start in range(0, len(result), step):
+        rows = np.ascontiguousarray(patches[:, start : start + step]).reshape(groups, -1, depth)
+        out = result[start : start + step].reshape(-1, groups, outputs).swapaxes(0, 1)
+        np.matmul(rows, kernel.reshape(groups, depth, outputs), out=out)

@@ -1,0 +1,170 @@
+"""Ops that apply a region of scalars across arrays: `reduce` and `map`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import regions
+from ..convert import convert, widen
+from ..dtypes import KIND, DType, integer_range
+from ..errors import require
+from ..graph import Computation
+from ..interpreter import evaluate_mapped
+from ..registry import AxisMap, Layouts, define, ranked, require_axes, require_kind
+from ..shape import Shape, array_shape, one_or_tuple
+from .control import result_of
+from .elementwise import same_axes
+
+Array = np.ndarray
+Ints = tuple[int, ...]
+Combine = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
+
+SHORT_RUN = 16  # so few elements are combined strictly left to right, as XLA does
+_UFUNCS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "multiply": np.multiply,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+
+
+def common_sizes(operands: Sequence[Shape]) -> Shape:
+    """The sizes that one or more arrays must share."""
+    require(operands, "it needs an operand")
+    for operand in operands:
+        require_kind(operand, "biufco")
+    return functools.reduce(Shape.merge, operands)
+
+
+def require_body(region: Computation, takes: Sequence[DType], gives: Sequence[DType], what: str) -> None:
+    """Refuse a region unless it is a function on scalars of these types."""
+    wanted = one_or_tuple([array_shape(dtype) for dtype in gives])
+    result = result_of(region, [array_shape(dtype) for dtype in takes], what)
+    require(result.is_compatible_with(wanted), "{} must give {}, not {}", what, wanted, result)
+
+
+def reduced_input(operands: Sequence[Shape], body: Computation) -> tuple[Shape, list[DType]]:
+    """Check a reduction's arrays, initial values and body. Gives the arrays' sizes and their types."""
+    xs, inits = halves(operands)
+    sizes, types = common_sizes(xs), [x.dtype for x in xs]
+    for dtype, init in zip(types, inits):
+        require(init.is_compatible_with(array_shape(dtype)), "the initial value {} must be {}", init, Shape(dtype))
+    require_body(body, types * 2, types, "the body")
+    return sizes, types
+
+
+def halves(operands: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    return operands[: len(operands) // 2], operands[len(operands) // 2 :]
+
+
+def one_or_several(results: Sequence[Any]) -> Any:
+    return results[0] if len(results) == 1 else tuple(map(np.asarray, results))
+
+
+def ufunc_of(region: Computation) -> np.ufunc | None:
+    """The associative NumPy function that a body is, but for the sign of a zero (see `with_zero_signs`)."""
+    op = regions.single_op(region)
+    if op is None or (op.name in ("maximum", "minimum") and KIND[region.root.shape.dtype] == "c"):
+        return None
+    return _UFUNCS.get(op.name)
+
+
+def with_zero_signs(run: Callable[..., Any], ufunc: np.ufunc, *operands: Array) -> Array:
+    """`run(ufunc, *operands)`, mended so that -0 counts as less than +0, which NumPy's extrema leave to chance."""
+    result = np.asarray(run(ufunc, *operands))
+    if ufunc in (np.maximum, np.minimum) and KIND[result.dtype] == "f" and (zeros := result == 0).any():
+        negative = run(np.minimum if ufunc is np.maximum else np.maximum, *map(np.signbit, operands))
+        return np.where(zeros, convert(np.where(negative, -0.0, 0.0), result.dtype), result)
+    return result
+
+
+def combiner(region: Computation) -> Combine:
+    return lambda left, right: evaluate_mapped(region, [*left, *right])
+
+
+def fold(combine: Combine, xs: Sequence[Array], start: Sequence[Array] | None = None) -> Sequence[Array]:
+    """Combine along the first axis, in index order: neighbours pair up until few are left."""
+    while (count := len(xs[0])) > SHORT_RUN:
+        pairs = combine([x[: count - 1 : 2] for x in xs], [x[1::2] for x in xs])
+        xs = [np.concatenate([pair, x[-1:]]) for pair, x in zip(pairs, xs)] if count % 2 else pairs
+    rows = [[x[at, ...] for x in xs] for at in range(count)]
+    return functools.reduce(combine, rows if start is None else [start, *rows])
+
+
+def _reduce_shape(*operands: Shape, dimensions: Ints, to_apply: Computation) -> Shape:
+    x, types = reduced_input(operands, to_apply)
+    require_axes(dimensions, ranked(x), "dimensions")
+    kept = [axis for axis in range(x.rank) if axis not in dimensions]
+    dims, bounds = [x.dims[axis] for axis in kept], tuple(x.bounds[axis] for axis in kept)
+    return one_or_tuple(
+        [Shape(dtype, dims, None, bounds) if any(bounds) else array_shape(dtype, dims) for dtype in types]
+    )
+
+
+def _reduce_axes(*operands: Shape, dimensions: Ints, **_: Any) -> list[AxisMap]:
+    axes = range(operands[0].rank)
+    kept = {axis: at for at, axis in enumerate(axis for axis in axes if axis not in dimensions)}
+    return [tuple(map(kept.get, axes))] * (len(operands) // 2) + [()] * (len(operands) // 2)
+
+
+@define(
+    "reduce",
+    "xs: Ts, inits: Us -> y",
+    "dimensions: list(int)",
+    "to_apply: func",
+    shape=_reduce_shape,
+    layouts=Layouts.ALONG,
+    axes=_reduce_axes,
+)
+def reduce(*operands: Array, dimensions: Ints, to_apply: Computation) -> Any:
+    """Combine the initial values, once and first, with the elements along `dimensions`."""
+    xs, inits = halves(operands)
+    x, axes = xs[0], tuple(sorted(dimensions))
+    if ufunc := ufunc_of(to_apply):
+
+        def run(ufunc: np.ufunc, x: Array, init: Array) -> Any:
+            return ufunc.reduce(x, axes, x.dtype, initial=init[()])
+
+        dense = np.asarray(widen(x), order="C")  # the order of a sum must not depend on strides
+        return convert(with_zero_signs(run, ufunc, dense, widen(inits[0])), x.dtype)
+    combine, count = combiner(to_apply), math.prod(x.shape[axis] for axis in axes)
+    dims = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    runs = [np.moveaxis(x, axes, range(len(axes))).reshape(count, *dims) for x in xs]
+    if count > SHORT_RUN and (name := regions.arg_extremum(to_apply)):
+        runs = _best_pair(name, *runs)
+    return one_or_several(fold(combine, runs, [np.broadcast_to(init, dims) for init in inits]))
+
+
+def _best_pair(name: str, values: Array, indices: Array) -> list[Array]:
+    """What JAX's argmax or argmin body leaves of the first axis, as an axis of size 1."""
+    wide = widen(values)
+    first = getattr(np, name)(wide, 0, keepdims=True)
+    best, index = np.take_along_axis(values, first, 0), np.take_along_axis(indices, first, 0)
+    ties = wide == widen(best)
+    if np.count_nonzero(ties) > np.count_nonzero(best == best):
+        last = len(ties) - 1 - ties[::-1].argmax(0, keepdims=True)
+        lowest = widen(indices).min(0, keepdims=True, where=ties, initial=integer_range(indices.dtype)[1])
+        index = np.where(best == best, convert(lowest, indices.dtype), index)
+        best = np.where(best == best, np.take_along_axis(values, last, 0), best)
+    return [best, index]
+
+
+def _map_shape(*xs: Shape, to_apply: Computation) -> Shape:
+    sizes, result = common_sizes(xs), to_apply.root.shape
+    require(not result.is_tuple, "the body must give one scalar, not {}", result)
+    require_body(to_apply, [x.dtype for x in xs], [result.dtype], "the body")
+    return sizes.with_dtype(result.dtype)
+
+
+@define("map", "xs: Ts -> y", "to_apply: func", shape=_map_shape, layouts=Layouts.ALONG, axes=same_axes)
+def map_(*xs: Array, to_apply: Computation) -> Array:
+    """Apply a function on scalars at each position."""
+    return evaluate_mapped(to_apply, xs)[0]
