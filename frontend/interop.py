@@ -1,0 +1,51 @@
+"""The way to and from JAX. Each function loads the bridge, and with it JAX, on first use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ..ir.control_flow import inline
+from ..ir.graph import Computation
+from ..ir.module import Module
+from ..ir.registry import Registry, define
+from ..ir.shape import Shape
+from ..ir.trace import Value, type_of
+
+
+def from_stablehlo(source: Any, registry: Registry | None = None) -> Module:
+    """Read StableHLO: text, bytecode, a portable artifact, or a `jax.export.Exported`."""
+    from .jax_bridge import sources
+
+    return sources.from_stablehlo(source, registry)
+
+
+def from_jax(function: Callable[..., Any], *args: Any, registry: Registry | None = None) -> Module:
+    """Trace a JAX function on arrays or shapes. Its parameters and results are the flattened pytrees."""
+    from .jax_bridge import sources
+
+    return sources.from_jax(function, args, registry)
+
+
+def _specialized(code: str, shapes: tuple[Shape, ...]) -> Computation:
+    from .jax_bridge import sources
+
+    return sources.specialized(code, shapes)
+
+
+def _call_shape(*arguments: Shape, code: str, result: Shape) -> Shape:
+    return _specialized(code, arguments).root.shape if all(shape.is_static for shape in arguments) else result
+
+
+@define(
+    "stablehlo-call",
+    "arguments: Ts -> y",
+    "code: string",
+    "result: shape",
+    shape=_call_shape,
+    target="minormajor.stablehlo",
+    expands=True,
+)
+def _stablehlo_call(*arguments: Value, code: str, result: Shape) -> Value:
+    """A StableHLO program that computes with its arguments' sizes. It is imported once they are known."""
+    return inline(_specialized(code, tuple(map(type_of, arguments))), arguments)

@@ -1,0 +1,153 @@
+"""StableHLO that is no single op of ours: dynamic ops, batch normalization and custom calls."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ...ir import ops
+from ...ir.convert import convert
+from ...ir.errors import require
+from ...ir.graph import Instruction
+from ...ir.interpreter import run
+from ...ir.literal import Literal
+from ...ir.shape import one_or_tuple
+from ...ir.trace import Value, trace_region, type_of, unpack
+from .importer import Importer, UnknownSize, rule
+from .internals import Operation
+
+
+def _folded(sizes: Value) -> tuple[int, ...]:
+    """The numbers in an operand that depends on constants alone."""
+    known: dict[Instruction, Any] = {}
+    stack = [sizes._instruction]
+    while stack:
+        top = stack[-1]
+        if top.op is ops.parameter or top.has_effects:
+            raise UnknownSize("a dynamic op's sizes must fold to constants, but these depend on an argument")
+        if missing := [x for x in top.operands if x not in known]:
+            stack += missing
+        elif stack.pop() not in known:
+            with np.errstate(all="ignore"):
+                known[top] = run(top, [known[x] for x in top.operands])
+    return tuple(known[sizes._instruction].ravel().tolist())
+
+
+@rule("dynamic_broadcast_in_dim", "dynamic_iota", "dynamic_reshape")
+def _dynamic_result(importer: Importer, op: Operation, *operands: Value) -> Value:
+    (result,), name = op.shapes, op.name.split("_")[1]
+    return importer.by_table(
+        op, *operands[:-1], name=name, dims=result.dims if result.is_static else _folded(operands[-1])
+    )
+
+
+@rule("dynamic_gather")
+def _dynamic_gather(importer: Importer, op: Operation, x: Value, indices: Value, sizes: Value) -> Value:
+    return importer.by_table(op, x, indices, name="gather", slice_sizes=_folded(sizes))
+
+
+@rule("dynamic_conv")
+def _dynamic_conv(importer: Importer, op: Operation, lhs: Value, rhs: Value, padding: Value) -> Value:
+    edges = _folded(padding)
+    return importer.by_table(op, lhs, rhs, name="convolution", pad_low=edges[::2], pad_high=edges[1::2])
+
+
+@rule("dynamic_pad")
+def _dynamic_pad(importer: Importer, op: Operation, x: Value, value: Value, *amounts: Value) -> Value:
+    low, high, interior = map(_folded, amounts)
+    return ops.pad(x, value, low=low, high=high, interior=interior)
+
+
+@rule("real_dynamic_slice")
+def _real_dynamic_slice(importer: Importer, op: Operation, x: Value, *bounds: Value) -> Value:
+    starts, limits, strides = map(_folded, bounds)
+    return ops.slice_(x, starts=starts, limits=limits, strides=strides)
+
+
+@rule("get_dimension_size")
+def _dimension_size(importer: Importer, op: Operation, x: Value) -> Value:
+    if (size := x.shape[op.attrs["dimension"]]) is None:
+        raise UnknownSize(f"get_dimension_size needs a known size, which {x!r} lacks")
+    return ops.constant(value=Literal(size, "s32"))
+
+
+class _Features:
+    """Moves between an array and vectors that hold one number for each of its features."""
+
+    def __init__(self, op: Operation, x: Value) -> None:
+        if x.size is None:
+            raise UnknownSize(f"{op.name} needs known sizes")
+        self.axis, self.epsilon, self.x = op.attrs["feature_index"], op.attrs["epsilon"], x
+        self.size = x.shape[self.axis]
+
+    def full(self, number: float) -> Value:
+        return ops.broadcast(convert(number, self.x.dtype), dims=(self.size,), dimensions=())
+
+    def spread(self, vector: Value) -> Value:
+        return ops.broadcast(vector, dims=self.x.shape, dimensions=(self.axis,))
+
+    def total(self, x: Value) -> Value:
+        zero, others = np.zeros((), x.dtype), [axis for axis in range(x.ndim) if axis != self.axis]
+        return ops.reduce(x, zero, dimensions=others, to_apply=trace_region(ops.add, [type_of(zero)] * 2))
+
+    def mean(self, x: Value) -> Value:
+        return ops.divide(self.total(x), self.full(x.size // max(self.size, 1)))
+
+    def deviation(self, variance: Value) -> Value:
+        return self.spread(ops.sqrt(ops.add(variance, self.full(self.epsilon))))
+
+    def normalized(self, mean: Value, variance: Value) -> Value:
+        return ops.divide(ops.subtract(self.x, self.spread(mean)), self.deviation(variance))
+
+
+@rule("batch_norm_inference")
+def _batch_norm(importer: Importer, op: Operation, x: Value, scale: Value, offset: Value, *moments: Value) -> Value:
+    features = _Features(op, x)
+    return ops.add(ops.multiply(features.spread(scale), features.normalized(*moments)), features.spread(offset))
+
+
+@rule("batch_norm_training")
+def _batch_norm_training(importer: Importer, op: Operation, x: Value, scale: Value, offset: Value) -> list[Value]:
+    features = _Features(op, x)
+    mean = features.mean(x)
+    centered = ops.subtract(x, features.spread(mean))
+    variance = features.mean(ops.multiply(centered, centered))
+    return [_batch_norm(importer, op, x, scale, offset, mean, variance), mean, variance]
+
+
+@rule("batch_norm_grad")
+def _batch_norm_grad(importer: Importer, op: Operation, x: Value, *operands: Value) -> list[Value]:
+    features, (scale, mean, variance, grad) = _Features(op, x), operands
+    normalized = features.normalized(mean, variance)
+    along = ops.multiply(grad, normalized)
+    residual = ops.subtract(grad, features.spread(features.mean(grad)))
+    residual = ops.subtract(residual, ops.multiply(normalized, features.spread(features.mean(along))))
+    gain = ops.divide(features.spread(scale), features.deviation(variance))
+    return [ops.multiply(gain, residual), features.total(along), features.total(grad)]
+
+
+@rule("custom_call")
+def _custom_call(importer: Importer, op: Operation, *operands: Value) -> Value:
+    target, config = op.attrs["call_target_name"], op.attrs.get("mhlo.backend_config", op.attrs.get("backend_config"))
+    if target.startswith("stablehlo.dynamic_") or target == "shape_assertion":
+        raise UnknownSize(f"the custom call {target} needs sizes that fold to constants")
+    if target == "LayoutConstraint":
+        require(len(op.attrs.get("result_layouts", ())) == 1, "LayoutConstraint needs one result layout")
+        return ops.layout_constraint(*operands, order=op.attrs["result_layouts"][0].tolist())
+    if target == "ApproxTopK":
+        return _exact_top_k(importer, op, operands[: len(op.results)], config["reduction_dim"])
+    if target == "mhlo.topk":
+        return ops.topk(
+            *operands, k=op.shapes[0].dims[-1], largest=op.attrs.get("mhlo.attributes", {}).get("largest", True)
+        )
+    config = config or op.attrs.get("mhlo.attributes", {})
+    return ops.custom_calls.custom_call(target, operands, one_or_tuple(op.shapes), config, importer.registry)
+
+
+def _exact_top_k(importer: Importer, op: Operation, operands: tuple[Value, ...], axis: int) -> list[Value]:
+    """Off a TPU, XLA too sorts everything."""
+    comparator = importer.region(importer.program.functions[op.attrs["called_computations"][0]].regions[0])
+    ranked = unpack(ops.sort(*operands, dimension=axis, is_stable=True, to_apply=comparator))
+    dims = op.shapes[0].dims
+    return [ops.slice_(x, starts=[0] * len(dims), limits=dims, strides=[1] * len(dims)) for x in ranked]

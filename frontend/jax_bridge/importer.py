@@ -1,0 +1,284 @@
+"""StableHLO to a graph."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...ir import control_flow, dtypes, ops
+from ...ir.errors import NOWHERE, BadValue, Error, Location, TooLarge, Unsupported
+from ...ir.graph import Computation
+from ...ir.literal import borrow
+from ...ir.registry import DEFAULT, Registry
+from ...ir.shape import Shape
+from ...ir.trace import Trace, Value, current_trace, trace_region, type_of, unpack
+from . import spelling
+from .internals import Block, Operation, Program
+
+MAX_INSTRUCTIONS = 1_000_000  # copied by inlining, which can double a program at each level of calls
+
+_OUR_NAMES = {f"stablehlo.{theirs}": ours for ours, theirs in spelling.OP_NAMES.items()}
+_PER_AXIS = {"window_size": 1, "window_stride": 1, "lhs_dilate": 1, "rhs_dilate": 1, "rhs_reversal": 0}
+_UNWRITTEN = {"index_vector_dim": 0, "dimension": -1, "is_stable": False, "lower": False}
+_DEPRECATED = re.compile(r"stablehlo\.(broadcast|create_token|dot|einsum|torch_index_select|unary_einsum)")
+_COLLECTIVE = re.compile(r"stablehlo\.(all_\w+|collective_\w+|cross-replica-sum|reduce_scatter|send|recv|async_\w+)")
+
+Rule = Callable[..., Any]
+_RULES: dict[str, Rule] = {}
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    """How to import ops that the tables do not cover: `(importer, op, *operands)` gives the result, or a list."""
+
+    def register(function: Rule) -> Rule:
+        _RULES.update({name if "." in name else f"stablehlo.{name}": function for name in names})
+        return function
+
+    return register
+
+
+class Importer:
+    def __init__(self, program: Program, registry: Registry) -> None:
+        self.program, self.registry = program, registry
+        self._values: dict[Any, Value] = {}
+        self._imported: dict[Any, tuple[Computation, int] | None] = {}  # with its size; None while it is being read
+        self._inlined = 0
+        self._keeps_locations = True
+
+    def block(self, block: Block, arguments: Sequence[Value]) -> list[Value]:
+        """Record a block's ops in the current trace. Gives what it returns."""
+        trace = current_trace()
+        assert trace is not None
+        outer = trace.location or NOWHERE
+        self._values.update(zip(block.arguments, [trace.wrap(trace.lift(x)) for x in arguments]))
+        for op in block:
+            location = op.location if self._keeps_locations else NOWHERE
+            trace.location = location if location.file else _within(outer, location)
+            operands = [self._operand(value, trace) for value in op.operands]
+            if op.name.endswith(".return"):
+                return operands
+            try:
+                results = _RULES.get(op.name, Importer.by_table)(self, op, *operands)
+            except Error as error:
+                if not hasattr(error, "placed") and trace.location.file:
+                    error.location, error.placed = trace.location, True  # pyright: ignore[reportAttributeAccessIssue]
+                raise
+            except RecursionError:
+                raise TooLarge("calls and regions nest too deeply", location) from None
+            if not isinstance(results, list):
+                results = [results] if len(op.results) == 1 else unpack(results)
+            self._values.update(zip(op.results, results))
+        raise BadValue("a block must end with a return", outer)
+
+    def _operand(self, key: Any, trace: Trace) -> Value:
+        value = self._values[key]
+        if value._trace is not trace and value._instruction.op is ops.constant:  # a region gets its own copy
+            return ops.constant(**value._instruction.attrs)
+        return value
+
+    def function(self, block: Block) -> Callable[..., list[Value]]:
+        return lambda *arguments: self.block(block, arguments)
+
+    def region(self, block: Block) -> Computation:
+        def body(*arguments: Value) -> Value:
+            results = self.block(block, arguments)
+            return results[0] if len(results) == 1 else tuple(results)
+
+        return trace_region(body, block.shapes)
+
+    def call(self, name: str, arguments: Sequence[Value]) -> list[Value]:
+        if name not in self.program.functions:
+            raise BadValue(f"there is no function called {name!r}")
+        return self._inline(name, lambda: self.program, name, arguments)
+
+    def expand(self, op: Operation, arguments: Sequence[Value]) -> list[Value]:
+        """Import jaxlib's expansion of an op."""
+        key = op if op.regions or op.name.endswith("_like") else (op.name, repr(op.attrs), *op.shapes)
+        keeps, self._keeps_locations = self._keeps_locations, False
+        try:
+            return self._inline(key, lambda: op.expansion(list(map(type_of, arguments))), "main", arguments)
+        finally:
+            self._keeps_locations = keeps
+
+    def _inline(self, key: Any, find: Callable[[], Program], name: str, arguments: Sequence[Value]) -> list[Value]:
+        """A function is read once, and copied to each call. What has no source line there takes the call's."""
+        key = key, *map(type_of, arguments)
+        if key not in self._imported:
+            self._imported[key] = None
+            program = find()
+            with Trace(location=NOWHERE).active() as inner:
+                body = inner.finish(
+                    tuple(self.block(program.functions[name].regions[0], [inner.parameter(x) for x in key[1:]]))
+                )
+            self._imported[key] = body, sum(1 for computation in body.nested() for _ in computation)
+        if (imported := self._imported[key]) is None:
+            raise Unsupported(f"{name} is defined by itself, and recursion is not supported")
+        self._inlined += imported[1]
+        if self._inlined > MAX_INSTRUCTIONS:
+            raise TooLarge(f"inlining the calls makes more than {MAX_INSTRUCTIONS:,} instructions")
+        trace = current_trace()
+        assert trace is not None and trace.location is not None
+        inputs = [trace.lift(x) for x in arguments]
+        last = next(reversed(trace.computation), None)
+        root = trace.computation.splice(imported[0], inputs)
+        for instruction in reversed(trace.computation):
+            if instruction is last:
+                break
+            for copy in (instruction, *(x for r in instruction.regions for c in r.nested() for x in c)):
+                if not copy.location.file:
+                    copy.location = _within(trace.location, copy.location)
+        results = [trace.wrap(result) for result in root.operands]
+        root.set_operands(())
+        root.unlink()
+        return results
+
+    def by_table(self, op: Operation, *operands: Value, name: str = "", **attrs: Any) -> Value:
+        """Apply the op that `spelling` names, with `attrs` on top of the attributes that it translates."""
+        if not (name := name or _OUR_NAMES.get(op.name, "")):
+            if op.name.startswith("chlo.") or _DEPRECATED.fullmatch(op.name):
+                return self.expand(op, operands)
+            kind = "collective" if _COLLECTIVE.fullmatch(op.name) else "op"
+            raise Unsupported(f"the {kind} {op.name} is not supported")
+        ours = DEFAULT[name]
+        for attr in ours.attrs:
+            if attr.name in ("dtype", "dims") and attr.name not in attrs:
+                attrs[attr.name] = getattr(op.shapes[-1], attr.name)
+        if None in (attrs.get("dims") or ()):
+            raise UnknownSize(f"{op.name} needs a result of known sizes")
+        for field, theirs in spelling.ATTRIBUTES.get(name, {}).items():
+            if field not in attrs:
+                attrs[field] = _translate(op, field, theirs, operands)
+        if ours.region_attrs:
+            attrs.update(zip(spelling.REGIONS.get(name, ("to_apply",)), map(self.region, op.regions)))
+        return ours(*operands, **attrs)
+
+
+class UnknownSize(Unsupported):
+    """A size that only the arguments of a call could tell."""
+
+
+def _within(caller: Location, callee: Location) -> Location:
+    return caller._replace(op_name="/".join(filter(None, (caller.op_name, callee.op_name))))
+
+
+def _translate(op: Operation, field: str, theirs: str, operands: Sequence[Value]) -> Any:
+    outer, _, inner = theirs.partition(".")
+    value = op.attrs.get(outer)
+    if value is None and (field in _PER_AXIS or outer == "padding"):
+        return (_PER_AXIS.get(field, 0),) * (type_of(operands[0]).rank - 2 * ("conv" in op.name))
+    if outer == "padding":
+        return tuple(np.reshape(value, (-1, 2))[:, int(inner == "high")].tolist())
+    if inner and value is not None:
+        value = value.get(inner)
+    return _UNWRITTEN.get(field, ()) if value is None else value
+
+
+@rule("constant", "chlo.constant", "arith.constant")
+def _constant(importer: Importer, op: Operation) -> Value:
+    values, dims = op.constant(), op.shapes[0].dims
+    constant = ops.constant(value=borrow(values))
+    return constant if values.shape == dims else ops.broadcast(constant, dims=dims, dimensions=())
+
+
+@rule("func.call")
+def _call(importer: Importer, op: Operation, *arguments: Value) -> list[Value]:
+    return importer.call(op.attrs["callee"], arguments)
+
+
+@rule("composite")
+def _composite(importer: Importer, op: Operation, *arguments: Value) -> Value:
+    if op.attrs["name"] == "chlo.top_k":
+        return ops.topk(*arguments, k=op.shapes[0].dims[-1], largest=True)
+    return importer.call(op.attrs["decomposition"], arguments)
+
+
+@rule("chlo.top_k")
+def _top_k(importer: Importer, op: Operation, x: Value) -> Value:
+    return ops.topk(x, k=op.attrs["k"], largest=True)
+
+
+@rule("sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier", "sdy.sharding_group", "tensor.cast")
+def _identity(importer: Importer, op: Operation, x: Value) -> list[Value]:
+    return [x]
+
+
+@rule("optimization_barrier")
+def _barrier(importer: Importer, op: Operation, *values: Value) -> Value:
+    return ops.opt_barrier(values[0] if len(values) == 1 else values)
+
+
+@rule("while")
+def _while(importer: Importer, op: Operation, *state: Value) -> list[Value]:
+    condition, body = op.regions
+    return control_flow.while_loop(lambda *xs: importer.block(condition, xs)[0], importer.function(body), state)
+
+
+@rule("case", "if")
+def _case(importer: Importer, op: Operation, index: Value) -> list[Value]:
+    return control_flow.switch(index, [importer.function(branch) for branch in op.regions], ())
+
+
+@rule("compare")
+def _compare(importer: Importer, op: Operation, x: Value, y: Value) -> Value:
+    total_order = op.attrs.get("compare_type") == "TOTALORDER" and dtypes.KIND[x.dtype] == "f"
+    return ops.compare(x, y, direction=op.attrs["comparison_direction"], total_order=total_order)
+
+
+@rule("select", "clamp")
+def _with_scalars(importer: Importer, op: Operation, *operands: Value) -> Value:
+    """HLO's text wants all three operands to have one shape."""
+    full = type_of(operands[1])
+    if full.rank and full.is_static:
+        operands = tuple(x if x.ndim else ops.broadcast(x, dims=full.dims, dimensions=()) for x in operands)
+    return importer.by_table(op, *operands)
+
+
+@rule("sort")
+def _sort(importer: Importer, op: Operation, *operands: Value) -> Value:
+    return importer.by_table(op, *operands, dimension=op.attrs.get("dimension", -1) % operands[0].ndim)
+
+
+def as_type(x: Value, dtype: dtypes.DType) -> Value:
+    return x if x.dtype == dtype else ops.convert(x, dtype=dtype)
+
+
+@rule("reduce", "reduce_window")
+def _reduce(importer: Importer, op: Operation, *operands: Value) -> Value:
+    """A body may work in wider types than the operands have."""
+    return importer.by_table(op, *(as_type(x, shape.dtype) for x, shape in zip(operands, op.shapes * 2)))
+
+
+@rule("scatter")
+def _scatter(importer: Importer, op: Operation, *operands: Value) -> Value:
+    shapes = [*op.shapes, type_of(operands[len(op.results)]), *op.shapes]
+    return importer.by_table(op, *(as_type(x, shape.dtype) for x, shape in zip(operands, shapes)))
+
+
+@rule("select_and_scatter")
+def _select_and_scatter(importer: Importer, op: Operation, x: Value, *others: Value) -> Value:
+    return importer.by_table(op, x, *(as_type(other, op.shapes[0].dtype) for other in others))
+
+
+@rule("rng_bit_generator")
+def _random_bits(importer: Importer, op: Operation, state: Value) -> Value:
+    return importer.by_table(op, state, algorithm=f"rng_{op.attrs['rng_algorithm'].lower()}")
+
+
+@rule("replica_id", "partition_id")
+def _only_device(importer: Importer, op: Operation) -> Value:
+    return ops.constant(value=borrow(np.zeros((), dtypes.U32)))
+
+
+@rule("infeed")
+def _infeed(importer: Importer, op: Operation, token: Value) -> list[Value]:
+    shapes = op.shapes[:-1]
+    fed, token = unpack(ops.infeed(token, shape=shapes[0] if len(shapes) == 1 else Shape.tuple_of(shapes)))
+    return [*([fed] if len(shapes) == 1 else unpack(fed)), token]
+
+
+@rule("outfeed")
+def _outfeed(importer: Importer, op: Operation, *operands: Value) -> Value:
+    return ops.outfeed(operands[0] if len(operands) == 2 else operands[:-1], operands[-1])

@@ -1,0 +1,252 @@
+"""Every call into JAX's compiler internals, for JAX 0.10 to 0.12. The rest of the bridge sees plain Python values."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import mlir as jax_mlir
+from jax.extend.mlir import ir as _ir
+from jax.extend.mlir import passmanager
+from jax.extend.mlir.dialects import stablehlo as _stablehlo
+from jax.interpreters import mlir
+
+from ...ir import dtypes
+from ...ir.convert import convert
+from ...ir.errors import NOWHERE, BadValue, Location, Unsupported
+from ...ir.shape import Shape
+from .spelling import read_type, write_type
+
+# Their members are made at run time, out of a type checker's sight.
+ir: Any = _ir
+stablehlo: Any = _stablehlo
+stablehlo.register_stablehlo_passes()
+
+_EXPANSION = "builtin.module(func.func(chlo-legalize-to-stablehlo,stablehlo-legalize-deprecated-ops))"
+_STRING = r'"((?:[^"\\]|\\.)*)"'
+_FRAME, _NAME = re.compile(_STRING + r":(\d+):(\d+)"), re.compile(rf"loc\((?:{_STRING}\()?{_STRING}[()]")
+_FIELD = re.compile(r"(\w+) = (?:\[([^\]]*)\]|(-?\d+))")
+
+
+class Program:
+    """A parsed and verified MLIR module."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self.attrs = Operation(module.operation).attrs
+        functions = (Operation(op.operation) for op in module.body.operations if op.operation.name == "func.func")
+        self.functions = {function.attrs["sym_name"]: function for function in functions}
+
+    def text(self, locations: bool = False) -> str:
+        return self._module.operation.get_asm(enable_debug_info=locations)
+
+    def refined(self, shapes: Sequence[Shape]) -> Program:
+        """The static program for arguments of these shapes. JAX's assertions on their sizes are checked."""
+        module = parse(mlir.module_to_bytecode(self._module))._module
+        if shapes:
+            types = ",".join(map(write_type, shapes))
+            _run_passes(module, f"builtin.module(stablehlo-refine-arguments{{types='{types}'}})")
+        try:
+            return parse(jax_mlir.refine_polymorphic_shapes(mlir.module_to_bytecode(module)))
+        except (ValueError, jax.errors.JaxRuntimeError) as error:
+            raise _refusal("this program's dynamic sizes do not fold to constants that fit", error) from None
+
+
+class Block:
+    """The one block of a region. Values are opaque, and good as keys."""
+
+    def __init__(self, block: Any) -> None:
+        self._block = block
+        self.arguments = list(block.arguments)
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [_shape(argument.type) for argument in self.arguments]
+
+    def __iter__(self) -> Iterator[Operation]:
+        return (Operation(op.operation) for op in self._block.operations)
+
+
+class Operation:
+    def __init__(self, op: Any) -> None:
+        self._op = op
+        self.name: str = op.name
+        self.operands, self.results = list(op.operands), list(op.results)
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [_shape(result.type) for result in self.results]
+
+    @property
+    def location(self) -> Location:
+        return _location(str(self._op.location))
+
+    @property
+    def regions(self) -> list[Block]:
+        if any(len(region.blocks) != 1 for region in self._op.regions):
+            raise Unsupported(f"{self.name} needs a body of exactly one block", self.location)
+        return [Block(region.blocks[0]) for region in self._op.regions]
+
+    @functools.cached_property
+    def attrs(self) -> dict[str, Any]:
+        return {name: _attribute(self._op.attributes[name]) for name in self._op.attributes}
+
+    @property
+    def function_results(self) -> list[Shape]:
+        return [_shape(result) for result in self._op.attributes["function_type"].value.results]
+
+    def constant(self) -> np.ndarray:
+        """A constant's elements; a scalar if they are all the same."""
+        shape = self.shapes[0]
+        if dtypes.KIND[shape.dtype] != "c":  # jaxlib cannot wrap a complex attribute
+            value = self._op.attributes["value"]
+            if isinstance(value, ir.DenseElementsAttr):
+                return _elements(value)
+        detached = self._op.clone(ip=False)  # or else printing it would number the whole function
+        return _read_elements(detached.operation.get_asm(assume_verified=True), shape)
+
+    def expansion(self, operands: Sequence[Shape]) -> Program:
+        """A function that does in plain StableHLO what this CHLO op or deprecated op does."""
+        parameters = ", ".join(f"%x{number}: {write_type(shape)}" for number, shape in enumerate(operands))
+        with self._op.context, ir.Location.unknown():
+            module = ir.Module.parse(f"func.func @main({parameters}) {{ return }}")
+            function = module.body.operations[0].operation
+            block = function.regions[0].blocks[0]
+            block.operations[0].operation.erase()
+            with ir.InsertionPoint(block):
+                twin = self._op.clone().operation
+                for slot, argument in enumerate(block.arguments):
+                    twin.operands[slot] = argument
+                ir.Operation.create("func.return", operands=list(twin.results))
+            types = [x.type for x in block.arguments], [x.type for x in twin.results]
+            function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
+            _run_passes(module, _EXPANSION)
+        return Program(module)
+
+
+def _shape(mlir_type: Any) -> Shape:
+    if isinstance(mlir_type, ir.TupleType):
+        return Shape.tuple_of(_shape(mlir_type.get_type(at)) for at in range(mlir_type.num_types))
+    return read_type(str(mlir_type))
+
+
+@functools.lru_cache(maxsize=4096)
+def _location(text: str) -> Location:
+    """The innermost frame, and the name that JAX gives the op."""
+    frame, name = _FRAME.search(text), _NAME.match(text)
+    op_name = name and (name[2] if name[1] is None or name[1].endswith(":") else name[1])
+    location = NOWHERE._replace(op_name=_unescape(op_name or ""))
+    if not frame:
+        return location
+    file = "<stablehlo>" if frame[1] == "-" else _unescape(frame[1])
+    return location._replace(file=file, line=int(frame[2]), column=int(frame[3]))
+
+
+def _unescape(text: str) -> str:
+    raw = re.sub(rb"\\(\\|\w\w)", lambda m: m[1] if len(m[1]) == 1 else bytes([int(m[1], 16)]), text.encode())
+    return raw.decode(errors="replace")
+
+
+def _attribute(attribute: Any) -> Any:
+    """Lists become tuples, structures dicts, and enums their names."""
+    if isinstance(attribute, ir.DenseI64ArrayAttr | ir.DenseBoolArrayAttr):
+        return tuple(map(int, attribute))
+    if isinstance(attribute, ir.StringAttr):
+        return attribute.value_bytes.decode(errors="surrogateescape")
+    if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.FlatSymbolRefAttr):
+        return attribute.value
+    if isinstance(attribute, ir.ArrayAttr):
+        return tuple(map(_attribute, attribute))
+    if isinstance(attribute, ir.DictAttr):
+        return {entry.name: _attribute(entry.attr) for entry in attribute}
+    if isinstance(attribute, ir.DenseElementsAttr):
+        return np.broadcast_to(_elements(attribute), attribute.type.shape)
+    text = str(attribute)
+    if text.startswith("#stablehlo.conv<"):
+        numbers = stablehlo.ConvDimensionNumbers(attribute)
+        lhs = numbers.input_batch_dimension, numbers.input_feature_dimension, *numbers.input_spatial_dimensions
+        out = numbers.output_batch_dimension, numbers.output_feature_dimension, *numbers.output_spatial_dimensions
+        rhs = numbers.kernel_output_feature_dimension, numbers.kernel_input_feature_dimension
+        return {"lhs_spec": lhs, "rhs_spec": (*rhs, *numbers.kernel_spatial_dimensions), "out_spec": out}
+    if text.startswith(("#stablehlo.", "#chlo.")):
+        fields = _FIELD.findall(text)
+        return {name: int(one) if one else tuple(map(int, re.findall(r"-?\d+", many))) for name, many, one in fields}
+    return text.split()[-1].rstrip(">") if text.startswith(("#stablehlo<", "#chlo<")) else text
+
+
+def _elements(attribute: Any) -> np.ndarray:
+    shape = _shape(attribute.type)
+    if shape.dtype.isbuiltin != 1 or not shape.size:  # jaxlib has no buffer for the types of ml_dtypes
+        return _read_elements(str(attribute), shape)
+    view = np.asarray(memoryview(attribute))
+    return np.array(view[(0,) * view.ndim] if attribute.is_splat else view, shape.dtype)
+
+
+def _read_elements(text: str, shape: Shape) -> np.ndarray:
+    """The value of a printed constant: hexadecimal bytes, a resource that follows it, or a list of numbers."""
+    part = dtypes.real_type(shape.dtype)
+    if raw := re.search(r'(?:dense<"0x|: "0x\w{8})(\w*)"', text):
+        flat = np.frombuffer(bytes.fromhex(raw[1]), part)
+    elif listed := re.search(r"dense<([^>]*)>", text):
+        words = re.findall(r"[\w.+-]+", listed[1])
+        flat = convert(np.array([0.0 if "x" in word else float(word) for word in words]), part)
+        for at, word in enumerate(words):
+            if "x" in word:
+                flat.view(dtypes.unsigned_type(part))[at] = int(word, 16)
+    else:
+        raise BadValue(f"the elements of this {shape} constant were left out when it was printed")
+    flat = flat.view(shape.dtype)
+    if flat.size not in (1, shape.size):
+        raise BadValue(f"{flat.size} elements cannot fill a {shape} constant")
+    return flat.reshape(() if flat.size == 1 else shape.dims)
+
+
+def _refusal(what: str, error: Any) -> BadValue:
+    """MLIR's first complaint, at its line and column."""
+    for diagnostic in getattr(error, "error_diagnostics", ()):
+        return BadValue(f"{what}: {diagnostic.message[:1000]}", _location(str(diagnostic.location)))
+    return BadValue(f"{what}: {str(error)[:1000]}")
+
+
+def _run_passes(module: Any, pipeline: str) -> None:
+    try:
+        passmanager.PassManager.parse(pipeline, module.context).run(module.operation)
+    except ir.MLIRError as error:
+        raise _refusal("jaxlib cannot rewrite this StableHLO", error) from None
+
+
+def parse(source: str | bytes) -> Program:
+    """Read text, bytecode or a portable artifact."""
+    context = mlir.make_ir_context()
+    try:
+        if isinstance(source, bytes) and source.startswith(b"ML\xefR") and b"StableHLO_v" in source[:32]:
+            return Program(jax_mlir.deserialize_portable_artifact(source, context))
+        return Program(ir.Module.parse(source, context))
+    except (ir.MLIRError, ValueError, TypeError, jax.errors.JaxRuntimeError) as error:
+        raise _refusal("invalid StableHLO", error) from None
+
+
+def lower(function: Callable[..., Any], arguments: Sequence[Any], pass_from: int) -> tuple[Program, list[np.ndarray]]:
+    """What JAX makes of a function for the CPU. Its parameters are these constants, then every argument."""
+    traced = jax.jit(function, keep_unused=True).trace(*arguments)
+    closed, large = traced.jaxpr, {}
+    for at, constant in enumerate(closed.consts):
+        if isinstance(constant, jax.core.Tracer):
+            raise BadValue(f"the function closes over {constant}, which belongs to a trace of JAX's: pass it in")
+        if constant.size * constant.dtype.itemsize >= pass_from:
+            large[at] = constant
+    if large:
+
+        @functools.wraps(function, ("__name__",))
+        def opened(large: dict[int, Any], leaves: list[Any]) -> Any:
+            return jax.core.eval_jaxpr(closed.jaxpr, [large.get(*entry) for entry in enumerate(closed.consts)], *leaves)
+
+        traced = jax.jit(opened, keep_unused=True).trace(large, jax.tree.leaves(arguments))
+    lowered = traced.lower(lowering_platforms=("cpu",))
+    constants = [*lowered._lowering.const_args, *large.values()]  # JAX 0.12 takes those of inner functions out too
+    stored = [jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x for x in constants]
+    return Program(lowered.compiler_ir("stablehlo")), [np.asarray(x) for x in stored]

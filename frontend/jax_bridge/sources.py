@@ -1,0 +1,151 @@
+"""Modules from what users bring: StableHLO, JAX's exports, and JAX functions."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ...ir.dtypes import PRED
+from ...ir.errors import BadType, BadValue, Error, Unsupported, require
+from ...ir.graph import Computation
+from ...ir.module import Module
+from ...ir.registry import DEFAULT, Registry
+from ...ir.shape import Shape, one_or_tuple
+from ...ir.trace import Trace, Value, unpack
+from . import expansions, internals  # noqa: F401 (`expansions` registers its rules)
+from .importer import Importer, UnknownSize
+from .internals import Operation, Program
+
+_PASS_FROM = 1 << 12  # bytes; a larger constant reaches the graph without going through MLIR
+
+
+def from_stablehlo(source: Any, registry: Registry | None) -> Module:
+    if isinstance(source, jax.export.Exported):
+        return _from_exported(source, registry)
+    if not isinstance(source, str | bytes | bytearray | memoryview):
+        raise BadType(f"from_stablehlo takes text, bytes or a jax.export.Exported, not {type(source).__name__}")
+    program = internals.parse(source if isinstance(source, str) else bytes(source))
+    main = _entry(program)
+    return _module(program, registry, _pinned(main.regions[0].shapes, main.attrs.get("arg_attrs", ())))
+
+
+def _from_exported(exported: jax.export.Exported, registry: Registry | None) -> Module:
+    """An export drops its unused parameters, and takes the platform's number first if it has several."""
+    if exported.ordered_effects:
+        raise Unsupported(f"the effects of {exported.fun_name} are not supported")
+    platforms = exported.platforms
+    first = [np.int32(platforms.index("cpu") if "cpu" in platforms else 0)] if len(platforms) > 1 else []
+    program = internals.parse(exported.mlir_module_serialized)
+    if first:
+        first = [first[0].astype(_entry(program).regions[0].shapes[0].dtype)]
+    shapes = [_stored_shape(aval) for aval in exported.in_avals]
+    return _module(program, registry, shapes, lambda *xs: [*first, *(xs[at] for at in exported.module_kept_var_idx)])
+
+
+def _stored_shape(aval: Any) -> Shape:
+    """A PRNG key is stored as its bits, and a symbolic size is unknown."""
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+        aval = jax.eval_shape(jax.random.key_data, aval)
+    dtype = PRED if aval.dtype == jax.dtypes.float0 else aval.dtype
+    return Shape(dtype, [None if jax.export.is_symbolic_dim(size) else size for size in aval.shape])
+
+
+def from_jax(function: Callable[..., Any], args: Sequence[Any], registry: Registry | None) -> Module:
+    if not callable(function):
+        raise BadType(f"from_jax takes a function, not {type(function).__name__}")
+    leaves, tree = jax.tree.flatten(tuple(args))
+    with jax_errors("JAX cannot trace this function"):
+        program, constants = internals.lower(function, tree.unflatten(_abstract(leaves)), _PASS_FROM)
+    main = _entry(program)
+    shapes = _pinned(main.regions[0].shapes, main.attrs.get("arg_attrs", ()))
+    if len(shapes) > len(constants) + len(leaves):
+        raise Unsupported("a JAX function with ordered effects, such as a callback or a print, is not supported")
+    shapes = [
+        shape.with_layout(leaf.layout) if isinstance(leaf, Shape) and leaf.layout else shape
+        for shape, leaf in zip(shapes[len(constants) :], leaves)
+    ]
+    return _module(program, registry, shapes, lambda *parameters: [*constants, *parameters])
+
+
+def _abstract(leaves: Sequence[Any]) -> list[Any]:
+    for leaf in leaves:
+        if isinstance(leaf, Shape):
+            known = leaf.is_static and not leaf.is_tuple
+            require(known, "from_jax needs arrays of known sizes, not {}: use jax.export for symbolic ones", leaf)
+    return [jax.ShapeDtypeStruct(leaf.dims, leaf.dtype) if isinstance(leaf, Shape) else leaf for leaf in leaves]
+
+
+@contextlib.contextmanager
+def jax_errors(what: str) -> Iterator[None]:
+    """Turn JAX's complaints into ours."""
+    try:
+        yield
+    except Error:
+        raise
+    except TypeError as error:
+        raise BadType(f"{what}: {error}") from error
+    except (ValueError, OverflowError, NotImplementedError, jax.errors.JaxRuntimeError) as error:
+        raise BadValue(f"{what}: {error}") from error
+
+
+def _entry(program: Program) -> Operation:
+    """`main`, or else the only public function."""
+    public = [f for f in program.functions.values() if f.attrs.get("sym_visibility", "public") == "public"]
+    if "main" not in program.functions and len(public) != 1:
+        raise BadValue(f"this StableHLO has no function called main, and {len(public)} public ones")
+    return program.functions.get("main") or public[0]
+
+
+def _pinned(shapes: Sequence[Shape], attrs: Sequence[dict[str, Any]]) -> list[Shape]:
+    """The shapes with the layouts that a function's argument or result attributes give them."""
+    modes = [re.match(r"\{([\d,]*)", str(entry.get("mhlo.layout_mode"))) for entry in attrs] or [None] * len(shapes)
+    return [
+        shape.with_layout([int(axis) for axis in mode[1].split(",") if axis]) if mode else shape
+        for shape, mode in zip(shapes, modes)
+    ]
+
+
+def _module(
+    program: Program,
+    registry: Registry | None,
+    shapes: Sequence[Shape],
+    arguments: Callable[..., Sequence[Value]] = lambda *parameters: parameters,
+) -> Module:
+    """The program as a module with parameters of these shapes, of which `arguments` makes the entry's."""
+    main = _entry(program)
+    inputs, results = main.regions[0].shapes, main.function_results
+
+    def graph(body: Callable[..., Sequence[Value]]) -> Computation:
+        with Trace(location=main.location).active() as trace:
+            values = body(*arguments(*map(trace.parameter, shapes)))
+            return trace.finish(values[0] if len(values) == 1 else tuple(values))
+
+    def imported(program: Program) -> Computation:
+        return graph(Importer(program, DEFAULT if registry is None else registry).function(_entry(program).regions[0]))
+
+    def deferred(*operands: Value) -> list[Value]:
+        call = DEFAULT["stablehlo-call"](*operands, code=program.text(locations=True), result=one_or_tuple(results))
+        return [call] if len(results) == 1 else unpack(call)
+
+    entry = None
+    if all(shape.is_static for shape in inputs) or not program.attrs.get("jax.uses_shape_polymorphism"):
+        with contextlib.suppress(UnknownSize):
+            entry = imported(program)
+    if entry is None:
+        entry = imported(program.refined(inputs)) if all(shape.is_static for shape in inputs) else graph(deferred)
+    module = Module(entry, program.attrs.get("sym_name", "main"), registry)
+    pinned = _pinned(results, main.attrs.get("res_attrs", ()))
+    module._result_pins = tuple(leaf.layout for shape in pinned for leaf in shape.leaves())
+    return module
+
+
+@functools.lru_cache(maxsize=32)
+def specialized(code: str, shapes: tuple[Shape, ...]) -> Computation:
+    """The graph of a shape-polymorphic program for arguments of these shapes."""
+    return _module(internals.parse(code).refined(shapes), None, shapes)._entry
