@@ -7,11 +7,20 @@ from collections.abc import Callable
 from ...ir.graph import Instruction
 from .blocks import Kernel
 from .convolution import convolution_kernel, convolution_scratch
+from .indexing import gather_kernel, scatter_kernel
 from .products import dot_kernel, dot_scratch
+from .rows import argmax_kernel, sort_kernel, window_kernel
 
 _KERNELS: dict[str, Callable[[Instruction], Kernel | None]] = {
     "convolution": convolution_kernel,
     "dot": dot_kernel,
+    "gather": gather_kernel,
+    "reduce": argmax_kernel,
+    "reduce-window": window_kernel,
+    "scatter": scatter_kernel,
+    "select-and-scatter": window_kernel,
+    "sort": sort_kernel,
+    "topk": sort_kernel,
 }
 _SCRATCH = {"convolution": convolution_scratch, "dot": dot_scratch}
 

@@ -198,4 +198,6 @@ def dot_scratch(instruction: Instruction) -> int:
     if not (description := _describe(instruction)):
         return 0
     wide = accumulator_type(*(shape.dtype for shape in description[0]))
-    return sum(math.prod(view.dims) * wide.itemsize for view in _cheapest_views(*description) if view.staged is not None)
+    return sum(
+        math.prod(view.dims) * wide.itemsize for view in _cheapest_views(*description) if view.staged is not None
+    )

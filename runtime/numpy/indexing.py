@@ -1,0 +1,109 @@
+"""Gathers and scatters of whole rows, which is what lookups in a table and updates of one are."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ...ir import regions
+from ...ir.dtypes import KIND, U64, working_type
+from ...ir.graph import Instruction
+from ...ir.ops.indexing import IndexAxes
+from ...ir.shape import Shape, physical_order
+from ..threads import parallel
+from .blocks import BLOCK, Kernel, blocks, blockwise
+
+Array = np.ndarray
+_MIN_WIDTH = 16  # shorter rows are quicker element by element
+
+
+def _is_row_major(shape: Shape) -> bool:
+    return physical_order(shape) == physical_order(shape.without_layout())
+
+
+def _moves_rows(table: Shape, indices: Shape, windows: Shape, axes: IndexAxes) -> bool:
+    """Whether each index names one place on the table's first axis, and the windows end with all its other axes."""
+    listed = windows.rank - len(axes.window)
+    return (
+        axes.indexed == axes.collapsed == (0,)
+        and not axes.batching
+        and axes.window == tuple(range(listed, windows.rank))
+        and windows.dims[listed:] == table.dims[1:]
+        and KIND[table.dtype] != "o"
+        and indices.dtype.kind in "iu"
+        and indices.dtype != U64
+        and table.size * windows.size > 0
+        and _is_row_major(table)
+    )
+
+
+def gather_kernel(instruction: Instruction) -> Kernel | None:
+    (table, indices), result = (operand.shape for operand in instruction.operands), instruction.shape
+    if not (_moves_rows(table, indices, result, IndexAxes.of(instruction.attrs)) and _is_row_major(result)):
+        return None
+    dims = (indices.size, *table.dims[1:])
+    pieces = [block[0] for block in blocks(dims, [0], 2 * BLOCK)]
+
+    def kernel(x: Array, indices: Array, out: Array) -> None:
+        rows, out = indices.ravel(), out.reshape(dims)
+        parallel(lambda _, i: x.take(rows[pieces[i]], 0, out[pieces[i]], "clip"), len(pieces))
+
+    return kernel
+
+
+def scatter_kernel(instruction: Instruction) -> Kernel | None:
+    """The result may be the very array that the first operand is."""
+    if len(instruction.operands) != 3:
+        return None
+    (_, indices, updates), table = (operand.shape for operand in instruction.operands), instruction.shape
+    body = instruction.attrs["to_apply"]
+    op = regions.single_op(body)
+    adds = op is not None and op.name == "add" and table.dtype == working_type(table.dtype)
+    if not (adds or regions.overwrites(body)) or not _moves_rows(
+        table, indices, updates, IndexAxes.of(instruction.attrs)
+    ):
+        return None
+    height, width = table.dims[0], math.prod(table.dims[1:])
+
+    def kernel(x: Array, indices: Array, updates: Array, out: Array) -> None:
+        if not np.may_share_memory(x, out):
+            blockwise(lambda part, copy: np.copyto(copy, part), x, out, 4 * BLOCK)
+        rows, updates, out = indices.ravel().astype(np.int64), updates.reshape(-1, width), out.reshape(height, width)
+        if not (inside := rows.view(U64) < height).all():
+            rows, updates = rows[inside], updates[inside]
+        if not adds:
+            out[rows] = updates  # in order, so the last one stays
+        elif width < _MIN_WIDTH or updates.size < 4096 or height * len(rows) >= 2**62:
+            _add_elements(out, rows, updates)
+        else:
+            _add_rows(out, rows, updates)
+
+    return kernel
+
+
+def _add_elements(out: Array, rows: Array, updates: Array) -> None:
+    width = out.shape[1]
+    places = rows if width == 1 else rows[:, None] * width + np.arange(width)
+    np.add.at(out.ravel(), places.ravel(), updates.ravel())
+
+
+def _add_rows(out: Array, rows: Array, updates: Array) -> None:
+    """Sorted by row, the updates fall into pieces that share none. Each piece takes turns at its repeated rows."""
+    rows, order = np.divmod(np.sort(rows * len(rows) + np.arange(len(rows))), len(rows))
+    bounds = [*np.unique(np.searchsorted(rows, rows[:: max(2 * BLOCK // out.shape[1], 1)])), len(rows)]
+
+    def piece(_: int, index: int) -> None:
+        targets, sources = (x[bounds[index] : bounds[index + 1]] for x in (rows, order))
+        while len(targets):
+            repeated = np.concatenate([[False], targets[1:] == targets[:-1]])
+            turn = targets[~repeated]
+            if len(turn) * out.shape[1] < 4096 + len(targets):
+                _add_elements(out, targets, updates[sources])
+                return
+            sums = out.take(turn, 0)
+            sums += updates.take(sources[~repeated], 0)
+            out[turn] = sums
+            targets, sources = targets[repeated], sources[repeated]
+
+    parallel(piece, len(bounds) - 1)

@@ -1,0 +1,108 @@
+"""Ops that leave some axes alone (sorts, windows, argmax): these run block by block along those axes, on threads."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection
+
+import numpy as np
+
+from ...ir import regions
+from ...ir.convert import widen
+from ...ir.dtypes import KIND
+from ...ir.graph import Instruction
+from ...ir.ops.reductions import SHORT_RUN, ufunc_of
+from ...ir.ops.windows import WindowAxis, padded, window_axes
+from ...ir.registry import apply
+from ...ir.shape import leaves_of, order_of
+from ..threads import parallel
+from .blocks import BLOCK, Kernel, blocks
+
+Array = np.ndarray
+
+
+def by_reference(instruction: Instruction) -> Kernel:
+    op, attrs, count = instruction.op, instruction.attrs, len(instruction.operands)
+
+    def kernel(*arrays: Array) -> None:
+        for out, value in zip(arrays[count:], leaves_of(apply(op, arrays[:count], attrs))):
+            out[...] = value
+
+    return kernel
+
+
+def has_negative_zero(x: Array) -> bool:
+    """Without one, NumPy's extrema are ours. Read as an integer, it is the lowest of all."""
+    return np.minimum.reduce(x.view(f"i{x.itemsize}"), None, initial=0) == -1 << (8 * x.itemsize - 1)
+
+
+def _in_blocks(instruction: Instruction, kernel: Kernel, touched: Collection[int]) -> Kernel:
+    x = instruction.operands[0].shape
+    pieces = blocks(x.dims, [axis for axis in order_of(x) if axis not in touched], 2 * BLOCK)
+    if len(pieces) < 2:
+        return kernel
+
+    def part(array: Array, block: tuple[slice, ...]) -> Array:
+        if array.ndim == len(block):
+            return array[block]
+        return array[tuple(cut for axis, cut in enumerate(block) if axis not in touched)] if array.ndim else array
+
+    return lambda *arrays: parallel(lambda _, i: kernel(*(part(array, pieces[i]) for array in arrays)), len(pieces))
+
+
+def sort_kernel(instruction: Instruction) -> Kernel | None:
+    x = instruction.operands[0].shape
+    axis = instruction.attrs.get("dimension", x.rank - 1)
+    return _in_blocks(instruction, by_reference(instruction), [axis]) if x.size > 2 * BLOCK else None
+
+
+def window_kernel(instruction: Instruction) -> Kernel | None:
+    """For reduce-window and select-and-scatter."""
+    if not all(leaf.size for leaf in (instruction.operands[0].shape, *instruction.shape.leaves())):
+        return None
+    window = window_axes(instruction.attrs)
+    touched = [axis for axis in order_of(instruction.operands[0].shape) if window[axis] != WindowAxis(1, 1, 0, 0)]
+    return _in_blocks(instruction, _pooling(instruction, window, touched) or by_reference(instruction), touched)
+
+
+def _pooling(instruction: Instruction, window: list[WindowAxis], touched: list[int]) -> Kernel | None:
+    """Short windows, one axis at a time. The major axis goes first: it shrinks the array along unbroken runs."""
+    ufunc = ufunc_of(instruction.attrs["to_apply"]) if instruction.op.name == "reduce-window" else None
+    if ufunc not in (np.add, np.maximum, np.minimum) or KIND[instruction.shape.dtype] != "f":
+        return None
+    start = regions.scalar_constant(instruction.operands[1])
+    neutral = {np.add: 0, np.maximum: -np.inf, np.minimum: np.inf}[ufunc]
+    if start is None or widen(start) != neutral or any(axis.size > SHORT_RUN for axis in window):
+        return None
+    reference, counts = by_reference(instruction), instruction.shape.dims
+
+    def taps(x: Array, number: int) -> list[Array]:
+        axis, before = window[number], [slice(None)] * number
+        offsets = range(0, axis.span, axis.rhs_dilate)
+        return [x[(*before, slice(at, at + counts[number] * axis.stride, axis.stride))] for at in offsets]
+
+    def kernel(x: Array, init: Array, out: Array) -> None:
+        if ufunc is not np.add and has_negative_zero(widen(x)):
+            reference(x, init, out)
+            return
+        x = padded(widen(x), widen(init), window)
+        for number in reversed(touched):
+            x = functools.reduce(ufunc, taps(x, number))
+        out[...] = x + widen(init) if ufunc is np.add else x
+
+    return kernel
+
+
+def argmax_kernel(instruction: Instruction) -> Kernel | None:
+    if not (name := regions.arg_reduction(instruction)):
+        return None
+    (axis,), find, reference = instruction.attrs["dimensions"], getattr(np, name), by_reference(instruction)
+
+    def kernel(x: Array, iota: Array, worst: Array, zero: Array, values: Array, indices: Array) -> None:
+        first = find(widen(x), axis, keepdims=True)
+        values[...] = np.take_along_axis(x, first, axis).squeeze(axis)
+        indices[...] = first.squeeze(axis)
+        if KIND[x.dtype] == "f" and not values.all():  # of zeros that tie, the body keeps the last one's sign
+            reference(x, iota, worst, zero, values, indices)
+
+    return _in_blocks(instruction, kernel, [axis])
