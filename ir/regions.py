@@ -118,7 +118,7 @@ def arg_reduction(reduce: Instruction) -> str | None:
     x, indices, worst, start = reduce.operands
     (axis,), name = reduce.attrs["dimensions"], arg_extremum(reduce.attrs["to_apply"])
     size, init, first = x.shape.dims[axis], scalar_constant(worst), scalar_constant(start)
-    if not name or not size or init is None or first is None or _iota_axis(indices) != axis:
+    if not name or not size or init is None or first is None or iota_axis(indices) != axis:
         return None
     if size - 1 > integer_range(indices.shape.dtype)[1] or widen(first) != 0:
         return None
@@ -126,7 +126,7 @@ def arg_reduction(reduce: Instruction) -> str | None:
     return name if widen(init) == widen(limit) else None
 
 
-def _iota_axis(value: Instruction) -> int | None:
+def iota_axis(value: Instruction) -> int | None:
     """The axis that a value counts along, perhaps as a broadcast of an iota."""
     if value.op.name == "broadcast" and value.operands[0].op.name == "iota":
         return value.axis_maps()[0][value.operands[0].attrs["iota_dimension"]]
@@ -220,7 +220,7 @@ def _float_behind(key: Instruction) -> Instruction | None:
     if key.op.name != "select" or KIND[key.shape.dtype] != "i":
         return None
     test, flipped, bits = key.operands
-    if (test.op.name, flipped.op.name, bits.op.name) != ("compare", "xor", "bitcast-convert"):
+    if (test.op.name, flipped.op.name) != ("compare", "xor") or bits.op.name not in ("bitcast", "bitcast-convert"):
         return None
     x, masks = bits.operands[0], [scalar_constant(other) for other in flipped.operands if other is not bits]
     negative = test.attrs["direction"] == "LT" and test.operands[0] is bits and scalar_constant(test.operands[1]) == 0

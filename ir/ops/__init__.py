@@ -61,6 +61,7 @@ from .elementwise import (
 )
 from .feeds import after_all, infeed, outfeed
 from .indexing import gather, scatter
+from .linalg import cholesky, fft, triangular_solve
 from .movement import (
     bitcast,
     bitcast_convert,
@@ -79,6 +80,7 @@ from .movement import (
     transpose,
 )
 from .products import dot
+from .random import rng, rng_bit_generator
 from .reductions import map_, reduce
 from .sorting import sort, topk
 from .windows import reduce_window, select_and_scatter

@@ -63,7 +63,7 @@ def _take(rows: Array, order: Array) -> Array:
 
 
 def _sorted_values(rows: Array) -> Array:
-    """A stable sort by NumPy's unstable one. Only zeros and NaNs tie and still differ, so those are put back in order."""
+    """A stable sort by NumPy's unstable one. Only zeros and NaNs tie and still differ: those are put back in order."""
     wide = widen(rows)
     ordered = np.array(wide, order="C")
     ordered.sort()

@@ -1,0 +1,121 @@
+"""Random numbers: the counter-based generators of Salmon et al. (SC 2011), and HLO's stateful `rng`."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ..convert import bits_of, convert, total_order_key, widen
+from ..dtypes import BITS, F64, KIND, U32, U64, DType, unsigned_type
+from ..errors import require
+from ..registry import Layouts, define, require_kind
+from ..shape import Shape, array_shape
+
+Array = np.ndarray
+Ints = tuple[int, ...]
+_STATE_SIZES = {"rng_default": (2, 3), "rng_philox": (2, 3), "rng_three_fry": (2,)}
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_LOW = 2**32 - 1
+
+
+def _halves(x: Array) -> tuple[Array, Array]:
+    return x.astype(U32), (x >> 32).astype(U32)
+
+
+def _threefry(key: int, counters: Array) -> Array:
+    """Threefry-2x32 with 20 rounds: two words for each 64-bit counter, on a new last axis."""
+    keys = key & _LOW, key >> 32, (key ^ key >> 32 ^ 0x1BD11BDA) & _LOW
+    x, y = (half + word for half, word in zip(_halves(counters), keys))
+    for group in range(1, 6):
+        for distance in _ROTATIONS[(group - 1) % 2]:
+            x += y
+            y = (y << distance | y >> 32 - distance) ^ x
+        x += keys[group % 3]
+        y += (keys[(group + 1) % 3] + group) & _LOW
+    return np.stack([x, y], -1)
+
+
+def _philox(key: int, low: Array, high: Array) -> Array:
+    """Philox-4x32 with 10 rounds: four words for each 128-bit counter, on a new last axis."""
+    a, b, c, d = *_halves(low), *_halves(high)
+    for number in range(10):
+        keys = (key + number * 0x9E3779B9) & _LOW, ((key >> 32) + number * 0xBB67AE85) & _LOW
+        (a_low, a_high), (c_low, c_high) = _halves(a.astype(U64) * 0xD2511F53), _halves(c.astype(U64) * 0xCD9E8D57)
+        a, b, c, d = c_high ^ b ^ keys[0], c_low, a_high ^ d ^ keys[1], a_low
+    return np.stack([a, b, c, d], -1)
+
+
+def _threefry_bits(state: list[int], word: DType, dims: Ints) -> tuple[list[int], Array]:
+    key, counter = state
+    if word == U64:
+        count = math.prod(dims)
+        return [key, counter + count], _threefry(key, np.arange(count, dtype=U64) + counter).view(U64).reshape(dims)
+    # A counter's two words lie next to each other along the first axis of even size, or else along the longest.
+    sizes = dims or (1,)
+    axis = next((axis for axis, size in enumerate(sizes) if size % 2 == 0), sizes.index(max(sizes)))
+    before, pairs, after = math.prod(sizes[:axis]), (sizes[axis] + 1) // 2, math.prod(sizes[axis + 1 :])
+    count = before * pairs * after
+    words = _threefry(key, np.arange(count, dtype=U64) + counter).reshape(before, pairs, after, 2).swapaxes(2, 3)
+    return [key, counter + count], words.reshape(before, 2 * pairs, after)[:, : sizes[axis]].reshape(dims)
+
+
+def _philox_bits(state: list[int], word: DType, dims: Ints) -> tuple[list[int], Array]:
+    key, low, high = (*state, state[0])[:3]  # a state of two lends its key to the counter
+    count = (math.prod(dims) * word.itemsize + 15) // 16
+    lows = np.arange(count, dtype=U64) + low
+    words = _philox(key, lows, (lows < low).astype(U64) + high).view(word).ravel()
+    return [key, low + count, high + (low + count >> 64)][: len(state)], words[: math.prod(dims)].reshape(dims)
+
+
+def _bit_generator_shape(state: Shape, *, algorithm: str, dtype: DType, dims: Ints) -> Shape:
+    require(algorithm in _STATE_SIZES, "the algorithm {!r} is none of {}", algorithm, list(_STATE_SIZES))
+    states = [array_shape(U64, [size]) for size in _STATE_SIZES[algorithm]]
+    require(state in states, "the state of {} must be {}", algorithm, " or ".join(map(str, states)))
+    require_kind(array_shape(dtype), "iuf")
+    return Shape.tuple_of([state, array_shape(dtype, dims)])
+
+
+@define(
+    "rng-bit-generator",
+    "state: S -> y",
+    "algorithm: string = 'rng_default'",
+    "dtype: type",
+    "dims: list(int)",
+    shape=_bit_generator_shape,
+)
+def rng_bit_generator(state: Array, *, algorithm: str, dtype: DType, dims: Ints) -> tuple[Array, Array]:
+    """The next state and an array of random bits, as XLA makes them on the CPU, where the default is Philox."""
+    generate = _threefry_bits if algorithm == "rng_three_fry" else _philox_bits
+    following, words = generate(state.tolist(), U64 if BITS[dtype] == 64 else U32, dims)
+    bits = bits_of(words.astype(unsigned_type(dtype)).view(dtype)).view(dtype)
+    return np.array([part % 2**64 for part in following], U64), bits
+
+
+def _rng_shape(a: Shape, b: Shape, *, distribution: str, dims: Ints) -> Shape:
+    require(distribution in ("rng_uniform", "rng_normal"), "there is no distribution {!r}", distribution)
+    require_kind(a.with_rank(0).merge(b), "f" if distribution == "rng_normal" else "biuf")
+    return a.with_dims(dims)
+
+
+@define(
+    "rng",
+    "a: T, b: T -> y: T",
+    "distribution: string",
+    "dims: list(int)",
+    shape=_rng_shape,
+    layouts=Layouts.FREE,
+    stateful=True,
+)
+def rng(a: Array, b: Array, *, distribution: str, dims: Ints) -> Array:
+    """Fresh numbers at each run: uniform on [a, b), or normal with mean a and deviation b."""
+    generator, low, high = np.random.default_rng(), widen(a), widen(b)
+    if distribution == "rng_normal":
+        return convert(low + high * generator.standard_normal(dims), a.dtype)
+    if not low < high:
+        return np.broadcast_to(a, dims)
+    if KIND[a.dtype] != "f":
+        return convert(generator.integers(int(low), int(high), dims, low.dtype), a.dtype)
+    share = generator.random(dims, F64)
+    values = convert(low * (1 - share) + high * share, a.dtype)
+    return np.where(total_order_key(values) < total_order_key(b), values, a)  # rounding may have reached b
