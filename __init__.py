@@ -1,6 +1,6 @@
 """A tensor compiler that one person can read, with XLA's semantics. What this file exports is the public API."""
 
-from .frontend.interop import from_jax, from_stablehlo
+from .frontend.interop import from_jax, from_stablehlo, to_jax, to_stablehlo
 from .ir.errors import Error
 from .ir.layout import Layout
 from .ir.literal import Literal

@@ -27,6 +27,20 @@ def from_jax(function: Callable[..., Any], *args: Any, registry: Registry | None
     return sources.from_jax(function, args, registry)
 
 
+def to_stablehlo(module: Module) -> str:
+    """The module as StableHLO text. Tuples among its parameters and results are flattened."""
+    from .jax_bridge import functions
+
+    return functions.to_stablehlo(module)
+
+
+def to_jax(module: Module) -> Callable[..., Any]:
+    """The module as a JAX function, which also works under `jax.jit` and on sharded arguments."""
+    from .jax_bridge import functions
+
+    return functions.to_jax(module)
+
+
 def _specialized(code: str, shapes: tuple[Shape, ...]) -> Computation:
     from .jax_bridge import sources
 

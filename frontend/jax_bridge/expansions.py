@@ -12,8 +12,9 @@ from ...ir.errors import require
 from ...ir.graph import Instruction
 from ...ir.interpreter import run
 from ...ir.literal import Literal
+from ...ir.ops.custom_calls import custom_call
 from ...ir.shape import one_or_tuple
-from ...ir.trace import Value, trace_region, type_of, unpack
+from ...ir.trace import Value, trace_region, type_of
 from .importer import Importer, UnknownSize, rule
 from .internals import Operation
 
@@ -40,6 +41,11 @@ def _dynamic_result(importer: Importer, op: Operation, *operands: Value) -> Valu
     return importer.by_table(
         op, *operands[:-1], name=name, dims=result.dims if result.is_static else _folded(operands[-1])
     )
+
+
+@rule("rng")
+def _rng(importer: Importer, op: Operation, a: Value, b: Value, sizes: Value) -> Value:
+    return ops.rng(a, b, distribution=f"rng_{op.attrs['rng_distribution'].lower()}", dims=_folded(sizes))
 
 
 @rule("dynamic_gather")
@@ -135,19 +141,5 @@ def _custom_call(importer: Importer, op: Operation, *operands: Value) -> Value:
     if target == "LayoutConstraint":
         require(len(op.attrs.get("result_layouts", ())) == 1, "LayoutConstraint needs one result layout")
         return ops.layout_constraint(*operands, order=op.attrs["result_layouts"][0].tolist())
-    if target == "ApproxTopK":
-        return _exact_top_k(importer, op, operands[: len(op.results)], config["reduction_dim"])
-    if target == "mhlo.topk":
-        return ops.topk(
-            *operands, k=op.shapes[0].dims[-1], largest=op.attrs.get("mhlo.attributes", {}).get("largest", True)
-        )
     config = config or op.attrs.get("mhlo.attributes", {})
-    return ops.custom_calls.custom_call(target, operands, one_or_tuple(op.shapes), config, importer.registry)
-
-
-def _exact_top_k(importer: Importer, op: Operation, operands: tuple[Value, ...], axis: int) -> list[Value]:
-    """Off a TPU, XLA too sorts everything."""
-    comparator = importer.region(importer.program.functions[op.attrs["called_computations"][0]].regions[0])
-    ranked = unpack(ops.sort(*operands, dimension=axis, is_stable=True, to_apply=comparator))
-    dims = op.shapes[0].dims
-    return [ops.slice_(x, starts=[0] * len(dims), limits=dims, strides=[1] * len(dims)) for x in ranked]
+    return custom_call(target, operands, one_or_tuple(op.shapes), config, importer.registry)

@@ -262,6 +262,24 @@ def _select_and_scatter(importer: Importer, op: Operation, x: Value, *others: Va
     return importer.by_table(op, x, *(as_type(other, op.shapes[0].dtype) for other in others))
 
 
+@rule("bitcast_convert")
+def _bitcast_convert(importer: Importer, op: Operation, x: Value) -> Value:
+    """StableHLO's pred is one bit wide, where ours is a byte."""
+    (result,) = op.shapes
+    if (x.dtype == dtypes.PRED) == (result.dtype == dtypes.PRED):
+        return importer.by_table(op, x)
+    bits = type_of(x) if x.dtype == dtypes.PRED else result
+    word, last = dtypes.as_dtype(f"u{bits.dims[-1]}"), bits.rank - 1
+    places = ops.iota(dtype=word, dims=bits.dims, iota_dimension=last)
+    if x.dtype == dtypes.PRED:
+        zero, shifted = np.zeros((), word), ops.shift_left(as_type(x, word), places)
+        packed = ops.reduce(shifted, zero, dimensions=[last], to_apply=trace_region(ops.or_, [type_of(zero)] * 2))
+        return ops.bitcast_convert(packed, dtype=result.dtype)
+    spread = ops.broadcast(ops.bitcast_convert(x, dtype=word), dims=bits.dims, dimensions=tuple(range(last)))
+    one = ops.broadcast(np.ones((), word), dims=bits.dims, dimensions=())
+    return as_type(ops.and_(ops.shift_right_logical(spread, places), one), dtypes.PRED)
+
+
 @rule("rng_bit_generator")
 def _random_bits(importer: Importer, op: Operation, state: Value) -> Value:
     return importer.by_table(op, state, algorithm=f"rng_{op.attrs['rng_algorithm'].lower()}")

@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
 from jax.extend import mlir as jax_mlir
+from jax.extend.core import Primitive
 from jax.extend.mlir import ir as _ir
 from jax.extend.mlir import passmanager
 from jax.extend.mlir.dialects import stablehlo as _stablehlo
-from jax.interpreters import mlir
+from jax.interpreters import ad, batching, mlir
 
 from ...ir import dtypes
 from ...ir.convert import convert
@@ -44,9 +46,12 @@ class Program:
     def text(self, locations: bool = False) -> str:
         return self._module.operation.get_asm(enable_debug_info=locations)
 
+    def bytecode(self) -> bytes:
+        return mlir.module_to_bytecode(self._module)
+
     def refined(self, shapes: Sequence[Shape]) -> Program:
         """The static program for arguments of these shapes. JAX's assertions on their sizes are checked."""
-        module = parse(mlir.module_to_bytecode(self._module))._module
+        module = parse(self.bytecode())._module
         if shapes:
             types = ",".join(map(write_type, shapes))
             _run_passes(module, f"builtin.module(stablehlo-refine-arguments{{types='{types}'}})")
@@ -250,3 +255,79 @@ def lower(function: Callable[..., Any], arguments: Sequence[Any], pass_from: int
     constants = [*lowered._lowering.const_args, *large.values()]  # JAX 0.12 takes those of inner functions out too
     stored = [jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x for x in constants]
     return Program(lowered.compiler_ir("stablehlo")), [np.asarray(x) for x in stored]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Call:
+    """A program of one function. Each of its custom calls holds the number of the JAX function that stands for it."""
+
+    bytecode: bytes
+    results: Sequence[Shape]
+    callbacks: Sequence[Callable[..., Any]]
+
+    def __repr__(self) -> str:
+        return f"<module giving {Shape.tuple_of(self.results)}>"
+
+
+def jitted(program: Program, results: Sequence[Shape], callbacks: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
+    """A JAX function whose lowering is the body of `program`, so that XLA fuses and shards it with its caller."""
+    call = _Call(program.bytecode(), results, callbacks)
+
+    def minormajor(*leaves: Any) -> Any:
+        return _module_p.bind(*leaves, call=call)
+
+    return jax.jit(minormajor)
+
+
+def _aval(shape: Shape) -> Any:
+    return jax.core.ShapedArray(shape.dims, shape.dtype)
+
+
+def _lower_module(context: Any, *operands: Any, call: _Call) -> list[Any]:
+    module = ir.Module.parse(call.bytecode)
+    block = module.body.operations[0].regions[0].blocks[0]
+    for argument, operand in zip(block.arguments, operands):
+        argument.replace_all_uses_with(operand)
+    *body, end = [op.operation for op in block.operations]
+    for op in body:
+        ir.InsertionPoint.current.insert(op.detach_from_parent())
+    for op in body if call.callbacks else ():
+        _lower_callbacks(context, op, call)
+    return list(end.operands)
+
+
+def _lower_callbacks(context: Any, op: Any, call: _Call) -> None:
+    for inner in [inner.operation for region in op.regions for block in region for inner in block]:
+        _lower_callbacks(context, inner, call)
+    if op.name == "stablehlo.custom_call":
+        inputs, outputs = ([_aval(_shape(x.type)) for x in values] for values in (op.operands, op.results))
+        with ir.InsertionPoint(op), jax.enable_x64():
+            lowering = mlir.lower_fun(call.callbacks[op.attributes["number"].value], multiple_results=True)
+            values = lowering(context.replace(avals_in=inputs, avals_out=outputs), *op.operands)
+        for result, value in zip(op.results, values):
+            result.replace_all_uses_with(value)
+        op.erase()
+
+
+def _batch_module(operands: Sequence[Any], axes: Sequence[int | None], *, call: _Call) -> tuple[Any, list[int]]:
+    mapped = {at: jax.numpy.moveaxis(operands[at], axis, 0) for at, axis in enumerate(axes) if axis is not None}
+    results = jax.lax.map(lambda xs: _module_p.bind(*(xs.get(*x) for x in enumerate(operands)), call=call), mapped)
+    return results, [0] * len(results)
+
+
+def _eagerly(*leaves: Any, call: _Call) -> Any:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(_module_p.bind, call=call))(*leaves)
+
+
+def _refuse_derivative(*_: Any, call: _Call) -> NoReturn:
+    raise Unsupported("JAX cannot differentiate a module: take the gradient first, as in mm.from_jax(jax.grad(f), x)")
+
+
+_module_p = Primitive("minormajor")
+_module_p.multiple_results = True
+_module_p.def_abstract_eval(lambda *_, call: [_aval(shape) for shape in call.results])
+_module_p.def_impl(_eagerly)
+mlir.register_lowering(_module_p, _lower_module, cacheable=False)
+batching.primitive_batchers[_module_p] = _batch_module
+ad.primitive_jvps[_module_p] = _refuse_derivative

@@ -84,7 +84,6 @@ ATTRIBUTES: dict[str, dict[str, str]] = {
     "triangular-solve": _same("left_side lower unit_diagonal transpose_a"),
 }
 REGIONS = {"select-and-scatter": ("select", "scatter"), "while": ("condition", "body")}  # else `to_apply`
-RNG_ALGORITHMS = {"rng_default": "DEFAULT", "rng_three_fry": "THREE_FRY", "rng_philox": "PHILOX"}
 
 
 def _element_name(name: str) -> str:

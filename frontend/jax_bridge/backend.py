@@ -1,0 +1,36 @@
+"""The `xla` back end: the graph handed to JAX, on its default device or wherever the arguments lie."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from ...ir.memory import empty, require_fits
+from ...ir.module import Module
+from .functions import Compiled
+from .sources import jax_errors
+
+
+class XlaProgram:
+    def __init__(self, module: Module) -> None:
+        require_fits(module.result_shape.nbytes or 0, module.result_shape)
+        self._compiled = Compiled(module)
+
+    @property
+    def source(self) -> str:
+        return self._compiled.program.text()
+
+    def __call__(self, *leaves: Any) -> list[np.ndarray]:
+        """JAX reads NumPy's strides on the way in. On the way out, one copy gives each result its layout."""
+        with jax_errors("XLA cannot run this module"), jax.enable_x64():
+            values = self._compiled.function(*leaves)
+            results = [empty(leaf) for leaf in self._compiled.result_shape.leaves()]
+            for result, value in zip(results, values):
+                result[...] = np.asarray(value.block_until_ready())
+        return results
+
+
+def build(module: Module) -> XlaProgram:
+    return XlaProgram(module)

@@ -1,0 +1,287 @@
+"""A graph to StableHLO text, in MLIR's generic form."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...ir import dtypes, ops
+from ...ir.convert import bits_of
+from ...ir.dtypes import BITS, KIND, PRED, S32
+from ...ir.errors import NOWHERE, Error, Unsupported
+from ...ir.graph import Computation, Instruction
+from ...ir.interpreter import run
+from ...ir.layout import Layout, inverse
+from ...ir.literal import values_of
+from ...ir.module import Module
+from ...ir.ops.products import accumulator_type
+from ...ir.shape import Shape, nest, shape_of
+from ...ir.trace import Trace, Value, trace_region, type_of, unpack
+from . import spelling
+from .importer import as_type
+from .spelling import write_type
+
+_CHLO = frozenset({"acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "sinh"})
+_ENUMS = {"comparison_direction": "comparison_direction", "fft_type": "fft_type", "transpose_a": "transpose"}
+_STRUCTURES = {"convolution": "conv", "dot": "dot", "gather": "gather", "scatter": "scatter"}
+_I32 = frozenset({"index", "exponent_bits", "mantissa_bits"})
+
+
+class Ref(NamedTuple):
+    """A value in the text. A tuple of ours is a Python tuple of these, and never shows."""
+
+    name: str
+    shape: Shape
+
+
+class Exporter:
+    """Writes a module whose ops are expanded. Parameters and results are its leaves.
+
+    With `for_xla`, an op that only a kernel defines is listed in `kernels`, and its custom call holds its number.
+    """
+
+    def __init__(self, module: Module, for_xla: bool) -> None:
+        self.kernels: list[Instruction] = []
+        self._for_xla, self._lines, self._numbers, self._location = for_xla, [], itertools.count(), NOWHERE
+        entry = module._entry
+        inputs, outputs = Shape.tuple_of(module.parameter_shapes), module.result_shape.leaves()
+        body = self._region(inputs.leaves(), lambda *xs: self._inline(entry, nest(inputs, iter(xs))), "func.return")
+        attrs = {
+            "sym_name": '"main"',
+            "function_type": f"({_types(inputs.leaves())}) -> ({_types(outputs)})",
+            "arg_attrs": _layout_modes(inputs.leaves()),
+            "res_attrs": _layout_modes(outputs),
+        }
+        self.text = f'module @{_quote(module._name)} {{\n"func.func"() ({body}) {_dictionary(attrs)} : () -> ()\n}}'
+
+    def _emit(
+        self,
+        name: str,
+        operands: Sequence[Ref],
+        results: Sequence[Shape],
+        attrs: dict[str, str] | None = None,
+        regions: Sequence[str] = (),
+    ) -> list[Ref]:
+        refs, at = self._fresh(results), self._location
+        self._lines.append(
+            f"{', '.join(ref.name for ref in refs)}{' = ' * bool(refs)}"
+            f'"{name if "." in name else "stablehlo." + name}"({", ".join(x.name for x in operands)})'
+            + (f" ({', '.join(regions)})" if regions else "")
+            + f" {_dictionary(attrs or {})} : ({_types(x.shape for x in operands)}) -> ({_types(results)})"
+            + (f" loc({_quote(at.file)}:{at.line % 2**32}:{at.column % 2**32})" if at.file else " loc(unknown)")
+        )
+        return refs
+
+    def _fresh(self, shapes: Sequence[Shape]) -> list[Ref]:
+        return [Ref(f"%v{next(self._numbers)}", shape) for shape in shapes]
+
+    def _region(self, shapes: Sequence[Shape], body: Callable[..., Any], end: str = "return") -> str:
+        arguments, outer, self._lines, at = self._fresh(shapes), self._lines, [], self._location
+        self._emit(end, _flat(body(*arguments)), [])
+        lines, self._lines, self._location = "\n".join(self._lines), outer, at
+        return f"{{\n^entry({', '.join(f'{x.name}: {write_type(x.shape)}' for x in arguments)}):\n{lines}\n}}"
+
+    def _callee(self, computation: Computation) -> str:
+        """A computation as a region that takes its parameters' leaves."""
+        inputs = Shape.tuple_of(parameter.shape for parameter in computation.parameters)
+        return self._region(inputs.leaves(), lambda *xs: self._inline(computation, nest(inputs, iter(xs))))
+
+    def _inline(self, computation: Computation, arguments: Sequence[Any]) -> Any:
+        values = dict(zip(computation.parameters, arguments))
+        for instruction in computation:
+            if instruction not in values:
+                self._location = instruction.location
+                try:
+                    values[instruction] = self._write(instruction, [values[x] for x in instruction.operands])
+                except Error as error:
+                    error.location = self._location if self._location.file else error.location
+                    raise
+        return values[computation.root]
+
+    def _write(self, instruction: Instruction, operands: list[Any]) -> Any:
+        name = instruction.op.name
+        if name == "tuple":
+            return tuple(operands)
+        if name == "get-tuple-element":
+            return operands[0][instruction.attrs["index"]]
+        if name == "copy" or (name == "layout-constraint" and self._for_xla):
+            return operands[0]
+        if name in ("call", "fusion"):
+            return self._inline(instruction.regions[0], operands)
+        if plainer := _plainer(instruction):
+            with Trace(location=instruction.location).active() as trace:
+                inputs = [trace.parameter(x.shape.without_layout()) for x in instruction.operands]
+                rewritten = trace.finish(plainer(*inputs, **instruction.attrs))
+            return self._inline(rewritten, operands)
+        return nest(instruction.shape, iter(self._write_op(instruction, operands)))
+
+    def _write_op(self, instruction: Instruction, operands: list[Any]) -> list[Ref]:
+        name, attrs, results = instruction.op.name, instruction.attrs, instruction.shape.leaves()
+        inputs = _flat(tuple(operands))
+        if name == "constant":
+            return self._emit(name, [], results, {"value": _dense(values_of(attrs["value"]), results[0])})
+        if name == "conditional":
+            cases = zip(instruction.regions, operands[1:])
+            branches = [self._region((), lambda case=case: self._inline(case[0], case[1:])) for case in cases]
+            return self._emit("if" if inputs[0].shape.dtype == PRED else "case", inputs[:1], results, {}, branches)
+        if name == "topk":
+            return self._emit("chlo.top_k", inputs, results, {"k": str(attrs["k"])})
+        if name in _CHLO:
+            return self._emit(f"chlo.{name}", inputs, results)
+        if name == "rng":
+            sizes = np.array(attrs["dims"], np.int64)
+            inputs += self._emit("constant", [], [shape_of(sizes)], {"value": _dense(sizes, shape_of(sizes))})
+            distribution = f"#stablehlo<rng_distribution {attrs['distribution'].removeprefix('rng_').upper()}>"
+            return self._emit(name, inputs, results, {"rng_distribution": distribution})
+        if instruction.op.stateful and self._for_xla:
+            raise Unsupported(f"{name} has effects, so XLA cannot run it for us: use another back end")
+        if name in ("infeed", "outfeed"):
+            return self._emit(name, inputs, results)
+        if name in spelling.OP_NAMES:
+            regions = [self._callee(region) for region in instruction.regions]
+            return self._emit(spelling.OP_NAMES[name], inputs, results, _attributes(instruction), regions)
+        return self._emit("custom_call", inputs, results, self._custom_call(instruction))
+
+    def _custom_call(self, instruction: Instruction) -> dict[str, str]:
+        op = instruction.op
+        if op.name == "elided-constant":
+            run(instruction, [])  # refuses, with the cure
+        if op.name == "layout-constraint":
+            order = np.array(instruction.attrs["order"], np.int64)
+            layouts = f"[dense<{order.tolist() or ''}> : tensor<{order.size}xindex>]"
+            return {"call_target_name": '"LayoutConstraint"', "operand_layouts": layouts, "result_layouts": layouts}
+        if op.kernel is None and op.expand:
+            raise Unsupported(f"StableHLO has no {op.name} on unknown sizes: trace the function with known ones")
+        if self._for_xla:
+            if op.kernel is None:
+                raise Unsupported(f"the op {op.name} has no kernel, so it cannot run")
+            self.kernels.append(instruction)
+            return {"call_target_name": '"minormajor.kernel"', "number": str(len(self.kernels) - 1)}
+        return {
+            "call_target_name": _quote(op.target or op.name),
+            "backend_config": _quote(op.signature.encode_attrs(instruction.attrs)),
+            "has_side_effect": str(op.stateful).lower(),
+        }
+
+
+def _flat(value: Any) -> list[Ref]:
+    return [value] if isinstance(value, Ref) else [ref for part in value for ref in _flat(part)]
+
+
+def _types(shapes: Iterable[Shape]) -> str:
+    return ", ".join(map(write_type, shapes))
+
+
+def _dictionary(attrs: dict[str, str]) -> str:
+    return "{" + ", ".join(f"{name} = {value}" for name, value in attrs.items()) + "}"
+
+
+def _quote(text: str) -> str:
+    raw = text.encode(errors="replace")
+    return (
+        '"' + "".join(chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:02X}" for byte in raw) + '"'
+    )
+
+
+def _layout_modes(shapes: Sequence[Shape]) -> str:
+    modes = ({"mhlo.layout_mode": f'"{Layout(x.layout.minor_to_major)}"'} if x.layout else {} for x in shapes)
+    return f"[{', '.join(map(_dictionary, modes))}]"
+
+
+def _dense(values: np.ndarray, shape: Shape) -> str:
+    written = write_type(shape)
+    if not values.size:
+        return f"dense<> : {written}"
+    if not any(values.strides):
+        values = values[(*[0] * values.ndim, ...)]
+    if values.dtype == PRED:  # how MLIR packs these in hexadecimal depends on its version
+        return f"dense<{str(values.tolist()).lower()}> : {written}"
+    return f'dense<"0x{(bits_of(values) if BITS[values.dtype] < 8 else values).tobytes().hex()}"> : {written}'
+
+
+def _attributes(instruction: Instruction) -> dict[str, str]:
+    name, attrs = instruction.op.name, instruction.attrs
+    written: dict[str, str] = {}
+    structures: dict[str, dict[str, Any]] = {}
+    for ours, theirs in spelling.ATTRIBUTES.get(name, {}).items():
+        outer, _, inner = theirs.partition(".")
+        if inner:
+            structures.setdefault(outer, {})[inner] = attrs[ours]
+        else:
+            written[outer] = _attribute(outer, attrs[ours])
+    if padding := structures.pop("padding", None):
+        pairs = [list(pair) for pair in zip(padding["low"], padding["high"])]
+        written["padding"] = f"dense<{pairs or ''}> : tensor<{len(pairs)}x2xi64>"
+    for outer, fields in structures.items():
+        listed = (f"{field} = {list(value) if isinstance(value, tuple) else value}" for field, value in fields.items())
+        body = _convolution_axes(**fields) if name == "convolution" else ", ".join(listed)
+        written[outer] = f"#stablehlo.{_STRUCTURES[name]}<{body}>"
+    if name in ("convolution", "dot"):  # or else a GPU rounds the operands
+        written["precision_config"] = "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"
+    if attrs.get("total_order"):
+        written["compare_type"] = "#stablehlo<comparison_type TOTALORDER>"
+    if name == "map":
+        written["dimensions"] = _attribute("dimensions", tuple(range(instruction.shape.rank)))
+    if name == "rng-bit-generator":
+        written["rng_algorithm"] = f"#stablehlo<rng_algorithm {attrs['algorithm'].removeprefix('rng_').upper()}>"
+    return written
+
+
+def _attribute(name: str, value: Any) -> str:
+    if name in _ENUMS:
+        return f"#stablehlo<{_ENUMS[name]} {value}>"
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, tuple):
+        return f"{value} : i{32 if name in _I32 else 64}"
+    element, words = ("i1", [str(bool(x)).lower() for x in value]) if name == "window_reversal" else ("i64", value)
+    return f"array<{element}{': ' * bool(value)}{', '.join(map(str, words))}>"
+
+
+def _convolution_axes(lhs_spec: Sequence[int], rhs_spec: Sequence[int], out_spec: Sequence[int]) -> str:
+    def labels(spec: Sequence[int], letters: str) -> str:
+        roles = [*letters, *map(str, range(len(spec) - 2))]
+        return f"[{', '.join(roles[role] for role in inverse(spec))}]"
+
+    return f"{labels(lhs_spec, 'bf')}x{labels(rhs_spec, 'oi')}->{labels(out_spec, 'bf')}"
+
+
+def _plainer(instruction: Instruction) -> Callable[..., Value] | None:
+    """The instruction as other ops, if StableHLO lacks it or XLA refuses it on these types."""
+    name, types = instruction.op.name, [x.shape.dtype for x in instruction.operands]
+    result = instruction.shape.dtype
+    if name == "bitcast":
+        return _bitcast
+    if name == "topk" and not instruction.attrs["largest"]:
+        return _sorted_top_k
+    if name in ("convolution", "dot") and types[0] != types[1]:
+        wide = accumulator_type(types[0], types[1], result)
+        return lambda *xs, **attrs: instruction.op(*(as_type(x, wide) for x in xs), **attrs)
+    if name == "iota" and result == PRED:
+        return lambda **attrs: ops.convert(ops.iota(**attrs | {"dtype": S32}), dtype=PRED)
+    if name in ("abs", "sign") and KIND[result] == "u":
+        return lambda x: x if name == "abs" else ops.convert(ops.convert(x, dtype=PRED), dtype=result)
+    return None
+
+
+def _bitcast(x: Value, *, dtype: dtypes.DType, dims: Sequence[int], operand_order: Any, order: Any) -> Value:
+    flat = ops.reshape(ops.transpose(x, dimensions=operand_order[::-1]), dims=(x.size,))
+    if dtype != x.dtype:
+        parts = dtype.itemsize // x.dtype.itemsize
+        flat = ops.bitcast_convert(ops.reshape(flat, dims=(x.size // parts, parts)) if parts > 1 else flat, dtype=dtype)
+    major_to_minor = order[::-1]
+    physical = ops.reshape(flat, dims=[dims[axis] for axis in major_to_minor])
+    return ops.transpose(physical, dimensions=inverse(major_to_minor))
+
+
+def _sorted_top_k(x: Value, *, k: int, largest: bool) -> Value:
+    def before(a: Value, b: Value, *_: Value) -> Value:
+        return ops.compare(a, b, direction="GT" if largest else "LT", total_order=KIND[x.dtype] == "f")
+
+    positions = ops.iota(dtype=S32, dims=x.shape, iota_dimension=x.ndim - 1)
+    comparator = trace_region(before, [type_of(y).with_dims(()) for y in (x, x, positions, positions)])
+    ranked = unpack(ops.sort(x, positions, dimension=x.ndim - 1, is_stable=True, to_apply=comparator))
+    return tuple(ops.slice_(y, starts=[0] * x.ndim, limits=(*x.shape[:-1], k), strides=[1] * x.ndim) for y in ranked)

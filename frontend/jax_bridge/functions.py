@@ -1,0 +1,111 @@
+"""Modules as StableHLO and as JAX functions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...ir import dtypes
+from ...ir.errors import BadShape, BadType, Unsupported
+from ...ir.graph import Instruction
+from ...ir.interpreter import run
+from ...ir.module import Module
+from ...ir.registry import as_array
+from ...ir.shape import Shape, leaves_of, nest, shape_of
+from ...passes.infer import expand, refined
+from . import internals
+from .exporter import Exporter
+from .sources import jax_errors
+
+
+def _expanded(module: Module, shapes: Sequence[Shape]) -> Module:
+    if not isinstance(module, Module):
+        raise BadType(f"expected a module, not {type(module).__name__}: make one with mm.trace")
+    module = module._clone()
+    for parameter, shape in zip(module._entry.parameters, shapes):
+        parameter.shape = refined(parameter.shape, shape)
+    expand(module)
+    return module
+
+
+def to_stablehlo(module: Module) -> str:
+    return internals.parse(Exporter(_expanded(module, ()), for_xla=False).text).text()
+
+
+class Compiled:
+    """A static, expanded module as a jitted function from leaves to leaves."""
+
+    def __init__(self, module: Module) -> None:
+        self.result_shape, results = module.result_shape, module.result_shape.leaves()
+        for leaf in (*Shape.tuple_of(module.parameter_shapes).leaves(), *results):
+            if not leaf.is_static or dtypes.KIND[leaf.dtype] == "o":
+                raise Unsupported(f"a JAX function cannot take or give {leaf}")
+        exporter = Exporter(module, for_xla=True)
+        self.program = internals.parse(exporter.text)
+        callbacks = [functools.partial(_call_back, instruction) for instruction in exporter.kernels]
+        self.function = internals.jitted(self.program, results, callbacks)
+
+
+def to_jax(module: Module) -> Callable[..., Any]:
+    wanted = Shape.tuple_of(_expanded(module, ()).parameter_shapes)
+
+    @functools.lru_cache(maxsize=32)
+    def specialized(given: Shape) -> Compiled:
+        if not wanted.is_compatible_with(given):
+            raise BadShape(f"the module takes {wanted.without_layout()}, not {given}{_hint(wanted, given)}")
+        return Compiled(_expanded(module, given.elements))
+
+    def function(*arguments: Any) -> Any:
+        arrays = _arrays(arguments)
+        compiled, leaves = specialized(shape_of(arrays)), leaves_of(arrays)
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+        with jax_errors("XLA cannot run this module"), jax.enable_x64(jax.enable_x64.value or not traced):
+            return nest(compiled.result_shape, iter(compiled.function(*leaves)))
+
+    return function
+
+
+def _arrays(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_arrays, value))
+    if not isinstance(value, jax.Array):
+        return as_array(value)
+    return jax.random.key_data(value) if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key) else value
+
+
+def _hint(wanted: Shape, given: Shape) -> str:
+    pairs = zip(wanted.leaves(), given.leaves())
+    narrowed = any(a.dtype != b.dtype == jax.dtypes.canonicalize_dtype(a.dtype) for a, b in pairs)
+    return ": JAX narrows 64-bit types unless jax_enable_x64 is set" if narrowed else ""
+
+
+def _call_back(instruction: Instruction, *operands: Any) -> list[Any]:
+    """An op's kernel, called from XLA. JAX's settings on XLA's threads would narrow 64-bit types, so words travel."""
+    inputs, outputs = Shape.tuple_of(x.shape for x in instruction.operands), instruction.shape.leaves()
+
+    def kernel(*words: Any) -> list[np.ndarray]:
+        arrays = (np.array(x, order="C").ravel().view(s.dtype).reshape(s.dims) for x, s in zip(words, inputs.leaves()))
+        with np.errstate(all="ignore"):
+            results = leaves_of(run(instruction, nest(inputs, arrays)))
+        return [np.ravel(x).view(word.dtype).reshape(word.shape) for x, word in zip(results, words_out)]
+
+    words_out = [jax.eval_shape(_to_words, jax.ShapeDtypeStruct(leaf.dims, leaf.dtype)) for leaf in outputs]
+    results = jax.pure_callback(kernel, words_out, *map(_to_words, operands))
+    return [_from_words(x, leaf.dtype) for x, leaf in zip(results, outputs)]
+
+
+def _to_words(x: Any) -> Any:
+    if x.dtype == dtypes.C128:
+        x = jnp.stack([x.real, x.imag], -1)
+    return jax.lax.bitcast_convert_type(x, np.uint32) if dtypes.real_type(x.dtype).itemsize == 8 else x
+
+
+def _from_words(x: Any, dtype: dtypes.DType) -> Any:
+    if x.dtype != dtype:
+        x = jax.lax.bitcast_convert_type(x, dtypes.real_type(dtype))
+    return x if x.dtype == dtype else jax.lax.complex(x[..., 0], x[..., 1])
