@@ -28,6 +28,7 @@ class Layouts(enum.Enum):
     """What an op needs of layouts, if it is to run with no copy."""
 
     ALONG = "operands keep the result's order on the axes that they share with it"
+    NEAR = "runs best in the order of ALONG, but reaches its smaller arrays through strides in any order"
     FREE = "reads and writes any layout"
     ROW_MAJOR = "operands and results are row-major"
     BITCAST = "becomes a bitcast, where the operand's and the result's layouts agree"
@@ -52,6 +53,8 @@ class Op:
     layouts: Layouts | Callable[..., Any] = Layouts.ROW_MAJOR
     # For each operand, for each of its axes: the result axis that it runs along, or None.
     axes: Callable[..., Sequence[AxisMap]] | None = None
+    # For each operand and then each result: the axes that it runs fastest with as the minor ones, best first.
+    minor_axes: Callable[..., Sequence[Sequence[int]]] | None = None
     target: str | None = None  # the custom call that it prints as; None for HLO's own ops
     builtin: bool = False
     elementwise: bool = False

@@ -11,7 +11,7 @@ import numpy as np
 from .. import convert as conversions
 from ..convert import bits_of
 from ..dtypes import BITS, KIND, U8, DType, unsigned_type
-from ..errors import require
+from ..errors import BadValue, require
 from ..layout import Layout, dense_strides, flatten, inverse, unflatten
 from ..literal import Literal, values_of
 from ..registry import AxisMap, Layouts, define, ranked, require_axes, require_kind, static
@@ -25,6 +25,23 @@ Ints = tuple[int, ...]
 @define("constant", "-> y", "value: tensor", shape=lambda *, value: value.shape, layouts=Layouts.FREE)
 def constant(*, value: Literal) -> Array:
     return values_of(value)
+
+
+@define(
+    "elided-constant",
+    "-> y: dtype",
+    "dtype: type",
+    "dims: list(int)",
+    shape=lambda *, dtype, dims: array_shape(dtype, dims),
+    layouts=Layouts.FREE,
+    stateful=True,  # so that no pass folds it, or takes two of them for one
+)
+def elided_constant(*, dtype: DType, dims: Ints) -> Array:
+    """A constant that a dump printed as `{...}`. It can be studied, and cannot run."""
+    raise BadValue(
+        f"this {array_shape(dtype, dims)} constant was printed as {{...}}, so the module cannot run: dump it with "
+        "XLA_FLAGS=--xla_dump_large_constants=true, or print it with HloPrintOptions.print_large_constants"
+    )
 
 
 def _iota_shape(*, dtype: DType, dims: Ints, iota_dimension: int) -> Shape:
@@ -69,7 +86,7 @@ def _broadcast_axes(x: Shape, *, dims: Ints, dimensions: Ints) -> list[AxisMap]:
     "dims: list(int)",
     "dimensions: list(int)",
     shape=_broadcast_shape,
-    layouts=Layouts.ALONG,
+    layouts=Layouts.NEAR,
     axes=_broadcast_axes,
 )
 def broadcast(x: Array, *, dims: Ints, dimensions: Ints) -> Array:

@@ -1,0 +1,89 @@
+"""What must hold after layout assignment, checked from strides alone: it shares no logic with the solver."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from ..ir import ops
+from ..ir.graph import Instruction
+from ..ir.layout import Layout
+from ..ir.module import Module
+from ..ir.registry import Layouts
+from ..ir.shape import Shape, physical_order
+from ..ir.verifier import InvalidModule
+from .layout_problem import leaves_in, pins_of
+
+
+def check_layouts(module: Module) -> None:
+    if problems := list(layout_problems(module)):
+        lines = [f"  {at.shape} {at.op.name}, from {at.location}: {why}" for at, why in problems[:20]]
+        raise InvalidModule("\n".join(["the layouts are invalid:", *lines]), problems[0][0].location)
+
+
+def layout_problems(module: Module) -> Iterator[tuple[Instruction, str]]:
+    computations = [module._entry]
+    for computation in computations:
+        for instruction in computation:
+            if any(leaf.dims and leaf.layout is None for leaf in instruction.shape.leaves()):
+                yield instruction, "it has no layout"
+            elif instruction.op.layouts is Layouts.PASS:
+                computations += instruction.regions
+                if not all(_agree(a.leaves(), b.leaves()) for a, b in _handed_on(instruction)):
+                    yield instruction, "a value changes its layout on the way through it"
+            elif instruction.shape.is_static and all(x.shape.is_static for x in instruction.operands):
+                yield from ((instruction, why) for why in _op_problems(instruction))
+    root = module._entry.root
+    for leaf, pin in zip(root.shape.leaves(), module._result_pins):
+        if not isinstance(pin, str) and leaf.is_static and not _agree([leaf], [leaf.with_layout(pin)]):
+            yield root, f"the result {leaf} is pinned to {pin or 'row-major'}"
+
+
+def _agree(ours: Iterable[Shape], theirs: Iterable[Shape]) -> bool:
+    return all(physical_order(a) == physical_order(b) for a, b in zip(ours, theirs) if a.is_static and b.is_static)
+
+
+def _handed_on(instruction: Instruction) -> Iterator[tuple[Shape, Shape]]:
+    op, shape, operands = instruction.op, instruction.shape, [x.shape for x in instruction.operands]
+    if op is ops.tuple_:
+        yield from zip(operands, shape.elements)
+    elif op is ops.get_tuple_element:
+        yield operands[0].elements[instruction.attrs["index"]], shape
+    elif op is ops.while_ or op is ops.opt_barrier:
+        yield operands[0], shape
+    for number, region in enumerate(instruction.regions):
+        yield from zip(
+            operands[number + 1 :] if op is ops.conditional else operands, (p.shape for p in region.parameters)
+        )
+        if region is not instruction.attrs.get("condition"):
+            yield region.root.shape, shape
+
+
+def _op_problems(instruction: Instruction) -> Iterator[str]:
+    op, results = instruction.op, instruction.shape.leaves()
+    if op.layouts is Layouts.BITCAST or op is ops.layout_constraint:
+        yield "it has not become a bitcast"
+    elif op is ops.infeed:
+        if instruction.attrs["shape"] != instruction.shape.elements[0]:
+            yield "it declares other layouts than it gives"
+    elif pins := pins_of(instruction):
+        for leaf, pin in zip([*leaves_in(instruction.operands), *results], [*pins[0], *pins[1]]):
+            if isinstance(pin, Layout) and not _agree([leaf], [leaf.with_layout(pin)]):
+                yield f"it needs {pin}, not {leaf}"
+    elif op.layouts is Layouts.ALONG:
+        if not all(physical_order(leaf) == physical_order(results[0]) for leaf in results):
+            yield "its results differ in layout"
+        order = physical_order(results[0])
+        for operand, targets in zip(instruction.operands, instruction.axis_maps()):
+            shared = [targets[axis] for axis in physical_order(operand.shape) if targets[axis] in order]
+            if shared != [axis for axis in order if axis in shared]:
+                yield f"it changes the layout of {operand.shape}"
+    elif op.layouts is Layouts.MATRIX and all(x.shape.size for x in (instruction, *instruction.operands)):
+        inner = []
+        for side, operand in zip(("lhs", "rhs"), instruction.operands):
+            order, contracted = physical_order(operand.shape), instruction.attrs[f"{side}_contracting_dims"]
+            places = [at for at, axis in enumerate(order) if axis in contracted]
+            inner.append([contracted.index(order[at]) for at in places])
+            if places and places[-1] - places[0] >= len(places):
+                yield f"the contracted axes of {operand.shape} lie apart"
+        if inner[0] != inner[1]:
+            yield "its operands have their contracted axes in different orders"

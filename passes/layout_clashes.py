@@ -1,0 +1,66 @@
+"""Why a copy is there: the two demands that met at an array, each traced back to what made it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .layout_problem import COPIED_BYTE, Array, Node, Port, Problem
+from .layout_rules import Order, fit
+
+_SEARCH_LIMIT = 500  # ops, for each demand
+
+
+class Demand(NamedTuple):
+    port: Port  # at the copied array
+    origin: Port  # of the nearest op behind it that could not take the other order; or else `port` itself
+    binding: bool  # whether there is such an op
+
+
+@dataclass(frozen=True, eq=False)
+class Clash:
+    """One copy: `made` has the array in one order, and `askers` want it in another."""
+
+    array: Array
+    made: Port
+    askers: list[Port]
+
+    @staticmethod
+    def all_in(problem: Problem) -> Iterator[Clash]:
+        for array in problem.arrays:
+            if array.cost() and not array.remade:
+                made, *users = array.ports
+                by_order: dict[Order, list[Port]] = {}
+                for port in users:
+                    by_order.setdefault(port.order, []).append(port)
+                yield from (Clash(array, made, ports) for order, ports in by_order.items() if order != made.order)
+
+    @property
+    def runs(self) -> int:
+        return self.array.price // (COPIED_BYTE * self.made.shape.nbytes)
+
+    def demands(self) -> tuple[Demand, Demand]:
+        wanted = self.askers[0].order
+        return self._trace([self.made], wanted), self._trace(self.askers, self.made.order)
+
+    def _trace(self, ports: list[Port], other: Order) -> Demand:
+        """Push `other` through these ports, and on through all ops that agree with them, until one refuses."""
+        queue = [(port, port, other) for port in ports]
+        arrays, nodes = {self.array}, set[Node]()
+        for start, port, order in queue:
+            node = port.node
+            if node in nodes or len(nodes) > _SEARCH_LIMIT:
+                continue
+            nodes.add(node)
+            new = fit(node.rule, node.choice, port.role, port.view.from_array(order), False)
+            if new is None:
+                return Demand(start, port, True)
+            for ours in node.ports:
+                array = ours.view.array
+                if new[ours.role] != ours.chosen and array not in arrays and not array.remade:
+                    arrays.add(array)
+                    pushed = ours.view.to_array(new[ours.role])
+                    agreeing = (theirs for theirs in array.ports[:_SEARCH_LIMIT] if theirs.order == ours.order)
+                    queue += [(start, theirs, pushed) for theirs in agreeing]
+        return Demand(ports[0], ports[0], False)

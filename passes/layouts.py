@@ -1,0 +1,307 @@
+"""Layout assignment: gives every array a layout, with as few copied bytes as it can find. See docs/layouts.md."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from ..ir import ops
+from ..ir.graph import Computation, Instruction
+from ..ir.layout import Layout
+from ..ir.module import Module
+from ..ir.registry import Layouts, Op
+from ..ir.shape import Shape, order_of
+from ..ir.trace import emit
+from .layout_check import check_layouts, layout_problems
+from .layout_clashes import Clash
+from .layout_problem import Array, Problem, View, is_view, leaves_in, pins_of
+from .layout_rules import Order, order_in, with_order
+from .layout_solver import adopt_written, improve, restore, solve
+
+__all__ = ["assign_layouts", "check_layouts", "complete_layouts"]
+
+Wanted = Sequence[Order | None]  # for each leaf; None, or (), means any
+
+
+def assign_layouts(module: Module) -> bool:
+    problem = Problem(module)
+    if next(layout_problems(module), None) is None and adopt_written(problem):
+        written, cost = [node.choice for node in problem.nodes], problem.copy_cost()
+        if cost:
+            improve(problem)
+        if problem.copy_cost() == cost:  # only fewer bytes are a reason to change a finished module
+            restore(problem, written)
+        changed = problem.copy_cost() < problem.written_cost
+    else:
+        solve(problem)
+        changed = True
+    module._notes += [("assign-layouts", clash) for clash in Clash.all_in(problem)]
+    if changed:
+        _Assigner(problem).write_module(module)
+    _settle_autos(module)
+    return changed
+
+
+def complete_layouts(module: Module) -> bool:
+    """Keep what is written, make the rest row-major, and copy only where an op could not run otherwise."""
+    completer = _Completer()
+    completer.write_module(module)
+    _settle_autos(module)
+    return completer.changed
+
+
+def _settle_autos(module: Module) -> None:
+    leaves = zip(module._entry.root.shape.leaves(), module._result_pins)
+    module._result_pins = tuple(leaf.layout if pin == "auto" else pin for leaf, pin in leaves)
+    module._auto_parameters = frozenset()
+
+
+def _filled(shape: Shape) -> Shape:
+    if shape.is_tuple:
+        return shape.map_leaves(_filled)
+    return shape if shape.layout else with_order(shape, ())
+
+
+def _with_layouts(shape: Shape, layouts: Iterable[Layout | None]) -> Shape:
+    """`shape` with these layouts on its leaves. Where one is missing, the leaf keeps its own, or is row-major."""
+    remaining = iter(layouts)
+
+    def laid(leaf: Shape) -> Shape:
+        layout = next(remaining)
+        return leaf.with_layout(layout) if layout and len(layout.minor_to_major) == leaf.rank else _filled(leaf)
+
+    return shape.map_leaves(laid)
+
+
+def _like(shape: Shape, model: Shape) -> Shape:
+    if shape.without_layout() == model.without_layout():
+        return model
+    return _with_layouts(shape, (leaf.layout for leaf in model.leaves()))
+
+
+def _orders(shape: Shape) -> list[Order]:
+    return [order_in(leaf) for leaf in shape.leaves()]
+
+
+class _Writer:
+    """Writes layouts on a graph, and hands each op its operands in the orders that it asks for."""
+
+    def __init__(self) -> None:
+        self.changed = False
+        self.bypassed: list[Instruction] = []  # perhaps dead, now that users have other operands
+        self._relaid: dict[tuple[Instruction, Order], Instruction] = {}
+
+    def needs(self, instruction: Instruction) -> Wanted | None:
+        raise NotImplementedError
+
+    def result_needs(self, module: Module) -> Wanted:
+        raise NotImplementedError
+
+    def shape_for(self, instruction: Instruction) -> Shape:
+        raise NotImplementedError
+
+    def write_module(self, module: Module) -> None:
+        entry, numbers = module._entry, itertools.count()
+        wanted = self.result_needs(module)
+        for parameter in entry.parameters:
+            leaves = zip(parameter.shape.leaves(), numbers)
+            pins = [None if number in module._auto_parameters else leaf.layout for leaf, number in leaves]
+            self.set_shape(parameter, _with_layouts(self.shape_for(parameter), pins))
+        self.write(entry, wanted)
+        for instruction in self.bypassed:
+            instruction.erase_if_dead()
+
+    def write(self, computation: Computation, result: Wanted | None) -> None:
+        for instruction in computation:
+            if instruction.op is not ops.parameter:
+                self.write_instruction(instruction)
+        if result:
+            computation.root = self.provide(computation.root, iter(result), None)
+
+    def write_instruction(self, instruction: Instruction) -> None:
+        op, operands = instruction.op, instruction.operands
+        if wanted := self.needs(instruction):
+            orders = iter(wanted)
+            for slot, operand in enumerate(operands):
+                if (provided := self.provide(operand, orders, instruction)) is not operand:
+                    instruction.set_operand(slot, provided)
+        if op.layouts is Layouts.PASS:
+            self.write_structure(instruction)
+            return
+        self.set_shape(instruction, self.shape_for(instruction))
+        if op.layouts is Layouts.DECLARED and (pins := pins_of(instruction)):
+            self.set_shape(instruction, _with_layouts(instruction.shape, pins[1]))
+            if op is ops.infeed:
+                instruction.attrs = {"shape": instruction.shape.elements[0]}
+            elif operands[0].shape.is_static:
+                self.make_bitcast(instruction)
+
+    def write_structure(self, instruction: Instruction) -> None:
+        op, operands = instruction.op, instruction.operands
+        if op is ops.tuple_:
+            shape = _like(instruction.shape, Shape.tuple_of([x.shape for x in operands]))
+        elif op is ops.get_tuple_element:
+            shape = _like(instruction.shape, operands[0].shape.elements[instruction.attrs["index"]])
+        elif op is ops.while_ or op is ops.opt_barrier:
+            shape = _like(instruction.shape, operands[0].shape)
+        else:
+            shape = self.shape_for(instruction)
+        self.set_shape(instruction, shape)
+        for number, region in enumerate(instruction.regions):
+            for parameter, value in zip(
+                region.parameters, operands[number + 1 :] if op is ops.conditional else operands
+            ):
+                self.set_shape(parameter, _like(parameter.shape, value.shape))
+            self.write(region, None if region is instruction.attrs.get("condition") else _orders(shape))
+
+    def set_shape(self, instruction: Instruction, shape: Shape) -> None:
+        if shape is not instruction.shape:
+            self.changed = self.changed or shape != instruction.shape
+            instruction.shape = shape
+
+    def make_bitcast(self, instruction: Instruction) -> None:
+        self.changed |= instruction.op is not ops.bitcast
+        instruction.op, instruction.attrs = ops.bitcast, _bitcast_attrs(instruction.operands[0], instruction.shape)
+
+    def provide(self, value: Instruction, orders: Iterator[Order | None], user: Instruction | None) -> Instruction:
+        """`value` with each leaf in the next of `orders`, for `user` or else for the computation's result."""
+        if not value.shape.is_tuple:
+            order = next(orders)
+            if not order or order_in(value.shape) in (order, ()):
+                return value
+            if (value, order) not in self._relaid:
+                self._relaid[value, order] = self.relaid(value, order, user)
+            self.bypassed.append(value)
+            return self._relaid[value, order]
+        wanted = list(itertools.islice(orders, len(value.shape.leaves())))
+        if all(not order or has in (order, ()) for order, has in zip(wanted, _orders(value.shape))):
+            return value
+        self.bypassed.append(value)
+        remaining = iter(wanted)
+        parts = [self.provide(part, remaining, user) for part in self.elements(value, user)]
+        whole = self.add(value, user, ops.tuple_, parts)
+        self.write_structure(whole)
+        return whole
+
+    def elements(self, whole: Instruction, user: Instruction | None) -> list[Instruction]:
+        if whole.op is ops.tuple_:
+            return whole.operands
+        count = len(whole.shape.elements)
+        parts = [self.add(whole, user, ops.get_tuple_element, [whole], index=index) for index in range(count)]
+        for part in parts:
+            self.write_structure(part)
+        return parts
+
+    def relaid(self, value: Instruction, order: Order, user: Instruction | None) -> Instruction:
+        copy = self.add(value, user, ops.copy, [value])
+        copy.shape = with_order(value.shape, order)
+        return copy
+
+    def add(
+        self, value: Instruction, user: Instruction | None, op: Op, operands: Sequence[Instruction], **attrs: Any
+    ) -> Instruction:
+        """A new instruction that stands in for `value`, just before its user."""
+        assert value.parent is not None
+        self.changed = True
+        location = user.location if user and user.location.file and not user.regions else value.location
+        return emit(value.parent, op, operands, attrs, location, user)
+
+
+def _bitcast_attrs(operand: Instruction, shape: Shape) -> dict[str, Any]:
+    orders = {"operand_order": order_of(operand.shape), "order": order_of(shape)}
+    return {"dtype": shape.dtype, "dims": shape.dims, **orders}
+
+
+class _Assigner(_Writer):
+    """Writes a solved problem."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__()
+        self.problem = problem
+        self._others: dict[tuple[Array, Order], tuple[Instruction, View]] = {}  # each array's further orders
+
+    def needs(self, instruction: Instruction | Computation) -> Wanted | None:
+        ports = self.problem.needs.get(instruction)
+        return ports and [port and port.chosen for port in ports]
+
+    def result_needs(self, module: Module) -> Wanted:
+        return self.needs(module._entry) or ()
+
+    def shape_for(self, instruction: Instruction) -> Shape:
+        shape, views = instruction.shape, self.problem.views.get(instruction, ())
+        orders = [view.from_array(view.array.ports[0].order) if view else () for view in views]
+        if not shape.is_tuple:
+            return with_order(shape, orders[0] if orders else ())
+        remaining = iter(orders)
+        return shape.map_leaves(lambda leaf: with_order(leaf, next(remaining, ())))
+
+    def write_instruction(self, instruction: Instruction) -> None:
+        op = instruction.op
+        if op is ops.copy:
+            instruction.replace_with(instruction.operands[0])
+            instruction.erase()
+            return
+        super().write_instruction(instruction)
+        if op.layouts is Layouts.BITCAST:
+            if instruction.shape.is_static and instruction.operands[0].shape.is_static:
+                self.make_bitcast(instruction)
+        elif op is ops.broadcast and is_view(instruction):
+            self.make_bitcast(instruction)
+
+    def elements(self, whole: Instruction, user: Instruction | None) -> list[Instruction]:
+        parts = super().elements(whole, user)
+        for part in parts:
+            if part.op is ops.get_tuple_element:
+                self.problem.add_structure(part)
+        return parts
+
+    def relaid(self, value: Instruction, order: Order, user: Instruction | None) -> Instruction:
+        view = self.problem.views[value][0]
+        assert view is not None and value.parent is not None
+        array, physical = view.array, view.to_array(order)
+        if (array, physical) not in self._others and array.remade:
+            twin = value.parent.insert(array.remade.clone(array.remade.operands), user)
+            twin.shape = with_order(twin.shape, physical)
+            self._others[array, physical] = twin, View(array)
+        elif (array, physical) not in self._others:
+            self._others[array, physical] = super().relaid(value, order, user), view
+        other, its_view = self._others[array, physical]
+        shape = with_order(value.shape, order)
+        if its_view == view and other.shape == shape:
+            return other
+        bitcast = self.add(value, user, ops.bitcast, [other], **_bitcast_attrs(other, shape))
+        bitcast.shape, bitcast.location = shape, value.location
+        return bitcast
+
+
+class _Completer(_Writer):
+    def needs(self, instruction: Instruction) -> Wanted | None:
+        op = instruction.op
+        if op is ops.while_:
+            return _orders(instruction.attrs["body"].parameters[0].shape)
+        if op.layouts is Layouts.PASS:
+            parameters = leaves_in(parameter for region in instruction.regions for parameter in region.parameters)
+            written = [leaf.layout and order_in(leaf) for leaf in parameters]
+            return [None, *written] if op is ops.conditional else written
+        if pins := self._binding_pins(instruction):
+            return [pin and _pinned(leaf, pin) for leaf, pin in zip(leaves_in(instruction.operands), pins[0])]
+        return None
+
+    def result_needs(self, module: Module) -> Wanted:
+        leaves = zip(module._entry.root.shape.leaves(), module._result_pins)
+        return [None if isinstance(pin, str) else _pinned(leaf, pin) for leaf, pin in leaves]
+
+    def shape_for(self, instruction: Instruction) -> Shape:
+        pins = self._binding_pins(instruction)
+        return _with_layouts(instruction.shape, pins[1]) if pins else _filled(instruction.shape)
+
+    @staticmethod
+    def _binding_pins(instruction: Instruction) -> Any:
+        """Built-in kernels read through strides, so only bitcasts, feeds and users' kernels must have their way."""
+        op = instruction.op
+        return pins_of(instruction) if op.layouts is Layouts.DECLARED or not op.builtin else None
+
+
+def _pinned(leaf: Shape, pin: Layout | None) -> Order:
+    return order_in(leaf.with_layout(pin)) if leaf.is_static else ()
