@@ -22,10 +22,10 @@ def convert(x: Any, dtype: DType) -> np.ndarray:
     with np.errstate(all="ignore"):
         source, target = KIND[x.dtype], KIND[dtype]
         x = widen(x)
-        if target == "b":
-            return np.asarray(x != 0)
         if source == "c" and target != "c":
             x, source = x.real, "f"
+        if target == "b":
+            return np.asarray(x != 0)
         if target in "iu":
             x = _saturate(x, dtype) if source == "f" else x
             return x.astype(working_type(dtype), copy=False).astype(dtype, copy=False)
