@@ -13,7 +13,7 @@ from .errors import Error
 from .graph import Computation, Instruction
 from .memory import require_fits
 from .registry import apply
-from .shape import leaves_of
+from .shape import leaves_of, nest
 
 _STEP_COST = 2000  # the interpreter's own work on one instruction, in elements
 _budget: ContextVar[list[int] | None] = ContextVar("budget", default=None)
@@ -81,14 +81,15 @@ def evaluate_mapped(region: Computation, arguments: Sequence[Any]) -> list[np.nd
     return results
 
 
-_RESHAPES = frozenset({"reshape", "broadcast", "bitcast", "copy", "transpose"})
-_STRUCTURE = frozenset({"parameter", "constant", "tuple", "get-tuple-element", "call", "fusion", "conditional"})
+_RESHAPES = frozenset({"reshape", "broadcast", "bitcast", "copy", "transpose", "slice", "reverse"})
+_CALLS = frozenset({"call", "fusion", "map"})
+_STRUCTURE = frozenset({"parameter", "constant", "tuple", "get-tuple-element", "opt-barrier", "conditional", "while"})
+_MAPPABLE = _RESHAPES | _CALLS | _STRUCTURE | {"bitcast-convert"}
 
 
 def _vectorizes(region: Computation) -> bool:
     return all(
-        (inner.op.elementwise or inner.op.name in _RESHAPES or inner.op.name in _STRUCTURE)
-        and all(leaf.size == 1 for leaf in inner.shape.leaves())
+        (inner.op.elementwise or inner.op.name in _MAPPABLE) and all(leaf.size == 1 for leaf in inner.shape.leaves())
         for computation in region.nested()
         for inner in computation
     )
@@ -98,19 +99,34 @@ def _run_mapped(instruction: Instruction, operands: list[Any]) -> Any:
     name = instruction.op.name
     if name in _RESHAPES:
         return operands[0].view(instruction.shape.dtype)
-    if name == "conditional":  # every branch runs, and each position picks its own
-        index, *inputs = operands
-        *others, result = (evaluate(branch, [x], _run_mapped) for branch, x in zip(instruction.regions, inputs))
-        for number, other in enumerate(others):
-            result = _select(index if index.dtype == bool else index == number, other, result)
-        return result
-    if instruction.regions:
+    if name in _CALLS:
         return evaluate(instruction.regions[0], operands, _run_mapped)
+    if name == "conditional":
+        (index, *inputs), branches = operands, instruction.regions
+        index = (
+            ~index if index.dtype == bool else np.where((index < 0) | (index >= len(inputs)), len(inputs) - 1, index)
+        )
+        result = nest(instruction.shape, (np.zeros((), leaf.dtype) for leaf in instruction.shape.leaves()))
+        for number, (branch, x) in enumerate(zip(branches, inputs)):
+            result = _run_where(index == number, branch, x, result)
+        return result
+    if name == "while":
+        state = operands[0]
+        while (running := evaluate(instruction.attrs["condition"], [state], _run_mapped)).any():
+            state = _run_where(running, instruction.attrs["body"], state, state)
+        return state
     value = apply(instruction.op, operands, instruction.attrs)
     return value.reshape(()) if name == "constant" else value
 
 
-def _select(picked: np.ndarray, first: Any, second: Any) -> Any:
-    if isinstance(first, tuple):
-        return tuple(_select(picked, a, b) for a, b in zip(first, second))
-    return np.where(picked, first, second)
+def _run_where(chosen: np.ndarray, region: Computation, argument: Any, otherwise: Any) -> Any:
+    """A region's results at the chosen positions. It never sees the others, on which it might not finish."""
+    if not chosen.any():
+        return otherwise
+    count = len(leaves_of(argument))
+    chosen, *spread = np.broadcast_arrays(chosen, *leaves_of(argument), *leaves_of(otherwise))
+    picked = nest(region.parameters[0].shape, (leaf[chosen] for leaf in spread[:count]))
+    results = [leaf.copy() for leaf in spread[count:]]
+    for result, value in zip(results, leaves_of(evaluate(region, [picked], _run_mapped))):
+        result[chosen] = value
+    return nest(region.root.shape, iter(results))

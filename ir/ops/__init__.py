@@ -24,16 +24,20 @@ from .elementwise import (
     count_leading_zeros,
     divide,
     erf,
+    exp2,
     exponential,
     exponential_minus_one,
     floor,
+    fma,
     imag,
     is_finite,
     log,
+    log2,
     log_plus_one,
     logistic,
     maximum,
     minimum,
+    mulhi,
     multiply,
     negate,
     not_,
@@ -71,6 +75,7 @@ from .movement import (
     copy,
     dynamic_slice,
     dynamic_update_slice,
+    elided_constant,
     iota,
     layout_constraint,
     pad,
@@ -80,7 +85,7 @@ from .movement import (
     transpose,
 )
 from .products import dot
-from .random import rng, rng_bit_generator
+from .random import rng, rng_bit_generator, rng_get_and_update_state
 from .reductions import map_, reduce
 from .sorting import sort, topk
 from .windows import reduce_window, select_and_scatter

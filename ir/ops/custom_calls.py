@@ -65,7 +65,7 @@ def _dispatch(
         return ops.topk(*operands, k=config.get("k", leaves[0].dim(-1)), largest=config.get("largest", True))
     if target == "ApproxTopK" and len(operands) == 4 and len(leaves) == 2:
         return _approximate_top_k(operands, leaves[0], config.get("reduction_dim", -1))
-    if target == "AllocateBuffer" and not result.is_tuple:
+    if target in ("AllocateBuffer", "GetRngSeed") and result.is_static and not result.is_tuple:  # any value will do
         return ops.broadcast(np.zeros((), result.dtype), dims=result.dims, dimensions=())
     if target == "dce_sink":
         return ops.tuple_()

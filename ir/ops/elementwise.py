@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import ml_dtypes
@@ -13,7 +14,7 @@ import numpy as np
 
 from .. import convert as conversions
 from ..convert import bits_of, total_order_key, widen
-from ..dtypes import BITS, C64, C128, F32, F64, KIND, PRED, DType, real_type, unsigned_type
+from ..dtypes import BITS, C64, C128, F16, F32, F64, KIND, PRED, S64, U64, DType, real_type, unsigned_type
 from ..errors import require
 from ..registry import AxisMap, Layouts, Op, define, require_kind
 from ..shape import Shape
@@ -133,14 +134,6 @@ def _cbrt(x: Array) -> Array:
     return np.power(x, 1 / 3) if x.dtype.kind == "c" else np.cbrt(x)
 
 
-def _erf(x: Array) -> Array:
-    if x.size <= 1024:
-        return np.vectorize(math.erf, otypes=[F64])(x)
-    from scipy.special import erf  # loading SciPy takes longer than most first results
-
-    return erf(x)
-
-
 add = _arithmetic("add", 2, "biufc", np.add, commutative=True)
 subtract = _arithmetic("subtract", 2, "iufc", np.subtract)
 multiply = _arithmetic("multiply", 2, "biufc", _multiply, commutative=True)
@@ -182,7 +175,73 @@ asinh = _arithmetic("asinh", 1, "fc", np.arcsinh, precise=True)
 acosh = _arithmetic("acosh", 1, "fc", np.arccosh, precise=True)
 atanh = _arithmetic("atanh", 1, "fc", np.arctanh, precise=True)
 atan2 = _arithmetic("atan2", 2, "fc", _atan2, precise=True)
-erf = _arithmetic("erf", 1, "f", _erf, precise=True)
+exp2 = _arithmetic("exp2", 1, "fc", np.exp2, precise=True)
+log2 = _arithmetic("log2", 1, "fc", np.log2, precise=True)
+
+
+@_define("erf", "x: T -> z: T", shape=_rule("f"))
+def erf(x: Array) -> Array:
+    # Loading SciPy takes longer than most first results. The two functions differ only in the last bit of an f64.
+    if x.size <= 1024 and x.dtype != F64:
+        return conversions.convert(np.vectorize(math.erf, otypes=[F64])(widen(x)), x.dtype)
+    from scipy import special
+
+    return conversions.convert(special.erf(widen(x).astype(F64)), x.dtype)
+
+
+@_define("fma", "x: T, y: T, addend: T -> z: T", shape=_rule("f"))
+def fma(x: Array, y: Array, addend: Array) -> Array:
+    """x * y + addend, rounded once."""
+    a, b, c = np.broadcast_arrays(*(widen(operand).astype(F64) for operand in (x, y, addend)))
+    if x.dtype != F64:  # then the product is exact
+        return conversions.convert(_sum_rounded_to_odd(a * b, c), x.dtype)
+    # Boldo and Melquiond's emulation, which holds far from overflow and underflow.
+    (a_high, a_low), (b_high, b_low), product = _split(a), _split(b), a * b
+    product_error = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+    total, sum_error = _two_sum(product, c)
+    result = np.array(total + _sum_rounded_to_odd(sum_error, product_error))
+    finite = np.isfinite(a) & np.isfinite(b)
+    exact = ~(finite & np.isfinite(c)) | (a == 0) | (b == 0)
+    np.copyto(result, np.where(finite & ~np.isfinite(c), c, total), where=exact)
+    extreme = ~exact & (np.abs(np.frexp([a, b, np.sqrt(np.abs(c))])[1]).max(0) > 400)
+    result[extreme] = list(map(_fma_of_fractions, a[extreme], b[extreme], c[extreme]))
+    return result
+
+
+def _split(x: Array) -> tuple[Array, Array]:
+    """Two halves whose products are exact."""
+    scaled = x * (2.0**27 + 1)
+    high = scaled - (scaled - x)
+    return high, x - high
+
+
+def _two_sum(x: Array, y: Array) -> tuple[Array, Array]:
+    """The rounded sum, and what the rounding lost."""
+    total = np.asarray(x + y)
+    part = total - x
+    return total, (x - (total - part)) + (y - part)
+
+
+def _sum_rounded_to_odd(x: Array, y: Array) -> Array:
+    total, error = _two_sum(x, y)
+    return np.where((np.abs(error) > 0) & (bits_of(total) & 1 == 0), np.nextafter(total, error * np.inf), total)
+
+
+def _fma_of_fractions(x: float, y: float, addend: float) -> float:
+    exact = Fraction(x) * Fraction(y) + Fraction(addend)
+    return float(exact) if abs(exact) < 2**1024 - 2**970 else math.inf if exact > 0 else -math.inf
+
+
+@_define("mulhi", "x: T, y: T -> z: T", shape=_rule("iu"), commutative=True)
+def mulhi(x: Array, y: Array) -> Array:
+    """The upper half of the product at twice the width."""
+    wide = S64 if KIND[x.dtype] == "i" else U64
+    a, b = widen(x).astype(wide), widen(y).astype(wide)
+    if x.dtype != wide:
+        return conversions.convert(a * b >> BITS[x.dtype], x.dtype)
+    (a_high, a_low), (b_high, b_low) = np.divmod(a, 2**32), np.divmod(b, 2**32)
+    middle = a_high * b_low + (bits_of(a_low * b_low) >> 32).astype(wide)
+    return a_high * b_high + (middle >> 32) + (a_low * b_high + middle % 2**32 >> 32)
 
 
 @_define("power", "x: T, y: T -> z: T", shape=_rule("iufc"))
@@ -298,6 +357,9 @@ def _reduce_precision_shape(x: Shape, *, exponent_bits: int, mantissa_bits: int)
 @_define("reduce-precision", "x: T -> z: T", "exponent_bits: int", "mantissa_bits: int", shape=_reduce_precision_shape)
 def reduce_precision(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Array:
     """Round as if to a float of fewer bits, which flushes its subnormals."""
+    dtype = x.dtype
+    if x.itemsize == 1:  # these have no infinity to carry into, so as in XLA they go by way of a type that has
+        x = conversions.convert(x, F16 if ml_dtypes.finfo(dtype).nexp <= 5 else F32)
     info, bits = ml_dtypes.finfo(x.dtype), bits_of(x)
     if (dropped := info.nmant - mantissa_bits) > 0:
         bits = (bits + ((bits >> dropped) & 1) + ((1 << (dropped - 1)) - 1)) >> dropped << dropped
@@ -306,4 +368,4 @@ def reduce_precision(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Arr
         bias = 2 ** (exponent_bits - 1) - 1
         magnitude = np.where(np.abs(wide) >= 2.0 ** (bias + 1), np.inf, np.abs(wide))
         wide = np.copysign(np.where(magnitude < 2.0 ** (1 - bias), 0, magnitude), wide)
-    return conversions.convert(np.where(np.isnan(widen(x)), widen(x) if mantissa_bits else np.inf, wide), x.dtype)
+    return conversions.convert(np.where(np.isnan(widen(x)), widen(x) if mantissa_bits else np.inf, wide), dtype)

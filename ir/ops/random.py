@@ -119,3 +119,9 @@ def rng(a: Array, b: Array, *, distribution: str, dims: Ints) -> Array:
     share = generator.random(dims, F64)
     values = convert(low * (1 - share) + high * share, a.dtype)
     return np.where(total_order_key(values) < total_order_key(b), values, a)  # rounding may have reached b
+
+
+@define("rng-get-and-update-state", "-> y", "delta: int", shape=lambda *, delta: array_shape(U64, [2]), stateful=True)
+def rng_get_and_update_state(*, delta: int) -> Array:
+    """The counter that XLA's expansion of `rng` starts from. A random one serves as well as one that is kept."""
+    return np.random.default_rng().integers(2**64, size=2, dtype=U64)
