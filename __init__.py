@@ -9,3 +9,4 @@ from .ir.registry import DEFAULT as ops
 from .ir.registry import Registry
 from .ir.shape import Shape
 from .ir.tensor import Tensor
+from .ir.text.parser import load, parse

@@ -7,26 +7,42 @@ from collections.abc import Iterator
 from .errors import BadValue, Error
 from .graph import Computation, Instruction
 from .module import Module
+from .text.printer import Printer
 
 Problem = tuple[Instruction, str]
+_SHOWN, _WIDTH = 20, 200  # instructions, and characters of each
 
 
 class InvalidModule(BadValue):
-    pass
+    """A graph that breaks the rules of the IR."""
 
 
 def verify(module: Module, blame: str = "") -> None:
-    problems = []
+    """Raise unless the graph is sound. `blame` names the pass that ran last."""
+    problems: dict[Instruction, list[str]] = {}
     owners: set[Computation] = set()
     for computation in module._entry.nested():
-        if computation in owners:
-            problems.append((computation.root, "its computation has two callers"))
+        shared = [(computation.root, "its computation has two callers")] if computation in owners else []
         owners.add(computation)
-        problems += [*_structure(computation), *_shapes(computation)]
+        for instruction, why in (*shared, *_structure(computation), *_shapes(computation)):
+            problems.setdefault(instruction, []).append(why)
     if problems:
-        lines = [f"  {at.shape} {at.op.name}, from {at.location}: {why}" for at, why in problems[:20]]
         heading = f"the pass {blame!r} broke the graph:" if blame else "the module is invalid:"
-        raise InvalidModule("\n".join([heading, *lines]), problems[0][0].location)
+        raise InvalidModule("\n".join([heading, *_excerpts(module, problems)]), next(iter(problems)).location)
+
+
+def _excerpts(module: Module, problems: dict[Instruction, list[str]]) -> Iterator[str]:
+    """Each instruction at fault, with its complaints beneath it."""
+    printer = Printer(module._entry)
+    for instruction, complaints in list(problems.items())[:_SHOWN]:
+        try:
+            line = printer.line(instruction)
+        except (LookupError, TypeError, ValueError):  # it is too broken to be spelled out
+            line = f"{instruction.shape} {instruction.op.name}"
+        yield f"  {line if len(line) <= _WIDTH else line[:_WIDTH] + '...'}  // from {instruction.location}"
+        yield from (f"  ^ {why}" for why in complaints)
+    if len(problems) > _SHOWN:
+        yield f"  and {len(problems) - _SHOWN} more"
 
 
 def _structure(computation: Computation) -> Iterator[Problem]:

@@ -13,9 +13,10 @@ from ..errors import Location, printable
 from ..graph import Computation, Instruction
 from ..layout import Layout
 from ..literal import values_of
-from ..shape import Shape
+from ..shape import TOKEN, Shape
+from .files import FilePath, write_whole
 from .literals import ELIDED, quote, write_literal
-from .syntax import TextLocation, fields_of, implied_attrs, kernel_window
+from .syntax import BITCAST_ORDERS, FORMAT, TextLocation, fields_of, implied_attrs, kernel_window, with_layouts_of
 
 if TYPE_CHECKING:
     from ..module import Module
@@ -39,6 +40,11 @@ def print_module(module: Module, notes: Mapping[Instruction, str] = MappingProxy
     return "\n".join(lines) + "\n"
 
 
+def save(module: Module, path: FilePath) -> None:
+    versions = f', frontend_attributes={{mm_format="{FORMAT}", mm_op_version="{module._registry.op_version}"}}'
+    write_whole(path, print_module(module, header=versions).encode())
+
+
 def instruction_names(computation: Computation) -> dict[Instruction, str]:
     """What text calls each instruction, less the `%`: unique, and made of ASCII letters, digits, `_`, `.` and `-`."""
     instructions = list(computation)
@@ -50,12 +56,15 @@ class Printer:
 
     def __init__(self, entry: Computation) -> None:
         roles = dict([*_callees(entry), (entry, "main")])
-        self.computations = dict(zip(roles, _unique([(region.name, role) for region, role in roles.items()])))
+        wishes = [(region.name or "main" * (region is entry), role) for region, role in roles.items()]
+        self.computations = dict(zip(roles, _unique(wishes)))
         self.names = {x: name for region in roles for x, name in instruction_names(region).items()}
 
     def line(self, instruction: Instruction) -> str:
         """An instruction without its metadata."""
-        op = instruction.op
+        op, shape = instruction.op, instruction.shape
+        if op.name == "infeed":  # its pins
+            shape = with_layouts_of(Shape.tuple_of([instruction.attrs["shape"], TOKEN]), shape)
         if op.name == "parameter":
             inside = str(instruction.attrs["number"])
         elif op.name == "constant":
@@ -64,7 +73,7 @@ class Printer:
             inside = ELIDED
         else:
             inside = ", ".join([f"%{self.names.get(operand, '?')}" for operand in instruction.operands])
-        head = f"{'ROOT ' * instruction.is_root}%{self.names.get(instruction, '?')} = {_shape(instruction.shape)}"
+        head = f"{'ROOT ' * instruction.is_root}%{self.names.get(instruction, '?')} = {_shape(shape)}"
         attributes = _custom_call(instruction) if op.target else self._attributes(instruction)
         return ", ".join([f"{head} {'custom-call' if op.target else _opcode(instruction)}({inside})", *attributes])
 
@@ -80,7 +89,7 @@ class Printer:
             yield "true_computation={}, false_computation={}".format(*attrs["branch_computations"])
             return
         if op.name == "convolution":
-            attrs.update(kernel_window(attrs, operands))
+            attrs["window_size"] = kernel_window(attrs, operands)
         for field in fields_of(op):
             if (text := field.write(*[attrs[name] for name in field.names])) != field.default:
                 yield f"{field.key}={text}"
@@ -88,7 +97,7 @@ class Printer:
             yield f"outfeed_shape={operands[0]}"
         if op.name == "bitcast":  # before layouts are assigned, the shapes may not show its orders
             shown = implied_attrs(op, instruction.shape, operands)
-            hidden = [name for name in ("operand_order", "order") if shown[name] != attrs[name]]
+            hidden = [name for name in BITCAST_ORDERS if shown[name] != attrs[name]]
             if hidden:
                 orders = (f'mm_{name}="{Layout(attrs[name])}"' for name in hidden)
                 yield f"frontend_attributes={{{','.join(orders)}}}"

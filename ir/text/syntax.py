@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import BadValue, Location
@@ -12,6 +12,7 @@ from ..registry import Attrs, Op
 from ..shape import Shape, order_of
 
 FORMAT = 1  # of saved files
+BITCAST_ORDERS = ("operand_order", "order")
 Ints = tuple[int, ...]
 
 
@@ -204,6 +205,12 @@ def implied_attrs(op: Op, result: Shape, operands: Sequence[Shape]) -> dict[str,
     return {attr.name: _FROM_SHAPES[attr.name](result, operands) for attr in op.attrs if attr.name in _FROM_SHAPES}
 
 
-def kernel_window(attrs: Attrs, operands: Sequence[Shape]) -> Mapping[str, Ints]:
+def kernel_window(attrs: Attrs, operands: Sequence[Shape]) -> Ints:
     """A convolution's text repeats its kernel's sizes. An unknown one shows as 0."""
-    return {"window_size": tuple(operands[1].dim(axis) or 0 for axis in attrs["rhs_spec"][2:])}
+    return tuple(operands[1].dim(axis) or 0 for axis in attrs["rhs_spec"][2:])
+
+
+def with_layouts_of(source: Shape, shape: Shape) -> Shape:
+    """`shape`, with each layout that `source` has in the same place."""
+    layouts = (leaf.layout for leaf in source.leaves())
+    return shape.map_leaves(lambda leaf: leaf.with_layout(next(layouts) or leaf.layout))

@@ -1,0 +1,85 @@
+"""The small languages inside attributes: `{key=value ...}` records, source metadata, and custom calls' configs."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import NOWHERE, BadValue, Location
+from .literals import QUOTED, unquote
+from .reader import Reader, Statement, Word
+from .syntax import read_int
+
+_ENTRY = re.compile(rf'([\w.-]++)\s*+=\s*+((?:{QUOTED}|[^\s,{{}}"]++|\{{[^{{}}]*+\}})++)|{QUOTED}|[\w.-]++')
+_MLIR_ENTRY = re.compile(rf'([\w.]++)\s*+=\s*+((?:{QUOTED}|<[^<>]*+>|\[[^\[\]]*+\]|[^,"}}])++)|{QUOTED}|[\w.]++')
+
+
+def read_record(word: Word | None) -> dict[str, str]:
+    """The entries of `{a=1 b="x"}`, still as text."""
+    return {key: value for key, value in _ENTRY.findall(word.text) if key} if word else {}
+
+
+class Sources:
+    """Finds each instruction's source line: in its metadata, in the header's tables, or else in the text itself."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._known: dict[str, Location] = {}
+
+    def of(self, statement: Statement) -> Location:
+        metadata, location = statement.attrs.pop("metadata", None), NOWHERE
+        if metadata:
+            if metadata.text not in self._known:
+                with self._reader.blaming(metadata.at):
+                    self._known[metadata.text] = self._read(read_record(metadata))
+            location = self._known[metadata.text]
+        if location.file or location.line or location.column:
+            return location
+        place = self._reader.location(statement.name.at)
+        return place._replace(op_type=location.op_type, op_name=location.op_name) if metadata else place
+
+    def _read(self, fields: Mapping[str, str]) -> Location:
+        file, line, column = (fields.get(f"source_{key}") for key in ("file", "line", "column"))
+        frame = read_record(self._row("StackFrames", fields.get("stack_frame_id")))
+        place = read_record(self._row("FileLocations", frame.get("file_location_id")))
+        if not file and (name := self._row("FileNames", place.get("file_name_id"))):
+            file, line, column = name.text, place.get("line"), place.get("column")
+        names = (unquote(fields.get(key, '""')) for key in ("op_type", "op_name"))
+        return Location(unquote(file or '""'), read_int(line or "0"), read_int(column or "0"), *names)
+
+    def _row(self, table: str, number: str | None) -> Word | None:
+        return self._reader.tables.get(table, {}).get(number or "")
+
+
+def config_text(word: Word | None) -> str:
+    """A `backend_config`, which may be bare or in quotes."""
+    return "" if not word else (unquote(word.text) if word.text.startswith('"') else word.text).strip()
+
+
+def is_json(config: str) -> bool:
+    return bool(re.match(r'\{\s*["}]', config))
+
+
+def read_config(config: str) -> dict[str, Any]:
+    """A foreign call's attributes: JSON, or an MLIR dictionary such as `{uplo = 76 : ui8}`. Others are opaque."""
+    if is_json(config):
+        try:
+            return json.loads(config)
+        except (ValueError, RecursionError) as error:
+            raise BadValue(f"the backend_config is not valid JSON: {error}") from None
+    entries = _MLIR_ENTRY.findall(config) if config.startswith("{") else []
+    return {key: _read_mlir_value(value.strip()) for key, value in entries if key}
+
+
+def _read_mlir_value(text: str) -> Any:
+    """A string, a number, a truth value or a flat list of them. Anything else stays text."""
+    if re.fullmatch(QUOTED, text):
+        return unquote(re.sub(r"\\(\\|[0-9A-F]{2})", lambda m: m[0] if m[1] == "\\" else rf"\x{m[1]}", text))
+    if listed := re.match(r"(?:array<\w+:?|dense<\[|\[)([^\[\]<>]*)[\]>]", text):
+        return tuple(_read_mlir_value(item.strip()) for item in listed[1].split(",") if item.strip())
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text.partition(":")[0])
+    return text

@@ -1,0 +1,269 @@
+"""The grammar of HLO text: from characters to plain records, with no meaning given to any op."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..errors import BadValue, Error, Unsupported, printable
+from ..shape import Shape, read_shape
+from .literals import QUOTED, literal_end
+from .syntax import TextLocation
+
+
+class Word(NamedTuple):
+    """A piece of the text, and its offset."""
+
+    text: str
+    at: int
+
+
+class Operand(NamedTuple):
+    name: Word
+    shape: Shape | None
+
+
+class Statement(NamedTuple):
+    """One instruction. `inside` holds a parameter's number, or the text of each leaf of a constant."""
+
+    name: Word
+    is_root: bool
+    shape: Shape
+    opcode: Word
+    operands: list[Operand]
+    inside: list[Word]
+    attrs: dict[str, Word]
+
+
+class Block(NamedTuple):
+    """One computation. `signature` is its parameters as a tuple, and its result."""
+
+    name: Word
+    is_entry: bool
+    signature: tuple[Shape, Shape] | None
+    statements: list[Statement]
+
+
+_NAME = r"%?([\w.-]++)"
+_FLAT = rf'\{{(?:[^{{}}"]++|{QUOTED})*+\}}'
+_SPACE = re.compile(r"\s*+")
+_WORD = re.compile(_NAME)
+_MODULE = re.compile(r"HloModule\s++" + _NAME)
+_BLOCK = re.compile(r"(ENTRY\s++)?" + _NAME)
+_HEAD = re.compile(rf"(ROOT\s++(?!=))?{_NAME}\s*+=")
+_OPCODE = re.compile(r"([\w-]++)\s*+\(")
+_OPERAND = re.compile(rf"{_NAME}\s*+(?=[,)])")
+_SHAPE_START = re.compile(r"\(|[a-z]\w*+\[")
+_KEY = re.compile(r",\s*+([\w-]++)\s*+=")
+_SIMPLE_VALUE = re.compile(rf"(?:[\w.%>-]++|{_FLAT}|{QUOTED})(?=[\s,}}])")
+_VALUE_PART = re.compile(rf'{QUOTED}|["{{}}\[\](),\s]|\Z')
+_TABLE = re.compile(r"(FileNames|FunctionNames|FileLocations|StackFrames)(?=\s++[^\s{(])")
+_ROW = re.compile(rf"([0-9]++)\s++({QUOTED}|{_FLAT})")
+_COMMENT = re.compile(rf'(?:[^"/]++|{QUOTED}?|/(?![/*]))++|(//[^\r\n]*+|/\*.*?\*/)|/\*.*', re.DOTALL)
+_CLOSER = {"{": "}", "[": "]", "(": ")"}
+
+
+def _blank(found: re.Match[str]) -> str:
+    """A comment becomes as many spaces, so that offsets stay."""
+    return " " * len(found[0]) if found[1] else found[0]
+
+
+class Reader:
+    """Reads a text's `name`, `header` and `tables`, then its `blocks()`, and places errors in it."""
+
+    def __init__(self, text: str, file: str) -> None:
+        self._written, self._file = text, file
+        self._line_starts = [0, *(found.end() for found in re.finditer(r"\r\n?|\n", text))]
+        self._text = _COMMENT.sub(_blank, text) if "/*" in text or "//" in text else text
+        self._at, self.end = 0, len(self._text.rstrip())
+        self._move(0)
+        module = self._take(_MODULE)
+        self.name = module[1] if module else "main"
+        self.header = self._attributes() if module else {}
+        self.tables: dict[str, dict[str, Word]] = {}
+        while table := self._take(_TABLE):
+            rows = self.tables[table[1]] = {}
+            while row := self._take(_ROW):
+                rows[row[1]] = Word(row[2], row.start(2))
+
+    def blocks(self) -> Iterator[Block]:
+        while self._at < len(self._text):
+            yield self._block()
+
+    def location(self, at: int) -> TextLocation:
+        line = bisect.bisect_right(self._line_starts, at)
+        return TextLocation(self._file, line, at - self._line_starts[line - 1] + 1)
+
+    def error(self, cause: str, at: int, kind: type[Error] = BadValue) -> Error:
+        """An error that shows the line at fault."""
+        where = self.location(at)
+        before = printable(self._written[max(at - where.column + 1, at - 60) : at])
+        after = printable(re.split(r"[\r\n]", self._written[at : at + 60])[0])
+        excerpt = f"\n    {before}{after}\n    {' ' * len(before)}^" if (before + after).strip() else ""
+        return kind(f"line {where.line}, column {where.column}: {cause}{excerpt}", where)
+
+    def placed(self, error: Exception, at: int) -> Error:
+        """`error` as a fault of the text at this offset, unless it has its place already."""
+        if not isinstance(error, Error):
+            return self.error(f"this is malformed ({type(error).__name__}: {str(error)[:200]})", at)
+        return (
+            error
+            if isinstance(error.location, TextLocation) and error.cause.startswith("line ")
+            else self.error(error.cause, at, type(error))
+        )
+
+    @contextlib.contextmanager
+    def blaming(self, at: int) -> Iterator[None]:
+        try:
+            yield
+        except (Error, ValueError) as error:
+            raise self.placed(error, at) from None
+
+    def _move(self, to: int) -> None:
+        space = _SPACE.match(self._text, to)
+        self._at = space.end() if space else to
+
+    def _take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        if found := pattern.match(self._text, self._at):
+            self._move(found.end())
+        return found
+
+    def _skip(self, mark: str) -> bool:
+        if found := self._text.startswith(mark, self._at):
+            self._move(self._at + len(mark))
+        return found
+
+    def _expected(self, what: str) -> Error:
+        found = self._text[self._at : self._at + 24].split()
+        if found:
+            return self.error(f"expected {what}, found {found[0]!r}", self._at)
+        return self.error(f"expected {what}, but the text ends here", self.end)
+
+    def _need(self, pattern: re.Pattern[str], what: str) -> re.Match[str]:
+        if found := self._take(pattern):
+            return found
+        raise self._expected(what)
+
+    def _expect(self, mark: str) -> None:
+        if not self._skip(mark):
+            raise self._expected(repr(mark))
+
+    def _items(self) -> Iterator[None]:
+        """One step for each item of a list, up to and past its `)`."""
+        if self._skip(")"):
+            return
+        yield
+        while self._skip(","):
+            yield
+        if not self._skip(")"):
+            raise self._expected("',' or ')'")
+
+    def _shape(self) -> Shape:
+        if self._text.startswith(("!quant", "qint", "quint"), self._at):
+            raise self.error("quantized types are not supported", self._at, Unsupported)
+        if not _SHAPE_START.match(self._text, self._at):
+            raise self._expected("a shape such as f32[2,3]")
+        try:
+            shape, end = read_shape(self._text, self._at)
+        except Error as error:
+            raise self.placed(error, self._at) from None
+        self._move(end)
+        return shape
+
+    def _block(self) -> Block:
+        head = self._need(_BLOCK, "a computation")
+        signature = None
+        if self._skip("("):
+            parameters = []
+            for _ in self._items():
+                self._need(_WORD, "a parameter's name")
+                self._expect(":")
+                parameters.append(self._shape())
+            self._expect("->")
+            signature = Shape.tuple_of(parameters), self._shape()
+        self._expect("{")
+        statements = [self._statement()]
+        while not self._skip("}"):
+            statements.append(self._statement())
+        self._attributes()
+        return Block(Word(head[2], head.start()), bool(head[1]), signature, statements)
+
+    def _statement(self) -> Statement:
+        head = self._need(_HEAD, "an instruction such as `%x = f32[] parameter(0)`")
+        shape, opcode = self._shape(), self._need(_OPCODE, "an op and its operands")
+        operands, inside = [], []
+        if opcode[1] == "constant":
+            inside = list(self._literal(shape))
+            self._expect(")")
+        elif opcode[1] == "parameter":
+            number = self._need(_WORD, "the parameter's number")
+            inside = [Word(number[0], number.start())]
+            self._expect(")")
+        else:
+            operands = [self._operand() for _ in self._items()]
+        name, op = Word(head[2], head.start()), Word(opcode[1], opcode.start())
+        return Statement(name, bool(head[1]), shape, op, operands, inside, self._attributes())
+
+    def _operand(self) -> Operand:
+        if name := self._take(_OPERAND):
+            return Operand(Word(name[1], name.start()), None)
+        shape = self._shape() if _SHAPE_START.match(self._text, self._at) else None
+        name = self._need(_WORD, "an operand")
+        return Operand(Word(name[1], name.start()), shape)
+
+    def _literal(self, shape: Shape) -> Iterator[Word]:
+        start = self._at
+        if shape.is_tuple and self._skip("{...}"):
+            yield from [Word("{...}", start)] * len(shape.leaves())
+        elif shape.is_tuple:
+            self._expect("(")
+            for number, element in enumerate(shape.elements):
+                if number:
+                    self._expect(",")
+                if (
+                    not element.is_tuple
+                    and not self._text.startswith("(", self._at)
+                    and _SHAPE_START.match(self._text, self._at)
+                ):
+                    self._shape()
+                yield from self._literal(element)
+            self._expect(")")
+        elif not shape.is_static:
+            raise self.error(f"a constant needs known sizes, not {shape}", start)
+        else:
+            try:
+                end = literal_end(self._text, start, shape)
+            except Error as error:
+                raise self.placed(error, start) from None
+            self._move(end)
+            yield Word(self._text[start:end], start)
+
+    def _attributes(self) -> dict[str, Word]:
+        attrs: dict[str, Word] = {}
+        while key := self._take(_KEY):
+            if key[1] in attrs:
+                raise self.error(f"the attribute {key[1]} is given twice", key.start(1))
+            start = self._at
+            simple = _SIMPLE_VALUE.match(self._text, start)
+            end = simple.end() if simple else self._value_end()
+            if end == start:
+                raise self._expected(f"a value for {key[1]}")
+            attrs[key[1]] = Word(self._text[start:end], start)
+            self._move(end)
+        return attrs
+
+    def _value_end(self) -> int:
+        """A value runs to the first comma or space outside brackets and quotes."""
+        closers: list[str] = []
+        for part in _VALUE_PART.finditer(self._text, self._at):
+            mark = part[0]
+            if mark in _CLOSER:
+                closers.append(_CLOSER[mark])
+            elif not closers and not mark.startswith('"'):
+                return part.start()
+            elif mark in ("", '"') or (mark in _CLOSER.values() and closers.pop() != mark):
+                break
+        raise self.error("this value's brackets or quotes do not close", self._at)
