@@ -53,7 +53,7 @@ class Op:
     layouts: Layouts | Callable[..., Any] = Layouts.ROW_MAJOR
     # For each operand, for each of its axes: the result axis that it runs along, or None.
     axes: Callable[..., Sequence[AxisMap]] | None = None
-    # For each operand and then each result: the axes that it runs fastest with as the minor ones, best first.
+    # For each operand and then each result, as far as it cares: the axes that it likes minor, best first.
     minor_axes: Callable[..., Sequence[Sequence[int]]] | None = None
     target: str | None = None  # the custom call that it prints as; None for HLO's own ops
     builtin: bool = False

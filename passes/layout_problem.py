@@ -1,4 +1,4 @@
-"""A module as a problem of choice: ops choose orders, and each array pays for every further order that is asked of it."""
+"""A module as a problem of choice: ops choose orders, and an array pays for each further order asked of it."""
 
 from __future__ import annotations
 

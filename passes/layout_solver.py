@@ -112,10 +112,11 @@ class _Search:
             for port in array.ports:
                 node = port.node
                 old = proposal.get(node, node.choice)
-                if port.order != order and old[port.role] == node.choice[port.role]:
-                    if new := fit(node.rule, old, port.role, port.view.from_array(order), eager):
-                        proposal[node] = new
-                        queue += _changes(node, old, new)
+                if port.order == order or old[port.role] != port.chosen:
+                    continue
+                if new := fit(node.rule, old, port.role, port.view.from_array(order), eager):
+                    proposal[node] = new
+                    queue += _changes(node, old, new)
         return proposal
 
 

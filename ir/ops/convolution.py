@@ -81,6 +81,7 @@ def _convolution_axis_maps(
     shape=_convolution_shape,
     layouts=Layouts.FREE,
     axes=_convolution_axis_maps,
+    minor_axes=lambda *_, lhs_spec, rhs_spec, out_spec, **__: (lhs_spec[1:2], rhs_spec[:2], out_spec[1:2]),
 )
 def convolution(lhs: Array, rhs: Array, *, dtype: DType, **attrs: Any) -> Array:
     """The specs list (batch, feature, *space) of the operand and the result, and (out, in, *space) of the kernel."""

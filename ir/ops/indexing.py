@@ -133,14 +133,20 @@ def _gather_axis_maps(x: Shape, indices: Shape, **attrs: Any) -> list[AxisMap]:
     return [tuple(map(along.get, range(x.rank))), tuple(map(listing.get, range(indices.rank)))]
 
 
+def _gather_minor_axes(x: Shape, indices: Shape, *, slice_sizes: Ints, **attrs: Any) -> list[Sequence[int]]:
+    """Slices move fastest when each is contiguous."""
+    return [[axis for axis in reversed(range(x.rank)) if slice_sizes[axis] > 1], (), IndexAxes.of(attrs).window[::-1]]
+
+
 @define(
     "gather",
     "x: T, indices: I -> y: T",
     *_attr_specs(_GATHER),
     "slice_sizes: list(int)",
     shape=_gather_shape,
-    layouts=Layouts.ALONG,
+    layouts=Layouts.NEAR,
     axes=_gather_axis_maps,
+    minor_axes=_gather_minor_axes,
 )
 def gather(x: Array, indices: Array, *, slice_sizes: Ints, **attrs: Any) -> Array:
     """One window for each index vector, moved back to where it fits."""
@@ -193,14 +199,20 @@ def _scatter_axis_maps(*operands: Shape, **attrs: Any) -> list[AxisMap]:
     return [*(tuple(range(x.rank)) for x in xs), tuple(map(batch.get, range(indices.rank))), *[of_update] * len(xs)]
 
 
+def _scatter_minor_axes(*operands: Shape, **attrs: Any) -> list[Sequence[int]]:
+    (xs, _, _), axes = _scatter_operands(operands), IndexAxes.of(attrs)
+    return [*[axes.spanned(xs[0].rank)[::-1]] * len(xs), (), *[axes.window[::-1]] * len(xs)]
+
+
 @define(
     "scatter",
     "xs: Ts, indices: I, updates: Us -> y",
     *_attr_specs(_SCATTER),
     "to_apply: func",
     shape=_scatter_shape,
-    layouts=Layouts.ALONG,
+    layouts=Layouts.NEAR,
     axes=_scatter_axis_maps,
+    minor_axes=_scatter_minor_axes,
 )
 def scatter(*operands: Array, to_apply: Computation, **attrs: Any) -> Any:
     """Apply the updates in their row-major order. As in JAX, a window that is partly out of bounds is dropped whole."""

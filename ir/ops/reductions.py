@@ -121,7 +121,7 @@ def _reduce_axes(*operands: Shape, dimensions: Ints, **_: Any) -> list[AxisMap]:
     "dimensions: list(int)",
     "to_apply: func",
     shape=_reduce_shape,
-    layouts=Layouts.ALONG,
+    layouts=Layouts.NEAR,
     axes=_reduce_axes,
 )
 def reduce(*operands: Array, dimensions: Ints, to_apply: Computation) -> Any:

@@ -41,6 +41,7 @@ def _sort_shape(*xs: Shape, dimension: int, is_stable: bool, to_apply: Computati
     shape=_sort_shape,
     layouts=Layouts.ALONG,
     axes=same_axes,
+    minor_axes=lambda *xs, dimension, **_: [(dimension,)],
 )
 def sort(*xs: Array, dimension: int, is_stable: bool, to_apply: Computation) -> Any:
     """Reorder all operands alike along one axis. It is stable whether or not that is asked for."""
@@ -145,7 +146,16 @@ def _topk_shape(x: Shape, *, k: int, largest: bool) -> Shape:
     return Shape.tuple_of([values, values.with_dtype(S32)])
 
 
-@define("topk", "x: T -> y", "k: int", "largest: bool = true", shape=_topk_shape, layouts=Layouts.ALONG, axes=same_axes)
+@define(
+    "topk",
+    "x: T -> y",
+    "k: int",
+    "largest: bool = true",
+    shape=_topk_shape,
+    layouts=Layouts.ALONG,
+    axes=same_axes,
+    minor_axes=lambda x, **_: [(x.rank - 1,)],
+)
 def topk(x: Array, *, k: int, largest: bool) -> tuple[Array, Array]:
     """The values and s32 indices of the best k on the last axis, in the total order. Ties go to the lower index."""
     if not x.size or not k:
