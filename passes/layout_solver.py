@@ -2,21 +2,24 @@
 
 A move floods one order outwards from a copy, through every op that can follow it. That gives each op on the way
 two choices, its old one and a new one, and a cut finds the best mixture of them. With two orders in play this is
-exact, and with more it is alpha-expansion. No move makes things worse.
+exact, and with more it is alpha-expansion. Last, the few ops round each copy that is left are
+searched exhaustively. No step makes things worse.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from ..ir import ops
 from .layout_problem import Array, Node, Problem
-from .layout_rules import PINNED, SAME, Choice, Order, fit, order_in, penalty
+from .layout_rules import PINNED, SAME, Choice, Order, Rule, fit, order_in, penalty
 from .min_cut import Cut
 
 _FREE_VISITS, _VISITS_PER_NODE = 50_000, 24  # the ports that all floods together may visit: time stays linear
+_SEARCHED_NODES, _STEPS_PER_SEARCH, _STEPS = 12, 1000, 3000  # the limits of exhaustive search
 
 
 def propagate(problem: Problem) -> None:
@@ -72,11 +75,12 @@ def improve(problem: Problem) -> None:
             improved |= _take_best_of(proposal)
             if search.visits_left < 0:
                 return
+        improved = improved or search.exhaustively(problem)
 
 
 class _Search:
     def __init__(self, visits: int) -> None:
-        self.visits_left = visits
+        self.visits_left, self.steps_left = visits, _STEPS
         self.tried: set[tuple[Array, Order, bool]] = set()  # in this round, so that a region is flooded once
 
     def against_copies(self, problem: Problem) -> Iterator[dict[Node, Choice]]:
@@ -101,6 +105,56 @@ class _Search:
                 if not changes or not all((array, order, eager) in self.tried for array, order in changes):
                     yield self._flood({node: new}, changes, eager)
 
+    def exhaustively(self, problem: Problem) -> bool:
+        """Search all choices near each copy. This untangles cycles, as in `x + x.T`, where a flood meets itself."""
+        searched: set[Node] = set()
+        improved = False
+        for array in problem.arrays:
+            if self.steps_left > 0 and not array.remade and array.cost():
+                nodes = _free_nodes_near(array)
+                if not searched.issuperset(nodes):
+                    searched.update(nodes)
+                    improved |= self._branch_and_bound(nodes)
+        return improved
+
+    def _branch_and_bound(self, nodes: list[Node]) -> bool:
+        ports = {node: [port for port in node.ports if not port.view.array.remade] for node in nodes}
+        arrays = {port.view.array: None for node in nodes for port in ports[node]}
+        held = {array: [*{port.order: None for port in array.ports if port.node not in ports}] for array in arrays}
+        self.steps_left -= sum(len(array.ports) for array in arrays) // 8
+        # Each array's first order is free.
+        bound = sum(array.cost() - array.price * max(len(held[array]) - 1, 0) for array in arrays)
+        best, stop = None, self.steps_left - _STEPS_PER_SEARCH
+
+        def search(chosen: tuple[Choice, ...], cost: int) -> None:
+            nonlocal best, bound
+            if len(chosen) == len(nodes):
+                best, bound = chosen, cost
+                return
+            node = nodes[len(chosen)]
+            offers = [(port, order) for port in ports[node] for order in held[port.view.array]]
+            fits = [
+                fit(node.rule, node.choice, port.role, port.view.from_array(order), False) for port, order in offers
+            ]
+            for choice in filter(None, dict.fromkeys([*fits, node.choice, *_neighbours(node.rule, node.choice)])):
+                added, total = [], cost
+                for port in ports[node]:
+                    orders, order = held[port.view.array], port.view.to_array(choice[port.role])
+                    if order not in orders:
+                        total += port.view.array.price if orders else 0
+                        orders.append(order)
+                        added.append(orders)
+                self.steps_left -= 1
+                if total < bound and self.steps_left > stop:
+                    search((*chosen, choice), total)
+                for orders in added:
+                    orders.pop()
+
+        search((), 0)
+        for node, choice in zip(nodes, best or ()):
+            node.choose(choice)
+        return best is not None
+
     def _flood(self, proposal: dict[Node, Choice], queue: list[tuple[Array, Order]], eager: bool) -> dict[Node, Choice]:
         seen = set()
         for array, order in queue:
@@ -118,6 +172,24 @@ class _Search:
                     proposal[node] = new
                     queue += _changes(node, old, new)
         return proposal
+
+
+@functools.lru_cache(maxsize=4096)
+def _neighbours(rule: Rule, choice: Choice) -> list[Choice | None]:
+    """The choices that give one role any order. Past three axes there are too many, and only those on offer count."""
+    few = [(role, orders) for role, orders in enumerate(choice) if 1 < len(orders) <= 3]
+    return [fit(rule, choice, role, order, False) for role, axes in few for order in itertools.permutations(axes)]
+
+
+def _free_nodes_near(start: Array) -> list[Node]:
+    nodes: dict[Node, None] = {}
+    arrays = [start]
+    for array in arrays:
+        for port in array.ports[:_SEARCHED_NODES]:
+            if port.node.rule is not PINNED and port.node not in nodes and len(nodes) < _SEARCHED_NODES:
+                nodes[port.node] = None
+                arrays += [other.view.array for other in port.node.ports if not other.view.array.remade]
+    return list(nodes)
 
 
 def _changes(node: Node, old: Choice, new: Choice) -> list[tuple[Array, Order]]:
