@@ -8,23 +8,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...ir import dtypes, ops
 from ...ir.convert import bits_of
-from ...ir.dtypes import BITS, KIND, PRED, S32
+from ...ir.dtypes import BITS, PRED
 from ...ir.errors import NOWHERE, Error, Unsupported
 from ...ir.graph import Computation, Instruction
 from ...ir.interpreter import run
 from ...ir.layout import Layout, inverse
 from ...ir.literal import values_of
 from ...ir.module import Module
-from ...ir.ops.products import accumulator_type
 from ...ir.shape import Shape, nest, shape_of
-from ...ir.trace import Trace, Value, trace_region, type_of, unpack
+from ...ir.trace import Trace, Value
 from . import spelling
-from .importer import as_type
+from .rewrites import guarded_division, on_whole_bytes, plainer
 from .spelling import write_type
 
-_CHLO = frozenset({"acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "sinh"})
+_CHLO = frozenset({"acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "mulhi", "sinh"})
 _ENUMS = {"comparison_direction": "comparison_direction", "fft_type": "fft_type", "transpose_a": "transpose"}
 _STRUCTURES = {"convolution": "conv", "dot": "dot", "gather": "gather", "scatter": "scatter"}
 _I32 = frozenset({"index", "exponent_bits", "mantissa_bits"})
@@ -89,19 +87,19 @@ class Exporter:
         inputs = Shape.tuple_of(parameter.shape for parameter in computation.parameters)
         return self._region(inputs.leaves(), lambda *xs: self._inline(computation, nest(inputs, iter(xs))))
 
-    def _inline(self, computation: Computation, arguments: Sequence[Any]) -> Any:
+    def _inline(self, computation: Computation, arguments: Sequence[Any], guarded: bool = False) -> Any:
         values = dict(zip(computation.parameters, arguments))
         for instruction in computation:
             if instruction not in values:
                 self._location = instruction.location
                 try:
-                    values[instruction] = self._write(instruction, [values[x] for x in instruction.operands])
+                    values[instruction] = self._write(instruction, [values[x] for x in instruction.operands], guarded)
                 except Error as error:
                     error.location = self._location if self._location.file else error.location
                     raise
         return values[computation.root]
 
-    def _write(self, instruction: Instruction, operands: list[Any]) -> Any:
+    def _write(self, instruction: Instruction, operands: list[Any], guarded: bool) -> Any:
         name = instruction.op.name
         if name == "tuple":
             return tuple(operands)
@@ -111,11 +109,10 @@ class Exporter:
             return operands[0]
         if name in ("call", "fusion"):
             return self._inline(instruction.regions[0], operands)
-        if plainer := _plainer(instruction):
-            with Trace(location=instruction.location).active() as trace:
-                inputs = [trace.parameter(x.shape.without_layout()) for x in instruction.operands]
-                rewritten = trace.finish(plainer(*inputs, **instruction.attrs))
-            return self._inline(rewritten, operands)
+        if rewrite := (self._for_xla and on_whole_bytes(instruction)) or plainer(instruction):
+            return self._inline(_traced(rewrite, instruction), operands)
+        if self._for_xla and not guarded and (rewrite := guarded_division(instruction)):
+            return self._inline(_traced(rewrite, instruction), operands, guarded=True)
         return nest(instruction.shape, iter(self._write_op(instruction, operands)))
 
     def _write_op(self, instruction: Instruction, operands: list[Any]) -> list[Ref]:
@@ -165,6 +162,12 @@ class Exporter:
             "backend_config": _quote(op.signature.encode_attrs(instruction.attrs)),
             "has_side_effect": str(op.stateful).lower(),
         }
+
+
+def _traced(rewrite: Callable[..., Value], instruction: Instruction) -> Computation:
+    with Trace(location=instruction.location).active() as trace:
+        inputs = [trace.parameter(x.shape.without_layout()) for x in instruction.operands]
+        return trace.finish(rewrite(*inputs, **instruction.attrs))
 
 
 def _flat(value: Any) -> list[Ref]:
@@ -247,41 +250,3 @@ def _convolution_axes(lhs_spec: Sequence[int], rhs_spec: Sequence[int], out_spec
         return f"[{', '.join(roles[role] for role in inverse(spec))}]"
 
     return f"{labels(lhs_spec, 'bf')}x{labels(rhs_spec, 'oi')}->{labels(out_spec, 'bf')}"
-
-
-def _plainer(instruction: Instruction) -> Callable[..., Value] | None:
-    """The instruction as other ops, if StableHLO lacks it or XLA refuses it on these types."""
-    name, types = instruction.op.name, [x.shape.dtype for x in instruction.operands]
-    result = instruction.shape.dtype
-    if name == "bitcast":
-        return _bitcast
-    if name == "topk" and not instruction.attrs["largest"]:
-        return _sorted_top_k
-    if name in ("convolution", "dot") and types[0] != types[1]:
-        wide = accumulator_type(types[0], types[1], result)
-        return lambda *xs, **attrs: instruction.op(*(as_type(x, wide) for x in xs), **attrs)
-    if name == "iota" and result == PRED:
-        return lambda **attrs: ops.convert(ops.iota(**attrs | {"dtype": S32}), dtype=PRED)
-    if name in ("abs", "sign") and KIND[result] == "u":
-        return lambda x: x if name == "abs" else ops.convert(ops.convert(x, dtype=PRED), dtype=result)
-    return None
-
-
-def _bitcast(x: Value, *, dtype: dtypes.DType, dims: Sequence[int], operand_order: Any, order: Any) -> Value:
-    flat = ops.reshape(ops.transpose(x, dimensions=operand_order[::-1]), dims=(x.size,))
-    if dtype != x.dtype:
-        parts = dtype.itemsize // x.dtype.itemsize
-        flat = ops.bitcast_convert(ops.reshape(flat, dims=(x.size // parts, parts)) if parts > 1 else flat, dtype=dtype)
-    major_to_minor = order[::-1]
-    physical = ops.reshape(flat, dims=[dims[axis] for axis in major_to_minor])
-    return ops.transpose(physical, dimensions=inverse(major_to_minor))
-
-
-def _sorted_top_k(x: Value, *, k: int, largest: bool) -> Value:
-    def before(a: Value, b: Value, *_: Value) -> Value:
-        return ops.compare(a, b, direction="GT" if largest else "LT", total_order=KIND[x.dtype] == "f")
-
-    positions = ops.iota(dtype=S32, dims=x.shape, iota_dimension=x.ndim - 1)
-    comparator = trace_region(before, [type_of(y).with_dims(()) for y in (x, x, positions, positions)])
-    ranked = unpack(ops.sort(x, positions, dimension=x.ndim - 1, is_stable=True, to_apply=comparator))
-    return tuple(ops.slice_(y, starts=[0] * x.ndim, limits=(*x.shape[:-1], k), strides=[1] * x.ndim) for y in ranked)

@@ -43,7 +43,7 @@ class Compiled:
     def __init__(self, module: Module) -> None:
         self.result_shape, results = module.result_shape, module.result_shape.leaves()
         for leaf in (*Shape.tuple_of(module.parameter_shapes).leaves(), *results):
-            if not leaf.is_static or dtypes.KIND[leaf.dtype] == "o":
+            if not leaf.is_static or dtypes.KIND[leaf.dtype] == "o" or dtypes.BITS[leaf.dtype] == 6:
                 raise Unsupported(f"a JAX function cannot take or give {leaf}")
         exporter = Exporter(module, for_xla=True)
         self.program = internals.parse(exporter.text)

@@ -195,6 +195,11 @@ def _composite(importer: Importer, op: Operation, *arguments: Value) -> Value:
     return importer.call(op.attrs["decomposition"], arguments)
 
 
+@rule("chlo.mulhi")
+def _high_product(importer: Importer, op: Operation, x: Value, y: Value) -> Value:
+    return ops.mulhi(x, y)
+
+
 @rule("chlo.top_k")
 def _top_k(importer: Importer, op: Operation, x: Value) -> Value:
     return ops.topk(x, k=op.attrs["k"], largest=True)

@@ -224,6 +224,11 @@ def _run_passes(module: Any, pipeline: str) -> None:
         raise _refusal("jaxlib cannot rewrite this StableHLO", error) from None
 
 
+def has_op(name: str) -> bool:
+    """Whether this jaxlib's StableHLO has an op of one word."""
+    return hasattr(stablehlo, f"{name.title()}Op")
+
+
 def parse(source: str | bytes) -> Program:
     """Read text, bytecode or a portable artifact."""
     context = mlir.make_ir_context()

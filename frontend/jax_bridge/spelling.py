@@ -23,7 +23,7 @@ SAME_NAME = """
     negate not or pad popcnt power real reduce reduce-precision reduce-window remainder reshape reverse
     rng-bit-generator round-nearest-afz round-nearest-even rsqrt scatter select select-and-scatter shift-left
     shift-right-arithmetic shift-right-logical sign sine slice sort sqrt subtract tan tanh transpose triangular-solve
-    tuple while xor
+    tuple while xor exp2 fma log2
 """
 OP_NAMES = {name: name.replace("-", "_") for name in SAME_NAME.split()} | RENAMED
 
