@@ -162,9 +162,8 @@ def gather(x: Array, indices: Array, *, slice_sizes: Ints, **attrs: Any) -> Arra
             windows = every.take(*starts.values(), axis=0, mode="clip")
         else:
             windows = every[(*(np.clip(start, 0, count - 1) for start, count in zip(starts.values(), room)), ...)]
-        windows = (
-            np.broadcast_to(np.asarray(windows, x.dtype), (*listed, *sizes)) if not (starts and listed) else windows
-        )
+        if (windows := np.asarray(windows, x.dtype)).shape != (*listed, *sizes):  # no start varies along some axis
+            windows = np.broadcast_to(windows, (*listed, *sizes))
     return windows.transpose(inverse([*axes.listing(indices.ndim).values(), *axes.window]))
 
 
