@@ -44,7 +44,7 @@ _DROPPED = frozenset(
     outfeed_config outfeed_shape output_to_operand_aliasing parameter_replication result_accuracy sharding statistics
     unique_indices""".split()  # noqa: SIM905
 )
-_DROPPED_BY_OP = {"map": "dimensions", "topk": "is_stable"}
+_DROPPED_BY_OP = {"convolution": "convolution_kind", "map": "dimensions", "topk": "is_stable"}
 # XLA's bookkeeping, as ops of ours. Each function takes the operands.
 _BOOKKEEPING = {
     "add-dependency": lambda x, token: x,
@@ -257,9 +257,7 @@ class _Builder:
         """The op's attributes. Their words leave `statement.attrs`."""
         words = statement.attrs
         attrs = implied_attrs(op, statement.shape, operands)
-        if op is ops.conditional and "true_computation" in words and "false_computation" in words:
-            first, second = words.pop("true_computation"), words.pop("false_computation")
-            words["branch_computations"] = Word(f"{{{first.text},{second.text}}}", first.at)
+        _respell(op, words)
         for field in fields_of(op):
             word = words.pop(field.key, None)
             if word is None and field.default is None:
@@ -291,7 +289,7 @@ class _Builder:
             raise BadValue("custom-call needs the attribute custom_call_target")
         target, registry = unquote(statement.attrs["custom_call_target"].text), self._parser.registry
         config, op = config_text(statement.attrs.get("backend_config")), registry._serving(target)
-        if op is not None and is_json(config):
+        if op is not None and is_json(config) and "api_version" not in statement.attrs:  # as we print it
             return emit(self._computation, op, operands, op.signature.decode_attrs(config), location)
         if op is ops.layout_constraint:
             return emit(self._computation, op, operands, {"order": order_of(statement.shape)}, location)
@@ -301,6 +299,15 @@ class _Builder:
     def _traced(self, function: Callable[..., Value], operands: list[Instruction], location: Location) -> Instruction:
         with Trace(self._computation, location=location).active() as trace:
             return trace.lift(function(*map(trace.wrap, operands)))
+
+
+def _respell(op: Op, words: dict[str, Word]) -> None:
+    """Where HLO has two ways to say one thing, put it as `fields_of` reads it."""
+    if op is ops.conditional and "true_computation" in words and "false_computation" in words:
+        first, second = words.pop("true_computation"), words.pop("false_computation")
+        words["branch_computations"] = Word(f"{{{first.text},{second.text}}}", first.at)
+    if op is ops.compare and (order := words.pop("order", None)):  # since JAX 0.12
+        words["type"] = Word({"TOTAL": "TOTALORDER", "PARTIAL": "FLOAT"}.get(order.text, order.text), order.at)
 
 
 def _hlo_op(opcode: str) -> Op:
