@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .dtypes import BITS, F32, F64, KIND, U8, DType, integer_range, is_narrow_float, unsigned_type, working_type
+from .dtypes import BITS, F32, F64, KIND, NAME, U8, DType, integer_range, is_narrow_float, unsigned_type, working_type
 
 
 def widen(x: Any) -> np.ndarray:
@@ -63,7 +63,11 @@ def total_order_key(x: Any) -> np.ndarray:
     """Unsigned integers that sort as -NaN < -inf < ... < -0 < +0 < ... < inf < NaN."""
     x = np.asarray(x)
     raw = bits_of(x)
-    if x.dtype.name == "float8_e8m0fnu":
+    sign, name = raw.dtype.type(1 << (BITS[x.dtype] - 1)), NAME[x.dtype]
+    if name.endswith("fnu"):  # there is no sign bit
         return raw
-    sign = raw.dtype.type(1 << (BITS[x.dtype] - 1))
+    if name.endswith("fnuz"):  # the one NaN has the bits of -0
+        return np.where(raw & sign, -raw & (sign - 1), raw | sign)
+    if x.itemsize > 1:
+        return np.asarray(raw ^ (-(raw >> (BITS[x.dtype] - 1)) | sign))
     return np.where(raw & sign, ~raw & (sign - 1), raw | sign)

@@ -76,7 +76,9 @@ def _multiply(x: Array, y: Array) -> Array:
 
 
 def _divide(x: Array, y: Array) -> Array:
-    if x.dtype.kind not in "iu":
+    if x.dtype.kind == "c":  # NumPy makes NaN of a number over some infinities
+        return np.where(np.isfinite(x) & np.isinf(y), 0, x / y)
+    if x.dtype.kind == "f":
         return x / y
     return np.where(y == 0, ~x.dtype.type(0), (x - _remainder(x, y)) // y)
 
@@ -89,7 +91,7 @@ def _power(x: Array, y: Array) -> Array:
     if x.dtype.kind == "f":  # NumPy takes a broadcast exponent of 0.5 for sqrt, which differs at -0 and -inf
         return np.where((y == 0.5) & ((x == 0) | np.isinf(x)), np.abs(x), np.power(x, y))
     if x.dtype.kind != "i":
-        return np.power(x, y)
+        return np.where(x == 1, x, np.power(x, y))
     return np.where(y >= 0, np.power(x, np.maximum(y, 0)), np.where(np.abs(x) == 1, np.power(x, y & 1), 0))
 
 
@@ -130,6 +132,12 @@ def _log1p(x: Array) -> Array:
     return np.where(np.abs(x) < 0.5, near_zero, np.log1p(x))
 
 
+def _expm1(x: Array) -> Array:
+    if x.dtype.kind != "c":
+        return np.expm1(x)
+    return np.where(x.imag == 0, _from_parts(np.expm1(x.real), x.imag), np.expm1(x))
+
+
 def _cbrt(x: Array) -> Array:
     return np.power(x, 1 / 3) if x.dtype.kind == "c" else np.cbrt(x)
 
@@ -157,11 +165,11 @@ xor = _arithmetic("xor", 2, "biu", np.bitwise_xor, commutative=True)
 not_ = _arithmetic("not", 1, "biu", np.invert)
 
 exponential = _arithmetic("exponential", 1, "fc", np.exp, precise=True)
-exponential_minus_one = _arithmetic("exponential-minus-one", 1, "fc", np.expm1, precise=True)
+exponential_minus_one = _arithmetic("exponential-minus-one", 1, "fc", _expm1, precise=True)
 log = _arithmetic("log", 1, "fc", np.log, precise=True)
 log_plus_one = _arithmetic("log-plus-one", 1, "fc", _log1p, precise=True)
 logistic = _arithmetic("logistic", 1, "fc", _logistic, precise=True)
-rsqrt = _arithmetic("rsqrt", 1, "fc", lambda x: 1 / np.sqrt(x), precise=True)
+rsqrt = _arithmetic("rsqrt", 1, "fc", lambda x: _divide(np.ones((), x.dtype), np.sqrt(x)), precise=True)
 cbrt = _arithmetic("cbrt", 1, "fc", _cbrt, precise=True)
 sine = _arithmetic("sine", 1, "fc", np.sin, precise=True)
 cosine = _arithmetic("cosine", 1, "fc", np.cos, precise=True)
@@ -187,6 +195,24 @@ def erf(x: Array) -> Array:
     from scipy import special
 
     return conversions.convert(special.erf(widen(x).astype(F64)), x.dtype)
+
+
+def _special(target: str, function: str, at_minus_infinity: float) -> Op:
+    """A function of SciPy's that JAX calls out for."""
+
+    def kernel(x: Array) -> Array:
+        from scipy import special
+
+        wide = widen(x).astype(F64)
+        result = np.where(wide == -np.inf, at_minus_infinity, getattr(special, function)(wide))
+        return conversions.convert(result, x.dtype)
+
+    fields = {"shape": _rule("f"), "layouts": Layouts.ALONG, "axes": same_axes, "doc": f"`scipy.special.{function}`."}
+    return define(target, "x: T -> z: T", target=target, **fields)(kernel)
+
+
+lgamma = _special("cpu_lgamma_ffi", "gammaln", np.inf)
+digamma = _special("cpu_digamma_ffi", "digamma", np.nan)
 
 
 @_define("fma", "x: T, y: T, addend: T -> z: T", shape=_rule("f"))
@@ -359,7 +385,7 @@ def reduce_precision(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Arr
     """Round as if to a float of fewer bits, which flushes its subnormals."""
     dtype = x.dtype
     if x.itemsize == 1:  # these have no infinity to carry into, so as in XLA they go by way of a type that has
-        x = conversions.convert(x, F16 if ml_dtypes.finfo(dtype).nexp <= 5 else F32)
+        x = conversions.convert(x, F16 if float(ml_dtypes.finfo(dtype).max) < 2**16 else F32)
     info, bits = ml_dtypes.finfo(x.dtype), bits_of(x)
     if (dropped := info.nmant - mantissa_bits) > 0:
         bits = (bits + ((bits >> dropped) & 1) + ((1 << (dropped - 1)) - 1)) >> dropped << dropped
