@@ -1,5 +1,8 @@
 """A tensor compiler that one person can read, with XLA's semantics. What this file exports is the public API."""
 
+import sys as _sys
+
+from .frontend import lax, numpy
 from .frontend.interop import from_jax, from_stablehlo, to_jax, to_stablehlo
 from .ir.errors import Error
 from .ir.layout import Layout
@@ -10,3 +13,6 @@ from .ir.registry import Registry
 from .ir.shape import Shape
 from .ir.tensor import Tensor
 from .ir.text.parser import load, parse
+
+# No file at the root may be called numpy.py, so `import minormajor.numpy` finds it here.
+_sys.modules.update({f"{__name__}.numpy": numpy, f"{__name__}.lax": lax})

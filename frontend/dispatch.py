@@ -1,0 +1,133 @@
+"""Where a call of `mnp` or `lax` goes: into the active trace, through a trace of its own that runs at once, or to JAX.
+
+So every function is written once, on tracers, and has the same types and roundings inside `jit` and outside.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import importlib
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import numpy as np
+import optree
+
+from ..ir.errors import BadIndex, BadType, BadValue, Error, Unsupported
+from ..ir.interpreter import evaluate
+from ..ir.registry import handler
+from ..ir.trace import Node, Trace, Tracer
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_PACKAGE = __name__.partition(".")[0]
+_MISTAKES = {IndexError: BadIndex, TypeError: BadType, ValueError: BadValue, ArithmeticError: BadValue}
+_uses_jax: ContextVar[bool] = ContextVar("uses_jax", default=False)
+
+
+@contextlib.contextmanager
+def to_jax() -> Iterator[None]:
+    """Hand every call that no trace of ours records to the JAX function of the same name."""
+    token = _uses_jax.set(True)
+    try:
+        yield
+    finally:
+        _uses_jax.reset(token)
+
+
+def public(function: Function, name: str | None = None, *, partial: bool = False, under_jax: Any = None) -> Function:
+    """Make a function on tracers one of `mnp` or `lax`. Unless it is `partial`, it refuses unknown sizes."""
+    function.__name__ = function.__qualname__ = name or function.__name__
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            if isinstance(handler.get(), Trace):
+                if not partial:
+                    _require_static(function, (*args, *kwargs.values()))
+                return function(*args, **kwargs)
+            if not _uses_jax.get():
+                return traced_or_at_once(function, *args, **kwargs)
+        except tuple(_MISTAKES) as error:
+            if isinstance(error, Error) or _from_users_code(error):
+                raise
+            kind = next(ours for theirs, ours in _MISTAKES.items() if isinstance(error, theirs))
+            raise kind(f"{function.__name__}: {error}") from error
+        keywords = {key: _for_jax(value) for key, value in kwargs.items()}
+        return (under_jax or _namesake(call))(*map(_for_jax, args), **keywords)
+
+    return exported(call)  # pyright: ignore[reportReturnType]
+
+
+def polymorphic(function: Function, name: str | None = None) -> Function:
+    """A public function that infers through unknown sizes and ranks."""
+    return public(function, name, partial=True)
+
+
+def exported(thing: Function) -> Function:
+    """Mark a function or a class that has a namesake in JAX."""
+    thing._exported = True  # pyright: ignore[reportFunctionMemberAccess]
+    return thing
+
+
+def exports(namespace: dict[str, Any]) -> list[str]:
+    """The `__all__` of a module: the marked names that it defines itself."""
+    return [
+        name
+        for name, value in namespace.items()
+        if not name.startswith("_") and _is_exported(value) and value.__module__ == namespace["__name__"]
+    ]
+
+
+def traced_or_at_once(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function on tracers. Outside a trace it gets one of its own, and its results are new arrays."""
+    if isinstance(handler.get(), Trace):
+        return function(*args, **kwargs)
+    with Trace(borrows=True).active() as trace:
+        leaves, tree = optree.tree_flatten(function(*args, **kwargs))
+        computation = trace.finish(tuple(leaf for leaf in leaves if isinstance(leaf, Tracer)))
+    arrays = (np.array(value, order="C") for value in evaluate(computation, ()))
+    return tree.unflatten(next(arrays) if isinstance(leaf, Tracer) else leaf for leaf in leaves)
+
+
+def _require_static(function: Callable[..., Any], values: Iterable[Any]) -> None:
+    for value in values:
+        if isinstance(value, Tracer | Node):
+            if not value._instruction.shape.is_static:
+                shape = value._instruction.shape
+                raise Unsupported(f"{function.__name__} has no rule for the partial shape {shape}: give it every size")
+        elif isinstance(value, tuple | list | dict):
+            _require_static(function, value.values() if isinstance(value, dict) else value)
+
+
+def _from_users_code(error: BaseException) -> bool:
+    """Whether a function that the user gave us, such as a loop's body, raised it: then it is theirs to see unchanged."""
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(module.partition(".")[0] not in (_PACKAGE, "numpy", "ml_dtypes", "optree", "enum") for module in modules)
+
+
+def _is_exported(value: Any) -> bool:
+    return callable(value) and getattr(value, "_exported", False) is True
+
+
+def _namesake(ours: Any) -> Any:
+    _, _, namespace, module = ours.__module__.split(".")
+    path = "jax.lax.linalg" if module == "linalg" else f"jax.{namespace}"
+    theirs = getattr(importlib.import_module(path), ours.__name__, None)
+    if theirs is None:
+        raise Unsupported(f"this version of JAX has no {path}.{ours.__name__} to compare with")
+    return theirs
+
+
+def _for_jax(value: Any) -> Any:
+    """JAX knows its own reducers by identity, and its dimension numbers and enumerations by class."""
+    if _is_exported(value):
+        return _namesake(value)
+    if _is_exported(type(value)):
+        theirs = _namesake(type(value))
+        return getattr(theirs, value.name) if isinstance(value, enum.Enum) else theirs(*value)
+    return value
