@@ -78,12 +78,12 @@ def _op_problems(instruction: Instruction) -> Iterator[str]:
             if shared != [axis for axis in order if axis in shared]:
                 yield f"it changes the layout of {operand.shape}"
     elif op.layouts is Layouts.MATRIX and all(x.shape.size for x in (instruction, *instruction.operands)):
-        inner = []
+        inner, has_matrices = [], instruction.shape.rank > len(instruction.attrs["lhs_batch_dims"])
         for side, operand in zip(("lhs", "rhs"), instruction.operands):
             order, contracted = physical_order(operand.shape), instruction.attrs[f"{side}_contracting_dims"]
             places = [at for at, axis in enumerate(order) if axis in contracted]
             inner.append([contracted.index(order[at]) for at in places])
-            if places and places[-1] - places[0] >= len(places):
+            if has_matrices and places and places[-1] - places[0] >= len(places):
                 yield f"the contracted axes of {operand.shape} lie apart"
         if inner[0] != inner[1]:
             yield "its operands have their contracted axes in different orders"

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..ir.graph import Instruction
 from .layout_problem import COPIED_BYTE, Array, Node, Port, Problem
 from .layout_rules import Order, fit
 
@@ -22,6 +23,7 @@ class Demand(NamedTuple):
 class Clash:
     """One copy: `made` has the array in one order, and `askers` want it in another."""
 
+    copy: Instruction
     array: Array
     made: Port
     askers: list[Port]
@@ -34,7 +36,9 @@ class Clash:
                 by_order: dict[Order, list[Port]] = {}
                 for port in users:
                     by_order.setdefault(port.order, []).append(port)
-                yield from (Clash(array, made, ports) for order, ports in by_order.items() if order != made.order)
+                for order, askers in by_order.items():
+                    if order != made.order and (copy := problem.copies.get((array, order))):
+                        yield Clash(copy, array, made, askers)
 
     @property
     def runs(self) -> int:

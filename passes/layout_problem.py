@@ -13,7 +13,7 @@ from ..ir.graph import Computation, Instruction
 from ..ir.layout import Layout, inverse, layout_of, row_major
 from ..ir.literal import values_of
 from ..ir.module import Module
-from ..ir.registry import Layouts
+from ..ir.registry import Layouts, Op
 from ..ir.shape import Shape
 from .layout_rules import PINNED, SAME, SMALL, Choice, Order, Rule, long_axes, order_in, plain_order, rule_of
 from .trip_counts import trip_count
@@ -56,8 +56,9 @@ class Node:
     rule: Rule
     choice: Choice
     instruction: Instruction
-    weight: int = 1
-    pin: tuple[str, int] | None = None  # ("parameter" or "result", its leaf's number), at the module's edge
+    op: Op  # the instruction's, before the pass made it a bitcast
+    weight: int
+    edge: tuple[str, int] | None  # ("parameter" or "result", its leaf's number), at the module's edge
     ports: list[Port] = field(default_factory=list)
 
     def choose(self, choice: Choice) -> None:
@@ -132,7 +133,8 @@ class Problem:
         # What an instruction asks of its operands, and what a computation asks of its root.
         self.needs: dict[Instruction | Computation, list[Port | None]] = {}
         self.weights: dict[Computation, int] = {}  # how often each runs
-        self.written_cost = 0  # of the copies that are there already
+        self.copies: dict[tuple[Array, Order], Instruction] = {}  # those that are there; in the end, those chosen
+        self.written_cost = 0  # of those that are there
         self._add_entry(module)
 
     def copy_cost(self) -> int:
@@ -165,12 +167,18 @@ class Problem:
             elif op.layouts is Layouts.PASS:
                 self.add_structure(instruction)
             elif op is ops.copy:
-                self.written_cost += COPIED_BYTE * (instruction.shape.nbytes or 1) * self.weights[computation]
-                self.views[instruction] = self._views_of(operands)
+                self._add_copy(instruction)
             elif is_view(instruction):
                 self._add_view(instruction)
             else:
                 self._add_op(instruction)
+
+    def _add_copy(self, copy: Instruction) -> None:
+        self.written_cost += COPIED_BYTE * (copy.shape.nbytes or 1) * self._weight(copy)
+        self.views[copy] = self._views_of(copy.operands)
+        for view, leaf in zip(self.views[copy], copy.shape.leaves()):
+            if view:
+                self.copies[view.array, view.to_array(order_in(leaf))] = copy
 
     def _add_view(self, instruction: Instruction) -> None:
         (operand,), shape = instruction.operands, instruction.shape
@@ -230,8 +238,8 @@ class Problem:
         assert instruction.parent is not None
         return self.weights[instruction.parent]
 
-    def _node(self, rule: Rule, choice: Choice, instruction: Instruction, pin: tuple[str, int] | None = None) -> Node:
-        self.nodes.append(node := Node(rule, choice, instruction, self._weight(instruction), pin))
+    def _node(self, rule: Rule, choice: Choice, instruction: Instruction, edge: tuple[str, int] | None = None) -> Node:
+        self.nodes.append(node := Node(rule, choice, instruction, instruction.op, self._weight(instruction), edge))
         return node
 
     def _single(

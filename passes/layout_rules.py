@@ -87,8 +87,7 @@ def fit(rule: Rule, choice: Choice, role: int, order: Order, eager: bool) -> Cho
     """The allowed choice that gives `role` this order with the fewest changes, or if `eager` the least penalty."""
 
     def rank(other: Choice) -> tuple[int, int]:
-        changes = sum(new != old for new, old in zip(other, choice))
-        return (rule.penalty(other), -changes if isinstance(rule, _Along) else changes) if eager else (changes, 0)
+        return penalty(rule, other) if eager else 0, sum(new != old for new, old in zip(other, choice))
 
     return min(filter(rule.allows, rule.repairs(_replaced(choice, role, order), role)), key=rank, default=None)
 
@@ -96,6 +95,13 @@ def fit(rule: Rule, choice: Choice, role: int, order: Order, eager: bool) -> Cho
 @functools.lru_cache(maxsize=16384)
 def penalty(rule: Rule, choice: Choice) -> int:
     return rule.penalty(choice)
+
+
+@functools.lru_cache(maxsize=4096)
+def improvements(rule: Rule, choice: Choice) -> list[Choice]:
+    """The suggestions that are allowed and have a lower penalty, best first."""
+    costs = {other: penalty(rule, other) for other in dict.fromkeys(rule.suggestions(choice)) if rule.allows(other)}
+    return sorted((other for other in costs if costs[other] < penalty(rule, choice)), key=costs.__getitem__)
 
 
 def _replaced(choice: Choice, role: int, order: Order) -> Choice:
@@ -144,10 +150,10 @@ class _Along(_Labelled):
         self.looped = None if strict or minor or not distinct else self.volumes.index(max(self.volumes))
 
     def _astray(self, choice: Choice) -> Iterator[int]:
-        if self.result is not None:
+        if self.result is not None and self.shared and len(choice) > 1:
             named = self.named(choice)
             for role, order in enumerate(named):
-                if order != _following(order, named[self.result]):
+                if role != self.result and order != _following(order, named[self.result]):
                     yield min(self.volumes[role], self.volumes[self.result])
 
     def allows(self, choice: Choice) -> bool:
@@ -166,7 +172,7 @@ class _Along(_Labelled):
 
     def repairs(self, choice: Choice, role: int) -> Iterator[Choice]:
         yield choice
-        if self.result is not None:
+        if self.result is not None and self.shared and len(choice) > 1:
             named = self.named(choice)
             leader = _following(named[self.result], named[role])
             yield self.numbered(_following(order, leader) for order in named)
@@ -254,6 +260,9 @@ class _Dot(_Labelled):
 
     def allows(self, choice: Choice) -> bool:
         named = self.named(choice)
+        if not (self.groups[self._ROWS] or self.groups[self._COLUMNS]):  # a sum of products, with no matrix in it
+            inner = ([label for label in order if label in self.groups[self._INNER]] for order in named[:2])
+            return next(inner) == next(inner)
         *free, (_, split) = axes = self._matrix_axes(named)
         if split or any(looped and self._volume(merged) < _LEAST_LOOPED_ROWS for merged, looped in free):
             return False
@@ -265,8 +274,8 @@ class _Dot(_Labelled):
         if max(volumes) <= SMALL:
             return 0
         named = self.named(choice)
-        (_, rows), (_, columns), _ = self._matrix_axes(named)
-        repacked = (self._volume(rows) - 1) * rhs + (self._volume(columns) - 1) * lhs
+        (_, rows), (_, columns), (_, split) = self._matrix_axes(named)
+        repacked = (self._volume(rows) - 1) * rhs + (self._volume(columns) - 1) * lhs + (lhs if split else 0)
         batch_minor = (order and not any(order[0] in group for group in self.groups) for order in named)
         return repacked + _STRIDED * sum(volume for volume, strided in zip(volumes, batch_minor) if strided)
 

@@ -15,10 +15,10 @@ from collections.abc import Iterable, Iterator
 
 from ..ir import ops
 from .layout_problem import Array, Node, Problem
-from .layout_rules import PINNED, SAME, Choice, Order, Rule, fit, order_in, penalty
+from .layout_rules import PINNED, SAME, Choice, Order, Rule, fit, improvements, order_in, penalty
 from .min_cut import Cut
 
-_FREE_VISITS, _VISITS_PER_NODE = 50_000, 24  # the ports that all floods together may visit: time stays linear
+_FREE_VISITS, _VISITS_PER_NODE = 50_000, 16  # the ports that all floods together may visit: time stays linear
 _SEARCHED_NODES, _STEPS_PER_SEARCH, _STEPS = 12, 1000, 3000  # the limits of exhaustive search
 
 
@@ -82,6 +82,7 @@ class _Search:
     def __init__(self, visits: int) -> None:
         self.visits_left, self.steps_left = visits, _STEPS
         self.tried: set[tuple[Array, Order, bool]] = set()  # in this round, so that a region is flooded once
+        self.settled: set[tuple[Node, Choice]] = set()  # choices whose strides have had their chance
 
     def against_copies(self, problem: Problem) -> Iterator[dict[Node, Choice]]:
         for array in problem.arrays:
@@ -92,16 +93,16 @@ class _Search:
 
     def against_strides(self, problem: Problem) -> Iterator[dict[Node, Choice]]:
         for node in problem.nodes:
-            rule, old = node.rule, node.choice
-            if rule is SAME or not penalty(rule, old):
+            old = node.choice
+            if node.rule is SAME or not penalty(node.rule, old) or (node, old) in self.settled:
                 continue
-            better = {
-                new for new in rule.suggestions(old) if rule.allows(new) and penalty(rule, new) < penalty(rule, old)
-            }
-            for new, eager in itertools.product(sorted(better, key=lambda new: penalty(rule, new)), (True, False)):
+            self.settled.add((node, old))
+            for new, eager in itertools.product(improvements(node.rule, old), (True, False)):
                 changes = _changes(node, old, new)
                 if node.choice != old:
                     break
+                if any(_is_pinned(array) for array, _ in changes):
+                    continue
                 if not changes or not all((array, order, eager) in self.tried for array, order in changes):
                     yield self._flood({node: new}, changes, eager)
 
@@ -190,6 +191,11 @@ def _free_nodes_near(start: Array) -> list[Node]:
                 nodes[port.node] = None
                 arrays += [other.view.array for other in port.node.ports if not other.view.array.remade]
     return list(nodes)
+
+
+def _is_pinned(array: Array) -> bool:
+    """Whether another order for its one reader is sure to add a copy, which no gain in strides can pay for."""
+    return len(array.ports) == 2 and not (array.remade or array.cost()) and array.ports[0].node.rule is PINNED
 
 
 def _changes(node: Node, old: Choice, new: Choice) -> list[tuple[Array, Order]]:

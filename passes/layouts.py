@@ -36,9 +36,9 @@ def assign_layouts(module: Module) -> bool:
     else:
         solve(problem)
         changed = True
-    module._notes += [("assign-layouts", clash) for clash in Clash.all_in(problem)]
     if changed:
         _Assigner(problem).write_module(module)
+    module._notes += [("assign-layouts", clash) for clash in Clash.all_in(problem)]
     _settle_autos(module)
     return changed
 
@@ -265,7 +265,8 @@ class _Assigner(_Writer):
             twin.shape = with_order(twin.shape, physical)
             self._others[array, physical] = twin, View(array)
         elif (array, physical) not in self._others:
-            self._others[array, physical] = super().relaid(value, order, user), view
+            copy = self.problem.copies[array, physical] = super().relaid(value, order, user)
+            self._others[array, physical] = copy, view
         other, its_view = self._others[array, physical]
         shape = with_order(value.shape, order)
         if its_view == view and other.shape == shape:
