@@ -105,7 +105,7 @@ def _require_static(function: Callable[..., Any], values: Iterable[Any]) -> None
 
 
 def _from_users_code(error: BaseException) -> bool:
-    """Whether a function that the user gave us, such as a loop's body, raised it: then it is theirs to see unchanged."""
+    """Whether a function that the user gave us, such as a loop's body, raised it. Then it passes unchanged."""
     modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__))
     return any(module.partition(".")[0] not in (_PACKAGE, "numpy", "ml_dtypes", "optree", "enum") for module in modules)
 

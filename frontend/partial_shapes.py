@@ -84,11 +84,9 @@ def reshape(x: Shape, *, sizes: Ints) -> Shape:
     have = math.prod(size for size in x.dims or () if size is not None)
     want = math.prod(size for size in sizes if size != -1)
     exact = x.is_static or have == 0
-    if -1 in sizes:
-        fits = want > 0 and (not exact or have % want == 0)
-    else:
-        fits = have == want if exact else want % have == 0
-    require(fits, "cannot reshape {} into the shape {}", x, sizes)
+    divides = want > 0 and (not exact or have % want == 0)
+    fills = have == want if exact else want % have == 0
+    require(divides if -1 in sizes else fills, "cannot reshape {} into the shape {}", x, sizes)
     return x.with_dims(size if size != -1 else have // want if exact else None for size in sizes)
 
 

@@ -191,6 +191,12 @@ def aligned(*operands: Any, to: Callable[[DType], DType] | None = None) -> Seque
     return broadcast(promote(*operands, to=to))
 
 
+def choose(condition: Any, x: Any, y: Any) -> Value:
+    """NumPy's `where`."""
+    condition, x, y = broadcast([convert(condition, PRED), *promote(x, y)])
+    return like(ops.select(condition, x, y), x)
+
+
 def filled(x: Value, value: Any) -> Value:
     """`value` in the type and shape of `x`."""
     return broadcast([convert(value, x.dtype, x.weak_type), x])[0]

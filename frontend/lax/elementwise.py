@@ -1,7 +1,8 @@
-"""The elementwise functions of `lax`, and its conversions. Operands share a type, and a rank unless they are scalars."""
+"""The elementwise functions of `lax`, and its conversions. Operands share a type, and a rank unless scalar."""
 
 from __future__ import annotations
 
+import builtins
 import enum
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -83,6 +84,7 @@ div = _binary("div", ops.divide)
 max = _binary("max", ops.maximum)
 min = _binary("min", ops.minimum)
 mul = _binary("mul", ops.multiply)
+mulhi = _binary("mulhi", ops.mulhi)
 rem = _binary("rem", ops.remainder)
 shift_left = _binary("shift_left", ops.shift_left)
 shift_right_arithmetic = _binary("shift_right_arithmetic", ops.shift_right_arithmetic)
@@ -169,7 +171,7 @@ def select_n(which: Any, *cases: Any) -> Value:
 
 @polymorphic
 def convert_element_type(operand: Any, new_dtype: Any) -> Value:
-    return convert(operand, as_dtype(new_dtype), weak=any(new_dtype is kind for kind in (int, float, type(1j))))
+    return convert(operand, as_dtype(new_dtype), weak=any(new_dtype is kind for kind in (int, float, builtins.complex)))
 
 
 @polymorphic

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -64,6 +65,14 @@ def broadcast_in_dim(operand: Any, shape: Sequence[int], broadcast_dimensions: S
 @public
 def reshape(operand: Any, new_sizes: Sequence[int], dimensions: Sequence[int] | None = None) -> Value:
     return reshaped(_array(operand) if dimensions is None else transpose(operand, dimensions), integers(new_sizes))
+
+
+@public
+def collapse(operand: Any, start_dimension: int, stop_dimension: int | None = None) -> Value:
+    x = _array(operand)
+    axes = range(x.ndim)[start_dimension:stop_dimension]
+    require(axes.start <= axes.stop, "cannot collapse the axes from {} to {}", start_dimension, stop_dimension)
+    return reshaped(x, (*x.shape[: axes.start], math.prod(x.shape[axes.start : axes.stop]), *x.shape[axes.stop :]))
 
 
 @polymorphic

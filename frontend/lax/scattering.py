@@ -15,8 +15,8 @@ from ...ir.shape import array_shape
 from ...ir.trace import Value, trace_region
 from ..arguments import Ints, integers, one_of, other_axes
 from ..dispatch import exported, exports, public
-from ..promotion import convert, filled, like, match, stretch
-from .movement import broadcast_in_dim, position
+from ..promotion import convert, dtype_of, filled, like, match, stretch
+from .movement import broadcast_in_dim, full, position
 from .reductions import reduce_and
 
 
@@ -134,5 +134,22 @@ scatter_sub = _scatter("scatter_sub", ops.subtract)
 scatter_mul = _scatter("scatter_mul", ops.multiply)
 scatter_min = _scatter("scatter_min", ops.minimum)
 scatter_max = _scatter("scatter_max", ops.maximum)
+
+
+@public
+def scatter_apply(
+    operand: Any,
+    scatter_indices: Any,
+    func: Callable[[Value], Value],
+    dimension_numbers: Any,
+    *,
+    update_shape: Sequence[int] = (),
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    mode: Any = None,
+) -> Value:
+    unused = full(update_shape, 0, dtype_of(operand))
+    return scatter_with(lambda old, _: func(old), operand, scatter_indices, unused, dimension_numbers, mode)
+
 
 __all__ = exports(globals())

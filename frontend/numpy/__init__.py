@@ -5,16 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 from numpy import dtype, e, euler_gamma, inf, nan, ndarray, newaxis, pi
 
-from . import creation, element_types, elementwise, indexing, methods, products, reductions, shaping
+from . import creation, element_types, elementwise, indexing, methods, products, reductions, searching, shaping
 from .creation import *
 from .element_types import *
 from .elementwise import *
 from .indexing import *
 from .products import *
 from .reductions import *
+from .searching import *
 from .shaping import *
 
-_FAMILIES = creation, element_types, elementwise, indexing, products, reductions, shaping
+_FAMILIES = creation, element_types, elementwise, indexing, products, reductions, searching, shaping
 __all__ = ["dtype", "e", "euler_gamma", "inf", "nan", "ndarray", "newaxis", "pi"]
 __all__ += sorted([*element_types.TYPE_NAMES, *(name for family in _FAMILIES for name in family.__all__)])
 

@@ -19,8 +19,7 @@ from ...ir.trace import Node, Tracer, Value
 from .. import lax
 from ..arguments import integers, one_of, replaced
 from ..dispatch import exports, polymorphic, public
-from ..promotion import aligned, common_type, convert, filled, inexact, operand, reshaped
-from .elementwise import where
+from ..promotion import aligned, choose, common_type, convert, filled, inexact, operand, reshaped
 from .shaping import broadcast_to, moveaxis, stack
 
 
@@ -171,13 +170,13 @@ def _matrices(m: Any) -> Value:
 @public
 def tril(m: Any, k: Any = 0) -> Value:
     x = _matrices(m)
-    return where(tri(*x.shape[-2:], k, PRED), x, convert(0, x.dtype, x.weak_type))
+    return choose(tri(*x.shape[-2:], k, PRED), x, convert(0, x.dtype, x.weak_type))
 
 
 @public
 def triu(m: Any, k: Any = 0) -> Value:
     x = _matrices(m)
-    return where(tri(*x.shape[-2:], k - 1, PRED), convert(0, x.dtype, x.weak_type), x)
+    return choose(tri(*x.shape[-2:], k - 1, PRED), convert(0, x.dtype, x.weak_type), x)
 
 
 @public
@@ -196,7 +195,7 @@ def diag(v: Any, k: int = 0) -> Value:
     if x.ndim == 2:
         return diagonal(x, k)
     size, zero = x.shape[0] + abs(k), convert(0, x.dtype)
-    return where(eye(size, k=k, dtype=PRED), lax.pad(x, zero, [(max(k, 0), max(-k, 0), 0)]), zero)
+    return choose(eye(size, k=k, dtype=PRED), lax.pad(x, zero, [(max(k, 0), max(-k, 0), 0)]), zero)
 
 
 @public

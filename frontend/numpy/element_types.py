@@ -45,7 +45,15 @@ class _ScalarType(type):
 
 
 _SCALAR_TYPES = {dtype.name: _ScalarType(dtype.name, (), {"dtype": dtype}) for dtype in NUMERIC}
-_ALIASES = {"bool_": "bool", "int_": "int64", "float_": "float64", "single": "float32", "double": "float64"}
+_ALIASES = {
+    "bool_": "bool",
+    "complex_": "complex128",
+    "uint": "uint64",
+    "int_": "int64",
+    "float_": "float64",
+    "single": "float32",
+    "double": "float64",
+}
 TYPE_NAMES: dict[str, Any] = {
     **_SCALAR_TYPES,
     **{alias: _SCALAR_TYPES[name] for alias, name in _ALIASES.items()},

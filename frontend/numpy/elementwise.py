@@ -12,7 +12,7 @@ import numpy as np
 
 from ...ir import ops
 from ...ir.dtypes import BITS, F32, F64, KIND, PRED, S32, S64, U8, DType
-from ...ir.errors import BadValue, require
+from ...ir.errors import require
 from ...ir.registry import Op
 from ...ir.trace import Value
 from .. import lax
@@ -20,7 +20,7 @@ from ..arguments import refuse_out
 from ..dispatch import exports, polymorphic
 from ..lax.elementwise import in_f32
 from ..lax.reductions import log_add_exp
-from ..promotion import aligned, apply, broadcast, convert, dtype_of, filled, inexact, like, numeric, operand, promote
+from ..promotion import aligned, apply, choose, convert, dtype_of, filled, inexact, numeric, operand, promote
 
 Widen = Callable[[DType], DType] | None
 
@@ -81,14 +81,6 @@ def _comparison(name: str, direction: str) -> Callable[..., Value]:
     return _binary(name, compare)
 
 
-@polymorphic
-def where(condition: Any, x: Any = None, y: Any = None, /) -> Value:
-    if x is None or y is None:
-        raise BadValue("where takes a condition and two values: for positions, use nonzero")
-    condition, x, y = broadcast([convert(condition, PRED), *promote(x, y)])
-    return like(ops.select(condition, x, y), x)
-
-
 def _sign_bit(x: Value) -> Value:
     if KIND[x.dtype] != "f":
         return x < 0
@@ -97,14 +89,14 @@ def _sign_bit(x: Value) -> Value:
 
 
 def _copysign(x: Value, y: Value) -> Value:
-    return where(_sign_bit(y), -abs(x), abs(x))
+    return choose(_sign_bit(y), -abs(x), abs(x))
 
 
 def _remainder(x: Value, y: Value) -> Value:
     """With the sign of the divisor. Integers give 0 for a divisor of 0."""
-    y = where(y == 0, 1, y) if KIND[y.dtype] in "iu" else y
+    y = choose(y == 0, 1, y) if KIND[y.dtype] in "iu" else y
     rest = lax.rem(x, y)
-    return where(((rest < 0) != (y < 0)) & (rest != 0), rest + y, rest)
+    return choose(((rest < 0) != (y < 0)) & (rest != 0), rest + y, rest)
 
 
 def _floor_divide(x: Value, y: Value) -> Value:
@@ -113,15 +105,15 @@ def _floor_divide(x: Value, y: Value) -> Value:
     rest = lax.rem(x, y)
     if KIND[x.dtype] == "i":
         quotient = lax.div(x, y)
-        return where((lax.sign(x) != lax.sign(y)) & (rest != 0), quotient - 1, quotient)
+        return choose((lax.sign(x) != lax.sign(y)) & (rest != 0), quotient - 1, quotient)
     quotient = (x - rest) / y
-    return lax.round(where((rest != 0) & (lax.sign(y) != lax.sign(rest)), quotient - 1, quotient))
+    return lax.round(choose((rest != 0) & (lax.sign(y) != lax.sign(rest)), quotient - 1, quotient))
 
 
 def _hypot(x: Value, y: Value) -> Value:
     large, small = maximum(abs(x), abs(y)), minimum(abs(x), abs(y))
-    length = where(large == 0, large, large * sqrt(1 + square(small / large)))
-    return where(isinf(x) | isinf(y), math.inf, length)
+    length = choose(large == 0, large, large * sqrt(1 + square(small / large)))
+    return choose(isinf(x) | isinf(y), math.inf, length)
 
 
 def _logarithm(base: int) -> Callable[[Value], Value]:
@@ -136,18 +128,18 @@ def _logarithm(base: int) -> Callable[[Value], Value]:
 
 def _log_add_exp2(x: Value, y: Value) -> Value:
     gap = x - y
-    return where(gap != gap, x + y, maximum(x, y) + log1p(exp2(-abs(gap))) / math.log(2))
+    return choose(gap != gap, x + y, maximum(x, y) + log1p(exp2(-abs(gap))) / math.log(2))
 
 
 def _sinc(x: Value) -> Value:
     angle = math.pi * x
-    return where(x == 0, 1, sin(angle) / angle)
+    return choose(x == 0, 1, sin(angle) / angle)
 
 
 def _gcd(x: Value, y: Value) -> Value:
     def step(pair: tuple[Value, Value]) -> tuple[Value, Value]:
         a, b = pair
-        return where(b != 0, b, a), where(b != 0, lax.rem(a, b), b)
+        return choose(b != 0, b, a), choose(b != 0, lax.rem(a, b), b)
 
     require(KIND[x.dtype] in "iu", "gcd and lcm take integers, not {}", x.dtype)
     return lax.while_loop(lambda pair: (pair[1] != 0).any(), step, (abs(x), abs(y)))[0]
@@ -155,7 +147,7 @@ def _gcd(x: Value, y: Value) -> Value:
 
 def _lcm(x: Value, y: Value) -> Value:
     divisor = _gcd(x, y)
-    return where(divisor == 0, divisor, abs(x) * lax.div(abs(y), divisor))
+    return choose(divisor == 0, divisor, abs(x) * lax.div(abs(y), divisor))
 
 
 def _right_shift(x: Value, count: Value) -> Value:
@@ -188,10 +180,12 @@ fabs = _unary("fabs", ops.abs_, inexact)
 floor = _unary("floor", ops.floor, keeps="biu")
 imag = _unary("imag", lambda x: lax.imag(x) if KIND[x.dtype] == "c" else filled(x, 0))
 isfinite = _unary("isfinite", _by_parts(ops.is_finite, ops.and_, True))
+iscomplex = _unary("iscomplex", lambda x: imag(x) != 0)
 isinf = _unary("isinf", _by_parts(_is_infinite, ops.or_, False))
 isnan = _unary("isnan", lambda x: x != x)
 isneginf = _unary("isneginf", lambda x: isinf(x) & (x < 0))
 isposinf = _unary("isposinf", lambda x: isinf(x) & (x > 0))
+isreal = _unary("isreal", lambda x: imag(x) == 0)
 log = _unary("log", ops.log, inexact)
 log10 = _unary("log10", _logarithm(10), inexact)
 log1p = _unary("log1p", ops.log_plus_one, inexact)
@@ -212,7 +206,7 @@ sqrt = _unary("sqrt", ops.sqrt, inexact)
 square = _unary("square", lax.square, numeric)
 tan = _unary("tan", ops.tan, inexact)
 tanh = _unary("tanh", ops.tanh, inexact)
-trunc = _unary("trunc", lambda x: where(x < 0, ceil(x), floor(x)), keeps="biu")
+trunc = _unary("trunc", lambda x: choose(x < 0, ceil(x), floor(x)), keeps="biu")
 
 add = _binary("add", ops.add)
 atan2 = arctan2 = _binary("arctan2", ops.atan2, inexact)
@@ -226,11 +220,11 @@ divide = true_divide = _binary("true_divide", ops.divide, inexact)
 divmod = _binary("divmod", lambda x, y: (_floor_divide(x, y), _remainder(x, y)), numeric)
 float_power = _binary("float_power", ops.power, inexact)
 floor_divide = _binary("floor_divide", _floor_divide, numeric)
-fmax = _binary("fmax", lambda x, y: where((x > y) | isnan(y), x, y))
-fmin = _binary("fmin", lambda x, y: where((x < y) | isnan(y), x, y))
-fmod = _binary("fmod", lambda x, y: lax.rem(x, where(y == 0, 1, y) if KIND[y.dtype] in "iu" else y), numeric)
+fmax = _binary("fmax", lambda x, y: choose((x > y) | isnan(y), x, y))
+fmin = _binary("fmin", lambda x, y: choose((x < y) | isnan(y), x, y))
+fmod = _binary("fmod", lambda x, y: lax.rem(x, choose(y == 0, 1, y) if KIND[y.dtype] in "iu" else y), numeric)
 gcd = _binary("gcd", _gcd)
-heaviside = _binary("heaviside", lambda x, y: where(x < 0, 0, where(x > 0, 1, where(isnan(x), x, y))), inexact)
+heaviside = _binary("heaviside", lambda x, y: choose(x < 0, 0, choose(x > 0, 1, choose(isnan(x), x, y))), inexact)
 hypot = _binary("hypot", functools.partial(in_f32, _hypot), inexact)
 lcm = _binary("lcm", _lcm)
 logaddexp = _binary("logaddexp", functools.partial(in_f32, log_add_exp), inexact)
@@ -239,7 +233,7 @@ maximum = _binary("maximum", ops.maximum)
 minimum = _binary("minimum", ops.minimum)
 mod = remainder = _binary("remainder", _remainder, numeric)
 multiply = _binary("multiply", ops.multiply)
-nextafter = _binary("nextafter", lambda x, y: lax.nextafter(x, y), inexact)
+nextafter = _binary("nextafter", lax.nextafter, inexact)
 subtract = _binary("subtract", ops.subtract)
 
 equal, not_equal = _comparison("equal", "EQ"), _comparison("not_equal", "NE")
@@ -312,8 +306,8 @@ def frexp(x: Any, /) -> tuple[Value, Value]:
     (x,) = promote(x, to=inexact)
     wide = convert(x, F64)
     tiny = abs(wide) < 2.0**-1022
-    bits = lax.bitcast_convert_type(where(tiny, wide * 2.0**64, wide), S64)
-    exponent = where(isfinite(x) & (x != 0), (bits >> 52 & 0x7FF) - where(tiny, 1086, 1022), 0)
+    bits = lax.bitcast_convert_type(choose(tiny, wide * 2.0**64, wide), S64)
+    exponent = choose(isfinite(x) & (x != 0), (bits >> 52 & 0x7FF) - choose(tiny, 1086, 1022), 0)
     return ldexp(x, -exponent), convert(exponent, S32)
 
 
@@ -334,7 +328,7 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
     require(len(condlist) == len(choicelist) > 0, "select needs as many choices as conditions, and at least one")
     result, *choices = promote(default, *choicelist)
     for condition, choice in zip(reversed(condlist), reversed(choices)):
-        result = where(condition, choice, result)
+        result = choose(condition, choice, result)
     return result
 
 

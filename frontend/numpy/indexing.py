@@ -23,9 +23,8 @@ from ..dispatch import exports, polymorphic, public
 from ..lax.movement import corner, position
 from ..lax.scattering import default_fill, mode_of, scatter_with
 from ..partial_shapes import broadcast_dims, numpy_level
-from ..promotion import convert, like, operand, promote, reshaped
+from ..promotion import choose, convert, like, operand, promote, reshaped
 from .creation import asarray
-from .elementwise import where
 from .shaping import broadcast_to, ravel, stack
 
 _COMBINE: dict[str, Callable[..., Value]] = {
@@ -206,7 +205,7 @@ def _read(x: Value, fill: Value, *arrays: Value, index: Sequence[str], mode: str
         sizes = [1 if axis in axes else size for axis, size in enumerate(result.shape)]
         result = lax.gather(result, vectors, (others, axes, axes), sizes, mode=mode, fill_value=fill)
     elif (inside := access.inside()) is not True:
-        result = where(inside, result, fill)
+        result = choose(inside, result, fill)
     return reshaped(result, access.dims)
 
 
@@ -234,7 +233,7 @@ def _update(x: Value, values: Value, *arrays: Value, index: Sequence[str], mode:
         return x
     old = None if by == "set" and inside is True else access.window()
     new = combine(old, reshaped(values, lengths))
-    return access.with_window(new if inside is True else where(inside, new, old))
+    return access.with_window(new if inside is True else choose(inside, new, old))
 
 
 @functools.partial(polymorphic, name="indexing")
@@ -296,6 +295,11 @@ class At:
 
     set, add, subtract, multiply, min, max = map(_updater, _COMBINE)
     mul = multiply
+
+    def apply(self, func: Callable[[Value], Value], **options: Any) -> Value:
+        """`func`, once for each time that the index names an element."""
+        counts = At(lax.full_like(self._array, 0, S64), self._index).add(1, **options)
+        return lax.fori_loop(0, counts.max(initial=0), lambda i, x: choose(i < counts, func(x), x), self._array)
 
     def divide(self, values: Any, **options: Any) -> Value:
         return self._array / At(lax.full_like(self._array, 1), self._index).multiply(values, **options)

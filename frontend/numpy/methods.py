@@ -10,7 +10,7 @@ from ...ir.errors import BadType, Unsupported
 from ...ir.trace import Node, Tracer, Value
 from .. import lax
 from ..promotion import operand
-from . import creation, elementwise, indexing, products, reductions, shaping
+from . import creation, elementwise, indexing, products, reductions, searching, shaping
 
 _ARITHMETIC = {
     "add": elementwise.add,
@@ -33,7 +33,8 @@ _METHODS = {
     elementwise: "clip conj conjugate round",
     indexing: "take",
     products: "dot trace",
-    reductions: "all any argmax argmin argsort cumprod cumsum max mean min prod ptp sort std sum var",
+    reductions: "all any argmax argmin cumprod cumsum max mean min prod ptp std sum var",
+    searching: "argsort nonzero searchsorted sort",
     shaping: "ravel repeat squeeze swapaxes",
 }
 

@@ -19,10 +19,10 @@ from ..arguments import Ints, axes_of, axis_of, integers, one_of, refuse_out, re
 from ..dispatch import exports, polymorphic, public
 from ..lax.reductions import accumulate, identity, reduce_with
 from ..partial_shapes import numpy_level, shape_of
-from ..promotion import broadcast, convert, dtype_of, inexact, operand, promote, reshaped, stretch
+from ..promotion import broadcast, choose, convert, dtype_of, inexact, operand, promote, reshaped, stretch
 from . import elementwise
 from .elementwise import isnan
-from .shaping import concatenate, flip, ravel
+from .shaping import concatenate, ravel
 
 _COMBINERS = {op.name: op for op in (ops.add, ops.multiply, ops.maximum, ops.minimum, ops.and_, ops.or_)}
 _AXES = "axes: list(int)", "every: bool", "keepdims: bool"
@@ -57,7 +57,7 @@ def _reduction(op: Any, x: Value, axis: Any, out: None, keepdims: bool, initial:
     needs_element = initial is None and op in (ops.maximum, ops.minimum)
     if mask is not None:
         require(not needs_element, "`where` needs `initial` too, since a {} has no identity", op.name)
-        x = elementwise.where(mask, x, identity(op, x.dtype))
+        x = choose(mask, x, identity(op, x.dtype))
     result = _reduce(x, by=op.name, needs_element=needs_element, **_over(axis, keepdims))
     return result if initial is None else op(*broadcast([convert(initial, x.dtype), result]))
 
@@ -68,7 +68,7 @@ def _widest_integer(dtype: DType) -> DType:
 
 def _without_nan(a: Any, replacement: Any) -> Value:
     x = operand(a)
-    return elementwise.where(isnan(x), replacement, x) if KIND[x.dtype] in "fc" else x
+    return choose(isnan(x), replacement, x) if KIND[x.dtype] in "fc" else x
 
 
 def _total(name: str, op: Any, nan: int | None = None) -> Callable[..., Value]:
@@ -98,9 +98,7 @@ def _extremum(name: str, op: Any, skips_nan: bool = False) -> Callable[..., Valu
         if not skips_nan or KIND[x.dtype] not in "fc":
             return _reduction(op, x, axis, out, keepdims, initial, where)
         result = _reduction(op, _without_nan(x, identity(op, x.dtype)), axis, out, keepdims, initial, where)
-        return (
-            elementwise.where(all(isnan(x), axis, keepdims=keepdims), math.nan, result) if initial is None else result
-        )
+        return choose(all(isnan(x), axis, keepdims=keepdims), math.nan, result) if initial is None else result
 
     return polymorphic(function, name)
 
@@ -144,6 +142,9 @@ def mean(
     return convert(lax.div(*broadcast([total, convert(_samples(x, axis, keepdims, where), wide)])), result)
 
 
+_mean = mean  # var has an argument of that name
+
+
 @polymorphic
 def var(
     a: Any,
@@ -154,19 +155,18 @@ def var(
     keepdims: bool = False,
     *,
     where: Any = None,
+    mean: Any = None,
     correction: Any = None,
 ) -> Value:
     require(correction is None or ddof == 0, "give ddof or correction, not both")
     result, _ = _mean_types(a, dtype)
     x = convert(a, dtype_of(a) if KIND[dtype_of(a)] == "c" else working_type(inexact(result)))
-    centred = x - mean(x, axis, keepdims=True, where=where)
+    centred = x - (_mean(x, axis, keepdims=True, where=where) if mean is None else mean)
     squares = (centred * elementwise.conj(centred)).real
     total = _reduction(ops.add, squares, axis, out, keepdims, None, where)
     freedom = _samples(x, axis, keepdims, where) - (ddof if correction is None else correction)
     variance = total / convert(freedom, total.dtype)
-    return convert(
-        variance if (freedom > 0) is True else elementwise.where(freedom > 0, variance, math.nan), real_type(result)
-    )
+    return convert(variance if (freedom > 0) is True else choose(freedom > 0, variance, math.nan), real_type(result))
 
 
 def _like(model: Callable[..., Value], name: str, body: Callable[..., Value]) -> Callable[..., Value]:
@@ -237,7 +237,7 @@ def _position(name: str, largest: bool, skips_nan: bool = False) -> Callable[...
         if not skips_nan:
             return _argmax(x, largest=largest, **over)
         found = _argmax(_without_nan(x, -math.inf if largest else math.inf), largest=largest, **over)
-        return elementwise.where(all(isnan(x), axis, keepdims=keepdims), -1, found)
+        return choose(all(isnan(x), axis, keepdims=keepdims), -1, found)
 
     return polymorphic(function, name)
 
@@ -266,6 +266,20 @@ cumsum, nancumsum = _cumulative("cumsum", ops.add), _cumulative("nancumsum", ops
 cumprod, nancumprod = _cumulative("cumprod", ops.multiply), _cumulative("nancumprod", ops.multiply, nan=1)
 
 
+def _array_api_cumulative(name: str, op: Any) -> Callable[..., Value]:
+    def function(x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False) -> Value:
+        x = convert(x, _widest_integer(dtype_of(x)) if dtype is None else as_dtype(dtype))
+        require(axis is not None or x.ndim == 1, "{} needs an axis for {}", name, x)
+        edges = replaced([(0, 0, 0)] * x.ndim, axis_of(axis or 0, x.ndim), (int(include_initial), 0, 0))
+        return lax.pad(accumulate(op, x, axis or 0), identity(op, x.dtype), edges)
+
+    return public(function, name)
+
+
+cumulative_sum = _array_api_cumulative("cumulative_sum", ops.add)
+cumulative_prod = _array_api_cumulative("cumulative_prod", ops.multiply)
+
+
 @public
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Value:
     x = operand(a)
@@ -281,33 +295,6 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
         later, earlier = (x[(slice(None),) * axis + (part,)] for part in (slice(1, None), slice(-1)))
         x = later != earlier if x.dtype == PRED else later - earlier
     return x
-
-
-def _sort_shape(x: Shape, *, axis: int, positions: bool, **_: Any) -> Shape:
-    return partial_shapes.along(x, axis=axis).with_dtype(S64 if positions else x.dtype)
-
-
-@numpy_level("sort", "x: T -> y", "axis: int", "descending: bool", "positions: bool", shape=_sort_shape)
-def _sort(x: Value, *, axis: int, descending: bool, positions: bool) -> Value:
-    """A stable sort along an axis, or the positions that its elements come from."""
-    axis = axis_of(axis, x.ndim)
-    flipped = (axis,) if descending else ()
-    if not positions:
-        return flip(lax.sort(x, axis), flipped)
-    counts = lax.broadcasted_iota(S64, x.shape, axis)
-    return flip(lax.sort((flip(x, flipped), flip(counts, flipped)), axis)[1], flipped)
-
-
-@polymorphic
-def sort(a: Any, axis: int | None = -1, *, stable: bool = True, descending: bool = False) -> Value:
-    x = ravel(a) if axis is None else operand(a)
-    return _sort(x, axis=axis or 0, descending=bool(descending), positions=False)
-
-
-@polymorphic
-def argsort(a: Any, axis: int | None = -1, *, stable: bool = True, descending: bool = False) -> Value:
-    x = convert(ravel(a) if axis is None else a, dtype_of(a))
-    return _sort(x, axis=axis or 0, descending=bool(descending), positions=True)
 
 
 __all__ = exports(globals())

@@ -1,0 +1,44 @@
+"""The part of `jax.lax.linalg` that HLO has ops for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...ir import ops
+from ...ir.dtypes import KIND
+from ...ir.errors import require
+from ...ir.trace import Value
+from ..dispatch import exports, public
+from ..promotion import match, reshaped
+from .elementwise import conj
+
+
+@public
+def cholesky(x: Any, *, symmetrize_input: bool = True) -> Value:
+    (x,) = match(x)
+    require(x.ndim >= 2 and x.shape[-1] == x.shape[-2] and KIND[x.dtype] in "fc", "{} is no square float matrix", x)
+    if symmetrize_input:
+        x = (x + x.mT.conj()) / 2
+    return ops.cholesky(x, lower=True)
+
+
+@public
+def triangular_solve(
+    a: Any,
+    b: Any,
+    *,
+    left_side: bool = False,
+    lower: bool = False,
+    transpose_a: bool = False,
+    conjugate_a: bool = False,
+    unit_diagonal: bool = False,
+) -> Value:
+    a, b = match(a, b)
+    a = conj(a) if conjugate_a and KIND[a.dtype] == "c" else a
+    matrix = b if b.ndim != a.ndim - 1 else b[..., None] if left_side else b[..., None, :]
+    flags = {"left_side": bool(left_side), "lower": bool(lower), "unit_diagonal": bool(unit_diagonal)}
+    solution = ops.triangular_solve(a, matrix, transpose_a="TRANSPOSE" if transpose_a else "NO_TRANSPOSE", **flags)
+    return reshaped(solution, b.shape)
+
+
+__all__ = exports(globals())

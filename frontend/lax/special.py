@@ -1,0 +1,59 @@
+"""CHLO's special functions. Each means its expansion, which JAX supplies on first use."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ...ir.control_flow import inline
+from ...ir.dtypes import KIND
+from ...ir.errors import require
+from ...ir.graph import Computation
+from ...ir.shape import Shape
+from ...ir.trace import Value
+from ..dispatch import exports, polymorphic
+from ..interop import from_jax
+from ..partial_shapes import numpy_level, shape_of
+from .elementwise import alike
+
+_ARITIES: dict[str, int] = {}
+
+
+@functools.lru_cache(maxsize=256)
+def _expansion(function: str, shape: Shape) -> Computation:
+    import jax
+
+    with jax.enable_x64(True):
+        return from_jax(getattr(jax.lax, function), *[shape] * _ARITIES[function])._entry
+
+
+def _special_shape(*operands: Shape, function: str) -> Shape:
+    require(
+        _ARITIES.get(function) == len(operands), "there is no function {!r} of {} operands", function, len(operands)
+    )
+    require(KIND[operands[0].dtype] == "f", "{} is not defined on {}", function, operands[0])
+    return functools.reduce(Shape.merge, operands)
+
+
+@numpy_level("special", "operands: N * T -> y: T", "function: string", shape=_special_shape)
+def _evaluate(*operands: Value, function: str) -> Value:
+    """The special function that `jax.lax` knows by this name."""
+    return inline(_expansion(function, _special_shape(*map(shape_of, operands), function=function)), operands)
+
+
+def _special(name: str, arity: int) -> Callable[..., Value]:
+    def function(*operands: Any) -> Value:
+        return _evaluate(*alike(*operands), function=name)
+
+    _ARITIES[name] = arity
+    return polymorphic(function, name)
+
+
+bessel_i0e, bessel_i1e = _special("bessel_i0e", 1), _special("bessel_i1e", 1)
+erf_inv, erfc = _special("erf_inv", 1), _special("erfc", 1)
+lgamma, digamma, polygamma = _special("lgamma", 1), _special("digamma", 1), _special("polygamma", 2)
+igamma, igammac = _special("igamma", 2), _special("igammac", 2)
+betainc, nextafter, zeta = _special("betainc", 3), _special("nextafter", 2), _special("zeta", 2)
+
+__all__ = exports(globals())
