@@ -40,7 +40,7 @@ def _saturate(x: np.ndarray, dtype: DType) -> np.ndarray:
 
 
 def _f32_rounded_to_odd(x: np.ndarray) -> np.ndarray:
-    """An inexact result gets its last bit set, so that rounding it again, to fewer bits, is as good as rounding once."""
+    """An inexact result gets its last bit set, so that rounding it again to fewer bits is as good as rounding once."""
     if x.dtype == F32 or x.dtype.itemsize < 4:
         return x.astype(F32, copy=False)
     if x.dtype.kind in "iu" and x.dtype.itemsize == 8:  # f64 must hold it first: fold the low bits into a sticky one

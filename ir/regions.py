@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .convert import bits_of, convert, total_order_key, widen
+from .convert import convert, total_order_key, widen
 from .dtypes import BITS, KIND, PRED, integer_range
 from .graph import Computation, Instruction
 from .interpreter import evaluate_mapped
@@ -74,7 +74,7 @@ _ORDERINGS = np.array([(a, i, b, j) for a, b in _PAIRS for i, j in ((3, 4), (4, 
 
 
 def arg_extremum(region: Computation) -> str | None:
-    """ "argmax" or "argmin", if a body on (value, index) pairs is JAX's for it.
+    """Which of "argmax" and "argmin" a body on (value, index) pairs is, as JAX writes them.
 
     That keeps the first NaN. Among equal values it keeps the lowest index, but the last value.
     """
@@ -109,7 +109,7 @@ def _keeps_apart(region: Computation, *groups: Sequence[Instruction]) -> bool:
 
 
 def arg_reduction(reduce: Instruction) -> str | None:
-    """ "argmax" or "argmin", if a reduce's second result is NumPy's function of that name on its first operand.
+    """Which of NumPy's "argmax" and "argmin" of its first operand a reduce's second result is.
 
     Its other operands are then an iota and constants, which need not be computed.
     """
@@ -240,7 +240,6 @@ def _canonicalizes(function: Computation, parameter: Instruction) -> bool:
         if inner.op.name not in _LOGIC - {"constant"} or inner.attrs.get("total_order"):
             return False
     probes = np.array([-1, 1, 0.0, -0.0, np.nan, -np.nan]).astype(dtype)
-    probes.view(bits_of(probes).dtype)[4:] += 1  # so that a NaN that is handed on differs from any constant's twin
     (keys,) = evaluate_mapped(function, [probes] * len(function.parameters))
-    below, above, zero, other_zero, nan, other_nan = total_order_key(keys)
-    return below < zero == other_zero < above < nan == other_nan
+    _, one, zero, other_zero, nan, other_nan = total_order_key(keys)
+    return widen(keys[:3]).tolist() == [-1, 1, 0] and zero == other_zero and one < nan == other_nan

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from .windows import WINDOW_ATTRS, WindowAxis, padded, window_axes, window_count
 Array = np.ndarray
 Ints = tuple[int, ...]
 _PATCH_BYTES = 1 << 21  # about this much of the operand is unfolded at a time, so that it stays in cache
+_LEAST_ROWS = 256  # or BLAS would spend its time on packing the kernel
 _WHOLE = WindowAxis(1, 1, 0, 0)
 
 
@@ -87,7 +89,7 @@ def convolution(lhs: Array, rhs: Array, *, dtype: DType, **attrs: Any) -> Array:
     """The specs list (batch, feature, *space) of the operand and the result, and (out, in, *space) of the kernel."""
     wide = accumulator_type(lhs.dtype, rhs.dtype, dtype)
     x, kernel = convert(lhs, wide).transpose(attrs["lhs_spec"]), convert(rhs, wide).transpose(attrs["rhs_spec"])
-    kernel = np.flip(kernel, [axis for axis, flips in enumerate(attrs["rhs_reversal"], 2) if flips])
+    kernel = np.flip(kernel, tuple(axis for axis, flips in enumerate(attrs["rhs_reversal"], 2) if flips))
     window = window_axes({"window_size": kernel.shape[2:], **attrs})
     groups, batch = attrs["feature_group_count"] * attrs["batch_group_count"], len(x) // attrs["batch_group_count"]
     (outputs, inputs), space = kernel.shape[:2], x.shape[2:]
@@ -97,9 +99,9 @@ def convolution(lhs: Array, rhs: Array, *, dtype: DType, **attrs: Any) -> Array:
             x = x.reshape(groups, batch, inputs, *space).swapaxes(0, 1)
         x = np.moveaxis(x.reshape(batch, groups, inputs, *space), (1, 2), (-2, -1))
         window = [_WHOLE, *window, _WHOLE, _WHOLE]
-        patches = windows_of(np.ascontiguousarray(padded(x, 0, window)), window)[0, ..., :, :]
+        patches = windows_of(np.ascontiguousarray(padded(x, 0, window)), window)
         kernel = np.moveaxis(kernel.reshape(groups, outputs // groups, *kernel.shape[1:]), (1, 2), (-1, -2))
-        _multiply_patches(patches[(*[slice(None)] * len(space), 0, 0)], np.ascontiguousarray(kernel), result)
+        _multiply_patches(patches[0, *[slice(None)] * len(space), 0, 0], np.ascontiguousarray(kernel), result)
     return convert(np.moveaxis(result, -1, 1).transpose(inverse(attrs["out_spec"])), dtype)
 
 
@@ -112,8 +114,16 @@ def _multiply_patches(patches: Array, kernel: Array, result: Array) -> None:
         return
     rank, depth = len(taps), math.prod(taps) * inputs
     patches = patches.transpose(2 * rank + 1, *range(rank, 2 * rank + 1), *range(rank), 2 * rank + 2)
-    step = max(1, _PATCH_BYTES // patches[:, 0].nbytes)
-    for start in range(0, len(result), step):
-        rows = np.ascontiguousarray(patches[:, start : start + step]).reshape(groups, -1, depth)
-        out = result[start : start + step].reshape(-1, groups, outputs).swapaxes(0, 1)
-        np.matmul(rows, kernel.reshape(groups, depth, outputs), out=out)
+    for block in _blocks(result.shape[:-1], max(_LEAST_ROWS, _PATCH_BYTES // (groups * depth * kernel.itemsize))):
+        rows = np.ascontiguousarray(patches[:, *block]).reshape(groups, -1, depth)
+        np.matmul(
+            rows, kernel.reshape(groups, depth, outputs), out=result[block].reshape(-1, groups, outputs).swapaxes(0, 1)
+        )
+
+
+def _blocks(dims: Ints, limit: int) -> Iterator[tuple[Any, ...]]:
+    """Indices that cut a row-major array into contiguous pieces of at most `limit` elements."""
+    axis = next(axis for axis in range(len(dims)) if math.prod(dims[axis + 1 :]) <= limit)
+    step = limit // math.prod(dims[axis + 1 :])
+    for outer in np.ndindex(dims[:axis]):
+        yield from ((*outer, slice(start, start + step)) for start in range(0, dims[axis], step))

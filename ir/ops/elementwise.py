@@ -19,7 +19,7 @@ from ..errors import require
 from ..registry import AxisMap, Layouts, Op, define, require_kind
 from ..shape import Shape
 
-Array = np.ndarray
+Array = np.ndarray[Any, Any]
 
 
 def same_axes(*operands: Shape, **_: Any) -> list[AxisMap]:

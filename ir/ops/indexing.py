@@ -235,7 +235,7 @@ def scatter(*operands: Array, to_apply: Computation, **attrs: Any) -> Any:
 def apply_updates(body: Computation, xs: Sequence[Array], places: Array, updates: Sequence[Array]) -> list[Array]:
     """Copies of `xs` in which the element at each row-major place has been combined with its update, in order."""
     ufunc, dtype = ufunc_of(body), xs[0].dtype
-    if ufunc is np.add or (ufunc and KIND[dtype] != "c"):
+    if ufunc and (ufunc is np.add or KIND[dtype] != "c"):  # NumPy may fuse the roundings of a complex product
         rounds = KIND[dtype] == "f" and ufunc in (np.add, np.multiply)
         x, update = (xs[0], updates[0]) if rounds else (widen(xs[0]), widen(updates[0]))
         return [convert(with_zero_signs(functools.partial(_update_at, places), ufunc, x, update), dtype)]

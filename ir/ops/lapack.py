@@ -230,7 +230,7 @@ def _eig(lapack: _Library, a: Array, compute_left: str, compute_right: str) -> S
 def _paired(packed: Array, imaginary: Array) -> Array:
     """LAPACK keeps two conjugate vectors as the real and the imaginary part of the first."""
     vectors, firsts = packed.astype(np.result_type(packed, C64)), np.flatnonzero(imaginary > 0)
-    vectors.imag[:, firsts] = packed[:, firsts + 1]
+    vectors[:, firsts] += 1j * packed[:, firsts + 1]
     vectors[:, firsts + 1] = vectors[:, firsts].conj()
     return vectors
 
@@ -253,7 +253,7 @@ def _hessenberg(lapack: _Library, a: Array, low: int, high: int) -> Sequence[Any
 @_routine("sytrd", "nn -> nn r:n r:j j i:", uplo="LU")
 def _tridiagonal(lapack: _Library, a: Array, uplo: str) -> Sequence[Any]:
     """The tridiagonal form of a Hermitian matrix, and the reflectors that lead to it."""
-    return lapack.sytrd(a, lower=uplo == "L", lwork=_BLOCK * len(a)) if len(a) > 1 else [a, a.real[0]]
+    return lapack.sytrd(a, lower=uplo == "L", lwork=_BLOCK * len(a)) if len(a) > 1 else [a, np.real(a[0])]
 
 
 @_routine("gtsv", "n n n nq -> n n n nq i:")

@@ -261,6 +261,7 @@ def _dynamic_slice_shape(x: Shape, *starts: Shape, dynamic_slice_sizes: Ints) ->
 @define(
     "dynamic-slice",
     "x: T, starts: N * I -> y: T",
+    "I: type = DT_INT32",  # a scalar has no starts to infer it from
     "dynamic_slice_sizes: list(int)",
     shape=_dynamic_slice_shape,
     layouts=Layouts.ALONG,
@@ -278,6 +279,7 @@ def _dynamic_update_slice_shape(x: Shape, update: Shape, *starts: Shape) -> Shap
 @define(
     "dynamic-update-slice",
     "x: T, update: T, starts: N * I -> y: T",
+    "I: type = DT_INT32",  # a scalar has no starts to infer it from
     shape=_dynamic_update_slice_shape,
     layouts=Layouts.ALONG,
     axes=same_axes,

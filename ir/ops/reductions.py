@@ -128,19 +128,24 @@ def reduce(*operands: Array, dimensions: Ints, to_apply: Computation) -> Any:
     """Combine the initial values, once and first, with the elements along `dimensions`."""
     xs, inits = halves(operands)
     x, axes = xs[0], tuple(sorted(dimensions))
+    count, dims = math.prod(x.shape[axis] for axis in axes), [n for axis, n in enumerate(x.shape) if axis not in axes]
+
+    def by_runs(x: Array) -> Array:
+        return np.moveaxis(x, axes, range(len(axes))).reshape(count, *dims)
+
+    def run(ufunc: np.ufunc, x: Array, init: Array) -> Any:
+        if ufunc is np.add and x.dtype.kind in "fc" and count > SHORT_RUN and axes[0] != len(dims):
+            # NumPy adds pairwise only along the last axes. Along the others, its error grows with the count.
+            return fold(lambda left, right: [left[0] + right[0]], [by_runs(x)], [init])[0]
+        return ufunc.reduce(x, axes, x.dtype, initial=init[()])
+
     if ufunc := ufunc_of(to_apply):
-
-        def run(ufunc: np.ufunc, x: Array, init: Array) -> Any:
-            return ufunc.reduce(x, axes, x.dtype, initial=init[()])
-
         dense = np.asarray(widen(x), order="C")  # the order of a sum must not depend on strides
         return convert(with_zero_signs(run, ufunc, dense, widen(inits[0])), x.dtype)
-    combine, count = combiner(to_apply), math.prod(x.shape[axis] for axis in axes)
-    dims = [size for axis, size in enumerate(x.shape) if axis not in axes]
-    runs = [np.moveaxis(x, axes, range(len(axes))).reshape(count, *dims) for x in xs]
+    runs = list(map(by_runs, xs))
     if count > SHORT_RUN and (name := regions.arg_extremum(to_apply)):
         runs = _best_pair(name, *runs)
-    return one_or_several(fold(combine, runs, [np.broadcast_to(init, dims) for init in inits]))
+    return one_or_several(fold(combiner(to_apply), runs, [np.broadcast_to(init, dims) for init in inits]))
 
 
 def _best_pair(name: str, values: Array, indices: Array) -> list[Array]:

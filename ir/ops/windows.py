@@ -172,7 +172,7 @@ def _slide(combine: Combine, xs: Sequence[Array], window: Sequence[WindowAxis]) 
 
 def _slide_first(combine: Combine, xs: Sequence[Array], axis: WindowAxis) -> Sequence[Array]:
     room = len(xs[0]) - axis.span + 1
-    if axis.size <= SHORT_RUN * min(axis.stride, room):
+    if axis.size * len(range(0, room, axis.stride)) <= SHORT_RUN * len(xs[0]):
         rest = [WindowAxis(1, 1, 0, 0)] * (xs[0].ndim - 1)
         return fold(combine, [windows_of(x, [axis, *rest])[(slice(None), *[0] * len(rest))] for x in xs])
     # Long windows that overlap are put together from runs of 1, 2, 4, ... elements, which all of them share.

@@ -62,6 +62,12 @@ def test_narrow_sums_round_once():
     assert_same(run(ops.reduce_window, x, zero, to_apply=add, **plain_window([5]))[0], exact[4])
 
 
+def test_a_long_sum_is_accurate_along_any_axis():
+    x = np.full((200_000, 2), 0.1, F32)
+    total = run(ops.reduce, x, np.float32(0), dimensions=[0], to_apply=region(ops.add, F32, F32))
+    np.testing.assert_allclose(total, 20_000, rtol=1e-6)
+
+
 def test_a_sum_does_not_depend_on_strides_and_keeps_a_negative_zero():
     x, add = np.random.default_rng(0).standard_normal((300, 200), F32), region(ops.add, F32, F32)
     row_major, column_major = (ops.reduce(y, np.float32(0), dimensions=[1], to_apply=add) for y in (x, x.copy("F")))
@@ -206,6 +212,14 @@ def test_convolution(seed):
             pairs = zip(x[row, first : first + inputs, *index], kernel[out, :, *offset])
             wanted[n, out, *position] += sum(complex(a) * complex(b) for a, b in pairs)
     np.testing.assert_array_equal(result, (wanted if dtype == C64 else wanted.real).astype(dtype))
+
+
+def test_a_large_image_is_unfolded_piece_by_piece():
+    x, kernel = small_numbers(F32, (2, 1, 20_000)), small_numbers(F32, (1, 1, 64), 1)
+    assert_same(
+        run(ops.convolution, x, kernel, **CONVOLUTION)[:, 0] + 0,
+        np.array([np.correlate(row, kernel[0, 0]) + 0 for row in x[:, 0]]),
+    )
 
 
 def infer(op, *shapes, **attrs):

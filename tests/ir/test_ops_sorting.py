@@ -14,6 +14,10 @@ from minormajor.ir.convert import total_order_key, widen
 from minormajor.ir.dtypes import BF16, F32, F64, KIND, PRED, S32
 from minormajor.ir.interpreter import evaluate
 from minormajor.ir.shape import leaves_of
+from minormajor.passes.fold import fold
+from minormajor.passes.inline import inline
+from minormajor.passes.prune import cse, dce
+from minormajor.passes.simplify import simplify
 
 
 def compare(direction, a, b):
@@ -102,14 +106,17 @@ def test_the_spellings_of_jax_and_of_xla_are_recognized():
 
     arguments = sample(F32, (30,)), small_numbers(S32, (30,))
     compiled = jax.jit(program).lower(*arguments).compile()
-    imported = mm.from_jax(program, *arguments)
-    for module in (imported, mm.optimize(imported), mm.parse(compiled.as_text())):
+    imported, simplified = (mm.from_jax(program, *arguments) for _ in range(2))
+    for step in (inline, fold, simplify, cse, dce):
+        step(simplified)
+    for module in (imported, simplified, mm.parse(compiled.as_text())):
         keys = [[key.operand for key in regions.sort_keys(x.attrs["to_apply"])] for x in find(module, "sort")]
         assert sorted(keys) == [[0], [0, 1]]
         assert sorted(regions.arg_extremum(x.attrs["to_apply"]) for x in find(module, "reduce")) == ["argmax", "argmin"]
         assert [regions.cumulative(x.shape.dims, x.attrs) for x in find(module, "reduce-window")] == [(0, True)]
         assert_same(evaluate(module._entry, arguments), jax.tree.leaves(compiled(*arguments)))
-    assert sorted(map(regions.arg_reduction, find(imported, "reduce"))) == ["argmax", "argmin"]
+    for module in (imported, simplified):
+        assert sorted(map(regions.arg_reduction, find(module, "reduce"))) == ["argmax", "argmin"]
 
 
 def argmax_body(beats="GT", tie="LT", nan=True):
