@@ -4,6 +4,8 @@ import sys as _sys
 
 from .frontend import lax, numpy
 from .frontend.interop import from_jax, from_stablehlo, to_jax, to_stablehlo
+from .frontend.metadata import metadata
+from .frontend.register import register_op
 from .ir.errors import Error
 from .ir.layout import Layout
 from .ir.literal import Literal

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import os
-from typing import Literal
+from typing import Any, Literal
 
+from .buffers import Buffer
 from .graph import Computation
 from .layout import Layout
 from .registry import DEFAULT, Registry
@@ -27,6 +28,7 @@ class Module:
         self._auto_parameters: frozenset[int] = frozenset()  # leaves whose layout the compiler may choose
         self._donated: frozenset[int] = frozenset()  # parameter leaves whose memory results may take
         self._arena_bytes: int | None = None  # known once buffers are planned
+        self._result_buffers: tuple[Buffer, ...] = ()
         self._notes: list[tuple[str, object]] = []  # (pass name, what it decided), for `explain`
 
     @property
@@ -42,6 +44,11 @@ class Module:
             return leaf.with_layout(pin) if isinstance(pin, Layout) and leaf.dims is not None else leaf
 
         return self._entry.root.shape.map_leaves(pinned)
+
+    @property
+    def numpy_signature(self) -> tuple[tuple[Any, ...], Any]:
+        """The parameters' shapes and the result's, as the `(dtype, dims)` pairs of `Shape.to_numpy`."""
+        return tuple(shape.to_numpy() for shape in self.parameter_shapes), self.result_shape.to_numpy()
 
     @property
     def instructions(self) -> tuple[Node, ...]:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import enum
 import functools
 import re
+import sys
 import threading
+import traceback
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -14,11 +17,13 @@ from typing import Any
 import numpy as np
 
 from . import dtypes
-from .convert import convert
-from .errors import BadType, BadValue, Error, Unsupported, require
+from .errors import BadType, BadValue, Error, Unsupported, require, user_location
+from .literal import array_from
 from .memory import require_fits
+from .resources import resource_in
 from .shape import Shape, shape_of
-from .signature import ArgDef, AttrDef, Signature
+from .signature import Signature
+from .specs import ArgDef, AttrDef
 
 Attrs = Mapping[str, Any]
 AxisMap = tuple[int | None, ...]
@@ -126,7 +131,9 @@ def as_array(value: Any) -> Any:
     except (TypeError, ValueError) as error:
         raise BadType(f"cannot read a {type(value).__name__} as an array: {error}") from None
     if array.dtype == dtypes.STRING and not all(isinstance(item, bytes) for item in array.flat):
-        raise BadType(f"cannot read this {type(value).__name__} as an array of numbers or of bytes")
+        raise BadType(f"cannot read this {type(value).__name__} as an array: the dtype object is for `bytes` alone")
+    if array.dtype == dtypes.RESOURCE:
+        resource_in(array)
     if array.dtype in dtypes.NAME:
         return array
     return array.astype(dtypes.as_dtype(array.dtype))
@@ -134,16 +141,14 @@ def as_array(value: Any) -> Any:
 
 def as_array_like(value: Any, dtype: dtypes.DType | None) -> Any:
     """`as_array`, except that a Python scalar is weak: it takes `dtype`, if that is of its kind or a wider one."""
-    if dtype is None or dtypes.KIND[dtype] not in _WEAK_KINDS.get(type(value), ""):
+    if dtype is None or type(value) not in (bool, int, float, complex):
         return as_array(value)
-    if dtypes.KIND[dtype] in "iu":
-        low, high = dtypes.integer_range(dtype)
-        if not low <= value <= high:
-            raise BadValue(f"{value} does not fit in {dtypes.NAME[dtype]}")
-    return convert(as_array(value), dtype)
+    return array_from(value, dtype) if weakly_fits(np.dtype(type(value)), dtype) else as_array(value)
 
 
-_WEAK_KINDS = {bool: "biufc", int: "iufc", float: "fc", complex: "c"}
+def weakly_fits(weak: dtypes.DType, dtype: dtypes.DType) -> bool:
+    wider = {"b": "biufc", "i": "iufc", "u": "iufc", "f": "fc", "c": "c", "o": ""}
+    return dtypes.KIND[dtype] in wider[dtypes.KIND[weak]]
 
 
 def apply(op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
@@ -174,9 +179,15 @@ handler: ContextVar[Callable[[Op, Sequence[Any], Attrs], Any]] = ContextVar("han
 
 
 class Registry(Mapping[str, Op]):
-    """Ops by name. A new registry holds the built-in ops alone."""
+    """Ops by name. A new registry holds the built-in ops alone.
 
-    def __init__(self) -> None:
+    An op that is deprecated from some version on is refused once `op_version` has reached it.
+    """
+
+    def __init__(self, op_version: int = 1) -> None:
+        if not isinstance(op_version, int) or op_version < 0:
+            raise BadValue(f"an op version is an integer from 0 up, not {op_version!r}")
+        self.op_version = op_version
         self._ops: dict[str, Op] = {}
         self._targets: dict[str | None, Op] = {}
         self._lock = threading.Lock()
@@ -207,6 +218,20 @@ class Registry(Mapping[str, Op]):
         return self._targets.get(target) or _BUILTIN_TARGETS.get(target)
 
 
+def check_deprecation(op: Op, op_version: int) -> None:
+    if op.deprecated is None:
+        return
+    version, why = op.deprecated
+    if op_version >= version:
+        raise BadValue(
+            f"the deprecated op {op.name} is gone from op version {version} on, and this is {op_version}: {why}"
+        )
+    frames = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    users_file = user_location().file
+    level = next((level for level, file in enumerate(frames, 1) if file == users_file), 1)
+    warnings.warn(f"the op {op.name} is deprecated, and goes in op version {version}: {why}", DeprecationWarning, level)
+
+
 class _UnknownOp(BadValue, KeyError):
     pass
 
@@ -220,8 +245,8 @@ def define(name: str, form: str, *attrs: str, **fields: Any) -> Callable[[Callab
     """Make a built-in op of its reference kernel (or, with `expands=True`, of its expansion).
 
     `form` reads "x: T, ys: N * T -> z: T". A capital that `attrs` leaves out declares itself: `N` as a count,
-    one that ends in `s` as a list of types, and any other as a type. An output that is a bare
-    name leaves its type to the shape rule. Attributes called `dtype` and `dims` are the result's own, so text omits them.
+    one that ends in `s` as a list of types, and any other as a type. An output that is a bare name leaves its type
+    to the shape rule. Attributes called `dtype` and `dims` are the result's own, so text omits them.
     """
     inputs, outputs = ([spec.strip() for spec in side.split(",") if spec.strip()] for side in form.split("->"))
     declared = {spec.partition(":")[0] for spec in attrs}

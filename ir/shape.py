@@ -9,6 +9,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
+
 from . import dtypes
 from .dtypes import DType
 from .errors import BadIndex, BadShape, BadType, BadValue, Error, TooLarge, require
@@ -18,6 +20,7 @@ Dim = int | None
 MAX_RANK = 32
 MAX_BYTES = 2**62
 MAX_NESTING = 64  # of tuples in a shape, and of computations in a module
+_STRING_IN_PAIRS = np.dtype(bytes)  # there, `object` stands for a tuple
 
 
 class Shape:
@@ -103,6 +106,17 @@ class Shape:
     @staticmethod
     def tuple_of(elements: Iterable[Shape]) -> Shape:
         return TupleShape(elements)
+
+    @staticmethod
+    def from_numpy(pair: Any) -> Shape:
+        """The inverse of `to_numpy`."""
+        return _from_pair(pair, 0)
+
+    def to_numpy(self) -> tuple[DType, Any]:
+        """A `(dtype, dims)` pair. For a tuple, the dtype is `object` and `dims` holds its elements' pairs."""
+        if self.is_tuple:
+            return np.dtype(object), tuple(element.to_numpy() for element in self.elements)
+        return _STRING_IN_PAIRS if self.dtype == dtypes.STRING else self.dtype, self.dims
 
     # Queries. Each answers None where the shape does not tell.
 
@@ -305,6 +319,20 @@ def _checked_sizes(dims: Iterable[Dim]) -> tuple[Dim, ...]:
     if 16 * math.prod(size for size in sizes if size) > MAX_BYTES:
         raise TooLarge(f"an array of sizes {list(sizes)} is too large to address")
     return sizes
+
+
+def _from_pair(pair: Any, depth: int) -> Shape:
+    if not isinstance(pair, tuple | list) or len(pair) != 2 or pair[0] is None:
+        raise BadType(f"expected a pair (dtype, dims), not {pair!r:.80}")
+    like, dims = pair
+    if isinstance(like, np.dtype) and like == _STRING_IN_PAIRS:
+        return Shape(dtypes.STRING, dims)
+    if dtypes.as_dtype(like) != np.dtype(object):
+        return Shape(like, dims)
+    require(isinstance(dims, tuple | list), "a tuple's dims are its elements' pairs, not {!r}", dims)
+    if depth >= MAX_NESTING:
+        raise TooLarge(f"tuples nest past the limit of {MAX_NESTING}")
+    return TupleShape(_from_pair(element, depth + 1) for element in dims)
 
 
 def _known_rank(leaf: Shape) -> int:

@@ -139,6 +139,8 @@ class Trace:
             if outer not in self.captures:
                 self.captures[outer] = add_parameter(self.computation, outer.shape.without_layout(), outer.location)
             return self.captures[outer]
+        if isinstance(value, Literal) and value.shape.is_tuple:
+            value = value.elements
         if isinstance(value, tuple):
             return self(ops.tuple_, value, {})._instruction
         if isinstance(value, Node):
