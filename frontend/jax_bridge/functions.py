@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 
@@ -34,7 +35,7 @@ def _expanded(module: Module, shapes: Sequence[Shape]) -> Module:
 
 
 def to_stablehlo(module: Module) -> str:
-    return internals.parse(Exporter(_expanded(module, ()), for_xla=False).text).text()
+    return internals.parse(Exporter(_expanded(module, ()), for_xla=False).text.encode()).text()
 
 
 class Compiled:
@@ -46,7 +47,7 @@ class Compiled:
             if not leaf.is_static or dtypes.KIND[leaf.dtype] == "o" or dtypes.BITS[leaf.dtype] == 6:
                 raise Unsupported(f"a JAX function cannot take or give {leaf}")
         exporter = Exporter(module, for_xla=True)
-        self.program = internals.parse(exporter.text)
+        self.program = internals.parse(exporter.text.encode())
         callbacks = [functools.partial(_call_back, instruction) for instruction in exporter.kernels]
         self.function = internals.jitted(self.program, results, callbacks)
 
@@ -73,9 +74,7 @@ def to_jax(module: Module) -> Callable[..., Any]:
 def _arrays(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_arrays, value))
-    if not isinstance(value, jax.Array):
-        return as_array(value)
-    return jax.random.key_data(value) if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key) else value
+    return internals.stored(value) if isinstance(value, jax.Array) else as_array(value)
 
 
 def _hint(wanted: Shape, given: Shape) -> str:

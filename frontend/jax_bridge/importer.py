@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from ...ir import control_flow, dtypes, ops
-from ...ir.errors import NOWHERE, BadValue, Error, Location, TooLarge, Unsupported
+from ...ir.errors import NOWHERE, BadValue, Error, Location, TooLarge, Unsupported, user_location
 from ...ir.graph import Computation
-from ...ir.literal import borrow
+from ...ir.literal import Literal, borrow, values_of
+from ...ir.ops.control import branch_number
 from ...ir.registry import DEFAULT, Registry
 from ...ir.shape import Shape
 from ...ir.trace import Trace, Value, current_trace, trace_region, type_of, unpack
@@ -41,12 +42,12 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 
 
 class Importer:
-    def __init__(self, program: Program, registry: Registry) -> None:
+    def __init__(self, program: Program, registry: Registry, keeps_locations: bool = True) -> None:
         self.program, self.registry = program, registry
         self._values: dict[Any, Value] = {}
         self._imported: dict[Any, tuple[Computation, int] | None] = {}  # with its size; None while it is being read
         self._inlined = 0
-        self._keeps_locations = True
+        self._keeps_locations = keeps_locations
 
     def block(self, block: Block, arguments: Sequence[Value]) -> list[Value]:
         """Record a block's ops in the current trace. Gives what it returns."""
@@ -56,15 +57,15 @@ class Importer:
         self._values.update(zip(block.arguments, [trace.wrap(trace.lift(x)) for x in arguments]))
         for op in block:
             location = op.location if self._keeps_locations else NOWHERE
-            trace.location = location if location.file else _within(outer, location)
+            here = trace.location = location if location.file else _within(outer, location)
             operands = [self._operand(value, trace) for value in op.operands]
             if op.name.endswith(".return"):
                 return operands
             try:
                 results = _RULES.get(op.name, Importer.by_table)(self, op, *operands)
             except Error as error:
-                if not hasattr(error, "placed") and trace.location.file:
-                    error.location, error.placed = trace.location, True  # pyright: ignore[reportAttributeAccessIssue]
+                if here.file and error.location == user_location():  # or else an inner op has placed it
+                    error.location = here
                 raise
             except RecursionError:
                 raise TooLarge("calls and regions nest too deeply", location) from None
@@ -75,8 +76,8 @@ class Importer:
 
     def _operand(self, key: Any, trace: Trace) -> Value:
         value = self._values[key]
-        if value._trace is not trace and value._instruction.op is ops.constant:  # a region gets its own copy
-            return ops.constant(**value._instruction.attrs)
+        if value._trace is not trace and (literal := _literal(value)):  # a region gets its own copy
+            return ops.constant(value=literal)
         return value
 
     def function(self, block: Block) -> Callable[..., list[Value]]:
@@ -90,30 +91,38 @@ class Importer:
         return trace_region(body, block.shapes)
 
     def call(self, name: str, arguments: Sequence[Value]) -> list[Value]:
+        """JAX marks the arguments that hold a size or the platform's number. Those stay constants in the callee."""
         if name not in self.program.functions:
             raise BadValue(f"there is no function called {name!r}")
-        return self._inline(name, lambda: self.program, name, arguments)
+        function = self.program.functions[name]
+        marked = [at for at, marks in enumerate(function.attrs.get("arg_attrs", ())) if "jax.global_constant" in marks]
+        fixed = {at: literal for at in marked if (literal := _literal(arguments[at]))}
+
+        def body(*parameters: Value) -> list[Value]:
+            return self.block(function.regions[0], [fixed.get(at, x) for at, x in enumerate(parameters)])
+
+        return self._inline(name, (*fixed.items(),), body, arguments)
 
     def expand(self, op: Operation, arguments: Sequence[Value]) -> list[Value]:
         """Import jaxlib's expansion of an op."""
-        key = op if op.regions or op.name.endswith("_like") else (op.name, repr(op.attrs), *op.shapes)
-        keeps, self._keeps_locations = self._keeps_locations, False
-        try:
-            return self._inline(key, lambda: op.expansion(list(map(type_of, arguments))), "main", arguments)
-        finally:
-            self._keeps_locations = keeps
 
-    def _inline(self, key: Any, find: Callable[[], Program], name: str, arguments: Sequence[Value]) -> list[Value]:
+        def body(*parameters: Value) -> list[Value]:
+            program = op.expansion(list(map(type_of, parameters)))
+            importer = Importer(program, self.registry, keeps_locations=False)
+            return importer.block(program.functions["main"].regions[0], parameters)
+
+        variant = op if op.regions or op.name.endswith("_like") else (repr(op.attrs), *op.shapes)
+        return self._inline(op.name, variant, body, arguments)
+
+    def _inline(self, name: str, variant: Any, body: Callable[..., Any], arguments: Sequence[Value]) -> list[Value]:
         """A function is read once, and copied to each call. What has no source line there takes the call's."""
-        key = key, *map(type_of, arguments)
+        shapes = tuple(map(type_of, arguments))
+        key = name, variant, shapes
         if key not in self._imported:
             self._imported[key] = None
-            program = find()
             with Trace(location=NOWHERE).active() as inner:
-                body = inner.finish(
-                    tuple(self.block(program.functions[name].regions[0], [inner.parameter(x) for x in key[1:]]))
-                )
-            self._imported[key] = body, sum(1 for computation in body.nested() for _ in computation)
+                graph = inner.finish(tuple(body(*map(inner.parameter, shapes))))
+            self._imported[key] = graph, sum(1 for computation in graph.nested() for _ in computation)
         if (imported := self._imported[key]) is None:
             raise Unsupported(f"{name} is defined by itself, and recursion is not supported")
         self._inlined += imported[1]
@@ -160,6 +169,10 @@ class UnknownSize(Unsupported):
     """A size that only the arguments of a call could tell."""
 
 
+def _literal(value: Value) -> Literal | None:
+    return value._instruction.attrs["value"] if value._instruction.op is ops.constant else None
+
+
 def _within(caller: Location, callee: Location) -> Location:
     return caller._replace(op_name="/".join(filter(None, (caller.op_name, callee.op_name))))
 
@@ -170,7 +183,7 @@ def _translate(op: Operation, field: str, theirs: str, operands: Sequence[Value]
     if value is None and (field in _PER_AXIS or outer == "padding"):
         return (_PER_AXIS.get(field, 0),) * (type_of(operands[0]).rank - 2 * ("conv" in op.name))
     if outer == "padding":
-        return tuple(np.reshape(value, (-1, 2))[:, int(inner == "high")].tolist())
+        return tuple(op.attrs[outer][:, int(inner == "high")].tolist())
     if inner and value is not None:
         value = value.get(inner)
     return _UNWRITTEN.get(field, ()) if value is None else value
@@ -223,7 +236,16 @@ def _while(importer: Importer, op: Operation, *state: Value) -> list[Value]:
 
 @rule("case", "if")
 def _case(importer: Importer, op: Operation, index: Value) -> list[Value]:
-    return control_flow.switch(index, [importer.function(branch) for branch in op.regions], ())
+    """A known index reads one branch alone: the others may be for platforms whose custom calls we lack."""
+    branches = [importer.function(branch) for branch in op.regions]
+    if literal := _literal(index):
+        return branches[branch_number(values_of(literal), len(branches))]()
+    return control_flow.switch(index, branches, ())
+
+
+@rule("convert")
+def _convert(importer: Importer, op: Operation, x: Value) -> Value:
+    return as_type(x, op.shapes[0].dtype)
 
 
 @rule("compare")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import jax
+import jax.core
 import numpy as np
 from jax.extend import mlir as jax_mlir
 from jax.extend.core import Primitive
@@ -19,7 +20,7 @@ from jax.interpreters import ad, batching, mlir
 
 from ...ir import dtypes
 from ...ir.convert import convert
-from ...ir.errors import NOWHERE, BadValue, Location, Unsupported
+from ...ir.errors import NOWHERE, BadValue, Location, TooLarge, Unsupported
 from ...ir.shape import Shape
 from .spelling import read_type, write_type
 
@@ -29,6 +30,7 @@ stablehlo: Any = _stablehlo
 stablehlo.register_stablehlo_passes()
 
 _EXPANSION = "builtin.module(func.func(chlo-legalize-to-stablehlo,stablehlo-legalize-deprecated-ops))"
+_MAX_BRACKETS = 512
 _STRING = r'"((?:[^"\\]|\\.)*)"'
 _FRAME, _NAME = re.compile(_STRING + r":(\d+):(\d+)"), re.compile(rf"loc\((?:{_STRING}\()?{_STRING}[()]")
 _FIELD = re.compile(r"(\w+) = (?:\[([^\]]*)\]|(-?\d+))")
@@ -229,15 +231,24 @@ def has_op(name: str) -> bool:
     return hasattr(stablehlo, f"{name.title()}Op")
 
 
-def parse(source: str | bytes) -> Program:
+def parse(source: bytes) -> Program:
     """Read text, bytecode or a portable artifact."""
-    context = mlir.make_ir_context()
+    context, is_text = mlir.make_ir_context(), not source.startswith(b"ML\xefR")
+    if is_text and _nesting(source) > _MAX_BRACKETS:
+        raise TooLarge(f"brackets nest past the limit of {_MAX_BRACKETS}")
     try:
-        if isinstance(source, bytes) and source.startswith(b"ML\xefR") and b"StableHLO_v" in source[:32]:
+        if not is_text and b"StableHLO_v" in source[:32]:
             return Program(jax_mlir.deserialize_portable_artifact(source, context))
         return Program(ir.Module.parse(source, context))
-    except (ir.MLIRError, ValueError, TypeError, jax.errors.JaxRuntimeError) as error:
+    except (ir.MLIRError, jax.errors.JaxRuntimeError) as error:
         raise _refusal("invalid StableHLO", error) from None
+
+
+def _nesting(text: bytes) -> int:
+    """How deep brackets go, outside strings and comments. MLIR's parser recurses on them with no limit."""
+    code = np.frombuffer(re.sub(rb'"[^"\n]*"|//.*|->', b"", text), np.uint8)
+    brackets = code[np.isin(code, list(b"([{<>}])"))]
+    return int(np.cumsum(np.where(np.isin(brackets, list(b"([{<")), 1, -1)).max(initial=0))
 
 
 def lower(function: Callable[..., Any], arguments: Sequence[Any], pass_from: int) -> tuple[Program, list[np.ndarray]]:
@@ -258,8 +269,12 @@ def lower(function: Callable[..., Any], arguments: Sequence[Any], pass_from: int
         traced = jax.jit(opened, keep_unused=True).trace(large, jax.tree.leaves(arguments))
     lowered = traced.lower(lowering_platforms=("cpu",))
     constants = [*lowered._lowering.const_args, *large.values()]  # JAX 0.12 takes those of inner functions out too
-    stored = [jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x for x in constants]
-    return Program(lowered.compiler_ir("stablehlo")), [np.asarray(x) for x in stored]
+    return Program(lowered.compiler_ir("stablehlo")), [np.asarray(stored(x)) for x in constants]
+
+
+def stored(x: Any) -> Any:
+    """A JAX array as a program sees it: a PRNG key is its bits."""
+    return jax.random.key_data(x) if jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key) else x
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -30,28 +30,28 @@ def from_stablehlo(source: Any, registry: Registry | None) -> Module:
         return _from_exported(source, registry)
     if not isinstance(source, str | bytes | bytearray | memoryview):
         raise BadType(f"from_stablehlo takes text, bytes or a jax.export.Exported, not {type(source).__name__}")
-    program = internals.parse(source if isinstance(source, str) else bytes(source))
-    main = _entry(program)
-    return _module(program, registry, _pinned(main.regions[0].shapes, main.attrs.get("arg_attrs", ())))
+    with jax_errors("invalid StableHLO"):
+        program = internals.parse(source.encode() if isinstance(source, str) else bytes(source))
+        main = _entry(program)
+        return _module(program, registry, _pinned(main.regions[0].shapes, main.attrs.get("arg_attrs", ())))
 
 
 def _from_exported(exported: jax.export.Exported, registry: Registry | None) -> Module:
     """An export drops its unused parameters, and takes the platform's number first if it has several."""
     if exported.ordered_effects:
         raise Unsupported(f"the effects of {exported.fun_name} are not supported")
-    platforms = exported.platforms
-    first = [np.int32(platforms.index("cpu") if "cpu" in platforms else 0)] if len(platforms) > 1 else []
-    program = internals.parse(exported.mlir_module_serialized)
-    if first:
-        first = [first[0].astype(_entry(program).regions[0].shapes[0].dtype)]
+    program, platforms, first = internals.parse(bytes(exported.mlir_module_serialized)), exported.platforms, []
+    if len(platforms) > 1:
+        first = [
+            np.array(platforms.index("cpu") if "cpu" in platforms else 0, _entry(program).regions[0].shapes[0].dtype)
+        ]
     shapes = [_stored_shape(aval) for aval in exported.in_avals]
     return _module(program, registry, shapes, lambda *xs: [*first, *(xs[at] for at in exported.module_kept_var_idx)])
 
 
 def _stored_shape(aval: Any) -> Shape:
     """A PRNG key is stored as its bits, and a symbolic size is unknown."""
-    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
-        aval = jax.eval_shape(jax.random.key_data, aval)
+    aval = jax.eval_shape(internals.stored, aval)
     dtype = PRED if aval.dtype == jax.dtypes.float0 else aval.dtype
     return Shape(dtype, [None if jax.export.is_symbolic_dim(size) else size for size in aval.shape])
 
@@ -90,7 +90,7 @@ def jax_errors(what: str) -> Iterator[None]:
         raise
     except TypeError as error:
         raise BadType(f"{what}: {error}") from error
-    except (ValueError, OverflowError, NotImplementedError, jax.errors.JaxRuntimeError) as error:
+    except (ValueError, OverflowError, IndexError, RuntimeError) as error:
         raise BadValue(f"{what}: {error}") from error
 
 
@@ -148,4 +148,4 @@ def _module(
 @functools.lru_cache(maxsize=32)
 def specialized(code: str, shapes: tuple[Shape, ...]) -> Computation:
     """The graph of a shape-polymorphic program for arguments of these shapes."""
-    return _module(internals.parse(code).refined(shapes), None, shapes)._entry
+    return _module(internals.parse(code.encode()).refined(shapes), None, shapes)._entry
