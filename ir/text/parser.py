@@ -16,8 +16,8 @@ from ..graph import Computation, Instruction
 from ..literal import Literal
 from ..module import Module
 from ..ops.custom_calls import custom_call
-from ..registry import DEFAULT, Op, Registry
-from ..shape import MAX_NESTING, Shape, order_of, read_shape
+from ..registry import DEFAULT, Op, Registry, check_deprecation
+from ..shape import MAX_NESTING, Shape, read_shape
 from ..trace import Trace, Value, emit
 from .annotations import Sources, config_text, is_json, read_config, read_record
 from .files import accessing
@@ -85,6 +85,7 @@ class _Parser:
 
     def __init__(self, reader: Reader, registry: Registry) -> None:
         self.reader, self.registry, self.sources = reader, registry, Sources(reader)
+        self.op_version = _read_versions(reader, registry.op_version)
         self._blocks: dict[str, Block] = {}
         self._built: dict[str, _Built] = {}
         self._building: list[str] = []
@@ -93,7 +94,6 @@ class _Parser:
 
     def module(self) -> Module:
         reader, entry = self.reader, None
-        self._check_versions()
         for block in reader.blocks():
             if self._blocks.setdefault(block.name.text, block) is not block:
                 raise reader.error(f"the computation {block.name.text} is defined twice", block.name.at)
@@ -114,15 +114,6 @@ class _Parser:
                 _pin_entry(module, layouts.text)
         return module
 
-    def _check_versions(self) -> None:
-        if word := self.reader.header.get("frontend_attributes"):
-            with self.reader.blaming(word.at):
-                written = read_int(unquote(read_record(word).get("mm_format", '"1"')))
-                if not 1 <= written <= FORMAT:
-                    raise Unsupported(
-                        f"this file has format {written}, and we read format {FORMAT}: upgrade minormajor"
-                    )
-
     def callee(self, name: str) -> _Built:
         if name not in self._blocks:
             raise BadValue(f"there is no computation called {name}")
@@ -142,6 +133,16 @@ class _Parser:
             self._built[name] = _Builder(self, block).build()
             self._building.pop()
         return self._built[name]
+
+
+def _read_versions(reader: Reader, op_version: int) -> int:
+    """Refuse a format that we do not know. Gives the op version that the file was saved at, or else this one."""
+    word = reader.header.get("frontend_attributes")
+    with reader.blaming(word.at if word else 0):
+        saved = {key: read_int(unquote(text)) for key, text in read_record(word).items() if key.startswith("mm_")}
+        if not 1 <= saved.get("mm_format", FORMAT) <= FORMAT:
+            raise Unsupported(f"this file has format {saved['mm_format']}, and the newest that we read is {FORMAT}")
+    return saved.get("mm_op_version", op_version)
 
 
 def _pin_entry(module: Module, text: str) -> None:
@@ -289,11 +290,10 @@ class _Builder:
             raise BadValue("custom-call needs the attribute custom_call_target")
         target, registry = unquote(statement.attrs["custom_call_target"].text), self._parser.registry
         config, op = config_text(statement.attrs.get("backend_config")), registry._serving(target)
-        if op is not None and is_json(config) and "api_version" not in statement.attrs:  # as we print it
-            return emit(self._computation, op, operands, op.signature.decode_attrs(config), location)
-        if op is ops.layout_constraint:
-            return emit(self._computation, op, operands, {"order": order_of(statement.shape)}, location)
         attrs = read_config(config)
+        if op is not None and is_json(config) and "api_version" not in statement.attrs:  # as we print it
+            check_deprecation(op, self._parser.op_version)
+            return emit(self._computation, op, operands, op.signature.decode_attrs(attrs), location)
         return self._traced(lambda *xs: custom_call(target, xs, statement.shape, attrs, registry), operands, location)
 
     def _traced(self, function: Callable[..., Value], operands: list[Instruction], location: Location) -> Instruction:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
@@ -108,7 +109,7 @@ def _custom_call(instruction: Instruction) -> Iterator[str]:
     yield f"custom_call_target={quote(op.target or '')}"
     if op.stateful:
         yield "custom_call_has_side_effect=true"
-    yield f"backend_config={op.signature.encode_attrs(instruction.attrs)}"
+    yield f"backend_config={json.dumps(op.signature.encode_attrs(instruction.attrs), separators=(',', ':'))}"
 
 
 def _opcode(instruction: Instruction) -> str:
