@@ -3,23 +3,35 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
+
+from .shape import Shape
 
 # argument, constant: memory that the program only reads. own: an op brings the memory itself (a fed array, strings).
-# result: fresh for each call, or a donated argument. arena: part of one block that calls reuse.
-Kind = Literal["argument", "constant", "own", "result", "arena"]
+# result: fresh for each call, or a donated argument. arena: a stretch of one block that calls reuse.
+# part: a stretch of another buffer.
+Kind = Literal["argument", "constant", "own", "result", "arena", "part"]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Buffer:
-    """Dense memory. Values that share one are bitcasts of each other, or follow each other in place.
-
-    Where control flow hands a value from one buffer to another (into a loop, round it, out of a branch or out of
-    the program), the back end moves the bytes. No such move overwrites the source of another.
-    """
+    """Dense memory. Values that share one are bitcasts of each other, or follow each other in place."""
 
     kind: Kind
-    nbytes: int
-    index: int = 0  # of the argument's or result's leaf; in the arena, the offset in bytes
-    donor: int | None = None  # the argument leaf whose memory a result may take
-    live: tuple[int, int] = (0, 0)  # the first and last step that need it
+    shape: Shape  # of the argument, the constant or the result; otherwise of the first value in it
+    index: int = 0  # of the argument's or the result's leaf; in the arena or of a part, the offset in bytes
+    donor: int | None = None  # the argument leaf whose memory this result takes
+    whole: Buffer | None = None  # what a part is a part of
+    live: tuple[int, int] = (0, 0)  # the first and the last step that need it
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape.nbytes
+
+
+class Move(NamedTuple):
+    """Bytes handed from one buffer to another: into a loop, round it, or out of a branch or the program."""
+
+    source: Buffer
+    target: Buffer
+    shape: Shape

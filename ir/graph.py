@@ -9,8 +9,9 @@ from .errors import NOWHERE, Location
 from .shape import Shape
 
 if TYPE_CHECKING:
-    from .buffers import Buffer
+    from .buffers import Buffer, Move
     from .registry import Attrs, Op
+    from .tiling import Tiling
 
 
 class Instruction:
@@ -97,6 +98,13 @@ class Instruction:
         if self.parent is not None and self.parent.root is self:
             self.parent.root = value
 
+    def inserted_since(self, previous: Instruction) -> list[Instruction]:
+        """What has been put before this instruction since `previous` was its neighbour."""
+        found = []
+        while (previous := previous.next) is not self:
+            found.append(previous)
+        return found
+
     def erase(self) -> None:
         assert not self.uses and not self.is_root, f"{self} is still in use"
         self.set_operands(())
@@ -134,6 +142,9 @@ class Computation:
     """Instructions in the order in which they run. A walk sees what is inserted after its position, and not before."""
 
     root: Instruction
+    tiling: Tiling | None = None  # of a fusion's body
+    moves_in: Sequence[Move] = ()  # before a loop first runs this body, once buffers are planned
+    moves_out: Sequence[Move] = ()  # each time that it ends
 
     def __init__(self, name: str = "") -> None:
         self.name = name

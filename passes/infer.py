@@ -1,0 +1,94 @@
+"""Shape inference, and the expansion of ops that are defined by other ops once their operands' sizes are known."""
+
+from __future__ import annotations
+
+from ..ir.errors import BadShape, Error, require
+from ..ir.graph import CONTROL_FLOW, Computation, Instruction
+from ..ir.module import Module
+from ..ir.shape import MAX_NESTING, Shape
+from ..ir.trace import Trace
+
+
+def infer_shapes(module: Module) -> bool:
+    return _infer(module._entry, expanding=False)
+
+
+def expand(module: Module) -> bool:
+    """An expansion may tell more than its op's rule did, so this infers as it goes."""
+    return _infer(module._entry, expanding=True)
+
+
+def refined(shape: Shape, news: Shape) -> Shape:
+    """All that the two shapes tell, with the layouts of the first."""
+    if not shape.is_compatible_with(news):
+        raise BadShape(f"its shape is {shape}, but its operands give {news}")
+    leaves = iter(news.leaves())
+    return shape.map_leaves(lambda leaf: leaf.merge(next(leaves)).with_layout(leaf.layout))
+
+
+def _infer(computation: Computation, expanding: bool) -> bool:
+    changed = False
+    stale = set(computation.parameters)  # values that may know more than their users do
+    for written in computation:
+        pending = [(written, 0)]
+        while pending:
+            instruction, depth = pending.pop()
+            op = instruction.op
+            if op.name == "parameter":
+                continue
+            try:
+                if op.region_attrs:
+                    changed |= _infer_regions(instruction, expanding)
+                if not instruction.shape.is_static or not stale.isdisjoint(instruction.operands) or op.region_attrs:
+                    _, shape = op.infer(tuple([x.shape for x in instruction.operands]), instruction.attrs)
+                    if _learn(instruction, shape):
+                        stale.add(instruction)
+                        changed = True
+                if (
+                    expanding
+                    and op.kernel is None
+                    and op.expand
+                    and all(x.shape.is_static for x in instruction.operands)
+                ):
+                    require(depth < MAX_NESTING, "the expansion of {} never ends", op.name)
+                    made, result = _expand(instruction)
+                    pending += [(new, depth + 1) for new in reversed(made)]
+                    stale.add(result)
+                    changed = True
+            except Error as error:
+                if instruction.location.file and not op.region_attrs:
+                    error.location = instruction.location
+                raise
+    return changed
+
+
+def _learn(instruction: Instruction, shape: Shape) -> bool:
+    old = instruction.shape
+    if old.without_layout() != shape:
+        instruction.shape = refined(old, shape)
+    return instruction.shape != old
+
+
+def _infer_regions(instruction: Instruction, expanding: bool) -> bool:
+    changed, name = False, instruction.op.name
+    for number, region in enumerate(instruction.regions):
+        if name in CONTROL_FLOW or name == "fusion":
+            arguments = [instruction.operands[number + 1]] if name == "conditional" else instruction.operands
+            for parameter, argument in zip(region.parameters, arguments):
+                changed |= _learn(parameter, argument.shape.without_layout())
+        changed |= _infer(region, expanding)
+    return changed
+
+
+def _expand(instruction: Instruction) -> tuple[list[Instruction], Instruction]:
+    """Replace an op by its expansion. Gives the new instructions, and the one that has its value."""
+    op, previous = instruction.op, instruction.previous
+    assert op.expand is not None
+    with Trace(instruction.parent, before=instruction, location=instruction.location).active() as trace:
+        result = trace.lift(op.expand(*map(trace.wrap, instruction.operands), **instruction.attrs))
+    if not result.shape.is_compatible_with(instruction.shape):
+        raise BadShape(f"{op.name} expands to {result.shape}, but its shape rule says {instruction.shape}")
+    made = instruction.inserted_since(previous)
+    instruction.replace_with(result)
+    instruction.erase()
+    return made, result

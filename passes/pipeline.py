@@ -1,0 +1,125 @@
+"""The passes by name, their order, and the loop that runs them."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..ir.errors import BadType, BadValue
+from ..ir.module import Module
+from ..ir.verifier import verify
+from .buffers import plan_buffers
+from .fold import fold
+from .fuse import fuse
+from .infer import expand, infer_shapes
+from .inline import inline
+from .layouts import assign_layouts, check_layouts, complete_layouts
+from .loops import simplify_loops
+from .prune import cse, dce
+from .simplify import simplify
+
+Pass = Callable[[Module], bool]  # says whether it changed the module
+Step = tuple[str, Pass]
+
+PASSES: dict[str, Pass] = {
+    "inline": inline,
+    "infer-shapes": infer_shapes,
+    "expand": expand,
+    "fold": fold,
+    "simplify": simplify,
+    "simplify-loops": simplify_loops,
+    "cse": cse,
+    "dce": dce,
+    "assign-layouts": assign_layouts,
+    "fuse": fuse,
+    "plan-buffers": plan_buffers,
+}
+_PREPARE = ("inline", "infer-shapes", "expand", "dce")
+_UNTIL_STABLE = ("simplify", "fold", "cse", "simplify-loops")
+AFTER_LAYOUTS = ("fuse", "plan-buffers")
+_MAX_ROUNDS = 100
+
+
+class UserPass:
+    """What `mm.rewrite` makes."""
+
+    def __init__(self, name: str, run: Pass) -> None:
+        self.__name__, self._run = name, run
+
+    def __repr__(self) -> str:
+        return f"<pass {self.__name__}>"
+
+
+class Pipeline:
+    """Runs passes on a module that it may edit. With MINORMAJOR_VERIFY set, it checks each one's work and word."""
+
+    def __init__(self, module: Module, dump_to: str | os.PathLike[str] | None = None, by_index: bool = False) -> None:
+        self.module, self.dump_to, self.count = module, None if dump_to is None else Path(dump_to), 0
+        self.passes = {**PASSES, "fuse": functools.partial(fuse, by_index=by_index)}
+        self.audit = bool(os.environ.get("MINORMAJOR_VERIFY"))
+
+    def run(self, passes: Sequence[Any] | None) -> None:
+        """These passes in order; by default, all."""
+        if passes is None:
+            self.run_before_layouts()
+            self.run(("assign-layouts", *AFTER_LAYOUTS))
+            return
+        if isinstance(passes, str) or not isinstance(passes, Sequence):
+            raise BadType(f"`passes` is a list of names and rewrite rules, not {passes!r}")
+        for name, step in [self._resolve(entry) for entry in passes]:
+            self._step(name, step)
+
+    def run_before_layouts(self) -> None:
+        self.run(_PREPARE)
+        self._until_stable()
+        self.run(["dce"])
+
+    def make_runnable(self, planned: bool) -> None:
+        """Only what a back end cannot do without."""
+        self.run(("inline", "infer-shapes", "expand"))
+        if planned:
+            self._step("complete-layouts", complete_layouts)
+            self.run(["plan-buffers"])
+
+    def _resolve(self, entry: Any) -> Step:
+        if isinstance(entry, UserPass):
+            return entry.__name__, entry._run
+        if not isinstance(entry, str):
+            raise BadType(f"a pass is a name or a function under @mm.rewrite, not {entry!r}")
+        if entry not in PASSES:
+            raise BadValue(f"there is no pass called {entry!r}; there are {', '.join(PASSES)}")
+        return entry, self.passes[entry]
+
+    def _until_stable(self) -> None:
+        quiet = 0
+        for turn in range(_MAX_ROUNDS * len(_UNTIL_STABLE)):
+            name = _UNTIL_STABLE[turn % len(_UNTIL_STABLE)]
+            quiet = 1 if self._step(name, PASSES[name]) else quiet + 1
+            if quiet == len(_UNTIL_STABLE):
+                return
+        self.module._notes.append(("pipeline", f"still simplifying after {_MAX_ROUNDS} rounds"))
+
+    def _step(self, name: str, step: Pass) -> bool:
+        module = self.module
+        if name in ("assign-layouts", "fuse"):  # these decide afresh
+            self._step("inline", inline)
+        before = str(module) if self.audit else None
+        changed = step(module)
+        if self.audit or step not in (*self.passes.values(), complete_layouts):
+            verify(module, blame=name)
+        if self.audit:
+            assert changed or before == str(module), f"{name} changed the module and did not say so"
+            if step is assign_layouts:
+                check_layouts(module)
+        if changed and self.dump_to is not None:
+            self.count += 1
+            try:
+                self.dump_to.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise BadValue(f"cannot dump to {self.dump_to}: {error.strerror}") from None
+            module.save(self.dump_to / f"{self.count:02}-{re.sub(r'[^A-Za-z0-9_-]', '_', name)}.hlo")
+        return changed
