@@ -1,0 +1,293 @@
+"""A planned module as straight-line Python."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...ir import ops
+from ...ir.buffers import Buffer, Move
+from ...ir.dtypes import KIND, PRED
+from ...ir.errors import printable
+from ...ir.graph import Computation, Instruction
+from ...ir.interpreter import run
+from ...ir.layout import inverse, laid_out
+from ...ir.literal import values_of
+from ...ir.memory import ALLOCATOR, empty
+from ...ir.module import Module
+from ...ir.shape import Shape, leaves_of, nest, order_of
+from ...ir.tiling import Kernel, is_tileable, only_names_memory, space_of
+from .fusion import FusionWriter
+from .kernels import kernel_for
+from .source import Source, Val, subscript
+from .views import window
+
+Run = Callable[..., Sequence[np.ndarray]]
+STEP_WORK, ELEMENTS_PER_WORK = 500, 4  # what a call costs, in nanoseconds of a typical machine
+_KEEP_WORKSPACE = 1 << 26  # bytes; a larger one is given back after each call
+_MAX_DEPTH = 12  # Python refuses more than 20 nested blocks, so deeper control flow goes in a function of its own
+_COUNTED_FROM = 1 << 12  # bytes; a smaller result comes from NumPy's own allocator, which is quicker
+
+
+class NumpyProgram:
+    """Each call borrows a workspace, so that threads may call one program at once."""
+
+    def __init__(self, module: Module) -> None:
+        writer = _Writer(module)
+        self.source = writer.text()
+        namespace = writer.source.namespace
+        self._work = namespace["work"] = [0]
+        exec(compile(self.source, "<minormajor>", "exec"), namespace)
+        self._instantiate = namespace.pop("instantiate")  # or it and its globals would keep each other alive
+        self._sizes = module._arena_bytes or 0, writer.source.scratch_bytes
+        self._idle: list[Run] = []
+
+    @property
+    def work(self) -> int:
+        """A count of all that calls have done so far, in rough nanoseconds."""
+        return self._work[0]
+
+    @np.errstate(all="ignore")
+    def run(self, *leaves: np.ndarray) -> Sequence[np.ndarray]:
+        try:
+            function = self._idle.pop()
+        except IndexError:
+            function = self._instantiate(*map(ALLOCATOR.allocate, self._sizes))
+        results = function(*leaves)
+        if self._sizes[0] <= _KEEP_WORKSPACE:
+            self._idle.append(function)
+        return results
+
+    __call__ = run
+
+
+class _Writer:
+    def __init__(self, module: Module) -> None:
+        self.module, self.source = module, Source()
+        self.homes: dict[Buffer, Val] = {}  # arguments, constants, results and own memory, in the buffer's shape
+        self.variables: dict[Buffer, Val] = {}  # a buffer of one element is a variable that holds a NumPy scalar
+        self.prologue: list[str] = []
+        self.views: dict[tuple[Buffer, Shape], Val] = {}
+        entry = module._entry
+        arguments = [buffer for parameter in entry.parameters for buffer in parameter.buffers]
+        self.parameters = [f"p{number}" for number in range(len(arguments))]
+        self._computation(entry)
+        self.results = [self._home(buffer).name for buffer in module._result_buffers]
+
+    def text(self) -> str:
+        source = self.source
+        declared = [f"{value.name} = None" for value in self.variables.values()] if self._has_inner_functions else []
+        body = [*declared, *self.prologue, *source.lines, f"return ({''.join(f'{x}, ' for x in self.results)})"]
+        lines = [
+            *source.setup,
+            "",
+            f"def run({', '.join(self.parameters)}):",
+            *(f"    {line}" for line in body),
+            "",
+            "return run",
+        ]
+        return "def instantiate(arena, scratch):\n" + "".join(f"    {line}\n" if line else "\n" for line in lines)
+
+    _has_inner_functions = False
+
+    # Buffers.
+
+    def _home(self, buffer: Buffer) -> Val:
+        if buffer not in self.homes:
+            shape, source = buffer.shape, self.source
+            if buffer.kind == "argument" or buffer.donor is not None:
+                name = f"p{buffer.index if buffer.donor is None else buffer.donor}"
+            else:
+                name = f"r{buffer.index}"
+                plain = shape.nbytes < _COUNTED_FROM and order_of(shape) == tuple(reversed(range(shape.rank)))
+                make = (
+                    f"np.empty({shape.dims}, {source.dtype(shape.dtype)})"
+                    if plain
+                    else f"{source.refer(empty, 'empty')}({source.refer(shape, 'shape')})"
+                )
+                self.prologue.append(f"{name} = {make}")
+            self.homes[buffer] = Val(name, shape.dtype, shape.dims)
+        return self.homes[buffer]
+
+    def _variable(self, buffer: Buffer) -> Val | None:
+        if buffer.kind != "own" and (
+            buffer.kind != "arena" or buffer.shape.size != 1 or KIND[buffer.shape.dtype] == "o"
+        ):
+            return None
+        if buffer not in self.variables:
+            dims = buffer.shape.dims if buffer.kind == "own" else None
+            self.variables[buffer] = Val(self.source.fresh("v"), buffer.shape.dtype, dims)
+        return self.variables[buffer]
+
+    def _value(self, buffer: Buffer, shape: Shape) -> Val:
+        """The buffer as an array of this shape, or as a scalar."""
+        whole, offset = (buffer.whole, buffer.index) if buffer.whole else (buffer, 0)
+        variable = self._variable(whole)
+        if variable is not None:
+            if variable.dims is None:
+                return variable
+            suffix = _reshaped(whole.shape, offset, shape)
+            return Val(variable.name + suffix, shape.dtype, shape.dims)
+        if (buffer, shape) not in self.views:
+            self.views[buffer, shape] = self._array(whole, offset, shape)
+        return self.views[buffer, shape]
+
+    def _array(self, whole: Buffer, offset: int, shape: Shape) -> Val:
+        source = self.source
+        if whole.kind == "arena":
+            expression = source.over("arena", whole.index + offset, shape.dtype, shape.dims, order_of(shape))
+            return Val(source.let("b", expression, True), shape.dtype, shape.dims, True)
+        home, suffix = self._home(whole), _reshaped(whole.shape, offset, shape)
+        if home.static or not suffix:
+            return source.derive(home, suffix, shape.dims)
+        self.prologue.append(f"{(name := source.fresh('view'))} = {home.name}{suffix}")
+        return Val(name, shape.dtype, shape.dims)
+
+    def _input(self, x: Instruction) -> Val:
+        """An operand of generated code. One element of a larger array is read as a scalar, with no view."""
+        (buffer,) = x.buffers
+        if buffer.whole and x.shape.size == 1 and buffer.whole.shape.size > 1 and not x.shape.dtype.hasobject:
+            whole = buffer.whole.shape
+            position = np.unravel_index(
+                buffer.index // whole.dtype.itemsize, [whole.dims[a] for a in order_of(whole)[::-1]]
+            )
+            index = ", ".join(str(position[at]) for at in inverse(order_of(whole)[::-1]))
+            return Val(
+                self.source.let("element", f"{self._value(buffer.whole, whole).name}[{index}]"), whole.dtype, None
+            )
+        return self._value(buffer, x.shape)
+
+    def _in_memory(self, buffer: Buffer, shape: Shape, filled: bool) -> Val:
+        """An array for a kernel. A variable's value passes through its place in the arena."""
+        value = self._value(buffer, shape)
+        if value.dims is not None:
+            return value
+        array = self._array(buffer.whole or buffer, 0, shape)
+        if filled:
+            self.source.line(f"{self.source.scalar(array).name} = {value.name}")
+        return array
+
+    def _assign(self, buffer: Buffer, shape: Shape, value: Val) -> None:
+        source, target = self.source, self._variable(buffer)
+        if target is None:
+            source.line(f"{self._value(buffer, shape).name}[...] = {value.name}")
+        elif target.dims is None:
+            source.line(f"{target.name} = {source.scalar(value).name}")
+        else:
+            kept = f"{source.refer(laid_out, 'laid_out')}({value.name}, {order_of(shape)})"
+            source.line(f"{target.name} = {kept}" + ".copy(order='K')" * shape.dtype.hasobject)
+
+    def _move(self, moves: Sequence[Move]) -> None:
+        for source, target, shape in moves:
+            self._assign(target, shape, self._value(source, shape))
+
+    # Instructions.
+
+    def _computation(self, computation: Computation) -> None:
+        work = 0
+        for x in computation:
+            if x.op is ops.constant:
+                values = laid_out(values_of(x.attrs["value"]), order_of(x.shape))
+                self.homes[x.buffers[0]] = Val(self.source.refer(values, "constant"), x.shape.dtype, x.shape.dims, True)
+            elif not only_names_memory(x):
+                self.source.line(f"# {printable(f'{x.shape} {x.op.name}, {x.location}')}")
+                work += self._instruction(x)
+        self._move(computation.moves_out)
+        if work > 2 * STEP_WORK or computation is self.module._entry:
+            self.source.line(f"work[0] += {work}")
+
+    def _instruction(self, x: Instruction) -> int:
+        """Write one step, and give a count of its work."""
+        shapes = [*x.shape.leaves(), *(leaf for operand in x.operands for leaf in operand.shape.leaves())]
+        numeric = all(leaf.size and KIND[leaf.dtype] != "o" for leaf in shapes)
+        if x.op in (ops.while_, ops.conditional):
+            self._control_flow(x)
+            return STEP_WORK
+        if x.op is ops.fusion or (numeric and (is_tileable(x) or x.op is ops.concatenate)):
+            kernel = Kernel.of(x)
+            inputs = {inner: self._input(outer) for inner, outer in kernel.inputs.items()}
+            FusionWriter(self.source, kernel, inputs, list(map(self._value, x.buffers, x.shape.leaves()))).write()
+            return sum(STEP_WORK + space_of(member).size // ELEMENTS_PER_WORK for member in kernel.members)
+        if numeric and x.op is ops.dynamic_update_slice and x.shape.size > 1:
+            self._update(x)
+            return STEP_WORK
+        self._kernel(x, kernel_for(x) if numeric else None)
+        return STEP_WORK + sum(leaf.size for leaf in shapes)
+
+    def _update(self, x: Instruction) -> None:
+        (base, update, *starts), result = x.operands, self._value(x.buffers[0], x.shape)
+        if base.buffers != x.buffers:
+            self._assign(x.buffers[0], x.shape, self._input(base))
+        parts = [
+            window(self.source, self._input(start), *sizes)
+            for start, *sizes in zip(starts, update.shape.dims, x.shape.dims)
+        ]
+        self.source.line(f"{result.name}{subscript(parts) or '[...]'} = {self._input(update).name}")
+
+    def _kernel(self, x: Instruction, kernel: Callable[..., Any] | None) -> None:
+        source, results = self.source, list(zip(x.buffers, x.shape.leaves()))
+        operands = [self._in_memory(*leaf, True).name for y in x.operands for leaf in zip(y.buffers, y.shape.leaves())]
+        if kernel is None:
+            names = [source.fresh("y") for _ in results]
+            callee = source.refer(functools.partial(reference_leaves, x), x.op.name if x.op.builtin else "kernel")
+            source.line(f"[{', '.join(names)}] = {callee}({', '.join(operands)})")
+            for name, (buffer, leaf) in zip(names, results):
+                self._assign(buffer, leaf, Val(name, leaf.dtype, leaf.dims))
+                source.line(f"del {name}")
+            return
+        outputs = [self._in_memory(*leaf, False) for leaf in results]
+        source.line(f"{source.refer(kernel, x.op.name)}({', '.join([*operands, *(y.name for y in outputs)])})")
+        for output, (buffer, leaf) in zip(outputs, results):
+            if self._variable(buffer):
+                self._assign(buffer, leaf, output)
+
+    def _control_flow(self, x: Instruction) -> None:
+        source = self.source
+        if source.depth % _MAX_DEPTH != _MAX_DEPTH - 1:
+            return self._loop(x) if x.op is ops.while_ else self._branches(x)
+        name, self._has_inner_functions = source.fresh("nested"), True
+        with source.block(f"def {name}():"):
+            first = len(source.lines)
+            self._control_flow(x)
+            if self.variables:
+                source.lines.insert(
+                    first, "    " * source.depth + f"nonlocal {', '.join(v.name for v in self.variables.values())}"
+                )
+        source.line(f"{name}()")
+
+    def _loop(self, x: Instruction) -> None:
+        source, (condition, body) = self.source, x.regions
+        self._move(body.moves_in)
+        with source.block("while True:"):
+            self._computation(condition)
+            source.line(f"if not {self._input(condition.root).name}: break")
+            self._computation(body)
+
+    def _branches(self, x: Instruction) -> None:
+        source, index, last = self.source, self._input(x.operands[0]), len(x.regions) - 1
+        number = source.let("branch", f"int({'not ' * (index.dtype == PRED)}{index.name})")
+        for at, branch in enumerate(x.regions):  # no elif, which Python's compiler nests
+            with source.block(f"if {number} == {at}:" if at < last else f"if not 0 <= {number} < {last}:"):
+                self._computation(branch)
+
+
+def _reshaped(old: Shape, offset: int, new: Shape) -> str:
+    """The method calls that see a dense array's bytes, from `offset` on, under another shape."""
+    if old == new and not offset:
+        return ""
+    before, after = order_of(old)[::-1], order_of(new)[::-1]
+    text = "" if before == tuple(range(old.rank)) else f".transpose({before})"
+    if new.size != old.size:
+        start = offset // old.dtype.itemsize
+        text += f".reshape(-1)[{start}:{start + new.size}]"
+    text += f".reshape({tuple(new.dims[axis] for axis in after)})"
+    return text if after == tuple(range(new.rank)) else f"{text}.transpose({inverse(after)})"
+
+
+def reference_leaves(x: Instruction, *leaves: np.ndarray) -> list[np.ndarray]:
+    """The reference kernel, from flat operands to flat results."""
+    remaining = iter(leaves)
+    return leaves_of(run(x, [nest(operand.shape, remaining) for operand in x.operands]))

@@ -1,0 +1,59 @@
+"""Ops that only pick other indices, as NumPy views. A broadcast leaves its new axes at size 1."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...ir.graph import Instruction
+from .source import Source, Val, subscript
+
+
+def view(source: Source, x: Instruction, operands: Sequence[Val], tiled: Sequence[int] = ()) -> Val:
+    """`tiled` names the axes of `x` along which its operand is one tile already."""
+    base, name = operands[0], x.op.name
+    if base.dims is None:
+        return base
+    if name in ("broadcast", "bitcast", "transpose"):
+        return moved(source, base, x.axis_maps()[0], x.shape.rank)
+    if name == "reverse":
+        return source.derive(
+            base, subscript(["::-1" if a in x.attrs["dimensions"] else ":" for a in range(x.shape.rank)]), base.dims
+        )
+    parts, dims = [], []
+    for axis, (held, whole, size) in enumerate(zip(base.dims, x.operands[0].shape.dims, x.shape.dims)):
+        kept = held == 1 or size == whole or axis in tiled
+        dims.append(held if kept else size)
+        if kept:
+            parts.append(":")
+        elif name == "slice":
+            start, limit, stride = (x.attrs[key][axis] for key in ("starts", "limits", "strides"))
+            parts.append(f"{start}:{limit}" + (f":{stride}" if stride > 1 else ""))
+        else:
+            parts.append(window(source, operands[1 + axis], size, whole))
+    if name == "slice" and x.shape.size == 1:
+        index = ", ".join(part.partition(":")[0] or "0" for part in parts) or "()"
+        return Val(source.let("element", f"{base.name}[{index}]"), base.dtype, None)
+    return source.derive(base, subscript(parts), dims, static=name == "slice")
+
+
+def window(source: Source, start: Val, size: int, whole: int) -> str:
+    """The slice of a window whose start is clamped at run time."""
+    if size == whole:
+        return ":"
+    corner = source.let("start", f"int({source.scalar(start).name})")
+    source.line(f"if not 0 <= {corner} <= {whole - size}: {corner} = 0 if {corner} < 0 else {whole - size}")
+    return f"{corner}:{corner} + {size}"
+
+
+def moved(source: Source, base: Val, targets: Sequence[int | None], rank: int) -> Val:
+    """Axis i of `base` as axis `targets[i]` of `rank` axes. One with no target has size 1, and so do the new ones."""
+    assert base.dims is not None
+    kept = [axis for axis, target in enumerate(targets) if target is not None]
+    places = [target for target in targets if target is not None]
+    dims = [base.dims[kept[places.index(axis)]] if axis in places else 1 for axis in range(rank)]
+    suffix = ""
+    if len(kept) < len(targets):
+        suffix += subscript([":" if axis in kept else "0" for axis in range(len(targets))] + ["..."] * (not kept))
+    if places != sorted(places):
+        suffix += f".transpose({', '.join(str(places.index(axis)) for axis in sorted(places))})"
+    return source.derive(base, suffix + subscript([":" if axis in places else "None" for axis in range(rank)]), dims)
