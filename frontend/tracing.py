@@ -1,0 +1,101 @@
+"""From a Python function to a module."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import optree
+
+from ..ir import dtypes
+from ..ir.errors import BadType, BadValue
+from ..ir.literal import Literal
+from ..ir.module import Module
+from ..ir.registry import DEFAULT, Registry, as_array
+from ..ir.shape import Shape, shape_of
+from ..ir.trace import Trace, Tracer, Value, unpack
+
+WEAK = {int: dtypes.S64, float: dtypes.F64, complex: dtypes.C128}
+
+
+def trace(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Module:
+    """Record `fn` as a module, with nothing optimized. Arguments are pytrees of arrays, Python scalars or shapes."""
+    leaves, tree = optree.tree_flatten((args, kwargs))  # pyright: ignore[reportArgumentType]
+
+    def call(*tracers: Value) -> Any:
+        traced_args, traced_kwargs = tree.unflatten(tracers)
+        return fn(*traced_args, **traced_kwargs)
+
+    module = trace_flat(call, leaves, name_of(fn))[0]
+    for parameter, name in zip(module._entry.parameters, _leaf_names(fn, args, kwargs)):
+        parameter.name = name
+    return module
+
+
+def _leaf_names(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[str]:
+    """What the function calls each leaf of its arguments, as in `x` or `layers.0.bias`; "" if it has no name."""
+    code = getattr(fn, "__code__", None)
+    names = code.co_varnames[hasattr(fn, "__self__") : code.co_argcount] if code else ()
+    for side, key, *path in optree.tree_paths((args, kwargs)):  # pyright: ignore[reportArgumentType]
+        name = key if side else names[key] if key < len(names) else ""
+        yield name and ".".join(map(str, [name, *path]))
+
+
+def name_of(fn: Callable[..., Any]) -> str:
+    if not callable(fn):
+        raise BadType(f"expected a function, not {type(fn).__name__}")
+    name = getattr(fn, "__name__", "")
+    return name if name.isidentifier() and name.isascii() else "main"
+
+
+def trace_flat(
+    call: Callable[..., Any], leaves: Sequence[Any], name: str, borrows: bool = False
+) -> tuple[Module, optree.PyTreeSpec]:
+    """The module, and the structure of what `call` returned."""
+    with Trace(borrows=borrows).active() as recording:
+        parameters = [recording.parameter(describe(leaf), type(leaf) in WEAK) for leaf in leaves]
+        results, tree = optree.tree_flatten(call(*map(_as_tuples, parameters)))
+        entry = recording.finish(results[0] if len(results) == 1 else tuple(results))
+    module = Module(entry, name)
+    module._registry = _registry_of(module)
+    return module, tree
+
+
+def _as_tuples(value: Tracer) -> Value:
+    return tuple(map(_as_tuples, unpack(value))) if value._instruction.shape.is_tuple else value
+
+
+def _registry_of(module: Module) -> Registry:
+    """A registry that knows the module's ops, which may come from private ones."""
+    used = {x.op for computation in module._entry.nested() for x in computation if not x.op.builtin}
+    if all(DEFAULT.get(op.name) is op for op in used):
+        return DEFAULT
+    registry = Registry()
+    for op in used:
+        if op.name not in registry:
+            registry._add(op)
+    return registry
+
+
+def describe(leaf: Any) -> Shape:
+    """The shape of an argument's leaf, which may be only a description of an array."""
+    if isinstance(leaf, Shape):
+        return leaf
+    if isinstance(leaf, Tracer):
+        leaf._refuse("compiling a function", "call the function itself")
+    if isinstance(shape := getattr(leaf, "shape", None), Shape):
+        return shape.without_layout()
+    if isinstance(shape, tuple) and hasattr(leaf, "dtype") and not isinstance(leaf, np.ndarray):
+        return Shape(leaf.dtype, shape)
+    return shape_of(argument_array(leaf))
+
+
+def argument_array(leaf: Any) -> np.ndarray:
+    if isinstance(leaf, Literal):
+        return leaf.to_numpy()
+    if type(leaf) is int and not -(2**63) <= leaf < 2**63:
+        raise BadValue(f"the Python integer {leaf} does not fit in 64 bits")
+    if isinstance(leaf, str | Shape):
+        raise BadType(f"the argument {leaf!r} is not an array; a jit function can take it in static_argnums")
+    return as_array(leaf)
