@@ -16,7 +16,7 @@ from ..ir.dtypes import KIND, RESOURCE, DType
 from ..ir.errors import BadShape, BadType, BadValue, Error, Unsupported, require
 from ..ir.layout import laid_out
 from ..ir.literal import array_from
-from ..ir.memory import copy_of, read_only, require_fits
+from ..ir.memory import copy_of, read_only
 from ..ir.registry import (
     DEFAULT,
     Attrs,
@@ -266,9 +266,7 @@ class _Meaning:
         results = []
         for value, expected, order in zip(given, plan.results, plan.gives):
             array = self._checked("kernel", value, expected)
-            shape = shape_of(array).with_layout(order)
-            require_fits(shape.nbytes, shape)
-            results.append(copy_of(array, shape))  # the kernel may keep its array, and write it again
+            results.append(copy_of(array, shape_of(array).with_layout(order)))  # the kernel may write its own again
         return results[0] if len(results) == 1 else tuple(results)
 
     def expand(self, /, *operands: Value, **attrs: Any) -> Value:

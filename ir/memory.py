@@ -89,6 +89,7 @@ if hasattr(os, "register_at_fork"):
 def empty(shape: Shape) -> np.ndarray:
     """An uninitialized array with the strides that its layout says."""
     if shape.dtype.hasobject:
+        require_fits(shape.nbytes, shape)
         return unflatten(np.empty(shape.size, shape.dtype), shape.dims, order_of(shape))
     return unflatten(ALLOCATOR.allocate(shape.nbytes).view(shape.dtype), shape.dims, order_of(shape))
 
