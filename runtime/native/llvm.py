@@ -41,6 +41,32 @@ class Value:
     def is_float(self) -> bool:
         return self.element in FLOATS
 
+    @property
+    def constant(self) -> float | None:
+        """The number in every lane, if it is known now. Integers read as signed."""
+        text = self.ref.split()[-1].rstrip(")") if self.ref.startswith("splat") else self.ref
+        if text.startswith("0x"):
+            return struct.unpack(">d", bytes.fromhex(text[2:]))[0]
+        return int(text) if text.lstrip("-").isdigit() else None
+
+    @property
+    def bits(self) -> Value:
+        """A float's bits, as an integer."""
+        return self.cast("bitcast", f"i{width(self.element)}")
+
+    def as_float(self) -> Value:
+        return self.cast("bitcast", {16: "half", 32: "float", 64: "double"}[width(self.element)])
+
+    def like(self, operand: Operand) -> Value:
+        """A number, or a scalar, as a value of this one's type."""
+        return self.function.value(self.element, operand, self.lanes)
+
+    def any(self) -> Value:
+        """Whether any lane of a mask is set."""
+        if self.lanes == 1:
+            return self
+        return self.function.call(f"llvm.vector.reduce.or.{mangled(self)}", "i1", self, pure=True)
+
     def __str__(self) -> str:
         return f"{self.type} {self.ref}"
 
@@ -126,6 +152,9 @@ class Value:
 
     def __neg__(self) -> Value:
         return self.function.emit(self.element, self.lanes, f"fneg {self}") if self.is_float else 0 - self
+
+    def __abs__(self) -> Value:
+        return self.function.intrinsic("fabs", self) if self.is_float else (self < 0).select(-self, self)
 
     def __and__(self, other: Operand) -> Value:
         return self.binary("and", other)
@@ -291,8 +320,9 @@ class Function:
     def jump(self, label: str) -> None:
         self.do(f"br label %{label}")
 
-    def branch(self, condition: Value, on_true: str, on_false: str) -> None:
-        self.do(f"br {condition}, label %{on_true}, label %{on_false}")
+    def branch(self, condition: Value, on_true: str, on_false: str, rarely: bool = False) -> None:
+        weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if rarely else ""
+        self.do(f"br {condition}, label %{on_true}, label %{on_false}{weights}")
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
@@ -303,10 +333,10 @@ class Function:
             self._known.popitem()
 
     @contextlib.contextmanager
-    def when(self, condition: Value, carried: Sequence[Value] = ()) -> Iterator[Loop]:
+    def when(self, condition: Value, carried: Sequence[Value] = (), rarely: bool = False) -> Iterator[Loop]:
         """A block that may be skipped. Afterwards `carried` holds what the block assigned to it, or else what it held."""
         then, after, start = self.label("then"), self.label("after"), self._block
-        self.branch(condition, then, after)
+        self.branch(condition, then, after, rarely)
         self.begin(then)
         state = Loop(condition, list(carried))
         with self.scope():
@@ -360,7 +390,7 @@ class Unit:
         self.declarations: dict[str, str] = {}
         self.outlined: dict[str, Function] = {}
         self.globals: list[str] = []
-        self.names: Counter[str] = Counter()
+        self.names = Counter(["sin", "cos", "tan", "pow", "fmod", "fma"])  # intrinsics become calls of these in libm
 
     @property
     def vector_bytes(self) -> int:
