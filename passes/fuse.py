@@ -264,7 +264,8 @@ class _Fuser:
                 value = Instruction(ops.get_tuple_element, [fusion], {"index": index}, output.shape, output.location)
                 self.computation.insert(value, anchor)
             output.replace_with(value)
-        anchor.erase_if_dead()
+        for output in reversed(outputs):
+            output.erase_if_dead()
 
 
 _UPDATES = frozenset({"dynamic-update-slice", "scatter"})  # they write in place, so they come last in a group

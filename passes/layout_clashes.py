@@ -16,7 +16,9 @@ _SEARCH_LIMIT = 500  # ops, for each demand
 class Demand(NamedTuple):
     port: Port  # at the copied array
     origin: Port  # of the nearest op behind it that could not take the other order; or else `port` itself
-    binding: bool  # whether there is such an op
+    refused: (
+        Order | None
+    )  # the order that it could not take, if there is one; if not, the array meets its own transpose
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +47,10 @@ class Clash:
         return self.array.price // (COPIED_BYTE * self.made.shape.nbytes)
 
     def demands(self) -> tuple[Demand, Demand]:
-        wanted = self.askers[0].order
-        return self._trace([self.made], wanted), self._trace(self.askers, self.made.order)
+        made, wanted = self._trace([self.made], self.askers[0].order), self._trace(self.askers, self.made.order)
+        if wanted.origin is made.origin:  # both lead to one pin, so the graph has a cycle that turns the axes
+            return made, Demand(wanted.port, wanted.port, None)
+        return made, wanted
 
     def _trace(self, ports: list[Port], other: Order) -> Demand:
         """Push `other` through these ports, and on through all ops that agree with them, until one refuses."""
@@ -57,14 +61,16 @@ class Clash:
             if node in nodes or len(nodes) > _SEARCH_LIMIT:
                 continue
             nodes.add(node)
-            new = fit(node.rule, node.choice, port.role, port.view.from_array(order), False)
-            if new is None:
-                return Demand(start, port, True)
+            asked = port.view.from_array(order)
+            if (new := fit(node.rule, node.choice, port.role, asked, False)) is None:
+                return Demand(start, port, asked)
             for ours in node.ports:
-                array = ours.view.array
-                if new[ours.role] != ours.chosen and array not in arrays and not array.remade:
+                array, changes = ours.view.array, new[ours.role] != ours.chosen
+                if changes and array is self.array and ours.order == other:  # the copy would only move there
+                    return Demand(start, start, None)
+                if changes and array not in arrays and not array.remade:
                     arrays.add(array)
                     pushed = ours.view.to_array(new[ours.role])
                     agreeing = (theirs for theirs in array.ports[:_SEARCH_LIMIT] if theirs.order == ours.order)
                     queue += [(start, theirs, pushed) for theirs in agreeing]
-        return Demand(ports[0], ports[0], False)
+        return Demand(ports[0], ports[0], None)

@@ -223,7 +223,7 @@ class _Assigner(_Writer):
 
     def needs(self, instruction: Instruction | Computation) -> Wanted | None:
         ports = self.problem.needs.get(instruction)
-        return ports and [port and port.chosen for port in ports]
+        return [port and port.chosen for port in ports] if ports else None
 
     def result_needs(self, module: Module) -> Wanted:
         return self.needs(module._entry) or ()

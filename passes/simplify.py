@@ -216,6 +216,15 @@ def skip_widening(x: Instruction) -> Instruction | None:
     return None if source is x.operands[0] else emit_before(x, ops.convert, source, **x.attrs)
 
 
+@rule(ops.convert)
+def narrow_before_reshape(x: Instruction) -> Instruction | None:
+    """convert(reshape(x)) -> reshape(convert(x)) to a narrower type, so that a copy for the reshape is smaller"""
+    (inner,) = x.operands
+    if inner.op is not ops.reshape or len(inner.uses) > 1 or x.shape.dtype.itemsize >= inner.shape.dtype.itemsize:
+        return None
+    return emit_before(x, ops.reshape, emit_before(x, ops.convert, *inner.operands, **x.attrs), **inner.attrs)
+
+
 @rule(ops.dot)
 def widen_inside_dot(x: Instruction) -> Instruction | None:
     """dot(f32(bf16 a), b) -> dot(a, b), which accumulates in f32 too and reads fewer bytes"""
