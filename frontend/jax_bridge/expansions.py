@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 import numpy as np
@@ -142,6 +143,6 @@ def _custom_call(importer: Importer, op: Operation, *operands: Value) -> Value:
         require(len(op.attrs.get("result_layouts", ())) == 1, "LayoutConstraint needs one result layout")
         return ops.layout_constraint(*operands, order=op.attrs["result_layouts"][0].tolist())
     if isinstance(config, str) and config.startswith("{") and (ours := importer.registry._serving(target)):
-        return ours(*operands, **ours.signature.decode_attrs(config))
+        return ours(*operands, **ours.signature.decode_attrs(json.loads(config)))
     config = config if isinstance(config, dict) and config else op.attrs.get("mhlo.attributes", {})
     return custom_call(target, operands, one_or_tuple(op.shapes), config, importer.registry)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from ...ir.interpreter import run
 from ...ir.layout import Layout, inverse
 from ...ir.literal import values_of
 from ...ir.module import Module
+from ...ir.ops.lapack import typed_config
 from ...ir.shape import Shape, nest, shape_of
 from ...ir.trace import Trace, Value
 from . import spelling
@@ -147,8 +149,7 @@ class Exporter:
         if op.name == "elided-constant":
             run(instruction, [])  # refuses, with the cure
         if op.name == "layout-constraint":
-            order = np.array(instruction.attrs["order"], np.int64)
-            layouts = f"[dense<{order.tolist() or ''}> : tensor<{order.size}xindex>]"
+            layouts = _orders([instruction.attrs["order"]])
             return {"call_target_name": '"LayoutConstraint"', "operand_layouts": layouts, "result_layouts": layouts}
         if op.kernel is None and op.expand:
             raise Unsupported(f"StableHLO has no {op.name} on unknown sizes: trace the function with known ones")
@@ -157,11 +158,27 @@ class Exporter:
                 raise Unsupported(f"the op {op.name} has no kernel, so it cannot run")
             self.kernels.append(instruction)
             return {"call_target_name": '"minormajor.kernel"', "number": str(len(self.kernels) - 1)}
-        return {
-            "call_target_name": _quote(op.target or op.name),
-            "backend_config": _quote(op.signature.encode_attrs(instruction.attrs)),
-            "has_side_effect": str(op.stateful).lower(),
-        }
+        written = {"call_target_name": _quote(op.target or op.name), "has_side_effect": str(op.stateful).lower()}
+        if op.builtin and op.name.endswith("_ffi"):
+            return written | _jaxlib_call(instruction)
+        return written | {"backend_config": _quote(json.dumps(op.signature.encode_attrs(instruction.attrs)))}
+
+
+def _jaxlib_call(instruction: Instruction) -> dict[str, str]:
+    """The attributes that jaxlib's own routines, such as LAPACK's, insist on."""
+    config = {
+        name: str(value).lower() if value.dtype == PRED else f"{value} : {spelling.ELEMENT_NAMES[value.dtype]}"
+        for name, value in typed_config(instruction.attrs).items()
+    }
+    written = {"api_version": "4 : i32", "backend_config": _dictionary(config)}
+    if callable(layouts := instruction.op.layouts):
+        orders = layouts(*(x.shape for x in instruction.operands), **instruction.attrs)
+        written.update(zip(("operand_layouts", "result_layouts"), map(_orders, orders)))
+    return written
+
+
+def _orders(orders: Sequence[Sequence[int]]) -> str:
+    return "[" + ", ".join(f"dense<{list(order) or ''}> : tensor<{len(order)}xindex>" for order in orders) + "]"
 
 
 def _traced(rewrite: Callable[..., Value], instruction: Instruction) -> Computation:
