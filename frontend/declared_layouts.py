@@ -69,6 +69,6 @@ def _spread(part: Any, side: Side) -> Sequence[Any]:
 
 
 def _order(entry: Any, shape: Shape) -> tuple[int, ...] | None:
-    if shape.dims is None or (isinstance(entry, str) and entry in ("any", "auto")):
-        return None
-    return order_of(shape.with_layout(entry))
+    if isinstance(entry, str) and entry not in ("any", "auto"):
+        raise BadValue(f'a layout is an order of axes, None or "any", not {entry!r}')
+    return None if shape.dims is None or isinstance(entry, str) else order_of(shape.with_layout(entry))

@@ -206,7 +206,8 @@ def _type_for_weak(natural: DType, signature: Signature, arg: ArgDef, types: Att
     else:
         attr, own = signature.attr(arg.type_attr), TYPE_NAME[natural]
         names = [attr.default, *([own] if attr.allowed is None or own in attr.allowed else attr.allowed)]
-    fitting = [dtype for dtype in map(TYPES.get, names) if dtype is not None and weakly_fits(natural, dtype)]
+    known = (TYPES.get(name) for name in names if name)
+    fitting = [dtype for dtype in known if dtype is not None and weakly_fits(natural, dtype)]
     same_kind = (dtype for dtype in fitting if KIND[dtype] == KIND[natural])
     return next(same_kind, fitting[0] if fitting else natural)
 
@@ -352,7 +353,9 @@ def _adapted(role: str, function: Any, signature: Signature) -> Callable[[Sequen
     kinds = {parameter.kind for parameter in parameters}
     positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     keywords = {p.name for p in parameters if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD)}
-    takes_all, is_flat = inspect.Parameter.VAR_KEYWORD in kinds, inspect.Parameter.VAR_POSITIONAL in kinds
+    is_flat = inspect.Parameter.VAR_POSITIONAL in kinds
+    # An object such as `np.vectorize(f)` takes any keyword only to hand it on.
+    takes_all = inspect.Parameter.VAR_KEYWORD in kinds and inspect.isroutine(function)
     taken = positional[: len(signature.inputs)]
     names = [attr.name for attr in signature.attrs if attr.name not in taken and (takes_all or attr.name in keywords)]
     try:

@@ -102,7 +102,8 @@ def _tensor(value: Any) -> Literal:
 
 def _func(value: Any) -> Any:
     hash(value)
-    return value if callable(value) else _of_type(value, Computation | str)
+    is_module = hasattr(value, "parameter_shapes")  # its class is defined above this file
+    return value if callable(value) or is_module else _of_type(value, Computation | str)
 
 
 def _encode_float(value: float) -> Any:

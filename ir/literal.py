@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -157,9 +158,9 @@ class Literal:
         return flat[np.argmax(total_order_key(flat) if kind == "f" and not np.isnan(wide).any() else wide)]
 
     def as_int(self) -> int | None:
-        """The value of an integer or pred scalar; None for any other literal."""
-        is_integer = KIND.get(self._shape.dtype) in ("b", "i", "u") and self._shape.dims == ()
-        return int(self._values[()]) if is_integer else None
+        """The value of an integer or pred array of one element; None for any other literal."""
+        is_integer = KIND.get(self._shape.dtype) in ("b", "i", "u") and self._shape.size == 1
+        return int(self.first()) if is_integer else None
 
     def __int__(self) -> int:
         if (number := self.as_int()) is None:
@@ -221,6 +222,8 @@ class Literal:
             return f"({', '.join(map(str, self.elements))})"
         if self._shape.dtype == dtypes.TOKEN:
             return str(self._shape)
+        if math.prod(min(size, 6) for size in self._shape.dims) > 10_000:
+            return f"{self._shape} {{...}}"
         return f"{self._shape} {_braced(self._values, summarize=self._shape.size > 1000)}"
 
     def __repr__(self) -> str:
@@ -253,6 +256,10 @@ def array_from(values: Any, dtype: Any = None) -> np.ndarray:
         return string_array(values)
     if from_python and target is not None and KIND[target] in "iu":
         array = _exact_integers(values, array, target)
+    if from_python and array.dtype == object and all(isinstance(item, int | float) for item in array.flat):
+        if target is None or any(sys.float_info.max < abs(item) < math.inf for item in array.flat):
+            raise BadValue("an integer past 64 bits needs a floating dtype, and must lie in the range of f64")
+        array = array.astype(dtypes.F64)
     if array.dtype == object and not all(isinstance(item, bytes) for item in array.flat):
         raise BadType("the dtype object is not supported, unless every element is `bytes`")
     source = as_dtype(array.dtype)

@@ -18,6 +18,7 @@ import numpy as np
 
 from . import dtypes
 from .errors import BadType, BadValue, Error, Unsupported, require, user_location
+from .graph import Computation
 from .literal import array_from
 from .memory import require_fits
 from .resources import resource_in
@@ -107,6 +108,9 @@ def _infer(op: Op, operands: tuple[Shape, ...], items: Any) -> tuple[Attrs, Shap
     operands = tuple(shape.without_layout() for shape in operands)
     try:
         attrs = op.signature.bind(operands, dict(items))
+        for name in op.region_attrs:
+            regions = attrs[name] if isinstance(attrs[name], tuple) else [attrs[name]]
+            require(all(isinstance(x, Computation) for x in regions), "{} is a graph: build this op with `lax`", name)
         if op.builtin:
             attrs = {name: value for name, value in attrs.items() if name not in op.signature.inferred}
         return attrs, op.shape(*operands, **attrs).without_layout()

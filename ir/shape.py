@@ -148,7 +148,7 @@ class Shape:
         """The size of an axis, which counts from the end if negative."""
         if self.dims is None:
             return None
-        if not -len(self.dims) <= axis < len(self.dims):
+        if not -len(self.dims) <= _integer(axis, "an axis") < len(self.dims):
             raise BadIndex(f"axis {axis} is out of range for {self}")
         return self.dims[axis]
 
@@ -175,27 +175,39 @@ class Shape:
         return self._plain or self
 
     def with_rank(self, rank: int) -> Shape:
-        require(rank >= 0 and self.rank in (None, rank), "{} must have rank {}", self, rank)
+        require(_integer(rank, "a rank") >= 0 and self.rank in (None, rank), "{} must have rank {}", self, rank)
         return self.with_dims((None,) * rank) if self.dims is None else self
 
     def with_rank_at_least(self, rank: int) -> Shape:
+        rank = _integer(rank, "a rank")
         require(self.dims is None or self.rank >= rank, "{} must have rank at least {}", self, rank)
         return self
 
     def with_rank_at_most(self, rank: int) -> Shape:
+        rank = _integer(rank, "a rank")
         require(self.dims is None or self.rank <= rank, "{} must have rank at most {}", self, rank)
         return self
 
     def subshape(self, start: int | None = None, stop: int | None = None, step: int | None = None) -> Shape:
         """The axes that a Python slice picks."""
-        return self.with_dims(None if self.dims is None else self.dims[start:stop:step])
+        if self.dims is None:
+            return self
+        try:
+            dims, bounds = self.dims[start:stop:step], self.bounds[start:stop:step]
+        except (TypeError, ValueError) as error:
+            raise BadIndex(f"cannot take a sub-shape of {self}: {error}") from None
+        return _interned(self.dtype, dims, None, bounds)
 
-    def concatenate(self, other: Shape) -> Shape:
+    def concatenate(self, other: Shape | Iterable[Dim]) -> Shape:
         """This shape's axes, then those of `other`."""
-        return self.with_dims(None if self.dims is None or other.dims is None else self.dims + other.dims)
+        other = other if isinstance(other, Shape) else Shape(self.dtype, other)
+        if self.dims is None or other.dims is None:
+            return self.with_dims(None)
+        return _interned(self.dtype, self.dims + other.dims, None, self.bounds + other.bounds)
 
-    def merge(self, other: Shape) -> Shape:
+    def merge(self, other: Shape | Iterable[Dim]) -> Shape:
         """All that two descriptions of the same sizes tell together, with this one's element type."""
+        other = other if isinstance(other, Shape) else Shape(self.dtype, other)
         if self.dims == other.dims and self._bounds == other._bounds:
             return self.without_layout()
         if self.dims is None or other.dims is None:
@@ -220,9 +232,10 @@ class Shape:
         except Error:
             return False
 
-    def bounded(self, dims: Iterable[int]) -> Shape:
+    def bounded(self, dims: Shape | Iterable[int]) -> Shape:
         """This shape in row-major order, with `dims` as the upper bounds of its unknown sizes."""
         require(self.dims is not None, "{} has an unknown rank, so it cannot be bounded", self)
+        dims = dims.dims if isinstance(dims, Shape) else dims
         require(dims is not None, "the bounds for {} have an unknown rank", self)
         limits = _checked_sizes(dims)
         require(len(limits) == self.rank, "{} has rank {}, but the bounds {} do not", self, self.rank, list(limits))
@@ -250,6 +263,8 @@ class Shape:
             entries = [operator.index(entry) for entry in vector]
         except TypeError:
             raise BadType(f"a layout vector is a sequence of integers, not {vector!r}") from None
+        if default is not None and not callable(default):
+            raise BadType(f"`default` is a function from a leaf's shape to its layout, not {default!r}")
         needed = sum(map(_known_rank, self.leaves()))
         if len(entries) != needed:
             problem = "too few" if len(entries) < needed else "too many"
@@ -304,6 +319,13 @@ class TupleShape(Shape):
 
     def map_leaves(self, function: Callable[[Shape], Shape]) -> Shape:
         return TupleShape(element.map_leaves(function) for element in self._elements)
+
+
+def _integer(value: Any, what: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise BadType(f"{what} is an integer, not {value!r}") from None
 
 
 def _checked_sizes(dims: Iterable[Dim]) -> tuple[Dim, ...]:

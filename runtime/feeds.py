@@ -98,11 +98,11 @@ class Infeed:
 
     @property
     def layout_vector(self) -> list[int]:
-        """The layouts that the program reads. If it takes several shapes, theirs are joined in the order of the text."""
+        """The layouts that the program reads. If it takes several shapes, their vectors are joined."""
         return [axis for shape in self._shapes for leaf in shape.leaves() for axis in order_of(leaf)]
 
     def put(self, x: Any, timeout: float | None = None) -> None:
-        """Queue an array, or a tuple of them. One in the program's layout is borrowed: do not write it until it is used."""
+        """Queue an array, or a tuple of them. One in the program's layout is borrowed until the program has used it."""
         value = self._checked(x)
         with self._queue.changed:
             self._queue.host_waits(self._queue.has_room, timeout, "the infeed is full")

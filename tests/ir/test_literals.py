@@ -19,7 +19,7 @@ def literals(draw):
     dtype = draw(st.sampled_from(dtypes.NUMERIC))
     dims = draw(st.lists(st.integers(0, 3), max_size=4))
     raw = np.frombuffer(draw(st.randoms()).randbytes(math.prod(dims) * dtype.itemsize), np.uint8)
-    raw = raw & (1 if dtype == bool else (1 << min(8, dtypes.BITS[dtype])) - 1)
+    raw = raw & (1 if dtype == dtypes.PRED else (1 << min(8, dtypes.BITS[dtype])) - 1)
     return Literal(raw.view(dtype).reshape(dims), layout=draw(st.permutations(range(len(dims)))))
 
 
@@ -63,7 +63,7 @@ def test_special_values_against_every_value_of_the_type(name):
     assert float(Literal.one(name).first()) == 1
     if name != "f8e8m0fnu":
         assert Literal.zero(name) == Literal.zeros(f"{name}[]")
-    if dtype.itemsize <= 2 and dtype != bool:
+    if dtype.itemsize <= 2 and dtype != dtypes.PRED:
         every = np.arange(1 << dtypes.BITS[dtype]).astype(dtypes.unsigned_type(dtype)).view(dtype)
         with np.errstate(invalid="ignore"):
             values = every.astype(np.float64)
@@ -87,6 +87,8 @@ GRID = Literal([[1, 2, 3], [4, 5, 6]], "s32", layout=(0, 1))
         (Literal([2**64 - 1, 1], "u64"), "u64[2] {18446744073709551615, 1}"),
         (Literal(1 + 2**-8 + 2**-40, "bf16").convert("bf16", "f64"), "f64[] 1.0078125"),
         (Literal.from_bits(0b0110, 5), "pred[5] {false, true, true, false, false}"),
+        (Literal([2**70, 0.5], "f32").convert("f32", "f64"), "f64[2] {1.1805916207174113e+21, 0.5}"),
+        (Literal(np.zeros((6,) * 6, bool)), "pred[6,6,6,6,6,6] {...}"),
         (Literal.from_text("é\0"), "u8[3] {195, 169, 0}"),
         (Literal.lowest("f32"), "f32[] -inf"),
         (Literal.highest("u64"), "u64[] 18446744073709551615"),
@@ -114,7 +116,8 @@ def test_reading():
     assert (GRID.first(), GRID[1, 2], GRID[-1, 0], GRID.max()) == (1, 6, 4, 6)
     assert not np.signbit(Literal([-0.0, 0.0, -0.0]).max())
     assert Literal([1 + 5j, 2 - 1j, 2]).max() == 2
-    assert [Literal(*x).as_int() for x in [(-3, "s4"), (True,), (3.0,), ([3],), ((3,),)]] == [-3, 1, None, None, None]
+    assert [Literal(x).as_int() for x in (True, [[3]], 3.0, [3, 4], (3,))] == [1, 3, None, None, None]
+    assert Literal(-3, "s4").as_int() == -3
     assert int(Literal(2**64 - 1)) == 2**64 - 1
 
 
@@ -135,6 +138,7 @@ def test_normal_is_seeded():
         (lambda: Literal([]).first(), "out of range"),
         (lambda: Literal((1,)).first(), "tuple"),
         (lambda: Literal([[1], [2, 3]]), "cannot read"),
+        (lambda: Literal(2**70), "past 64 bits"),
         (lambda: Literal(300, "u8"), "does not fit"),
         (lambda: Literal(np.zeros(1, "m8[s]")), "timedelta64"),
         (lambda: Literal([None]), "object"),

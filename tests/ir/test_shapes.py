@@ -43,6 +43,7 @@ def test_queries_may_answer_unknown():
         (parse("f32[2,?,4]").subshape(-2), "f32[?,4]"),
         (parse("f32[2,?,4]").subshape(0, -1), "f32[2,?]"),
         (parse("f32[*]").subshape(1), "f32[*]"),
+        (parse("f32[<=2,3]").concatenate([None]).merge([None, 3, 5]).subshape(0, None, 2), "f32[<=2,5]"),
         (mm.Shape.scalar("s32"), "s32[]"),
         (mm.Shape.vector("s32"), "s32[?]"),
         (parse("f32[?,3]{0,1}").bounded([8, 3]), "f32[<=8,3]{1,0}"),
@@ -56,6 +57,8 @@ def test_derived_shapes(found, expected):
     ("action", "message"),
     [
         (lambda: parse("f32[2]").with_rank(2), "must have rank 2"),
+        (lambda: parse("f32[2]").with_rank(None), "an integer"),
+        (lambda: parse("f32[2]").subshape(0.5), "sub-shape"),
         (lambda: parse("f32[2]").with_rank_at_least(2), "at least 2"),
         (lambda: parse("f32[2]").with_rank_at_most(0), "at most 0"),
         (lambda: parse("f32[2]").merge(parse("f32[3]")), "sizes"),
