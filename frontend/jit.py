@@ -96,7 +96,7 @@ class Jitted:
         executable = entry.executable
         results = executable._run(leaves, frozenset(at for at in entry.donated if may_donate(leaves[at])))
         compiled = executable._latest
-        if plain and compiled is not None and executable._feeds is None:
+        if plain and compiled is not None:
             shapes = compiled.module.parameter_shapes
             if all(x.dtype == shape.dtype != object and is_ready(x, shape) for x, shape in zip(leaves, shapes)):
                 flat = not kwargs and not static and all(map(operator.is_, args, leaves)) and len(args) == len(leaves)
@@ -116,7 +116,10 @@ class Jitted:
         owners = [at for at, child in enumerate(tree.child(0).children()) for _ in range(child.num_leaves)]
         module._donated = frozenset(leaf for leaf, at in enumerate(owners) if at in donated)
         rebuild = operator.itemgetter(0) if result_tree.is_leaf() else result_tree.unflatten
-        return _Entry(Executable(module, self._backend), rebuild, module._donated)
+        executable = Executable(module, self._backend)
+        if executable._feeds is not None:
+            raise BadValue("a jit function has no queues to feed: use the executable of `mm.compile(mm.trace(...))`")
+        return _Entry(executable, rebuild, module._donated)
 
 
 def _positions(argnums: tuple[int, ...], args: tuple[Any, ...]) -> list[int]:

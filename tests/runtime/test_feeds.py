@@ -100,8 +100,15 @@ def test_refusals_and_timeouts():
         exe.infeed.put(X, 0)
     with pytest.raises(TimeoutError, match="full"):
         exe.infeed.put(X, 0.01)
-    with pytest.raises(mm.Error, match="executable"):
-        lax.infeed(lax.create_token(), parse("f32[]"))
+
+
+def test_feeds_need_an_executable():
+    def take():
+        return lax.infeed(lax.create_token(), parse("f32[]"))[0]
+
+    for function in (take, mm.jit(take)):
+        with pytest.raises(mm.Error, match="executable"):
+            function()
 
 
 def test_a_failed_run_keeps_the_other_items_and_ends_every_wait(backend, monkeypatch):
