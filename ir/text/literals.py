@@ -39,7 +39,10 @@ def unquote_bytes(text: str) -> bytes:
 
 @functools.lru_cache(maxsize=1024)
 def unquote(text: str) -> str:
-    return unquote_bytes(text).decode(errors="surrogatepass")
+    try:
+        return unquote_bytes(text).decode(errors="surrogatepass")
+    except UnicodeDecodeError:
+        raise BadValue(f"the string {text[:40]} is not UTF-8") from None
 
 
 def write_literal(array: np.ndarray) -> str:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import ops
+from ..collector import collector_paused
 from ..dtypes import U32
 from ..errors import BadShape, BadType, BadValue, Error, Location, TooLarge, Unsupported
 from ..graph import Computation, Instruction
@@ -71,7 +72,8 @@ def load(path: str | os.PathLike[str], registry: Registry | None = None) -> Modu
 def parse_named(text: str, file: str, registry: Registry | None = None) -> Module:
     if not isinstance(registry, Registry | None):
         raise BadType(f"registry must be an mm.Registry, not {type(registry).__name__}")
-    return _Parser(Reader(text, file), DEFAULT if registry is None else registry).module()
+    with collector_paused():
+        return _Parser(Reader(text, file), DEFAULT if registry is None else registry).module()
 
 
 class _Built(NamedTuple):

@@ -22,15 +22,15 @@ from .syntax import BITCAST_ORDERS, FORMAT, TextLocation, fields_of, implied_att
 if TYPE_CHECKING:
     from ..module import Module
 
-# XLA takes these for keywords unless a `%` comes first.
-_KEYWORDS = {*dtypes.BY_NAME, "ENTRY", "HloModule", "ROOT", "false", "inf", "nan", "opaque", "true", "tuple"}
+# XLA takes none of these for a name.
+_KEYWORDS = {*dtypes.BY_NAME, "s1", "u1", "opaque", "ENTRY", "HloModule", "ROOT", "false", "true", "inf", "nan"}
 _KEYWORDS |= {"manual", "maximal", "replicated", "unknown", "unreduced"}
 
 
 def print_module(module: Module, notes: Mapping[Instruction, str] = MappingProxyType({}), header: str = "") -> str:
     """Each note is a comment beneath its instruction. `header` is more attributes for the first line."""
     printer, name = Printer(module._entry), _identifier(module._name)
-    lines = [f"HloModule {'%' * (name in _KEYWORDS)}{name}, entry_computation_layout={_entry_layout(module)}{header}"]
+    lines = [f"HloModule {name}, entry_computation_layout={_entry_layout(module)}{header}"]
     for computation, label in printer.computations.items():
         lines += ["", f"{'ENTRY ' * (computation is module._entry)}%{label} {{"]
         for instruction in computation:
@@ -127,7 +127,9 @@ def _callees(computation: Computation) -> Iterator[tuple[Computation, str]]:
 
 @functools.lru_cache(maxsize=1024)
 def _identifier(name: str) -> str:
-    return re.sub(r"^(?![A-Za-z_])|[^A-Za-z0-9_.-]", "_", name)
+    """The nearest name that XLA allows."""
+    name = re.sub(r"[^A-Za-z0-9_.-]", "_", name)
+    return f"{name}_" if name in _KEYWORDS else name if re.match(r"[A-Za-z]|_(?!_)", name) else f"x{name}"
 
 
 def _unique(wishes: Sequence[tuple[str, str]]) -> list[str]:

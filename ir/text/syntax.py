@@ -122,7 +122,8 @@ def _window(*keys: str) -> Field:
         return _braced((f"{key}=" + "x".join("_".join(map(str, row)) for row in rows[key]) for key in rows), " ")
 
     def read(text: str) -> Sequence[Ints]:
-        parts = dict(part.partition("=")[::2] for part in _match(r"\{(.*)\}", text, "{size=3x3}")[1].split())
+        entries = (part.partition("=") for part in _match(r"\{([^{}]*)\}", text, "{size=3x3}")[1].split())
+        parts = {key: value for key, _, value in entries}
         rank = parts["size"].count("x") + 1 if "size" in parts else 0
         values: list[Ints] = []
         for key in keys:
