@@ -138,7 +138,6 @@ class Advisor:
 
     def _try(self, node: Node, shape: Shape) -> Fix | None:
         trial = self._ready._clone()
-        pinning = _instructions(trial)[self._positions[node.instruction]]
         if node.edge:
             side, number = node.edge
             verb, option = ("pass", "in_layouts") if side == "parameter" else ("return", "out_layouts")
@@ -146,7 +145,7 @@ class Advisor:
             pins[number] = shape.layout
             pin_layouts(trial, *((pins, None) if side == "parameter" else (None, pins)))
             action = f"{verb} {self._op_name(node)} {layout_name(shape)}, with {option}[{number}] = {order_of(shape)}"
-        elif node.op is ops.infeed:
+        elif (pinning := _instructions(trial)[self._positions[node.instruction]]).op is ops.infeed:
             pinning.attrs = {"shape": pinning.attrs["shape"].without_layout()}
             action = f"leave out the layout_vector of the infeed at {pinning.location}"
         else:

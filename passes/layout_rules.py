@@ -179,13 +179,12 @@ class _Along(_Labelled):
 
     def suggestions(self, choice: Choice) -> Iterator[Choice]:
         yield from super().suggestions(choice)
-        for role, axes in self.minor.items():
+        wishes = list(self.minor.items())
+        if self.looped is not None:
+            wishes += [(self.looped, (at,)) for at in choice[self.looped][1:]]
+        for role, axes in wishes:
             order = (*axes, *(at for at in choice[role] if at not in axes))
             yield from self.repairs(_replaced(choice, role, order), role)
-        if self.looped is not None:
-            order = choice[self.looped]
-            for turn in range(1, len(order)):
-                yield from self.repairs(_replaced(choice, self.looped, order[turn:] + order[:turn]), self.looped)
 
 
 class _Free(_Along):

@@ -22,9 +22,23 @@ from .layout_solver import adopt_written, improve, restore, solve
 __all__ = ["assign_layouts", "check_layouts", "complete_layouts"]
 
 Wanted = Sequence[Order | None]  # for each leaf; None, or (), means any
+_MAX_FURTHER_ROUNDS = 4
 
 
 def assign_layouts(module: Module) -> bool:
+    changed, clashes = _assign(module)
+    # The new bitcasts pin much of the graph, and a search of what is left now and then finds one more saving.
+    # Taking it here is what leaves a second run nothing to do.
+    for _ in range(_MAX_FURTHER_ROUNDS if changed and clashes else 0):
+        improved, fewer = _assign(module)
+        if not improved:
+            break
+        clashes = fewer
+    module._notes += [("assign-layouts", clash) for clash in clashes]
+    return changed
+
+
+def _assign(module: Module) -> tuple[bool, list[Clash]]:
     problem = Problem(module)
     if next(layout_problems(module), None) is None and adopt_written(problem):
         written, cost = [node.choice for node in problem.nodes], problem.copy_cost()
@@ -38,9 +52,8 @@ def assign_layouts(module: Module) -> bool:
         changed = True
     if changed:
         _Assigner(problem).write_module(module)
-    module._notes += [("assign-layouts", clash) for clash in Clash.all_in(problem)]
     _settle_autos(module)
-    return changed
+    return changed, list(Clash.all_in(problem))
 
 
 def complete_layouts(module: Module) -> bool:

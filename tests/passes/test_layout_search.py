@@ -1,5 +1,6 @@
 """The solver against exhaustive search, on random graphs whose cost model is written out again here."""
 
+import functools
 import itertools
 import random
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import minormajor as mm
-from minormajor.ir import ops
+from minormajor.ir import control_flow, ops
 from minormajor.ir.interpreter import evaluate
 from minormajor.ir.layout import flatten
 from minormajor.ir.module import Module
@@ -20,6 +21,7 @@ from minormajor.passes.layout_solver import propagate
 from minormajor.passes.layouts import assign_layouts, check_layouts, complete_layouts
 from minormajor.passes.min_cut import Cut
 from minormajor.passes.prune import dce
+from minormajor.runtime.numpy.kernels import scratch_bytes
 
 F32 = np.dtype("float32")
 
@@ -58,7 +60,7 @@ def any_op(rng, values):
         rng.randrange(x.ndim),
         rng.choice(["dot", "reduce", "broadcast", "ones", "join", "constant", *[""] * 5]),
     )
-    if kind == "dot":
+    if kind == "dot" and x.size < 500:
         y = ops.transpose(x, dimensions=(order := permutation(rng, x.ndim)))
         axes = permutation(rng, x.ndim)
         batch, inner = axes[: rng.randrange(2)], axes[max(1, x.ndim - 2) :]
@@ -86,9 +88,30 @@ def any_op(rng, values):
     return simple_op(rng, values) if min(min(value.shape) for value in values) > 1 else ops.negate(x)
 
 
-def random_module(seed, next_op, steps):
+def any_op_or_control_flow(rng, values):
+    x, kind = rng.choice(values), rng.choice(["loop", "branch", *[""] * 6])
+
+    def region(y):
+        """Something of the shape of `y`, which may also read the values outside."""
+        z = ops.layout_constraint(y, order=permutation(rng, y.ndim)) if rng.random() < 0.3 else y
+        other = rng.choice([v for v in values if sorted(v.shape) == sorted(y.shape) and v.dtype == y.dtype])
+        fits = [p for p in itertools.permutations(range(y.ndim)) if tuple(other.shape[a] for a in p) == y.shape]
+        return ops.maximum(z, ops.transpose(other, dimensions=rng.choice(fits)))
+
+    if kind == "loop":
+        return control_flow.while_loop(
+            lambda i, *_: ops.compare(i, np.int32(3), direction="LT"),
+            lambda i, a, b: [ops.add(i, np.int32(1)), region(b), a],
+            [np.int32(0), x, ops.negate(x)],
+        )[rng.choice([1, 2])]
+    if kind == "branch":
+        return control_flow.switch(np.int32(rng.randrange(2)), [lambda y: [region(y)], lambda y: [y]], [x])[0]
+    return any_op(rng, values)
+
+
+def random_module(seed, next_op, steps, sizes=((4, 4), (4, 6), (3, 3, 3), (2, 4, 4), (2, 3, 4))):
     rng = random.Random(seed)
-    dims = rng.choice([(4, 4), (4, 6), (3, 3, 3), (2, 4, 4), (2, 3, 4)])
+    dims = rng.choice(sizes)
     with Trace().active() as trace:
         shapes = [mm.Shape(F32, rng.sample(dims, len(dims)), permutation(rng, len(dims))) for _ in range(3)]
         values = [trace.parameter(shape) for shape in shapes]
@@ -168,7 +191,8 @@ def test_the_solver_is_nearly_always_optimal_and_never_worse_than_propagation():
 @pytest.mark.parametrize("run_pass", [assign_layouts, complete_layouts])
 def test_the_bits_stay_and_a_second_run_changes_nothing(run_pass):
     for seed in range(200):
-        module = random_module(seed, any_op, steps=12)
+        large = {"sizes": [(40, 3, 36), (2, 2100)]} if seed % 10 == 0 else {}  # these have costs for strides too
+        module = random_module(seed, any_op_or_control_flow, steps=12, **large)
         rng = np.random.default_rng(seed)
         arguments = [rng.integers(-3, 4, shape.dims).astype(F32) for shape in module.parameter_shapes]
         expected = evaluate(module._entry, arguments)
@@ -181,6 +205,26 @@ def test_the_bits_stay_and_a_second_run_changes_nothing(run_pass):
         text = str(module)
         assert not run_pass(module) and str(module) == text, seed
         assert not run_pass(parsed := mm.parse(text)) and str(parsed) == text, seed
+
+
+def test_the_dots_that_the_pass_leaves_need_no_scratch():
+    for seed in range(300):
+        rng = random.Random(seed)
+        groups = [
+            rng.sample(letters, rng.randint(least, 2))
+            for letters, least in (("ab", 0), ("ij", 1), ("mn", 0), ("kl", 1))
+        ]
+        batch, rows, columns, inner = groups
+        sizes = {letter: rng.choice([1, 2, 5, 32]) for group in groups for letter in group}
+        lhs, rhs, out = (
+            rng.sample(axes, len(axes))
+            for axes in (batch + rows + inner, batch + inner + columns, batch + rows + columns)
+        )
+        subscripts = "{},{}->{}".format(*map("".join, (lhs, rhs, out)))
+        shapes = [mm.Shape(F32, [sizes[letter] for letter in side]) for side in (lhs, rhs)]
+        module = mm.trace(functools.partial(mm.numpy.einsum, subscripts), *shapes)._clone()
+        assign_layouts(module)
+        assert not any(map(scratch_bytes, module._entry)), (subscripts, sizes)
 
 
 def test_the_cut_agrees_with_networkx():
