@@ -1,7 +1,7 @@
 """Measure the worst error of each elementary function, in units in the last place: `python benchmarks/ulps.py native`.
 
-The reference is NumPy's f64 for f32, and its long double for f64 (SciPy's f64 for erf), so the figures for f64 mean
-little where a long double is no wider than f64.
+The reference is NumPy's f64 for f32, and its long double for f64, so the figures for f64 mean little
+where a long double is no wider than f64.
 """
 
 import argparse
@@ -10,6 +10,17 @@ import numpy as np
 import scipy.special
 
 import minormajor as mm
+
+
+def erf(x):
+    """SciPy has none for long doubles: these get a series whose terms all have one sign."""
+    if x.dtype == np.float64:
+        return scipy.special.erf(x)
+    x, total = np.clip(x, -6.5, 6.5), np.ones_like(x)
+    for n in range(301, 1, -2):
+        total = 1 + total * 2 * x * x / n
+    return x * total * np.exp(-x * x) / np.sqrt(np.arctan(x.dtype.type(1)))
+
 
 REFERENCES = {
     "exponential": np.exp,
@@ -23,7 +34,7 @@ REFERENCES = {
     "sine": np.sin,
     "cosine": np.cos,
     "tan": np.tan,
-    "erf": lambda x: scipy.special.erf(x.astype(np.float64)),
+    "erf": erf,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "cbrt": np.cbrt,
     "sinh": np.sinh,

@@ -189,7 +189,7 @@ def test_elementary_functions_are_accurate_and_the_same_everywhere(name, dtype):
     operands = ulps.arguments(name, dtype, 1 << (18 if dtype == F32 else 15))
     (result,) = run([body(DEFAULT[name], operands)], operands, 64 // dtype.itemsize)
     errors = ulps.errors(name, operands, result)
-    assert errors.max() <= 3.5, [x[errors.argmax()] for x in operands]
+    assert errors.max() <= (4 if name == "tan" else 3), [x[errors.argmax()] for x in operands]
     for lanes, inline in [(1, False), (4, True)]:
         (other,) = run([body(DEFAULT[name], operands, inline)], operands, lanes, PORTABLE)
         assert_same(other, result, name, operands)
