@@ -205,7 +205,7 @@ class _Builder:
         if name in self._values:
             raise self._reader.error(f"{name} is defined twice", statement.name.at)
         location = self._parser.sources.of(statement)
-        found = [self._operand(*operand) for operand in statement.operands]
+        found = [self._operand(*operand, location) for operand in statement.operands]
         operands = [instruction for instruction, _ in found]
         if opcode == "parameter":
             value = self._parameter(statement, location)
@@ -228,11 +228,18 @@ class _Builder:
             value.name, value.shape = name, shape
         self._values[name] = value, shape
 
-    def _operand(self, name: Word, written: Shape | None) -> tuple[Instruction, Shape]:
-        if name.text not in self._values:
-            later = any(statement.name.text == name.text for statement in self._block.statements)
+    def _operand(self, name: Word, written: Shape | None, location: Location) -> tuple[Instruction, Shape]:
+        path, *indices = name.text.split("#")
+        if path not in self._values:
+            later = any(statement.name.text == path for statement in self._block.statements)
             why = "is used before its definition, or in a cycle" if later else "is not defined in this computation"
-            raise self._reader.error(f"{name.text} {why}", name.at)
+            raise self._reader.error(f"{path} {why}", name.at)
+        for index in indices:  # since JAX 0.12, dumps leave get-tuple-element out
+            (whole, shape), path = self._values[path], f"{path}#{index}"
+            if path not in self._values:
+                element = emit(self._computation, ops.get_tuple_element, [whole], {"index": read_int(index)}, location)
+                element.name, element.shape = path, shape.elements[int(index)]
+                self._values[path] = element, element.shape
         if written:
             with self._reader.blaming(name.at):
                 _check_written(written, self._values[name.text][1], f"the operand {name.text}")

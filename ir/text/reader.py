@@ -55,7 +55,7 @@ _MODULE = re.compile(r"HloModule\s++" + _NAME)
 _BLOCK = re.compile(r"(ENTRY\s++)?" + _NAME)
 _HEAD = re.compile(rf"(ROOT\s++(?!=))?{_NAME}\s*+=")
 _OPCODE = re.compile(r"([\w-]++)\s*+\(")
-_OPERAND = re.compile(rf"{_NAME}\s*+(?=[,)])")
+_OPERAND = re.compile(r"%?([\w.-]++(?:#[0-9]++)*+)(?!\[)")  # `%t#1` is an element of a tuple
 _SHAPE_START = re.compile(r"\(|[a-z]\w*+\[")
 _KEY = re.compile(r",\s*+([\w-]++)\s*+=")
 _SIMPLE_VALUE = re.compile(rf"(?:[\w.%>-]++|{_FLAT}|{QUOTED})(?=[\s,}}])")
@@ -211,7 +211,7 @@ class Reader:
         if name := self._take(_OPERAND):
             return Operand(Word(name[1], name.start()), None)
         shape = self._shape() if _SHAPE_START.match(self._text, self._at) else None
-        name = self._need(_WORD, "an operand")
+        name = self._need(_OPERAND, "an operand")
         return Operand(Word(name[1], name.start()), shape)
 
     def _literal(self, shape: Shape) -> Iterator[Word]:

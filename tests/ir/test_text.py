@@ -169,6 +169,16 @@ def test_what_xla_writes_and_we_drop():
     assert run(round_trip(mm.parse(text + ADD)), X).tolist() == [3, 12]
 
 
+def test_an_operand_may_name_an_element_of_a_tuple():
+    text = entry(
+        "t = (s32[], (f32[2,3]{0,1})) parameter(0)",
+        "y = f32[6] bitcast(%t#1#0)",
+        "z = (f32[6], s32[]) tuple(y, s32[] t#0)",
+    )
+    flat, number = run(round_trip(mm.parse(text)), (np.int32(7), (X,)))
+    assert flat.tolist() == [0, 3, 1, 4, 2, 5] and number == 7
+
+
 def test_each_caller_gets_its_own_computation():
     lines = "x = f32[] parameter(0)", "y = f32[] call(x, x), to_apply=add", "z = f32[] call(y, x), to_apply=add"
     module = round_trip(mm.parse(entry(*lines, before=ADD)))

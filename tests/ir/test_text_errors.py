@@ -30,6 +30,7 @@ def refusal(text):
         ("y = s32[2,3] ^negate(x)", "must have the shape"),
         ("y = f32[2,3] negate(f32[6] ^x)", "the operand x"),
         ("y = f32[2,3] negate(^z)", "z is not defined"),
+        ("y = f32[2,3] ^negate(x#0)", "not a tuple"),
         ("y = f32[2,3] negate(^y)", "cycle"),
         ("^x = f32[] constant(1)", "defined twice"),
         ("y = f32[] ^parameter(0)", "defined twice"),
