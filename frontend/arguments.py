@@ -22,11 +22,16 @@ def integers(values: Any) -> Ints:
     return tuple(map(operator.index, values))
 
 
-def axis_of(axis: Any, rank: int | None) -> int:
-    """An axis counted from the front. While the rank is unknown, one that counts from the end cannot be."""
-    axis = operator.index(axis)
+def _known(rank: int | None) -> int:
     if rank is None:
-        raise Unsupported(f"there is no rule that finds axis {axis} in an array of unknown rank")
+        raise Unsupported("this function has no rule for an array of unknown rank")
+    return rank
+
+
+def axis_of(axis: Any, rank: int | None) -> int:
+    """An axis counted from the front."""
+    axis = operator.index(axis)
+    rank = _known(rank)
     if not -rank <= axis < rank:
         raise BadIndex(f"axis {axis} is out of bounds for an array of rank {rank}")
     return axis % rank
@@ -35,7 +40,7 @@ def axis_of(axis: Any, rank: int | None) -> int:
 def axes_of(axes: Any, rank: int) -> Ints:
     """Distinct axes counted from the front. None stands for all."""
     if axes is None:
-        return tuple(range(rank))
+        return tuple(range(_known(rank)))
     found = tuple(axis_of(axis, rank) for axis in integers(axes))
     if len(set(found)) != len(found):
         raise BadShape(f"an axis is repeated in {axes}")

@@ -25,7 +25,13 @@ from ..ir.trace import Node, Trace, Tracer
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _PACKAGE = __name__.partition(".")[0]
-_MISTAKES = {IndexError: BadIndex, TypeError: BadType, ValueError: BadValue, ArithmeticError: BadValue}
+_MISTAKES = {
+    IndexError: BadIndex,
+    TypeError: BadType,
+    ValueError: BadValue,
+    ArithmeticError: BadValue,
+    AttributeError: BadType,
+}
 _uses_jax: ContextVar[bool] = ContextVar("uses_jax", default=False)
 
 

@@ -78,6 +78,9 @@ def _branch(index: Value, branches: Sequence[Callable[..., Any]], operands: tupl
 class _Body:
     """A user's function, traced ahead so that its results' types are known before the loop or the branch is built."""
 
+    results: list[Value]
+    tree: Any
+
     def __init__(self, function: Callable[..., Any], inputs: Sequence[Value], shapes: Sequence[Shape] = ()) -> None:
         def flat(*parameters: Value) -> tuple[Value, ...]:
             self.results, self.tree = _flatten(function(*_weakened(parameters, [x.weak_type for x in inputs])))

@@ -195,7 +195,7 @@ def corner(positions: Sequence[Any], dims: Ints) -> list[Value]:
     return [known[index] if isinstance(index, int) else convert(index, dtype) for index in positions]
 
 
-def _starts(x: Value, indices: Any, wraps: bool | Sequence[bool]) -> list[Value]:
+def _starts(x: Value, indices: Any, wraps: Any) -> list[Value]:
     require(len(indices) == x.ndim, "{} takes {} start indices, not {}", shape_of(x), x.ndim, len(indices))
     wraps = [wraps] * x.ndim if isinstance(wraps, bool) else wraps
     return corner(list(map(position, indices, x.shape, wraps)), x.shape)

@@ -12,7 +12,7 @@ from ...ir.errors import require
 from ...ir.trace import Value
 from ..arguments import Ints, integers, one_of
 from ..dispatch import exported, exports, polymorphic, public
-from ..promotion import apply, common_type, convert, dtype_of, inexact, match, operand
+from ..promotion import apply, common_type, convert, dtype_of, inexact, match, operand, promote
 from .movement import rev
 from .reductions import dilated, window_attrs
 
@@ -197,9 +197,8 @@ def conv_transpose(
 @public
 def fft(x: Any, fft_type: Any, fft_lengths: Sequence[int]) -> Value:
     name = one_of(fft_type.upper() if isinstance(fft_type, str) else fft_type.name, FftType.__members__, "fft_type")
-    x, lengths = operand(x), integers(fft_lengths)
-    if name != "RFFT" and KIND[x.dtype] != "c":
-        x = convert(x, common_type(convert(0, inexact(x.dtype)), 1j)[0])
+    (x,), lengths = promote(x, to=inexact), integers(fft_lengths)
+    x = x if name == "RFFT" else convert(x, common_type(x, 1j)[0])
     return ops.fft(x, fft_type=name, fft_length=lengths) if lengths else x
 
 

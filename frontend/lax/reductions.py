@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,11 +15,12 @@ from ...ir.errors import require
 from ...ir.graph import Computation
 from ...ir.registry import Op
 from ...ir.shape import array_shape
-from ...ir.trace import Value, trace_region, unpack
+from ...ir.trace import Tracer, Value, trace_region, unpack
+from .. import promotion
 from ..arguments import Ints, axis_of, integers, one_of, replaced
 from ..dispatch import exports, public
-from ..promotion import convert, extreme, filled, like, match, permuted, promote
-from .elementwise import in_f32
+from ..promotion import apply, choose, convert, extreme, filled, like, match, permuted
+from .elementwise import exp, in_f32, log1p
 from .movement import broadcasted_iota, concatenate, pad, rev, slice_in_dim
 
 
@@ -38,7 +40,9 @@ def _reduction(operands: Any, init_values: Any, computation: Callable[..., Any])
     leaves, tree = optree.tree_flatten(operands)
     inits, init_tree = optree.tree_flatten(init_values)
     require(tree == init_tree and leaves, "the operands are {}, but the initial values {}", tree, init_tree)
-    arrays, inits = zip(*map(match, leaves, inits))
+    arrays = list(map(promotion.operand, leaves))
+    traced = [isinstance(init, Tracer) and not init.weak_type for init in inits]
+    inits = [match(x, init)[1] if fixed else convert(init, x.dtype) for x, init, fixed in zip(arrays, inits, traced)]
 
     def combine(*scalars: Value) -> Value:
         halves = tree.unflatten(scalars[: len(leaves)]), tree.unflatten(scalars[len(leaves) :])
@@ -65,7 +69,7 @@ def reduce_with(op: Op, x: Value, axes: Sequence[int]) -> Value:
 
 def _reduce(name: str, op: Op) -> Callable[..., Value]:
     def function(operand: Any, axes: Sequence[int]) -> Value:
-        return reduce_with(op, *match(operand), integers(axes))
+        return reduce_with(op, promotion.operand(operand), integers(axes))
 
     return public(function, name)
 
@@ -166,7 +170,7 @@ def accumulate(op: Op, x: Value, axis: int, reverse: bool = False) -> Value:
 
 def _cumulative(name: str, op: Op) -> Callable[..., Value]:
     def function(operand: Any, axis: int = 0, reverse: bool = False) -> Value:
-        return accumulate(op, *match(operand), axis, reverse)
+        return accumulate(op, promotion.operand(operand), axis, reverse)
 
     return public(function, name)
 
@@ -177,9 +181,16 @@ cummax = _cumulative("cummax", ops.maximum)
 cummin = _cumulative("cummin", ops.minimum)
 
 
-def log_add_exp(x: Value, y: Value) -> Value:
-    gap = x - y
-    return ops.select(gap != gap, x + y, ops.maximum(x, y) + ops.log_plus_one(ops.exponential(-abs(gap))))
+def log_add_exp(x: Value, y: Value, scale: float = 1.0) -> Value:
+    """log(exp(x) + exp(y)) with no overflow, in the base whose natural logarithm is `scale`."""
+    large = apply(ops.maximum, x, y)
+    gap = apply(ops.minimum, x, y) - large
+    excess = log1p(exp(gap)) if scale == 1 else log1p(exp(gap * scale)) / scale
+    result = choose(gap != gap, x + y, large + excess)
+    if KIND[x.dtype] != "c":
+        return result
+    turn = 2 * math.pi / scale  # the principal value
+    return result - 1j * turn * (result.imag / turn).round()
 
 
 @public
@@ -190,7 +201,7 @@ def cumlogsumexp(operand: Any, axis: int = 0, reverse: bool = False) -> Value:
 @public
 def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = False, axis: int = 0) -> Any:
     """Every prefix, by combining neighbours, scanning those, and filling in the rest: linear work."""
-    leaves, tree = optree.tree_flatten(optree.tree_map(lambda x: promote(x)[0], elems))
+    leaves, tree = optree.tree_flatten(optree.tree_map(promotion.operand, elems))
     axis = axis_of(axis, leaves[0].ndim)
     require(len({x.shape[axis] for x in leaves}) == 1, "the arrays differ in size on axis {}", axis)
 
@@ -203,10 +214,14 @@ def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = 
     def interleave(first: Value, even: Value, odd: Value, size: int) -> Value:
         even = concatenate([first, even], axis)
         spread = [
-            pad(x, convert(0, x.dtype), replaced([(0, 0, 0)] * x.ndim, axis, (low, (size + 1 + low) % 2, 1)))
+            pad(
+                x,
+                convert(0, x.dtype, x.weak_type),
+                replaced([(0, 0, 0)] * x.ndim, axis, (low, (size + 1 + low) % 2, 1)),
+            )
             for low, x in enumerate((even, odd))
         ]
-        return ops.select(broadcasted_iota("s64", spread[0].shape, axis) & 1 == 0, *spread)
+        return choose(broadcasted_iota("s64", spread[0].shape, axis) & 1 == 0, spread[0], spread[1])
 
     def scan(xs: list[Value]) -> list[Value]:
         size = xs[0].shape[axis]
@@ -244,7 +259,7 @@ def sorts_before(left: Sequence[Value], right: Sequence[Value]) -> Value:
 @public
 def sort(operand: Any, dimension: int = -1, is_stable: bool = True, num_keys: int = 1) -> Any:
     several = isinstance(operand, tuple | list)
-    arrays = [promote(x)[0] for x in (operand if several else [operand])]
+    arrays = [promotion.operand(x) for x in (operand if several else [operand])]
     require(1 <= num_keys <= len(arrays), "num_keys must be from 1 to {}, not {}", len(arrays), num_keys)
     shapes = [array_shape(x.dtype) for x in arrays for _ in range(2)]
     comparator = trace_region(lambda *xs: sorts_before(xs[: 2 * num_keys : 2], xs[1 : 2 * num_keys : 2]), shapes)

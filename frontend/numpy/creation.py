@@ -11,7 +11,7 @@ import optree
 
 from ...ir import convert as conversions
 from ...ir import ops
-from ...ir.dtypes import F64, KIND, PRED, S32, S64, as_dtype, integer_range
+from ...ir.dtypes import F32, F64, KIND, PRED, S32, S64, as_dtype, integer_range
 from ...ir.errors import require
 from ...ir.memory import require_fits
 from ...ir.registry import as_array
@@ -111,7 +111,7 @@ def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) ->
         counts = lax.iota(S64, size)
         return convert((counts if step == 1 else counts * step) + start, dtype)
     require_fits(size * 8, "arange")
-    return convert(np.arange(start, stop, step, dtype if dtype.kind in "iuf" else F64), dtype)
+    return convert(np.arange(start, stop, step, dtype=dtype if dtype.kind in "iuf" else F64), dtype)
 
 
 @public
@@ -158,7 +158,7 @@ def identity(n: int, dtype: Any = None) -> Value:
 
 @public
 def tri(N: int, M: int | None = None, k: Any = 0, dtype: Any = None) -> Value:
-    return astype(_diagonal_mask("GE", N, M, k), dtype)
+    return astype(_diagonal_mask("GE", N, M, k), F32 if dtype is None else dtype)
 
 
 def _matrices(m: Any) -> Value:
@@ -170,13 +170,13 @@ def _matrices(m: Any) -> Value:
 @public
 def tril(m: Any, k: Any = 0) -> Value:
     x = _matrices(m)
-    return choose(tri(*x.shape[-2:], k, PRED), x, convert(0, x.dtype, x.weak_type))
+    return choose(tri(x.shape[-2], x.shape[-1], k, PRED), x, convert(0, x.dtype, x.weak_type))
 
 
 @public
 def triu(m: Any, k: Any = 0) -> Value:
     x = _matrices(m)
-    return choose(tri(*x.shape[-2:], k - 1, PRED), convert(0, x.dtype, x.weak_type), x)
+    return choose(tri(x.shape[-2], x.shape[-1], k - 1, PRED), convert(0, x.dtype, x.weak_type), x)
 
 
 @public

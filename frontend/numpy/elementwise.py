@@ -99,6 +99,10 @@ def _remainder(x: Value, y: Value) -> Value:
     return choose(((rest < 0) != (y < 0)) & (rest != 0), rest + y, rest)
 
 
+def _fmod(x: Value, y: Value) -> Value:
+    return lax.rem(*promote(x, choose(y == 0, 1, y) if KIND[y.dtype] in "iu" else y, to=numeric))
+
+
 def _floor_divide(x: Value, y: Value) -> Value:
     if KIND[x.dtype] == "u":
         return lax.div(x, y)
@@ -106,7 +110,7 @@ def _floor_divide(x: Value, y: Value) -> Value:
     if KIND[x.dtype] == "i":
         quotient = lax.div(x, y)
         return choose((lax.sign(x) != lax.sign(y)) & (rest != 0), quotient - 1, quotient)
-    quotient = (x - rest) / y
+    quotient = choose(y == 0, x, x - rest) / y
     return lax.round(choose((rest != 0) & (lax.sign(y) != lax.sign(rest)), quotient - 1, quotient))
 
 
@@ -124,11 +128,6 @@ def _logarithm(base: int) -> Callable[[Value], Value]:
         return convert(log(wide) / math.log(base), x.dtype, x.weak_type)
 
     return function
-
-
-def _log_add_exp2(x: Value, y: Value) -> Value:
-    gap = x - y
-    return choose(gap != gap, x + y, maximum(x, y) + log1p(exp2(-abs(gap))) / math.log(2))
 
 
 def _sinc(x: Value) -> Value:
@@ -222,13 +221,13 @@ float_power = _binary("float_power", ops.power, inexact)
 floor_divide = _binary("floor_divide", _floor_divide, numeric)
 fmax = _binary("fmax", lambda x, y: choose((x > y) | isnan(y), x, y))
 fmin = _binary("fmin", lambda x, y: choose((x < y) | isnan(y), x, y))
-fmod = _binary("fmod", lambda x, y: lax.rem(x, choose(y == 0, 1, y) if KIND[y.dtype] in "iu" else y), numeric)
+fmod = _binary("fmod", _fmod)
 gcd = _binary("gcd", _gcd)
 heaviside = _binary("heaviside", lambda x, y: choose(x < 0, 0, choose(x > 0, 1, choose(isnan(x), x, y))), inexact)
 hypot = _binary("hypot", functools.partial(in_f32, _hypot), inexact)
 lcm = _binary("lcm", _lcm)
 logaddexp = _binary("logaddexp", functools.partial(in_f32, log_add_exp), inexact)
-logaddexp2 = _binary("logaddexp2", functools.partial(in_f32, _log_add_exp2), inexact)
+logaddexp2 = _binary("logaddexp2", functools.partial(in_f32, lambda x, y: log_add_exp(x, y, math.log(2))), inexact)
 maximum = _binary("maximum", ops.maximum)
 minimum = _binary("minimum", ops.minimum)
 mod = remainder = _binary("remainder", _remainder, numeric)
@@ -247,7 +246,7 @@ logical_xor = _logical("logical_xor", ops.xor)
 @polymorphic
 def power(x1: Any, x2: Any, /) -> Value:
     if isinstance(x2, int | np.integer):
-        return lax.integer_pow(*promote(x1, to=numeric), int(x2))
+        return lax.integer_pow(promote(x1, to=numeric)[0], int(x2))
     if KIND[dtype_of(x1)] in "fc" and KIND[dtype_of(x2)] in "iu":
         x2 = convert(x2, dtype_of(x1), weak=True)
     return apply(ops.power, *aligned(x1, x2, to=numeric))

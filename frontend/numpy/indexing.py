@@ -218,8 +218,7 @@ def _update_shape(x: Shape, values: Shape, *arrays: Shape, **attrs: Any) -> Shap
 def _update(x: Value, values: Value, *arrays: Value, index: Sequence[str], mode: str, wrap: bool, by: str) -> Value:
     """`x.at[index]`, set to `values` or combined with them. In the mode "fill", what is out of bounds is dropped."""
     access, combine = _Access(x, index, arrays, mode, wrap), _COMBINE[one_of(by, _COMBINE, "an update")]
-    spare = max(0, values.ndim - len(access.dims))
-    values = broadcast_to(lax.squeeze(values, range(spare)), access.dims)
+    values = broadcast_to(values, access.dims)
     if 0 in access.dims or access.hits_empty_axis:
         return x
     lengths = [len(span) for span in access.spans]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from ...ir.dtypes import BITS, as_dtype
+from ...ir.dtypes import BITS, PRED, U8, as_dtype
 from ...ir.errors import BadType, Unsupported
 from ...ir.trace import Node, Tracer, Value
 from .. import lax
@@ -72,6 +72,7 @@ def _rows(self: Value) -> Iterator[Value]:
 def _view(self: Value, dtype: Any) -> Value:
     """The same bytes as another type. Between widths, the last axis grows or shrinks."""
     x, dtype = operand(self), as_dtype(dtype)
+    x = x.astype(U8) if x.dtype == PRED else x
     parts = BITS[dtype] // BITS[x.dtype]
     if parts == 1:
         return lax.bitcast_convert_type(x, dtype)

@@ -66,6 +66,10 @@ def _widest_integer(dtype: DType) -> DType:
     return {"b": S64, "i": S64, "u": U64}.get(KIND[dtype], dtype)
 
 
+def _countable(dtype: DType) -> DType:
+    return S64 if dtype == PRED else dtype
+
+
 def _without_nan(a: Any, replacement: Any) -> Value:
     x = operand(a)
     return choose(isnan(x), replacement, x) if KIND[x.dtype] in "fc" else x
@@ -83,7 +87,7 @@ def _total(name: str, op: Any, nan: int | None = None) -> Callable[..., Value]:
         promote_integers: bool = True,
     ) -> Value:
         if dtype is None:
-            dtype = _widest_integer(dtype_of(a)) if promote_integers or dtype_of(a) == PRED else dtype_of(a)
+            dtype = (_widest_integer if promote_integers else _countable)(dtype_of(a))
         x = convert(a if nan is None else _without_nan(a, nan), as_dtype(dtype))
         return _reduction(op, x, axis, out, keepdims, initial, where)
 
@@ -122,7 +126,7 @@ def _samples(x: Value, axis: Any, keepdims: bool, mask: Any) -> Any:
     """The divisor of a mean: an int where it is known."""
     if mask is not None:
         return sum(broadcast([convert(mask, PRED), x])[0], axis, keepdims=keepdims)
-    sizes = [None] if x.ndim is None else [x.shape[at] for at in axes_of(axis, x.ndim)]
+    sizes: list[Any] = [None] if x.ndim is None else [x.shape[at] for at in axes_of(axis, x.ndim)]
     return _count(x, axes=_over(axis, False)["axes"], every=axis is None) if None in sizes else math.prod(sizes)
 
 
@@ -187,7 +191,7 @@ nanmean, nanvar, nanstd = map(_skipping_nan, (mean, var, std))
 
 @polymorphic
 def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = False, keepdims: bool = False) -> Any:
-    x, weights = promote(a, 1 if weights is None else weights, to=inexact)
+    x, weights = promote(a, True if weights is None else weights, to=inexact)
     if weights.ndim == 1 and x.ndim != 1:
         weights = lax.broadcast_in_dim(weights, x.shape, axes_of(axis, x.ndim))
     total = sum(broadcast([weights, x])[0], axis, keepdims=keepdims)
@@ -255,7 +259,7 @@ def _accumulate(x: Value, *, by: str, axis: int) -> Value:
 def _cumulative(name: str, op: Any, nan: int | None = None) -> Callable[..., Value]:
     def function(a: Any, axis: int | None = None, dtype: Any = None, out: None = None) -> Value:
         refuse_out(out)
-        dtype = as_dtype(dtype) if dtype is not None else S64 if dtype_of(a) == PRED else dtype_of(a)
+        dtype = _countable(dtype_of(a)) if dtype is None else as_dtype(dtype)
         x = convert(a if nan is None else _without_nan(a, nan), dtype)
         return _accumulate(ravel(x) if axis is None or x.ndim == 0 else x, by=op.name, axis=axis or 0)
 
@@ -266,9 +270,9 @@ cumsum, nancumsum = _cumulative("cumsum", ops.add), _cumulative("nancumsum", ops
 cumprod, nancumprod = _cumulative("cumprod", ops.multiply), _cumulative("nancumprod", ops.multiply, nan=1)
 
 
-def _array_api_cumulative(name: str, op: Any) -> Callable[..., Value]:
+def _array_api_cumulative(name: str, op: Any, default: Callable[[DType], DType]) -> Callable[..., Value]:
     def function(x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False) -> Value:
-        x = convert(x, _widest_integer(dtype_of(x)) if dtype is None else as_dtype(dtype))
+        x = convert(x, as_dtype(dtype) if dtype is not None else default(dtype_of(x)))
         require(axis is not None or x.ndim == 1, "{} needs an axis for {}", name, x)
         edges = replaced([(0, 0, 0)] * x.ndim, axis_of(axis or 0, x.ndim), (int(include_initial), 0, 0))
         return lax.pad(accumulate(op, x, axis or 0), identity(op, x.dtype), edges)
@@ -276,8 +280,8 @@ def _array_api_cumulative(name: str, op: Any) -> Callable[..., Value]:
     return public(function, name)
 
 
-cumulative_sum = _array_api_cumulative("cumulative_sum", ops.add)
-cumulative_prod = _array_api_cumulative("cumulative_prod", ops.multiply)
+cumulative_sum = _array_api_cumulative("cumulative_sum", ops.add, _widest_integer)
+cumulative_prod = _array_api_cumulative("cumulative_prod", ops.multiply, _countable)
 
 
 @public

@@ -1,4 +1,4 @@
-"""Sorting, order statistics, searching and counting."""
+"""Sorting, order statistics and searching."""
 
 from __future__ import annotations
 
@@ -49,13 +49,6 @@ def argsort(
 ) -> Value:
     x = convert(ravel(a) if axis is None else a, dtype_of(a))
     return _sort(x, axis=axis or 0, descending=bool(descending), positions=True).astype(dtype or S64)
-
-
-@public
-def lexsort(keys: Any, axis: int = -1) -> Value:
-    keys = [operand(key) for key in keys]
-    counts = lax.broadcasted_iota(S64, keys[0].shape, axis_of(axis, keys[0].ndim))
-    return lax.sort((*reversed(keys), counts), axis, num_keys=len(keys))[-1]
 
 
 @public
@@ -117,25 +110,6 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None, *, meth
 
 
 @public
-def isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False) -> Value:
-    found = (operand(element)[..., None] == ravel(test_elements)).any(-1)
-    return ~found if invert else found
-
-
-def _known(x: Any, option: str) -> np.ndarray:
-    if isinstance(x, Tracer | Node):
-        raise BadType(f"the result's size would depend on the values of {x!r}: give `{option}`")
-    return np.asarray(x)
-
-
-@public
-def bincount(x: Any, weights: Any = None, minlength: int = 0, *, length: int | None = None) -> Value:
-    length = max(minlength, int(_known(x, "length").max(initial=-1)) + 1) if length is None else length
-    weights = convert(1, S64) if weights is None else operand(weights)
-    return zeros(length, weights.dtype).at[operand(x).clip(0)].add(weights)
-
-
-@public
 def unravel_index(indices: Any, shape: Any) -> tuple[Value, ...]:
     dims, flat = integers(shape), operand(indices)
     flat = flat.clip(-math.prod(dims), math.prod(dims) - 1)
@@ -144,7 +118,9 @@ def unravel_index(indices: Any, shape: Any) -> tuple[Value, ...]:
 
 @public
 def nonzero(a: Any, *, size: int | None = None, fill_value: Any = None) -> tuple[Value, ...]:
-    size, mask = np.count_nonzero(_known(a, "size")) if size is None else size, convert(a, PRED)
+    if size is None and isinstance(a, Tracer | Node):
+        raise BadType(f"the result's size would depend on the values of {a!r}: give `size`")
+    size, mask = int(np.count_nonzero(a)) if size is None else size, convert(a, PRED)
     require(mask.ndim, "nonzero needs at least one axis")
     flat = ravel(mask)
     found = (zeros(size, S64) - 1).at[choose(flat, flat.cumsum() - 1, size)].set(lax.iota(S64, flat.size))

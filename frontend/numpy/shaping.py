@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from ..arguments import Ints, axes_of, axis_of, integers, one_of, other_axes, re
 from ..dispatch import exports, polymorphic, public
 from ..lax.movement import without_axes
 from ..partial_shapes import broadcast_dims, for_each_axis, numpy_level, shape_of
-from ..promotion import broadcast, convert, operand, permuted, promote, reshaped, stretch
+from ..promotion import broadcast, convert, like, operand, permuted, promote, reshaped, stretch
 
 
 @polymorphic
@@ -340,30 +340,35 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Va
 
 @functools.partial(public, name="pad")
 def _pad_by_axis(x: Value, widths: np.ndarray, mode: str, option: Any) -> Value:
-    if mode in ("reflect", "symmetric"):
-        one_of(option or "even", ["even"], "reflect_type")
     for axis, (low, high) in enumerate(_pairs(widths, x.ndim)):
-        require(x.shape[axis] or mode == "constant" or not low + high, "an empty axis has nothing to pad with")
-        if mode in ("edge", "wrap", "reflect", "symmetric") and low + high:
-            x = x[(slice(None),) * axis + (np.pad(np.arange(x.shape[axis]), (low, high), mode),)]
-        elif low + high:
-            before, after = (None, None) if option is None else _pairs(option, x.ndim)[axis]
-            left, right = _margin(x, axis, low, mode, before), _margin(flip(x, axis), axis, high, mode, after)
-            x = concatenate([left, x, flip(right, axis)], axis)
+        if low + high:
+            require(x.shape[axis] or mode == "constant", "an empty axis has nothing to pad with")
+            before, after = (option, option) if isinstance(option, str | None) else _pairs(option, x.ndim)[axis]
+            rows = moveaxis(x, axis, 0)
+            margins = _margin(rows, low, mode, before), flip(_margin(flip(rows, 0), high, mode, after), 0)
+            left, right = (moveaxis(margin, 0, axis) for margin in margins)
+            x = concatenate([left, x, right], axis)
     return x
 
 
-def _margin(x: Value, axis: int, width: int, mode: str, option: Any) -> Value:
-    """What goes before the start of an axis."""
-    dims, value = replaced(x.shape, axis, width), 0 if option is None else option
-    if mode == "linear_ramp":
-        share = lax.broadcasted_iota(F64, dims, axis) / max(width, 1)
-        value = value * (1 - share) + share * lax.index_in_dim(x, 0, axis)
-        value = lax.floor(value) if KIND[x.dtype] in "iu" else value
+def _margin(rows: Value, width: int, mode: str, option: Any) -> Value:
+    """What goes before the first row."""
+    dims, value, whole = (width, *rows.shape[1:]), 0 if option is None else option, KIND[rows.dtype] in "iu"
+    if mode in _PAD_STATISTICS:
+        value = getattr(rows[:option], _PAD_STATISTICS[mode])(0)
+        value = value.round() if whole else value
+    elif mode == "linear_ramp":
+        share = like(lax.broadcasted_iota(F64, dims, 0)) / max(width, 1)
+        value = value * (1 - share) + share * rows[0]
+        value = lax.floor(value) if whole else value
+    elif mode != "constant" and one_of(option or "even", ("even", "odd"), "reflect_type") == "odd" and len(rows) > 1:
+        skipped, longer = int(mode == "reflect"), rows
+        while len(longer) < len(rows) + width:
+            longer = concatenate([2 * longer[0] - flip(longer[skipped : len(rows)], 0), longer])
+        value = longer[-len(rows) - width : -len(rows)]
     elif mode != "constant":
-        value = getattr(x[(slice(None),) * axis + (slice(option),)], _PAD_STATISTICS[mode])(axis, keepdims=True)
-        value = value.round() if KIND[x.dtype] in "iu" else value
-    return stretch(convert(value, x.dtype, x.weak_type), dims)
+        value = rows[np.pad(np.arange(len(rows)), (width, 0), cast(Any, mode))[:width]]
+    return stretch(convert(value, rows.dtype, rows.weak_type), dims)
 
 
 __all__ = exports(globals())
