@@ -22,6 +22,15 @@ def aligned_bytes(count, offset=0):
     return np.asarray(Tensor(np.arange(count + offset), "u8"))[offset:]
 
 
+def numpy_exports(dtype):
+    """Newer versions of NumPy export more types."""
+    try:
+        np.zeros(1, dtype).__dlpack__()
+    except BufferError:
+        return False
+    return True
+
+
 def test_allocation_is_aligned_and_counted():
     gc.collect()
     before, _ = Tensor.memory_usage(reset_peak=True)
@@ -85,7 +94,7 @@ def test_only_unshared_memory_of_its_own_is_reused(share):
 def test_bytes_and_dlpack_round_trip(dtype, dims):
     tensor = Tensor(np.arange(1, math.prod(dims) + 1).reshape(dims), dtype, layout=range(len(dims)))
     twins = [Tensor.wrap(tensor.to_bytes(), tensor.shape), copy.deepcopy(tensor), tensor.bitcast(tensor.shape)]
-    if dtype.type.__module__ == "numpy":
+    if numpy_exports(dtype):
         twins.append(Tensor.from_dlpack(tensor))
         assert np.shares_memory(np.asarray(twins[-1]), np.asarray(tensor)) == bool(tensor.size)
     else:
