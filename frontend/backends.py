@@ -74,6 +74,8 @@ class Compiled:
             self.run = self._run_counting
 
     def _build(self, module: Module, backend: str) -> None:
+        if backend == "native" and _holds_objects(module):
+            backend = "numpy"
         build = _load_native().NativeProgram if backend == "native" else NumpyProgram
         pipeline, planned = Pipeline(module, by_index=backend == "native"), backend in ("numpy", "native")
         if backend == "interpreter":
@@ -102,6 +104,11 @@ class Compiled:
                 except Unsupported:
                     self.run = program.run
         return self.program(*leaves)
+
+
+def _holds_objects(module: Module) -> bool:
+    """Strings and resources are Python objects, which native code cannot move."""
+    return any(leaf.dtype.hasobject for part in module._entry.programs() for x in part for leaf in x.shape.leaves())
 
 
 def _require_runnable(module: Module) -> None:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from .dtypes import BITS, KIND
 from .graph import Instruction
-from .regions import single_op
+from .ops.indexing import IndexAxes
+from .regions import cumulative, single_op
 from .shape import Shape, physical_order
 
 # Ops that only pick other indices into their operand, or have none. A fusion copies them in rather than share them.
 VIEWS = frozenset({"broadcast", "slice", "reverse", "bitcast", "transpose", "dynamic-slice", "iota", "constant"})
 REDUCERS = frozenset({"add", "multiply", "maximum", "minimum", "and", "or", "xor"})
+SMALL_DOT = 1 << 13  # multiplications
 
 
 class Tiling(NamedTuple):
@@ -89,3 +92,29 @@ def is_tileable(instruction: Instruction) -> bool:
     if op.name == "bitcast-convert":
         return instruction.shape.dims == instruction.operands[0].shape.dims
     return op.elementwise or (op.name == "copy" and not instruction.shape.is_tuple) or is_view(instruction)
+
+
+def is_indexed(x: Instruction) -> bool:
+    """Whether native code computes this op element by element, though NumPy cannot do so tile by tile."""
+    name = x.op.name
+    if name == "dot":
+        lhs = x.operands[0].shape
+        return x.shape.size * math.prod(lhs.dims[axis] for axis in x.attrs["lhs_contracting_dims"]) <= SMALL_DOT
+    if name == "reduce-window":
+        return (
+            is_plain_reduction(x)
+            and set(x.attrs["lhs_dilate"]) <= {1}
+            and not cumulative(x.operands[0].shape.dims, x.attrs)
+        )
+    if name == "scatter":
+        simple = all(inner.op.elementwise or inner.op.name in ("parameter", "constant") for inner in x.regions[0])
+        real = all(inner.shape.dims == () and KIND[inner.shape.dtype] in "biuf" for inner in simple * [*x.regions[0]])
+        return simple and real and _applies_window_by_window(x)
+    return name in ("pad", "gather", "dynamic-update-slice")
+
+
+def _applies_window_by_window(scatter: Instruction) -> bool:
+    """Whether that is the updates' row-major order, wherever two of them can meet."""
+    axes, dims = IndexAxes.of(scatter.attrs), scatter.operands[2].shape.dims
+    sliding = [at for at, axis in zip(axes.window, axes.spanned(scatter.shape.rank)) if axis in axes.indexed]
+    return not any(dims[at] > 1 and later not in axes.window for at in sliding for later in range(at, len(dims)))

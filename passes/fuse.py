@@ -7,6 +7,7 @@ so no cycle can form. Views are copied into every group that reads them.
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -14,15 +15,13 @@ from ..ir import ops
 from ..ir.dtypes import KIND
 from ..ir.graph import Computation, Instruction
 from ..ir.module import Module
-from ..ir.regions import cumulative
 from ..ir.shape import Shape, physical_order
-from ..ir.tiling import VIEWS, Tiling, is_plain_reduction, is_tileable, is_view, space_of
+from ..ir.tiling import VIEWS, Tiling, is_indexed, is_tileable, is_view, space_of
 from ..ir.trace import add_parameter
 from .buffers import contiguous_offset
 
 ROW_LIMIT = 1 << 16  # elements of one member that the smallest tile may hold
 MAX_MEMBERS = 160
-SMALL_DOT = 1 << 13  # multiplications
 NEVER = math.inf
 
 AxisMap = dict[int, int]  # a group's axis, and the axis of a value that runs along it
@@ -211,7 +210,7 @@ class _Fuser:
             and len(group.sizes.keys() & demand.axes.keys()) == len(group.sizes) == rank > 0
         ]
         alike.sort(key=lambda group: group.position)
-        for early, late in zip(alike, alike[1:]):
+        for early, late in itertools.pairwise(alike):
             if early.first_use > late.position and len(early.members) + len(late.members) <= MAX_MEMBERS:
                 ours = {axis: name for name, axis in demands[late].axes.items() if name in late.sizes}
                 self._absorb(late, early, {name: ours[demands[early].axes[name]] for name in early.sizes})
@@ -272,23 +271,6 @@ _UPDATES = frozenset({"dynamic-update-slice", "scatter"})  # they write in place
 _SHIFTS = frozenset({"slice", "reverse", "dynamic-slice"})
 _PICKED = frozenset({"copy", "gather", "pad", "concatenate"})
 _CONFLICT = Instruction(ops.parameter, (), {}, Shape("pred"))  # for `through`: read at several indices
-
-
-def is_indexed(x: Instruction) -> bool:
-    """Whether native code computes this op element by element, though NumPy cannot do so tile by tile."""
-    name = x.op.name
-    if name == "dot":
-        lhs = x.operands[0].shape
-        return x.shape.size * math.prod(lhs.dims[axis] for axis in x.attrs["lhs_contracting_dims"]) <= SMALL_DOT
-    if name == "reduce-window":
-        return (
-            is_plain_reduction(x)
-            and set(x.attrs["lhs_dilate"]) <= {1}
-            and not cumulative(x.operands[0].shape.dims, x.attrs)
-        )
-    if name == "scatter":
-        return all(inner.op.elementwise or inner.op.name in ("parameter", "constant") for inner in x.regions[0])
-    return name in ("pad", "gather", "dynamic-update-slice")
 
 
 def _read_once(x: Instruction, slot: int) -> bool:

@@ -2,50 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 from ..ir import ops
-from ..ir.graph import Computation, Instruction
-from ..ir.literal import values_of
+from ..ir.graph import Instruction
+from ..ir.meaning import meaning
 from ..ir.module import Module
+from ..ir.tiling import VIEWS
 
 
 def cse(module: Module) -> bool:
+    return _merge_twins(module, lambda x: x.op is not ops.parameter and not x.has_effects)
+
+
+def merge_views(module: Module) -> bool:
+    """Make one of each view that was copied into several fusions."""
+    return _merge_twins(module, lambda x: x.op.name in VIEWS)
+
+
+def _merge_twins(module: Module, may_merge: Callable[[Instruction], bool]) -> bool:
     changed = False
     for computation in module._entry.programs():
         first: dict[Hashable, Instruction] = {}
-        for instruction in computation:
-            if instruction.op is ops.parameter or instruction.has_effects:
-                continue
+        for instruction in filter(may_merge, computation):
             operands = instruction.operands
             if instruction.op.commutative and all(x.shape.dtype == operands[0].shape.dtype for x in operands):
                 operands = sorted(operands, key=id)
-            twin = first.setdefault((_meaning(instruction), *operands), instruction)
+            twin = first.setdefault((meaning(instruction), *operands), instruction)
             if twin is not instruction:
                 instruction.replace_with(twin)
                 instruction.erase()
                 changed = True
     return changed
-
-
-def _meaning(instruction: Instruction) -> Hashable:
-    op, attrs = instruction.op, instruction.attrs
-    if op is ops.constant:
-        values = values_of(attrs["value"])
-        # A large constant is known by its memory: to read it all would cost more than a twin does.
-        bits = values.tobytes() if values.nbytes < 1 << 20 else (values.ctypes.data, values.strides)
-        return instruction.shape, bits
-    if op.name == "elided-constant":
-        return instruction
-    return op, instruction.shape, *(map(_attribute, attrs.values()) if op.region_attrs else attrs.values())
-
-
-def _attribute(value: Any) -> Hashable:
-    if not isinstance(value, Computation):
-        return tuple(map(_attribute, value)) if type(value) is tuple else value
-    numbers = {instruction: number for number, instruction in enumerate(value)}
-    return numbers[value.root], *((_meaning(x), *map(numbers.get, x.operands)) for x in numbers)
 
 
 def dce(module: Module) -> bool:

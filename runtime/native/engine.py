@@ -55,3 +55,8 @@ class MachineCode:
     def __del__(self) -> None:
         if hasattr(self, "_engine"):
             self._engine.close()  # before the context that its module lives in
+
+
+def provide(symbol: str, address: int) -> None:
+    """Let generated code call a function of this process by name."""
+    llvm.add_symbol(symbol, address)

@@ -1,0 +1,133 @@
+"""Loads and stores: consecutive where lanes are, shuffled where they are near, transposed in blocks where far."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ...ir.dtypes import DType
+from ...ir.shape import Shape, strides_of
+from .conversions import storage_type
+from .indices import ZERO, Index, Lanes, Position, first_lanes
+from .llvm import Function, Value, width
+
+NEAR = 4  # lanes at most this far apart are picked from one wide load
+
+
+class Array(NamedTuple):
+    """Memory for the elements from `corner` on. Its pointer is None while loops are only being planned."""
+
+    pointer: Value | None
+    dtype: DType
+    strides: tuple[int, ...]
+    corner: Position = ()
+
+    @staticmethod
+    def dense(pointer: Value | None, shape: Shape) -> Array:
+        strides = tuple(stride * (size > 1) for stride, size in zip(strides_of(shape), shape.dims))
+        return Array(pointer, shape.dtype, strides)
+
+    def offset(self, position: Position) -> Index:
+        total = ZERO
+        for axis, (index, stride) in enumerate(zip(position, self.strides)):
+            if stride:
+                total = total.plus((index.minus(self.corner[axis]) if self.corner else index).times(stride))
+        return total
+
+    def address(self, offset: Index) -> Value:
+        """The constant goes last, where the instruction can hold it."""
+        assert self.pointer is not None
+        element, pointer = storage_type(self.dtype), self.pointer
+        for value, factor in offset.terms:
+            pointer = pointer.offset(value * factor, element)
+        return pointer.offset(offset.constant, element)
+
+    def addresses(self, offset: Index, count: int) -> Value:
+        first = self.address(offset)
+        steps = first.function.vector("i64", [lane * offset.step for lane in range(count)])
+        return first.offset(steps, storage_type(self.dtype)) if offset.step else first
+
+
+class Block(NamedTuple):
+    """A short run of a loop, inside the vector loop. A load that is consecutive along it is made once for the run."""
+
+    start: Value
+    length: Value
+
+
+def load(array: Array, position: Position, lanes: Lanes, blocks: Mapping[Value, Block]) -> Value:
+    """In the storage type. `blocks` are keyed by their loop variables."""
+    assert array.pointer is not None
+    f, element, offset, count = array.pointer.function, storage_type(array.dtype), array.offset(position), lanes.count
+    if offset.is_uniform:
+        return f.load(array.address(offset), element)
+    if not offset.is_scattered and abs(offset.step) <= NEAR:
+        low = min(offset.step, 0) * (count - 1)
+        picks = [lane * offset.step - low for lane in range(count)]
+        if offset.step == 1:
+            return f.load(array.address(offset), element, count, lanes.mask)
+        wide = count * (abs(offset.step) if abs(offset.step) != 3 else 4)
+        return f.load(array.address(offset.plus(low)), element, wide, _spread_mask(f, lanes, picks, wide)).shuffle(
+            picks
+        )
+    along = next((value for value, factor in offset.terms if factor == 1 and value in blocks), None)
+    whole_run = lanes.mask is None or lanes.active is not None
+    if along is not None and whole_run and not offset.is_scattered:
+        return _load_transposed(array, offset, lanes, along, blocks)
+    return f.load(array.addresses(offset, count), element, count, lanes.mask)
+
+
+def store(array: Array, position: Position, lanes: Lanes, raw: Value) -> None:
+    f, offset = raw.function, array.offset(position)
+    if offset.is_uniform:
+        f.store(array.address(offset), raw)
+    elif offset.step == 1 and not offset.is_scattered:
+        f.store(array.address(offset), raw.spread(lanes.count), lanes.mask)
+    else:
+        f.store(array.addresses(offset, lanes.count), raw.spread(lanes.count), lanes.mask)
+
+
+def _spread_mask(f: Function, lanes: Lanes, picks: Sequence[int], wide: int) -> Value | None:
+    if lanes.mask is None:
+        return None if max(picks) + 1 == wide else f.vector("i1", [at <= max(picks) for at in range(wide)])
+    owners = [picks.index(at) if at in picks else lanes.count for at in range(wide)]
+    return lanes.mask.shuffle(owners, f.value("i1", 0, lanes.count))
+
+
+def _load_transposed(array: Array, offset: Index, lanes: Lanes, along: Value, blocks: Mapping[Value, Block]) -> Value:
+    f, element, count = along.function, storage_type(array.dtype), lanes.count
+    square, block = f.alloca(count ** (len(blocks) + 1) * width(element) // 8), blocks[along]
+    for other in blocks.keys() - {along}:
+        square = square.offset((other - blocks[other].start) * count**2, element)
+    with f.when(along.equals(block.start)):
+        rows = f.value("i64", count) if lanes.active is None else lanes.active
+        step = f.value("i64", offset.step)
+        f.call(_transposer(f, element, count), "void", array.address(offset), step, rows, block.length, square)
+    return f.load(square.offset((along - block.start) * count, element), element, count)
+
+
+def _transposer(caller: Function, element: str, count: int) -> str:
+    """The function that writes a square's columns as rows. It reads no more than `rows` by `columns`."""
+    unit, name = caller.unit, f"transpose.{count}x{element}"
+    if name not in unit.names:
+        f = Function(unit, name, {"source": "ptr", "step": "i64", "rows": "i64", "columns": "i64", "target": "ptr"})
+        source, step, rows, columns, target = f.parameters
+        mask = first_lanes(count, columns).mask
+        starts = [source.offset(f.intrinsic("smin", rows - 1, row) * step, element) for row in range(count)]
+        with f.when(columns.equals(count), [f.value(element, 0, count)] * count) as full:
+            full.carried = [f.load(start, element, count) for start in starts]
+        with f.when(columns < count, full.carried) as ragged:
+            ragged.carried = [f.load(start, element, count, mask) for start in starts]
+        vectors, half = ragged.carried, count // 2
+        for _ in range(count.bit_length() - 1):
+            vectors = [
+                vectors[row].shuffle(
+                    [first + lane // 2 + lane % 2 * count for lane in range(count)], vectors[row + half]
+                )
+                for row in range(half)
+                for first in (0, half)
+            ]
+        for row, vector in enumerate(vectors):
+            f.store(target.offset(row * count, element), vector)
+        f.do("ret void")
+    return name

@@ -1,0 +1,310 @@
+"""A planned module as one native call, loops and branches included. What has no kernel calls back into NumPy."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...ir import ops
+from ...ir.buffers import Buffer, Move
+from ...ir.dtypes import KIND, PRED
+from ...ir.graph import Computation, Instruction
+from ...ir.layout import flatten, laid_out, unflatten
+from ...ir.literal import values_of
+from ...ir.memory import ALIGNMENT, ALLOCATOR, empty
+from ...ir.module import Module
+from ...ir.shape import Shape, order_of
+from ...ir.tiling import only_names_memory
+from ..numpy.kernels import kernel_for
+from ..numpy.program import reference_leaves
+from ..threads import WORKERS
+from . import products, threads
+from .engine import MachineCode, host_features, provide
+from .llvm import Function, Unit, Value
+from .steps import Launcher, has_kernel
+
+# A call's frame is an array of words. These come first; then the address of each buffer outside the arena.
+_ARENA, _SCRATCH, _STRIDE, _SHARED, _CALLBACK, _OBJECTS, _WORK, _SLOTS = range(8)
+_TUPLE_ITEMS, _ARRAY_DATA = tuple.__basicsize__, object.__basicsize__  # where CPython and NumPy keep them
+_STEPS_PER_FUNCTION = 32  # LLVM is not linear in the size of one
+_POLL_EVERY = 1 << 25  # elements of work, between two looks for Ctrl-C
+_KEEP_GIL_BELOW = 1 << 15
+_KEEP_WORKSPACE = 1 << 26
+_Entry = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object)
+
+
+class NativeProgram:
+    """Each call borrows a workspace, so that threads may call one program at once."""
+
+    def __init__(self, module: Module) -> None:
+        writer = _Writer(module)
+        self.source = str(writer.unit)
+        self._code = MachineCode(self.source, writer.unit.features)
+        self._entry = _Entry(self._code.address("main"))
+        self._threaded, self._kept = writer.launcher.threaded, writer.launcher.kept
+        self._slots, self._constants, self._steps = writer.slots, writer.constants, writer.callbacks
+        self._sizes = module._arena_bytes or 0, writer.launcher.scratch_bytes, writer.launcher.shared_bytes
+        self._makers = [_maker(buffer) for buffer in module._result_buffers]
+        self._idle: list[_Workspace] = []
+
+    def run(self, *leaves: np.ndarray) -> Sequence[np.ndarray]:
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = _Workspace(self._sizes, self._slots, self._constants, self._steps)
+        if self._threaded:
+            threads.ensure_started()
+        results = [make(leaves) for make in self._makers]
+        self._entry(workspace.address, (*leaves, *results))
+        if workspace.reusable:
+            self._idle.append(workspace)
+        return results
+
+    __call__ = run
+
+
+def _maker(result: Buffer) -> Callable[[Sequence[np.ndarray]], np.ndarray]:
+    shape, dims, dtype = result.shape, result.shape.dims, result.shape.dtype
+    if result.donor is not None:
+        return operator.itemgetter(result.donor)
+    if shape.nbytes < 1 << 12 and order_of(shape) == tuple(reversed(range(shape.rank))):
+        return lambda _: np.empty(dims, dtype)
+    return lambda _: empty(shape)
+
+
+class _Workspace:
+    def __init__(
+        self,
+        sizes: tuple[int, int, int],
+        slots: dict[Buffer, int],
+        constants: dict[Buffer, np.ndarray],
+        steps: list[Instruction],
+    ) -> None:
+        stride = -(-sizes[1] // ALIGNMENT) * ALIGNMENT
+        self.blocks = [ALLOCATOR.allocate(nbytes) for nbytes in (sizes[0], stride * WORKERS, sizes[2])]
+        frame = np.zeros(_SLOTS + max(slots.values(), default=0) + 1, np.int64)
+        self.callback = _Callback(self.blocks[0], frame, slots, constants, steps)
+        frame[[_ARENA, _SCRATCH, _SHARED]] = [block.ctypes.data for block in self.blocks]
+        frame[_STRIDE], frame[_CALLBACK] = stride, id(self.callback)
+        for buffer, values in constants.items():
+            frame[_SLOTS + slots[buffer]] = values.ctypes.data
+        self.address, self.reusable = frame.ctypes.data, sizes[0] + sizes[2] <= _KEEP_WORKSPACE
+
+
+class _Callback:
+    """Runs one instruction on the NumPy path, on the very buffers that native code uses."""
+
+    def __init__(
+        self,
+        arena: np.ndarray,
+        frame: np.ndarray,
+        slots: dict[Buffer, int],
+        constants: dict[Buffer, np.ndarray],
+        steps: list[Instruction],
+    ) -> None:
+        self.arena, self.frame, self.slots, self.steps = arena, frame, slots, steps
+        self.held = dict(constants)  # and what is fed
+        self.kernels: dict[Instruction, Any] = {}
+
+    def __call__(self, number: int, objects: tuple[np.ndarray, ...]) -> None:
+        x = self.steps[number]
+        operands = [self._view(*leaf, objects) for y in x.operands for leaf in zip(y.buffers, y.shape.leaves())]
+        results = list(zip(x.buffers, x.shape.leaves()))
+        if x not in self.kernels:
+            shapes = [leaf for y in (x, *x.operands) for leaf in y.shape.leaves()]
+            self.kernels[x] = kernel_for(x) if all(leaf.size and KIND[leaf.dtype] != "o" for leaf in shapes) else None
+        with np.errstate(all="ignore"):
+            if kernel := self.kernels[x]:
+                in_place = {y.buffers: view for y, view in zip(x.operands[:1], operands)}
+                kernel(
+                    *operands,
+                    *(
+                        in_place[buffer,] if (buffer,) in in_place else self._view(buffer, leaf, objects)
+                        for buffer, leaf in results
+                    ),
+                )
+                return
+            for (buffer, leaf), value in zip(results, reference_leaves(x, *operands)):
+                if buffer.kind == "own":
+                    self.held[buffer] = laid_out(value, order_of(leaf))
+                    self.frame[_SLOTS + self.slots[buffer]] = self.held[buffer].ctypes.data
+                else:
+                    self._view(buffer, leaf, objects)[...] = value
+
+    def _view(self, buffer: Buffer, shape: Shape, objects: tuple[np.ndarray, ...]) -> np.ndarray:
+        whole, offset = (buffer.whole, buffer.index) if buffer.whole else (buffer, 0)
+        if whole.kind == "arena":
+            flat = self.arena[whole.index + offset :][: shape.nbytes].view(shape.dtype)
+        else:
+            array = self.held[whole] if whole in self.held else objects[self.slots[whole]]
+            flat = flatten(array, order_of(whole.shape))[offset // shape.dtype.itemsize :][: shape.size]
+        return unflatten(flat, shape.dims, order_of(shape))
+
+
+class _Writer:
+    """Every function of the program takes the frame, and gives whether it was stopped by a Python exception."""
+
+    f: Function
+
+    def __init__(self, module: Module) -> None:
+        self.unit = Unit(host_features())
+        self.launcher = Launcher(self.unit)
+        self.constants: dict[Buffer, np.ndarray] = {}
+        self.callbacks: list[Instruction] = []
+        self.work, self.polls = 0, False
+        arguments = sum(len(shape.leaves()) for shape in module.parameter_shapes)
+        self.slots = {buffer: arguments + buffer.index for buffer in module._result_buffers}
+        self.slots |= {b: b.index for x in module._entry.parameters for b in x.buffers if b.kind == "argument"}
+        self.objects = arguments + len(module._result_buffers)
+        self._further_slots = itertools.count(self.objects)
+        self.f = main = Function(self.unit, "main", {"frame": "ptr", "objects": "ptr"}, flags="")
+        program = self._function("program", lambda: self._computation(module._entry))
+        frame, objects = main.parameters
+        main.store(frame.offset(8 * _OBJECTS), objects)
+        with main.loop(0, self.objects, name="object") as loop:
+            array = main.load(objects.offset(loop.index * 8 + _TUPLE_ITEMS), "ptr")
+            main.store(frame.offset((loop.index + _SLOTS) * 8), main.load(array.offset(_ARRAY_DATA), "ptr"))
+        saved = self._python("PyEval_SaveThread", "ptr") if self.polls or self.work >= _KEEP_GIL_BELOW else None
+        main.call(program, "i1", frame)
+        if saved is not None:
+            self._python("PyEval_RestoreThread", "void", saved)
+        main.do("ret void")
+
+    def _python(self, name: str, result: str, *arguments: Value) -> Any:
+        provide(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0)
+        return self.f.call(name, result, *arguments)
+
+    def _word(self, number: int, element: str = "ptr") -> Value:
+        return self.f.load(self.f.parameters[0].offset(8 * number), element)
+
+    def _function(self, name: str, write: Callable[[], None]) -> str:
+        outer, launcher = self.f, self.launcher
+        state = dict(vars(launcher))
+        self.f = launcher.f = f = Function(self.unit, name, {"frame": "ptr"}, "i1")
+        launcher.scratch, launcher.shared, launcher.stride = (
+            self._word(_SCRATCH),
+            self._word(_SHARED),
+            self._word(_STRIDE, "i64"),
+        )
+        write()
+        f.do("ret i1 0")
+        self.f = outer
+        vars(launcher).update({key: state[key] for key in ("f", "scratch", "shared", "stride") if key in state})
+        return f.name
+
+    def _stop_if(self, failed: Value) -> None:
+        stop, go_on = self.f.label("stop"), self.f.label("go_on")
+        self.f.branch(failed, stop, go_on, rarely=True)
+        self.f.begin(stop)
+        self.f.do("ret i1 1")
+        self.f.begin(go_on)
+
+    def _call(self, name: str, write: Callable[[], None]) -> None:
+        callee = self._function(name, write)
+        self._stop_if(self.f.call(callee, "i1", self.f.parameters[0]))
+
+    def _pointer(self, buffer: Buffer) -> Value:
+        whole, offset = (buffer.whole, buffer.index) if buffer.whole else (buffer, 0)
+        if whole.kind == "arena":
+            return self._word(_ARENA).offset(whole.index + offset)
+        return self._word(_SLOTS + self.slots[whole]).offset(offset)
+
+    def _move(self, moves: Sequence[Move]) -> None:
+        for source, target, shape in moves:
+            self.launcher.copy(self._pointer(source), self._pointer(target), shape.nbytes)
+            self.work += shape.size
+
+    def _computation(self, computation: Computation) -> None:
+        steps = []
+        for x in computation:
+            if x.op is ops.constant:
+                self.constants[x.buffers[0]] = np.require(
+                    laid_out(values_of(x.attrs["value"]), order_of(x.shape)), requirements="A"
+                )
+            elif not only_names_memory(x):
+                steps.append(x)
+            for buffer in x.buffers if x.op in (ops.constant, ops.infeed) else ():
+                if buffer.kind != "arena":
+                    self.slots.setdefault(buffer, next(self._further_slots))
+        self._steps(steps)
+        self._move(computation.moves_out)
+
+    def _steps(self, steps: list[Instruction]) -> None:
+        if len(steps) <= _STEPS_PER_FUNCTION:
+            for x in steps:
+                self._step(x)
+            return
+        size = max(-(-len(steps) // _STEPS_PER_FUNCTION), _STEPS_PER_FUNCTION)
+        for start in range(0, len(steps), size):
+            self._call("steps", functools.partial(self._steps, steps[start : start + size]))
+
+    def _step(self, x: Instruction) -> None:
+        self.f.comment(f"{x.shape} {x.op.name}, {x.location}")
+        if x.op in (ops.while_, ops.conditional):
+            return self._call(x.op.name, functools.partial(self._loop if x.op is ops.while_ else self._branches, x))
+        self.work += 16 + sum(leaf.size for y in (x, *x.operands) for leaf in y.shape.leaves())
+        operands = [self._pointer(buffer) for operand in x.operands for buffer in operand.buffers]
+        results = [self._pointer(buffer) for buffer in x.buffers]
+        if has_kernel(x):
+            self.launcher.kernel(x, operands, results)
+        elif not products.emit(self.launcher, x, operands, results):
+            self._call_back(x)
+
+    @contextlib.contextmanager
+    def _holding_gil(self) -> Iterator[None]:
+        state = self._python("PyGILState_Ensure", "i32")
+        yield
+        self._python("PyGILState_Release", "void", state)
+
+    def _call_back(self, x: Instruction) -> None:
+        f = self.f
+        with self._holding_gil():
+            number, arguments = (
+                self._python("PyLong_FromLongLong", "ptr", f.value("i64", len(self.callbacks))),
+                f.alloca(16),
+            )
+            f.store(arguments, number)
+            f.store(arguments.offset(8), self._word(_OBJECTS))
+            none = self._python(
+                "PyObject_Vectorcall", "ptr", self._word(_CALLBACK), arguments, f.value("i64", 2), f.value("ptr", 0)
+            )
+            self._python("Py_DecRef", "void", number)
+            self._python("Py_DecRef", "void", none)
+        self.callbacks.append(x)
+        self._stop_if(none.equals(0))
+
+    def _loop(self, x: Instruction) -> None:
+        f, (condition, body), before = self.f, x.regions, self.work
+        self._move(body.moves_in)
+        test, repeat, done = f.label("test"), f.label("repeat"), f.label("done")
+        f.jump(test)
+        f.begin(test)
+        self._computation(condition)
+        f.branch(f.load(self._pointer(condition.root.buffers[0]), "i8").equals(0), done, repeat)
+        f.begin(repeat)
+        with f.scope():
+            self._computation(body)
+            work, self.polls = self._word(_WORK, "i64") + (self.work - before + 16), True
+            f.store(f.parameters[0].offset(8 * _WORK), work)
+            with f.when(work > _POLL_EVERY, rarely=True):
+                f.store(f.parameters[0].offset(8 * _WORK), f.value("i64", 0))
+                with self._holding_gil():
+                    status = self._python("PyErr_CheckSignals", "i32")
+                self._stop_if(status < 0)
+        f.jump(test)
+        f.begin(done)
+
+    def _branches(self, x: Instruction) -> None:
+        f, by_pred, last = self.f, x.operands[0].shape.dtype == PRED, len(x.regions) - 1
+        index = f.load(self._pointer(x.operands[0].buffers[0]), "i8" if by_pred else "i32")
+        number = index.equals(0).resize("i32") if by_pred else f.intrinsic("umin", index, last)
+        for at, branch in enumerate(x.regions):
+            with f.when(number.equals(at)):
+                self._computation(branch)
