@@ -28,7 +28,11 @@ def optimize(
     """A new module: this one after `passes` (names and rewrite rules), or by default after all of ours."""
     result = require_module(module)._clone()
     pin_layouts(result, in_layouts, out_layouts)
-    Pipeline(result, dump_to).run(passes)
+    pipeline = Pipeline(result, dump_to)
+    if passes is None:
+        pipeline.run_until_finished()
+    else:
+        pipeline.run(passes)
     return result
 
 

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from .registry import Attrs, Op
     from .tiling import Tiling
 
+CONTROL_FLOW = frozenset({"while", "conditional", "call"})
+CALLERS = CONTROL_FLOW | {"fusion"}  # their regions take whole arrays; all others take scalars
+
 
 class Instruction:
     """One op applied to earlier values; it is also the value that this gives.
@@ -202,14 +205,11 @@ class Computation:
                     found += instruction.regions
         return found
 
-    def programs(self) -> list[Computation]:
+    def programs(self, callers: frozenset[str] = CONTROL_FLOW) -> list[Computation]:
         """This computation and the bodies and branches below it: those that work on whole arrays in buffers."""
         found: list[Computation] = [self]
         for computation in found:
             for instruction in computation:
-                if instruction.op.name in CONTROL_FLOW:
+                if instruction.op.name in callers:
                     found += instruction.regions
         return found
-
-
-CONTROL_FLOW = frozenset({"while", "conditional", "call"})

@@ -9,6 +9,7 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ..ir import ops
@@ -184,16 +185,23 @@ class _Planner:
             self._unite(self._find(a), self._find(b))
         for a, b in [*self.updates, *self.moves]:
             self._merge(a, b)
-        for argument in donated:
-            alike = [x for x in results if x.shape == argument.shape and not x.shape.dtype.hasobject]
-            for result in sorted(alike, key=lambda x: self._spans(self._find(x))[0][0]):
-                if (owner := self._find(result)).donor is None and self._may_share(argument, owner):
-                    donor = argument.index
-                    self._unite(owner, argument).donor = donor
-                    break
+        self._donate(donated, results)
         for a, b in self.in_place:
             if b.shape.size > 1:
                 self._merge(a, b)
+
+    def _donate(self, donated: list[Buffer], results: list[Buffer]) -> None:
+        """Each argument, as it dies, goes to the next result of its shape to be born."""
+        waiting: defaultdict[Shape, list[tuple[int, int]]] = defaultdict(list)
+        for birth, at in sorted((self._spans(self._find(x))[0][0], at) for at, x in enumerate(results) if donated):
+            waiting[results[at].shape].append((birth, at))
+        for argument in sorted(donated, key=lambda x: x.live[1]):
+            alike = [] if argument.shape.dtype.hasobject else waiting[argument.shape]
+            for place in range(bisect.bisect_left(alike, (argument.live[1], 0)), len(alike)):
+                if self._may_share(argument, owner := self._find(results[alike[place][1]])):
+                    self._unite(owner, argument).donor = argument.index
+                    del alike[place]
+                    break
 
     def _merge(self, a: Buffer, b: Buffer) -> None:
         a, b = self._find(a), self._find(b)
@@ -263,7 +271,8 @@ def _unchanged_leaves(body: Computation) -> set[int]:
 
 def _overwritable(x: Instruction) -> Iterator[tuple[Instruction, int, bool]]:
     """Each operand that an output may be written over, that output's number, and whether it is an update of it."""
-    if x.op is not ops.fusion and not x.op.elementwise and x.op.name not in ("dynamic-update-slice", "scatter"):
+    ours = x.op is ops.fusion and x.regions[0].tiling is not None  # one that came from text has none
+    if not (ours or x.op.elementwise or x.op.name in ("dynamic-update-slice", "scatter")):
         return
     members, inputs, outputs, _ = Kernel.of(x)
     last = outputs[-1]

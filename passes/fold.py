@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +19,10 @@ from ..ir.shape import Shape
 SMALL = 1024  # elements that a constant may always have
 MAX_WIDENED = 1 << 22  # bytes that a constant may have if it has more than its sources
 MAX_WORK = 1 << 22  # elements computed on the way to one constant, beyond a few passes over its sources
+MAX_REMEMBERED = 1 << 26  # bytes of values that were computed on the way to constants
 MAX_LOOP_WORK = 1 << 22  # as the interpreter counts it: some 2,000 instructions
 _STAY = frozenset({"broadcast", "iota", "tuple"})  # these are cheaper as they are
+_OPAQUE = frozenset({"parameter", "opt-barrier"})
 
 
 class Folding(NamedTuple):
@@ -51,12 +54,13 @@ def fold(module: Module) -> bool:
 
 def _fold(computation: Computation, decisions: list[Folding]) -> None:
     known: dict[Instruction, _Known] = {}
+    evaluator = _Evaluator()
     for instruction in computation:
         op, shape = instruction.op, instruction.shape
         if op is ops.constant:
             known[instruction] = _Known(shape.size, shape.nbytes, 0)
             continue
-        if not all(map(known.__contains__, instruction.operands)) or op is ops.parameter or not shape.is_static:
+        if not all(map(known.__contains__, instruction.operands)) or op.name in _OPAQUE or not shape.is_static:
             continue
         if any(KIND[leaf.dtype] == "o" and leaf.dtype != object for leaf in shape.leaves()):
             continue
@@ -75,14 +79,14 @@ def _fold(computation: Computation, decisions: list[Folding]) -> None:
         elif size > max(SMALL, fact.elements) or shape.nbytes > max(MAX_WIDENED, fact.nbytes):
             known[instruction], declined = fact, f"it would add a constant of {shape.nbytes:,} bytes"
         else:
-            declined = _try_to_fold(instruction, known)
+            declined = _try_to_fold(instruction, known, evaluator)
         decisions.append(Folding(op.name, shape, instruction.location, declined))
 
 
-def _try_to_fold(instruction: Instruction, known: dict[Instruction, _Known]) -> str:
+def _try_to_fold(instruction: Instruction, known: dict[Instruction, _Known], evaluator: _Evaluator) -> str:
     """Replace `instruction` by its value, or say why not."""
     try:
-        value = _evaluate(instruction)
+        value = evaluator.value_of(instruction)
     except OverBudget:
         return "its loop runs too long"
     except Exception as error:  # it may sit in a branch that never runs; if it does run, the user hears then
@@ -92,16 +96,25 @@ def _try_to_fold(instruction: Instruction, known: dict[Instruction, _Known]) -> 
     return ""
 
 
-def _evaluate(target: Instruction) -> Any:
-    values: dict[Instruction, Any] = {}
-    stack = [target]
-    while stack:
-        top = stack[-1]
-        if missing := [x for x in top.operands if x not in values]:
-            stack += missing
-        elif stack.pop() not in values:
-            values[top] = _run(top, [values[x] for x in top.operands])
-    return values[target]
+class _Evaluator:
+    """Remembers the latest values, or a long chain that stays unfolded would run anew for each reader that folds."""
+
+    def __init__(self) -> None:
+        self.values: OrderedDict[Instruction, Any] = OrderedDict()
+        self.nbytes = 0
+
+    def value_of(self, target: Instruction) -> Any:
+        values, stack = self.values, [target]
+        while self.nbytes > MAX_REMEMBERED:
+            self.nbytes -= values.popitem(last=False)[0].shape.nbytes
+        while stack:
+            top = stack[-1]
+            if missing := [x for x in top.operands if x not in values]:
+                stack += missing
+            elif stack.pop() not in values:
+                values[top] = _run(top, [values[x] for x in top.operands])
+                self.nbytes += top.shape.nbytes
+        return values[target]
 
 
 def _run(instruction: Instruction, operands: list[Any]) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..ir.errors import BadShape, Error, require
-from ..ir.graph import CONTROL_FLOW, Computation, Instruction
+from ..ir.graph import CALLERS, Computation, Instruction
 from ..ir.module import Module
 from ..ir.shape import MAX_NESTING, Shape
 from ..ir.trace import Trace
@@ -72,7 +72,7 @@ def _learn(instruction: Instruction, shape: Shape) -> bool:
 def _infer_regions(instruction: Instruction, expanding: bool) -> bool:
     changed, name = False, instruction.op.name
     for number, region in enumerate(instruction.regions):
-        if name in CONTROL_FLOW or name == "fusion":
+        if name in CALLERS:
             arguments = [instruction.operands[number + 1]] if name == "conditional" else instruction.operands
             for parameter, argument in zip(region.parameters, arguments):
                 changed |= _learn(parameter, argument.shape.without_layout())

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..ir import ops
-from ..ir.graph import Computation, Instruction
+from ..ir.graph import CALLERS, Computation, Instruction
 from ..ir.module import Module
 from ..ir.shape import Shape
 from ..ir.tiling import VIEWS
 from ..ir.trace import emit, emit_before
 
 _CHEAP = VIEWS | {"reshape", "bitcast-convert"}  # to move these out would only give them a buffer
+_STAY = CALLERS | {"tuple", "opt-barrier"}
 
 
 def simplify_loops(module: Module) -> bool:
@@ -63,6 +64,11 @@ def _forward_fixed(loop: Instruction) -> bool:
     return changed
 
 
+def _may_move(x: Instruction) -> bool:
+    """Whether it is harmless to run this even if the loop never does."""
+    return x.op.builtin and x.op.name not in _STAY and x.shape.is_static and not x.has_effects
+
+
 def _hoist(loop: Instruction) -> bool:
     body, fixed, initial = loop.regions[1], _fixed_slots(loop), loop.operands[0].operands
     outside = {element: initial[slot] for slot, element in _elements(body.parameters[0]) if slot in fixed}
@@ -70,11 +76,8 @@ def _hoist(loop: Instruction) -> bool:
     for x in body:
         if x.op is ops.constant:
             sizes[x] = x.shape.nbytes
-        elif (
-            x.operands and x not in sizes and x.op.builtin and not x.has_effects and x.op.name not in ("while", "tuple")
-        ):
-            if x.op.name not in ("conditional", "call") and all(operand in sizes for operand in x.operands):
-                sizes[x] = max(sizes[operand] for operand in x.operands)
+        elif x.operands and all(map(sizes.__contains__, x.operands)) and _may_move(x):
+            sizes[x] = max(sizes[operand] for operand in x.operands)
     worth = [
         x
         for x, size in sizes.items()

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..ir import ops
+from ..ir.collector import collector_paused
 from ..ir.errors import BadType, BadValue
 from ..ir.module import Module
 from ..ir.verifier import verify
@@ -17,9 +19,10 @@ from .fold import fold
 from .fuse import fuse
 from .infer import expand, infer_shapes
 from .inline import inline
+from .layout_check import layout_problems
 from .layouts import assign_layouts, check_layouts, complete_layouts
 from .loops import simplify_loops
-from .prune import cse, dce
+from .prune import cse, dce, merge_views
 from .simplify import simplify
 
 Pass = Callable[[Module], bool]  # says whether it changed the module
@@ -41,7 +44,7 @@ PASSES: dict[str, Pass] = {
 _PREPARE = ("inline", "infer-shapes", "expand", "dce")
 _UNTIL_STABLE = ("simplify", "fold", "cse", "simplify-loops")
 AFTER_LAYOUTS = ("fuse", "plan-buffers")
-_MAX_ROUNDS = 100
+_MAX_ROUNDS, _MAX_REPEATS = 100, 8
 
 
 class UserPass:
@@ -64,14 +67,21 @@ class Pipeline:
 
     def run(self, passes: Sequence[Any] | None) -> None:
         """These passes in order; by default, all."""
-        if passes is None:
-            self.run_before_layouts()
-            self.run(("assign-layouts", *AFTER_LAYOUTS))
-            return
-        if isinstance(passes, str) or not isinstance(passes, Sequence):
+        if isinstance(passes, str) or not isinstance(passes, Sequence | None):
             raise BadType(f"`passes` is a list of names and rewrite rules, not {passes!r}")
-        for name, step in [self._resolve(entry) for entry in passes]:
-            self._step(name, step)
+        with collector_paused():
+            if passes is None:
+                self.run_before_layouts()
+                passes = ("assign-layouts", *AFTER_LAYOUTS)
+            for name, step in [self._resolve(entry) for entry in passes]:
+                self._step(name, step)
+
+    def run_until_finished(self) -> None:
+        """All passes, for as long as they gain anything. So a second call leaves the module alone."""
+        for _ in range(_MAX_REPEATS):
+            if _is_finished(self.module):
+                return
+            self.run(None)
 
     def run_before_layouts(self) -> None:
         self.run(_PREPARE)
@@ -79,11 +89,12 @@ class Pipeline:
         self.run(["dce"])
 
     def make_runnable(self, planned: bool) -> None:
-        """Only what a back end cannot do without."""
+        """Only what a back end cannot do without. Each has fusions of its own kind, so any are made afresh."""
+        fused = _has_fusions(self.module)
         self.run(("inline", "infer-shapes", "expand"))
         if planned:
             self._step("complete-layouts", complete_layouts)
-            self.run(["plan-buffers"])
+            self.run(AFTER_LAYOUTS if fused else ["plan-buffers"])
 
     def _resolve(self, entry: Any) -> Step:
         if isinstance(entry, UserPass):
@@ -98,7 +109,8 @@ class Pipeline:
         quiet = 0
         for turn in range(_MAX_ROUNDS * len(_UNTIL_STABLE)):
             name = _UNTIL_STABLE[turn % len(_UNTIL_STABLE)]
-            quiet = 1 if self._step(name, PASSES[name]) else quiet + 1
+            # A pass leaves nothing for itself, except that an outer loop may hand constants to an inner one.
+            quiet = int(name != "simplify-loops") if self._step(name, PASSES[name]) else quiet + 1
             if quiet == len(_UNTIL_STABLE):
                 return
         self.module._notes.append(("pipeline", f"still simplifying after {_MAX_ROUNDS} rounds"))
@@ -123,3 +135,22 @@ class Pipeline:
                 raise BadValue(f"cannot dump to {self.dump_to}: {error.strerror}") from None
             module.save(self.dump_to / f"{self.count:02}-{re.sub(r'[^A-Za-z0-9_-]', '_', name)}.hlo")
         return changed
+
+
+def _has_fusions(module: Module) -> bool:
+    return any(x.op is ops.fusion for computation in module._entry.programs() for x in computation)
+
+
+@collector_paused()
+def _is_finished(module: Module) -> bool:
+    """Whether the passes would do no more than take its fusions apart and make them again."""
+    pinned = "auto" not in module._result_pins and not module._auto_parameters
+    if not pinned or next(layout_problems(module), None):
+        return False
+    if any(x.op is ops.call for computation in module._entry.nested() for x in computation):
+        return False
+    trial = module._clone()
+    if fused := inline(trial):
+        merge_views(trial)
+    steps = ("expand", "dce", *_UNTIL_STABLE, "assign-layouts", *([] if fused else ["fuse"]))
+    return not any(PASSES[name](trial) for name in steps)

@@ -6,28 +6,28 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from ..ir.errors import BadValue
-from ..ir.graph import Instruction
+from ..ir.graph import CALLERS, Instruction
 from ..ir.module import Module
 
 Rule = Callable[[Instruction], Instruction | None]
-_MAX_FIRINGS = 1000  # on one instruction and on what replaces it
+_MAX_DEPTH = 1000  # rewrites of what rewrites made, starting from one instruction
 
 
 def apply_rules(module: Module, rules: Mapping[str, Sequence[Rule]], name: str) -> bool:
     """Rules look only at operands, so one walk that also visits what they build leaves nothing to match."""
     fired: Counter[str] = Counter()
-    for computation in reversed(module._entry.programs()):
+    for computation in reversed(module._entry.programs(CALLERS)):
         for written in computation:
             if written.op.name not in rules:
                 continue
-            pending, firings = [written], 0
+            pending = [(written, 0)]
             while pending:
-                instruction = pending.pop()
+                instruction, depth = pending.pop()
                 for rule in rules.get(instruction.op.name, ()) if instruction.parent else ():
                     if (made := _apply(rule, instruction)) is not None:
                         fired[rule.__name__] += 1
-                        pending += reversed(made)
-                        if (firings := firings + 1) > _MAX_FIRINGS:
+                        pending += [(new, depth + 1) for new in reversed(made)]
+                        if depth >= _MAX_DEPTH:
                             raise BadValue(f"the rule {rule.__name__!r} never settles", written.location)
                         break
     if fired:
