@@ -235,9 +235,9 @@ class Shape:
     def bounded(self, dims: Shape | Iterable[int]) -> Shape:
         """This shape in row-major order, with `dims` as the upper bounds of its unknown sizes."""
         require(self.dims is not None, "{} has an unknown rank, so it cannot be bounded", self)
-        dims = dims.dims if isinstance(dims, Shape) else dims
-        require(dims is not None, "the bounds for {} have an unknown rank", self)
-        limits = _checked_sizes(dims)
+        sizes = dims.dims if isinstance(dims, Shape) else dims
+        require(sizes is not None, "the bounds for {} have an unknown rank", self)
+        limits = _checked_sizes(sizes)
         require(len(limits) == self.rank, "{} has rank {}, but the bounds {} do not", self, self.rank, list(limits))
         require(None not in limits, "the bounds {} for {} hold an unknown bound", list(limits), self)
         for size, limit in zip(self.dims, limits):

@@ -281,6 +281,8 @@ _VALUE_FIELDS: dict[str, Callable[[Any], Any]] = {
 
 def _tensor(value: Any) -> dict[str, Any]:
     message = _fields(value, "dtype", "tensor_shape", "tensor_content", *_VALUE_FIELDS)
+    if len(message.keys() - {"dtype", "tensor_shape"}) > 1:
+        raise BadValue("a tensor holds its values in one field")
     name, dims = _type(_one(message, "dtype", "no dtype")), _shape(_one(message, "tensor_shape", {}))
     values = [read(item) for field, read in _VALUE_FIELDS.items() for item in message.get(field, [])]
     if "scomplex_val" in message or "dcomplex_val" in message:

@@ -112,6 +112,7 @@ def test_argument_fields():
         "n: shape = {dim {size: -2}}",
         "n: shape = {size: 2}",
         "n: tensor = {dtype: DT_INT32 int_val: [1, 2]}",
+        "n: tensor = {dtype: DT_COMPLEX64 scomplex_val: 1 string_val: 'a'}",
         "n: list(int) = " + "[" * 5000,
     ],
 )
@@ -124,7 +125,7 @@ def test_bad_attribute_is_refused_by_its_spec(spec):
 SEEDS = [
     "T: list({float, numbertype}) >= 1 = [DT_FLOAT]",
     r"T: {'a', 'b\n'} = 'a'",
-    "T: tensor = {dtype: DT_HALF tensor_shape {dim {size: 2}} half_val: 1 tensor_content: ''}",
+    "T: tensor = {dtype: DT_HALF tensor_shape {dim {size: 2}} half_val: 1}",
     "T: list(shape) = [{dim: [{size: 1}]}, {unknown_rank: true}]",
     "T: int >= -1 = 3",
     "T: float = 1e-3",
