@@ -30,6 +30,7 @@ __all__ = [
     "Shape",
     "Tensor",
     "compile",
+    "explain",
     "from_jax",
     "from_stablehlo",
     "jit",

@@ -135,6 +135,7 @@ class Problem:
         self.weights: dict[Computation, int] = {}  # how often each runs
         self.copies: dict[tuple[Array, Order], Instruction] = {}  # those that are there; in the end, those chosen
         self.written_cost = 0  # of those that are there
+        self._infeeds: dict[Shape, list[Node | None]] = {}
         self._add_entry(module)
 
     def copy_cost(self) -> int:
@@ -202,6 +203,8 @@ class Problem:
         else:
             wanted = [*pins[0], *pins[1]] if pins else [None] * len(leaves)
             nodes = [self._single(instruction, leaf, pin) for leaf, pin in zip(leaves, wanted)]
+        if instruction.op is ops.infeed:  # those of one shape read one queue, which the host fills in one layout
+            nodes = self._infeeds.setdefault(instruction.attrs["shape"], nodes)
         count = len(inputs)
         self._need(instruction, instruction.operands, nodes[:count], roles and roles[:count])
         self._give(instruction, nodes[count:], roles and roles[count:])

@@ -52,22 +52,23 @@ def _assign(module: Module) -> tuple[bool, list[Clash]]:
         changed = True
     if changed:
         _Assigner(problem).write_module(module)
-    _settle_autos(module)
-    return changed, list(Clash.all_in(problem))
+    return _settle_autos(module) or changed, list(Clash.all_in(problem))
 
 
 def complete_layouts(module: Module) -> bool:
     """Keep what is written, make the rest row-major, and copy only where an op could not run otherwise."""
     completer = _Completer()
     completer.write_module(module)
-    _settle_autos(module)
-    return completer.changed
+    return _settle_autos(module) or completer.changed
 
 
-def _settle_autos(module: Module) -> None:
+def _settle_autos(module: Module) -> bool:
+    """Pin what was chosen. Gives whether a result's pin changed, which shows in the text."""
+    changed = "auto" in module._result_pins
     leaves = zip(module._entry.root.shape.leaves(), module._result_pins)
     module._result_pins = tuple(leaf.layout if pin == "auto" else pin for leaf, pin in leaves)
     module._auto_parameters = frozenset()
+    return changed
 
 
 def _filled(shape: Shape) -> Shape:

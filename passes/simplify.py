@@ -225,6 +225,21 @@ def narrow_before_reshape(x: Instruction) -> Instruction | None:
     return emit_before(x, ops.reshape, emit_before(x, ops.convert, *inner.operands, **x.attrs), **inner.attrs)
 
 
+@rule(ops.reduce)
+def reduce_before_merging(x: Instruction) -> Instruction | None:
+    """reduce(reshape(x)) -> reduce(x) if the reshape merges only reduced axes: it would have fixed their layout"""
+    inner, *inits = x.operands
+    if inner.op is not ops.reshape or len(inits) > 1 or len(inner.uses) > 1 or not inner.operands[0].shape.size:
+        return None
+    old, new = inner.operands[0].shape.dims, inner.shape.dims
+    places = {(math.prod(old[:axis]), size): axis for axis, size in enumerate(old)}
+    kept = {places.get((math.prod(new[:at]), n)) for at, n in enumerate(new) if at not in x.attrs["dimensions"]}
+    if len(old) <= len(new) or None in kept or len(kept) != x.shape.rank:
+        return None
+    reduced = tuple(axis for axis in range(len(old)) if axis not in kept)
+    return emit_before(x, ops.reduce, *inner.operands, *inits, dimensions=reduced, to_apply=x.attrs["to_apply"].clone())
+
+
 @rule(ops.dot)
 def widen_inside_dot(x: Instruction) -> Instruction | None:
     """dot(f32(bf16 a), b) -> dot(a, b), which accumulates in f32 too and reads fewer bytes"""

@@ -299,3 +299,28 @@ def test_a_long_chain_is_turned_round_as_a_whole():
 
 def test_a_copy_for_a_reshape_comes_after_a_narrowing():
     assert copied(assigned(lambda x: x.T.reshape(24).astype(np.int8), "f32[4,6]")) == [24]
+
+
+@pytest.mark.parametrize(
+    ("dims", "axis", "copies"), [((60, 7), 0, 0), ((420,), 0, 0), ((3, 140), 1, 0), ((60, 7), 1, 1)]
+)
+def test_axes_that_merge_only_to_be_reduced_need_no_copy_and_sum_to_the_same_bits(dims, axis, copies):
+    def f(x):
+        return mnp.sin(x).transpose(0, 2, 3, 1).reshape(dims).sum(axis)
+
+    assert len(copied(assigned(f, "f32[3,7,4,5]"))) == copies
+
+
+def test_infeeds_of_one_shape_get_one_layout():
+    def f():
+        first, token = lax.infeed(lax.create_token(), mm.Shape.parse("f32[4,6]"))
+        return first + 1, lax.infeed(token, mm.Shape.parse("f32[4,6]"))[0].T + 1
+
+    module = assigned(f)
+    assert len({x.attrs["shape"] for x in find(module, "infeed")}) == len(copied(module)) == 1
+
+
+@pytest.mark.parametrize("run_pass", [assign_layouts, complete_layouts])
+def test_settling_an_auto_result_counts_as_a_change(run_pass):
+    module = mm.optimize(traced(lambda x: x, "f32[2,3]{0,1}"), passes=(), out_layouts=["auto"])
+    assert run_pass(module) and module._result_pins == (COLUMNS,) and not run_pass(module)
