@@ -28,6 +28,7 @@ def _worker_count() -> int:
 
 
 WORKERS = _worker_count()
+_UFUNC_BUFFER = 1024  # elements. NumPy copies broadcast rows that are shorter than this: by default, nearly all.
 
 
 class _Job:
@@ -54,6 +55,7 @@ class _Helper(threading.Thread):
 
     def run(self) -> None:
         np.seterr(all="ignore")
+        np.setbufsize(_UFUNC_BUFFER)
         while True:
             job = self.jobs.get()
             with self.working:
@@ -107,15 +109,20 @@ def parallel(task: Task, count: int) -> None:
 
     Within one call, no two threads have the same `worker`. A caller that finds the pool busy works alone.
     """
-    pool = _pool
-    if count < 2 or WORKERS < 2 or not pool.in_use.acquire(blocking=False):
-        for index in range(count):
-            task(0, index)
+    if count == 1:
+        task(0, 0)
         return
-    try:
-        pool.run(_Job(task, count), min(count, WORKERS) - 1)
-    finally:
-        pool.in_use.release()
+    pool = _pool
+    with np.errstate(all="ignore"):  # which also puts the buffer size back
+        np.setbufsize(_UFUNC_BUFFER)
+        if count < 2 or WORKERS < 2 or not pool.in_use.acquire(blocking=False):
+            for index in range(count):
+                task(0, index)
+            return
+        try:
+            pool.run(_Job(task, count), min(count, WORKERS) - 1)
+        finally:
+            pool.in_use.release()
 
 
 @functools.cache

@@ -50,3 +50,8 @@ def scratch(dims: Sequence[int], dtype: DType) -> np.ndarray:
     """An uninitialized row-major array. Large ones are counted, and their pages are reused."""
     nbytes = math.prod(dims) * dtype.itemsize
     return np.empty(dims, dtype) if nbytes < 1 << 17 else ALLOCATOR.allocate(nbytes).view(dtype).reshape(dims)
+
+
+def has_negative_zero(x: np.ndarray) -> bool:
+    """Without one, NumPy's extrema are ours. Read as an integer, it is the lowest of all."""
+    return np.minimum.reduce(x.view(f"i{x.itemsize}"), None, initial=0) == -1 << (8 * x.itemsize - 1)

@@ -14,6 +14,7 @@ from ...ir.ops.products import accumulator_type
 from ...ir.shape import strides_of
 from ..threads import WORKERS, parallel, serial_blas
 from .blocks import BLOCK, Kernel, blocks, scratch
+from .movement import Padding
 from .narrow import converter
 
 Array = np.ndarray
@@ -34,18 +35,16 @@ class _Convolution:
         self.features_last = inputs >= 8 and strides_of(lhs)[attrs["lhs_spec"][1]] == 1
         self.patches_dims = (self.groups, inputs, *window, *positions)
 
-        placements = list(map(_placement, sizes, attrs["pad_low"], attrs["pad_high"], attrs["lhs_dilate"]))
-        self.padded_dims = (batch, features, *(size for size, _, _ in placements))
-        self.kept = (..., *(kept for _, kept, _ in placements))
-        self.placed = (..., *(placed for _, _, placed in placements))
-        self.is_padded = any(attrs["pad_low"] + attrs["pad_high"]) or math.prod(attrs["lhs_dilate"]) > 1
+        low, high, steps = (0, 0, *attrs["pad_low"]), (0, 0, *attrs["pad_high"]), (1, 1, *attrs["lhs_dilate"])
+        self.padding = Padding((batch, features, *sizes), low, high, steps)
+        self.is_padded = any(low + high) or max(steps) > 1
         self.flips = (..., *(slice(None, None, -1 if flipped else 1) for flipped in attrs["rhs_reversal"]))
 
         count = max(BLOCK // (self.groups * self.depth), _MIN_PATCHES)
         self.blocks = blocks(positions, range(len(positions))[::-1], count)
         self.patches_size = min(count, math.prod(positions)) * self.groups * self.depth
         self.workers = min(WORKERS, len(self.blocks))
-        elements = self.workers * (self.patches_size + count * outputs) + math.prod(self.padded_dims) + rhs.size
+        elements = self.workers * (self.patches_size + count * outputs) + math.prod(self.padding.dims) + rhs.size
         self.scratch_bytes = elements * self.wide.itemsize
 
     def __call__(self, lhs: Array, rhs: Array, out: Array) -> None:
@@ -65,10 +64,9 @@ class _Convolution:
         if not self.is_padded and x.dtype == self.wide:
             return x
         order = (0, *range(2, x.ndim), 1) if self.features_last else tuple(range(x.ndim))
-        padded = scratch([self.padded_dims[axis] for axis in order], self.wide).transpose(inverse(order))
-        if self.is_padded:
-            padded.fill(0)
-        converter(x.dtype, self.wide)(x[self.kept], padded[self.placed])
+        padded = scratch([self.padding.dims[axis] for axis in order], self.wide).transpose(inverse(order))
+        self.padding.fill_gaps(padded, 0)
+        converter(x.dtype, self.wide)(x[self.padding.kept], padded[self.padding.placed])
         return padded
 
     def _patches(self, x: Array) -> Array:
@@ -90,7 +88,7 @@ class _Convolution:
     def _gathered(self, patches: Array, memory: Array) -> Array:
         """[group, depth, position], copied so that the input is read along its minor axis."""
         if self.features_last:
-            first_position = len(self.padded_dims)
+            first_position = len(self.padding.dims)
             patches = patches.transpose(0, *range(first_position, patches.ndim), *range(2, first_position), 1)
         dense = memory[: patches.size].reshape(patches.shape)
         dense[...] = patches
@@ -104,15 +102,6 @@ class _Convolution:
             np.matmul(filters, patches, out.reshape(*filters.shape[:2], -1))
         else:
             converter(self.wide, out.dtype)(np.matmul(filters, patches).reshape(out.shape), out)
-
-
-def _placement(size: int, low: int, high: int, dilation: int) -> tuple[int, slice, slice]:
-    """An axis's size once dilated and padded, the elements that negative padding leaves, and where they land."""
-    padded = (size - 1) * dilation + 1 + low + high
-    first = max(0, -(low // dilation))
-    count = max(0, min(size, (padded - 1 - low) // dilation + 1) - first)
-    start = low + first * dilation
-    return padded, slice(first, first + count), slice(start, start + count * dilation, dilation)
 
 
 def convolution_kernel(instruction: Instruction) -> Kernel | None:

@@ -12,7 +12,8 @@ from ...ir.graph import Instruction
 from ...ir.ops.indexing import IndexAxes
 from ...ir.shape import Shape, physical_order
 from ..threads import parallel
-from .blocks import BLOCK, Kernel, blocks, blockwise
+from .blocks import BLOCK, Kernel, blocks
+from .movement import copy
 
 Array = np.ndarray
 _MIN_WIDTH = 16  # shorter rows are quicker element by element
@@ -68,7 +69,7 @@ def scatter_kernel(instruction: Instruction) -> Kernel | None:
 
     def kernel(x: Array, indices: Array, updates: Array, out: Array) -> None:
         if not np.may_share_memory(x, out):
-            blockwise(lambda part, copy: np.copyto(copy, part), x, out, 4 * BLOCK)
+            copy(x, out)
         rows, updates, out = indices.ravel().astype(np.int64), updates.reshape(-1, width), out.reshape(height, width)
         if not (inside := rows.view(U64) < height).all():
             rows, updates = rows[inside], updates[inside]

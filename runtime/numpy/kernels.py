@@ -8,6 +8,7 @@ from ...ir.graph import Instruction
 from .blocks import Kernel
 from .convolution import convolution_kernel, convolution_scratch
 from .indexing import gather_kernel, scatter_kernel
+from .movement import pad_kernel
 from .products import dot_kernel, dot_scratch
 from .rows import argmax_kernel, sort_kernel, window_kernel
 
@@ -15,6 +16,7 @@ _KERNELS: dict[str, Callable[[Instruction], Kernel | None]] = {
     "convolution": convolution_kernel,
     "dot": dot_kernel,
     "gather": gather_kernel,
+    "pad": pad_kernel,
     "reduce": argmax_kernel,
     "reduce-window": window_kernel,
     "scatter": scatter_kernel,

@@ -11,8 +11,9 @@ from collections.abc import Callable
 import numpy as np
 
 from ...ir.convert import convert
-from ...ir.dtypes import BF16, F16, F32, KIND, U32, DType, is_narrow_float, unsigned_type
+from ...ir.dtypes import BF16, F16, F32, KIND, U32, DType, integer_range, is_narrow_float, unsigned_type
 from .blocks import BLOCK, blockwise, memory_order
+from .movement import copy
 
 Array = np.ndarray
 Conversion = Callable[[Array, Array], None]
@@ -41,11 +42,14 @@ def _by_size(few: Conversion, many: Conversion) -> Conversion:
     return conversion
 
 
-def _look_up(table: Array, indices: Array, out: Array) -> None:
+def look_up(table: Array, x: Array, out: Array) -> None:
+    """The table's entry for the bits of each element."""
+    x, bits = x.view(unsigned_type(x.dtype)), unsigned_type(out.dtype)
+    x = x if x.shape == out.shape else np.broadcast_to(x, out.shape)
     if not out.flags.c_contiguous:  # `take` works in row-major order, and copies whatever is not
         order = memory_order(out)[::-1]
-        indices, out = indices.transpose(order), out.transpose(order)
-    table.take(indices, out=out, mode="wrap")
+        x, out = x.transpose(order), out.transpose(order)
+    table.view(bits).take(x, out=out.view(bits), mode="wrap")
 
 
 def _widen_bf16(x: Array, out: Array) -> None:
@@ -114,7 +118,7 @@ def widener(dtype: DType) -> Conversion:
     """From `dtype` to f32."""
 
     def by_table(x: Array, out: Array) -> None:
-        _look_up(_by_bits(dtype), x.view(unsigned_type(dtype)), out)
+        look_up(_by_bits(dtype), x, out)
 
     return _by_size(_cast, _widen_bf16 if dtype == BF16 else by_table)
 
@@ -124,7 +128,7 @@ def narrower(dtype: DType) -> Conversion:
     """From f32 to `dtype`, rounding once."""
 
     def by_table(x: Array, out: Array) -> None:
-        _look_up(_by_upper_half(dtype, dtype).view("u1"), _upper_halves(x), out.view("u1"))
+        look_up(_by_upper_half(dtype, dtype), _upper_halves(x), out)
 
     return _by_size(_cast, {BF16: _narrow_to_bf16, F16: _cast}.get(dtype, by_table))
 
@@ -137,7 +141,7 @@ def rounder(dtype: DType) -> Conversion:
         out[...] = x.astype(dtype)
 
     def by_table(x: Array, out: Array) -> None:
-        _look_up(_by_upper_half(dtype, F32), _upper_halves(x), out)
+        look_up(_by_upper_half(dtype, F32), _upper_halves(x), out)
 
     return _by_size(by_casts, {BF16: _round_to_bf16, F16: _round_to_f16}.get(dtype, by_table))
 
@@ -149,12 +153,16 @@ def converter(source: DType, target: DType) -> Conversion:
         return narrower(target)
     if target == F32 and is_narrow_float(source):
         return widener(source)
+    if source == target:
+        return copy
     kinds = KIND[source] + KIND[target]
-    built_in = source.kind == KIND[source] and target.kind == KIND[target] and F16 not in (source, target)
-    if source == target or (built_in and kinds not in ("fi", "fu", "ci", "cu", "cf")):
+    built_in = source.kind + target.kind == kinds and F16 not in (source, target)
+    if built_in and kinds not in ("fi", "fu", "ci", "cu", "cf", "cb"):
         return _by_size(_cast, _cast)
+    low, high = integer_range(target) if built_in and kinds in ("fi", "fu") else (1, 0)
 
     def by_reference(x: Array, out: Array) -> None:
-        out[...] = convert(x, target)
+        inside = low < high and x.size > 0 and low - 1 < float(x.min()) and float(x.max()) < high + 1
+        out[...] = x if inside else convert(x, target)  # nothing saturates, and nothing is NaN
 
     return _by_size(by_reference, by_reference)

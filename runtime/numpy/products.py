@@ -154,7 +154,7 @@ def _plain_product(shapes: tuple[Shape, ...], left: DotAxes, right: DotAxes) -> 
     lhs, rhs, out = shapes
     plain = not left.batch and left.contracting == (lhs.rank - 1,) and right.contracting == (0,)
     if plain and max(lhs.rank, rhs.rank) == 2 and min(lhs.dims + rhs.dims) > 1 and out.size * rhs.dims[0] <= _TINY:
-        return np.dot if strides_of(out)[-1] == 1 else np.matmul
+        return np.ndarray.dot if strides_of(out)[-1] == 1 else np.matmul
     return None
 
 

@@ -23,7 +23,7 @@ from ...ir.tiling import Kernel, is_tileable, only_names_memory, space_of
 from .fusion import FusionWriter
 from .kernels import kernel_for
 from .source import Source, Val, subscript
-from .views import window
+from .views import first_index, window
 
 Run = Callable[..., Sequence[np.ndarray]]
 STEP_WORK, ELEMENTS_PER_WORK = 500, 4  # what a call costs, in nanoseconds of a typical machine
@@ -71,6 +71,7 @@ class _Writer:
         self.variables: dict[Buffer, Val] = {}  # a buffer of one element is a variable that holds a NumPy scalar
         self.prologue: list[str] = []
         self.views: dict[tuple[Buffer, Shape], Val] = {}
+        self._has_inner_functions = False
         entry = module._entry
         arguments = [buffer for parameter in entry.parameters for buffer in parameter.buffers]
         self.parameters = [f"p{number}" for number in range(len(arguments))]
@@ -90,8 +91,6 @@ class _Writer:
             "return run",
         ]
         return "def instantiate(arena, scratch):\n" + "".join(f"    {line}\n" if line else "\n" for line in lines)
-
-    _has_inner_functions = False
 
     # Buffers.
 
@@ -173,9 +172,9 @@ class _Writer:
     def _assign(self, buffer: Buffer, shape: Shape, value: Val) -> None:
         source, target = self.source, self._variable(buffer)
         if target is None:
-            source.line(f"{self._value(buffer, shape).name}[...] = {value.name}")
+            source.copy(value, self._value(buffer, shape))
         elif target.dims is None:
-            source.line(f"{target.name} = {source.scalar(value).name}")
+            source.copy(value, target)
         else:
             kept = f"{source.refer(laid_out, 'laid_out')}({value.name}, {order_of(shape)})"
             source.line(f"{target.name} = {kept}" + ".copy(order='K')" * shape.dtype.hasobject)
@@ -186,7 +185,7 @@ class _Writer:
 
     # Instructions.
 
-    def _computation(self, computation: Computation) -> None:
+    def _computation(self, computation: Computation, counted: bool = True) -> None:
         work = 0
         for x in computation:
             if x.op is ops.constant:
@@ -196,8 +195,8 @@ class _Writer:
                 self.source.line(f"# {printable(f'{x.shape} {x.op.name}, {x.location}')}")
                 work += self._instruction(x)
         self._move(computation.moves_out)
-        if work > 2 * STEP_WORK or computation is self.module._entry:
-            self.source.line(f"work[0] += {work}")
+        if counted:
+            self.source.line(f"work[0] += {max(work, STEP_WORK)}")
 
     def _instruction(self, x: Instruction) -> int:
         """Write one step, and give a count of its work."""
@@ -225,7 +224,12 @@ class _Writer:
             window(self.source, self._input(start), *sizes)
             for start, *sizes in zip(starts, update.shape.dims, x.shape.dims)
         ]
-        self.source.line(f"{result.name}{subscript(parts) or '[...]'} = {self._input(update).name}")
+        value = self._input(update)
+        if update.shape.size == 1:  # whole numbers index twice as fast as slices
+            parts, value = list(map(first_index, parts)), self.source.scalar(value)
+        elif update.shape.dims[0] == 1:
+            parts[0], value = first_index(parts[0]), self.source.derive(value, "[0]", update.shape.dims[1:])
+        self.source.line(f"{result.name}{subscript(parts) or '[...]'} = {value.name}")
 
     def _kernel(self, x: Instruction, kernel: Callable[..., Any] | None) -> None:
         source, results = self.source, list(zip(x.buffers, x.shape.leaves()))
@@ -253,16 +257,14 @@ class _Writer:
             first = len(source.lines)
             self._control_flow(x)
             if self.variables:
-                source.lines.insert(
-                    first, "    " * source.depth + f"nonlocal {', '.join(v.name for v in self.variables.values())}"
-                )
+                source.line(f"nonlocal {', '.join(v.name for v in self.variables.values())}", at=first)
         source.line(f"{name}()")
 
     def _loop(self, x: Instruction) -> None:
         source, (condition, body) = self.source, x.regions
         self._move(body.moves_in)
         with source.block("while True:"):
-            self._computation(condition)
+            self._computation(condition, counted=False)
             source.line(f"if not {self._input(condition.root).name}: break")
             self._computation(body)
 

@@ -16,7 +16,7 @@ from ...ir.ops.windows import WindowAxis, padded, window_axes
 from ...ir.registry import apply
 from ...ir.shape import leaves_of, order_of
 from ..threads import parallel
-from .blocks import BLOCK, Kernel, blocks
+from .blocks import BLOCK, Kernel, blocks, has_negative_zero
 
 Array = np.ndarray
 
@@ -29,11 +29,6 @@ def by_reference(instruction: Instruction) -> Kernel:
             out[...] = value
 
     return kernel
-
-
-def has_negative_zero(x: Array) -> bool:
-    """Without one, NumPy's extrema are ours. Read as an integer, it is the lowest of all."""
-    return np.minimum.reduce(x.view(f"i{x.itemsize}"), None, initial=0) == -1 << (8 * x.itemsize - 1)
 
 
 def _in_blocks(instruction: Instruction, kernel: Kernel, touched: Collection[int]) -> Kernel:

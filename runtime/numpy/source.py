@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from ...ir.dtypes import NAME, DType
 from ...ir.layout import dense_strides
+from .movement import LARGE_COPY, copy
 
 
 class Val(NamedTuple):
@@ -34,7 +36,7 @@ class Source:
     """The body of `instantiate(arena, scratch)`, which makes views once and gives the function that runs the program."""
 
     def __init__(self) -> None:
-        self.namespace: dict[str, Any] = {"np": np, "ndarray": np.ndarray}
+        self.namespace: dict[str, Any] = {"np": np, "ndarray": np.ndarray, "asarray": np.asarray}
         self.setup: list[str] = []
         self.lines: list[str] = []
         self.depth = 0
@@ -46,8 +48,8 @@ class Source:
     def fresh(self, hint: str) -> str:
         return f"{hint.replace('-', '_')}_{next(self._numbers)}"
 
-    def line(self, text: str) -> None:
-        self.lines.append("    " * self.depth + text)
+    def line(self, text: str, at: int | None = None) -> None:
+        self.lines.insert(len(self.lines) if at is None else at, "    " * self.depth + text)
 
     @contextlib.contextmanager
     def block(self, header: str) -> Iterator[None]:
@@ -64,10 +66,6 @@ class Source:
             self._objects[id(thing)] = name = self.fresh(hint)
             self.namespace[name] = thing
         return self._objects[id(thing)]
-
-    def ufunc(self, name: str) -> str:
-        self.namespace[name] = getattr(np, name)
-        return name
 
     def dtype(self, dtype: DType) -> str:
         self.namespace[NAME[dtype]] = dtype
@@ -92,6 +90,14 @@ class Source:
         """The expression for a dense array in a block of bytes."""
         strides = tuple(stride * dtype.itemsize for stride in dense_strides(dims, order))
         return f"ndarray({tuple(dims)}, {self.dtype(dtype)}, {memory}, {offset}, {strides})"
+
+    def copy(self, value: Val, target: Val) -> None:
+        if target.dims is None:
+            self.line(f"{target.name} = {self.scalar(value).name}")
+        elif math.prod(target.dims) < LARGE_COPY or target.dtype.hasobject:
+            self.line(f"{target.name}[...] = {value.name}")
+        else:
+            self.line(f"{self.refer(copy, 'copy')}({value.name}, {target.name})")
 
     def scalar(self, value: Val) -> Val:
         """The NumPy scalar that an array of one element holds."""

@@ -5,20 +5,36 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...ir.graph import Instruction
+from ...ir.literal import Literal
+from ...ir.shape import physical_order
 from .source import Source, Val, subscript
 
 
-def view(source: Source, x: Instruction, operands: Sequence[Val], tiled: Sequence[int] = ()) -> Val:
-    """`tiled` names the axes of `x` along which its operand is one tile already."""
-    base, name = operands[0], x.op.name
+def constant_behind(x: Instruction) -> Literal | None:
+    """The one element that a value repeats, if that is known."""
+    while x.op.name == "broadcast":
+        x = x.operands[0]
+    return x.attrs["value"] if x.op.name == "constant" and x.shape.size == 1 else None
+
+
+def crosses_layout(x: Instruction) -> bool:
+    """Whether this is a broadcast whose result orders the operand's axes in another way than the operand does."""
+    if x.op.name != "broadcast" or x.operands[0].shape.rank < 2:
+        return False
+    carried = [x.axis_maps()[0][axis] for axis in physical_order(x.operands[0].shape)]
+    return carried != [axis for axis in physical_order(x.shape) if axis in carried]
+
+
+def view(source: Source, x: Instruction, base: Val, starts: Sequence[Val], tiled: Sequence[int]) -> Val:
+    """`tiled` names the axes of `x` along which `base` is one tile already."""
+    name = x.op.name
     if base.dims is None:
         return base
     if name in ("broadcast", "bitcast", "transpose"):
-        return moved(source, base, x.axis_maps()[0], x.shape.rank)
+        return _moved(source, base, x.axis_maps()[0], x.shape.rank)
     if name == "reverse":
-        return source.derive(
-            base, subscript(["::-1" if a in x.attrs["dimensions"] else ":" for a in range(x.shape.rank)]), base.dims
-        )
+        parts = ["::-1" if axis in x.attrs["dimensions"] else ":" for axis in range(x.shape.rank)]
+        return source.derive(base, subscript(parts), base.dims)
     parts, dims = [], []
     for axis, (held, whole, size) in enumerate(zip(base.dims, x.operands[0].shape.dims, x.shape.dims)):
         kept = held == 1 or size == whole or axis in tiled
@@ -29,9 +45,9 @@ def view(source: Source, x: Instruction, operands: Sequence[Val], tiled: Sequenc
             start, limit, stride = (x.attrs[key][axis] for key in ("starts", "limits", "strides"))
             parts.append(f"{start}:{limit}" + (f":{stride}" if stride > 1 else ""))
         else:
-            parts.append(window(source, operands[1 + axis], size, whole))
-    if name == "slice" and x.shape.size == 1:
-        index = ", ".join(part.partition(":")[0] or "0" for part in parts) or "()"
+            parts.append(window(source, starts[axis], size, whole))
+    if x.shape.size == 1:
+        index = ", ".join(map(first_index, parts)) or "()"
         return Val(source.let("element", f"{base.name}[{index}]"), base.dtype, None)
     return source.derive(base, subscript(parts), dims, static=name == "slice")
 
@@ -45,7 +61,11 @@ def window(source: Source, start: Val, size: int, whole: int) -> str:
     return f"{corner}:{corner} + {size}"
 
 
-def moved(source: Source, base: Val, targets: Sequence[int | None], rank: int) -> Val:
+def first_index(part: str) -> str:
+    return part.partition(":")[0] or "0"
+
+
+def _moved(source: Source, base: Val, targets: Sequence[int | None], rank: int) -> Val:
     """Axis i of `base` as axis `targets[i]` of `rank` axes. One with no target has size 1, and so do the new ones."""
     assert base.dims is not None
     kept = [axis for axis, target in enumerate(targets) if target is not None]

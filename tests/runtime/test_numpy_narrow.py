@@ -59,7 +59,7 @@ def test_any_strides_and_in_place(name, dims):
 
 
 def test_conversion_between_any_two_types():
-    values = np.array([0, -0.0, 1, -1, 2.5, 1 + 2**-11 + 2**-40, 300, -1e10, 1e30, np.inf, np.nan])
+    values = np.array([0, -0.0, 1, -1, 2.5, 1 + 2**-11 + 2**-40, 300, -1e10, 1e30, np.inf, np.nan, 2j])
     for source in NUMERIC:
         x = convert(values, source)
         for target in NUMERIC:

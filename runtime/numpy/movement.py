@@ -1,0 +1,74 @@
+"""Copies of large arrays, on threads, and padding."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...ir.dtypes import unsigned_type
+from ...ir.graph import Instruction
+from ...ir.layout import inverse
+from .blocks import BLOCK, Kernel, blockwise, memory_order
+
+Array = np.ndarray
+LARGE_COPY = 1 << 14  # elements
+
+
+def copy(x: Array, out: Array) -> None:
+    """`x` broadcasts to `out`, and has its type."""
+    if out.size < LARGE_COPY:
+        out[...] = x
+        return
+    if out.itemsize <= 2:  # ml_dtypes's own loop is slow
+        x, out = x.view(unsigned_type(x.dtype)), out.view(unsigned_type(x.dtype))
+    blockwise(_copy_block, x if x.shape == out.shape else np.broadcast_to(x, out.shape), out, 2 * BLOCK)
+
+
+def _copy_block(x: Array, out: Array) -> None:
+    minor = next((axis for axis in memory_order(out) if out.shape[axis] > 1), None)
+    if minor is not None and x.strides[minor] and not x.strides[minor] % 1024 and out.shape[minor] > 16:
+        # Elements this far apart compete for a few cache lines. A copy with longer rows takes them out of step.
+        order = memory_order(x)[::-1]
+        *outer, row = (x.shape[axis] for axis in order)
+        staged = np.empty((*outer, row + 16), x.dtype)[..., :row].transpose(inverse(order))
+        staged[...] = x
+        x = staged
+    out[...] = x
+
+
+class Padding:
+    """Where an array's elements land once it is dilated and padded. Negative padding drops some."""
+
+    def __init__(
+        self, dims: tuple[int, ...], low: tuple[int, ...], high: tuple[int, ...], step: tuple[int, ...]
+    ) -> None:
+        self.dims, self.kept, self.placed = zip(*map(_placement, dims, low, high, step))
+        self._gaps: list[tuple[slice, ...]] = []
+        for axis, (size, placed) in enumerate(zip(self.dims, self.placed)):
+            edges = [slice(0, size)] if placed.step > 1 else [slice(0, placed.start), slice(placed.stop, size)]
+            self._gaps += [(*[slice(None)] * axis, edge) for edge in edges if edge.start < edge.stop]
+
+    def fill_gaps(self, out: Array, value: Array | int) -> None:
+        """It may write where the elements go, too."""
+        for gap in self._gaps:
+            out[gap] = value
+
+
+def _placement(size: int, low: int, high: int, step: int) -> tuple[int, slice, slice]:
+    padded = (size - 1) * step + 1 + low + high
+    first = max(0, -(low // step))
+    count = max(0, min(size, (padded - 1 - low) // step + 1) - first)
+    start = low + first * step
+    return padded, slice(first, first + count), slice(start, start + count * step, step)
+
+
+def pad_kernel(instruction: Instruction) -> Kernel | None:
+    x, attrs = instruction.operands[0].shape, instruction.attrs
+    if not x.rank:
+        return None
+    padding = Padding(x.dims, attrs["low"], attrs["high"], tuple(gap + 1 for gap in attrs["interior"]))
+
+    def pad(x: Array, value: Array, out: Array) -> None:
+        padding.fill_gaps(out, value)
+        copy(x[padding.kept], out[padding.placed])
+
+    return pad

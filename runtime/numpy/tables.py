@@ -1,0 +1,73 @@
+"""A function of one narrow float has 65,536 cases at most, so a chain of ops on one is a single lookup."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...ir.convert import convert
+from ...ir.dtypes import DType, is_narrow_float, unsigned_type
+from ...ir.graph import Instruction
+from ...ir.literal import values_of
+from ...ir.registry import Op, apply
+from ...ir.tiling import Kernel
+from .blocks import Kernel as Function
+from .narrow import look_up
+from .views import constant_behind
+
+_WORTH_A_TABLE = 1 << 18  # elements
+_MAX_STEPS = 64
+# For each step: its op, its attributes, and each operand as a Literal, an earlier step's number, or -1 for the input.
+Recipe = tuple[tuple[Op, tuple[Any, ...], tuple[Any, ...]], ...]
+
+
+class Chain(NamedTuple):
+    """Elementwise ops that read only `start`, constants and each other. The last gives the result."""
+
+    start: Instruction
+    steps: dict[Instruction, None]
+
+    def function(self, held: DType) -> Function:
+        """`f(start, out)`, where `out` has the type `held`."""
+        numbers = {step: number for number, step in enumerate((self.start, *self.steps), -1)}
+
+        def operand(x: Instruction) -> Any:
+            return numbers[x] if x in numbers else constant_behind(x)
+
+        recipe = tuple((x.op, tuple(x.attrs.items()), tuple(map(operand, x.operands))) for x in self.steps)
+        return functools.partial(look_up, _table(self.start.shape.dtype, recipe, held))
+
+
+def chains_in(kernel: Kernel) -> dict[Instruction, Chain]:
+    """The members that are quicker to look up than to compute."""
+    chains: dict[Instruction, Chain] = {}
+    for x in kernel.members:
+        if not x.op.elementwise or x.shape.size < _WORTH_A_TABLE or x.shape.dtype.itemsize > 8:
+            continue
+        feeding = [chains.get(y) or Chain(y, {}) for y in x.operands if constant_behind(y) is None]
+        starts, steps = {chain.start for chain in feeding}, {step: None for chain in feeding for step in chain.steps}
+        if len(starts) == 1 and is_narrow_float((start := starts.pop()).shape.dtype) and len(steps) < _MAX_STEPS:
+            # A lookup reads an input later than the buffer plan expects: by then, another output may lie there.
+            safe = start not in kernel.inputs or len(kernel.outputs) == 1
+            chains |= {x: Chain(start, {**steps, x: None})} if safe and start.shape.dims == x.shape.dims else {}
+    return {x: chain for x, chain in chains.items() if sum(_cost(step) for step in chain.steps) > 1}
+
+
+def _cost(x: Instruction) -> int:
+    """A lookup costs about as much as one cheap op and its rounding."""
+    if x.op.name == "convert":
+        return int(is_narrow_float(x.shape.dtype))
+    return 1 if x.op.name in ("add", "subtract", "multiply", "divide", "negate", "abs", "compare") else 2
+
+
+@functools.lru_cache(maxsize=32)
+def _table(dtype: DType, recipe: Recipe, held: DType) -> np.ndarray:
+    every = np.arange(256**dtype.itemsize, dtype=unsigned_type(dtype)).view(dtype)
+    values: dict[Any, np.ndarray] = {-1: every}
+    with np.errstate(all="ignore"):
+        for number, (op, attrs, operands) in enumerate(recipe):
+            arrays = [values[y] if isinstance(y, int) else values_of(y).reshape(()) for y in operands]
+            values[number] = apply(op, arrays, dict(attrs))
+    return convert(values[len(recipe) - 1], held)

@@ -1,0 +1,157 @@
+"""How a fusion is cut into tiles, and the scratch memory that holds its members' tiles."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ...ir.dtypes import DType
+from ...ir.graph import Instruction
+from ...ir.layout import dense_strides
+from ...ir.memory import ALIGNMENT
+from ...ir.shape import physical_order
+from ...ir.tiling import Kernel, space_of
+from ..threads import WORKERS, parallel
+from .blocks import BLOCK
+from .source import Source, Val, subscript
+
+Cuts = dict[int, int]  # a value's axes that are cut, and the number of each in the tiling
+_LEAST = 32  # elements along an axis on which thin tiles are wasteful
+
+
+def _tile_extents(kernel: Kernel) -> list[int]:
+    """Cut the major axes first, until the largest member's tile is small enough."""
+    extents, size = list(kernel.tiling.sizes), max(space_of(member).size for member in kernel.tiling.axes)
+    limit = min(BLOCK, max(BLOCK // 2, size // 4))
+    if size < 2 * limit:
+        return extents
+    # A thin tile leaves many partial sums, or reads a little of each cache line of an array that it transposes.
+    wasteful = {at for x, axes in kernel.tiling.axes.items() for at, a in enumerate(axes) if a in _across(x)}
+    for spared in (wasteful, ()):
+        for at, whole in enumerate(kernel.tiling.sizes):
+            if size > limit * 3 // 2:
+                wanted = max(extents[at] * limit // size, _LEAST if at in spared else 1)
+                extent = min(extents[at], -(-whole // -(-whole // wanted)))
+                size, extents[at] = size // extents[at] * extent, extent
+    return extents
+
+
+def _across(x: Instruction) -> Sequence[int]:
+    if x.op.name == "copy":
+        return physical_order(x.operands[0].shape)[:1]
+    return x.attrs["dimensions"] if x.op.name == "reduce" else ()
+
+
+class Tiles:
+    """In the generated code, `i0` is the tile's slice along the tiling's axis 0, and `n0` is that slice's length."""
+
+    def __init__(self, source: Source, kernel: Kernel) -> None:
+        self.source, self.tiling, self.extents = source, kernel.tiling, _tile_extents(kernel)
+        self.cut = [at for at, size in enumerate(kernel.tiling.sizes) if self.extents[at] < size]
+        self.before: list[str] = []  # lines that run once, ahead of the tiles
+        self._slots: dict[str, tuple[int, int]] = {}  # the scratch that a name holds: (offset, bytes)
+        self._holders: Counter[tuple[int, int]] = Counter()
+        self._free: list[tuple[int, int]] = []
+        self._top = 0
+        self._temporaries: dict[str, str] = {}  # each one's expression
+
+    def slices(self, at: int) -> list[slice]:
+        size, extent = self.tiling.sizes[at], self.extents[at]
+        return [slice(start, min(start + extent, size)) for start in range(0, size, extent)]
+
+    @contextlib.contextmanager
+    def loop(self) -> Iterator[None]:
+        """What is written inside runs once for each tile. Each worker makes its temporaries once for each size."""
+        source = self.source
+        if not self.cut:
+            yield
+            source.scratch_bytes = max(source.scratch_bytes, self._top)
+            return
+        name, tiles = source.fresh("tile"), list(itertools.product(*map(self.slices, self.cut)))
+        with source.block(f"def {name}(worker, number):"):
+            source.line(f"[{', '.join(f'i{at}' for at in self.cut)}] = {source.refer(tiles, 'tiles')}[number]")
+            first = len(source.lines)
+            yield
+            if self._temporaries:
+                lengths = ", ".join(f"i{at}.stop - i{at}.start" for at in self.cut)
+                call = f"{self._maker()}(worker * {self._top}, {lengths})"
+                source.line(f"[{', '.join(self._temporaries)}] = {call}", at=first)
+        for line in self.before:
+            source.line(line)
+        source.line(f"{source.refer(parallel, 'parallel')}({name}, {len(tiles)})")
+        source.scratch_bytes = max(source.scratch_bytes, self._top * min(WORKERS, len(tiles)))
+
+    def _maker(self) -> str:
+        source, name = self.source, self.source.fresh("temporaries")
+        source.setup += [
+            f"@{source.refer(functools.cache, 'cache')}",
+            f"def {name}(start, {', '.join(f'n{at}' for at in self.cut)}):",
+            *(f"    {temporary} = {expression}" for temporary, expression in self._temporaries.items()),
+            f"    return [{', '.join(self._temporaries)}]",
+        ]
+        return name
+
+    def cuts(self, x: Instruction) -> Cuts:
+        """For a reduce, those of its operand."""
+        axes = self.tiling.axes.get(x)
+        return {} if axes is None else {axes[at]: at for at in self.cut}
+
+    def result_cuts(self, x: Instruction) -> Cuts:
+        if x.op.name != "reduce":
+            return self.cuts(x)
+        targets = x.axis_maps()[0]
+        return {target: at for axis, at in self.cuts(x).items() if (target := targets[axis]) is not None}
+
+    def tile_of(self, whole: Val, cuts: Cuts) -> Val:
+        if whole.dims is None or not cuts:
+            return whole
+        parts = [f"i{cuts[axis]}" if axis in cuts and size > 1 else ":" for axis, size in enumerate(whole.dims)]
+        return self.source.derive(whole, subscript(parts), whole.dims, static=False)
+
+    # Scratch. A slot is free again once all who hold it have let go.
+
+    def temporary(self, dtype: DType, dims: Sequence[int], order: Sequence[int], cuts: Cuts) -> Val:
+        """`dims` are the whole value's, here as in every `Val`."""
+        source, cuts = self.source, {axis: at for axis, at in cuts.items() if dims[axis] > 1}
+        count = math.prod(self.extents[cuts[axis]] if axis in cuts else size for axis, size in enumerate(dims))
+        nbytes = -(-count * dtype.itemsize // ALIGNMENT) * ALIGNMENT
+        slot = next((slot for slot in reversed(self._free) if slot[1] == nbytes), None)
+        if slot is None:
+            slot, self._top = (self._top, nbytes), self._top + nbytes
+        else:
+            self._free.remove(slot)
+        if self.cut:
+            sizes = ", ".join(f"n{cuts[axis]}" if axis in cuts else str(size) for axis, size in enumerate(dims))
+            arguments = f"scratch, start + {slot[0]}, {source.dtype(dtype)}, [{sizes}], {tuple(order)}"
+            name = source.fresh("t")
+            self._temporaries[name] = f"{source.refer(_dense, 'dense')}({arguments})"
+        else:
+            name = source.let("t", source.over("scratch", slot[0], dtype, dims, order), static=True)
+        self._slots[name] = slot
+        return Val(name, dtype, tuple(dims), not self.cut)
+
+    def note_view(self, view: Val, base: Val) -> None:
+        if view.dims is not None and base.name in self._slots:
+            self._slots[view.name] = self._slots[base.name]
+
+    def hold(self, value: Val, count: int) -> None:
+        if (slot := self._slots.get(value.name)) is not None:
+            self._holders[slot] += count
+            if not self._holders[slot] and slot not in self._free:
+                self._free.append(slot)
+
+    def is_last_use(self, value: Val, released: Sequence[Val]) -> bool:
+        """Whether it is scratch that is free once `released` are, and they see that memory in no other way."""
+        slot = self._slots.get(value.name)
+        sharing = [other for other in released if self._slots.get(other.name) == slot]
+        return slot is not None and sharing == [value] * self._holders[slot]
+
+
+def _dense(memory: np.ndarray, offset: int, dtype: DType, dims: list[int], order: tuple[int, ...]) -> np.ndarray:
+    return np.ndarray(dims, dtype, memory, offset, [step * dtype.itemsize for step in dense_strides(dims, order)])
