@@ -24,9 +24,12 @@ from .exporter import Exporter
 from .sources import jax_errors
 
 
-def _expanded(module: Module, shapes: Sequence[Shape]) -> Module:
+def _require_module(module: object) -> None:
     if not isinstance(module, Module):
         raise BadType(f"expected a module, not {type(module).__name__}: make one with mm.trace")
+
+
+def _expanded(module: Module, shapes: Sequence[Shape]) -> Module:
     module = module._clone()
     for parameter, shape in zip(module._entry.parameters, shapes):
         parameter.shape = refined(parameter.shape, shape)
@@ -35,6 +38,7 @@ def _expanded(module: Module, shapes: Sequence[Shape]) -> Module:
 
 
 def to_stablehlo(module: Module) -> str:
+    _require_module(module)
     return internals.parse(Exporter(_expanded(module, ()), for_xla=False).text.encode()).text()
 
 
@@ -53,7 +57,8 @@ class Compiled:
 
 
 def to_jax(module: Module) -> Callable[..., Any]:
-    wanted = Shape.tuple_of(_expanded(module, ()).parameter_shapes)
+    _require_module(module)
+    wanted = Shape.tuple_of(module.parameter_shapes)
 
     @functools.lru_cache(maxsize=32)
     def specialized(given: Shape) -> Compiled:
@@ -62,13 +67,20 @@ def to_jax(module: Module) -> Callable[..., Any]:
         return Compiled(_expanded(module, given.elements))
 
     def function(*arguments: Any) -> Any:
-        arrays = _arrays(arguments)
-        compiled, leaves = specialized(shape_of(arrays)), leaves_of(arrays)
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
-        with jax_errors("XLA cannot run this module"), jax.enable_x64(jax.enable_x64.value or not traced):
-            return nest(compiled.result_shape, iter(compiled.function(*leaves)))
+        with jax_errors("XLA cannot run this module"):
+            arrays = _arrays((*map(_as_parameter, arguments, wanted.elements), *arguments[len(wanted.elements) :]))
+            compiled, leaves = specialized(shape_of(arrays)), leaves_of(arrays)
+            traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+            with jax.enable_x64(jax.enable_x64.value or not traced):
+                return nest(compiled.result_shape, iter(compiled.function(*leaves)))
 
     return function
+
+
+def _as_parameter(value: Any, shape: Shape) -> Any:
+    """A Python number takes the parameter's type, if that is of its kind or a wider one."""
+    fits = {int: "iufc", float: "fc", complex: "c"}.get(type(value), "")
+    return np.array(value, shape.dtype) if not shape.is_tuple and dtypes.KIND[shape.dtype] in fits else value
 
 
 def _arrays(value: Any) -> Any:

@@ -263,6 +263,16 @@ def _with_scalars(importer: Importer, op: Operation, *operands: Value) -> Value:
     return importer.by_table(op, *operands)
 
 
+@rule("dot_general")
+def _dot(importer: Importer, op: Operation, *operands: Value) -> Value:
+    """An algorithm of one pass rounds the operands to its types. One of several passes aims at full precision."""
+    algorithm = op.attrs.get("algorithm", {})
+    if algorithm.get("num_primitive_operations") == 1:
+        types = (spelling.ELEMENTS.get(algorithm[f"{side}_precision_type"]) for side in ("lhs", "rhs"))
+        operands = tuple(x if dtype is None else as_type(x, dtype) for x, dtype in zip(operands, types))
+    return importer.by_table(op, *operands)
+
+
 @rule("sort")
 def _sort(importer: Importer, op: Operation, *operands: Value) -> Value:
     return importer.by_table(op, *operands, dimension=op.attrs.get("dimension", -1) % operands[0].ndim)

@@ -33,7 +33,7 @@ _EXPANSION = "builtin.module(func.func(chlo-legalize-to-stablehlo,stablehlo-lega
 _MAX_BRACKETS = 512
 _STRING = r'"((?:[^"\\]|\\.)*)"'
 _FRAME, _NAME = re.compile(_STRING + r":(\d+):(\d+)"), re.compile(rf"loc\((?:{_STRING}\()?{_STRING}[()]")
-_FIELD = re.compile(r"(\w+) = (?:\[([^\]]*)\]|(-?\d+))")
+_FIELD = re.compile(r"(\w+) = (\[[^\]]*\]|-?\w+)")
 
 
 class Program:
@@ -180,9 +180,14 @@ def _attribute(attribute: Any) -> Any:
         rhs = numbers.kernel_output_feature_dimension, numbers.kernel_input_feature_dimension
         return {"lhs_spec": lhs, "rhs_spec": (*rhs, *numbers.kernel_spatial_dimensions), "out_spec": out}
     if text.startswith(("#stablehlo.", "#chlo.")):
-        fields = _FIELD.findall(text)
-        return {name: int(one) if one else tuple(map(int, re.findall(r"-?\d+", many))) for name, many, one in fields}
+        return {name: _field(value) for name, value in _FIELD.findall(text)}
     return text.split()[-1].rstrip(">") if text.startswith(("#stablehlo<", "#chlo<")) else text
+
+
+def _field(text: str) -> Any:
+    if text.startswith("["):
+        return tuple(map(int, re.findall(r"-?\d+", text)))
+    return text if text[0].isalpha() else int(text)
 
 
 def _elements(attribute: Any) -> np.ndarray:

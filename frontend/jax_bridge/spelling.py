@@ -97,7 +97,7 @@ ELEMENT_NAMES = {dtype: _element_name(dtypes.NAME[dtype]) for dtype in dtypes.NU
     dtypes.C64: "complex<f32>",
     dtypes.C128: "complex<f64>",
 }
-_ELEMENTS = {name: dtype for dtype, name in ELEMENT_NAMES.items()} | {"index": dtypes.S64}
+ELEMENTS = {name: dtype for dtype, name in ELEMENT_NAMES.items()} | {"index": dtypes.S64}
 _TENSOR = re.compile(r"tensor<((?:[\d?*]+x)*)(.*?)(?:, #stablehlo\.bounds<(.*)>)?>")
 
 
@@ -107,12 +107,12 @@ def read_type(text: str) -> Shape:
     if text == "!stablehlo.token":
         return TOKEN
     tensor = _TENSOR.fullmatch(text)
-    if not tensor or tensor[2] not in _ELEMENTS:
+    if not tensor or tensor[2] not in ELEMENTS:
         raise Unsupported(f"the {'quantized ' * ('!quant.' in text)}type {text} is not supported")
     sizes, element, bounds = tensor.groups()
     if "*" in sizes:
-        return Shape(_ELEMENTS[element], None)
-    return Shape(_ELEMENTS[element], _sizes(sizes), None, _sizes(bounds) if bounds else None)
+        return Shape(ELEMENTS[element], None)
+    return Shape(ELEMENTS[element], _sizes(sizes), None, _sizes(bounds) if bounds else None)
 
 
 def _sizes(text: str) -> tuple[int | None, ...]:

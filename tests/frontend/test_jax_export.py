@@ -94,6 +94,7 @@ def test_to_jax_explains_its_limits():
         jax.jit(function)(np.zeros(2))
     with pytest.raises(mm.Error, match=r"f64\[2\]"):
         function(np.zeros(3))
+    assert mm.to_jax(mm.trace(mnp.negative, np.float32(0)))(2.0) == -2
     with pytest.raises(mm.Error, match="differentiate"):
         jax.grad(mm.to_jax(mm.trace(mnp.sin, np.float32(0))))(np.float32(0))
     with pytest.raises(mm.Error, match="module"):

@@ -160,6 +160,14 @@ def test_spellings_that_jax_does_not_emit(result, lines, expected):
     np.testing.assert_allclose(run(mm.from_stablehlo(main("%x: tensor<2x3xf32>", result, *lines)), X), expected, 1e-6)
 
 
+def test_a_dot_algorithm_rounds_the_operands():
+    line = """%y = stablehlo.dot_general %x, %x, contracting_dims = [0] x [0], algorithm = <
+        lhs_precision_type = bf16, rhs_precision_type = bf16, accumulation_type = f32, lhs_component_count = 1,
+        rhs_component_count = 1, num_primitive_operations = 1, allow_imprecise_accumulation = false
+        > : (tensor<1xf32>, tensor<1xf32>) -> tensor<f32>"""
+    assert run(mm.from_stablehlo(main("%x: tensor<1xf32>", "tensor<f32>", line)), np.float32([1.001])) == 1
+
+
 def test_batch_normalization_and_its_gradient():
     def normalize(x, scale, offset):
         return (x - x.mean(0)) / jnp.sqrt(x.var(0) + 0.25) * scale + offset
