@@ -107,6 +107,7 @@ def squeeze(x: Shape, *, axes: Ints, every: bool) -> Shape:
 
 
 def concatenate(*parts: Shape, axis: int) -> Shape:
+    require(parts, "it needs an operand")
     ranked = [part for part in parts if part.dims is not None]
     if not ranked:
         return parts[0]
@@ -117,6 +118,7 @@ def concatenate(*parts: Shape, axis: int) -> Shape:
 
 
 def stack(*parts: Shape, axis: int) -> Shape:
+    require(parts, "it needs an operand")
     each = expand_dims(functools.reduce(Shape.merge, parts), axes=(axis,))
     return each if each.dims is None else each.with_dims(replaced(each.dims, axis % each.rank, len(parts)))
 

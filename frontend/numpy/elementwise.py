@@ -132,7 +132,7 @@ def _logarithm(base: int) -> Callable[[Value], Value]:
 
 def _sinc(x: Value) -> Value:
     angle = math.pi * x
-    return choose(x == 0, 1, sin(angle) / angle)
+    return choose(x == 0, 1, choose(isinf(x), 0, sin(angle) / angle))
 
 
 def _gcd(x: Value, y: Value) -> Value:
@@ -288,7 +288,7 @@ def angle(z: Any, deg: bool = False) -> Value:
 def modf(x: Any, /) -> tuple[Value, Value]:
     (x,) = promote(x, to=inexact)
     whole = trunc(x)
-    return x - whole, whole
+    return copysign(choose(isinf(x), 0, x - whole), x), whole
 
 
 @polymorphic

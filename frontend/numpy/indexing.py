@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,7 +36,8 @@ _COMBINE: dict[str, Callable[..., Value]] = {
     "min": ops.minimum,
     "max": ops.maximum,
 }
-_WORDS = {"None": None, "...": ..., "True": True, "False": False}
+_WORDS = "None", "...", "True", "False"  # those that use up no axis of their own
+_PICK = re.compile(r"array|(mask |-)?\d{1,99}|((-?\d{1,99})?:){2}(-?[1-9]\d{0,99})?", re.ASCII)
 
 
 def _spelled(index: Any) -> tuple[tuple[str, ...], list[Value]]:
@@ -184,6 +186,7 @@ class _Access(_Index):
 
 
 def _index_shape(x: Shape, _: Shape, *arrays: Shape, index: Sequence[str], **__: Any) -> Shape:
+    require(all(word in _WORDS or _PICK.fullmatch(word) for word in index), "{} is no index", index)
     require(sum(word.startswith(("array", "mask")) for word in index) == len(arrays), "the index needs other operands")
     return x if x.dims is None else x.with_dims(_Index(x.dims, index, arrays).dims)
 

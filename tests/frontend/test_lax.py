@@ -92,7 +92,8 @@ SPECIAL = [
 
 @pytest.mark.parametrize("expression", ELEMENTWISE)
 def test_elementwise_and_reductions(expression):
-    check(expression, [np.float32, BF16, np.int32, np.uint8, np.complex64])
+    narrow = [] if "conj" in expression or "complex" in expression else [BF16]  # no complex type is made of bf16
+    check(expression, [np.float32, *narrow, np.int32, np.uint8, np.complex64])
 
 
 @pytest.mark.parametrize("expression", STRUCTURED)

@@ -12,7 +12,7 @@ from minormajor import numpy as mnp
 UNARY = """
 abs arccos arccosh arcsin arcsinh arctan arctanh angle bitwise_count invert cbrt ceil conjugate cos cosh deg2rad exp
 exp2 expm1 fabs floor frexp imag iscomplex isfinite isinf isnan isneginf isposinf isreal log log10 log1p log2
-logical_not modf nan_to_num negative positive rad2deg real reciprocal rint round sign signbit sin sinc sinh sqrt square
+logical_not nan_to_num negative positive rad2deg real reciprocal rint round sign signbit sin sinh sqrt square
 tan tanh trunc
 """
 BINARY = """
@@ -30,6 +30,7 @@ ARITHMETIC = [
     *(f"xp.{name}(x), xp.{name}(n, -1, keepdims=True), xp.{name}(e, 0)" for name in REDUCTIONS.split()),
     *(f"xp.{name}(x), xp.{name}(n, 0, keepdims=True), xp.{name}(e, 1)" for name in EXTREMES.split()),
     *(f"xp.{name}(x, None), xp.{name}(n, -1), xp.{name}(e, 0)" for name in CUMULATIVE.split()),
+    "xp.modf(x), xp.modf(e), xp.sinc(x), xp.sinc(e)",
     "xp.power(abs(n), abs(y)), x**3, x**0, 2**abs(x), abs(x)**0.5, x**abs(i)",
     "xp.ldexp(n, i), xp.round(x * 8, 1), xp.clip(n, 0, 1), xp.clip(x, max=y), xp.nan_to_num(n, True, 1, 2, 3)",
     "xp.where(p, n, 0), xp.where(v, 1.0, 2), xp.select([p, x > 0], [x, y], 1)",
@@ -63,7 +64,8 @@ MOVEMENT = [
     "0 * xp.empty(2, int), xp.empty_like(e)",
     "xp.arange(4), xp.arange(7, -2, -3), xp.arange(0.5, 2, 0.3), xp.arange(2, 5, dtype=x.dtype), xp.arange(3, 1)",
     "xp.linspace(0, 1, 5), xp.linspace(v, 8, 4, False, True, axis=1), xp.linspace(1, 9, 1), xp.logspace(0, 2, 3)",
-    "xp.eye(3), xp.eye(2, 4, 1, x.dtype), xp.identity(0), xp.tri(3, 2, -1), xp.tril(t), xp.triu(n, 1), xp.eye(3, k=k)",
+    "xp.eye(3), xp.eye(2, 4, 1, x.dtype), xp.identity(0), xp.eye(3, k=k)",
+    "xp.tri(3, 2, -1, np.float32), xp.tril(t), xp.triu(n, 1)",
     "xp.diag(v, -1), xp.diag(x, 1), xp.diagonal(t, -1, 2, 1), xp.diagonal(x, 5), xp.diagonal(x, -2), xp.diag(e)",
     "xp.meshgrid(v, i[:2], v[:3]), xp.meshgrid(v, i, sparse=True, indexing='ij'), xp.indices((2, 3))",
     "xp.reshape(t, (4, -1)), xp.reshape(t, (6, 4), 'F'), xp.ravel(x, 'F'), e.reshape(2, 0, 5), x.flatten()",
@@ -123,6 +125,12 @@ def test_questions(expression):
     inputs = {"x": np.ones((2, 3), np.float32)}
     with jax.enable_x64(True):
         assert evaluate(expression, mnp, None, inputs) == evaluate(expression, jax.numpy, None, inputs)
+
+
+def test_the_infinities_on_which_versions_of_jax_differ():
+    x = np.array([np.inf, -np.inf, np.nan])
+    np.testing.assert_array_equal(mnp.modf(x), np.modf(x))
+    np.testing.assert_array_equal(mnp.sinc(x), [0, 0, np.nan])
 
 
 def test_nextafter():

@@ -143,3 +143,10 @@ def test_a_function_with_no_rule_says_so(function):
 def test_an_unknown_size_is_no_number():
     with pytest.raises(mm.Error, match="unknown size"):
         mm.trace(lambda x: x.reshape(x.shape[0], -1), mm.Shape.parse("f32[?,3]"))
+
+
+@pytest.mark.parametrize("word", ["::0", "one", "mask x", "array"])
+def test_a_broken_index_in_text_is_refused(word):
+    text = str(mm.trace(lambda x: x[7], mm.Shape.parse("f32[?,3]")))
+    with pytest.raises(mm.Error, match="index"):
+        mm.parse(text.replace('"7"', f'"{word}"'))

@@ -80,7 +80,7 @@ def check(expression, dtypes):
                 continue
             cases[np.dtype(dtype).name] = inputs
         assert cases, "JAX takes none of these types"
-        options = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+        options = {"xla_backend_optimization_level": 0}
         expected = jax.jit(lambda cases: {name: reference(x) for name, x in cases.items()}, compiler_options=options)
         results = expected(cases)
     for name, inputs in cases.items():
