@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 from collections.abc import Callable, Iterable, Sequence
@@ -27,6 +28,7 @@ from .spelling import write_type
 _CHLO = frozenset({"acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "mulhi", "sinh"})
 _ENUMS = {"comparison_direction": "comparison_direction", "fft_type": "fft_type", "transpose_a": "transpose"}
 _STRUCTURES = {"convolution": "conv", "dot": "dot", "gather": "gather", "scatter": "scatter"}
+ORDER = Shape("u32")
 _I32 = frozenset({"index", "exponent_bits", "mantissa_bits"})
 
 
@@ -41,6 +43,7 @@ class Exporter:
     """Writes a module whose ops are expanded. Parameters and results are its leaves.
 
     With `for_xla`, an op that only a kernel defines is listed in `kernels`, and its custom call holds its number.
+    Users' stateful kernels hand a dummy value on, which keeps them in order. It is then one more result.
     """
 
     def __init__(self, module: Module, for_xla: bool) -> None:
@@ -48,7 +51,15 @@ class Exporter:
         self._for_xla, self._lines, self._numbers, self._location = for_xla, [], itertools.count(), NOWHERE
         entry = module._entry
         inputs, outputs = Shape.tuple_of(module.parameter_shapes), module.result_shape.leaves()
-        body = self._region(inputs.leaves(), lambda *xs: self._inline(entry, nest(inputs, iter(xs))), "func.return")
+        self.is_ordered = for_xla and any(x.op.stateful and not x.op.builtin for part in entry.nested() for x in part)
+        self._order: Ref | None = None
+        outputs += (ORDER,) * self.is_ordered
+
+        def main(*leaves: Ref) -> Any:
+            order = self._constant(np.zeros((), ORDER.dtype))[0] if self.is_ordered else None
+            return self._in_order(entry, nest(inputs, iter(leaves)), order)
+
+        body = self._region(inputs.leaves(), main, "func.return")
         attrs = {
             "sym_name": '"main"',
             "function_type": f"({_types(inputs.leaves())}) -> ({_types(outputs)})",
@@ -84,10 +95,23 @@ class Exporter:
         lines, self._lines, self._location = "\n".join(self._lines), outer, at
         return f"{{\n^entry({', '.join(f'{x.name}: {write_type(x.shape)}' for x in arguments)}):\n{lines}\n}}"
 
-    def _callee(self, computation: Computation) -> str:
-        """A computation as a region that takes its parameters' leaves."""
+    def _callee(self, computation: Computation, extra: Sequence[Shape] = (), hands_on: bool = False) -> str:
+        """A computation as a region that takes its parameters' leaves, and perhaps the order after them."""
         inputs = Shape.tuple_of(parameter.shape for parameter in computation.parameters)
-        return self._region(inputs.leaves(), lambda *xs: self._inline(computation, nest(inputs, iter(xs))))
+
+        def body(*leaves: Ref) -> Any:
+            return self._in_order(computation, nest(inputs, iter(leaves)), leaves[-1] if hands_on else None)
+
+        return self._region([*inputs.leaves(), *extra], body)
+
+    def _in_order(self, computation: Computation, arguments: Sequence[Any], order: Ref | None) -> Any:
+        outer, self._order = self._order, order
+        results = self._inline(computation, arguments), self._order or ()
+        self._order = outer
+        return results
+
+    def _constant(self, values: np.ndarray) -> list[Ref]:
+        return self._emit("constant", [], [shape_of(values)], {"value": _dense(values, shape_of(values))})
 
     def _inline(self, computation: Computation, arguments: Sequence[Any], guarded: bool = False) -> Any:
         values = dict(zip(computation.parameters, arguments))
@@ -115,28 +139,34 @@ class Exporter:
             return self._inline(_traced(rewrite, instruction), operands)
         if self._for_xla and not guarded and (rewrite := guarded_division(instruction)):
             return self._inline(_traced(rewrite, instruction), operands, guarded=True)
-        return nest(instruction.shape, iter(self._write_op(instruction, operands)))
+        takes_order = name in ("while", "conditional") or not instruction.op.builtin
+        order = self._order if self._order and takes_order and instruction.has_effects else None
+        results = self._write_op(instruction, operands, order)
+        self._order = results.pop() if order else self._order
+        return nest(instruction.shape, iter(results))
 
-    def _write_op(self, instruction: Instruction, operands: list[Any]) -> list[Ref]:
-        name, attrs, results = instruction.op.name, instruction.attrs, instruction.shape.leaves()
-        inputs = _flat(tuple(operands))
+    def _write_op(self, instruction: Instruction, operands: list[Any], order: Ref | None) -> list[Ref]:
+        name, attrs, extra = instruction.op.name, instruction.attrs, [ORDER] if order else []
+        inputs, results = _flat((*operands, order or ())), [*instruction.shape.leaves(), *extra]
         if name == "constant":
-            return self._emit(name, [], results, {"value": _dense(values_of(attrs["value"]), results[0])})
+            return self._constant(values_of(attrs["value"]))
+        if name == "while":
+            regions = self._callee(attrs["condition"], extra), self._callee(attrs["body"], extra, bool(order))
+            return self._emit(name, inputs, results, {}, regions)
         if name == "conditional":
             cases = zip(instruction.regions, operands[1:])
-            branches = [self._region((), lambda case=case: self._inline(case[0], case[1:])) for case in cases]
+            branches = [self._region((), functools.partial(self._in_order, branch, [x], order)) for branch, x in cases]
             return self._emit("if" if inputs[0].shape.dtype == PRED else "case", inputs[:1], results, {}, branches)
         if name == "topk":
             return self._emit("chlo.top_k", inputs, results, {"k": str(attrs["k"])})
         if name in _CHLO:
             return self._emit(f"chlo.{name}", inputs, results)
         if name == "rng":
-            sizes = np.array(attrs["dims"], np.int64)
-            inputs += self._emit("constant", [], [shape_of(sizes)], {"value": _dense(sizes, shape_of(sizes))})
+            inputs += self._constant(np.array(attrs["dims"], np.int64))
             distribution = f"#stablehlo<rng_distribution {attrs['distribution'].removeprefix('rng_').upper()}>"
             return self._emit(name, inputs, results, {"rng_distribution": distribution})
-        if instruction.op.stateful and self._for_xla:
-            raise Unsupported(f"{name} has effects, so XLA cannot run it for us: use another back end")
+        if instruction.op.stateful and self._for_xla and not order:
+            raise Unsupported(f"{name} has effects that XLA cannot keep in order here: use another back end")
         if name in ("infeed", "outfeed"):
             return self._emit(name, inputs, results)
         if name in spelling.OP_NAMES:

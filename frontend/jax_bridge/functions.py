@@ -20,7 +20,7 @@ from ...ir.registry import as_array
 from ...ir.shape import Shape, leaves_of, nest, shape_of
 from ...passes.infer import expand, refined
 from . import internals
-from .exporter import Exporter
+from .exporter import ORDER, Exporter
 from .sources import jax_errors
 
 
@@ -53,7 +53,8 @@ class Compiled:
         exporter = Exporter(module, for_xla=True)
         self.program = internals.parse(exporter.text.encode())
         callbacks = [functools.partial(_call_back, instruction) for instruction in exporter.kernels]
-        self.function = internals.jitted(self.program, results, callbacks)
+        self.is_ordered = exporter.is_ordered
+        self.function = internals.jitted(self.program, results + (ORDER,) * self.is_ordered, callbacks)
 
 
 def to_jax(module: Module) -> Callable[..., Any]:
@@ -71,6 +72,8 @@ def to_jax(module: Module) -> Callable[..., Any]:
             arrays = _arrays((*map(_as_parameter, arguments, wanted.elements), *arguments[len(wanted.elements) :]))
             compiled, leaves = specialized(shape_of(arrays)), leaves_of(arrays)
             traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+            if traced and compiled.is_ordered:
+                raise Unsupported("JAX's transformations may drop a stateful op: call this module outside them")
             with jax.enable_x64(jax.enable_x64.value or not traced):
                 return nest(compiled.result_shape, iter(compiled.function(*leaves)))
 
@@ -98,11 +101,12 @@ def _hint(wanted: Shape, given: Shape) -> str:
 def _call_back(instruction: Instruction, *operands: Any) -> list[Any]:
     """An op's kernel, called from XLA. JAX's settings on XLA's threads would narrow 64-bit types, so words travel."""
     inputs, outputs = Shape.tuple_of(x.shape for x in instruction.operands), instruction.shape.leaves()
+    outputs += (ORDER,) * instruction.op.stateful
 
     def kernel(*words: Any) -> list[np.ndarray]:
         arrays = (np.array(x, order="C").ravel().view(s.dtype).reshape(s.dims) for x, s in zip(words, inputs.leaves()))
         with np.errstate(all="ignore"):
-            results = leaves_of(run(instruction, nest(inputs, arrays)))
+            results = [*leaves_of(run(instruction, nest(inputs, arrays))), *words[len(inputs.leaves()) :]]
         return [np.ravel(x).view(word.dtype).reshape(word.shape) for x, word in zip(results, words_out)]
 
     words_out = [jax.eval_shape(_to_words, jax.ShapeDtypeStruct(leaf.dims, leaf.dtype)) for leaf in outputs]

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ...ir.collector import collector_paused
 from ...ir.dtypes import PRED
 from ...ir.errors import BadType, BadValue, Error, Unsupported, require
 from ...ir.graph import Computation
@@ -122,7 +123,7 @@ def _module(
     inputs, results = main.regions[0].shapes, main.function_results
 
     def graph(body: Callable[..., Sequence[Value]]) -> Computation:
-        with Trace(location=main.location).active() as trace:
+        with collector_paused(), Trace(location=main.location).active() as trace:
             values = body(*arguments(*map(trace.parameter, shapes)))
             return trace.finish(values[0] if len(values) == 1 else tuple(values))
 

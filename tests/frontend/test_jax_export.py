@@ -112,6 +112,17 @@ def test_users_ops_run_inside_loops(dtype):
     np.testing.assert_array_equal(mm.to_jax(module)(x), np.roll(x, 4), strict=True)
 
 
+def test_stateful_ops_keep_their_order_through_branches():
+    log = []
+    spec = {"inputs": ["x: float"], "outputs": ["y: float"], "shape": lambda x: x, "registry": mm.Registry()}
+    note = mm.register_op("Note", kernel=lambda x: log.append(float(x)) or x, stateful=True, **spec)
+    module = mm.trace(lambda x: [note(x), lax.cond(x > 0, note, mnp.abs, 2 * x), note(x), x][-1], np.float32(0))
+    assert [run(module, np.float32(x), backend="xla") for x in (1, -1)] == [1, -1]
+    assert log == [1, 2, 1, -1, -1]
+    with pytest.raises(mm.Error, match="stateful"):
+        jax.jit(mm.to_jax(module))(np.float32(1))
+
+
 def test_lapack_goes_back_through_its_kernels():
     function, arguments = PROGRAMS["solve_and_determinant"]
     assert_close(jax.jit(mm.to_jax(mm.from_jax(function, *arguments)))(*arguments), function(*arguments))

@@ -219,7 +219,7 @@ def test_a_pure_op_folds_and_merges(define):
     assert count(mm.optimize(module), "Op") == 3
 
 
-@on_our_backends
+@on_every_backend
 def test_a_stateful_op_is_never_folded_merged_dropped_or_reordered(define, backend):
     log = []
     op = define(kernel=lambda x: log.append(int(x)) or x, stateful=True)
