@@ -23,6 +23,7 @@ from ..trace import Trace, Value, emit
 from .annotations import Sources, config_text, is_json, read_config, read_record
 from .files import accessing
 from .literals import read_literal, unquote
+from .printer import opcode_of
 from .reader import Block, Reader, Statement, Word
 from .syntax import (
     BITCAST_ORDERS,
@@ -198,7 +199,15 @@ class _Builder:
             computation.parameters = [self._parameters[number] for number in range(len(self._parameters))]
             if block.signature:
                 _check_signature(computation, *block.signature)
+        self._forget_generated_names()
         return _Built(computation, self._size, self._height)
+
+    def _forget_generated_names(self) -> None:
+        """If the printer numbered these instructions, let it number them afresh once passes have moved them."""
+        generated = [x for at, x in enumerate(self._computation) if x.name == f"{opcode_of(x)}.{at}"]
+        if len({*generated, *self._parameters.values()}) == len(self._block.statements):
+            for instruction in generated:
+                instruction.name = ""
 
     def _add(self, statement: Statement) -> None:
         name, opcode, shape = statement.name.text, statement.opcode.text, statement.shape

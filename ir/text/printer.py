@@ -49,7 +49,7 @@ def save(module: Module, path: FilePath) -> None:
 def instruction_names(computation: Computation) -> dict[Instruction, str]:
     """What text calls each instruction, less the `%`: unique, and made of ASCII letters, digits, `_`, `.` and `-`."""
     instructions = list(computation)
-    return dict(zip(instructions, _unique([(x.name, _opcode(x)) for x in instructions])))
+    return dict(zip(instructions, _unique([(x.name, opcode_of(x)) for x in instructions])))
 
 
 class Printer:
@@ -76,7 +76,7 @@ class Printer:
             inside = ", ".join([f"%{self.names.get(operand, '?')}" for operand in instruction.operands])
         head = f"{'ROOT ' * instruction.is_root}%{self.names.get(instruction, '?')} = {_shape(shape)}"
         attributes = _custom_call(instruction) if op.target else self._attributes(instruction)
-        return ", ".join([f"{head} {'custom-call' if op.target else _opcode(instruction)}({inside})", *attributes])
+        return ", ".join([f"{head} {'custom-call' if op.target else opcode_of(instruction)}({inside})", *attributes])
 
     def _attributes(self, instruction: Instruction) -> Iterator[str]:
         op, attrs = instruction.op, dict(instruction.attrs)
@@ -112,7 +112,7 @@ def _custom_call(instruction: Instruction) -> Iterator[str]:
     yield f"backend_config={json.dumps(op.signature.encode_attrs(instruction.attrs), separators=(',', ':'))}"
 
 
-def _opcode(instruction: Instruction) -> str:
+def opcode_of(instruction: Instruction) -> str:
     return instruction.op.name.removeprefix("elided-")
 
 

@@ -145,6 +145,11 @@ def test_names_are_kept_where_they_are_unique():
     assert len(set(instruction_names(round_trip(module)._entry).values())) == 3
 
 
+def test_passes_give_the_same_text_after_a_trip_through_it():
+    module = mm.trace(lambda x: (x * 2 + 1).T.sum(0) + x.max(1), X)
+    assert str(mm.optimize(round_trip(module))) == str(mm.optimize(module))
+
+
 def test_hostile_names_and_notes_stay_text():
     module = build(ops.negate, "f32[]")
     module._name = module._entry.name = module._entry.root.name = 'x"\n} \x1b[2J'
