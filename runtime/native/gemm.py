@@ -15,13 +15,13 @@ from ...ir.shape import Shape, strides_of
 from ..threads import WORKERS
 from . import gemm_kernels as kernels
 from . import gemm_tasks as tasks
-from .gemm_kernels import Copying, linked
+from .gemm_kernels import Copying, Reading, linked
 from .gemm_tasks import STRIP, TABLE_ENTRIES, TABLES_BYTES, Axes, Axis
 from .llvm import Unit, Value
 from .steps import Launcher
 
 _FEW_ROWS = 16
-_PANEL_DEPTH_BYTES = 2048
+_PANEL_DEPTH, _BLOCK = 64, 8192  # of packed b, in vectors: CPUs with wider ones have larger caches
 _STREAMS = 16  # rows of an unpacked b that are read side by side: about what a prefetcher follows
 _MOST_ROWS, _MOST_COLUMNS = 528, 512  # of one task
 _WORK_PER_TASK, _COPIED_PER_TASK = 1 << 18, 1 << 15  # the multiply-adds, or elements, that are worth another thread
@@ -117,32 +117,44 @@ def _least_wasteful(size: int, options: Sequence[int], overhead: int) -> int:
     return min(options, key=lambda side: _ceil(size, side) * (side + overhead))
 
 
+def _streams_along_rows(b: Matrices, m: int, lanes: int) -> bool:
+    return b.adjacent(b.columns, 4 * lanes) and extent(b.columns) >= 4 * max(lanes, m)
+
+
 def _streams(b: Matrices, m: int, lanes: int) -> bool:
     """Whether b is better read once, in place, for m rows of a."""
-    if m > _FEW_ROWS or len(b.rows) > 1 or extent(b.columns) < 4 * max(lanes, m):
-        return False
-    return b.adjacent(b.columns, 4 * lanes) or (b.adjacent(b.rows, lanes) and extent(b.rows) >= 4 * lanes)
+    down_columns = b.adjacent(b.rows, lanes) and extent(b.rows) >= 4 * max(lanes, m) and extent(b.columns) >= m
+    return m <= _FEW_ROWS and len(b.rows) == 1 and (down_columns or _streams_along_rows(b, m, lanes))
 
 
 def _choose_tile(unit: Unit, wide: DType, b: Matrices, m: int, lanewise: bool) -> _Tile:
     lanes, n = unit.vector_bytes // wide.itemsize, extent(b.columns)
     roomy = not unit.features.isdisjoint({"avx512f", "neon"})  # 32 vector registers, and not 16
     in_place = _streams(b, m, lanes) and not lanewise
-    if in_place and not b.adjacent(b.columns, 4 * lanes):
+    if in_place and not _streams_along_rows(b, m, lanes):
         height = _least_wasteful(m, (4, 2, 1) if roomy else (2, 1), 1)
-        return _Tile(linked(unit, kernels.inner_tile, wide, b.dtype, height, 4), height, 4, TABLE_ENTRIES, True, True)
-    widths = [vectors * lanes for vectors in ((4, 3, 2, 1) if roomy else (2, 1))]
-    width = widths[0] if in_place else _least_wasteful(n, widths, lanes // 2)
+        width = 4 if n % 4 == 0 or n > max(lanes, 4) else 1  # a lone block has no room to step back
+        kernel = linked(unit, kernels.inner_tile, wide, b.dtype, height, width)
+        return _Tile(kernel, height, width, TABLE_ENTRIES, b_in_place=True, is_inner=True)
+    widths = [
+        int(vectors * lanes) for vectors in (4, 3, 2, 1, 1 / 2, 1 / 4)[0 if roomy else 2 :] if vectors * lanes > 1
+    ]
+    width = widths[0] if in_place else _least_wasteful(n, widths, lanes)
     height = _least_wasteful(m, (8 if width <= widths[0] // 2 else 6, 4, 1), 1)
-    kernel = linked(unit, kernels.outer_tile, wide, b.dtype if in_place else wide, height, width // lanes, lanewise)
-    return _Tile(kernel, height, width, _STREAMS if in_place else _PANEL_DEPTH_BYTES // wide.itemsize, in_place)
+    if in_place:
+        kernel = linked(unit, kernels.outer_tile, wide, b.dtype, height, width, Reading.STREAMED)
+        return _Tile(kernel, height, width, _STREAMS, b_in_place=True)
+    kernel = linked(
+        unit, kernels.outer_tile, wide, wide, height, width, Reading.LANEWISE if lanewise else Reading.PACKED
+    )
+    return _Tile(kernel, height, width, _PANEL_DEPTH * lanes)
 
 
 def _prefers_transposing(a: Matrices, b: Matrices, c: Matrices, lanes: int) -> bool:
     """Whether c is better computed as the transpose of (b transposed) (a transposed)."""
     m, n = extent(c.rows), extent(c.columns)
     if _streams(b, m, lanes) or _streams(a.transposed, n, lanes):
-        return not _streams(b, m, lanes)
+        return not _streams(b, m, lanes) or (n < m and _streams(a.transposed, n, lanes))
     if min(m, n) <= lanes // 4:  # most lanes would be idle
         return n < m and a.adjacent(a.rows, lanes)
     return c.copying(lanes) is Copying.ACROSS and a.copying(lanes) is not Copying.SCATTERED
@@ -157,11 +169,11 @@ def _work(sizes: Sequence[int], lanes: int) -> int:
 def _block_counts(sizes: Sequence[int], counts: list[int], least: Sequence[int], work: int) -> list[int]:
     """How many ways to cut the batch, the rows and the columns, so that the threads finish together."""
     wanted = min(work // _WORK_PER_TASK or 1, 4 * WORKERS) if WORKERS > 1 else 1
-    counts[0] = min(sizes[0], _ceil(wanted, math.prod(counts)))
+    counts[0] = min(sizes[0], counts[0] * _ceil(wanted, math.prod(counts)))
     while math.prod(counts) < wanted:
         # Each cut packs something once more. Past one task a thread, only blocks that stay large are worth it.
         axis = max((1, 2), key=lambda axis: sizes[axis] / counts[axis] / least[axis])
-        if sizes[axis] / counts[axis] < least[axis] * (4 if math.prod(counts) % WORKERS == 0 else 1):
+        if sizes[axis] / counts[axis] < least[axis] * (16 if math.prod(counts) % WORKERS == 0 else 1):
             break
         counts[axis] += 1
     return counts
@@ -169,14 +181,21 @@ def _block_counts(sizes: Sequence[int], counts: list[int], least: Sequence[int],
 
 def _blocks(unit: Unit, tile: _Tile, wide: DType, sizes: Sequence[int], row_step: int) -> tuple[int, ...]:
     """How much of the batch, the rows and the columns one task takes, and how many terms it sums at a time."""
-    (_, m, n, k), lanes = sizes, unit.vector_bytes // wide.itemsize
-    k_block, column_step = _even_block(k, _ceil(k, tile.depth), lanes), max(tile.width, lanes)
-    cache_bytes = 8192 * unit.vector_bytes  # CPUs with wider vectors have larger caches
-    most_columns = min(cache_bytes // (k_block * wide.itemsize), _MOST_COLUMNS)
-    if tile.b_in_place:  # the last block steps back to fill its last tile, so it must not also be the first
-        most_columns = min(n, most_columns if tile.is_inner else TABLE_ENTRIES)
-    counts = [1, _ceil(m, _MOST_ROWS), _ceil(n, max(most_columns // column_step, 1) * column_step)]
-    counts = _block_counts(sizes, counts, (1, 2 * STRIP, 4 * lanes), _work(sizes, lanes))
+    (batch, m, n, k), lanes = sizes, unit.vector_bytes // wide.itemsize
+    k_block, column_step = _even_block(k, _ceil(k, tile.depth), min(lanes, tile.depth)), max(tile.width, lanes)
+    most_columns = min(_BLOCK * lanes // k_block, _MOST_COLUMNS)
+    if tile.b_in_place and not tile.is_inner:
+        most_columns = TABLE_ENTRIES
+    if (
+        tile.b_in_place and n % tile.width
+    ):  # the last block steps back to fill its last tile, so it must not also be the first
+        most_columns = min(n, most_columns)
+    counts = [
+        _ceil(batch, TABLE_ENTRIES),
+        _ceil(m, _MOST_ROWS),
+        _ceil(n, max(most_columns // column_step, 1) * column_step),
+    ]
+    counts = _block_counts(sizes, counts, (1, STRIP // 2, 2 * lanes), _work(sizes, lanes))
     return *map(_even_block, sizes, counts, (1, row_step, column_step)), k_block
 
 
@@ -190,7 +209,9 @@ def multiply(launcher: Launcher, wide: DType, a: Matrices, b: Matrices, c: Matri
     tile = _choose_tile(unit, wide, b, m, lanewise)
     far_apart = a.copying(lanes) is Copying.ACROSS and k > _STREAMS and not tile.b_in_place and not lanewise
     packs_a = a.dtype != wide or far_apart or (tile.is_inner and not a.adjacent(a.columns, k))
-    across = c.copying(lanes) is Copying.ACROSS
+    a_lanes = min(lanes, tile.depth)
+    b_lanes = lanes if tile.is_inner else min(lanes, tile.width)
+    across = c.copying(b_lanes) is Copying.ACROSS
     blocks = _blocks(unit, tile, wide, sizes, STRIP if packs_a or across else tile.height)
     _, m_block, n_block, k_block = blocks
 
@@ -205,9 +226,9 @@ def multiply(launcher: Launcher, wide: DType, a: Matrices, b: Matrices, c: Matri
     plan = tasks.ProductPlan(
         linked(unit, kernels.offsets),
         tile.kernel,
-        packs_a and linked(unit, kernels.copy, a.dtype, wide, lanes, a.copying(lanes)),
-        not tile.b_in_place and linked(unit, kernels.copy, b.dtype, wide, lanes, b.copying(lanes)),
-        has_sums and linked(unit, kernels.copy, wide, c.dtype, lanes, c.copying(lanes)),
+        packs_a and linked(unit, kernels.copy, a.dtype, wide, a_lanes, a.copying(a_lanes)),
+        not tile.b_in_place and linked(unit, kernels.copy, b.dtype, wide, b_lanes, b.copying(b_lanes)),
+        has_sums and linked(unit, kernels.copy, wide, c.dtype, b_lanes, c.copying(b_lanes)),
         *(tile.height, tile.width, item * lanewise, c_in_place, across, *sizes, *blocks),
         *(axes for x in (a, b, c) for axes in (x.batch, x.rows, x.columns)),
         strip_start=TABLES_BYTES,
@@ -220,6 +241,8 @@ def multiply(launcher: Launcher, wide: DType, a: Matrices, b: Matrices, c: Matri
         sums_rows=((STRIP * unfinished_strips, sums_pitch), (_ENDLESS, 0)),
         sums_columns=adjacent,
         panel_bytes=panel_bytes,
+        a_entries=1 if tile.is_inner and not packs_a else k_block,
+        b_entries=2 if tile.b_in_place else k_block,
     )
     launcher.launch(
         linked(unit, tasks.product),

@@ -20,6 +20,7 @@ from .llvm import Function, Unit, Value
 from .primitives import fma
 
 TABLE_SLACK = 8  # entries that filling a table may write past its end
+_LINE, _AHEAD = 64, 512  # bytes of a cache line, and from a load to its prefetch
 _compiled: dict[str, MachineCode] = {}  # a few for each element type, which programs call for as long as they live
 
 
@@ -158,27 +159,43 @@ def _finish(function: Function, places: list[Value], sums: list[Value], adds: Va
     function.do("ret void")
 
 
-def outer_tile(unit: Unit, name: str, wide: DType, b_type: DType, height: int, vectors: int, lanewise: bool) -> None:
-    """Vectors run along the columns of b, which are adjacent; its rows are evenly spaced.
+def _prefetch(start: Value, nbytes: int) -> None:
+    function = start.function
+    read_data_into_every_cache = [function.value("i32", number) for number in (0, 3, 1)]
+    for line in range(0, nbytes, _LINE):
+        function.call("llvm.prefetch.p0", "void", start.offset(line), *read_data_into_every_cache)
 
-    If `lanewise`, each column has an a of its own, one element on from the last's: a depthwise convolution.
-    """
+
+class Reading(enum.Enum):
+    PACKED = "b is in cache"
+    STREAMED = "b is far away, and the next tile is to the right of this one"
+    LANEWISE = "each column has an a of its own, one element on from the last's: a depthwise convolution"
+
+
+def outer_tile(unit: Unit, name: str, wide: DType, b_type: DType, height: int, width: int, way: Reading) -> None:
+    """Vectors run along the columns of b, which are adjacent. Its rows are evenly spaced."""
     function, (a, b, c), rows, depth, adds = _tile(unit, name, height)
-    element, lanes = register_type(wide), unit.vector_bytes // wide.itemsize
+    element, lanes = register_type(wide), min(unit.vector_bytes // wide.itemsize, width)
+    vectors, b_bytes = width // lanes, width * b_type.itemsize
+    c_rows = [c.column(0).offset(entry(c.rows, i)) for i in rows]
+    for row in c_rows if way is not Reading.STREAMED else ():
+        _prefetch(row, width * wide.itemsize)
     a_rows, pitch = [a.row(i) for i in rows], entry(b.rows, 1) - entry(b.rows, 0)
     zeros = [function.value(element, 0, lanes)] * (height * vectors)
     with function.loop(0, depth, carried=[b.row(0).offset(entry(b.columns, 0)), *zeros], name="k") as k:
         b_row, *sums = k.carried
         along, partial = entry(a.columns, k.index), iter(sums)
         right = [_read(b_row.offset(v * lanes * b_type.itemsize), b_type, wide, lanes) for v in range(vectors)]
+        if way is Reading.STREAMED:
+            _prefetch(b_row.offset(_AHEAD), b_bytes)
         k.carried = [b_row.offset(pitch)]
         for place in (row.offset(along) for row in a_rows):
-            if lanewise:
+            if way is Reading.LANEWISE:
                 left = [function.load(place.offset(v * lanes, element), element, lanes) for v in range(vectors)]
             else:
                 left = [function.load(place, element)] * vectors
             k.carried += [fma(x, y, next(partial)) for x, y in zip(left, right)]
-    c_rows = [c.column(0).offset(entry(c.rows, i)) for i in rows]
+    c_rows = [c.column(0).offset(entry(c.rows, i)) for i in rows]  # anew, since the loop has no registers to spare
     _finish(function, [row.offset(v * lanes, element) for row in c_rows for v in range(vectors)], k.carried[1:], adds)
 
 
@@ -204,10 +221,13 @@ def inner_tile(unit: Unit, name: str, wide: DType, b_type: DType, height: int, w
     element, lanes = register_type(wide), unit.vector_bytes // wide.itemsize
     a_rows = [a.column(0).offset(entry(a.rows, i)) for i in rows]
     b_columns = [b.row(0).offset(entry(b.columns, j)) for j in range(width)]
+    next_tile = (entry(b.columns, 1) - entry(b.columns, 0)) * width
 
     def step(k: Value, sums: list[Value]) -> list[Value]:
         left = [function.load(row.offset(k, element), element, lanes) for row in a_rows]
         right = [_read(column.offset(k * b_type.itemsize), b_type, wide, lanes) for column in b_columns]
+        for column in b_columns:
+            _prefetch(column.offset(k * b_type.itemsize + next_tile), 1)
         return [fma(x, y, total) for (x, y), total in zip(itertools.product(left, right), sums)]
 
     zero, ragged = function.value(element, 0, lanes), depth & (lanes - 1)

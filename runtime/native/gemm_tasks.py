@@ -61,6 +61,9 @@ class ProductPlan(NamedTuple):
     sums_rows: Field
     sums_columns: Field
     panel_bytes: Field
+    # How many terms' offsets the kernels look up. They step evenly over the rest.
+    a_entries: Field
+    b_entries: Field
 
 
 class CopyPlan(NamedTuple):
@@ -110,10 +113,12 @@ class _Task:
         flat = (value for given in arguments for value in (given if isinstance(given, Matrix) else [given]))
         self.function.call(self[kernel].cast("inttoptr", "ptr"), "void", *flat)
 
-    def table(self, axes: str, start: Value | int, count: Value | int) -> Value:
+    def table(self, axes: str, start: Value | int, count: Value | int, stale: Value | None = None) -> Value:
+        """The offsets of a range of indices. Unless `stale`, they are the ones that this code left there last time."""
         table, self._tables = self._scratch.offset(self._tables * _TABLE_BYTES), self._tables + 1
         assert self._tables * _TABLE_BYTES <= TABLES_BYTES
-        self.call("offsets", table, self._plan.offset(self[axes], "i64"), *map(self._start.like, (start, count)))
+        with contextlib.nullcontext() if stale is None else self.function.when(stale):
+            self.call("offsets", table, self._plan.offset(self[axes], "i64"), *map(self._start.like, (start, count)))
         return table
 
     def own_matrix(self, name: str, rows: Value | int, columns: Value | int) -> Matrix:
@@ -156,16 +161,17 @@ def product(unit: Unit, name: str) -> None:
         panels = task.own_matrix("panels", task["k_block"], padded)
         with f.when(packs_b & (padded > columns)):
             _zero(panels.column(padded - width), task["panel_bytes"])
-        with f.loop(batch0, batch0 + batches, name="batch") as batch:
-            a_base, b_base, c_base = (
-                array.offset(entry(task.table(f"{letter}_batch", batch.index, 1), 0))
-                for array, letter in zip(task.arrays, "abc")
-            )
+        origins = [task.table(f"{letter}_batch", batch0, batches) for letter in "abc"]
+        with f.loop(0, batches, name="batch") as batch:
+            a_base, b_base, c_base = (x.offset(entry(table, batch.index)) for x, table in zip(task.arrays, origins))
             c = Matrix(c_base, *c_tables)
             with f.loop(0, task["k"], task["k_block"], name="k") as k:
                 depth = lesser(task["k"] - k.index, task["k_block"])
-                a = Matrix(a_base.offset(n0 * task["a_column_step"]), a_rows, task.table("a_columns", k.index, depth))
-                b = Matrix(b_base, task.table("b_rows", k.index, depth), b_columns)
+                stale = batch.index.equals(0) | (depth < task["k"])
+                a_columns = task.table("a_columns", k.index, task["a_entries"], stale)
+                b_rows = task.table("b_rows", k.index, task["b_entries"], stale)
+                a = Matrix(a_base.offset(n0 * task["a_column_step"]), a_rows, a_columns)
+                b = Matrix(b_base, b_rows, b_columns)
                 with f.when(packs_b):
                     task.call("pack_b", b, panels, depth, columns)
                 b, result = _either(packs_b, panels, b), _either(c_in_place, c, sums)
@@ -184,8 +190,12 @@ def _packed(task: _Task, a: Matrix, strip: Matrix, rows: Value, depth: Value) ->
 
 
 def _tiles(task: _Task, a: Matrix, b: Matrix, c: Matrix, rows: Value, columns: Value, depth: Value, k: Value) -> None:
-    f = task.function
-    with f.loop(0, rows, task["height"]) as i, f.loop(0, columns, task["width"], name="j") as j:
+    f, sweep = task.function, task.has("pack_b").select(columns, task["width"])  # an unpacked b is fetched only once
+    with (
+        f.loop(0, columns, sweep, name="sweep") as first,
+        f.loop(0, rows, task["height"]) as i,
+        f.loop(first.index, first.index + sweep, task["width"], name="j") as j,
+    ):
         left = a._replace(base=a.base.offset(j.index * task["a_column_step"])).starting_at(i.index, 0)
         task.call("tile", left, b.starting_at(0, j.index), c.starting_at(i.index, j.index), rows - i.index, depth, k)
 
