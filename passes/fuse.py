@@ -116,6 +116,8 @@ class _Fuser:
                 return False
             if self.by_index and KIND[shape.dtype] == "c":
                 return False
+        if x.op is ops.slice_ and x.operands[0].op in _IN_MEMORY and contiguous_offset(x) is not None:
+            return False  # a mere offset, so fusions that differ in no more can share their code
         if is_tileable(x) or (x.op is ops.concatenate and len(x.operands) <= (16 if self.by_index else 64)):
             return True
         return self.by_index and is_indexed(x)
@@ -268,6 +270,7 @@ class _Fuser:
 
 
 _UPDATES = frozenset({"dynamic-update-slice", "scatter"})  # they write in place, so they come last in a group
+_IN_MEMORY = (ops.parameter, ops.get_tuple_element, ops.constant)
 _SHIFTS = frozenset({"slice", "reverse", "dynamic-slice"})
 _PICKED = frozenset({"copy", "gather", "pad", "concatenate"})
 _CONFLICT = Instruction(ops.parameter, (), {}, Shape("pred"))  # for `through`: read at several indices

@@ -14,6 +14,7 @@ from ..ir.collector import collector_paused
 from ..ir.errors import BadType, BadValue
 from ..ir.module import Module
 from ..ir.verifier import verify
+from .argmax import split_argmax
 from .buffers import plan_buffers
 from .fold import fold
 from .fuse import fuse
@@ -63,6 +64,7 @@ class Pipeline:
     def __init__(self, module: Module, dump_to: str | os.PathLike[str] | None = None, by_index: bool = False) -> None:
         self.module, self.dump_to, self.count = module, None if dump_to is None else Path(dump_to), 0
         self.passes = {**PASSES, "fuse": functools.partial(fuse, by_index=by_index)}
+        self.by_index = by_index
         self.audit = bool(os.environ.get("MINORMAJOR_VERIFY"))
 
     def run(self, passes: Sequence[Any] | None) -> None:
@@ -87,6 +89,8 @@ class Pipeline:
         self.run(_PREPARE)
         self._until_stable()
         self.run(["dce"])
+        if self.by_index and self._step("split-argmax", split_argmax):
+            self._until_stable()
 
     def make_runnable(self, planned: bool) -> None:
         """Only what a back end cannot do without. Each has fusions of its own kind, so any are made afresh."""
@@ -121,7 +125,7 @@ class Pipeline:
             self._step("inline", inline)
         before = str(module) if self.audit else None
         changed = step(module)
-        if self.audit or step not in (*self.passes.values(), complete_layouts):
+        if self.audit or step not in (*self.passes.values(), complete_layouts, split_argmax):
             verify(module, blame=name)
         if self.audit:
             assert changed or before == str(module), f"{name} changed the module and did not say so"

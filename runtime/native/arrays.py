@@ -83,6 +83,10 @@ def store(array: Array, position: Position, lanes: Lanes, raw: Value) -> None:
         f.store(array.address(offset), raw)
     elif offset.step == 1 and not offset.is_scattered:
         f.store(array.address(offset), raw.spread(lanes.count), lanes.mask)
+    elif offset.step == -1 and not offset.is_scattered:
+        backwards = range(lanes.count)[::-1]
+        mask = None if lanes.mask is None else lanes.mask.shuffle(backwards)
+        f.store(array.address(offset.plus(1 - lanes.count)), raw.spread(lanes.count).shuffle(backwards), mask)
     else:
         f.store(array.addresses(offset, lanes.count), raw.spread(lanes.count), lanes.mask)
 

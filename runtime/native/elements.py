@@ -159,9 +159,18 @@ class Elements:
         return tuple(rest)
 
     def _inside(
-        self, position: Position, dims: Sequence[int | None], lanes: Lanes, old: Value, new: Callable[[Lanes], Value]
+        self,
+        position: Position,
+        dims: Sequence[int | None],
+        lanes: Lanes,
+        old: Value,
+        new: Callable[[Lanes], Value],
+        skips: bool = False,
     ) -> Value:
-        """`new` in the lanes whose position is within `dims` (None needs no check), and `old` in the others."""
+        """`new` in the lanes whose position is within `dims` (None needs no check), and `old` in the others.
+
+        If it `skips`, a vector with no such lane does not compute `new`.
+        """
         f, checks, masks = self.f, [], []
         for index, size in zip(position, dims):
             if size is None or (index.is_constant and 0 <= index.constant < size):
@@ -177,6 +186,8 @@ class Elements:
                 masks.append(
                     index.value(f, lanes.count, "i32" if narrow and self.fits_i32 else "i64").compare("ult", size)
                 )
+                if skips and index.step == 1 and not index.is_scattered:
+                    checks.append(index.plus(lanes.count - 1).first(f).compare("ult", size + lanes.count - 1))
         mask = functools.reduce(Value.__and__, masks) if masks else None
 
         def chosen() -> Value:
@@ -214,7 +225,7 @@ class Elements:
         for operand in x.operands:
             part = tuple(index.plus(-start) if at == axis else index for at, index in enumerate(position))
             sizes = [size if at == axis else None for at, size in enumerate(operand.shape.dims)]
-            result = self._inside(part, sizes, lanes, result, functools.partial(self.raw, operand, part))
+            result = self._inside(part, sizes, lanes, result, functools.partial(self.raw, operand, part), skips=True)
             start += operand.shape.dims[axis]
         return result
 

@@ -243,7 +243,8 @@ def plan_loops(
     _join_axes(stage, order, survey, {*survey.counted, *extents}, reductions)
     sizes = {axis: extents.get(axis, stage.dims[axis]) for axis in order}
     full = vector_bytes // max(survey.widest, 4)
-    written_out = survey.joins and space.size <= TINY
+    # A vector load must wait for the scalar stores that it spans, and the next step for a masked store.
+    written_out = space.size <= TINY and (survey.joins or (space.size not in (4, 8, 16) and stage.cost <= 40))
     options = [(_time(stage, survey, axis, sizes, full, reductions), axis) for axis in order if axis in allowed]
     best = min(options, key=lambda option: option[0], default=None)
     stage.order = order[::-1]

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ...ir import ops
 from ...ir.dtypes import KIND, U8, U64
 from ...ir.graph import Instruction
 from ...ir.meaning import meaning
-from ...ir.shape import Shape, array_shape, order_of
+from ...ir.shape import Shape, array_shape, order_of, strides_of
 from ...ir.tiling import Kernel, Tiling, is_indexed, is_tileable, is_view
 from ..threads import WORKERS
 from . import threads
+from .cumulative import is_cumulative, write_task
 from .kernel import Task, TaskWriter
 from .llvm import Function, Unit, Value
 
@@ -67,16 +68,36 @@ class Launcher:
             )
 
     def kernel(self, x: Instruction, operands: Sequence[Value], results: Sequence[Value]) -> None:
-        members, outer, outputs, tiling = Kernel.of(x)
-        pointers = dict(zip(x.operands, operands))
-        inputs = {inner: pointers[operand] for inner, operand in outer.items()}
+        if x.op is ops.concatenate:
+            return self._concatenate(x, operands, results[0])
+        if is_cumulative(x):
+            task = self._task((meaning(x), x.operands[0].shape), lambda: write_task(self.unit, x))
+            return self.launch(task.name, [*operands, *results], task.count, task.parallel)
+        # Loops know an input by its shape alone, whatever made it.
+        alone = Instruction(x.op, [_stand_in(operand.shape) for operand in x.operands], x.attrs, x.shape)
+        members, outer, outputs, tiling = Kernel.of(alone)
+        inputs = dict(zip(outer, operands))
         last = outputs[-1]
         if last.op in (ops.dynamic_update_slice, ops.scatter):
             base = last.operands[0]
-            if base not in outer or outer[base].buffers != x.buffers:
+            if base not in outer or x.operands[list(outer).index(base)].buffers != x.buffers:
                 self._run("fill", _needed(members, [base]), inputs, [base], results, [x.shape], tiling)
             members = [*_needed(members, last.operands[1:]), last]
         self._run(last.op.name, members, inputs, outputs, results, x.shape.leaves(), tiling)
+
+    def _task(self, key: Hashable, write: Callable[[], Task]) -> Task:
+        """A model's layers, or an unrolled loop's rounds, share their code."""
+        if key not in self._tasks:
+            self._tasks[key] = write()
+        return self._tasks[key]
+
+    def _concatenate(self, x: Instruction, operands: Sequence[Value], result: Value) -> None:
+        axis = x.attrs["dimension"]
+        for operand, pointer in zip(x.operands, operands):
+            if operand.shape.size:
+                part = _stand_in(operand.shape)
+                self._run("part", [], {part: pointer}, [part], [result], [x.shape], _UNTILED)
+            result = result.offset(operand.shape.dims[axis] * strides_of(x.shape)[axis] * x.shape.dtype.itemsize)
 
     def _run(
         self,
@@ -91,9 +112,9 @@ class Launcher:
         numbers = {x: number for number, x in enumerate([*inputs, *members])}
         structure = ((meaning(x), tiling.axes.get(x), *map(numbers.get, x.operands)) for x in members)
         key = (*(x.shape for x in inputs), tiling.sizes, *structure, *map(numbers.get, outputs), *shapes)
-        if key not in self._tasks:  # a model's layers, or an unrolled loop's rounds, share their code
-            self._tasks[key] = TaskWriter(self.unit, name, members, list(inputs), outputs, shapes, tiling).write()
-        task = self._tasks[key]
+        task = self._task(
+            key, lambda: TaskWriter(self.unit, name, members, list(inputs), outputs, shapes, tiling).write()
+        )
         shared = self.shared_scratch(task.shared_bytes + self._shared_in_use).offset(self._shared_in_use)
         self.launch(task.name, [*inputs.values(), *results, shared], task.count, task.parallel, task.scratch_bytes)
         self._shared_in_use += task.shared_bytes
@@ -139,7 +160,7 @@ def has_kernel(x: Instruction) -> bool:
     shapes = [x.shape, *(operand.shape for operand in x.operands)]
     if any(shape.is_tuple or not shape.size or KIND[shape.dtype] in "co" for shape in shapes):
         return False
-    return is_tileable(x) or is_indexed(x) or (x.op is ops.concatenate and len(x.operands) <= 16)
+    return is_tileable(x) or is_indexed(x) or is_cumulative(x) or x.op is ops.concatenate
 
 
 def _stand_in(shape: Shape) -> Instruction:
