@@ -14,14 +14,16 @@ from ..threads import parallel
 
 Kernel = Callable[..., object]  # takes the operands, then an array to fill for each result
 Block = tuple[slice, ...]
-BLOCK = 1 << 17  # elements
+# Elements. Smaller tiles would fit a nearer cache, but each NumPy call that finds the GIL taken puts a thread to sleep.
+TILE = 1 << 18
+LARGEST_TILE = TILE * 3 // 2  # what is not worth cutting
 
 
 def even_slices(size: int, count: int) -> list[slice]:
     return [slice(size * i // count, size * (i + 1) // count) for i in range(count)]
 
 
-def blocks(dims: Sequence[int], minor_to_major: Sequence[int], limit: int = BLOCK) -> list[Block]:
+def blocks(dims: Sequence[int], minor_to_major: Sequence[int], limit: int = TILE) -> list[Block]:
     """Blocks of at most `limit` elements that cover an array. Axes left out of `minor_to_major` are never cut."""
     cuts = [[slice(None)]] * len(dims)
     for axis in set(range(len(dims))).difference(minor_to_major):
@@ -37,12 +39,13 @@ def memory_order(x: np.ndarray) -> list[int]:
     return sorted(range(x.ndim), key=lambda axis: abs(x.strides[axis]))
 
 
-def blockwise(function: Kernel, x: np.ndarray, out: np.ndarray, limit: int = BLOCK) -> None:
-    """Call `function(x, out)` on matching blocks of two arrays of the same sizes, on threads."""
-    if out.size <= limit:
+def blockwise(function: Kernel, x: np.ndarray, out: np.ndarray) -> None:
+    """Call `function(x, out)` on matching blocks of `out` and of `x`, broadcast to it, on threads."""
+    x = x if x.shape == out.shape else np.broadcast_to(x, out.shape)
+    if out.size <= LARGEST_TILE:
         function(x, out)
         return
-    pieces = blocks(out.shape, memory_order(out), limit)
+    pieces = blocks(out.shape, memory_order(out))
     parallel(lambda _, i: function(x[pieces[i]], out[pieces[i]]), len(pieces))
 
 

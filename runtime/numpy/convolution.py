@@ -13,7 +13,7 @@ from ...ir.layout import inverse
 from ...ir.ops.products import accumulator_type
 from ...ir.shape import strides_of
 from ..threads import WORKERS, parallel, serial_blas
-from .blocks import BLOCK, Kernel, blocks, scratch
+from .blocks import TILE, Kernel, blocks, scratch
 from .movement import Padding
 from .narrow import converter
 
@@ -40,7 +40,7 @@ class _Convolution:
         self.is_padded = any(low + high) or max(steps) > 1
         self.flips = (..., *(slice(None, None, -1 if flipped else 1) for flipped in attrs["rhs_reversal"]))
 
-        count = max(BLOCK // (self.groups * self.depth), _MIN_PATCHES)
+        count = max(TILE // (self.groups * self.depth), _MIN_PATCHES)
         self.blocks = blocks(positions, range(len(positions))[::-1], count)
         self.patches_size = min(count, math.prod(positions)) * self.groups * self.depth
         self.workers = min(WORKERS, len(self.blocks))

@@ -111,7 +111,8 @@ def function_for(x: Instruction) -> Function | None:
         return _quotient if name == "divide" else _remainder
     if name in ("select", "bitcast-convert"):
         return _select if name == "select" else _reinterpret if _same_bytes(x) else None
-    return _ON_F32.get(name) if held_type(x.shape.dtype) == F32 and kind == "f" else None
+    precise = held_type(x.shape.dtype) == F32 or name in ("rsqrt", "power")
+    return _ELEMENTARY.get(name) if kind == "f" and precise else None
 
 
 def _bits(x: Array) -> Array:
@@ -223,4 +224,4 @@ def _power(x: Array, y: Array, out: Array) -> None:
         np.power(x, y, out)
 
 
-_ON_F32: dict[str, Function] = {"rsqrt": _rsqrt, "logistic": _logistic, "erf": _erf, "power": _power}
+_ELEMENTARY: dict[str, Function] = {"rsqrt": _rsqrt, "logistic": _logistic, "erf": _erf, "power": _power}

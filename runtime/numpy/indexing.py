@@ -12,11 +12,11 @@ from ...ir.graph import Instruction
 from ...ir.ops.indexing import IndexAxes
 from ...ir.shape import Shape, physical_order
 from ..threads import parallel
-from .blocks import BLOCK, Kernel, blocks
+from .blocks import TILE, Kernel, blocks
 from .movement import copy
 
 Array = np.ndarray
-_MIN_WIDTH = 16  # shorter rows are quicker element by element
+_MIN_WIDTH, _FEW = 16, 4096  # shorter rows, and fewer elements, are quicker one element at a time
 
 
 def _is_row_major(shape: Shape) -> bool:
@@ -44,7 +44,7 @@ def gather_kernel(instruction: Instruction) -> Kernel | None:
     if not (_moves_rows(table, indices, result, IndexAxes.of(instruction.attrs)) and _is_row_major(result)):
         return None
     dims = (indices.size, *table.dims[1:])
-    pieces = [block[0] for block in blocks(dims, [0], 2 * BLOCK)]
+    pieces = [block[0] for block in blocks(dims, [0])]
 
     def kernel(x: Array, indices: Array, out: Array) -> None:
         rows, out = indices.ravel(), out.reshape(dims)
@@ -68,17 +68,19 @@ def scatter_kernel(instruction: Instruction) -> Kernel | None:
     height, width = table.dims[0], math.prod(table.dims[1:])
 
     def kernel(x: Array, indices: Array, updates: Array, out: Array) -> None:
-        if not np.may_share_memory(x, out):
-            copy(x, out)
+        source = None if np.may_share_memory(x, out) else x.reshape(height, width)
         rows, updates, out = indices.ravel().astype(np.int64), updates.reshape(-1, width), out.reshape(height, width)
         if not (inside := rows.view(U64) < height).all():
             rows, updates = rows[inside], updates[inside]
-        if not adds:
-            out[rows] = updates  # in order, so the last one stays
-        elif width < _MIN_WIDTH or updates.size < 4096 or height * len(rows) >= 2**62:
+        if adds and width >= _MIN_WIDTH and updates.size >= _FEW and height * len(rows) < 2**62:
+            _add_rows(source, rows, updates, out)
+            return
+        if source is not None:
+            copy(source, out)
+        if adds:
             _add_elements(out, rows, updates)
         else:
-            _add_rows(out, rows, updates)
+            out[rows] = updates  # in order, so the last one stays
 
     return kernel
 
@@ -89,21 +91,24 @@ def _add_elements(out: Array, rows: Array, updates: Array) -> None:
     np.add.at(out.ravel(), places.ravel(), updates.ravel())
 
 
-def _add_rows(out: Array, rows: Array, updates: Array) -> None:
+def _add_rows(source: Array | None, rows: Array, updates: Array, out: Array) -> None:
     """Sorted by row, the updates fall into pieces that share none. Each piece takes turns at its repeated rows."""
     rows, order = np.divmod(np.sort(rows * len(rows) + np.arange(len(rows))), len(rows))
-    bounds = [*np.unique(np.searchsorted(rows, rows[:: max(2 * BLOCK // out.shape[1], 1)])), len(rows)]
+    edges = sorted({0, *rows[:: max(TILE // 2 // out.shape[1], 1)][1:].tolist(), len(out)})
+    bounds = np.searchsorted(rows, edges)
 
     def piece(_: int, index: int) -> None:
+        if source is not None:  # copied now, the rows are in cache for their updates
+            copy(*(x[edges[index] : edges[index + 1]] for x in (source, out)))
         targets, sources = (x[bounds[index] : bounds[index + 1]] for x in (rows, order))
         while len(targets):
             repeated = np.concatenate([[False], targets[1:] == targets[:-1]])
             turn = targets[~repeated]
-            if len(turn) * out.shape[1] < 4096 + len(targets):
+            if len(turn) * out.shape[1] < _FEW + len(targets):
                 _add_elements(out, targets, updates[sources])
                 return
-            sums = out.take(turn, 0)
-            sums += updates.take(sources[~repeated], 0)
+            sums = out.take(turn, 0, mode="clip")
+            sums += updates.take(sources[~repeated], 0, mode="clip")
             out[turn] = sums
             targets, sources = targets[repeated], sources[repeated]
 

@@ -7,7 +7,7 @@ import numpy as np
 from ...ir.dtypes import unsigned_type
 from ...ir.graph import Instruction
 from ...ir.layout import inverse
-from .blocks import BLOCK, Kernel, blockwise, memory_order
+from .blocks import Kernel, blockwise, memory_order
 
 Array = np.ndarray
 LARGE_COPY = 1 << 14  # elements
@@ -20,7 +20,7 @@ def copy(x: Array, out: Array) -> None:
         return
     if out.itemsize <= 2:  # ml_dtypes's own loop is slow
         x, out = x.view(unsigned_type(x.dtype)), out.view(unsigned_type(x.dtype))
-    blockwise(_copy_block, x if x.shape == out.shape else np.broadcast_to(x, out.shape), out, 2 * BLOCK)
+    blockwise(_copy_block, x, out)
 
 
 def _copy_block(x: Array, out: Array) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...ir.convert import convert
 from ...ir.dtypes import BF16, F16, F32, KIND, U32, DType, integer_range, is_narrow_float, unsigned_type
-from .blocks import BLOCK, blockwise, memory_order
+from .blocks import blockwise, memory_order
 from .movement import copy
 
 Array = np.ndarray
@@ -34,10 +34,8 @@ def _by_size(few: Conversion, many: Conversion) -> Conversion:
     def conversion(x: Array, out: Array) -> None:
         if out.size < _FEW:
             few(x, out)
-        elif out.size <= 2 * BLOCK and x.shape == out.shape:
-            many(x, out)
         else:
-            blockwise(many, np.broadcast_to(x, out.shape), out)
+            blockwise(many, x, out)
 
     return conversion
 

@@ -9,20 +9,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...ir.dtypes import KIND, DType
+from ...ir.dtypes import F32, F64, KIND, DType, integer_range
 from ...ir.graph import Instruction
 from ...ir.layout import dense_strides, inverse
 from ...ir.ops.products import DotAxes, accumulator_type, dot_axes
 from ...ir.shape import Shape, strides_of
 from ..threads import parallel, serial_blas
-from .blocks import Block, Kernel, even_slices, scratch
+from .blocks import TILE, Block, Kernel, even_slices, memory_order, scratch
+from .movement import copy
 from .narrow import converter
 
 Array = np.ndarray
-_LHS, _RHS, _OUT = range(3)
 # In multiply-adds: what BLAS runs on one thread anyway, and the least that is worth waking another for.
 _TINY, _PER_THREAD = 1 << 17, 1 << 21
-_MAX_TILES, _TILE_EDGE = 64, 256
+_MAX_TILES, _TILE_EDGE, _THIN = 64, 256, 8
 
 
 class _Axis(NamedTuple):
@@ -40,10 +40,10 @@ class _Matrices(NamedTuple):
     def view(self, x: Array) -> Array:
         return x.transpose(self.order).reshape(self.dims)
 
-    def stand_in(self, x: Array, dtype: DType) -> Array:
+    def stand_in(self, x: Array) -> Array:
         if self.staged is None:
             return x
-        return scratch([x.shape[axis] for axis in self.staged], dtype).transpose(inverse(self.staged))
+        return scratch([x.shape[axis] for axis in self.staged], x.dtype).transpose(inverse(self.staged))
 
 
 def _axis_groups(shapes: tuple[Shape, ...], left: DotAxes, right: DotAxes) -> list[list[_Axis]]:
@@ -105,9 +105,8 @@ def _as_matrices(shapes: tuple[Shape, ...], groups: list[list[_Axis]], staged: s
 
 @functools.lru_cache(maxsize=1024)
 def _cheapest_views(shapes: tuple[Shape, ...], left: DotAxes, right: DotAxes) -> list[_Matrices]:
-    wide, groups = accumulator_type(*(shape.dtype for shape in shapes)), _axis_groups(shapes, left, right)
-    converted = {side for side in range(3) if shapes[side].dtype != wide}
-    choices = [converted.union(more) for count in range(4) for more in itertools.combinations(range(3), count)]
+    groups = _axis_groups(shapes, left, right)
+    choices = [set(staged) for count in range(4) for staged in itertools.combinations(range(3), count)]
     choices.sort(key=lambda staged: sum(shapes[side].size for side in staged))
     return next(views for staged in choices if (views := _as_matrices(shapes, groups, staged)))
 
@@ -116,37 +115,90 @@ def _tiles(dims: tuple[int, ...], depth: int) -> list[Block]:
     """Parts of a stack of results, one for each BLAS call. Each call packs its operands anew, so parts stay large."""
     counts = [1] * len(dims)
     *batch, rows, columns = dims
-    work = math.prod(batch) * max(rows, 8) * max(columns, 8) * depth  # a thin product is bound by memory
-    while (total := math.prod(counts)) < _MAX_TILES and work >= 2 * total * _PER_THREAD:
+    work = math.prod(batch) * max(rows, _THIN) * max(columns, _THIN) * depth  # a thin product is bound by memory
+    while work >= (total := math.prod(counts)) * _PER_THREAD * (8 if total > 1 else 2):
         sizes = [size // count for size, count in zip(dims, counts)]
         axis = next((axis for axis in range(len(batch)) if sizes[axis] > 1), -2 if sizes[-2] >= sizes[-1] else -1)
-        if axis < 0 and sizes[axis] < (2 * _TILE_EDGE if total > 1 else 16):
-            break
-        if total > 1 and work < 8 * total * _PER_THREAD:
+        if (axis < 0 and sizes[axis] < (2 * _TILE_EDGE if total > 1 else 16)) or total >= _MAX_TILES:
             break
         counts[axis] *= 2
     return list(itertools.product(*map(even_slices, dims, counts)))
 
 
-def _stacked_product(lhs: tuple[int, ...], rhs: tuple[int, ...], out: tuple[int, ...]) -> Kernel:
-    """A kernel that multiplies stacks of matrices of these sizes."""
-    depth, whole = lhs[-1], slice(None)
-    multiply = np.multiply if depth == 1 else np.matmul
-    if math.prod(out) * depth <= _TINY:
+def _converted(x: Array, dtype: DType) -> Array:
+    if x.dtype == dtype:
+        return x
+    order = memory_order(x)[::-1]
+    wide = scratch([x.shape[axis] for axis in order], dtype).transpose(inverse(order))
+    converter(x.dtype, dtype)(x, wide)
+    return wide
+
+
+def _thin_product(wide: DType, a: Array, b: Array, c: Array) -> None:
+    """`a` has few rows, so reading `b` is all the work: it is cut along its major axis, and converted in cache."""
+    a, along_depth = _converted(a, wide), b.shape[1] < _TILE_EDGE or b.strides[0] > b.strides[1]
+    size = b.shape[0 if along_depth else 1]
+    count = min(b.size // TILE, size // 64, 8 if b.dtype == wide else size)
+    cuts = even_slices(size, max(count - count % 2, 1))
+    parts = np.empty((len(cuts), *c.shape) if along_depth else (1, *c.shape), wide)
+
+    def multiply(_: int, i: int) -> None:  # `matmul` would keep the GIL, going by the size of its result
+        if along_depth:
+            parts[i] = a[:, cuts[i]].dot(_converted(b[cuts[i]], wide))
+        else:
+            parts[0, :, cuts[i]] = a.dot(_converted(b[:, cuts[i]], wide))
+
+    with serial_blas:
+        parallel(multiply, len(cuts))
+    converter(wide, c.dtype)(parts.sum(0) if len(parts) > 1 else parts[0], c)
+
+
+def _stacked_product(views: list[_Matrices], wide: DType, converts: bool) -> Kernel:
+    """A kernel that multiplies stacks of matrices. If it `converts`, they may have other types than `wide`."""
+    (lhs, rhs, out), whole = (view.dims for view in views), slice(None)
+    in_place = np.multiply if lhs[-1] == 1 else np.matmul
+
+    def converting(a: Array, b: Array, c: Array) -> None:
+        sums = c if c.dtype == wide else np.empty_like(c, wide)
+        in_place(_converted(a, wide), _converted(b, wide), sums)
+        if sums is not c:
+            converter(wide, c.dtype)(sums, c)
+
+    multiply = converting if converts else in_place
+    if math.prod(out) * lhs[-1] <= _TINY:
         return multiply
+    if len(out) == 2 and min(out) <= _THIN and lhs[-1] >= _TILE_EDGE:
+        thin = functools.partial(_thin_product, wide)
+        return thin if out[0] <= out[1] else lambda a, b, c: thin(b.T, a.T, c.T)
 
     def batch_of(tile: Block, dims: tuple[int, ...]) -> Block:
         return tuple(cut if size > 1 else whole for cut, size in zip(tile[:-2], dims))
 
-    tiles = [
-        ((*batch_of(tile, lhs), tile[-2]), (*batch_of(tile, rhs), whole, tile[-1]), tile) for tile in _tiles(out, depth)
-    ]
+    tiles = _tiles(out, lhs[-1])
+    lefts = [(*batch_of(tile, lhs), tile[-2]) for tile in tiles]
+    rights = [(*batch_of(tile, rhs), whole, tile[-1]) for tile in tiles]
+    left_is_shared, right_is_shared = (parts.count(parts[0]) > 1 for parts in (lefts, rights))
 
     def product(a: Array, b: Array, c: Array) -> None:
+        a, b = _converted(a, wide) if left_is_shared else a, _converted(b, wide) if right_is_shared else b
         with serial_blas:
-            parallel(lambda _, i: multiply(a[tiles[i][_LHS]], b[tiles[i][_RHS]], c[tiles[i][_OUT]]), len(tiles))
+            parallel(lambda _, i: multiply(a[lefts[i]], b[rights[i]], c[tiles[i]]), len(tiles))
 
     return product
+
+
+def _sum_type(shapes: tuple[Shape, ...], depth: int) -> DType | None:
+    """The type for BLAS. It takes no integers, but floats hold their sums exactly while these are small."""
+    wide = accumulator_type(*(shape.dtype for shape in shapes))
+    if KIND[wide] in "fc":
+        return wide
+    if any(KIND[shape.dtype] == "b" for shape in shapes):
+        return None
+    lhs, rhs, (lowest, highest) = (integer_range(shape.dtype) for shape in shapes)
+    bound = depth * max(map(abs, lhs)) * max(map(abs, rhs))
+    if bound > min(highest, 2**53) or (lowest == 0 and min(lhs + rhs) < 0):
+        return None
+    return F32 if bound <= 2**24 else F64
 
 
 def _plain_product(shapes: tuple[Shape, ...], left: DotAxes, right: DotAxes) -> Kernel | None:
@@ -159,34 +211,34 @@ def _plain_product(shapes: tuple[Shape, ...], left: DotAxes, right: DotAxes) -> 
 
 
 @functools.lru_cache(maxsize=1024)
-def _dot(shapes: tuple[Shape, ...], left: DotAxes, right: DotAxes) -> Kernel:
-    wide = accumulator_type(*(shape.dtype for shape in shapes))
-    if all(shape.dtype == wide for shape in shapes) and (plain := _plain_product(shapes, left, right)):
+def _dot(shapes: tuple[Shape, ...], left: DotAxes, right: DotAxes, wide: DType) -> Kernel:
+    converts = any(shape.dtype != wide for shape in shapes)
+    if not converts and (plain := _plain_product(shapes, left, right)):
         return plain
     lhs, rhs, out = views = _cheapest_views(shapes, left, right)
-    product = _stacked_product(lhs.dims, rhs.dims, out.dims)
+    product = _stacked_product(views, wide, converts)
     if all(view.staged is None for view in views):
         return lambda a, b, c: product(lhs.view(a), rhs.view(b), out.view(c))
 
     def read(matrices: _Matrices, x: Array) -> Array:
-        if (copy := matrices.stand_in(x, wide)) is not x:
-            converter(x.dtype, wide)(x, copy)
-        return matrices.view(copy)
+        if (stand_in := matrices.stand_in(x)) is not x:
+            copy(x, stand_in)
+        return matrices.view(stand_in)
 
     def staged_dot(a: Array, b: Array, c: Array) -> None:
-        sums = out.stand_in(c, wide)
+        sums = out.stand_in(c)
         product(read(lhs, a), read(rhs, b), out.view(sums))
         if sums is not c:
-            converter(wide, c.dtype)(sums, c)
+            copy(sums, c)
 
     return staged_dot
 
 
-def _describe(instruction: Instruction) -> tuple[tuple[Shape, ...], DotAxes, DotAxes] | None:
-    lhs, rhs, out = shapes = (*(operand.shape for operand in instruction.operands), instruction.shape)
-    if KIND[accumulator_type(lhs.dtype, rhs.dtype, out.dtype)] not in "fc" or not (lhs.size and rhs.size):
-        return None
-    return shapes, dot_axes("lhs", lhs.rank, instruction.attrs), dot_axes("rhs", rhs.rank, instruction.attrs)
+def _describe(instruction: Instruction) -> tuple[tuple[Shape, ...], DotAxes, DotAxes, DType] | None:
+    lhs, rhs, _ = shapes = (*(operand.shape for operand in instruction.operands), instruction.shape)
+    left, right = dot_axes("lhs", lhs.rank, instruction.attrs), dot_axes("rhs", rhs.rank, instruction.attrs)
+    wide = _sum_type(shapes, math.prod(lhs.dims[axis] for axis in left.contracting))
+    return (shapes, left, right, wide) if wide is not None and lhs.size and rhs.size else None
 
 
 def dot_kernel(instruction: Instruction) -> Kernel | None:
@@ -197,7 +249,6 @@ def dot_kernel(instruction: Instruction) -> Kernel | None:
 def dot_scratch(instruction: Instruction) -> int:
     if not (description := _describe(instruction)):
         return 0
-    wide = accumulator_type(*(shape.dtype for shape in description[0]))
-    return sum(
-        math.prod(view.dims) * wide.itemsize for view in _cheapest_views(*description) if view.staged is not None
-    )
+    shapes, left, right, wide = description
+    staged = sum(x.nbytes for x, view in zip(shapes, _cheapest_views(shapes, left, right)) if view.staged is not None)
+    return staged + sum(x.size * wide.itemsize for x in shapes if x.dtype != wide)

@@ -5,47 +5,60 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from ...ir.dtypes import DType
-from ...ir.layout import inverse
+from ...ir.layout import dense_strides, inverse
 from ...ir.ops.reductions import with_zero_signs
-from .blocks import BLOCK, has_negative_zero, memory_order
+from .blocks import LARGEST_TILE, has_negative_zero
 
 Array = np.ndarray
+Ints = tuple[int, ...]
+_EXTREMA = (np.maximum, np.minimum)
 _FEW = 2048  # elements
 _SHORT_ROW, _LONG_ROW = 64, 256
 _LONGEST_SUM = 4096  # for BLAS, whose error grows with the length; NumPy adds pairwise
 
 
-def reduce_into(ufunc: np.ufunc, x: Array, axes: tuple[int, ...], initial: Array | None, out: Array) -> None:
-    rest = x
-    if x.size >= _FEW:
-        by_blas = ufunc is np.add and x.dtype.kind == "f" and x.size <= 2 * BLOCK
-        # BLAS starts from +0, which would show in a sum of nothing but -0.
-        rest = _shrunk(ufunc, x, axes, by_blas and initial is not None and not np.signbit(initial))
-    ufunc.reduce(rest, axes, out.dtype, out, False, initial if initial is None else initial[()])
-    if ufunc in (np.maximum, np.minimum) and out.dtype.kind == "f" and np.count_nonzero(out) < out.size:
+def reduce_into(ufunc: np.ufunc, x: Array, axes: Ints, initial: Array | None, out: Array) -> None:
+    rest, start = x, None if initial is None else initial[()]
+    if x.size >= _FEW and (run := _minor_run(x.shape, x.strides, x.itemsize, axes)):
+        by_blas = ufunc is np.add and x.dtype.kind == "f" and x.size <= LARGEST_TILE
+        by_blas = by_blas and start is not None and math.copysign(1, start) > 0  # it would turn a sum of -0 into +0
+        stack = x.transpose(run.order).reshape(run.stack)
+        rest = (_reduce_rows if stack.ndim == 2 else _reduce_columns)(ufunc, stack, by_blas)
+        rest = rest.reshape(run.rest).transpose(run.back)
+    ufunc.reduce(rest, axes, out.dtype, out, False, start)
+    if ufunc in _EXTREMA and out.dtype.kind == "f" and np.count_nonzero(out) < out.size:
         operands = [x] if initial is None else [x, initial]
         if any(map(has_negative_zero, operands)):
             out[...] = with_zero_signs(lambda f, x, first=None: f.reduce(x, axes, initial=first), ufunc, *operands)
 
 
-def _shrunk(ufunc: np.ufunc, x: Array, axes: tuple[int, ...], by_blas: bool) -> Array:
-    """`x` with its most minor run of reduced axes done, and left at size 1; or else as it is."""
-    order = memory_order(x)[::-1]
-    dense = x.transpose(order)
-    runs = itertools.groupby((axis for axis in reversed(order) if x.shape[axis] > 1), axes.__contains__)
-    run = next((list(group) for reduced, group in runs if reduced), None)
-    if run is None or not dense.flags.c_contiguous:
-        return x
-    length, width = math.prod(x.shape[axis] for axis in run), x.strides[run[0]] // x.itemsize
+class _Run(NamedTuple):
+    """A dense array around its most minor stretch of reduced axes."""
+
+    order: Ints  # major to minor
+    back: Ints
+    stack: Ints  # the sizes before the stretch, of it, and after it if there are any
+    rest: Ints  # what is left to reduce, in `order`
+
+
+@functools.lru_cache(maxsize=1024)
+def _minor_run(dims: Ints, strides: Ints, itemsize: int, axes: Ints) -> _Run | None:
+    """None where NumPy's own way is as good."""
+    minor_to_major = sorted(range(len(dims)), key=strides.__getitem__)
+    steps, real = dense_strides(dims, minor_to_major), [axis for axis in minor_to_major if dims[axis] > 1]
+    run = next((list(group) for reduced, group in itertools.groupby(real, axes.__contains__) if reduced), None)
+    if run is None or any(strides[axis] != steps[axis] * itemsize for axis in real):
+        return None
+    length, width, order = math.prod(dims[axis] for axis in run), steps[run[0]], tuple(minor_to_major[::-1])
     if width >= _LONG_ROW or (width == 1 and length > _LONGEST_SUM):
-        return x
-    stack = dense.reshape(-1, length, width)
-    done = _reduce_rows(ufunc, stack[..., 0], by_blas) if width == 1 else _reduce_columns(ufunc, stack, by_blas)
-    return done.reshape([1 if axis in run else x.shape[axis] for axis in order]).transpose(inverse(order))
+        return None
+    stack = (-1, length) if width == 1 else (-1, length, width)
+    return _Run(order, inverse(order), stack, tuple(1 if axis in run else dims[axis] for axis in order))
 
 
 @functools.cache

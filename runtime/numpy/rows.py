@@ -16,7 +16,7 @@ from ...ir.ops.windows import WindowAxis, padded, window_axes
 from ...ir.registry import apply
 from ...ir.shape import leaves_of, order_of
 from ..threads import parallel
-from .blocks import BLOCK, Kernel, blocks, has_negative_zero
+from .blocks import TILE, Kernel, blocks, has_negative_zero
 
 Array = np.ndarray
 
@@ -33,7 +33,7 @@ def by_reference(instruction: Instruction) -> Kernel:
 
 def _in_blocks(instruction: Instruction, kernel: Kernel, touched: Collection[int]) -> Kernel:
     x = instruction.operands[0].shape
-    pieces = blocks(x.dims, [axis for axis in order_of(x) if axis not in touched], 2 * BLOCK)
+    pieces = blocks(x.dims, [axis for axis in order_of(x) if axis not in touched])
     if len(pieces) < 2:
         return kernel
 
@@ -48,7 +48,7 @@ def _in_blocks(instruction: Instruction, kernel: Kernel, touched: Collection[int
 def sort_kernel(instruction: Instruction) -> Kernel | None:
     x = instruction.operands[0].shape
     axis = instruction.attrs.get("dimension", x.rank - 1)
-    return _in_blocks(instruction, by_reference(instruction), [axis]) if x.size > 2 * BLOCK else None
+    return _in_blocks(instruction, by_reference(instruction), [axis]) if x.size > TILE else None
 
 
 def window_kernel(instruction: Instruction) -> Kernel | None:

@@ -33,7 +33,7 @@ def subscript(parts: Sequence[str]) -> str:
 
 
 class Source:
-    """The body of `instantiate(arena, scratch)`, which makes views once and gives the function that runs the program."""
+    """The body of `instantiate(arena, scratch)`, which makes views once and gives the function to run."""
 
     def __init__(self) -> None:
         self.namespace: dict[str, Any] = {"np": np, "ndarray": np.ndarray, "asarray": np.asarray}

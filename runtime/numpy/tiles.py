@@ -18,31 +18,34 @@ from ...ir.memory import ALIGNMENT
 from ...ir.shape import physical_order
 from ...ir.tiling import Kernel, space_of
 from ..threads import WORKERS, parallel
-from .blocks import BLOCK
+from .blocks import TILE
 from .source import Source, Val, subscript
 
 Cuts = dict[int, int]  # a value's axes that are cut, and the number of each in the tiling
-_LEAST = 32  # elements along an axis on which thin tiles are wasteful
+_LEAST_ROW, _LEAST_ACROSS = 1024, 32  # elements
 
 
 def _tile_extents(kernel: Kernel) -> list[int]:
     """Cut the major axes first, until the largest member's tile is small enough."""
     extents, size = list(kernel.tiling.sizes), max(space_of(member).size for member in kernel.tiling.axes)
-    limit = min(BLOCK, max(BLOCK // 2, size // 4))
+    limit = min(TILE, max(TILE // 4, size // 2))
     if size < 2 * limit:
         return extents
-    # A thin tile leaves many partial sums, or reads a little of each cache line of an array that it transposes.
-    wasteful = {at for x, axes in kernel.tiling.axes.items() for at, a in enumerate(axes) if a in _across(x)}
-    for spared in (wasteful, ()):
+    floors = [([len(extents) - 1], _LEAST_ROW)]
+    for x, axes in kernel.tiling.axes.items():
+        floors.append(([at for at, axis in enumerate(axes) if axis in _read_across(x)], _LEAST_ACROSS))
+    for kept in (floors, ()):  # they give way if the tile stays too large
         for at, whole in enumerate(kernel.tiling.sizes):
             if size > limit * 3 // 2:
-                wanted = max(extents[at] * limit // size, _LEAST if at in spared else 1)
-                extent = min(extents[at], -(-whole // -(-whole // wanted)))
+                shares = [least / math.prod(extents[a] for a in axes) for axes, least in kept if at in axes]
+                wanted = max(1, int(extents[at] * max([limit / size, *shares])))
+                extent = min(extents[at], math.ceil(whole / math.ceil(whole / wanted)))  # all tiles alike
                 size, extents[at] = size // extents[at] * extent, extent
     return extents
 
 
-def _across(x: Instruction) -> Sequence[int]:
+def _read_across(x: Instruction) -> Sequence[int]:
+    """A tile that is thin along these leaves many partial sums, or uses little of each cache line that it reads."""
     if x.op.name == "copy":
         return physical_order(x.operands[0].shape)[:1]
     return x.attrs["dimensions"] if x.op.name == "reduce" else ()
