@@ -9,13 +9,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ..ir.collector import collector_paused
 from ..ir.errors import BadValue, Unsupported
 from ..ir.interpreter import evaluate
-from ..ir.memory import empty
+from ..ir.memory import copy_of
 from ..ir.module import Module
 from ..ir.shape import leaves_of, nest
 from ..passes.pipeline import Pipeline
 from ..runtime.numpy.program import NumpyProgram
+from .optimize import pin_layouts
 
 NAMES = ("auto", "interpreter", "numpy", "native", "xla")
 # What compiling to native code costs, in the nanoseconds that `NumpyProgram.work` counts.
@@ -47,8 +49,7 @@ class Interpreted:
         arguments = [nest(shape, remaining) for shape in self.module.parameter_shapes]
         results = []
         for value, shape in zip(leaves_of(evaluate(self.module._entry, arguments)), self.module.result_shape.leaves()):
-            results.append(empty(shape.with_dims(value.shape).with_layout(shape.layout)))
-            results[-1][...] = value
+            results.append(copy_of(value, shape.with_dims(value.shape).with_layout(shape.layout)))
         return results
 
 
@@ -65,6 +66,7 @@ class Compiled:
     It edits the module that it is given.
     """
 
+    @collector_paused()
     def __init__(self, module: Module, backend: str, passes: Sequence[Any] | None) -> None:
         self._passes, self._original = passes, module._clone() if backend == "auto" else None
         self._build(module, "numpy" if backend == "auto" else backend)
@@ -99,11 +101,19 @@ class Compiled:
         if isinstance(program, NumpyProgram) and program.work >= self._threshold:
             original, self._original = self._original, None
             if original is not None:
-                try:
-                    self._build(original, "native")
-                except Unsupported:
-                    self.run = program.run
+                self._move_to_native(original)
         return self.program(*leaves)
+
+    @collector_paused()
+    def _move_to_native(self, module: Module) -> None:
+        # Callers already rely on the layouts that were chosen for "auto" pins.
+        leaves = [leaf for shape in self.module.parameter_shapes for leaf in shape.leaves()]
+        pin_layouts(module, [leaf.layout for leaf in leaves], None)
+        module._auto_parameters, module._result_pins = frozenset(), self.module._result_pins
+        try:
+            self._build(module, "native")
+        except Unsupported:
+            self.run = self.program
 
 
 def _holds_objects(module: Module) -> bool:

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from ..ir import dtypes
 from ..ir.convert import convert
 from ..ir.errors import BadShape, BadType
 from ..ir.layout import has_layout
-from ..ir.memory import empty
+from ..ir.memory import copy_of
 from ..ir.module import Module
 from ..ir.shape import Shape, nest, order_of, shape_of
 from ..ir.tensor import Tensor, as_argument, may_reuse
@@ -82,7 +83,10 @@ class Executable:
                 + (f" and the keywords {list(kwargs)}" if kwargs else "")
             )
         leaves = [leaf for arg, shape in zip(args, self._parameters) for leaf in _flatten(arg, shape)]
-        return nest(self._result_shape, iter(self._run(leaves)))
+        if self._feeds is None:
+            return nest(self._result_shape, iter(self._run(leaves)))
+        with self._feeds.running():
+            return nest(self._result_shape, iter(self._run(leaves)))
 
     def _run(self, leaves: Sequence[Any], reusable: frozenset[int] = frozenset()) -> Sequence[np.ndarray]:
         """`reusable` numbers the donated leaves that the caller has the right to give away."""
@@ -91,15 +95,11 @@ class Executable:
         module = compiled.module
         if compiled.backend in ("numpy", "native"):
             shapes = [leaf for shape in module.parameter_shapes for leaf in shape.leaves()]
+            protected = module._donated and module._donated - (reusable - _overlapping(arrays))
             for at, (array, shape) in enumerate(zip(arrays, shapes)):
-                written = at in module._donated
-                if not is_ready(array, shape) or (written and not (at in reusable and _is_alone(at, arrays))):
-                    arrays[at] = empty(shape)
-                    arrays[at][...] = array
-        if self._feeds is None:
-            return compiled.run(*arrays)
-        with self._feeds.running():
-            return compiled.run(*arrays)
+                if at in protected or not is_ready(array, shape):
+                    arrays[at] = copy_of(array, shape)
+        return compiled.run(*arrays)
 
     def _checked(self, number: int, leaf: Any) -> Any:
         wanted = self._leaves[number]
@@ -145,8 +145,15 @@ def may_donate(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray) and leaf.flags.writeable
 
 
-def _is_alone(number: int, arrays: Sequence[np.ndarray]) -> bool:
-    return not any(at != number and np.may_share_memory(other, arrays[number]) for at, other in enumerate(arrays))
+def _overlapping(arrays: Sequence[np.ndarray]) -> set[int]:
+    """The numbers of the arrays that may share memory with another."""
+    found, reach, furthest = set(), 0, 0
+    for low, high, at in sorted((*byte_bounds(array), at) for at, array in enumerate(arrays) if array.size):
+        if low < reach:
+            found |= {at, furthest}
+        if high > reach:
+            reach, furthest = high, at
+    return found
 
 
 def _flatten(argument: Any, shape: Shape) -> list[Any]:

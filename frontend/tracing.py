@@ -9,6 +9,7 @@ import numpy as np
 import optree
 
 from ..ir import dtypes
+from ..ir.collector import collector_paused
 from ..ir.errors import BadType, BadValue
 from ..ir.literal import Literal
 from ..ir.module import Module
@@ -49,6 +50,7 @@ def name_of(fn: Callable[..., Any]) -> str:
     return name if name.isidentifier() and name.isascii() else "main"
 
 
+@collector_paused()
 def trace_flat(
     call: Callable[..., Any], leaves: Sequence[Any], name: str, borrows: bool = False
 ) -> tuple[Module, optree.PyTreeSpec]:

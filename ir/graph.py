@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -78,8 +79,8 @@ class Instruction:
 
     def axis_maps(self) -> Sequence[tuple[int | None, ...]]:
         """For each axis of each operand, the axis of the result that it runs along, or None."""
-        assert self.op.axes is not None
-        return self.op.axes(*[operand.shape for operand in self.operands], **self.attrs)
+        op, shapes = self.op, tuple([operand.shape for operand in self.operands])
+        return (_axis_maps if op.region_attrs else _cached_axis_maps)(op, shapes, *self.attrs.items())
 
     def set_operand(self, slot: int, value: Instruction) -> None:
         del self.operands[slot].uses[self, slot]
@@ -135,6 +136,14 @@ class Instruction:
         twin = Instruction(self.op, operands, attrs, self.shape, self.location)
         twin.name = self.name
         return twin
+
+
+def _axis_maps(op: Op, shapes: tuple[Shape, ...], *attrs: tuple[str, Any]) -> Sequence[tuple[int | None, ...]]:
+    assert op.axes is not None
+    return tuple(op.axes(*shapes, **dict(attrs)))
+
+
+_cached_axis_maps = functools.lru_cache(maxsize=4096)(_axis_maps)
 
 
 def _clone_regions(value: Any) -> Any:

@@ -7,6 +7,7 @@ import os
 from typing import Any, Literal
 
 from .buffers import Buffer
+from .collector import collector_paused
 from .graph import Computation
 from .layout import Layout
 from .registry import DEFAULT, Registry
@@ -65,6 +66,7 @@ class Module:
     def __repr__(self) -> str:
         return f"<Module {self._name!r}: ({', '.join(map(str, self.parameter_shapes))}) -> {self.result_shape}>"
 
+    @collector_paused()
     def _clone(self) -> Module:
         twin = copy.copy(self)
         twin._entry, twin._arena_bytes, twin._notes = self._entry.clone(), None, []

@@ -26,9 +26,9 @@ def refined(shape: Shape, news: Shape) -> Shape:
     return shape.map_leaves(lambda leaf: leaf.merge(next(leaves)).with_layout(leaf.layout))
 
 
-def _infer(computation: Computation, expanding: bool) -> bool:
+def _infer(computation: Computation, expanding: bool, refined_parameters: bool = True) -> bool:
     changed = False
-    stale = set(computation.parameters)  # values that may know more than their users do
+    stale = set(computation.parameters if refined_parameters else ())  # they may know more than their users do
     for written in computation:
         pending = [(written, 0)]
         while pending:
@@ -37,9 +37,9 @@ def _infer(computation: Computation, expanding: bool) -> bool:
             if op.name == "parameter":
                 continue
             try:
-                if op.region_attrs:
-                    changed |= _infer_regions(instruction, expanding)
-                if not instruction.shape.is_static or not stale.isdisjoint(instruction.operands) or op.region_attrs:
+                learned = bool(op.region_attrs) and _infer_regions(instruction, expanding)
+                changed |= learned
+                if learned or not instruction.shape.is_static or not stale.isdisjoint(instruction.operands):
                     _, shape = op.infer(tuple([x.shape for x in instruction.operands]), instruction.attrs)
                     if _learn(instruction, shape):
                         stale.add(instruction)
@@ -72,11 +72,12 @@ def _learn(instruction: Instruction, shape: Shape) -> bool:
 def _infer_regions(instruction: Instruction, expanding: bool) -> bool:
     changed, name = False, instruction.op.name
     for number, region in enumerate(instruction.regions):
+        learned = False
         if name in CALLERS:
             arguments = [instruction.operands[number + 1]] if name == "conditional" else instruction.operands
             for parameter, argument in zip(region.parameters, arguments):
-                changed |= _learn(parameter, argument.shape.without_layout())
-        changed |= _infer(region, expanding)
+                learned |= _learn(parameter, argument.shape.without_layout())
+        changed |= learned | _infer(region, expanding, learned)
     return changed
 
 

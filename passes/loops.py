@@ -57,6 +57,7 @@ def _forward_fixed(loop: Instruction) -> bool:
                 value = element.parent.insert(value.clone(()), element)
                 for user, at in uses:
                     user.set_operand(at, value)
+                element.erase_if_dead()
             else:
                 element.replace_with(value)
                 element.erase()
