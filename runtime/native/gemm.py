@@ -10,17 +10,17 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ...ir.dtypes import DType
+from ...ir.dtypes import BF16, DType
 from ...ir.shape import Shape, strides_of
 from ..threads import WORKERS
 from . import gemm_kernels as kernels
 from . import gemm_tasks as tasks
-from .gemm_kernels import Copying, Reading, linked
+from .gemm_kernels import Copying, Pairing, Reading, linked
 from .gemm_tasks import STRIP, TABLE_ENTRIES, TABLES_BYTES, Axes, Axis
 from .llvm import Unit, Value
 from .steps import Launcher
 
-_FEW_ROWS = 16
+FEW_ROWS = 16  # of a, for which packing b does not pay
 _PANEL_DEPTH, _BLOCK = 64, 8192  # of packed b, in vectors: CPUs with wider ones have larger caches
 _STREAMS = 16  # rows of an unpacked b that are read side by side: about what a prefetcher follows
 _MOST_ROWS, _MOST_COLUMNS = 528, 512  # of one task
@@ -36,14 +36,27 @@ class Matrices(NamedTuple):
     batch: Axes
     rows: Axes
     columns: Axes
+    partner: int = 0  # if each element is a pair of terms, the bytes from the first to the second
 
     @property
     def transposed(self) -> Matrices:
         return self._replace(rows=self.columns, columns=self.rows)
 
+    @property
+    def pairing(self) -> Pairing:
+        return {0: Pairing.SINGLE, self.dtype.itemsize: Pairing.ADJACENT}.get(self.partner, Pairing.APART)
+
+    def with_paired_rows(self) -> Matrices:
+        (size, stride), *rest = self.rows
+        return self._replace(rows=_merged([(size // 2, 2 * stride), *rest]), partner=stride)
+
+    def packer(self, unit: Unit, wide: DType, lanes: int) -> str:
+        return linked(unit, kernels.copy, self.dtype, wide, lanes, self.copying(lanes), self.pairing)
+
     def adjacent(self, axes: Axes, count: int) -> bool:
         """Whether each group of `count` indices along `axes` lies side by side."""
-        return axes[0][1] == self.dtype.itemsize and (len(axes) == 1 or axes[0][0] % count == 0)
+        nbytes = self.dtype.itemsize * (2 if self.pairing is Pairing.ADJACENT else 1)
+        return axes[0][1] == nbytes and (len(axes) == 1 or axes[0][0] % count == 0)
 
     def copying(self, lanes: int) -> Copying:
         """The best way to copy it into a matrix whose columns are adjacent."""
@@ -124,7 +137,7 @@ def _streams_along_rows(b: Matrices, m: int, lanes: int) -> bool:
 def _streams(b: Matrices, m: int, lanes: int) -> bool:
     """Whether b is better read once, in place, for m rows of a."""
     down_columns = b.adjacent(b.rows, lanes) and extent(b.rows) >= 4 * max(lanes, m) and extent(b.columns) >= m
-    return m <= _FEW_ROWS and len(b.rows) == 1 and (down_columns or _streams_along_rows(b, m, lanes))
+    return m <= FEW_ROWS and len(b.rows) == 1 and (down_columns or _streams_along_rows(b, m, lanes))
 
 
 def _choose_tile(unit: Unit, wide: DType, b: Matrices, m: int, lanewise: bool) -> _Tile:
@@ -144,9 +157,8 @@ def _choose_tile(unit: Unit, wide: DType, b: Matrices, m: int, lanewise: bool) -
     if in_place:
         kernel = linked(unit, kernels.outer_tile, wide, b.dtype, height, width, Reading.STREAMED)
         return _Tile(kernel, height, width, _STREAMS, b_in_place=True)
-    kernel = linked(
-        unit, kernels.outer_tile, wide, wide, height, width, Reading.LANEWISE if lanewise else Reading.PACKED
-    )
+    way = Reading.LANEWISE if lanewise else Reading.PAIRED if b.partner else Reading.PACKED
+    kernel = linked(unit, kernels.outer_tile, wide, wide, height, width, way)
     return _Tile(kernel, height, width, _PANEL_DEPTH * lanes)
 
 
@@ -163,7 +175,7 @@ def _prefers_transposing(a: Matrices, b: Matrices, c: Matrices, lanes: int) -> b
 def _work(sizes: Sequence[int], lanes: int) -> int:
     """In multiply-adds. With few rows, the time goes to reading b."""
     batch, m, n, k = sizes
-    return batch * max(m, _FEW_ROWS // 2) * max(n, lanes) * k
+    return batch * max(m, FEW_ROWS // 2) * max(n, lanes) * k
 
 
 def _block_counts(sizes: Sequence[int], counts: list[int], least: Sequence[int], work: int) -> list[int]:
@@ -182,7 +194,7 @@ def _block_counts(sizes: Sequence[int], counts: list[int], least: Sequence[int],
 def _blocks(unit: Unit, tile: _Tile, wide: DType, sizes: Sequence[int], row_step: int) -> tuple[int, ...]:
     """How much of the batch, the rows and the columns one task takes, and how many terms it sums at a time."""
     (batch, m, n, k), lanes = sizes, unit.vector_bytes // wide.itemsize
-    k_block, column_step = _even_block(k, _ceil(k, tile.depth), min(lanes, tile.depth)), max(tile.width, lanes)
+    k_block, column_step = _even_block(k, _ceil(k, tile.depth), lanes), max(tile.width, lanes)
     most_columns = min(_BLOCK * lanes // k_block, _MOST_COLUMNS)
     if tile.b_in_place and not tile.is_inner:
         most_columns = TABLE_ENTRIES
@@ -208,8 +220,8 @@ def multiply(launcher: Launcher, wide: DType, a: Matrices, b: Matrices, c: Matri
     _, m, n, k = sizes = tuple(map(extent, (c.batch, c.rows, c.columns, b.rows)))
     tile = _choose_tile(unit, wide, b, m, lanewise)
     far_apart = a.copying(lanes) is Copying.ACROSS and k > _STREAMS and not tile.b_in_place and not lanewise
-    packs_a = a.dtype != wide or far_apart or (tile.is_inner and not a.adjacent(a.columns, k))
-    a_lanes = min(lanes, tile.depth)
+    readable = (a.dtype, a.pairing) in ((wide, Pairing.SINGLE), (BF16, Pairing.ADJACENT))
+    packs_a = not readable or far_apart or (tile.is_inner and not a.adjacent(a.columns, k))
     b_lanes = lanes if tile.is_inner else min(lanes, tile.width)
     across = c.copying(b_lanes) is Copying.ACROSS
     blocks = _blocks(unit, tile, wide, sizes, STRIP if packs_a or across else tile.height)
@@ -226,9 +238,9 @@ def multiply(launcher: Launcher, wide: DType, a: Matrices, b: Matrices, c: Matri
     plan = tasks.ProductPlan(
         linked(unit, kernels.offsets),
         tile.kernel,
-        packs_a and linked(unit, kernels.copy, a.dtype, wide, a_lanes, a.copying(a_lanes)),
-        not tile.b_in_place and linked(unit, kernels.copy, b.dtype, wide, b_lanes, b.copying(b_lanes)),
-        has_sums and linked(unit, kernels.copy, wide, c.dtype, b_lanes, c.copying(b_lanes)),
+        packs_a and a.packer(unit, wide, lanes),
+        not tile.b_in_place and b.packer(unit, wide, b_lanes),
+        has_sums and linked(unit, kernels.copy, wide, c.dtype, b_lanes, c.copying(b_lanes), Pairing.SINGLE),
         *(tile.height, tile.width, item * lanewise, c_in_place, across, *sizes, *blocks),
         *(axes for x in (a, b, c) for axes in (x.batch, x.rows, x.columns)),
         strip_start=TABLES_BYTES,
@@ -243,6 +255,8 @@ def multiply(launcher: Launcher, wide: DType, a: Matrices, b: Matrices, c: Matri
         panel_bytes=panel_bytes,
         a_entries=1 if tile.is_inner and not packs_a else k_block,
         b_entries=2 if tile.b_in_place else k_block,
+        a_partner=a.partner,
+        b_partner=b.partner,
     )
     launcher.launch(
         linked(unit, tasks.product),
@@ -263,7 +277,7 @@ def copy(launcher: Launcher, source: View, target: View) -> None:
     way = a.copying(lanes) if b.adjacent(b.columns, lanes) else Copying.SCATTERED
     n_block = min(n, _MOST_COLUMNS)
     m_block = min(_even_block(_COPIED_PER_TASK, n_block, lanes), TABLE_ENTRIES)
-    functions = linked(unit, kernels.offsets), linked(unit, kernels.copy, a.dtype, b.dtype, lanes, way)
+    functions = linked(unit, kernels.offsets), linked(unit, kernels.copy, a.dtype, b.dtype, lanes, way, Pairing.SINGLE)
     plan = tasks.CopyPlan(*functions, m, n, m_block, n_block, a.rows, a.columns, b.rows, b.columns)
     arguments = [tasks.in_memory(launcher.f, plan), a.pointer, b.pointer]
     count = _ceil(m, m_block) * _ceil(n, n_block)

@@ -13,10 +13,10 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...ir.dtypes import NAME, DType
+from ...ir.dtypes import BF16, F32, NAME, DType
 from .conversions import convert, decode, encode, register_type, storage_type
 from .engine import MachineCode, provide
-from .llvm import Function, Unit, Value
+from .llvm import Function, Unit, Value, vector_type
 from .primitives import fma
 
 TABLE_SLACK = 8  # entries that filling a table may write past its end
@@ -111,14 +111,34 @@ def _transposed(vectors: list[Value]) -> list[Value]:
     return vectors
 
 
-def copy(unit: Unit, name: str, source_type: DType, target_type: DType, lanes: int, way: Copying) -> None:
-    function, (source, target), (rows, columns) = _define(unit, name, "source target", "rows", "columns")
+class Pairing(enum.Enum):
+    SINGLE = "each element is a number"
+    ADJACENT = "each element is two numbers side by side, which become two bf16 in the place of one f32"
+    APART = "the same, with the second number `partner` bytes after the first"
+
+
+def copy(
+    unit: Unit, name: str, source_type: DType, target_type: DType, lanes: int, way: Copying, pairing: Pairing
+) -> None:
+    function, (source, target), (rows, columns, partner) = _define(
+        unit, name, "source target", "rows", "columns", "partner"
+    )
+
+    def fetch(place: Value, lanes: int) -> Value:
+        if pairing is Pairing.SINGLE:
+            return encode(_read(place, source_type, target_type, lanes), target_type)
+        if pairing is Pairing.ADJACENT:
+            halves = function.load(place, storage_type(source_type), 2 * lanes)
+            halves = halves if source_type == BF16 else encode(decode(halves, source_type), BF16)
+            return function.emit("float", lanes, f"bitcast {halves} to {vector_type('float', lanes)}")
+        first, second = (_read(at, source_type, F32, lanes).bits for at in (place, place.offset(partner)))
+        return (first >> 16 | second).as_float()
 
     def copy_row(i: Value, start: Value | int, stop: Value, lanes: int) -> None:
         source_row, target_row = source.row(i), target.row(i)
         with function.loop(start, stop, lanes, name="j") as j:
-            value = _read(source_row.offset(entry(source.columns, j.index)), source_type, target_type, lanes)
-            function.store(target_row.offset(entry(target.columns, j.index)), encode(value, target_type))
+            value = fetch(source_row.offset(entry(source.columns, j.index)), lanes)
+            function.store(target_row.offset(entry(target.columns, j.index)), value)
 
     whole_rows, whole_columns = rows & -lanes, columns & -lanes
     if way is Copying.ACROSS:
@@ -126,10 +146,8 @@ def copy(unit: Unit, name: str, source_type: DType, target_type: DType, lanes: i
             corner, square = source.row(i.index), function.alloca(lanes * lanes * target_type.itemsize)
             element = storage_type(target_type)
             with function.loop(0, lanes, name="lane") as lane:  # a loop, so that the conversion is compiled once
-                value = _read(
-                    corner.offset(entry(source.columns, j.index + lane.index)), source_type, target_type, lanes
-                )
-                function.store(square.offset(lane.index * lanes, element), encode(value, target_type))
+                value = fetch(corner.offset(entry(source.columns, j.index + lane.index)), lanes)
+                function.store(square.offset(lane.index * lanes, element), value)
             vectors = [function.load(square.offset(at * lanes, element), element, lanes) for at in range(lanes)]
             corner, places = target.column(j.index), target.rows.offset(i.index, "i64")
             for at, vector in enumerate(_transposed(vectors)):
@@ -169,7 +187,15 @@ def _prefetch(start: Value, nbytes: int) -> None:
 class Reading(enum.Enum):
     PACKED = "b is in cache"
     STREAMED = "b is far away, and the next tile is to the right of this one"
+    PAIRED = "b is in cache, and each element of a and b is two bf16 terms"
     LANEWISE = "each column has an a of its own, one element on from the last's: a depthwise convolution"
+
+
+def _paired_fma(x: Value, y: Value, total: Value) -> Value:
+    """Two steps of a sum at once. It flushes subnormals, so there must be none, whether read or made."""
+    function, halves = total.function, vector_type("bfloat", 2 * total.lanes)
+    x, y = (function.emit("bfloat", 2 * total.lanes, f"bitcast {v.spread(total.lanes)} to {halves}") for v in (x, y))
+    return function.call(f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.lanes}", total.type, total, x, y)
 
 
 def outer_tile(unit: Unit, name: str, wide: DType, b_type: DType, height: int, width: int, way: Reading) -> None:
@@ -181,6 +207,7 @@ def outer_tile(unit: Unit, name: str, wide: DType, b_type: DType, height: int, w
     for row in c_rows if way is not Reading.STREAMED else ():
         _prefetch(row, width * wide.itemsize)
     a_rows, pitch = [a.row(i) for i in rows], entry(b.rows, 1) - entry(b.rows, 0)
+    accumulate = _paired_fma if way is Reading.PAIRED else fma
     zeros = [function.value(element, 0, lanes)] * (height * vectors)
     with function.loop(0, depth, carried=[b.row(0).offset(entry(b.columns, 0)), *zeros], name="k") as k:
         b_row, *sums = k.carried
@@ -194,7 +221,7 @@ def outer_tile(unit: Unit, name: str, wide: DType, b_type: DType, height: int, w
                 left = [function.load(place.offset(v * lanes, element), element, lanes) for v in range(vectors)]
             else:
                 left = [function.load(place, element)] * vectors
-            k.carried += [fma(x, y, next(partial)) for x, y in zip(left, right)]
+            k.carried += [accumulate(x, y, next(partial)) for x, y in zip(left, right)]
     c_rows = [c.column(0).offset(entry(c.rows, i)) for i in rows]  # anew, since the loop has no registers to spare
     _finish(function, [row.offset(v * lanes, element) for row in c_rows for v in range(vectors)], k.carried[1:], adds)
 

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ...ir.dtypes import BF16
 from .gemm_kernels import TABLE_SLACK, Matrix, entry, lesser
 from .llvm import Function, Unit, Value
 from .threads import TASK
@@ -15,6 +16,7 @@ Axes = tuple[Axis, ...]  # minor first
 Field = int | str | Axes  # a number, a kernel's symbol, or what fills a table of offsets
 
 STRIP = 48  # rows of a that are packed at a time: a multiple of every tile's height and of every vector's lanes
+TINY = 2.0**-56  # products of bf16 that are no smaller are multiples of the least normal f32, and so are their sums
 TABLE_ENTRIES = 2048
 _TABLE_BYTES = 8 * (TABLE_ENTRIES + TABLE_SLACK)
 TABLES_BYTES = 16 * _TABLE_BYTES  # at the start of a thread's scratch
@@ -64,6 +66,8 @@ class ProductPlan(NamedTuple):
     # How many terms' offsets the kernels look up. They step evenly over the rest.
     a_entries: Field
     b_entries: Field
+    a_partner: Field  # see `Pairing`
+    b_partner: Field
 
 
 class CopyPlan(NamedTuple):
@@ -173,7 +177,7 @@ def product(unit: Unit, name: str) -> None:
                 a = Matrix(a_base.offset(n0 * task["a_column_step"]), a_rows, a_columns)
                 b = Matrix(b_base, b_rows, b_columns)
                 with f.when(packs_b):
-                    task.call("pack_b", b, panels, depth, columns)
+                    task.call("pack_b", b, panels, depth, columns, task["b_partner"])
                 b, result = _either(packs_b, panels, b), _either(c_in_place, c, sums)
                 with f.loop(0, rows, STRIP, name="strip") as loop:
                     top, height = loop.index, lesser(rows - loop.index, STRIP)
@@ -185,7 +189,7 @@ def product(unit: Unit, name: str) -> None:
 
 def _packed(task: _Task, a: Matrix, strip: Matrix, rows: Value, depth: Value) -> Matrix:
     with task.function.when(packs := task.has("pack_a")):
-        task.call("pack_a", a, strip, rows, depth)
+        task.call("pack_a", a, strip, rows, depth, task["a_partner"])
     return _either(packs, strip, a)
 
 
@@ -203,7 +207,7 @@ def _tiles(task: _Task, a: Matrix, b: Matrix, c: Matrix, rows: Value, columns: V
 def _unpack(task: _Task, sums: Matrix, c: Matrix, rows: Value, columns: Value) -> None:
     across = task.has("unpacks_across")
     matrices = (_either(across, matrix.transposed, matrix) for matrix in (sums, c))
-    task.call("unpack_c", *matrices, across.select(columns, rows), across.select(rows, columns))
+    task.call("unpack_c", *matrices, across.select(columns, rows), across.select(rows, columns), rows.like(0))
 
 
 def relayout(unit: Unit, name: str) -> None:
@@ -213,7 +217,7 @@ def relayout(unit: Unit, name: str) -> None:
             Matrix(array, task.table(f"{letter}_rows", m0, rows), task.table(f"{letter}_columns", n0, columns))
             for array, letter in zip(task.arrays, "ab")
         )
-        task.call("copy", a, b, rows, columns)
+        task.call("copy", a, b, rows, columns, rows.like(0))
 
 
 def clear(unit: Unit, name: str) -> None:
@@ -221,4 +225,17 @@ def clear(unit: Unit, name: str) -> None:
     f = Function(unit, name, TASK, flags="")
     arguments, start, stop, _ = f.parameters
     _zero(f.load(arguments, "ptr").offset(start), stop - start)
+    f.do("ret void")
+
+
+def find_tiny(unit: Unit, name: str) -> None:
+    """Set the byte at the second argument if a range of the first's bf16 has one nearer 0 than `TINY`, but not 0."""
+    f, lanes = Function(unit, name, TASK, flags=""), unit.vector_bytes // 2
+    arguments, start, stop, _ = f.parameters
+    numbers, found, size = (f.load(arguments.offset(8 * at), kind) for at, kind in enumerate(("ptr", "ptr", "i64")))
+    with f.loop(start, stop, lanes, carried=[f.value("i16", -1, lanes)]) as i:
+        bits = f.load(numbers.offset(lesser(size - lanes, i.index), "i16"), "i16", lanes)
+        i.carried = [f.intrinsic("umin", (bits & 0x7FFF) - 1, *i.carried)]  # zero wraps round to the top
+    with f.when(i.carried[0].compare("ult", int(BF16.type(TINY).view("u2")) - 1).any()):
+        f.store(found, f.value("i8", 1))
     f.do("ret void")

@@ -94,6 +94,21 @@ def test_an_infinity_stays_in_its_own_row_and_column(no_loop_emitter):
         assert np.array_equal(product, np.einsum("ik,kj->ij", a, b))
 
 
+@pytest.mark.parametrize("types", [(BF16, BF16, BF16), (F8, F8, F32), (BF16, F8, F32)])
+def test_narrow_terms_in_pairs(types):
+    rng = np.random.default_rng(0)
+    for groups in [((), (70,), (83,), (98,)), ((2,), (3, 20), (40,), (6, 32)), ((), (20,), (30,), (2102,))] * 3:
+        check_dot(rng, *groups, types)
+
+
+@pytest.mark.parametrize(("left", "right"), [(2.0**-130, 2.0**100), (2.0**-65, 2.0**-65), (3, 2.0**-133)])
+def test_subnormal_terms_and_sums_are_kept(left, right):
+    a, b = np.zeros((100, 130), BF16), np.zeros((130, 90), BF16)
+    a[-1, -1], b[-1, -1] = left, right
+    product = mm.jit(lambda a, b: mm.numpy.matmul(a, b, preferred_element_type=F32), backend="native")(a, b)
+    assert product[-1, -1] == left * right and np.count_nonzero(product) == 1
+
+
 def test_narrow_sums_round_once():
     ones = np.ones((64, 1030), BF16)
     assert np.all(mm.jit(lambda x: x @ x.T, backend="native")(ones) == BF16.type(1030))
