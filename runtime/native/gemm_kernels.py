@@ -191,6 +191,10 @@ class Reading(enum.Enum):
     LANEWISE = "each column has an a of its own, one element on from the last's: a depthwise convolution"
 
 
+def _multiply_add(x: Value, y: Value, total: Value) -> Value:
+    return fma(x, y, total) if total.is_float else x * y + total
+
+
 def _paired_fma(x: Value, y: Value, total: Value) -> Value:
     """Two steps of a sum at once. It flushes subnormals, so there must be none, whether read or made."""
     function, halves = total.function, vector_type("bfloat", 2 * total.lanes)
@@ -207,7 +211,7 @@ def outer_tile(unit: Unit, name: str, wide: DType, b_type: DType, height: int, w
     for row in c_rows if way is not Reading.STREAMED else ():
         _prefetch(row, width * wide.itemsize)
     a_rows, pitch = [a.row(i) for i in rows], entry(b.rows, 1) - entry(b.rows, 0)
-    accumulate = _paired_fma if way is Reading.PAIRED else fma
+    accumulate = _paired_fma if way is Reading.PAIRED else _multiply_add
     zeros = [function.value(element, 0, lanes)] * (height * vectors)
     with function.loop(0, depth, carried=[b.row(0).offset(entry(b.columns, 0)), *zeros], name="k") as k:
         b_row, *sums = k.carried
@@ -255,7 +259,7 @@ def inner_tile(unit: Unit, name: str, wide: DType, b_type: DType, height: int, w
         right = [_read(column.offset(k * b_type.itemsize), b_type, wide, lanes) for column in b_columns]
         for column in b_columns:
             _prefetch(column.offset(k * b_type.itemsize + next_tile), 1)
-        return [fma(x, y, total) for (x, y), total in zip(itertools.product(left, right), sums)]
+        return [_multiply_add(x, y, total) for (x, y), total in zip(itertools.product(left, right), sums)]
 
     zero, ragged = function.value(element, 0, lanes), depth & (lanes - 1)
     with function.when(ragged > 0, [zero] * (height * width)) as last:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import ml_dtypes
 
 from ...ir import ops
-from ...ir.dtypes import BF16, F32, F64, KIND, DType
+from ...ir.dtypes import BF16, F32, KIND, S32, S64, DType
 from ...ir.graph import Instruction
 from ...ir.ops.products import accumulator_type, dot_axes
 from . import gemm, gemm_tasks
@@ -21,13 +21,15 @@ _SEARCHED_ALONE = 1 << 16  # elements
 
 
 def emit(launcher: Launcher, x: Instruction, operands: Sequence[Value], results: Sequence[Value]) -> bool:
-    """Launch the tasks of a real floating-point dot or convolution. False leaves the instruction to NumPy."""
+    """Launch the tasks of a dot or a convolution of real numbers. False leaves the instruction to NumPy."""
     if x.op not in (ops.dot, ops.convolution):
         return False
     shapes = [y.shape for y in (*x.operands, x)]
     wide = accumulator_type(*(shape.dtype for shape in shapes))
-    if wide not in (F32, F64) or not all(shape.size for shape in shapes):
+    if KIND[wide] in "bc" or not all(shape.size for shape in shapes):
         return False
+    if KIND[wide] != "f":  # sums wrap, so neither more bits nor a sign changes the ones that are kept
+        wide = S64 if wide.itemsize == 8 else S32
     views = list(map(gemm.View.dense, [*operands, *results], shapes))
     return (_dot if x.op is ops.dot else convolve)(launcher, x, wide, *views)
 

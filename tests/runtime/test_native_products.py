@@ -7,11 +7,12 @@ import pytest
 import minormajor as mm
 from minormajor.ir import ops
 from minormajor.ir.convert import convert
-from minormajor.ir.dtypes import BF16, C64, F16, F32, F64, S8, S32
+from minormajor.ir.dtypes import BF16, C64, F16, F32, F64, PRED, S8, S32, S64, U8
 from minormajor.runtime.native import program
 
 F8 = np.dtype(ml_dtypes.float8_e4m3fn)
 TYPES = [(F32, F32, F32)] * 4 + [(F64, F64, F64), (BF16, BF16, BF16), (F8, F8, F32), (F32, F16, F16), (S8, BF16, F32)]
+TYPES += [(S8, S8, S32), (U8, S32, U8), (S32, S64, S64)]
 
 
 @pytest.fixture(params=["host", "avx2"])
@@ -82,7 +83,7 @@ def test_dots_of_any_axes_and_layouts(cpu, no_loop_emitter, seed):
 )
 def test_dots_of_several_blocks(cpu, no_loop_emitter, m, n, k):
     rng = np.random.default_rng(m + n)
-    for types in TYPES[1:7] + TYPES[5:7]:
+    for types in TYPES[1:7] + TYPES[6:10:3]:
         check_dot(rng, (), (m,), (n,), (k,), types)
 
 
@@ -114,8 +115,8 @@ def test_narrow_sums_round_once():
     assert np.all(mm.jit(lambda x: x @ x.T, backend="native")(ones) == BF16.type(1030))
 
 
-@pytest.mark.parametrize(("rows", "terms", "dtype"), [(0, 9, F32), (9, 0, F32), (40, 40, C64), (40, 40, S32)])
-def test_empty_complex_and_integer_dots_go_to_numpy(no_loop_emitter, rows, terms, dtype):
+@pytest.mark.parametrize(("rows", "terms", "dtype"), [(0, 9, F32), (9, 0, F32), (40, 40, C64), (40, 40, PRED)])
+def test_empty_complex_and_boolean_dots_go_to_numpy(no_loop_emitter, rows, terms, dtype):
     check_dot(np.random.default_rng(0), (), (rows,), (40,), (terms,), (dtype,) * 3, any_layout=False, native=False)
 
 
