@@ -94,14 +94,14 @@ class FusionWriter:
         """The tile of an operand that `x` needs; if a type is given, held in that, exactly."""
         value, cuts = self.values[operand], self.tiles.cuts(x)
         dtype = dtype or value.dtype
-        if value.dims is None and dtype != value.dtype:
-            return Val(f"{value.name}.astype({self.source.dtype(dtype)})", dtype, None)
+        if not value.dims:
+            converted = Val(f"{value.name}.astype({self.source.dtype(dtype)})", dtype, value.dims)
+            return value if dtype == value.dtype else converted
         key = dtype, *cuts.items()
         if key in self.conversions.get(operand, ()):
             return self.conversions[operand][key]
-        cuts = cuts if value.dims else {}
         tile = value if operand in self.tiled else self.tiles.tile_of(value, cuts)
-        if dtype == value.dtype or value.dims is None:
+        if dtype == value.dtype:
             return tile
         result = self.tiles.temporary(dtype, value.dims, order_of(operand.shape), cuts)
         self._call(converter(value.dtype, dtype), "widen" if dtype == F32 else "narrow", tile, result)

@@ -94,7 +94,7 @@ def _add_elements(out: Array, rows: Array, updates: Array) -> None:
 def _add_rows(source: Array | None, rows: Array, updates: Array, out: Array) -> None:
     """Sorted by row, the updates fall into pieces that share none. Each piece takes turns at its repeated rows."""
     rows, order = np.divmod(np.sort(rows * len(rows) + np.arange(len(rows))), len(rows))
-    edges = sorted({0, *rows[:: max(TILE // 2 // out.shape[1], 1)][1:].tolist(), len(out)})
+    edges = sorted({0, *rows[:: max(2 * TILE // out.shape[1], 1)][1:].tolist(), len(out)})
     bounds = np.searchsorted(rows, edges)
 
     def piece(_: int, index: int) -> None:

@@ -19,7 +19,7 @@ from ...ir.literal import values_of
 from ...ir.memory import ALLOCATOR, empty
 from ...ir.module import Module
 from ...ir.shape import Shape, leaves_of, nest, order_of
-from ...ir.tiling import Kernel, is_tileable, only_names_memory, space_of
+from ...ir.tiling import Kernel, is_tileable, is_view, only_names_memory, space_of
 from .fusion import FusionWriter
 from .kernels import kernel_for
 from .source import Source, Val, subscript
@@ -209,7 +209,7 @@ class _Writer:
             kernel = Kernel.of(x)
             inputs = {inner: self._input(outer) for inner, outer in kernel.inputs.items()}
             FusionWriter(self.source, kernel, inputs, list(map(self._value, x.buffers, x.shape.leaves()))).write()
-            return sum(STEP_WORK + space_of(member).size // ELEMENTS_PER_WORK for member in kernel.members)
+            return sum(_work_of(space_of(member).size) for member in kernel.members if not is_view(member))
         if numeric and x.op is ops.dynamic_update_slice and x.shape.size > 1:
             self._update(x)
             return STEP_WORK
@@ -274,6 +274,10 @@ class _Writer:
         for at, branch in enumerate(x.regions):  # no elif, which Python's compiler nests
             with source.block(f"if {number} == {at}:" if at < last else f"if not 0 <= {number} < {last}:"):
                 self._computation(branch)
+
+
+def _work_of(elements: int) -> int:
+    return STEP_WORK // 5 if elements == 1 else STEP_WORK + elements // ELEMENTS_PER_WORK
 
 
 def _reshaped(old: Shape, offset: int, new: Shape) -> str:

@@ -29,8 +29,6 @@ def _tile_extents(kernel: Kernel) -> list[int]:
     """Cut the major axes first, until the largest member's tile is small enough."""
     extents, size = list(kernel.tiling.sizes), max(space_of(member).size for member in kernel.tiling.axes)
     limit = min(TILE, max(TILE // 4, size // 2))
-    if size < 2 * limit:
-        return extents
     floors = [([len(extents) - 1], _LEAST_ROW)]
     for x, axes in kernel.tiling.axes.items():
         floors.append(([at for at, axis in enumerate(axes) if axis in _read_across(x)], _LEAST_ACROSS))

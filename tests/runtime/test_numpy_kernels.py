@@ -201,7 +201,7 @@ def test_ops_that_run_in_blocks_of_their_other_axes():
         assert check(rng, ops.reduce_window, x, constants=zero, to_apply=body(ops.add, "f32"), **window)
 
 
-@pytest.mark.parametrize("dims, listed", [((7,), (20,)), ((7, 2, 3), (4, 5)), ((9, 3), ()), ((3000, 64), (5000,))])
+@pytest.mark.parametrize("dims, listed", [((7,), (20,)), ((7, 2, 3), (4, 5)), ((9, 3), ()), ((3000, 128), (9000,))])
 @pytest.mark.parametrize("index_type", ["s32", "u8", "s64"])
 def test_gathering_and_scattering_rows(dims, listed, index_type):
     rng, checked = np.random.default_rng(0), 0
