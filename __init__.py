@@ -3,6 +3,7 @@
 import sys as _sys
 
 from .frontend import lax, numpy
+from .frontend.compare import compare
 from .frontend.executable import compile
 from .frontend.explain import explain
 from .frontend.interop import from_jax, from_stablehlo, to_jax, to_stablehlo
@@ -29,6 +30,7 @@ __all__ = [
     "Registry",
     "Shape",
     "Tensor",
+    "compare",
     "compile",
     "explain",
     "from_jax",

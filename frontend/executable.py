@@ -29,7 +29,7 @@ _SCALAR_KINDS = {bool: "biufc", int: "iufc", float: "fc", complex: "c"}
 
 def compile(module: Module, backend: str = "auto", passes: Sequence[Any] | None = None) -> Executable:
     """Optimize a module and make it callable. `passes=()` runs it as written, which is the interpreter's default."""
-    return Executable(require_module(module)._clone(), check_name(backend), passes)
+    return Executable(require_module(module)._successor(passes), check_name(backend), passes)
 
 
 class Executable:

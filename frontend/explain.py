@@ -13,7 +13,6 @@ from ..ir import ops
 from ..ir.buffers import Buffer
 from ..ir.errors import Location, printable
 from ..ir.graph import Instruction
-from ..ir.layout import Layout
 from ..ir.module import Module
 from ..ir.registry import Layouts
 from ..ir.shape import Shape, physical_order
@@ -25,9 +24,9 @@ from . import drawing
 from .drawing import moved_bytes, size_text
 from .layout_advice import Advisor, Demand, Fix
 from .optimize import optimize, require_module
+from .reports import Line, as_data, as_rich, as_text, counted, heading
 
 _LISTED = 12  # entries of each list that the text shows; `to_dict` has them all
-Line = list[tuple[str, str]]  # pieces of text, each with its style
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """Everything in the report, ready for `json.dumps`."""
         totals = {"bytes_copied": self.bytes_copied, "scratch_bytes": self.scratch_bytes, "peak_bytes": self.peak_bytes}
-        return {**totals, **_plain(self), "remarks": list(self._remarks)}
+        return {**totals, **as_data(self), "remarks": list(self._remarks)}
 
     def to_dot(self) -> str:
         """The optimized graph in Graphviz's language, with layouts on the edges and copies in red."""
@@ -103,15 +102,13 @@ class Report:
         return drawing.to_networkx(self._module)
 
     def __repr__(self) -> str:
-        return f"<Report: {_count(len(self.copies), 'copy', 'copies')}, {self.bytes_copied:,} bytes copied>"
+        return f"<Report: {counted(len(self.copies), 'copy', 'copies')}, {self.bytes_copied:,} bytes copied>"
 
     def __str__(self) -> str:
-        return "\n".join("".join(text for text, _ in line) for line in _lines(self))
+        return as_text(_lines(self))
 
     def __rich__(self) -> Any:
-        from rich.text import Text
-
-        return Text("\n").join(Text.assemble(*line) for line in _lines(self))
+        return as_rich(_lines(self))
 
 
 def explain(module: Module) -> Report:
@@ -211,34 +208,11 @@ def _live_at_peak(module: Module) -> list[Allocation]:
     return [_allocation(x.nbytes, makers[x], x.shape) for x in buffers if x.nbytes and x.live[0] <= peak <= x.live[1]]
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, Location):
-        return {"file": value.file, "line": value.line}
-    if isinstance(value, Layout):
-        return list(value.minor_to_major)
-    if isinstance(value, Folding):
-        return {name: _plain(field) for name, field in value._asdict().items()}
-    if dataclasses.is_dataclass(value):
-        names = (field.name for field in dataclasses.fields(value) if not field.name.startswith("_"))
-        return {name: _plain(getattr(value, name)) for name in names}
-    if isinstance(value, tuple):
-        return list(map(_plain, value))
-    return str(value) if isinstance(value, Shape) else value
-
-
 # The report as text.
-
-
-def _count(number: int, one: str, many: str = "") -> str:
-    return f"{number:,} {one if number == 1 else many or one + 's'}"
 
 
 def _amount(nbytes: int) -> str:
     return f"{size_text(nbytes)} ({nbytes:,} bytes)" if nbytes >= 1000 else size_text(nbytes)
-
-
-def _heading(title: str, summary: str, style: str = "") -> list[Line]:
-    return [[], [(f"{title}: ", "bold"), (summary, style)]]
 
 
 def _table(rows: list[tuple[str, ...]]) -> Iterator[Line]:
@@ -287,29 +261,29 @@ def _fusion_row(fusion: Fusion) -> tuple[str, ...]:
 def _lines(report: Report) -> list[Line]:
     copies, given = report.copies, report.given_copies
     summary = f"{len(copies):,}, of {_amount(report.bytes_copied)} in all" if copies else "none"
-    lines = _heading("Copies", summary, "red" if copies else "green")[1:]
+    lines = heading("Copies", summary, "red" if copies else "green")[1:]
     for number, copy in enumerate(copies[:_LISTED], 1):
         lines += _copy_lines(number, copy)
     if len(copies) > _LISTED:
         lines.append([(f"  and {len(copies) - _LISTED:,} more", "dim")])
     if given:
         total = f"{len(given):,}, of {_amount(sum(copy.nbytes for copy in given))} in all"
-        lines += _heading("Copies in the module as given (XLA's, if it is a dump)", total)
+        lines += heading("Copies in the module as given (XLA's, if it is a dump)", total)
         lines += _table([(size_text(x.nbytes), f"{x.source} to {x.shape}", str(x.location)) for x in given])
     if report.scratch:
-        lines += _heading("Scratch", f"{_amount(report.scratch_bytes)}, which kernels fill for themselves")
+        lines += heading("Scratch", f"{_amount(report.scratch_bytes)}, which kernels fill for themselves")
         lines += _allocations(report.scratch)
     if report.folding:
         declined = [(x.op, _short(x.shape), x.declined, str(x.location)) for x in report.folding if x.declined]
-        folded = _count(len(report.folding) - len(declined), "op")
-        lines += _heading("Folding", f"{folded} computed at compile time, {len(declined):,} declined")
+        folded = counted(len(report.folding) - len(declined), "op")
+        lines += heading("Folding", f"{folded} computed at compile time, {len(declined):,} declined")
         lines += _table(declined)
     if report.fusions:
-        members = _count(sum(len(fusion.ops) for fusion in report.fusions), "op")
-        lines += _heading("Fusions", f"{len(report.fusions):,}, of {members} in all")
+        members = counted(sum(len(fusion.ops) for fusion in report.fusions), "op")
+        lines += heading("Fusions", f"{len(report.fusions):,}, of {members} in all")
         lines += _table([_fusion_row(x) for x in sorted(report.fusions, key=lambda x: -x.shape.nbytes)])
     if report.live_at_peak:
-        lines += _heading("Peak memory", f"{_amount(report.peak_bytes)}, beside arguments and constants")
+        lines += heading("Peak memory", f"{_amount(report.peak_bytes)}, beside arguments and constants")
         lines += _allocations(report.live_at_peak)
     for remark in report._remarks:
         lines += [[], [(remark, "yellow")]]

@@ -26,7 +26,7 @@ def optimize(
     dump_to: str | os.PathLike[str] | None = None,
 ) -> Module:
     """A new module: this one after `passes` (names and rewrite rules), or by default after all of ours."""
-    result = require_module(module)._clone()
+    result = require_module(module)._successor(passes)
     pin_layouts(result, in_layouts, out_layouts)
     pipeline = Pipeline(result, dump_to)
     if passes is None:

@@ -31,6 +31,8 @@ class Module:
         self._arena_bytes: int | None = None  # known once buffers are planned
         self._result_buffers: tuple[Buffer, ...] = ()
         self._notes: list[tuple[str, object]] = []  # (pass name, what it decided), for `explain`
+        # For `compare`: the module before any pass ran, and each list of passes since (None stands for all of ours).
+        self._origin: tuple[Module, tuple[Any, ...]] | None = None
 
     @property
     def parameter_shapes(self) -> tuple[Shape, ...]:
@@ -71,4 +73,10 @@ class Module:
         twin = copy.copy(self)
         twin._entry, twin._arena_bytes, twin._notes = self._entry.clone(), None, []
         twin.__dict__.pop("_nodes", None)
+        return twin
+
+    def _successor(self, passes: Any) -> Module:
+        """A clone for `passes` to edit, which remembers where it came from."""
+        twin, (first, earlier) = self._clone(), self._origin or (self, ())
+        twin._origin = first, (*earlier, tuple(passes) if isinstance(passes, list) else passes)
         return twin

@@ -1,0 +1,1 @@
+"""The parts of `mm.compare`. Importing `sides`, or what needs it, loads JAX."""

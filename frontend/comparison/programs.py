@@ -1,0 +1,98 @@
+"""What `compare` is given, brought to one form: a graph, its arguments, and each side's results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import optree
+
+from ...ir.dtypes import real_type
+from ...ir.errors import BadType, Error
+from ...ir.module import Module
+from ...ir.registry import as_array_like
+from ...ir.shape import Shape, leaves_of, nest
+from ..executable import Executable, _flatten
+from ..interop import from_jax
+from ..jit import Jitted, _positions
+from ..tracing import WEAK, argument_array, name_of, trace
+from . import graphs, sides
+from .sides import EAGER, JIT, Side
+
+
+@dataclass(frozen=True)
+class Program:
+    written: Module  # static, with a flat tuple of results, and before any pass
+    history: tuple[Any, ...]  # the lists of passes that it has been through
+    arguments: tuple[Any, ...]
+    paths: list[str]
+    ours: list[np.ndarray]
+    theirs: dict[str, list[np.ndarray]]
+    op_by_op: Side
+
+
+def of_module(module: Module, args: Sequence[Any]) -> Program:
+    """An optimized module would hand a rule's mistake to JAX as well, so JAX gets the module that it came from."""
+    origin, history = module._origin or (module, ())
+    graphs.require_repeatable(origin)
+    ours = leaves_of(sides.on_numpy(module)(*args))
+    shapes = Shape.tuple_of(module.parameter_shapes)
+    arguments = nest(shapes, map(as_array_like, _flatten(args, shapes), (leaf.dtype for leaf in shapes.leaves())))
+    written, op_by_op = graphs.as_written(origin, arguments), sides.OpByOp()
+    jitted = list(sides.jitted(written)(*arguments))
+    theirs = {EAGER: list(op_by_op(written)(*arguments)), JIT: jitted}
+    paths = [f"[{at}]" * (len(ours) > 1) for at in range(len(ours))]
+    return Program(written, history, arguments, paths, ours, theirs, op_by_op)
+
+
+def of_function(function: Callable[..., Any], args: Sequence[Any]) -> Program:
+    if isinstance(function, Executable):
+        raise BadType("compare takes a function or a module: pass the executable's `.module`")
+    name_of(function)
+    if isinstance(function, Jitted):
+        function, args = _without_static(function, args)
+    args = optree.tree_map(_concrete, tuple(args))  # pyright: ignore[reportArgumentType, reportAssignmentType]
+    module, x64 = _graph_of(function, args)
+    graphs.require_repeatable(module)
+    with jax.enable_x64(x64):
+        arguments = tuple(sides.host_leaves(args))
+        written = graphs.as_written(module, arguments)
+        ours = list(sides.on_numpy(written)(*arguments))
+        paths, theirs = sides.call_with_jax(function, args)
+    return Program(written, (), arguments, paths, ours, theirs, sides.OpByOp())
+
+
+def _without_static(function: Jitted, args: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
+    static = _positions(function._static, tuple(args))
+
+    def call(*dynamic: Any) -> Any:
+        return function._fn(*(args[at] if at in static else x for at, x in enumerate(dynamic)))
+
+    return call, [None if at in static else x for at, x in enumerate(args)]
+
+
+def _concrete(leaf: Any) -> Any:
+    """Python's scalars stay weak, and JAX's arrays and pytrees stay JAX's."""
+    is_jax = isinstance(leaf, jax.Array) or not jax.tree_util.all_leaves([leaf])
+    array = leaf if is_jax else argument_array(leaf)
+    return leaf if type(leaf) in WEAK else array
+
+
+def _graph_of(function: Callable[..., Any], args: Sequence[Any]) -> tuple[Module, bool]:
+    """The function's graph, and whether JAX needs 64-bit types for it. One that we cannot trace may be JAX's own."""
+    try:
+        with jax.enable_x64():
+            return trace(function, *args), True
+    except Exception as our_error:
+        types = [x.dtype for x in jax.tree.leaves(args) if isinstance(x, np.ndarray)]
+        x64 = jax.enable_x64.value or any(real_type(dtype).itemsize == 8 for dtype in types)
+        try:
+            with jax.enable_x64(x64):
+                return from_jax(function, *args), x64
+        except Exception:
+            if isinstance(our_error, Error):
+                raise our_error from None
+            raise

@@ -1,0 +1,45 @@
+"""What reports share: lines of styled text, and their fields as plain data."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from ..ir.errors import Location
+from ..ir.layout import Layout
+from ..ir.shape import Shape
+
+Line = list[tuple[str, str]]  # pieces of text, each with its style
+
+
+def as_text(lines: Iterable[Line]) -> str:
+    return "\n".join("".join(text for text, _ in line) for line in lines)
+
+
+def as_rich(lines: Iterable[Line]) -> Any:
+    from rich.text import Text
+
+    return Text("\n").join(Text.assemble(*line) for line in lines)
+
+
+def as_data(value: Any) -> Any:
+    """Lists, dicts, strings and numbers. Private fields are left out."""
+    if isinstance(value, Location):
+        return {"file": value.file, "line": value.line}
+    if isinstance(value, Layout):
+        return list(value.minor_to_major)
+    if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
+        names = getattr(value, "_fields", None) or [field.name for field in dataclasses.fields(value)]
+        return {name: as_data(getattr(value, name)) for name in names if not name.startswith("_")}
+    if isinstance(value, tuple | complex):
+        return list(map(as_data, value if isinstance(value, tuple) else (value.real, value.imag)))
+    return str(value) if isinstance(value, Shape) else value
+
+
+def counted(number: int, one: str, many: str = "") -> str:
+    return f"{number:,} {one if number == 1 else many or one + 's'}"
+
+
+def heading(title: str, summary: str, style: str = "") -> list[Line]:
+    return [[], [(f"{title}: ", "bold"), (summary, style)]]
