@@ -81,6 +81,9 @@ def store(array: Array, position: Position, lanes: Lanes, raw: Value) -> None:
     f, offset = raw.function, array.offset(position)
     if offset.is_uniform:
         f.store(array.address(offset), raw)
+    elif lanes.active is not None and lanes.active.constant == 1 and not offset.is_scattered:
+        # LLVM 22 turns a narrowing store with a mask of one lane into a scalar store of the wide type.
+        f.store(array.address(offset), raw.spread(lanes.count).shuffle([0]))
     elif offset.step == 1 and not offset.is_scattered:
         f.store(array.address(offset), raw.spread(lanes.count), lanes.mask)
     elif offset.step == -1 and not offset.is_scattered:

@@ -46,6 +46,12 @@ class MachineCode:
             self._context = llvm.create_context()
             module = llvm.parse_assembly(source, self._context)
             module.verify()
+            if " alwaysinline" in source:  # so that a loop of tiny kernels keeps its state in registers
+                passes = llvm.create_new_module_pass_manager()
+                passes.add_always_inliner_pass()
+                passes.add_sroa_pass()
+                passes.add_global_dead_code_eliminate_pass()
+                passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
             self._engine = llvm.create_mcjit_compiler(module, machine)
             self._engine.finalize_object()
 

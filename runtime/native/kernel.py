@@ -10,7 +10,7 @@ from ...ir import ops
 from ...ir.dtypes import is_narrow_float, working_type
 from ...ir.graph import Instruction
 from ...ir.memory import ALIGNMENT
-from ...ir.shape import Shape, order_of
+from ...ir.shape import Shape, order_of, physical_order
 from ...ir.tiling import Tiling
 from ..threads import WORKERS
 from .arrays import Array
@@ -22,6 +22,7 @@ from .stages import Root, Stage, plan_loops, plan_stages
 from .threads import TASK
 
 CACHED_TILE = 1 << 12  # elements of one member, when several stages read a tile
+WIDE_TILE = 1 << 16  # before rows are cut into columns, which waste cache lines
 STREAMED_TILE = 1 << 14
 PARALLEL_WORK = 1 << 17  # elements times their cost, from which a second thread pays
 MAX_PARTIALS = 16
@@ -119,9 +120,14 @@ class TaskWriter:
         return {stage.tiled[at]: extent for at, (_, extent) in self.cuts.items()}
 
     def _cut_for_cache(self) -> None:
-        rest = max(stage.space.size for stage in self.stages)
+        rest = largest = max(stage.space.size for stage in self.stages)
         for at, size in enumerate(self.tiling.sizes):
-            wanted = CACHED_TILE * size // rest
+            minor = any(
+                stage.tiled[at] == physical_order(stage.space)[0]
+                for stage in self.stages
+                if stage.space.size == largest
+            )
+            wanted = (WIDE_TILE if minor and rest > size else CACHED_TILE) * size // rest
             extent = _extent(size, wanted, 16 if wanted >= 16 else 1)
             if extent < size:
                 self.cuts[at], rest = (size, extent), rest // size * extent
@@ -165,7 +171,7 @@ class TaskWriter:
             return output._replace(strides=tuple(strides))
         # Partial results keep the output's order, so that axes that were joined for it stay joined.
         dims = [
-            size if a not in reduced else -(-stage.dims[a] // extents[a]) if a in extents else 1
+            size if a not in reduced else -(-(stage.dims or space.dims)[a] // extents[a]) if a in extents else 1
             for a, size in enumerate(space.dims)
         ]
         shape = Shape(dtype, dims, sorted(range(space.rank), key=lambda axis: (axis in reduced, strides[axis])))

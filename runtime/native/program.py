@@ -21,7 +21,7 @@ from ...ir.literal import values_of
 from ...ir.memory import ALIGNMENT, ALLOCATOR, empty
 from ...ir.module import Module
 from ...ir.shape import Shape, order_of
-from ...ir.tiling import only_names_memory
+from ...ir.tiling import Kernel, only_names_memory, space_of
 from ..numpy.kernels import kernel_for
 from ..numpy.program import reference_leaves
 from ..threads import WORKERS
@@ -33,7 +33,8 @@ from .steps import Launcher, has_kernel
 # A call's frame is an array of words. These come first; then the address of each buffer outside the arena.
 _ARENA, _SCRATCH, _STRIDE, _SHARED, _CALLBACK, _OBJECTS, _WORK, _SLOTS = range(8)
 _TUPLE_ITEMS, _ARRAY_DATA = tuple.__basicsize__, object.__basicsize__  # where CPython and NumPy keep them
-_STEPS_PER_FUNCTION = 32  # LLVM is not linear in the size of one
+_TINY = 64  # elements
+_STEPS_PER_FUNCTION = 64  # LLVM is not linear in the size of one
 _POLL_EVERY = 1 << 25  # elements of work, between two looks for Ctrl-C
 _KEEP_GIL_BELOW = 1 << 15
 _KEEP_WORKSPACE = 1 << 26
@@ -159,6 +160,7 @@ class _Writer:
         self.constants: dict[Buffer, np.ndarray] = {}
         self.callbacks: list[Instruction] = []
         self.work, self.polls = 0, False
+        self.locals: dict[Buffer, Value] = {}  # buffers that the current loop keeps on the stack
         arguments = sum(len(shape.leaves()) for shape in module.parameter_shapes)
         self.slots = {buffer: arguments + buffer.index for buffer in module._result_buffers}
         self.slots |= {b: b.index for x in module._entry.parameters for b in x.buffers if b.kind == "argument"}
@@ -212,6 +214,8 @@ class _Writer:
 
     def _pointer(self, buffer: Buffer) -> Value:
         whole, offset = (buffer.whole, buffer.index) if buffer.whole else (buffer, 0)
+        if whole in self.locals:
+            return self.locals[whole].offset(offset)
         if whole.kind == "arena":
             return self._word(_ARENA).offset(whole.index + offset)
         return self._word(_SLOTS + self.slots[whole]).offset(offset)
@@ -253,7 +257,11 @@ class _Writer:
         operands = [self._pointer(buffer) for operand in x.operands for buffer in operand.buffers]
         results = [self._pointer(buffer) for buffer in x.buffers]
         if has_kernel(x):
+            self.launcher.inlining = any(
+                buffer in self.locals for y in (x, *x.operands) for buffer in y.buffers
+            ) and _is_tiny(x)
             self.launcher.kernel(x, operands, results)
+            self.launcher.inlining = False
         elif not products.emit(self.launcher, x, operands, results):
             self._call_back(x)
 
@@ -283,6 +291,11 @@ class _Writer:
     def _loop(self, x: Instruction) -> None:
         f, (condition, body), before = self.f, x.regions, self.work
         self._move(body.moves_in)
+        local = {buffer: f.alloca(buffer.nbytes) for buffer in _small_buffers(x)}
+        state = [(self._pointer(buffer), local[buffer], buffer.nbytes) for buffer in x.buffers if buffer in local]
+        for home, pointer, nbytes in state:
+            self.launcher.copy(home, pointer, nbytes)
+        self.locals = local
         test, repeat, done = f.label("test"), f.label("repeat"), f.label("done")
         f.jump(test)
         f.begin(test)
@@ -300,6 +313,9 @@ class _Writer:
                 self._stop_if(status < 0)
         f.jump(test)
         f.begin(done)
+        self.locals = {}
+        for home, pointer, nbytes in state:
+            self.launcher.copy(pointer, home, nbytes)
 
     def _branches(self, x: Instruction) -> None:
         f, by_pred, last = self.f, x.operands[0].shape.dtype == PRED, len(x.regions) - 1
@@ -308,3 +324,17 @@ class _Writer:
         for at, branch in enumerate(x.regions):
             with f.when(number.equals(at)):
                 self._computation(branch)
+
+
+def _is_tiny(x: Instruction) -> bool:
+    spaces = (y.operands[1].shape if y.op is ops.dynamic_update_slice else space_of(y) for y in Kernel.of(x).members)
+    return all(space.size <= _TINY for space in spaces)
+
+
+def _small_buffers(loop: Instruction) -> list[Buffer]:
+    """What a loop writes and could keep in registers, if it is nothing but a few kernels."""
+    steps = [x for region in loop.regions for x in region if not only_names_memory(x)]
+    if len(steps) > _STEPS_PER_FUNCTION or not all(map(has_kernel, steps)):
+        return []
+    written = [*(buffer for x in steps for buffer in x.buffers), *(move.target for move in loop.regions[1].moves_out)]
+    return [buffer for buffer in dict.fromkeys(written) if 0 < buffer.shape.size <= _TINY]

@@ -31,7 +31,7 @@ class Launcher:
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
         self.scratch_bytes = self.shared_bytes = 0
-        self.threaded = False
+        self.threaded = self.inlining = False
         self.kept: list[Any] = []  # whatever must live as long as the code
         self._tasks: dict[Hashable, Task] = {}
 
@@ -41,16 +41,16 @@ class Launcher:
         """Run a task (see `threads`), by name or by address, over range(count). Each argument takes 8 bytes."""
         f = self.f
         self.scratch_bytes = max(self.scratch_bytes, scratch_bytes)
-        block, callee = (
-            f.alloca(8 * len(arguments)),
-            Value(f, "ptr", 1, f"@{task}") if isinstance(task, str) else f.value("ptr", task),
-        )
+        block = f.alloca(8 * len(arguments))
+        callee = Value(f, "ptr", 1, f"@{task}") if isinstance(task, str) else f.value("ptr", task)
         for number, argument in enumerate(arguments):
             f.store(block.offset(8 * number), argument)
         if parallel and WORKERS > 1 and count > 1:
             self.threaded = True
             entry, pool = (f.value("ptr", address) for address in threads.addresses())
             f.call(entry, "void", pool, callee, block, f.value("i64", count), self.scratch, self.stride)
+        elif self.inlining and scratch_bytes <= 1024:
+            f.do(f"call void {callee.ref}({block}, i64 0, i64 {count}, {f.alloca(scratch_bytes)}) alwaysinline")
         else:
             f.call(callee, "void", block, f.value("i64", 0), f.value("i64", count), self.scratch)
 
