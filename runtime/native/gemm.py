@@ -149,9 +149,8 @@ def _choose_tile(unit: Unit, wide: DType, b: Matrices, m: int, lanewise: bool) -
         width = 4 if n % 4 == 0 or n > max(lanes, 4) else 1  # a lone block has no room to step back
         kernel = linked(unit, kernels.inner_tile, wide, b.dtype, height, width)
         return _Tile(kernel, height, width, TABLE_ENTRIES, b_in_place=True, is_inner=True)
-    widths = [
-        int(vectors * lanes) for vectors in (4, 3, 2, 1, 1 / 2, 1 / 4)[0 if roomy else 2 :] if vectors * lanes > 1
-    ]
+    widths = [4 * lanes, 3 * lanes] if roomy else []
+    widths += [width for width in (2 * lanes, lanes, lanes // 2, lanes // 4) if width > 1]
     width = widths[0] if in_place else _least_wasteful(n, widths, lanes)
     height = _least_wasteful(m, (8 if width <= widths[0] // 2 else 6, 4, 1), 1)
     if in_place:
@@ -178,9 +177,10 @@ def _work(sizes: Sequence[int], lanes: int) -> int:
     return batch * max(m, FEW_ROWS // 2) * max(n, lanes) * k
 
 
-def _block_counts(sizes: Sequence[int], counts: list[int], least: Sequence[int], work: int) -> list[int]:
-    """How many ways to cut the batch, the rows and the columns, so that the threads finish together."""
-    wanted = min(work // _WORK_PER_TASK or 1, 4 * WORKERS) if WORKERS > 1 else 1
+def _block_counts(sizes: Sequence[int], limits: Sequence[int], lanes: int) -> list[int]:
+    """How many ways to cut the batch, the rows and the columns, so that blocks fit and threads finish together."""
+    counts, least = list(map(_ceil, sizes, limits)), (1, STRIP // 2, 2 * lanes)
+    wanted = min(_work(sizes, lanes) // _WORK_PER_TASK or 1, 4 * WORKERS) if WORKERS > 1 else 1
     counts[0] = min(sizes[0], counts[0] * _ceil(wanted, math.prod(counts)))
     while math.prod(counts) < wanted:
         # Each cut packs something once more. Past one task a thread, only blocks that stay large are worth it.
@@ -193,26 +193,20 @@ def _block_counts(sizes: Sequence[int], counts: list[int], least: Sequence[int],
 
 def _blocks(unit: Unit, tile: _Tile, wide: DType, sizes: Sequence[int], row_step: int) -> tuple[int, ...]:
     """How much of the batch, the rows and the columns one task takes, and how many terms it sums at a time."""
-    (batch, m, n, k), lanes = sizes, unit.vector_bytes // wide.itemsize
+    (_, _, n, k), lanes = sizes, unit.vector_bytes // wide.itemsize
     k_block, column_step = _even_block(k, _ceil(k, tile.depth), lanes), max(tile.width, lanes)
     most_columns = min(_BLOCK * lanes // k_block, _MOST_COLUMNS)
     if tile.b_in_place and not tile.is_inner:
         most_columns = TABLE_ENTRIES
-    if (
-        tile.b_in_place and n % tile.width
-    ):  # the last block steps back to fill its last tile, so it must not also be the first
-        most_columns = min(n, most_columns)
-    counts = [
-        _ceil(batch, TABLE_ENTRIES),
-        _ceil(m, _MOST_ROWS),
-        _ceil(n, max(most_columns // column_step, 1) * column_step),
-    ]
-    counts = _block_counts(sizes, counts, (1, STRIP // 2, 2 * lanes), _work(sizes, lanes))
+    if tile.b_in_place and n % tile.width:
+        most_columns = min(n, most_columns)  # the last block steps back to fill its last tile, so it needs one before
+    limits = TABLE_ENTRIES, _MOST_ROWS, max(most_columns // column_step, 1) * column_step
+    counts = _block_counts(sizes, limits, lanes)
     return *map(_even_block, sizes, counts, (1, row_step, column_step)), k_block
 
 
 def multiply(launcher: Launcher, wide: DType, a: Matrices, b: Matrices, c: Matrices, lanewise: bool = False) -> None:
-    """c = a b, summed in the type `wide`. No size is 0. For `lanewise`, see `outer_tile`."""
+    """c = a b, summed in the type `wide`. No size is 0. For `lanewise`, see `Reading`."""
     unit, item = launcher.unit, wide.itemsize
     lanes = unit.vector_bytes // item
     if not lanewise and _prefers_transposing(a, b, c, lanes):
@@ -241,8 +235,14 @@ def multiply(launcher: Launcher, wide: DType, a: Matrices, b: Matrices, c: Matri
         packs_a and a.packer(unit, wide, lanes),
         not tile.b_in_place and b.packer(unit, wide, b_lanes),
         has_sums and linked(unit, kernels.copy, wide, c.dtype, b_lanes, c.copying(b_lanes), Pairing.SINGLE),
-        *(tile.height, tile.width, item * lanewise, c_in_place, across, *sizes, *blocks),
+        *sizes,
+        *blocks,
         *(axes for x in (a, b, c) for axes in (x.batch, x.rows, x.columns)),
+        height=tile.height,
+        width=tile.width,
+        a_column_step=item * lanewise,
+        c_in_place=c_in_place,
+        unpacks_across=across,
         strip_start=TABLES_BYTES,
         strip_rows=((_ENDLESS, strip_pitch),),
         strip_columns=adjacent,
@@ -269,10 +269,10 @@ def multiply(launcher: Launcher, wide: DType, a: Matrices, b: Matrices, c: Matri
 
 def copy(launcher: Launcher, source: View, target: View) -> None:
     """Convert each element into its place. The columns are the target's minor axes, as far as they merge in both."""
-    unit, both = launcher.unit, in_order(target.axes, source.axes)
-    run = max(count for count in range(len(both[0]) + 1) if all(len(_merged(axes[:count])) == 1 for axes in both))
-    a_rows, b_rows = in_order(both[1][run:], both[0][run:])
-    a, b = source.matrices((), a_rows, both[1][:run]), target.matrices((), b_rows, both[0][:run])
+    unit, (b_axes, a_axes) = launcher.unit, in_order(target.axes, source.axes)
+    run = max(n for n in range(len(a_axes) + 1) if len(_merged(a_axes[:n])) == len(_merged(b_axes[:n])) == 1)
+    a_rows, b_rows = in_order(a_axes[run:], b_axes[run:])
+    a, b = source.matrices((), a_rows, a_axes[:run]), target.matrices((), b_rows, b_axes[:run])
     lanes, m, n = unit.vector_bytes // b.dtype.itemsize, extent(a.rows), extent(a.columns)
     way = a.copying(lanes) if b.adjacent(b.columns, lanes) else Copying.SCATTERED
     n_block = min(n, _MOST_COLUMNS)

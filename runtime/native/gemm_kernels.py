@@ -160,7 +160,7 @@ def copy(
     function.do("ret void")
 
 
-# The three kinds of tile. Each sets a few rows and columns of c to a b, or adds that to them if `adds` is not 0.
+# The two kinds of tile. Each sets a few rows and columns of c to a b, or adds that to them if `adds` is not 0.
 # Rows past `rows` repeat the last. Elements of a and c are of the `wide` type, and c's columns are adjacent.
 
 

@@ -30,11 +30,6 @@ class ProductPlan(NamedTuple):
     pack_a: Field
     pack_b: Field
     unpack_c: Field
-    height: Field
-    width: Field
-    a_column_step: Field  # 0 unless the tile is lanewise
-    c_in_place: Field
-    unpacks_across: Field
     batch: Field
     m: Field
     n: Field
@@ -52,6 +47,11 @@ class ProductPlan(NamedTuple):
     c_batch: Field
     c_rows: Field
     c_columns: Field
+    height: Field
+    width: Field
+    a_column_step: Field  # 0 unless the tile is lanewise
+    c_in_place: Field
+    unpacks_across: Field
     # Three matrices in scratch memory, each as where it starts and its two directions.
     strip_start: Field
     strip_rows: Field

@@ -111,7 +111,7 @@ def lane_by_lane(name: str, *operands: Value) -> Value:
 
     def one(*scalars: Value) -> Value:
         x, *others = (scalar.cast("fpext", "double") for scalar in scalars)
-        result = x.binary("frem", *others) if name == "fmod" else x.function.intrinsic(name, x, *others)
+        result = x.binary("frem", others[0]) if name == "fmod" else x.function.intrinsic(name, x, *others)
         return result.cast("fptrunc", scalars[0].element)
 
     def each(*vectors: Value) -> Value:
