@@ -153,7 +153,7 @@ def _entry_layout(module: Module) -> str:
 
     def pinned(leaf: Shape) -> Shape:
         pin = next(pins, None)
-        return leaf.with_layout(pin if isinstance(pin, Layout) and leaf.dims is not None else None)
+        return leaf if pin == "auto" or leaf.dims is None else leaf.with_layout(pin)
 
     return f"{{{Shape.tuple_of(module.parameter_shapes)}->{module._entry.root.shape.map_leaves(pinned)}}}"
 

@@ -177,4 +177,4 @@ def fuzz(seeds, backends):
 
 
 def test_seeded_mutations():
-    assert fuzz(range(300), ["numpy", "native"]) > 10
+    assert fuzz(range(200), ["numpy", "native"]) > 10

@@ -1,0 +1,271 @@
+"""The command line: `minormajor opt | run | explain | compare | ops`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import math
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..ir.convert import widen
+from ..ir.errors import BadValue, Error, Location, printable, user_location
+from ..ir.graph import Instruction
+from ..ir.module import Module
+from ..ir.registry import DEFAULT, Op
+from ..ir.shape import leaves_of, shape_of
+from ..ir.text.files import accessing, write_whole
+from ..ir.text.parser import parse_named
+from ..ir.text.syntax import TextLocation
+from ..passes.pipeline import PASSES
+from .array_files import arguments_for, write_results
+from .compare import compare
+from .executable import compile
+from .explain import explain
+from .interop import from_stablehlo, to_stablehlo
+from .optimize import optimize
+
+OK, DIFFERENT, BAD_INPUT, OUR_FAULT, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 70, 130, 141
+_MLIR_BYTECODE = b"ML\xefR"
+_MLIR_TEXT = re.compile(r'(?:\s++|//[^\n]*+)*+(?:module\b|func\.func\b|"builtin\.module"|[#!]\w)')
+
+Options = argparse.Namespace
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options, launcher = _parser().parse_args(argv), user_location()
+    try:
+        status = options.command(options)
+        sys.stdout.flush()
+        return status or OK
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails too
+        return PIPE_CLOSED
+    except (Error, MemoryError, OSError) as error:
+        # The line that started this program is no help; a line of the module's source is.
+        message = str(error).removesuffix(f"\n  at {launcher}") or "out of memory"
+        print(f"minormajor: error: {message}", file=sys.stderr)
+        return BAD_INPUT
+    except Exception:  # left to Python, it would exit as a difference does
+        traceback.print_exc()
+        return OUR_FAULT
+
+
+def _opt(options: Options) -> None:
+    """Run passes over a module, and print it."""
+    module = _read(options.file)
+    with _progress("optimizing"):
+        module = optimize(module, passes=options.passes, dump_to=options.dump_to)
+    if options.output == "-":
+        sys.stdout.write(to_stablehlo(module) if options.stablehlo else str(module))
+    elif options.stablehlo:
+        write_whole(options.output, to_stablehlo(module).encode())
+    else:
+        module.save(options.output)
+
+
+def _run(options: Options) -> None:
+    """Run a module on arrays from files, or on random ones."""
+    module, arguments = _read_with_arguments(options)
+    with _progress("compiling"):
+        executable = compile(module, backend=options.backend, passes=options.passes)
+    with _progress("running"):
+        results = [np.asarray(leaf) for leaf in leaves_of(executable(*arguments))]
+    if options.output:
+        write_results(options.output, results)
+    if options.json:
+        _print_json({"results": [{"shape": str(shape_of(x)), "values": widen(x).tolist()} for x in results]})
+    elif not options.output:
+        print("\n".join(f"{shape_of(x)}\n{np.array2string(widen(x))}" for x in results))
+
+
+def _explain(options: Options) -> None:
+    """Report a module's copies and their causes, its fusions and its peak memory."""
+    module = _read(options.file)
+    with _progress("explaining"):
+        report = explain(module)
+        if options.draw:
+            report.draw(options.draw)
+    if options.dot:
+        sys.stdout.write(report.to_dot())
+    else:
+        _show(report, options)
+
+
+def _compare(options: Options) -> int:
+    """Compare our results with JAX's, and exit with 1 if they differ."""
+    module, arguments = _read_with_arguments(options)
+    with _progress("comparing with JAX"):
+        report = compare(module, *arguments, ulps=options.ulps)
+    _show(report, options)
+    return OK if report.ok else DIFFERENT
+
+
+def _ops(options: Options) -> None:
+    """List the ops, or describe some."""
+    entries = [_describe(DEFAULT[name]) for name in options.names or sorted(DEFAULT)]
+    if options.json:
+        return _print_json(entries)
+    for entry in entries:
+        attrs = "".join(
+            f"{',' if at else ';'} {attr['name']}: {attr['type']}" for at, attr in enumerate(entry["attrs"])
+        )
+        print(f"{entry['name']}({', '.join(entry['inputs'])}{attrs})".replace("(; ", "("))
+        if options.names:
+            print(f"  {entry['doc']}\n" * bool(entry["doc"]) + f"  layouts: {entry['layouts']}")
+
+
+def _describe(op: Op) -> dict[str, Any]:
+    return {
+        "name": op.name,
+        "inputs": [arg.name + "..." * bool(arg.number_attr or arg.type_list_attr) for arg in op.inputs],
+        "attrs": [{"name": a.name, "type": a.type} for a in op.attrs if a.name not in op.signature.inferred],
+        "layouts": getattr(op.layouts, "value", "it declares its own"),
+        "doc": " ".join(op.doc.split()),
+    }
+
+
+def _read(path: str) -> Module:
+    """HLO text, or StableHLO as text or bytecode. `-` is standard input."""
+    if path == "-" and (sys.stdin is None or sys.stdin.isatty()):
+        raise BadValue("there is no module to read: name a file, or pipe one in")
+    with accessing(path, "read") as file:
+        data = sys.stdin.buffer.read() if path == "-" else file.read_bytes()
+        source = data if data.startswith(_MLIR_BYTECODE) else data.decode("utf-8-sig")
+    name = "<stdin>" if path == "-" else path
+    with _progress(f"reading {printable(name)}"):
+        if isinstance(source, str) and not _MLIR_TEXT.match(source):
+            return parse_named(source, name)
+        return _read_stablehlo(source, name)
+
+
+def _read_stablehlo(source: str | bytes, name: str) -> Module:
+    """The importer sees only the content, so its places in the text get the file's name here."""
+
+    def named(location: Location) -> Location:
+        return TextLocation._make(location._replace(file=name)) if location.file == "<stablehlo>" else location
+
+    try:
+        module = from_stablehlo(source)
+    except Error as error:
+        error.location = named(error.location)
+        raise
+    for instruction in _instructions(module):
+        instruction.location = named(instruction.location)
+    return module
+
+
+def _instructions(module: Module) -> Iterator[Instruction]:
+    return (instruction for computation in module._entry.nested() for instruction in computation)
+
+
+def _read_with_arguments(options: Options) -> tuple[Module, tuple[Any, ...]]:
+    module = _read(options.file)
+    for x in _instructions(module):
+        if x.op.name in ("infeed", "outfeed"):
+            raise BadValue(f"nobody would serve this {x.op.name}: run the module from Python", x.location)
+    return module, arguments_for(module, options.arguments, options.seed)
+
+
+@contextlib.contextmanager
+def _progress(stage: str) -> Iterator[None]:
+    """On a terminal, a spinner and a clock that vanish when the work is done."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    from rich import console, progress
+
+    columns = (
+        progress.SpinnerColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as display:
+        display.add_task(stage, total=None)
+        yield
+
+
+def _show(report: Any, options: Options) -> None:
+    if options.json:
+        _print_json(report.to_dict())
+    elif sys.stdout.isatty():
+        from rich.console import Console
+
+        Console().print(report)
+    else:
+        print(report)
+
+
+def _print_json(value: Any) -> None:
+    print(json.dumps(_strict(value), default=str))
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN, infinity or complex number: they become "nan", "inf" and [real, imaginary]."""
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | complex):
+        return list(map(_strict, (value.real, value.imag) if isinstance(value, complex) else value))
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _pass_names(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
+    return int(text)
+
+
+class _Command(argparse.ArgumentParser):
+    """Lets options stand between file names, which argparse otherwise refuses in a subcommand."""
+
+    _busy = False
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        if self._busy:
+            return super().parse_known_args(args, namespace)
+        self._busy = True
+        return self.parse_known_intermixed_args(args, namespace)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("minormajor", description="Optimize, run and study HLO and StableHLO programs.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_Command)
+
+    def command(action: Callable[[Options], int | None]) -> argparse.ArgumentParser:
+        added = commands.add_parser(action.__name__[1:], help=action.__doc__, description=action.__doc__)
+        added.set_defaults(command=action)
+        return added
+
+    opt, run, explaining, comparing, listing = map(command, (_opt, _run, _explain, _compare, _ops))
+    for each in (opt, run, explaining, comparing):
+        each.add_argument("file", nargs="?", default="-", help="HLO text or StableHLO (default: standard input)")
+    for each in (run, comparing):
+        each.add_argument("arguments", nargs="*", default=[], help=".npy and .npz files (default: random arrays)")
+        each.add_argument("--seed", type=_count, default=0, help="of the random arrays (default: 0)")
+    for each in (opt, run):
+        each.add_argument("--passes", type=_pass_names, metavar="A,B", help=f"these alone, of {', '.join(PASSES)}")
+    for each in (run, explaining, comparing, listing):
+        each.add_argument("--json", action="store_true", help="print JSON")
+    opt.add_argument("-o", "--output", default="-", metavar="FILE", help="save the module there")
+    opt.add_argument("--dump-to", metavar="FOLDER", help="write the module after each pass that changes it")
+    opt.add_argument("--stablehlo", action="store_true", help="write StableHLO instead of HLO text")
+    run.add_argument("-o", "--output", metavar="FILE", help="save the results as .npz, or the only one as .npy")
+    run.add_argument("--backend", default="auto", help="auto (the default), interpreter, numpy, native or xla")
+    explaining.add_argument("--dot", action="store_true", help="print the graph as DOT instead")
+    explaining.add_argument("--draw", metavar="FILE", help="draw the graph as .dot, .svg, .png or .pdf")
+    comparing.add_argument("--ulps", type=_count, help="the error allowed; 0 demands the same bits")
+    listing.add_argument("names", nargs="*", default=[], metavar="OP", help="describe only these")
+    return parser
