@@ -90,10 +90,12 @@ def decode(raw: Value, dtype: DType) -> Value:
         return wrapped(raw, dtype)
     if _in_hardware(raw, dtype):
         return raw.as_float().cast("fpext", "float")
-    code = raw.resize("i32")
     if dtype == BF16:
-        return (code << 16).as_float()
+        return (raw.resize("i32") << 16).as_float()
     form = _format(dtype)
+    if BITS[dtype] == 8 and form.sign and form.largest / form.smallest_normal < 2**30 and _in_hardware(raw, F16):
+        return _decode_as_f16(raw, form)
+    code = raw.resize("i32")
     unsigned = code & (form.sign - 1) if form.sign else code
     if form.has_zero:
         # Read as if normal, a subnormal lies halfway between its value and the smallest normal.
@@ -107,6 +109,17 @@ def decode(raw: Value, dtype: DType) -> Value:
     if math.isinf(form.overflow):
         x = unsigned.equals(form.largest_bits + 1).select(math.inf, x)
     return (x.bits | (code << (32 - BITS[dtype])) & _SIGN).as_float() if form.sign else x
+
+
+def _decode_as_f16(raw: Value, form: _Format) -> Value:
+    """An f8 whose exponents fit in f16's is an f16 in all but its bias, and the hardware knows f16's subnormals."""
+    shift = form.dropped - 13
+    half = (raw.resize("i16", signed=True) << shift) & (0x8000 | 0x7F << shift)
+    if form.nan == form.sign:
+        half = half.equals(0x8000).select(0xFE00, half)
+    else:  # infinity has no mantissa, and each NaN has one
+        half = ((half & 0x7FFF) > form.largest_bits << shift).select(half | 0x7C00, half)
+    return decode(half, F16) * (form.smallest_normal * 2**14)
 
 
 def encode(value: Value, dtype: DType) -> Value:

@@ -177,12 +177,12 @@ def _work(sizes: Sequence[int], lanes: int) -> int:
     return batch * max(m, FEW_ROWS // 2) * max(n, lanes) * k
 
 
-def _block_counts(sizes: Sequence[int], limits: Sequence[int], lanes: int) -> list[int]:
+def _block_counts(sizes: Sequence[int], limits: Sequence[int], lanes: int, per_thread: int) -> list[int]:
     """How many ways to cut the batch, the rows and the columns, so that blocks fit and threads finish together."""
     counts, least = list(map(_ceil, sizes, limits)), (1, STRIP // 2, 2 * lanes)
-    wanted = min(_work(sizes, lanes) // _WORK_PER_TASK or 1, 4 * WORKERS) if WORKERS > 1 else 1
+    wanted = min(_work(sizes, lanes) // _WORK_PER_TASK or 1, per_thread * WORKERS) if WORKERS > 1 else 1
     counts[0] = min(sizes[0], counts[0] * _ceil(wanted, math.prod(counts)))
-    while math.prod(counts) < wanted:
+    while math.prod(counts) < wanted or (wanted > 1 and math.prod(counts) % WORKERS and max(counts) < 4 * WORKERS):
         # Each cut packs something once more. Past one task a thread, only blocks that stay large are worth it.
         axis = max((1, 2), key=lambda axis: sizes[axis] / counts[axis] / least[axis])
         if sizes[axis] / counts[axis] < least[axis] * (16 if math.prod(counts) % WORKERS == 0 else 1):
@@ -196,12 +196,12 @@ def _blocks(unit: Unit, tile: _Tile, wide: DType, sizes: Sequence[int], row_step
     (_, _, n, k), lanes = sizes, unit.vector_bytes // wide.itemsize
     k_block, column_step = _even_block(k, _ceil(k, tile.depth), lanes), max(tile.width, lanes)
     most_columns = min(_BLOCK * lanes // k_block, _MOST_COLUMNS)
-    if tile.b_in_place and not tile.is_inner:
+    if streams_rows := tile.b_in_place and not tile.is_inner:
         most_columns = TABLE_ENTRIES
     if tile.b_in_place and n % tile.width:
         most_columns = min(n, most_columns)  # the last block steps back to fill its last tile, so it needs one before
     limits = TABLE_ENTRIES, _MOST_ROWS, max(most_columns // column_step, 1) * column_step
-    counts = _block_counts(sizes, limits, lanes)
+    counts = _block_counts(sizes, limits, lanes, per_thread=1 if streams_rows else 4)  # memory likes long runs
     return *map(_even_block, sizes, counts, (1, row_step, column_step)), k_block
 
 

@@ -20,7 +20,7 @@ from .llvm import Function, Unit, Value, vector_type
 from .primitives import fma
 
 TABLE_SLACK = 8  # entries that filling a table may write past its end
-_LINE, _AHEAD = 64, 512  # bytes of a cache line, and from a load to its prefetch
+_LINE = 64  # bytes of a cache line
 _compiled: dict[str, MachineCode] = {}  # a few for each element type, which programs call for as long as they live
 
 
@@ -186,7 +186,7 @@ def _prefetch(start: Value, nbytes: int) -> None:
 
 class Reading(enum.Enum):
     PACKED = "b is in cache"
-    STREAMED = "b is far away, and the next tile is to the right of this one"
+    STREAMED = "b is far away, so each tile prefetches the one below it"
     PAIRED = "b is in cache, and each element of a and b is two bf16 terms"
     LANEWISE = "each column has an a of its own, one element on from the last's: a depthwise convolution"
 
@@ -218,7 +218,7 @@ def outer_tile(unit: Unit, name: str, wide: DType, b_type: DType, height: int, w
         along, partial = entry(a.columns, k.index), iter(sums)
         right = [_read(b_row.offset(v * lanes * b_type.itemsize), b_type, wide, lanes) for v in range(vectors)]
         if way is Reading.STREAMED:
-            _prefetch(b_row.offset(_AHEAD), b_bytes)
+            _prefetch(b_row.offset(depth * pitch), b_bytes)
         k.carried = [b_row.offset(pitch)]
         for place in (row.offset(along) for row in a_rows):
             if way is Reading.LANEWISE:
