@@ -105,8 +105,10 @@ def function_for(x: Instruction) -> Function | None:
     if name in ("maximum", "minimum"):
         return _extremum(name, kind, constants)
     if name == "clamp":
-        at_least, at_most = _extremum("maximum", kind, [None, constants[0]]), _extremum("minimum", kind, constants[1:])
-        return functools.partial(_clamp, at_least, at_most)
+        low, _, high = constants
+        return functools.partial(
+            _clamp, _extremum("maximum", kind, [None, low]), _extremum("minimum", kind, [None, high])
+        )
     if name in ("divide", "remainder") and (constants[1] or 0) > 0:
         return _quotient if name == "divide" else _remainder
     if name in ("select", "bitcast-convert"):

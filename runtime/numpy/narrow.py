@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ...ir.convert import convert
-from ...ir.dtypes import BF16, F16, F32, KIND, U32, DType, integer_range, is_narrow_float, unsigned_type
+from ...ir.dtypes import BF16, F16, F32, KIND, U32, U64, DType, integer_range, is_narrow_float, unsigned_type
 from .blocks import blockwise, memory_order
 from .movement import copy
 
@@ -107,6 +107,12 @@ def _by_bits(dtype: DType) -> Array:
 
 
 @functools.cache
+def _by_pair(dtype: DType) -> Array:
+    """Two bytes at a time take half as long."""
+    return _by_bits(dtype)[np.arange(1 << 16, dtype=_U16).view("u1")].view(U64)
+
+
+@functools.cache
 def _by_upper_half(dtype: DType, stored: DType) -> Array:
     return convert(convert((np.arange(1 << 16, dtype=U32) << 16).view(F32), dtype), stored)
 
@@ -116,7 +122,11 @@ def widener(dtype: DType) -> Conversion:
     """From `dtype` to f32."""
 
     def by_table(x: Array, out: Array) -> None:
-        look_up(_by_bits(dtype), x, out)
+        alike = x.flags.forc and out.strides == tuple(4 * step for step in x.strides)
+        if x.itemsize == 1 and alike and not x.size % 2:
+            look_up(_by_pair(dtype), x.ravel("K").view(_U16), out.ravel("K").view(U64))
+        else:
+            look_up(_by_bits(dtype), x, out)
 
     return _by_size(_cast, _widen_bf16 if dtype == BF16 else by_table)
 

@@ -20,8 +20,7 @@ from .movement import copy
 from .narrow import converter
 
 Array = np.ndarray
-# In multiply-adds: what BLAS runs on one thread anyway, and the least that is worth waking another for.
-_TINY, _PER_THREAD = 1 << 17, 1 << 21
+_PER_THREAD = 1 << 21  # the fewest multiply-adds that are worth waking a thread for
 _MAX_TILES, _TILE_EDGE, _THIN = 64, 256, 8
 
 
@@ -111,6 +110,11 @@ def _cheapest_views(shapes: tuple[Shape, ...], left: DotAxes, right: DotAxes) ->
     return next(views for staged in choices if (views := _as_matrices(shapes, groups, staged)))
 
 
+def _is_tiny(work: int, dtype: DType, of_vectors: bool = False) -> bool:
+    """Whether OpenBLAS keeps a product of so many multiply-adds on one thread anyway."""
+    return work < (1 << 12 if of_vectors or dtype.kind == "c" else 1 << 17)
+
+
 def _tiles(dims: tuple[int, ...], depth: int) -> list[Block]:
     """Parts of a stack of results, one for each BLAS call. Each call packs its operands anew, so parts stay large."""
     counts = [1] * len(dims)
@@ -165,7 +169,7 @@ def _stacked_product(views: list[_Matrices], wide: DType, converts: bool) -> Ker
             converter(wide, c.dtype)(sums, c)
 
     multiply = converting if converts else in_place
-    if math.prod(out) * lhs[-1] <= _TINY:
+    if _is_tiny(math.prod(out) * lhs[-1], wide, out[-2:] == (1, 1)):
         return multiply
     if len(out) == 2 and min(out) <= _THIN and lhs[-1] >= _TILE_EDGE:
         thin = functools.partial(_thin_product, wide)
@@ -175,8 +179,8 @@ def _stacked_product(views: list[_Matrices], wide: DType, converts: bool) -> Ker
         return tuple(cut if size > 1 else whole for cut, size in zip(tile[:-2], dims))
 
     tiles = _tiles(out, lhs[-1])
-    lefts = [(*batch_of(tile, lhs), tile[-2]) for tile in tiles]
-    rights = [(*batch_of(tile, rhs), whole, tile[-1]) for tile in tiles]
+    lefts: list[Block] = [(*batch_of(tile, lhs), tile[-2]) for tile in tiles]
+    rights: list[Block] = [(*batch_of(tile, rhs), whole, tile[-1]) for tile in tiles]
     left_is_shared, right_is_shared = (parts.count(parts[0]) > 1 for parts in (lefts, rights))
 
     def product(a: Array, b: Array, c: Array) -> None:
@@ -205,7 +209,8 @@ def _plain_product(shapes: tuple[Shape, ...], left: DotAxes, right: DotAxes) -> 
     """NumPy's own function, for a small product that is just what it means."""
     lhs, rhs, out = shapes
     plain = not left.batch and left.contracting == (lhs.rank - 1,) and right.contracting == (0,)
-    if plain and max(lhs.rank, rhs.rank) == 2 and min(lhs.dims + rhs.dims) > 1 and out.size * rhs.dims[0] <= _TINY:
+    plain = plain and max(lhs.rank, rhs.rank) == 2 and min(lhs.dims + rhs.dims) > 1  # np.dot skips a scalar zero
+    if plain and _is_tiny(out.size * rhs.dims[0], out.dtype):
         return np.ndarray.dot if strides_of(out)[-1] == 1 else np.matmul
     return None
 

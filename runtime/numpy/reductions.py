@@ -30,7 +30,7 @@ def reduce_into(ufunc: np.ufunc, x: Array, axes: Ints, initial: Array | None, ou
         stack = x.transpose(run.order).reshape(run.stack)
         rest = (_reduce_rows if stack.ndim == 2 else _reduce_columns)(ufunc, stack, by_blas)
         rest = rest.reshape(run.rest).transpose(run.back)
-    ufunc.reduce(rest, axes, out.dtype, out, False, start)
+    ufunc.reduce(rest, axes, out.dtype, out, initial=start)
     if ufunc in _EXTREMA and out.dtype.kind == "f" and np.count_nonzero(out) < out.size:
         operands = [x] if initial is None else [x, initial]
         if any(map(has_negative_zero, operands)):

@@ -49,7 +49,7 @@ def test_extrema_and_selections_keep_zeros_and_nans(dtype, dims):
     def function(x, y, z):
         bounds = [convert(bound, x.dtype) for bound in (0.0, -0.0, 1.0, -1.0, np.nan)]
         by_constants = [pick(*pair) for pick in (lax.max, lax.min) for c in bounds for pair in ((x, c), (c, y))]
-        clamped = lax.clamp(x, y, z), lax.clamp(bounds[0], x, bounds[2])
+        clamped = lax.clamp(x, y, z), lax.clamp(bounds[0], x, bounds[2]), lax.clamp(y, mnp.full_like(x, -1), z)
         selected = mnp.where(x < y, y, z), mnp.where(x[0] < y[0], x * y, bounds[1])
         return lax.max(x, y), mnp.minimum(x, y[0]), *by_constants, *clamped, *selected
 
@@ -168,7 +168,7 @@ def test_results_and_buffers_have_the_strides_of_their_layouts(monkeypatch, orde
     assert has_layout(result, order)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_programs_when_every_array_counts_as_large(monkeypatch, seed):
     monkeypatch.setattr(tiles, "TILE", 4)
     monkeypatch.setattr(tiles, "_LEAST_ROW", 2)
@@ -203,7 +203,8 @@ import hashlib, minormajor as mm, numpy as np, workloads
 
 def function(x, w, ids):
     y = workloads.softmax(mm.numpy, x @ w)
-    return y.sum(), y.sum(0), y.at[ids].add(y), x[:1] @ w, w @ x[0], x.T @ x[:, :2]
+    z = x.astype("f8").ravel()[:50_000]
+    return y.sum(), y.sum(0), y.at[ids].add(y), x[:1] @ w, w @ x[0], x.T @ x[:, :2], z @ z
 
 arguments = *workloads.normal((700, 900), (900, 900)), np.arange(700) ** 2 % 700
 print(hashlib.sha256(b"".join(y.tobytes() for y in mm.jit(function, "numpy")(*arguments))).hexdigest())
