@@ -8,10 +8,9 @@ from .frontend.executable import compile
 from .frontend.explain import explain
 from .frontend.interop import from_jax, from_stablehlo, to_jax, to_stablehlo
 from .frontend.jit import jit
-from .frontend.metadata import metadata
 from .frontend.optimize import optimize, rewrite
-from .frontend.register import register_op
-from .frontend.tracing import trace
+from .frontend.tracing import metadata, trace
+from .frontend.user_ops.register import register_op
 from .ir.errors import Error
 from .ir.layout import Layout
 from .ir.literal import Literal

@@ -41,5 +41,14 @@ def counted(number: int, one: str, many: str = "") -> str:
     return f"{number:,} {one if number == 1 else many or one + 's'}"
 
 
+def size_text(nbytes: int) -> str:
+    size = float(nbytes)
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
+
+
 def heading(title: str, summary: str, style: str = "") -> list[Line]:
     return [[], [(f"{title}: ", "bold"), (summary, style)]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..ir.literal import Literal
 from ..ir.module import Module
 from ..ir.registry import DEFAULT, Registry, as_array
 from ..ir.shape import Shape, shape_of
-from ..ir.trace import Trace, Tracer, Value, unpack
+from ..ir.trace import Trace, Tracer, Value, asked_metadata, unpack
 
 WEAK = {int: dtypes.S64, float: dtypes.F64, complex: dtypes.C128}
 
@@ -101,3 +102,22 @@ def argument_array(leaf: Any) -> np.ndarray:
     if isinstance(leaf, str | Shape):
         raise BadType(f"the argument {leaf!r} is not an array; a jit function can take it in static_argnums")
     return as_array(leaf)
+
+
+@contextlib.contextmanager
+def metadata(
+    *, op_type: str | None = None, op_name: str | None = None, file: str | None = None, line: int | None = None
+) -> Iterator[None]:
+    """Give these fields of `.location` to the ops that are traced inside. An inner block overrides an outer one."""
+    texts = {"op_type": op_type, "op_name": op_name, "file": file}
+    for name, text in texts.items():
+        if not isinstance(text, str | None):
+            raise BadType(f"the metadata {name} is text, not {text!r}")
+    if line is not None and not (type(line) is int and 0 <= line < 2**31):
+        raise BadValue(f"the metadata line is a line number, not {line!r}")
+    fields: dict[str, Any] = {name: value for name, value in {**texts, "line": line}.items() if value is not None}
+    token = asked_metadata.set({**(asked_metadata.get() or {}), **fields})
+    try:
+        yield
+    finally:
+        asked_metadata.reset(token)

@@ -21,7 +21,7 @@ Value = Any  # a tracer inside a trace, and a NumPy array outside
 _BORROW_FROM = 1 << 20  # bytes
 
 # The (op_type, op_name, file, line) that the user asked for, on top of the line that we find.
-metadata: ContextVar[dict[str, Any] | None] = ContextVar("metadata", default=None)
+asked_metadata: ContextVar[dict[str, Any] | None] = ContextVar("metadata", default=None)
 
 
 class Tracer:
@@ -67,7 +67,7 @@ class Tracer:
     __int__ = __float__ = __complex__ = __index__
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
-        self._refuse("NumPy", "use minormajor.numpy inside a trace")
+        self._refuse("NumPy", "use minormajor.numpy inside a trace, and index a NumPy array as `mnp.asarray(x)[i]`")
 
 
 def _escaped(tracer: Tracer) -> Error:
@@ -119,7 +119,7 @@ class Trace:
         return Tracer(self, emit(self.computation, op, inputs, attrs, location, self.before))
 
     def _here(self) -> Location:
-        location, asked = self.location or user_location(), metadata.get()
+        location, asked = self.location or user_location(), asked_metadata.get()
         return location._replace(**asked) if asked else location
 
     def parameter(self, shape: Shape, weak_type: bool = False) -> Tracer:

@@ -20,8 +20,7 @@ from .fold import fold
 from .fuse import fuse
 from .infer import expand, infer_shapes
 from .inline import inline
-from .layout_check import layout_problems
-from .layouts import assign_layouts, check_layouts, complete_layouts
+from .layouts import assign_layouts, check_layouts, complete_layouts, layout_problems
 from .loops import simplify_loops
 from .prune import cse, dce, merge_views
 from .simplify import simplify
@@ -123,12 +122,12 @@ class Pipeline:
         module = self.module
         if name in ("assign-layouts", "fuse"):  # these decide afresh
             self._step("inline", inline)
-        before = str(module) if self.audit else None
+        before = _snapshot(module) if self.audit else None
         changed = step(module)
         if self.audit or step not in (*self.passes.values(), complete_layouts, split_argmax):
             verify(module, blame=name)
         if self.audit:
-            assert changed or before == str(module), f"{name} changed the module and did not say so"
+            assert changed or before == _snapshot(module), f"{name} changed the module and did not say so"
             if step is assign_layouts:
                 check_layouts(module)
         if changed and self.dump_to is not None:
@@ -139,6 +138,12 @@ class Pipeline:
                 raise BadValue(f"cannot dump to {self.dump_to}: {error.strerror}") from None
             module.save(self.dump_to / f"{self.count:02}-{re.sub(r'[^A-Za-z0-9_-]', '_', name)}.hlo")
         return changed
+
+
+def _snapshot(module: Module) -> list[Any]:
+    """All that its text would show, at less cost than printing its constants."""
+    parts = module._entry.nested()
+    return [(x, x.op, x.shape, x.attrs, x is part.root, *x.operands) for part in parts for x in part]
 
 
 def _has_fusions(module: Module) -> bool:

@@ -19,7 +19,7 @@ from ...ir.module import Module
 from ...ir.registry import Attrs, Op, handler
 from ...ir.shape import Shape
 from ...ir.trace import Trace
-from .. import dispatch
+from ..array_functions import dispatch
 from ..executable import compile
 from ..interop import to_jax
 from ..jax_bridge.internals import stored

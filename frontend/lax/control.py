@@ -13,10 +13,10 @@ from ...ir.dtypes import KIND, PRED, S32, S64
 from ...ir.errors import BadShape, require
 from ...ir.shape import Shape
 from ...ir.trace import Tracer, Value, trace_closure, unpack
-from ..arguments import integers
-from ..dispatch import exports, polymorphic, public
-from ..partial_shapes import shape_of
-from ..promotion import common_type, convert, match, operand, reshaped
+from ..array_functions.arguments import integers
+from ..array_functions.dispatch import exports, polymorphic, public
+from ..array_functions.partial_shapes import shape_of
+from ..array_functions.promotion import common_type, convert, match, operand, reshaped
 from .movement import full, position
 
 _NO_OPERAND: Any = object()

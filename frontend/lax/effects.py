@@ -13,10 +13,10 @@ from ...ir.dtypes import U32, U64, as_dtype
 from ...ir.errors import BadType
 from ...ir.shape import Shape
 from ...ir.trace import Value, unpack
-from ..arguments import integers
-from ..dispatch import exported, exports, polymorphic, public
-from ..partial_shapes import shape_of
-from ..promotion import match, operand
+from ..array_functions.arguments import integers
+from ..array_functions.dispatch import exported, exports, polymorphic, public
+from ..array_functions.partial_shapes import shape_of
+from ..array_functions.promotion import match, operand
 
 
 @exported

@@ -12,8 +12,8 @@ from ...ir.dtypes import F32, KIND, PRED, as_dtype, is_narrow_float
 from ...ir.errors import require
 from ...ir.registry import Op
 from ...ir.trace import Value
-from ..dispatch import exported, exports, polymorphic
-from ..promotion import apply, broadcast, convert, dtype_of, filled, like, match, operand
+from ..array_functions.dispatch import exported, exports, polymorphic
+from ..array_functions.promotion import apply, broadcast, convert, dtype_of, filled, like, match, operand
 
 
 @exported

@@ -8,8 +8,8 @@ from ...ir import ops
 from ...ir.dtypes import KIND
 from ...ir.errors import require
 from ...ir.trace import Value
-from ..dispatch import exports, public
-from ..promotion import match, reshaped
+from ..array_functions.dispatch import exports, public
+from ..array_functions.promotion import match, reshaped
 from .elementwise import conj
 
 

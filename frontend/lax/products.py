@@ -10,9 +10,9 @@ from ...ir import ops
 from ...ir.dtypes import KIND, as_dtype
 from ...ir.errors import require
 from ...ir.trace import Value
-from ..arguments import Ints, integers, one_of
-from ..dispatch import exported, exports, polymorphic, public
-from ..promotion import apply, common_type, convert, dtype_of, inexact, match, operand, promote
+from ..array_functions.arguments import Ints, integers, one_of
+from ..array_functions.dispatch import exported, exports, polymorphic, public
+from ..array_functions.promotion import apply, common_type, convert, dtype_of, inexact, match, operand, promote
 from .movement import rev
 from .reductions import dilated, window_attrs
 

@@ -16,10 +16,10 @@ from ...ir.graph import Computation
 from ...ir.registry import Op
 from ...ir.shape import array_shape
 from ...ir.trace import Tracer, Value, trace_region, unpack
-from .. import promotion
-from ..arguments import Ints, axis_of, integers, one_of, replaced
-from ..dispatch import exports, public
-from ..promotion import apply, choose, convert, extreme, filled, like, match, permuted
+from ..array_functions import promotion
+from ..array_functions.arguments import Ints, axis_of, integers, one_of, replaced
+from ..array_functions.dispatch import exports, public
+from ..array_functions.promotion import apply, choose, convert, extreme, filled, like, match, permuted
 from .elementwise import exp, in_f32, log1p
 from .movement import broadcasted_iota, concatenate, pad, rev, slice_in_dim
 

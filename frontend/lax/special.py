@@ -12,9 +12,9 @@ from ...ir.errors import require
 from ...ir.graph import Computation
 from ...ir.shape import Shape
 from ...ir.trace import Value
-from ..dispatch import exports, polymorphic
+from ..array_functions.dispatch import exports, polymorphic
+from ..array_functions.partial_shapes import numpy_level, shape_of
 from ..interop import from_jax
-from ..partial_shapes import numpy_level, shape_of
 from .elementwise import alike
 
 _ARITIES: dict[str, int] = {}

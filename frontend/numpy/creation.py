@@ -17,9 +17,9 @@ from ...ir.memory import require_fits
 from ...ir.registry import as_array
 from ...ir.trace import Node, Tracer, Value
 from .. import lax
-from ..arguments import integers, one_of, replaced
-from ..dispatch import exports, polymorphic, public
-from ..promotion import aligned, choose, common_type, convert, filled, inexact, operand, reshaped
+from ..array_functions.arguments import integers, one_of, replaced
+from ..array_functions.dispatch import exports, polymorphic, public
+from ..array_functions.promotion import aligned, choose, common_type, convert, filled, inexact, operand, reshaped
 from .shaping import broadcast_to, moveaxis, stack
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from ...ir.dtypes import KIND, NUMERIC, DType, as_dtype
 from ...ir.trace import Node, Tracer, Value
-from ..dispatch import exports, polymorphic
-from ..promotion import common_type
+from ..array_functions.dispatch import exports, polymorphic
+from ..array_functions.promotion import common_type
 from .creation import asarray
 from .shaping import ndim
 

@@ -16,11 +16,22 @@ from ...ir.errors import require
 from ...ir.registry import Op
 from ...ir.trace import Value
 from .. import lax
-from ..arguments import refuse_out
-from ..dispatch import exports, polymorphic
+from ..array_functions.arguments import refuse_out
+from ..array_functions.dispatch import exports, polymorphic
+from ..array_functions.promotion import (
+    aligned,
+    apply,
+    choose,
+    convert,
+    dtype_of,
+    filled,
+    inexact,
+    numeric,
+    operand,
+    promote,
+)
 from ..lax.elementwise import in_f32
 from ..lax.reductions import log_add_exp
-from ..promotion import aligned, apply, choose, convert, dtype_of, filled, inexact, numeric, operand, promote
 
 Widen = Callable[[DType], DType] | None
 

@@ -19,12 +19,12 @@ from ...ir.errors import BadIndex, BadType, require
 from ...ir.shape import Shape
 from ...ir.trace import Node, Tracer, Value
 from .. import lax
-from ..arguments import axis_of, one_of, other_axes, refuse_out, replaced
-from ..dispatch import exports, polymorphic, public
+from ..array_functions.arguments import axis_of, one_of, other_axes, refuse_out, replaced
+from ..array_functions.dispatch import exports, polymorphic, public
+from ..array_functions.partial_shapes import broadcast_dims, numpy_level
+from ..array_functions.promotion import choose, convert, like, operand, promote, reshaped
 from ..lax.movement import corner, position
 from ..lax.scattering import default_fill, mode_of, scatter_with
-from ..partial_shapes import broadcast_dims, numpy_level
-from ..promotion import choose, convert, like, operand, promote, reshaped
 from .creation import asarray
 from .shaping import broadcast_to, ravel, stack
 

@@ -9,7 +9,7 @@ from ...ir.dtypes import BITS, PRED, U8, as_dtype
 from ...ir.errors import BadType, Unsupported
 from ...ir.trace import Node, Tracer, Value
 from .. import lax
-from ..promotion import operand
+from ..array_functions.promotion import operand
 from . import creation, elementwise, indexing, products, reductions, searching, shaping
 
 _ARITHMETIC = {

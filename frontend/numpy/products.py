@@ -13,13 +13,14 @@ from ...ir import ops
 from ...ir.dtypes import DType, as_dtype
 from ...ir.errors import require
 from ...ir.trace import Value
-from .. import lax, partial_shapes
-from ..arguments import axes_of, refuse_out
-from ..dispatch import exports, polymorphic, public
+from .. import lax
+from ..array_functions import partial_shapes
+from ..array_functions.arguments import axes_of, refuse_out
+from ..array_functions.dispatch import exports, polymorphic, public
+from ..array_functions.partial_shapes import broadcast_dims, numpy_level, shape_of
+from ..array_functions.promotion import common_type, convert, operand, permuted, promote, reshaped
 from ..lax.products import factors
 from ..lax.reductions import reduce_with
-from ..partial_shapes import broadcast_dims, numpy_level, shape_of
-from ..promotion import common_type, convert, operand, permuted, promote, reshaped
 from .creation import diagonal
 from .elementwise import conj
 from .shaping import moveaxis, ravel, stack

@@ -14,12 +14,23 @@ from ...ir.dtypes import KIND, PRED, S64, U64, DType, as_dtype, real_type, worki
 from ...ir.errors import require
 from ...ir.shape import Shape, array_shape
 from ...ir.trace import Value
-from .. import lax, partial_shapes
-from ..arguments import Ints, axes_of, axis_of, integers, one_of, refuse_out, replaced
-from ..dispatch import exports, polymorphic, public
+from .. import lax
+from ..array_functions import partial_shapes
+from ..array_functions.arguments import Ints, axes_of, axis_of, integers, one_of, refuse_out, replaced
+from ..array_functions.dispatch import exports, polymorphic, public
+from ..array_functions.partial_shapes import numpy_level, shape_of
+from ..array_functions.promotion import (
+    broadcast,
+    choose,
+    convert,
+    dtype_of,
+    inexact,
+    operand,
+    promote,
+    reshaped,
+    stretch,
+)
 from ..lax.reductions import accumulate, identity, reduce_with
-from ..partial_shapes import numpy_level, shape_of
-from ..promotion import broadcast, choose, convert, dtype_of, inexact, operand, promote, reshaped, stretch
 from . import elementwise
 from .elementwise import isnan
 from .shaping import concatenate, ravel

@@ -11,12 +11,13 @@ from ...ir.dtypes import PRED, S32, S64
 from ...ir.errors import BadType, require
 from ...ir.shape import Shape
 from ...ir.trace import Node, Tracer, Value
-from .. import lax, partial_shapes
-from ..arguments import axes_of, axis_of, integers, one_of, refuse_out
-from ..dispatch import exports, polymorphic, public
+from .. import lax
+from ..array_functions import partial_shapes
+from ..array_functions.arguments import axes_of, axis_of, integers, one_of, refuse_out
+from ..array_functions.dispatch import exports, polymorphic, public
+from ..array_functions.partial_shapes import numpy_level
+from ..array_functions.promotion import choose, convert, dtype_of, inexact, operand, promote, reshaped
 from ..lax.reductions import sorts_before
-from ..partial_shapes import numpy_level
-from ..promotion import choose, convert, dtype_of, inexact, operand, promote, reshaped
 from .creation import zeros
 from .elementwise import isnan
 from .shaping import flip, moveaxis, ravel, stack

@@ -16,12 +16,13 @@ from ...ir.dtypes import F64, KIND, S64, as_dtype
 from ...ir.errors import require
 from ...ir.shape import Shape
 from ...ir.trace import Node, Tracer, Value
-from .. import lax, partial_shapes
-from ..arguments import Ints, axes_of, axis_of, integers, one_of, other_axes, refuse_out, replaced
-from ..dispatch import exports, polymorphic, public
+from .. import lax
+from ..array_functions import partial_shapes
+from ..array_functions.arguments import Ints, axes_of, axis_of, integers, one_of, other_axes, refuse_out, replaced
+from ..array_functions.dispatch import exports, polymorphic, public
+from ..array_functions.partial_shapes import broadcast_dims, for_each_axis, numpy_level, shape_of
+from ..array_functions.promotion import broadcast, convert, like, operand, permuted, promote, reshaped, stretch
 from ..lax.movement import without_axes
-from ..partial_shapes import broadcast_dims, for_each_axis, numpy_level, shape_of
-from ..promotion import broadcast, convert, like, operand, permuted, promote, reshaped, stretch
 
 
 @polymorphic

@@ -15,7 +15,7 @@ from workloads import WORKLOADS
 import minormajor as mm
 from minormajor import lax
 from minormajor import numpy as mnp
-from minormajor.frontend import layout_advice
+from minormajor.frontend.explanation import advice
 
 needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
 
@@ -71,6 +71,7 @@ def feed():
         (lambda x: lax.with_layout(x, (0, 1)).sum(), ["f32[4,6]"], "with_layout pins", ["pass `x`", "remove the with"]),
         (lambda x: x.T.reshape(24), ["f32[4,6]"], "a reshape from [6, 4] to [24]", ["pass `x` column-major"]),
         (lambda x, w: mnp.einsum("ikb,bkj->bij", x, w), ["f32[3,4,2]", "f32[2,4,5]"], "BLAS", ["pass `x` in the"]),
+        (lambda c, x: c.at[:2].set(x.T), ["f32[8,6]", "f32[6,2]"], "`c` is passed", ["pass `x`", "and return the"]),
         (feed, [], "infeed gives f32[4,6] column-major", ["leave out the layout_vector"]),
         (lambda x: x + x.T, ["f32[4,4]"], "a transpose of itself", []),
     ],
@@ -89,7 +90,7 @@ def test_a_copy_in_a_loop_counts_once_and_says_how_often_it_runs():
 
 
 def test_checks_of_fixes_are_limited_and_the_report_says_so(monkeypatch):
-    monkeypatch.setattr(layout_advice, "_MOST_CHECKS", 2)
+    monkeypatch.setattr(advice, "_MOST_CHECKS", 2)
     report = mm.explain(traced(lambda a, b: (a.T + 1, b.T + 1), "f32[2,3]", "f32[20,30]"))
     assert [(copy.nbytes, len(copy.fixes)) for copy in report.copies] == [(2400, 2), (24, 0)]
     assert "only for the largest" in str(report)

@@ -11,7 +11,7 @@ import pytest
 import minormajor as mm
 from minormajor import lax
 from minormajor import numpy as mnp
-from minormajor.frontend import dispatch
+from minormajor.frontend.array_functions import dispatch
 from minormajor.ir.dtypes import NUMERIC
 from minormajor.ir.trace import Node, Trace
 

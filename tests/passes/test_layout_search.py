@@ -16,10 +16,10 @@ from minormajor.ir.module import Module
 from minormajor.ir.shape import physical_order
 from minormajor.ir.trace import Trace, trace_region, type_of
 from minormajor.ir.verifier import verify
-from minormajor.passes.layout_problem import COPIED_BYTE, Problem
-from minormajor.passes.layout_solver import propagate
 from minormajor.passes.layouts import assign_layouts, check_layouts, complete_layouts
-from minormajor.passes.min_cut import Cut
+from minormajor.passes.layouts.min_cut import Cut
+from minormajor.passes.layouts.problem import COPIED_BYTE, Problem
+from minormajor.passes.layouts.solver import propagate
 from minormajor.passes.prune import dce
 from minormajor.runtime.numpy.kernels import scratch_bytes
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..ir.errors import BadIndex, BadShape, BadValue, Unsupported
+from ...ir.errors import BadIndex, BadShape, BadValue, Unsupported
 
 Ints = tuple[int, ...]
 

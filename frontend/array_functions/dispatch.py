@@ -17,10 +17,10 @@ from typing import Any, TypeVar
 import numpy as np
 import optree
 
-from ..ir.errors import BadIndex, BadType, BadValue, Error, Unsupported
-from ..ir.interpreter import evaluate
-from ..ir.registry import handler
-from ..ir.trace import Node, Trace, Tracer
+from ...ir.errors import BadIndex, BadType, BadValue, Error, Unsupported
+from ...ir.interpreter import evaluate
+from ...ir.registry import handler
+from ...ir.trace import Node, Trace, Tracer
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..ir import ops
-from ..ir.errors import NOWHERE, Location, printable
-from ..ir.graph import Instruction
-from ..ir.layout import Layout
-from ..ir.module import Module
-from ..ir.shape import Shape, order_of, physical_order
-from ..passes import layout_clashes
-from ..passes.layout_clashes import Clash
-from ..passes.layout_problem import Node, Port
-from ..passes.layout_rules import with_order
-from ..passes.layouts import assign_layouts
-from .optimize import pin_layouts
+from ...ir import ops
+from ...ir.errors import NOWHERE, Location, printable
+from ...ir.graph import Instruction
+from ...ir.layout import Layout
+from ...ir.module import Module
+from ...ir.shape import Shape, order_of, physical_order
+from ...passes.layouts import assign_layouts
+from ...passes.layouts.clashes import Clash, Pressure
+from ...passes.layouts.problem import Node, Port
+from ...passes.layouts.rules import with_order
+from ..optimize import pin_layouts
 
+Edge = tuple[str, int]  # "parameter" or "result", and the number of the leaf
 _CHECKED_OPS, _FEWEST_CHECKS, _MOST_CHECKS = 100_000, 2, 64  # each check runs the pass on the whole module
 
 
@@ -82,7 +82,9 @@ class Advisor:
         name = f"`{printable(parameter.name)}`" if parameter.name else f"argument {parameter.attrs['number']}"
         return f"leaf {leaf} of {name}" if parameter.shape.is_tuple else name
 
-    def _result_name(self, number: int) -> str:
+    def _edge_name(self, side: str, number: int) -> str:
+        if side == "parameter":
+            return self._arguments[number]
         return "the result" if len(self._ready._result_pins) == 1 else f"result {number}"
 
     def advise(self, clash: Clash) -> tuple[tuple[Demand, ...], tuple[Fix, ...]]:
@@ -93,7 +95,7 @@ class Advisor:
         fixes = dict.fromkeys(filter(None, map(self._fix, traced)))
         return demands, tuple(sorted(fixes, key=lambda fix: -fix.saves))
 
-    def _demand(self, found: layout_clashes.Demand, shape: Shape, transpose: Instruction | None) -> Demand:
+    def _demand(self, found: Pressure, shape: Shape, transpose: Instruction | None) -> Demand:
         node = found.port.node
         op, location = self._op_name(node), NOWHERE if node.edge else node.instruction.location
         if transpose:
@@ -104,8 +106,7 @@ class Advisor:
 
     def _op_name(self, node: Node) -> str:
         if node.edge:
-            side, number = node.edge
-            return self._arguments[number] if side == "parameter" else self._result_name(number)
+            return self._edge_name(*node.edge)
         names = {ops.while_: "the loop's state", ops.layout_constraint: "with_layout"}
         return names.get(node.op) or printable(node.op.name)
 
@@ -123,7 +124,7 @@ class Advisor:
             return f"{'a bitcast' if node.op is ops.bitcast else name} pins {shape}"
         return f"{name} {'gives' if port is port.view.array.ports[0] else 'takes'} {shape.without_layout()} {layout}"
 
-    def _fix(self, found: layout_clashes.Demand) -> Fix | None:
+    def _fix(self, found: Pressure) -> Fix | None:
         """Change the pin behind a demand, if it is the user's to change, and see what that saves."""
         node = found.origin.node
         if found.refused is None or not (node.edge or node.op in (ops.layout_constraint, ops.infeed)):
@@ -137,21 +138,43 @@ class Advisor:
         return self._tried[key]
 
     def _try(self, node: Node, shape: Shape) -> Fix | None:
-        trial = self._ready._clone()
         if node.edge:
-            side, number = node.edge
-            verb, option = ("pass", "in_layouts") if side == "parameter" else ("return", "out_layouts")
-            pins: list[Layout | None] = [None] * len(self._arguments if side == "parameter" else trial._result_pins)
-            pins[number] = shape.layout
-            pin_layouts(trial, *((pins, None) if side == "parameter" else (None, pins)))
-            action = f"{verb} {self._op_name(node)} {layout_name(shape)}, with {option}[{number}] = {order_of(shape)}"
-        elif (pinning := _instructions(trial)[self._positions[node.instruction]]).op is ops.infeed:
+            return self._try_edges({node.edge: shape})
+        trial = self._ready._clone()
+        if (pinning := _instructions(trial)[self._positions[node.instruction]]).op is ops.infeed:
             pinning.attrs = {"shape": pinning.attrs["shape"].without_layout()}
             action = f"leave out the layout_vector of the infeed at {pinning.location}"
         else:
             pinning.replace_with(pinning.operands[0])
             pinning.erase()
             action = f"remove the with_layout at {pinning.location}"
+        return self._checked(trial, action)
+
+    def _try_edges(self, changes: dict[Edge, Shape]) -> Fix | None:
+        trial, actions = self._ready._clone(), []
+        for (side, number), shape in changes.items():
+            verb, option = ("pass", "in_layouts") if side == "parameter" else ("return", "out_layouts")
+            pins: list[Layout | None] = [None] * len(self._arguments if side == "parameter" else trial._result_pins)
+            pins[number] = shape.layout
+            pin_layouts(trial, *((pins, None) if side == "parameter" else (None, pins)))
+            name = self._edge_name(side, number)
+            actions.append(f"{verb} {name} {layout_name(shape)}, with {option}[{number}] = {order_of(shape)}")
+        fix = self._checked(trial, ", and ".join(actions))
+        if fix is None and len(changes) == 1 and (result := _result_tied_to(*changes, trial)):
+            return self._try_edges(changes | result)
+        return fix
+
+    def _checked(self, trial: Module, action: str) -> Fix | None:
         assign_layouts(trial)
         weighted, plain = (old - new for old, new in zip(self._bytes, _bytes(_clashes(trial))))
         return Fix(action, plain) if weighted > 0 and plain > 0 else None
+
+
+def _result_tied_to(edge: Edge, assigned: Module) -> dict[Edge, Shape]:
+    """A result that clashes with this argument. State that is passed in and returned must change on both sides."""
+    for clash in _clashes(assigned):
+        made, wanted = clash.demands()
+        other = wanted.origin.node.edge
+        if made.origin.node.edge == edge and other and other[0] == "result" and wanted.refused:
+            return {other: with_order(wanted.origin.shape, wanted.refused)}
+    return {}

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from ..ir import ops
-from ..ir.graph import Instruction
-from ..ir.layout import Layout
-from ..ir.module import Module
-from ..ir.registry import Layouts
-from ..ir.shape import Shape, physical_order
-from ..ir.verifier import InvalidModule
-from .layout_problem import leaves_in, pins_of
+from ...ir import ops
+from ...ir.graph import Instruction
+from ...ir.layout import Layout
+from ...ir.module import Module
+from ...ir.registry import Layouts
+from ...ir.shape import Shape, physical_order
+from ...ir.verifier import InvalidModule
+from .problem import leaves_in, pins_of
 
 
 def check_layouts(module: Module) -> None:

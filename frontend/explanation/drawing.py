@@ -9,35 +9,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..ir import ops
-from ..ir.errors import BadValue, TooLarge, Unsupported, printable
-from ..ir.graph import CONTROL_FLOW, Computation, Instruction
-from ..ir.module import Module
-from ..ir.shape import Shape, physical_order
-from ..ir.text.files import FilePath, accessing, write_whole
-from ..ir.text.printer import instruction_names
+from ...ir import ops
+from ...ir.errors import BadValue, TooLarge, Unsupported, printable
+from ...ir.graph import CONTROL_FLOW, Computation, Instruction
+from ...ir.module import Module
+from ...ir.shape import Shape
+from ...ir.text.files import FilePath, accessing, write_whole
+from ...ir.text.printer import instruction_names
+from ...passes.layouts.clashes import moved_bytes
+from ..reports import size_text
 
 _RENDERED = (".svg", ".png", ".pdf")
 _MAX_RENDERED_OPS = 3000  # Graphviz takes minutes beyond this
 _RED = "#c0392b"
 _FILLS = {"parameter": "#dbe9f6", "constant": "#eeeeee", "bitcast": "white"}
-
-
-def moved_bytes(instruction: Instruction) -> int:
-    """The bytes whose layout a copy changes; 0 for any other op."""
-    if instruction.op is not ops.copy:
-        return 0
-    pairs = zip(instruction.shape.leaves(), instruction.operands[0].shape.leaves())
-    return sum(new.nbytes for new, old in pairs if new.is_static and physical_order(new) != physical_order(old))
-
-
-def size_text(nbytes: int) -> str:
-    size = float(nbytes)
-    for unit in ("bytes", "kB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:,.1f} TB"
 
 
 class _Edge(NamedTuple):

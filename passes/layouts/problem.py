@@ -8,15 +8,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..ir import ops
-from ..ir.graph import Computation, Instruction
-from ..ir.layout import Layout, inverse, layout_of, row_major
-from ..ir.literal import values_of
-from ..ir.module import Module
-from ..ir.registry import Layouts, Op
-from ..ir.shape import Shape
-from .layout_rules import PINNED, SAME, SMALL, Choice, Order, Rule, long_axes, order_in, plain_order, rule_of
-from .trip_counts import trip_count
+from ...ir import ops
+from ...ir.graph import Computation, Instruction
+from ...ir.layout import Layout, inverse, layout_of, row_major
+from ...ir.literal import values_of
+from ...ir.module import Module
+from ...ir.registry import Layouts, Op
+from ...ir.shape import Shape
+from ..trip_counts import trip_count
+from .rules import PINNED, SAME, SMALL, Choice, Order, Rule, long_axes, order_in, plain_order, rule_of
 
 Pins = Sequence[Layout | None]
 

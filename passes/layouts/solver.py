@@ -13,10 +13,10 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from ..ir import ops
-from .layout_problem import Array, Node, Problem
-from .layout_rules import PINNED, SAME, Choice, Order, Rule, fit, improvements, order_in, penalty
+from ...ir import ops
 from .min_cut import Cut
+from .problem import Array, Node, Problem
+from .rules import PINNED, SAME, Choice, Order, Rule, fit, improvements, order_in, penalty
 
 _FREE_VISITS, _VISITS_PER_NODE = 50_000, 16  # the ports that all floods together may visit: time stays linear
 _SEARCHED_NODES, _STEPS_PER_SEARCH, _STEPS = 12, 1000, 3000  # the limits of exhaustive search

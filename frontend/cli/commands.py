@@ -15,22 +15,22 @@ from typing import Any
 
 import numpy as np
 
-from ..ir.convert import widen
-from ..ir.errors import BadValue, Error, Location, printable, user_location
-from ..ir.graph import Instruction
-from ..ir.module import Module
-from ..ir.registry import DEFAULT, Op
-from ..ir.shape import leaves_of, shape_of
-from ..ir.text.files import accessing, write_whole
-from ..ir.text.parser import parse_named
-from ..ir.text.syntax import TextLocation
-from ..passes.pipeline import PASSES
+from ...ir.convert import widen
+from ...ir.errors import BadValue, Error, Location, printable, user_location
+from ...ir.graph import Instruction
+from ...ir.module import Module
+from ...ir.registry import DEFAULT, Op
+from ...ir.shape import leaves_of, shape_of
+from ...ir.text.files import accessing, write_whole
+from ...ir.text.parser import parse_named
+from ...ir.text.syntax import TextLocation
+from ...passes.pipeline import PASSES
+from ..compare import compare
+from ..executable import compile
+from ..explain import explain
+from ..interop import from_stablehlo, to_stablehlo
+from ..optimize import optimize
 from .array_files import arguments_for, write_results
-from .compare import compare
-from .executable import compile
-from .explain import explain
-from .interop import from_stablehlo, to_stablehlo
-from .optimize import optimize
 
 OK, DIFFERENT, BAD_INPUT, OUR_FAULT, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 70, 130, 141
 _MLIR_BYTECODE = b"ML\xefR"

@@ -11,11 +11,11 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from ..ir.graph import Instruction
-from ..ir.layout import row_major
-from ..ir.ops.products import DotAxes, dot_axes
-from ..ir.registry import AxisMap, Layouts, Op
-from ..ir.shape import Shape, physical_order
+from ...ir.graph import Instruction
+from ...ir.layout import row_major
+from ...ir.ops.products import DotAxes, dot_axes
+from ...ir.registry import AxisMap, Layouts, Op
+from ...ir.shape import Shape, physical_order
 
 Ints = tuple[int, ...]
 Order = tuple[int, ...]

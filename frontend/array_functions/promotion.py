@@ -12,13 +12,13 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ..ir import convert as conversions
-from ..ir import ops
-from ..ir.dtypes import BITS, BY_NAME, C128, F32, F64, KIND, NAME, PRED, S32, S64, DType, as_dtype, integer_range
-from ..ir.errors import BadShape, BadType, BadValue
-from ..ir.literal import Literal, borrow
-from ..ir.registry import Op, as_array, handler
-from ..ir.trace import Node, Tracer, Value
+from ...ir import convert as conversions
+from ...ir import ops
+from ...ir.dtypes import BITS, BY_NAME, C128, F32, F64, KIND, NAME, PRED, S32, S64, DType, as_dtype, integer_range
+from ...ir.errors import BadShape, BadType, BadValue
+from ...ir.literal import Literal, borrow
+from ...ir.registry import Op, as_array, handler
+from ...ir.trace import Node, Tracer, Value
 from . import partial_shapes
 from .arguments import Ints
 from .partial_shapes import broadcast_dims, lifted, numpy_level

@@ -1,4 +1,4 @@
-"""Layout assignment: gives every array a layout, with as few copied bytes as it can find. See docs/layouts.md."""
+"""Writing layouts on a graph, with a copy wherever two sides disagree."""
 
 from __future__ import annotations
 
@@ -6,69 +6,17 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from ..ir import ops
-from ..ir.graph import Computation, Instruction
-from ..ir.layout import Layout
-from ..ir.module import Module
-from ..ir.registry import Layouts, Op
-from ..ir.shape import Shape, order_of
-from ..ir.trace import emit
-from .layout_check import check_layouts, layout_problems
-from .layout_clashes import Clash
-from .layout_problem import Array, Problem, View, is_view, leaves_in, pins_of
-from .layout_rules import Order, order_in, with_order
-from .layout_solver import adopt_written, improve, restore, solve
-
-__all__ = ["assign_layouts", "check_layouts", "complete_layouts"]
+from ...ir import ops
+from ...ir.graph import Computation, Instruction
+from ...ir.layout import Layout
+from ...ir.module import Module
+from ...ir.registry import Layouts, Op
+from ...ir.shape import Shape, order_of
+from ...ir.trace import emit
+from .problem import Array, Problem, View, is_view, leaves_in, pins_of
+from .rules import Order, order_in, with_order
 
 Wanted = Sequence[Order | None]  # for each leaf; None, or (), means any
-_MAX_FURTHER_ROUNDS = 4
-
-
-def assign_layouts(module: Module) -> bool:
-    changed, clashes = _assign(module)
-    # The new bitcasts pin much of the graph, and a search of what is left now and then finds one more saving.
-    # Taking it here is what leaves a second run nothing to do.
-    for _ in range(_MAX_FURTHER_ROUNDS if changed and clashes else 0):
-        improved, fewer = _assign(module)
-        if not improved:
-            break
-        clashes = fewer
-    module._notes += [("assign-layouts", clash) for clash in clashes]
-    return changed
-
-
-def _assign(module: Module) -> tuple[bool, list[Clash]]:
-    problem = Problem(module)
-    if next(layout_problems(module), None) is None and adopt_written(problem):
-        written, cost = [node.choice for node in problem.nodes], problem.copy_cost()
-        if cost:
-            improve(problem)
-        if problem.copy_cost() == cost:  # only fewer bytes are a reason to change a finished module
-            restore(problem, written)
-        changed = problem.copy_cost() < problem.written_cost
-    else:
-        solve(problem)
-        changed = True
-    if changed:
-        _Assigner(problem).write_module(module)
-    return _settle_autos(module) or changed, list(Clash.all_in(problem))
-
-
-def complete_layouts(module: Module) -> bool:
-    """Keep what is written, make the rest row-major, and copy only where an op could not run otherwise."""
-    completer = _Completer()
-    completer.write_module(module)
-    return _settle_autos(module) or completer.changed
-
-
-def _settle_autos(module: Module) -> bool:
-    """Pin what was chosen. Gives whether a result's pin changed, which shows in the text."""
-    changed = "auto" in module._result_pins
-    leaves = zip(module._entry.root.shape.leaves(), module._result_pins)
-    module._result_pins = tuple(leaf.layout if pin == "auto" else pin for leaf, pin in leaves)
-    module._auto_parameters = frozenset()
-    return changed
 
 
 def _filled(shape: Shape) -> Shape:
@@ -227,7 +175,7 @@ def _bitcast_attrs(operand: Instruction, shape: Shape) -> dict[str, Any]:
     return {"dtype": shape.dtype, "dims": shape.dims, **orders}
 
 
-class _Assigner(_Writer):
+class Assigner(_Writer):
     """Writes a solved problem."""
 
     def __init__(self, problem: Problem) -> None:
@@ -290,7 +238,9 @@ class _Assigner(_Writer):
         return bitcast
 
 
-class _Completer(_Writer):
+class Completer(_Writer):
+    """Writes what is written already, and row-major order elsewhere."""
+
     def needs(self, instruction: Instruction) -> Wanted | None:
         op = instruction.op
         if op is ops.while_:

@@ -1,0 +1,5 @@
+"""The `minormajor` command."""
+
+from .commands import main
+
+__all__ = ["main"]
