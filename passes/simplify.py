@@ -9,7 +9,7 @@ from typing import Any
 
 from ..ir import ops
 from ..ir.convert import widen
-from ..ir.dtypes import F32, KIND, is_narrow_float
+from ..ir.dtypes import BF16, F32, KIND, is_narrow_float
 from ..ir.graph import Instruction
 from ..ir.literal import values_of
 from ..ir.module import Module
@@ -21,6 +21,7 @@ from ..ir.trace import emit_before
 from .rewriting import Rule, apply_rules
 
 RULES: defaultdict[str, list[Rule]] = defaultdict(list)
+_MOST_MOVES = 4  # that a rule looks through, so that the pass stays linear
 
 
 def simplify(module: Module) -> bool:
@@ -240,13 +241,40 @@ def reduce_before_merging(x: Instruction) -> Instruction | None:
     return emit_before(x, ops.reduce, *inner.operands, *inits, dimensions=reduced, to_apply=x.attrs["to_apply"].clone())
 
 
+@rule(ops.slice_, ops.dynamic_slice, ops.gather)
+def pick_before_widening(x: Instruction) -> Instruction | None:
+    """convert(table)[rows] -> convert(table[rows]) to a wider type, for less than half of the table"""
+    inner, *indices = x.operands
+    if inner.op is not ops.convert or not (x.shape.is_static and inner.shape.is_static):
+        return None
+    if 2 * x.shape.size >= inner.shape.size or inner.shape.nbytes <= inner.operands[0].shape.nbytes:
+        return None
+    return emit_before(x, ops.convert, emit_before(x, x.op, *inner.operands, *indices, **x.attrs), **inner.attrs)
+
+
+def _widens_exactly(x: Instruction) -> bool:
+    """Whether `x` converts narrow floats to f32, or to bf16 from a type that bf16 holds whole."""
+    if x.op is not ops.convert or not is_narrow_float(source := x.operands[0].shape.dtype):
+        return False
+    return x.shape.dtype == F32 or (x.shape.dtype == BF16 and source.itemsize == 1)
+
+
 @rule(ops.dot)
 def widen_inside_dot(x: Instruction) -> Instruction | None:
-    """dot(f32(bf16 a), b) -> dot(a, b), which accumulates in f32 too and reads fewer bytes"""
-    lhs, rhs = map(_before_widening, x.operands)
-    if [lhs, rhs] == x.operands or accumulator_type(lhs.shape.dtype, rhs.shape.dtype, x.shape.dtype) != F32:
+    """dot(f32(bf16 a).T, b) -> dot(a.T, b), which accumulates in f32 too and reads fewer bytes"""
+    if accumulator_type(*(y.shape.dtype for y in (*x.operands, x))) != F32:
         return None
-    return emit_before(x, ops.dot, lhs, rhs, **x.attrs)
+    operands = list(x.operands)
+    for slot, source in enumerate(x.operands):
+        moves = []
+        while source.op in (ops.transpose, ops.reshape) and len(moves) < _MOST_MOVES:
+            moves.append(source)
+            source = source.operands[0]
+        if _widens_exactly(source):
+            operands[slot] = source.operands[0]
+            for move in reversed(moves):
+                operands[slot] = emit_before(x, move.op, operands[slot], **move.attrs)
+    return None if operands == x.operands else emit_before(x, ops.dot, *operands, **x.attrs)
 
 
 @rule(ops.select)
