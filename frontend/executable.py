@@ -95,7 +95,7 @@ class Executable:
         module = compiled.module
         if compiled.backend in ("numpy", "native"):
             shapes = [leaf for shape in module.parameter_shapes for leaf in shape.leaves()]
-            protected = module._donated and module._donated - (reusable - _overlapping(arrays))
+            protected = module._donated and module._donated - (reusable - overlapping(arrays))
             for at, (array, shape) in enumerate(zip(arrays, shapes)):
                 if at in protected or not is_ready(array, shape):
                     arrays[at] = copy_of(array, shape)
@@ -145,7 +145,7 @@ def may_donate(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray) and leaf.flags.writeable
 
 
-def _overlapping(arrays: Sequence[np.ndarray]) -> set[int]:
+def overlapping(arrays: Sequence[np.ndarray]) -> set[int]:
     """The numbers of the arrays that may share memory with another."""
     found, reach, furthest = set(), 0, 0
     for low, high, at in sorted((*byte_bounds(array), at) for at, array in enumerate(arrays) if array.size):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 import types
 from collections.abc import Callable, Hashable, Sequence
@@ -11,14 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import optree
 
+from ..ir.dtypes import KIND
 from ..ir.errors import BadType, BadValue
 from ..ir.registry import compute, handler
 from ..ir.shape import Shape
 from .backends import Compiled, check_name
 from .cache import Cache
-from .executable import Executable, is_ready, may_donate
+from .executable import Executable, is_ready, may_donate, overlapping
 from .optimize import pin_layouts
-from .tracing import WEAK, describe, name_of, trace_flat
+from .tracing import WEAK, argument_array, describe, name_of, trace_flat
 
 Rebuild = Callable[[Sequence[Any]], Any]
 _memory_of = operator.attrgetter("__class__", "dtype", "shape", "strides", "flags.aligned")
@@ -28,6 +30,14 @@ class _Entry(NamedTuple):
     executable: Executable
     rebuild: Rebuild  # the result's pytree, from its leaves
     donated: frozenset[int]
+
+
+class _Shortcut(NamedTuple):
+    """For a call whose leaves lie in memory as an earlier one's did, which needed no check and no copy."""
+
+    compiled: Compiled
+    entry: _Entry
+    scalars: list[int]  # the leaves that are not arrays yet
 
 
 def jit(
@@ -50,6 +60,13 @@ def _numbers(argnums: Any) -> tuple[int, ...]:
         raise BadType(f"argument numbers are integers, not {argnums!r}") from None
 
 
+def _check_positions(fn: Callable[..., Any], argnums: tuple[int, ...]) -> None:
+    if isinstance(fn, types.FunctionType) and not fn.__code__.co_flags & inspect.CO_VARARGS:
+        count = fn.__code__.co_argcount
+        if wrong := [number for number in argnums if not -count <= number < count]:
+            raise BadValue(f"there is no argument {wrong[0]}: the function takes only {count} by position")
+
+
 class Jitted:
     def __init__(
         self,
@@ -61,12 +78,13 @@ class Jitted:
         out_layouts: Any,
     ) -> None:
         self._name = name_of(fn)
+        _check_positions(fn, static + donated)
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._backend, self._static, self._donated = fn, backend, static, donated
         self._layouts = in_layouts, out_layouts
         self._entries: Cache[_Entry] = Cache()
-        # Calls whose leaves were all NumPy arrays that needed no check and no copy, by how these lie in memory.
-        self._direct: Cache[tuple[Compiled, Rebuild]] = Cache()
+        self._shortcuts: Cache[_Shortcut] = Cache()
+        self._direct: Cache[tuple[Compiled, Rebuild]] = Cache()  # shorter still: just arrays, by position, not donated
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -87,20 +105,24 @@ class Jitted:
         dynamic = tuple(None if at in static else arg for at, arg in enumerate(args)) if static else args
         leaves, tree = optree.tree_flatten((dynamic, kwargs))  # pyright: ignore[reportArgumentType]
         structure = tree, *(_static_key(args[at]) for at in static)
-        plain = not self._donated and all(type(leaf) is np.ndarray for leaf in leaves)
-        memory = tuple(map(_memory_of, leaves)) if plain else None
-        if plain and (known := self._direct.get((structure, memory))):
-            return known[1](known[0].run(*leaves))
+        memory = tuple([_memory_of(leaf) if type(leaf) is np.ndarray else type(leaf) for leaf in leaves])
+        if shortcut := self._shortcuts.get((structure, memory)):
+            arrays, donated = leaves.copy(), shortcut.entry.donated
+            for at in shortcut.scalars:
+                arrays[at] = argument_array(leaves[at])
+            if not donated or (all(may_donate(arrays[at]) for at in donated) and not donated & overlapping(arrays)):
+                return shortcut.entry.rebuild(shortcut.compiled.run(*arrays))
         key = structure, *(type(leaf) if type(leaf) in WEAK else _concrete(leaf) for leaf in leaves)
         entry = self._entries.get(key) or self._entries.put(key, self._compile(args, static, leaves, tree))
-        executable = entry.executable
-        results = executable._run(leaves, frozenset(at for at in entry.donated if may_donate(leaves[at])))
-        compiled = executable._latest
-        if plain and compiled is not None:
-            shapes = compiled.module.parameter_shapes
-            if all(x.dtype == shape.dtype != object and is_ready(x, shape) for x, shape in zip(leaves, shapes)):
-                flat = not kwargs and not static and all(map(operator.is_, args, leaves)) and len(args) == len(leaves)
-                self._direct.put(memory if flat else (structure, memory), (compiled, entry.rebuild))
+        results = entry.executable._run(leaves, frozenset(at for at in entry.donated if may_donate(leaves[at])))
+        compiled = entry.executable._latest
+        if compiled is not None and all(map(_needs_no_check, leaves, compiled.module.parameter_shapes)):
+            scalars = [at for at, leaf in enumerate(leaves) if type(leaf) is not np.ndarray]
+            flat = not kwargs and not static and all(map(operator.is_, args, leaves)) and len(args) == len(leaves)
+            if flat and not scalars and not entry.donated:
+                self._direct.put(memory, (compiled, entry.rebuild))
+            else:
+                self._shortcuts.put((structure, memory), _Shortcut(compiled, entry, scalars))
         return entry.rebuild(results)
 
     def _compile(self, args: tuple[Any, ...], static: list[int], leaves: list[Any], tree: optree.PyTreeSpec) -> _Entry:
@@ -125,6 +147,12 @@ class Jitted:
 def _positions(argnums: tuple[int, ...], args: tuple[Any, ...]) -> list[int]:
     """Numbers past the last argument stand for ones that were left at their defaults."""
     return sorted({number % len(args) for number in argnums if -len(args) <= number < len(args)})
+
+
+def _needs_no_check(leaf: Any, shape: Shape) -> bool:
+    if type(leaf) is np.ndarray:
+        return leaf.dtype == shape.dtype != object and is_ready(leaf, shape)
+    return type(leaf) in (bool, *WEAK) or (type(leaf) is shape.dtype.type and KIND[shape.dtype] != "o")
 
 
 def _concrete(leaf: Any) -> Shape:

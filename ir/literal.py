@@ -240,11 +240,16 @@ def values_of(literal: Literal) -> np.ndarray:
     return literal._values
 
 
+def refuse_mask(values: Any) -> None:
+    # Only a subclass is worth a look, since `np.ma` takes milliseconds to load.
+    if type(values) is not np.ndarray and isinstance(values, np.ndarray) and np.ma.isMaskedArray(values):
+        raise BadType("a masked array would lose its mask: pass `x.filled(value)`")
+
+
 def array_from(values: Any, dtype: Any = None) -> np.ndarray:
     """`values` as an array of a known element type, which may be `values` itself. A conversion rounds once."""
     target = None if dtype is None else as_dtype(dtype)
-    if isinstance(values, np.ma.MaskedArray):
-        raise BadType("a masked array would lose its mask: pass `x.filled(value)`")
+    refuse_mask(values)
     try:
         array = resource_array(values) if isinstance(values, Resource) else np.asarray(values)
     except Error:

@@ -19,7 +19,7 @@ import numpy as np
 from . import dtypes
 from .errors import BadType, BadValue, Error, Unsupported, require, user_location
 from .graph import Computation
-from .literal import array_from
+from .literal import array_from, refuse_mask
 from .memory import require_fits
 from .resources import resource_in
 from .shape import Shape, shape_of
@@ -126,8 +126,7 @@ def as_array(value: Any) -> Any:
     """What a kernel can take: an array of a known element type in native byte order, or a tuple of such."""
     if isinstance(value, tuple):
         return tuple(map(as_array, value))
-    if isinstance(value, np.ma.MaskedArray):
-        raise BadType("a masked array would lose its mask: pass `x.filled(value)`")
+    refuse_mask(value)
     try:
         array = np.asarray(value)
     except Error:
