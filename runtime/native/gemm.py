@@ -155,7 +155,7 @@ def _choose_tile(unit: Unit, wide: DType, b: Matrices, m: int, lanewise: bool) -
     height = _least_wasteful(m, (8 if width <= widths[0] // 2 else 6, 4, 1), 1)
     if in_place:
         kernel = linked(unit, kernels.outer_tile, wide, b.dtype, height, width, Reading.STREAMED)
-        return _Tile(kernel, height, width, _STREAMS, b_in_place=True)
+        return _Tile(kernel, height, width, _STREAMS // 2 if height == 1 else _STREAMS, b_in_place=True)
     way = Reading.LANEWISE if lanewise else Reading.PAIRED if b.partner else Reading.PACKED
     kernel = linked(unit, kernels.outer_tile, wide, wide, height, width, way)
     return _Tile(kernel, height, width, _PANEL_DEPTH * lanes)
@@ -194,7 +194,7 @@ def _block_counts(sizes: Sequence[int], limits: Sequence[int], lanes: int, per_t
 def _blocks(unit: Unit, tile: _Tile, wide: DType, sizes: Sequence[int], row_step: int) -> tuple[int, ...]:
     """How much of the batch, the rows and the columns one task takes, and how many terms it sums at a time."""
     (_, _, n, k), lanes = sizes, unit.vector_bytes // wide.itemsize
-    k_block, column_step = _even_block(k, _ceil(k, tile.depth), lanes), max(tile.width, lanes)
+    k_block, column_step = _even_block(k, _ceil(k, tile.depth), min(lanes, tile.depth)), max(tile.width, lanes)
     most_columns = min(_BLOCK * lanes // k_block, _MOST_COLUMNS)
     if streams_rows := tile.b_in_place and not tile.is_inner:
         most_columns = TABLE_ENTRIES

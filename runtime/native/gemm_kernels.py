@@ -186,7 +186,7 @@ def _prefetch(start: Value, nbytes: int) -> None:
 
 class Reading(enum.Enum):
     PACKED = "b is in cache"
-    STREAMED = "b is far away, so each tile prefetches for a later one"
+    STREAMED = "b is far away, so each tile prefetches the one below it"
     PAIRED = "b is in cache, and each element of a and b is two bf16 terms"
     LANEWISE = "each column has an a of its own, one element on from the last's: a depthwise convolution"
 
@@ -217,8 +217,8 @@ def outer_tile(unit: Unit, name: str, wide: DType, b_type: DType, height: int, w
         b_row, *sums = k.carried
         along, partial = entry(a.columns, k.index), iter(sums)
         right = [_read(b_row.offset(v * lanes * b_type.itemsize), b_type, wide, lanes) for v in range(vectors)]
-        if way is Reading.STREAMED:  # as measured: wide types do best looking right, and narrow ones looking down
-            _prefetch(b_row.offset(8 * _LINE if b_type.itemsize >= 4 else depth * pitch), b_bytes)
+        if way is Reading.STREAMED:
+            _prefetch(b_row.offset(depth * pitch), b_bytes)
         k.carried = [b_row.offset(pitch)]
         for place in (row.offset(along) for row in a_rows):
             if way is Reading.LANEWISE:
