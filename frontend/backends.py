@@ -11,6 +11,7 @@ import numpy as np
 
 from ..ir.collector import collector_paused
 from ..ir.errors import BadValue, Unsupported
+from ..ir.graph import CONTROL_FLOW, leaves_in, walk
 from ..ir.interpreter import evaluate
 from ..ir.memory import copy_of
 from ..ir.module import Module
@@ -71,8 +72,7 @@ class Compiled:
         self._passes, self._original = passes, module._clone() if backend == "auto" else None
         self._build(module, "numpy" if backend == "auto" else backend)
         if backend == "auto" and isinstance(self.program, NumpyProgram):
-            size = sum(1 for computation in module._entry.nested() for _ in computation)
-            self._threshold = COMPILE_COST + COMPILE_COST_PER_OP * size
+            self._threshold = COMPILE_COST + COMPILE_COST_PER_OP * len(walk(module._entry))
             self.run = self._run_counting
 
     def _build(self, module: Module, backend: str) -> None:
@@ -107,8 +107,7 @@ class Compiled:
     @collector_paused()
     def _move_to_native(self, module: Module) -> None:
         # Callers already rely on the layouts that were chosen for "auto" pins.
-        leaves = [leaf for shape in self.module.parameter_shapes for leaf in shape.leaves()]
-        pin_layouts(module, [leaf.layout for leaf in leaves], None)
+        pin_layouts(module, [leaf.layout for leaf in leaves_in(self.module._entry.parameters)], None)
         module._auto_parameters, module._result_pins = frozenset(), self.module._result_pins
         try:
             self._build(module, "native")
@@ -118,11 +117,10 @@ class Compiled:
 
 def _holds_objects(module: Module) -> bool:
     """Strings and resources are Python objects, which native code cannot move."""
-    return any(leaf.dtype.hasobject for part in module._entry.programs() for x in part for leaf in x.shape.leaves())
+    return any(leaf.dtype.hasobject for leaf in leaves_in(walk(module._entry, CONTROL_FLOW)))
 
 
 def _require_runnable(module: Module) -> None:
-    for computation in module._entry.nested():
-        for instruction in computation:
-            if instruction.op.kernel is None and instruction.op.expand is None:
-                raise Unsupported(f"the op {instruction.op.name} has no kernel, so it cannot run", instruction.location)
+    for instruction in walk(module._entry):
+        if instruction.op.kernel is None and instruction.op.expand is None:
+            raise Unsupported(f"the op {instruction.op.name} has no kernel, so it cannot run", instruction.location)

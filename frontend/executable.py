@@ -11,12 +11,12 @@ from numpy.lib.array_utils import byte_bounds
 from ..ir import dtypes
 from ..ir.convert import convert
 from ..ir.errors import BadShape, BadType
-from ..ir.layout import has_layout
-from ..ir.memory import copy_of
+from ..ir.graph import leaves_in
+from ..ir.memory import copy_of, is_ready
 from ..ir.module import Module
-from ..ir.shape import Shape, nest, order_of, shape_of
+from ..ir.shape import Shape, nest, shape_of, with_leaves
 from ..ir.tensor import Tensor, as_argument, may_reuse
-from ..passes.infer import refined
+from ..passes.infer import specialized
 from ..passes.pipeline import Pipeline
 from ..runtime.feeds import Feeds, uses_feeds
 from .backends import Compiled, check_name
@@ -37,7 +37,7 @@ class Executable:
 
     def __init__(self, module: Module, backend: str, passes: Sequence[Any] | None = None) -> None:
         self._backend, self._passes, self._parameters = backend, passes, module.parameter_shapes
-        self._leaves = [leaf for shape in self._parameters for leaf in shape.leaves()]
+        self._leaves = leaves_in(module._entry.parameters)
         self._general: Module | None = None
         self._specialized: Cache[Compiled] = Cache()
         self._latest: Compiled | None = None
@@ -94,7 +94,7 @@ class Executable:
         compiled = self._compiled_for(arrays)
         module = compiled.module
         if compiled.backend in ("numpy", "native"):
-            shapes = [leaf for shape in module.parameter_shapes for leaf in shape.leaves()]
+            shapes = leaves_in(module._entry.parameters)
             protected = module._donated and module._donated - (reusable - overlapping(arrays))
             for at, (array, shape) in enumerate(zip(arrays, shapes)):
                 if at in protected or not is_ready(array, shape):
@@ -123,20 +123,12 @@ class Executable:
         key = tuple(array.shape for array in arrays)
         compiled = self._specialized.get(key)
         if compiled is None:
-            module, remaining = self._general._clone(), iter(arrays)
-            for parameter in module._entry.parameters:
-                parameter.shape = refined(
-                    parameter.shape, parameter.shape.map_leaves(lambda _: describe(next(remaining)))
-                )
+            given = with_leaves(Shape.tuple_of(self._parameters), map(describe, arrays))
+            module = specialized(self._general, given.elements)
             Pipeline(module).run(["infer-shapes"])
             compiled = self._specialized.put(key, Compiled(module, self._backend, self._passes))
         self._latest = compiled
         return compiled
-
-
-def is_ready(array: np.ndarray, shape: Shape) -> bool:
-    """Whether a back end can borrow this argument as it is."""
-    return array.flags.aligned and has_layout(array, order_of(shape))
 
 
 def may_donate(leaf: Any) -> bool:

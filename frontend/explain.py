@@ -9,9 +9,8 @@ from typing import Any
 
 from ..ir import ops
 from ..ir.buffers import Buffer
-from ..ir.graph import Instruction
+from ..ir.graph import CALLERS, CONTROL_FLOW, Instruction, walk
 from ..ir.module import Module
-from ..ir.registry import Layouts
 from ..ir.shape import Shape, physical_order
 from ..passes.fold import Folding
 from ..passes.layouts.clashes import moved_bytes
@@ -28,7 +27,7 @@ def explain(module: Module) -> Report:
     Pipeline(ready).run_before_layouts()
     advisor = Advisor(ready)
     final = optimize(advisor.assigned, passes=AFTER_LAYOUTS)
-    everything = _whole_array_ops(final)
+    everything = walk(final._entry, CALLERS)
     copies, remarks = _explained_copies(everything, advisor), []
     if advisor.gave_up:
         remarks.append("Fixes were looked for only for the largest copies.")
@@ -37,7 +36,7 @@ def explain(module: Module) -> Report:
     scratch = (_allocation(scratch_bytes(x), x, x.shape) for x in everything if _has_sizes(x))
     return Report(
         copies,
-        _largest_first(_copy(x, nbytes) for x in _whole_array_ops(module) if (nbytes := _given_bytes(x))),
+        _largest_first(_copy(x, nbytes) for x in walk(module._entry, CALLERS) if (nbytes := _given_bytes(x))),
         _largest_first(allocation for allocation in scratch if allocation.nbytes),
         tuple(note for _, note in ready._notes if isinstance(note, Folding)),
         tuple(_fusion(x) for x in everything if x.op is ops.fusion),
@@ -45,14 +44,6 @@ def explain(module: Module) -> Report:
         final,
         tuple(remarks),
     )
-
-
-def _whole_array_ops(module: Module) -> list[Instruction]:
-    found = list(module._entry)
-    for instruction in found:
-        if instruction.op.layouts is Layouts.PASS:
-            found += itertools.chain.from_iterable(instruction.regions)
-    return found
 
 
 def _has_sizes(instruction: Instruction) -> bool:
@@ -102,10 +93,9 @@ def _allocation(nbytes: int, maker: Instruction, shape: Shape) -> Allocation:
 
 def _live_at_peak(module: Module) -> list[Allocation]:
     makers: dict[Buffer, Instruction] = {}
-    for computation in module._entry.programs():
-        for instruction in computation:
-            for buffer in instruction.buffers:
-                makers.setdefault(buffer.whole or buffer, instruction)
+    for instruction in walk(module._entry, CONTROL_FLOW):
+        for buffer in instruction.buffers:
+            makers.setdefault(buffer.whole or buffer, instruction)
     for buffer in module._result_buffers:
         makers.setdefault(buffer, module._entry.root)
     buffers = [buffer for buffer in makers if buffer.kind in ("arena", "result", "own") and buffer.donor is None]

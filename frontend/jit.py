@@ -14,11 +14,12 @@ import optree
 
 from ..ir.dtypes import KIND
 from ..ir.errors import BadType, BadValue
+from ..ir.memory import is_ready
 from ..ir.registry import compute, handler
 from ..ir.shape import Shape
 from .backends import Compiled, check_name
 from .cache import Cache
-from .executable import Executable, is_ready, may_donate, overlapping
+from .executable import Executable, may_donate, overlapping
 from .optimize import pin_layouts
 from .tracing import WEAK, argument_array, describe, name_of, trace_flat
 

@@ -7,13 +7,13 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..ir.errors import BadType, BadValue
-from ..ir.graph import Instruction
+from ..ir.errors import BadType, BadValue, Error
+from ..ir.graph import Instruction, leaves_in
 from ..ir.layout import Layout, row_major
 from ..ir.module import Module, Pin
 from ..ir.registry import DEFAULT, Op
 from ..ir.shape import Shape
-from ..ir.trace import Node, Trace
+from ..ir.trace import Node, trace_before
 from ..passes.pipeline import Pipeline, UserPass
 from ..passes.rewriting import apply_rules
 
@@ -45,7 +45,7 @@ def require_module(module: Any) -> Module:
 def pin_layouts(module: Module, in_layouts: Any, out_layouts: Any) -> None:
     if in_layouts is not None:
         parameters = module._entry.parameters
-        pins = _pins(in_layouts, [leaf for parameter in parameters for leaf in parameter.shape.leaves()], "in_layouts")
+        pins = _pins(in_layouts, leaves_in(parameters), "in_layouts")
         kept = {at for at in module._auto_parameters if pins[at] is None}
         module._auto_parameters = frozenset(kept | {at for at, pin in enumerate(pins) if pin == "auto"})
         remaining = iter(pins)
@@ -86,9 +86,12 @@ def rewrite(op: str | Op) -> Callable[[Callable[[Node], Any]], UserPass]:
 
     def decorate(function: Callable[[Node], Any]) -> UserPass:
         def rule(instruction: Instruction) -> Instruction | None:
-            with Trace(instruction.parent, before=instruction, location=instruction.location).active() as trace:
+            with trace_before(instruction) as trace:
                 value = function(Node._of(instruction, {}))
-                return None if value is None else trace.lift(value)
+                try:
+                    return None if value is None else trace.lift(value)
+                except Error as error:
+                    raise BadValue(f"the rule {name!r} broke the graph: {error.cause}", instruction.location) from None
 
         name = rule.__name__ = getattr(function, "__name__", "rule")
         return UserPass(name, lambda module: apply_rules(module, {matched: [rule]}, name))

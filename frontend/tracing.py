@@ -11,12 +11,14 @@ import optree
 
 from ..ir import dtypes
 from ..ir.collector import collector_paused
+from ..ir.context import setting
 from ..ir.errors import BadType, BadValue
+from ..ir.graph import walk
 from ..ir.literal import Literal
 from ..ir.module import Module
 from ..ir.registry import DEFAULT, Registry, as_array
-from ..ir.shape import Shape, shape_of
-from ..ir.trace import Trace, Tracer, Value, asked_metadata, unpack
+from ..ir.shape import Shape, pack, shape_of
+from ..ir.trace import Trace, Tracer, Value, asked_metadata, unpack_all
 
 WEAK = {int: dtypes.S64, float: dtypes.F64, complex: dtypes.C128}
 
@@ -58,20 +60,19 @@ def trace_flat(
     """The module, and the structure of what `call` returned."""
     with Trace(borrows=borrows).active() as recording:
         parameters = [recording.parameter(describe(leaf), type(leaf) in WEAK) for leaf in leaves]
-        results, tree = optree.tree_flatten(call(*map(_as_tuples, parameters)))
-        entry = recording.finish(results[0] if len(results) == 1 else tuple(results))
+        results, tree = optree.tree_flatten(call(*map(unpack_all, parameters)))
+        for result in results:
+            if not (hasattr(result, "dtype") or isinstance(result, Literal | numbers.Number | bytes)):
+                raise BadType(f"{name} returned a {type(result).__name__}, but results are pytrees of arrays")
+        entry = recording.finish(pack(results))
     module = Module(entry, name)
     module._registry = _registry_of(module)
     return module, tree
 
 
-def _as_tuples(value: Tracer) -> Value:
-    return tuple(map(_as_tuples, unpack(value))) if value._instruction.shape.is_tuple else value
-
-
 def _registry_of(module: Module) -> Registry:
     """A registry that knows the module's ops, which may come from private ones."""
-    used = {x.op for computation in module._entry.nested() for x in computation if not x.op.builtin}
+    used = {x.op for x in walk(module._entry) if not x.op.builtin}
     if all(DEFAULT.get(op.name) is op for op in used):
         return DEFAULT
     registry = Registry()
@@ -100,7 +101,8 @@ def argument_array(leaf: Any) -> np.ndarray:
     if type(leaf) is int and not -(2**63) <= leaf < 2**63:
         raise BadValue(f"the Python integer {leaf} does not fit in 64 bits")
     if isinstance(leaf, str | Shape):
-        raise BadType(f"the argument {leaf!r} is not an array; a jit function can take it in static_argnums")
+        cure = "a jit function can take it in static_argnums, and mm.trace takes an mm.Shape, not its text"
+        raise BadType(f"the argument {leaf!r} is not an array; {cure}")
     return as_array(leaf)
 
 
@@ -116,8 +118,5 @@ def metadata(
     if line is not None and not (type(line) is int and 0 <= line < 2**31):
         raise BadValue(f"the metadata line is a line number, not {line!r}")
     fields: dict[str, Any] = {name: value for name, value in {**texts, "line": line}.items() if value is not None}
-    token = asked_metadata.set({**(asked_metadata.get() or {}), **fields})
-    try:
+    with setting(asked_metadata, {**(asked_metadata.get() or {}), **fields}):
         yield
-    finally:
-        asked_metadata.reset(token)

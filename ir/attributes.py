@@ -180,7 +180,7 @@ def _applied(step: str, attr: AttrDef, value: Any) -> Any:
             raise TypeError
         return tuple(map(getattr(_LIST_KINDS[attr.type], step), value))
     except Error as error:
-        raise type(error)(f"the attribute {attr.name}: {error.cause}") from None
+        raise error.about(f"the attribute {attr.name}") from None
     except (TypeError, ValueError, KeyError, OverflowError, struct.error):
         raise BadType(f"the attribute {attr.name} must be of type {attr.type}, not {value!r:.80}") from None
 

@@ -39,6 +39,16 @@ def inline(computation: Computation, arguments: Sequence[Value]) -> Value:
     return trace.wrap(trace.computation.splice(computation, [trace.lift(x) for x in arguments], trace.before))
 
 
+def inline_results(computation: Computation, arguments: Sequence[Value]) -> list[Value]:
+    """Copy a computation whose root is a `tuple` into the trace, less that root. Gives its elements."""
+    whole = inline(computation, arguments)
+    root = whole._instruction
+    results = list(map(whole._trace.wrap, root.operands))
+    root.set_operands(())
+    root.unlink()
+    return results
+
+
 def _with_captures(values: Sequence[Value], closures: Sequence[Closure]) -> tuple[Value, ...]:
     captured = {value._instruction: value for _, outer in closures for value in outer}
     return (*values, *captured.values())

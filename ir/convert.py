@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from .dtypes import BITS, F32, F64, KIND, NAME, U8, DType, integer_range, is_narrow_float, unsigned_type, working_type
+from .errors import BadType
 
 
 def widen(x: Any) -> np.ndarray:
@@ -50,6 +52,16 @@ def _f32_rounded_to_odd(x: np.ndarray) -> np.ndarray:
     nearest = x.astype(F32)
     toward_zero = nearest.view(np.uint32) - (np.abs(nearest) > np.abs(x))
     return np.asarray(toward_zero | ((nearest != x) & (x == x))).view(F32)
+
+
+def extremes(dtype: DType) -> tuple[Any, Any]:
+    """The lowest and the highest value of a real type, as Python's numbers."""
+    if KIND[dtype] in "biu":
+        return (False, True) if KIND[dtype] == "b" else integer_range(dtype)
+    if KIND[dtype] != "f":
+        raise BadType(f"{NAME[dtype]} has no lowest or highest value")
+    info = ml_dtypes.finfo(dtype)
+    return (-np.inf, np.inf) if np.isinf(widen(convert(np.inf, dtype))) else (float(info.min), float(info.max))
 
 
 def bits_of(x: Any) -> np.ndarray:

@@ -57,6 +57,15 @@ class Error(Exception):
         cause = "\n".join(map(printable, self.cause.split("\n")))
         return f"{cause}\n  at {self.location}" if self.location.file else cause
 
+    def blame(self, location: Location) -> None:
+        """Point at this line instead, if it is known."""
+        if location.file:
+            self.location = location
+
+    def about(self, subject: str) -> Error:
+        """An error of the same kind whose message starts with what it concerns."""
+        return type(self)(f"{subject}: {self.cause}")
+
 
 class BadValue(Error, ValueError):
     """The right kind of thing with the wrong content."""

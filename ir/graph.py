@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .errors import NOWHERE, Location
@@ -70,6 +70,12 @@ class Instruction:
             return ()
         values = (self.attrs[name] for name in self.op.region_attrs)
         return [region for value in values for region in (value if isinstance(value, tuple) else (value,))]
+
+    def calls(self) -> list[tuple[Computation, list[Instruction]]]:
+        """Each region, and the operands that it is given: whole, if this is one of the `CALLERS`."""
+        if self.op.name == "conditional":
+            return [(branch, [operand]) for branch, operand in zip(self.regions, self.operands[1:])]
+        return [(region, self.operands) for region in self.regions]
 
     @property
     def has_effects(self) -> bool:
@@ -205,12 +211,12 @@ class Computation:
         twin.root = twin.splice(self, twin.parameters)
         return twin
 
-    def nested(self, skip: Iterable[str] = ()) -> list[Computation]:
-        """This computation and all below it, callers first; but not those that the ops in `skip` call."""
+    def nested(self) -> list[Computation]:
+        """This computation and all below it, callers first."""
         found: list[Computation] = [self]
         for computation in found:
             for instruction in computation:
-                if instruction.op.region_attrs and instruction.op.name not in skip:
+                if instruction.op.region_attrs:
                     found += instruction.regions
         return found
 
@@ -222,3 +228,28 @@ class Computation:
                 if instruction.op.name in callers:
                     found += instruction.regions
         return found
+
+
+def walk(instructions: Iterable[Instruction], callers: frozenset[str] | None = None) -> list[Instruction]:
+    """These instructions and all that lie below them, outermost first; or only what lies below `callers`."""
+    found = list(instructions)
+    for instruction in found:
+        if instruction.op.region_attrs and (callers is None or instruction.op.name in callers):
+            for region in instruction.regions:
+                found += region
+    return found
+
+
+def cone(outputs: Collection[Instruction]) -> list[Instruction]:
+    """These values of one computation, and all that they are computed from, in its order."""
+    needed = set(outputs)
+    order = list(next(iter(outputs)).parent or ()) if outputs else []
+    for instruction in reversed(order):
+        if instruction in needed:
+            needed.update(instruction.operands)
+    return [instruction for instruction in order if instruction in needed]
+
+
+def leaves_in(values: Iterable[Instruction]) -> list[Shape]:
+    """The shape of each array that these values hold."""
+    return [leaf for value in values for leaf in value.shape.leaves()]

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
+from .context import setting
 from .errors import Error
-from .graph import Computation, Instruction
+from .graph import Computation, Instruction, walk
 from .memory import require_fits
 from .registry import apply
 from .shape import leaves_of, nest
@@ -23,13 +24,8 @@ class OverBudget(Exception):
     """An evaluation did more work than `work_limit` allows."""
 
 
-@contextlib.contextmanager
-def work_limit(elements: int) -> Iterator[None]:
-    token = _budget.set([elements])
-    try:
-        yield
-    finally:
-        _budget.reset(token)
+def work_limit(elements: int) -> contextlib.AbstractContextManager[None]:
+    return setting(_budget, [elements])
 
 
 def run(instruction: Instruction, operands: Sequence[Any]) -> Any:
@@ -38,8 +34,8 @@ def run(instruction: Instruction, operands: Sequence[Any]) -> Any:
         require_fits(instruction.shape.nbytes or 0, instruction.shape)
         return apply(instruction.op, operands, instruction.attrs)
     except Error as error:
-        if instruction.location.file and not instruction.op.region_attrs:
-            error.location = instruction.location
+        if not instruction.op.region_attrs:  # or else an instruction inside has placed it
+            error.blame(instruction.location)
         raise
 
 
@@ -90,8 +86,7 @@ _MAPPABLE = _RESHAPES | _CALLS | _STRUCTURE | {"bitcast-convert"}
 def _vectorizes(region: Computation) -> bool:
     return all(
         (inner.op.elementwise or inner.op.name in _MAPPABLE) and all(leaf.size == 1 for leaf in inner.shape.leaves())
-        for computation in region.nested()
-        for inner in computation
+        for inner in walk(region)
     )
 
 

@@ -8,11 +8,10 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from . import dtypes
-from .convert import bits_of, convert, total_order_key, widen
+from .convert import bits_of, convert, extremes, total_order_key, widen
 from .dtypes import BITS, KIND, NAME, DType, as_dtype
 from .errors import BadIndex, BadShape, BadType, BadValue, Error, require
 from .layout import Layout, laid_out, unflatten
@@ -69,11 +68,11 @@ class Literal:
 
     @staticmethod
     def lowest(dtype: Any) -> Literal:
-        return Literal(_extremes(as_dtype(dtype))[0], dtype)
+        return Literal(extremes(as_dtype(dtype))[0], dtype)
 
     @staticmethod
     def highest(dtype: Any) -> Literal:
-        return Literal(_extremes(as_dtype(dtype))[1], dtype)
+        return Literal(extremes(as_dtype(dtype))[1], dtype)
 
     @staticmethod
     def full(shape: Shape | str, value: Any) -> Literal:
@@ -328,15 +327,6 @@ def _exactly(value: complex, dtype: Any, what: str) -> Literal:
     if not np.array_equal(found, value, equal_nan=True):
         raise BadValue(f"{literal.shape} has no {what}")
     return literal
-
-
-def _extremes(dtype: DType) -> tuple[Any, Any]:
-    if KIND[dtype] in "biu":
-        return (False, True) if KIND[dtype] == "b" else dtypes.integer_range(dtype)
-    if KIND[dtype] != "f":
-        raise BadType(f"{NAME[dtype]} has no lowest or highest value")
-    info = ml_dtypes.finfo(dtype)
-    return (-math.inf, math.inf) if np.isinf(widen(convert(math.inf, dtype))) else (info.min, info.max)
 
 
 def _bits(array: np.ndarray) -> Any:

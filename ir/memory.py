@@ -10,7 +10,7 @@ from collections import deque
 import numpy as np
 
 from .errors import TooLarge
-from .layout import unflatten
+from .layout import has_layout, unflatten
 from .shape import Shape, order_of
 
 ALIGNMENT = 64
@@ -92,6 +92,11 @@ def empty(shape: Shape) -> np.ndarray:
         require_fits(shape.nbytes, shape)
         return unflatten(np.empty(shape.size, shape.dtype), shape.dims, order_of(shape))
     return unflatten(ALLOCATOR.allocate(shape.nbytes).view(shape.dtype), shape.dims, order_of(shape))
+
+
+def is_ready(array: np.ndarray, shape: Shape) -> bool:
+    """Whether a back end can borrow this argument as it is."""
+    return array.flags.aligned and has_layout(array, order_of(shape))
 
 
 def copy_of(array: np.ndarray, shape: Shape) -> np.ndarray:

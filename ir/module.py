@@ -11,7 +11,7 @@ from .collector import collector_paused
 from .graph import Computation
 from .layout import Layout
 from .registry import DEFAULT, Registry
-from .shape import Shape
+from .shape import Shape, with_leaves
 from .text import printer
 from .trace import Node
 
@@ -40,13 +40,11 @@ class Module:
 
     @property
     def result_shape(self) -> Shape:
-        pins = iter(self._result_pins)
-
-        def pinned(leaf: Shape) -> Shape:
-            pin = next(pins)
+        def pinned(leaf: Shape, pin: Pin) -> Shape:
             return leaf.with_layout(pin) if isinstance(pin, Layout) and leaf.dims is not None else leaf
 
-        return self._entry.root.shape.map_leaves(pinned)
+        shape = self._entry.root.shape
+        return with_leaves(shape, map(pinned, shape.leaves(), self._result_pins))
 
     @property
     def numpy_signature(self) -> tuple[tuple[Any, ...], Any]:

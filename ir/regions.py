@@ -14,7 +14,7 @@ import numpy as np
 
 from .convert import convert, total_order_key, widen
 from .dtypes import BITS, KIND, PRED, integer_range
-from .graph import Computation, Instruction
+from .graph import Computation, Instruction, cone
 from .interpreter import evaluate_mapped
 from .literal import values_of
 from .registry import Attrs, Op, apply
@@ -198,15 +198,11 @@ def _mirrored_comparisons(region: Computation) -> dict[Instruction, tuple[tuple[
 def _sort_key(region: Computation, value: Instruction, descending: bool, total_order: bool) -> SortKey:
     if (source := _float_behind(value)) is not None:
         value, total_order = source, True
-    function = Computation()
-    copies = {parameter: function.insert(parameter.clone(())) for parameter in region.parameters}
-    function.parameters, needed = list(copies.values()), {value}
-    for inner in reversed(region):
-        needed.update(inner.operands if inner in needed else ())
-    for inner in region:
-        if inner in needed and inner not in copies:
-            copies[inner] = function.insert(inner.clone([copies[x] for x in inner.operands]))
-    function.root = copies[value]
+    function, needed = Computation(), cone([value])
+    copies: dict[Instruction, Instruction] = {}
+    for inner in dict.fromkeys([*region.parameters, *needed]):
+        copies[inner] = function.insert(inner.clone([copies[x] for x in inner.operands]))
+    function.parameters, function.root = [copies[x] for x in region.parameters], copies[value]
     read = [number for number, parameter in enumerate(region.parameters) if parameter in needed]
     if KIND[value.shape.dtype] == "f":
         natural = total_order and len(read) == 1 and _canonicalizes(function, region.parameters[read[0]])

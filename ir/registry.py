@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from . import dtypes
+from .context import setting
 from .errors import BadType, BadValue, Error, Unsupported, require, user_location
 from .graph import Computation
 from .literal import array_from, refuse_mask
@@ -116,7 +117,7 @@ def _infer(op: Op, operands: tuple[Shape, ...], items: Any) -> tuple[Attrs, Shap
         return attrs, op.shape(*operands, **attrs).without_layout()
     except Error as error:
         shown = ", ".join(map(str, operands[:6])) + (", ..." if len(operands) > 6 else "")
-        raise type(error)(f"{op.name}({shown}): {error.cause}") from error.__cause__
+        raise error.about(f"{op.name}({shown})") from error.__cause__
 
 
 _infer_cached = functools.lru_cache(maxsize=8192)(_infer)
@@ -161,11 +162,8 @@ def apply(op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
         return result if isinstance(result, tuple) else np.asarray(result)
     if op.expand is None:
         raise Unsupported(f"the op {op.name} has no kernel, so it cannot run")
-    token = handler.set(compute)
-    try:
+    with setting(handler, compute):
         return as_array(op.expand(*operands, **attrs))
-    finally:
-        handler.reset(token)
 
 
 def compute(op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 import re
@@ -17,6 +18,7 @@ from .errors import BadIndex, BadShape, BadType, BadValue, Error, TooLarge, requ
 from .layout import Layout, dense_strides, layout_of, row_major
 
 Dim = int | None
+Ints = tuple[int, ...]  # sizes, axes or strides
 MAX_RANK = 32
 MAX_BYTES = 2**62
 MAX_NESTING = 64  # of tuples in a shape, and of computations in a module
@@ -381,6 +383,22 @@ def one_or_tuple(shapes: Sequence[Shape]) -> Shape:
     return shapes[0] if len(shapes) == 1 else TupleShape(shapes)
 
 
+def with_leaves(shape: Shape, leaves: Iterable[Shape]) -> Shape:
+    """The same nesting of tuples, around other leaves."""
+    remaining = iter(leaves)
+    return shape.map_leaves(lambda _: next(remaining))
+
+
+def element_leaves(whole: Shape, index: int) -> slice:
+    """Where one element's leaves lie among those of a tuple."""
+    return slice(*_leaf_offsets(whole)[index : index + 2])
+
+
+@functools.lru_cache(maxsize=256)
+def _leaf_offsets(whole: Shape) -> list[int]:
+    return [0, *itertools.accumulate(len(element.leaves()) for element in whole.elements)]
+
+
 def order_of(shape: Shape) -> tuple[int, ...]:
     """An array's axes, minor to major; row-major where no layout is written."""
     return (shape.layout or row_major(len(shape.dims))).minor_to_major
@@ -403,6 +421,11 @@ def shape_of(value: Any) -> Shape:
     if isinstance(value, tuple):
         return TupleShape(map(shape_of, value))
     return _interned(value.dtype, value.shape, None, None)
+
+
+def pack(values: Sequence[Any]) -> Any:
+    """Several results are a tuple, and a single one is itself."""
+    return values[0] if len(values) == 1 else tuple(values)
 
 
 def leaves_of(value: Any) -> list[Any]:

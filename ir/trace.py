@@ -204,6 +204,8 @@ class Node:
     def shape(self) -> Shape:
         return self._instruction.shape
 
+    dtype, ndim = Tracer.dtype, Tracer.ndim
+
     @property
     def location(self) -> Location:
         return self._instruction.location
@@ -235,6 +237,11 @@ def unpack(value: Value) -> list[Value]:
     return [ops.get_tuple_element(value, index=i) for i in range(len(shape.elements))] if shape.is_tuple else [value]
 
 
+def unpack_all(value: Value) -> Value:
+    """A traced tuple as Python's, at every depth."""
+    return tuple(map(unpack_all, unpack(value))) if type_of(value).is_tuple else value
+
+
 def emit(
     computation: Computation,
     op: Op,
@@ -247,7 +254,7 @@ def emit(
     try:
         attrs, shape = op.infer(tuple([operand.shape for operand in operands]), attrs)
     except Error as error:
-        error.location = location if location.file else error.location
+        error.blame(location)
         raise
     return computation.insert(Instruction(op, operands, attrs, shape, location), before)
 
@@ -256,6 +263,11 @@ def emit_before(anchor: Instruction, op: Op, *operands: Instruction, **attrs: An
     """What a pass builds with: the new instruction takes the place and the source line of `anchor`."""
     assert anchor.parent is not None
     return emit(anchor.parent, op, operands, attrs, anchor.location, anchor)
+
+
+def trace_before(anchor: Instruction) -> contextlib.AbstractContextManager[Trace]:
+    """The same, for building with calls of ops, `mnp` or `lax`."""
+    return Trace(anchor.parent, before=anchor, location=anchor.location).active()
 
 
 def add_parameter(computation: Computation, shape: Shape, location: Location) -> Instruction:

@@ -7,25 +7,23 @@ saves a move or a write to fresh memory and their lives allow it; those that are
 from __future__ import annotations
 
 import bisect
-import functools
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ..ir import ops
 from ..ir.buffers import Buffer, Kind, Move
-from ..ir.graph import Computation, Instruction
+from ..ir.graph import CONTROL_FLOW, Computation, Instruction, leaves_in, walk
 from ..ir.memory import ALIGNMENT, require_fits
 from ..ir.module import Module
-from ..ir.shape import Shape, physical_order, strides_of
-from ..ir.tiling import Kernel, is_view
+from ..ir.shape import Shape, element_leaves, physical_order, strides_of
+from ..ir.tiling import Kernel, Tiling, is_view
 
 Pair = tuple[Buffer, Buffer]
 
 
 def plan_buffers(module: Module) -> bool:
     """Writes the plan beside the graph, which stays as it is."""
-    if all(x.shape.is_static for computation in module._entry.programs() for x in computation):
+    if all(x.shape.is_static for x in walk(module._entry, CONTROL_FLOW)):
         _Planner(module).plan()
     return False
 
@@ -57,8 +55,7 @@ class _Planner:
 
     def plan(self) -> None:
         module, entry = self.module, self.module._entry
-        leaves = [leaf for parameter in entry.parameters for leaf in parameter.shape.leaves()]
-        arguments = [self._new(leaf, "argument", index) for index, leaf in enumerate(leaves)]
+        arguments = [self._new(leaf, "argument", index) for index, leaf in enumerate(leaves_in(entry.parameters))]
         remaining = iter(arguments)
         self._walk(entry, [[next(remaining) for _ in parameter.shape.leaves()] for parameter in entry.parameters])
         self.time += 1
@@ -101,8 +98,7 @@ class _Planner:
             if op is ops.parameter:
                 x.buffers = tuple(arguments[x.attrs["number"]])
             elif op is ops.get_tuple_element:
-                start = _leaf_offsets(operands[0].shape)[x.attrs["index"]]
-                x.buffers = operands[0].buffers[start : start + len(x.shape.leaves())]
+                x.buffers = operands[0].buffers[element_leaves(operands[0].shape, x.attrs["index"])]
             elif op in (ops.tuple_, ops.opt_barrier) or (
                 op is ops.bitcast and x.shape.dtype == operands[0].shape.dtype
             ):
@@ -245,11 +241,6 @@ class _Planner:
                 yield Move(self._find(source), self._find(target), shape)
 
 
-@functools.lru_cache(maxsize=256)
-def _leaf_offsets(shape: Shape) -> list[int]:
-    return [0, *itertools.accumulate(len(element.leaves()) for element in shape.elements)]
-
-
 def _unchanged_leaves(body: Computation) -> set[int]:
     """The leaves of a loop's state that its body only hands on."""
     origins: dict[Instruction, Sequence[int | None]] = {}
@@ -257,8 +248,7 @@ def _unchanged_leaves(body: Computation) -> set[int]:
         if x.op is ops.parameter:
             origins[x] = range(len(x.shape.leaves()))
         elif x.op is ops.get_tuple_element:
-            start = _leaf_offsets(x.operands[0].shape)[x.attrs["index"]]
-            origins[x] = origins[x.operands[0]][start : start + len(x.shape.leaves())]
+            origins[x] = origins[x.operands[0]][element_leaves(x.operands[0].shape, x.attrs["index"])]
         elif x.op in (ops.tuple_, ops.opt_barrier):
             origins[x] = [origin for operand in x.operands for origin in origins[operand]]
         elif x.op is ops.while_:
@@ -274,7 +264,7 @@ def _overwritable(x: Instruction) -> Iterator[tuple[Instruction, int, bool]]:
     ours = x.op is ops.fusion and x.regions[0].tiling is not None  # one that came from text has none
     if not (ours or x.op.elementwise or x.op.name in ("dynamic-update-slice", "scatter")):
         return
-    members, inputs, outputs, _ = Kernel.of(x)
+    members, inputs, outputs, tiling = Kernel.of(x)
     last = outputs[-1]
     if last.op.name in ("dynamic-update-slice", "scatter"):
         base = last.operands[0]
@@ -283,17 +273,36 @@ def _overwritable(x: Instruction) -> Iterator[tuple[Instruction, int, bool]]:
         return
     # Each element must be read before it is written, and never after.
     computed = {member: at for at, member in enumerate(members) if not is_view(member)}
-    for member in members:
-        plain = member.op.elementwise and member.shape.dims == last.shape.dims
-        if (not plain) if member in computed else any(operand in computed for operand in member.operands):
-            return
+    one_loop = all(
+        _in_step(member, last) if member in computed else computed.keys().isdisjoint(member.operands)
+        for member in members
+    )
     for inner, operand in inputs.items():
         readers = [x] if x is last else inner.users
-        if all(reader in computed for reader in readers):
+        if one_loop and all(reader in computed for reader in readers):
             done = max(map(computed.__getitem__, readers))
             for number, output in enumerate(outputs):
                 if output.shape == inner.shape and computed.get(output, -1) >= done:
                     yield operand, number, False
+        elif len(outputs) == 1 and x is not last and inner.shape == last.shape and _read_by_rows(inner, last, tiling):
+            yield operand, 0, False
+
+
+def _in_step(member: Instruction, output: Instruction) -> bool:
+    return member.op.elementwise and member.shape.dims == output.shape.dims
+
+
+def _read_by_rows(source: Instruction, output: Instruction, tiling: Tiling) -> bool:
+    """Whether an element reaches other positions of the output only by reductions inside its tile, as in softmax."""
+    reached, seen = [source], set()
+    for value in reached:
+        for user in set(value.users) - seen:
+            along = user.op is ops.reduce or _in_step(user, output)
+            if not along or user not in tiling.axes or tiling.axes[user] != tiling.axes.get(output):
+                return False
+            seen.add(user)
+            reached += [user] * (user.op is not ops.reduce)
+    return _in_step(output, output)
 
 
 def _pack(buffers: list[Buffer]) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from ..ir import ops
 from ..ir.dtypes import KIND
 from ..ir.errors import Location
-from ..ir.graph import Computation, Instruction
+from ..ir.graph import Computation, Instruction, walk
 from ..ir.interpreter import OverBudget, run, work_limit
 from ..ir.literal import borrow, values_of
 from ..ir.module import Module
@@ -120,8 +120,7 @@ class _Evaluator:
 def _run(instruction: Instruction, operands: list[Any]) -> Any:
     if instruction.op is ops.constant:
         return values_of(instruction.attrs["value"])
-    inner = (x for region in instruction.regions for computation in region.nested() for x in computation)
-    if instruction.op is not ops.while_ and not any(x.op is ops.while_ for x in inner):
+    if not any(x.op is ops.while_ for x in walk([instruction])):
         return run(instruction, operands)
     with work_limit(MAX_LOOP_WORK):
         return run(instruction, operands)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from ..ir.errors import BadShape, Error, require
 from ..ir.graph import CALLERS, Computation, Instruction
 from ..ir.module import Module
 from ..ir.shape import MAX_NESTING, Shape
-from ..ir.trace import Trace
+from ..ir.trace import trace_before
 
 
 def infer_shapes(module: Module) -> bool:
@@ -18,7 +20,15 @@ def expand(module: Module) -> bool:
     return _infer(module._entry, expanding=True)
 
 
-def refined(shape: Shape, news: Shape) -> Shape:
+def specialized(module: Module, shapes: Iterable[Shape]) -> Module:
+    """A clone whose parameters also know what `shapes` tell. Inference has yet to spread that."""
+    module = module._clone()
+    for parameter, shape in zip(module._entry.parameters, shapes):
+        parameter.shape = _refined(parameter.shape, shape)
+    return module
+
+
+def _refined(shape: Shape, news: Shape) -> Shape:
     """All that the two shapes tell, with the layouts of the first."""
     if not shape.is_compatible_with(news):
         raise BadShape(f"its shape is {shape}, but its operands give {news}")
@@ -56,8 +66,8 @@ def _infer(computation: Computation, expanding: bool, refined_parameters: bool =
                     stale.add(result)
                     changed = True
             except Error as error:
-                if instruction.location.file and not op.region_attrs:
-                    error.location = instruction.location
+                if not op.region_attrs:
+                    error.blame(instruction.location)
                 raise
     return changed
 
@@ -65,16 +75,15 @@ def _infer(computation: Computation, expanding: bool, refined_parameters: bool =
 def _learn(instruction: Instruction, shape: Shape) -> bool:
     old = instruction.shape
     if old.without_layout() != shape:
-        instruction.shape = refined(old, shape)
+        instruction.shape = _refined(old, shape)
     return instruction.shape != old
 
 
 def _infer_regions(instruction: Instruction, expanding: bool) -> bool:
-    changed, name = False, instruction.op.name
-    for number, region in enumerate(instruction.regions):
+    changed = False
+    for region, arguments in instruction.calls():
         learned = False
-        if name in CALLERS:
-            arguments = [instruction.operands[number + 1]] if name == "conditional" else instruction.operands
+        if instruction.op.name in CALLERS:
             for parameter, argument in zip(region.parameters, arguments):
                 learned |= _learn(parameter, argument.shape.without_layout())
         changed |= learned | _infer(region, expanding, learned)
@@ -85,7 +94,7 @@ def _expand(instruction: Instruction) -> tuple[list[Instruction], Instruction]:
     """Replace an op by its expansion. Gives the new instructions, and the one that has its value."""
     op, previous = instruction.op, instruction.previous
     assert op.expand is not None
-    with Trace(instruction.parent, before=instruction, location=instruction.location).active() as trace:
+    with trace_before(instruction) as trace:
         result = trace.lift(op.expand(*map(trace.wrap, instruction.operands), **instruction.attrs))
     if not result.shape.is_compatible_with(instruction.shape):
         raise BadShape(f"{op.name} expands to {result.shape}, but its shape rule says {instruction.shape}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,10 @@ from typing import Any
 from ..ir import ops
 from ..ir.collector import collector_paused
 from ..ir.errors import BadType, BadValue
+from ..ir.graph import CONTROL_FLOW, walk
 from ..ir.module import Module
+from ..ir.text import printer
+from ..ir.text.files import accessing
 from ..ir.verifier import verify
 from .argmax import split_argmax
 from .buffers import plan_buffers
@@ -61,6 +65,8 @@ class Pipeline:
     """Runs passes on a module that it may edit. With MINORMAJOR_VERIFY set, it checks each one's work and word."""
 
     def __init__(self, module: Module, dump_to: str | os.PathLike[str] | None = None, by_index: bool = False) -> None:
+        if not isinstance(dump_to, str | os.PathLike | None):
+            raise BadType(f"`dump_to` is the path of a folder, not {dump_to!r}")
         self.module, self.dump_to, self.count = module, None if dump_to is None else Path(dump_to), 0
         self.passes = {**PASSES, "fuse": functools.partial(fuse, by_index=by_index)}
         self.by_index = by_index
@@ -122,7 +128,7 @@ class Pipeline:
         module = self.module
         if name in ("assign-layouts", "fuse"):  # these decide afresh
             self._step("inline", inline)
-        before = _snapshot(module) if self.audit else None
+        before, noted = _snapshot(module) if self.audit else None, len(module._notes)
         changed = step(module)
         if self.audit or step not in (*self.passes.values(), complete_layouts, split_argmax):
             verify(module, blame=name)
@@ -131,13 +137,16 @@ class Pipeline:
             if step is assign_layouts:
                 check_layouts(module)
         if changed and self.dump_to is not None:
-            self.count += 1
-            try:
-                self.dump_to.mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise BadValue(f"cannot dump to {self.dump_to}: {error.strerror}") from None
-            module.save(self.dump_to / f"{self.count:02}-{re.sub(r'[^A-Za-z0-9_-]', '_', name)}.hlo")
+            self._dump(self.dump_to, name, [note for _, note in module._notes[noted:] if isinstance(note, Counter)])
         return changed
+
+    def _dump(self, folder: Path, name: str, firings: list[Counter[str]]) -> None:
+        self.count += 1
+        with accessing(folder, "make"):
+            folder.mkdir(parents=True, exist_ok=True)
+        fired = ", ".join(f"{rule} ({count})" for counts in firings for rule, count in counts.items())
+        path = folder / f"{self.count:02}-{re.sub(r'[^A-Za-z0-9_-]', '_', name)}.hlo"
+        printer.save(self.module, path, fired and f"fired: {fired}")
 
 
 def _snapshot(module: Module) -> list[Any]:
@@ -147,7 +156,7 @@ def _snapshot(module: Module) -> list[Any]:
 
 
 def _has_fusions(module: Module) -> bool:
-    return any(x.op is ops.fusion for computation in module._entry.programs() for x in computation)
+    return any(x.op is ops.fusion for x in walk(module._entry, CONTROL_FLOW))
 
 
 @collector_paused()
@@ -156,7 +165,7 @@ def _is_finished(module: Module) -> bool:
     pinned = "auto" not in module._result_pins and not module._auto_parameters
     if not pinned or next(layout_problems(module), None):
         return False
-    if any(x.op is ops.call for computation in module._entry.nested() for x in computation):
+    if any(x.op is ops.call for x in walk(module._entry)):
         return False
     trial = module._clone()
     if fused := inline(trial):

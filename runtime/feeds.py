@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from ..ir import memory, ops
+from ..ir.context import setting
 from ..ir.errors import BadShape, BadValue, Error
-from ..ir.layout import has_layout
+from ..ir.graph import walk
 from ..ir.module import Module
 from ..ir.ops.feeds import host
 from ..ir.registry import as_array, as_array_like
@@ -139,7 +140,7 @@ class Feeds:
 
     def __init__(self, module: Module) -> None:
         self._incoming, self._outgoing = _Queue(), _Queue()
-        instructions = [instruction for computation in module._entry.nested() for instruction in computation]
+        instructions = walk(module._entry)
         shapes: dict[Shape, Shape] = {}
         for instruction in instructions:
             if instruction.op is ops.infeed:
@@ -154,15 +155,13 @@ class Feeds:
         """Serve the feeds of one run. If it fails, the queues keep their items and the host stops waiting."""
         self._incoming.start()
         self._outgoing.start()
-        token = host.set(self)
         try:
-            yield
+            with setting(host, self):
+                yield
         except BaseException as error:
             self._incoming.fail(error)
             self._outgoing.fail(error)
             raise
-        finally:
-            host.reset(token)
 
     def receive(self, shape: Shape) -> Any:
         queue = self._incoming
@@ -181,8 +180,7 @@ class Feeds:
 
 
 def uses_feeds(module: Module) -> bool:
-    feeds = (ops.infeed, ops.outfeed)
-    return any(instruction.op in feeds for computation in module._entry.nested() for instruction in computation)
+    return any(instruction.op in (ops.infeed, ops.outfeed) for instruction in walk(module._entry))
 
 
 def _read_like(x: Any, shape: Shape) -> Any:
@@ -194,6 +192,6 @@ def _read_like(x: Any, shape: Shape) -> Any:
 
 
 def _in_layout(array: np.ndarray, leaf: Shape) -> np.ndarray:
-    if not (array.flags.aligned and has_layout(array, order_of(leaf))):
+    if not memory.is_ready(array, leaf):
         array = memory.copy_of(array, shape_of(array).with_layout(leaf.layout))
     return memory.read_only(array)

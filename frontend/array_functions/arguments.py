@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...ir.errors import BadIndex, BadShape, BadValue, Unsupported
-
-Ints = tuple[int, ...]
+from ...ir.shape import Ints
 
 
 def integers(values: Any) -> Ints:

@@ -10,13 +10,14 @@ import enum
 import functools
 import importlib
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import numpy as np
 import optree
 
+from ...ir.context import setting
 from ...ir.errors import BadIndex, BadType, BadValue, Error, Unsupported
 from ...ir.interpreter import evaluate
 from ...ir.registry import handler
@@ -35,14 +36,9 @@ _MISTAKES = {
 _uses_jax: ContextVar[bool] = ContextVar("uses_jax", default=False)
 
 
-@contextlib.contextmanager
-def to_jax() -> Iterator[None]:
+def to_jax() -> contextlib.AbstractContextManager[None]:
     """Hand every call that no trace of ours records to the JAX function of the same name."""
-    token = _uses_jax.set(True)
-    try:
-        yield
-    finally:
-        _uses_jax.reset(token)
+    return setting(_uses_jax, True)
 
 
 def public(function: Function, name: str | None = None, *, partial: bool = False, under_jax: Any = None) -> Function:

@@ -12,9 +12,9 @@ from typing import Any
 
 from ...ir.errors import require
 from ...ir.registry import define, handler
-from ...ir.shape import Dim, Shape, array_shape
+from ...ir.shape import Dim, Ints, Shape, array_shape
 from ...ir.trace import Tracer, Value
-from .arguments import Ints, axes_of, axis_of, replaced
+from .arguments import axes_of, axis_of, replaced
 from .dispatch import traced_or_at_once
 
 

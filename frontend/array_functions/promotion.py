@@ -9,18 +9,17 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ...ir import convert as conversions
 from ...ir import ops
-from ...ir.dtypes import BITS, BY_NAME, C128, F32, F64, KIND, NAME, PRED, S32, S64, DType, as_dtype, integer_range
+from ...ir.dtypes import BITS, BY_NAME, C128, F32, F64, KIND, NAME, PRED, S32, S64, DType, as_dtype
 from ...ir.errors import BadShape, BadType, BadValue
 from ...ir.literal import Literal, borrow
 from ...ir.registry import Op, as_array, handler
+from ...ir.shape import Ints
 from ...ir.trace import Node, Tracer, Value
 from . import partial_shapes
-from .arguments import Ints
 from .partial_shapes import broadcast_dims, lifted, numpy_level
 
 _SCALARS = {bool: "pred", int: "int", float: "float", complex: "complex"}
@@ -209,16 +208,3 @@ def reshaped(x: Value, dims: Sequence[int]) -> Value:
 def permuted(x: Value, axes: Sequence[int]) -> Value:
     same = x.ndim == len(axes) and all(at == axis for at, axis in enumerate(axes))
     return x if same else apply(ops.transpose, x, dimensions=tuple(axes))
-
-
-def extreme(dtype: DType, highest: bool) -> Any:
-    """The identity of `min` if `highest`, and else of `max`."""
-    if KIND[dtype] == "b":
-        return highest
-    if KIND[dtype] in "iu":
-        return integer_range(dtype)[highest]
-    infinity = float("inf" if highest else "-inf")
-    if KIND[dtype] == "c":
-        return complex(infinity, infinity)
-    info = ml_dtypes.finfo(dtype)
-    return infinity if np.isinf(conversions.convert(infinity, dtype)) else float(info.max if highest else info.min)

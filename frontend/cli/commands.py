@@ -17,7 +17,7 @@ import numpy as np
 
 from ...ir.convert import widen
 from ...ir.errors import BadValue, Error, Location, printable, user_location
-from ...ir.graph import Instruction
+from ...ir.graph import walk
 from ...ir.module import Module
 from ...ir.registry import DEFAULT, Op
 from ...ir.shape import leaves_of, shape_of
@@ -159,18 +159,14 @@ def _read_stablehlo(source: str | bytes, name: str) -> Module:
     except Error as error:
         error.location = named(error.location)
         raise
-    for instruction in _instructions(module):
+    for instruction in walk(module._entry):
         instruction.location = named(instruction.location)
     return module
 
 
-def _instructions(module: Module) -> Iterator[Instruction]:
-    return (instruction for computation in module._entry.nested() for instruction in computation)
-
-
 def _read_with_arguments(options: Options) -> tuple[Module, tuple[Any, ...]]:
     module = _read(options.file)
-    for x in _instructions(module):
+    for x in walk(module._entry):
         if x.op.name in ("infeed", "outfeed"):
             raise BadValue(f"nobody would serve this {x.op.name}: run the module from Python", x.location)
     return module, arguments_for(module, options.arguments, options.seed)

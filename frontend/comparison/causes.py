@@ -12,16 +12,15 @@ import numpy as np
 from ...ir import ops
 from ...ir.convert import convert, widen
 from ...ir.dtypes import F32, KIND, is_narrow_float
-from ...ir.graph import Instruction
+from ...ir.graph import Instruction, cone
 from ...ir.interpreter import run
 from ...passes.pipeline import UserPass
 from . import graphs
-from .search import Finding
+from .search import VIEWS, Finding
 from .sides import jitted, on_numpy
 
 Cause = tuple[str, str]  # its name, and the evidence
 _ACCUMULATING = (ops.reduce, ops.reduce_window, ops.dot, ops.convolution)
-_VIEWS = (ops.negate, ops.broadcast, ops.reshape, ops.transpose, ops.slice_, ops.reverse)
 _SWITCHES = {
     "excess precision": ("xla_allow_excess_precision", False),
     "an algebraic rewrite": ("xla_disable_hlo_passes", "algsimp"),
@@ -72,7 +71,7 @@ def _in_isolation(found: Finding, operands: tuple[Any, ...]) -> Iterator[Cause]:
                 yield "a narrow accumulator", "XLA gives our value when it accumulates in f32 and rounds once"
         yield f"XLA's own {x.op.name}", "it gives this value for the op alone, on the same operands"
     elif found.is_ours(result):
-        constants = [y for y in x.operands if all(z.op is not ops.parameter for z in graphs.cone([y]))]
+        constants = [y for y in x.operands if all(z.op is not ops.parameter for z in cone([y]))]
         if constants and found.is_theirs(jitted(graphs.alone(x, constants))(*operands)[0]):
             yield "an algebraic rewrite", "XLA gives our value unless it knows that an operand is constant"
         yield "XLA's optimizations across ops", "it gives our value for the op alone, on the same operands"
@@ -95,7 +94,7 @@ def _contractions(found: Finding, operands: Sequence[Any]) -> Iterator[tuple[Ins
         return
     for at, product in enumerate(total.operands):
         views = []
-        while product.op in _VIEWS:
+        while product.op in (*VIEWS, ops.negate):
             views.append(product)
             product = product.operands[0]
         if product.op is not ops.multiply:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,37 +11,26 @@ import numpy as np
 from ...ir import ops
 from ...ir.convert import convert
 from ...ir.dtypes import C64, C128, F64, KIND, DType
-from ...ir.errors import Error, Unsupported
-from ...ir.graph import Computation, Instruction
+from ...ir.errors import NOWHERE, Error, Unsupported
+from ...ir.graph import Computation, Instruction, cone, walk
 from ...ir.literal import Literal, borrow, values_of
 from ...ir.module import Module
 from ...ir.shape import Shape, shape_of
 from ...ir.trace import add_parameter, emit
-from ...passes.infer import expand, refined
+from ...passes.infer import expand, specialized
 from ...passes.inline import inline
 from .closeness import is_inexact
 
 _READS_BITS = ("bitcast-convert", "bitcast", "nextafter")
 
 
-def everything(instructions: Iterable[Instruction]) -> list[Instruction]:
-    """These instructions, and all that their regions hold."""
-    found = list(instructions)
-    for instruction in found:
-        found += (inner for region in instruction.regions for inner in region)
-    return found
-
-
 def as_written(module: Module, arguments: Sequence[Any]) -> Module:
     """The module for these arguments' sizes, with no calls, and with a flat tuple for its result."""
-    module = module._clone()
+    module = specialized(module, map(shape_of, arguments))
     entry = module._entry
-    for parameter, argument in zip(entry.parameters, arguments):
-        parameter.shape = refined(parameter.shape, shape_of(argument))
     inline(module)
     expand(module)
-    entry.root = emit(entry, ops.tuple_, _leaves(entry, entry.root), {}, entry.root.location)
-    return Module(entry, module._name, module._registry)
+    return _giving(entry, _leaves(entry, entry.root))
 
 
 def _leaves(entry: Computation, value: Instruction) -> list[Instruction]:
@@ -53,7 +42,7 @@ def _leaves(entry: Computation, value: Instruction) -> list[Instruction]:
 
 
 def require_repeatable(module: Module) -> None:
-    for x in everything(module._entry):
+    for x in walk(module._entry):
         if x.op.stateful:
             raise Unsupported(f"compare runs a program several times, and {x.op.name} has effects", x.location)
 
@@ -64,44 +53,41 @@ def has_two_meanings(x: Instruction) -> bool:
 
 def by_expansions(module: Module) -> Module:
     """Each op that has both a kernel and an expansion becomes the expansion, which then checks the kernel."""
-    while any(map(has_two_meanings, everything(module._entry))):
+    while any(map(has_two_meanings, walk(module._entry))):
         module = module._clone()
-        for x in filter(has_two_meanings, everything(module._entry)):
+        for x in filter(has_two_meanings, walk(module._entry)):
             x.op = dataclasses.replace(x.op, kernel=None)
         expand(module)
     return module
 
 
-def cone(outputs: Collection[Instruction]) -> list[Instruction]:
-    """All that these values are computed from, and they themselves, in the program's order."""
-    needed = set(outputs)
-    order = list(next(iter(outputs)).parent or ()) if outputs else []
-    for instruction in reversed(order):
-        if instruction in needed:
-            needed.update(instruction.operands)
-    return [instruction for instruction in order if instruction in needed]
-
-
-def _module(inputs: Sequence[Instruction], members: Iterable[Instruction], outputs: Sequence[Instruction]) -> Module:
-    """A parameter for each of `inputs`, a copy of each of `members`, and the tuple of `outputs` for a result."""
-    entry = Computation()
-    copies = {x: add_parameter(entry, x.shape, x.location) for x in inputs}
+def _copy_into(entry: Computation, members: Iterable[Instruction], copies: dict[Instruction, Instruction]) -> None:
     for x in members:
-        if x.op is not ops.parameter:
+        if x not in copies:
             copies[x] = entry.insert(x.clone([copies[operand] for operand in x.operands]))
-    entry.root = emit(entry, ops.tuple_, [copies[x] for x in outputs], {}, outputs[-1].location)
+
+
+def _giving(entry: Computation, outputs: Sequence[Instruction]) -> Module:
+    entry.root = emit(entry, ops.tuple_, outputs, {}, NOWHERE)
     return Module(entry)
 
 
 def up_to(outputs: Sequence[Instruction]) -> Module:
     """Their computation, cut down to these values."""
-    assert outputs[0].parent is not None
-    return _module(outputs[0].parent.parameters, cone(outputs), outputs)
+    source, entry = outputs[0].parent, Computation()
+    assert source is not None
+    copies = {x: add_parameter(entry, x.shape, x.location) for x in source.parameters}
+    _copy_into(entry, cone(outputs), copies)
+    return _giving(entry, [copies[x] for x in outputs])
 
 
 def alone(instruction: Instruction, constants: Sequence[Instruction] = ()) -> Module:
     """One op, with a parameter for each operand. Those among `constants` it computes for itself."""
-    return _module(instruction.operands, [*cone(constants), instruction], [instruction])
+    entry, copies = Computation(), {}
+    parameters = [add_parameter(entry, x.shape, x.location) for x in instruction.operands]
+    _copy_into(entry, cone(constants), copies)
+    operands = list(map(copies.get, instruction.operands, parameters))
+    return _giving(entry, [entry.insert(instruction.clone(operands))])
 
 
 def wider(value: Any, floor: DType) -> Any:
@@ -120,7 +106,7 @@ def wider(value: Any, floor: DType) -> Any:
 
 def widened(module: Module, floor: DType) -> Module:
     entry = module._entry.clone()
-    for x in everything(entry):
+    for x in walk(entry):
         x.shape = wider(x.shape, floor)
         x.attrs = {name: wider(value, floor) for name, value in x.attrs.items()}
     return Module(entry)

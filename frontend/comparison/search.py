@@ -6,15 +6,18 @@ each is a prefix of the program that gives only what the rest would read, or els
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ...ir import ops
-from ...ir.graph import Computation, Instruction
+from ...ir.graph import Computation, Instruction, cone
+from ...ir.interpreter import run
 from ...ir.module import Module
 from ...ir.ops.control import branch_number
 from ...ir.shape import leaves_of
@@ -26,6 +29,7 @@ _MAX_PROBES = 60  # each is one compilation by XLA
 _MAX_TRIPS = 10_000  # of a loop that is stepped through
 _MOST = 0.75
 _GIVEN = (ops.parameter, ops.constant)
+VIEWS = (ops.broadcast, ops.reshape, ops.transpose, ops.slice_, ops.reverse, ops.copy)
 
 
 @dataclass(frozen=True)
@@ -34,17 +38,13 @@ class Finding:
 
     instruction: Instruction
     arguments: Sequence[Any]  # of its computation
-    probe: Module
-    place: tuple[int, int]  # which of the probe's outputs, and which leaf of that
+    run: Callable[[Side], Any]  # gives the instruction's value in the same probe, from any side
+    leaf: int  # of that value
     index: tuple[int, ...]
     ours: np.ndarray
     theirs: np.ndarray
     tolerance: Tolerance
     within: tuple[str, ...]  # the loops and branches around it, outermost first
-
-    def run(self, side: Side) -> Any:
-        """The instruction's value in the same probe, from another side."""
-        return side(self.probe)(*self.arguments)[self.place[0]]
 
     def is_ours(self, value: Any) -> bool:
         return self._reproduces(value, self.ours)
@@ -54,7 +54,7 @@ class Finding:
 
     def _reproduces(self, value: Any, wanted: np.ndarray) -> bool:
         """At this element, and at most of the others that differ, since one can match by luck."""
-        right = ~self.tolerance.exceeded(leaves_of(value)[self.place[1]], wanted)
+        right = ~self.tolerance.exceeded(leaves_of(value)[self.leaf], wanted)
         return bool(right[self.index] and right[self.tolerance.exceeded(self.ours, self.theirs)].mean() >= _MOST)
 
     def operands_of(self, instruction: Instruction) -> tuple[Any, ...]:
@@ -84,11 +84,13 @@ class Search:
         found = self._bisect(found, suspects)
         while earlier := self._differing_operand(found):
             found = self._bisect(earlier, [earlier.instruction])
+        while found.instruction.op in (*VIEWS, ops.concatenate, ops.pad) and (earlier := _before_moving(found)):
+            found = earlier
         return self._inside(found) or found
 
     def _bisect(self, found: Finding, targets: Sequence[Instruction]) -> Finding:
         """Short prefixes come first: they compile quickly, and most differences start early."""
-        order = [x for x in graphs.cone(targets) if x.op not in _GIVEN]
+        order = [x for x in cone(targets) if x.op not in _GIVEN]
         position = {x: at for at, x in enumerate(order)}
         last_use = {operand: position[x] for x in order for operand in x.operands} | dict.fromkeys(targets, len(order))
         agreeing = 0
@@ -125,7 +127,8 @@ class Search:
             tolerance = Tolerance(self._ulps, relative[ends[at]])
             for leaf, (x, y) in enumerate(zip(leaves_of(ours[at]), leaves_of(theirs[at]))):
                 if (wrong := tolerance.exceeded(x, y)).any():
-                    return Finding(output, arguments, probe, (at, leaf), first_index(wrong), x, y, tolerance, within)
+                    again = functools.partial(_output, probe, arguments, at)
+                    return Finding(output, arguments, again, leaf, first_index(wrong), x, y, tolerance, within)
         return None
 
     def _inside(self, found: Finding) -> Finding | None:
@@ -159,6 +162,39 @@ class Search:
             if any(tolerance.exceeded(x, y).any() for x, y in zip(leaves_of(after), leaves_of(other))):
                 yield body, state, f"iteration {trip} of the loop"
             state = after
+
+
+def _output(probe: Module, arguments: Sequence[Any], at: int, side: Side) -> Any:
+    return side(probe)(*arguments)[at]
+
+
+def _before_moving(found: Finding) -> Finding | None:
+    """An op that only moves elements cannot change one, but its presence can change how XLA computes it.
+
+    This gives the same difference at the op that made the element, as seen through the one that moved it.
+    """
+    mover, values = found.instruction, found.operands_of(found.instruction)
+    starts = np.cumsum([0, *(value.size for value in values)])
+    numbered = [np.asarray(start + np.arange(value.size).reshape(value.shape)) for start, value in zip(starts, values)]
+    sources = run(mover, numbered)
+    slot = int(np.searchsorted(starts, sources[found.index], side="right")) - 1
+    if mover.operands[slot].op in _GIVEN:
+        return None
+
+    def moved_back(moved: np.ndarray) -> np.ndarray:
+        changed = (sources >= starts[slot]) & (sources < starts[slot + 1]) & Tolerance(0).exceeded(moved, found.ours)
+        value = np.array(values[slot])
+        np.put(value, sources[changed] - starts[slot], moved[changed])
+        return value
+
+    return dataclasses.replace(
+        found,
+        instruction=mover.operands[slot],
+        run=lambda side: moved_back(found.run(side)),
+        index=first_index(numbered[slot] == sources[found.index]),
+        ours=values[slot],
+        theirs=moved_back(found.theirs),
+    )
 
 
 def first_index(mask: np.ndarray) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from ...ir import ops
+from ...ir.context import setting
 from ...ir.graph import Instruction
 from ...ir.interpreter import evaluate, run
 from ...ir.meaning import meaning
@@ -77,12 +78,8 @@ def call_with_jax(function: Callable[..., Any], args: Sequence[Any]) -> tuple[li
     """The paths of a function's results, and their values from eager JAX and from `jax.jit`."""
 
     def reference(*args: Any) -> Any:  # a new function, so that JAX has no older trace of it
-        token = handler.set(_call_op)
-        try:
-            with dispatch.to_jax():
-                return function(*args)
-        finally:
-            handler.reset(token)
+        with setting(handler, _call_op), dispatch.to_jax():
+            return function(*args)
 
     with jax_errors("JAX cannot run this function"):
         arrays = jax.tree.map(jax.numpy.asarray, tuple(args))

@@ -12,7 +12,7 @@ import numpy as np
 from ...ir import ops
 from ...ir.convert import widen
 from ...ir.dtypes import F64
-from ...ir.graph import Instruction
+from ...ir.graph import Instruction, cone, walk
 from ...ir.interpreter import evaluate, work_limit
 from ...ir.shape import shape_of
 from ...passes.trip_counts import trip_count
@@ -42,15 +42,15 @@ def judge(program: Program, ulps: int | None) -> Report:
 
 def _in_f64(outputs: Sequence[Instruction], arguments: tuple[Any, ...]) -> dict[Instruction, np.ndarray]:
     """The same program in f64, for each result to which that means something."""
-    members, tainted = graphs.cone(outputs), set()
+    members, tainted = cone(outputs), set()
     for x in members:
-        if not tainted.isdisjoint(x.operands) or not all(map(graphs.has_f64_meaning, graphs.everything([x]))):
+        if not tainted.isdisjoint(x.operands) or not all(map(graphs.has_f64_meaning, walk([x]))):
             tainted.add(x)
     if not (outputs := [x for x in outputs if x not in tainted]):
         return {}
     module, arguments = graphs.widened(graphs.up_to(outputs), F64), graphs.wider(arguments, F64)
     with contextlib.suppress(Exception):  # a user's kernel may fail on f64, in any way
-        if all(trip_count(x) is not None for x in graphs.everything(module._entry) if x.op is ops.while_):
+        if all(trip_count(x) is not None for x in walk(module._entry) if x.op is ops.while_):
             return dict(zip(outputs, sides.on_numpy(module)(*arguments)))
         with work_limit(_F64_WORK):
             return dict(zip(outputs, evaluate(module._entry, arguments)))
@@ -91,7 +91,7 @@ def _first_divergence(program: Program, ulps: int | None, wrong: dict[str, dict[
     """The user's rules and kernels are suspected first: testing them needs no XLA."""
     written, history, arguments = program.written, program.history, program.arguments
     outputs, ours = written._entry.root.operands, functools.partial(sides.on_numpy, history=history)
-    if causes.rules_in(history) or any(map(graphs.has_two_meanings, graphs.everything(written._entry))):
+    if causes.rules_in(history) or any(map(graphs.has_two_meanings, walk(written._entry))):
         suspects = [outputs[at] for places in wrong.values() for at in places]
         if found := Search(ours, sides.as_specified, ulps).first(outputs, suspects, arguments):
             against = "as written" if history else "expansion"
@@ -126,8 +126,5 @@ def _operands_at(x: Instruction, operands: Sequence[Any], index: tuple[int, ...]
 
 
 def _shown(value: Any) -> Any:
-    """A Python number, with the digits that tell it from its neighbours in f32 or wider; or else a shape."""
-    if isinstance(value, tuple) or value.ndim:
-        return shape_of(value)
-    wide = widen(value)[()]
-    return type(wide.item())(str(wide)) if is_inexact(wide.dtype) and wide.dtype == value.dtype else wide.item()
+    """A NumPy scalar, in a type that prints all of its digits; or else a shape."""
+    return shape_of(value) if isinstance(value, tuple) or value.ndim else widen(value)[()]

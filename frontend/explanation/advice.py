@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ...ir import ops
 from ...ir.errors import NOWHERE, Location, printable
-from ...ir.graph import Instruction
+from ...ir.graph import CONTROL_FLOW, Instruction, walk
 from ...ir.layout import Layout
 from ...ir.module import Module
 from ...ir.shape import Shape, order_of, physical_order
@@ -46,10 +46,6 @@ def layout_name(shape: Shape) -> str:
     return "column-major" if order == tuple(sorted(order)) else f"in the layout {shape.layout}"
 
 
-def _instructions(module: Module) -> list[Instruction]:
-    return [instruction for computation in module._entry.programs() for instruction in computation]
-
-
 def _clashes(module: Module) -> list[Clash]:
     return [note for _, note in module._notes if isinstance(note, Clash)]
 
@@ -64,7 +60,7 @@ class Advisor:
 
     def __init__(self, ready: Module) -> None:
         self._ready, self.assigned = ready, ready._clone()
-        self._positions = {instruction: at for at, instruction in enumerate(_instructions(self.assigned))}
+        self._positions = {instruction: at for at, instruction in enumerate(walk(self.assigned._entry, CONTROL_FLOW))}
         assign_layouts(self.assigned)
         self.clashes = _clashes(self.assigned)
         self._bytes = _bytes(self.clashes)
@@ -141,7 +137,7 @@ class Advisor:
         if node.edge:
             return self._try_edges({node.edge: shape})
         trial = self._ready._clone()
-        if (pinning := _instructions(trial)[self._positions[node.instruction]]).op is ops.infeed:
+        if (pinning := walk(trial._entry, CONTROL_FLOW)[self._positions[node.instruction]]).op is ops.infeed:
             pinning.attrs = {"shape": pinning.attrs["shape"].without_layout()}
             action = f"leave out the layout_vector of the infeed at {pinning.location}"
         else:

@@ -13,7 +13,7 @@ import numpy as np
 from ...ir.convert import bits_of
 from ...ir.dtypes import BITS, PRED
 from ...ir.errors import NOWHERE, Error, Unsupported
-from ...ir.graph import Computation, Instruction
+from ...ir.graph import Computation, Instruction, walk
 from ...ir.interpreter import run
 from ...ir.layout import Layout, inverse
 from ...ir.literal import values_of
@@ -51,7 +51,7 @@ class Exporter:
         self._for_xla, self._lines, self._numbers, self._location = for_xla, [], itertools.count(), NOWHERE
         entry = module._entry
         inputs, outputs = Shape.tuple_of(module.parameter_shapes), module.result_shape.leaves()
-        self.is_ordered = for_xla and any(x.op.stateful and not x.op.builtin for part in entry.nested() for x in part)
+        self.is_ordered = for_xla and any(x.op.stateful and not x.op.builtin for x in walk(entry))
         self._order: Ref | None = None
         outputs += (ORDER,) * self.is_ordered
 
@@ -121,7 +121,7 @@ class Exporter:
                 try:
                     values[instruction] = self._write(instruction, [values[x] for x in instruction.operands], guarded)
                 except Error as error:
-                    error.location = self._location if self._location.file else error.location
+                    error.blame(self._location)
                     raise
         return values[computation.root]
 

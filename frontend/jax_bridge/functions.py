@@ -12,33 +12,27 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...ir import dtypes
-from ...ir.errors import BadShape, BadType, Unsupported
-from ...ir.graph import Instruction
+from ...ir.errors import BadShape, Unsupported
+from ...ir.graph import Instruction, leaves_in
 from ...ir.interpreter import run
 from ...ir.module import Module
-from ...ir.registry import as_array
+from ...ir.registry import as_array, as_array_like
 from ...ir.shape import Shape, leaves_of, nest, shape_of
-from ...passes.infer import expand, refined
+from ...passes.infer import expand, specialized
+from ..optimize import require_module
 from . import internals
 from .exporter import ORDER, Exporter
 from .sources import jax_errors
 
 
-def _require_module(module: object) -> None:
-    if not isinstance(module, Module):
-        raise BadType(f"expected a module, not {type(module).__name__}: make one with mm.trace")
-
-
 def _expanded(module: Module, shapes: Sequence[Shape]) -> Module:
-    module = module._clone()
-    for parameter, shape in zip(module._entry.parameters, shapes):
-        parameter.shape = refined(parameter.shape, shape)
+    module = specialized(module, shapes)
     expand(module)
     return module
 
 
 def to_stablehlo(module: Module) -> str:
-    _require_module(module)
+    require_module(module)
     return internals.parse(Exporter(_expanded(module, ()), for_xla=False).text.encode()).text()
 
 
@@ -47,7 +41,7 @@ class Compiled:
 
     def __init__(self, module: Module) -> None:
         self.result_shape, results = module.result_shape, module.result_shape.leaves()
-        for leaf in (*Shape.tuple_of(module.parameter_shapes).leaves(), *results):
+        for leaf in (*leaves_in(module._entry.parameters), *results):
             if not leaf.is_static or dtypes.KIND[leaf.dtype] == "o" or dtypes.BITS[leaf.dtype] == 6:
                 raise Unsupported(f"a JAX function cannot take or give {leaf}")
         exporter = Exporter(module, for_xla=True)
@@ -58,11 +52,11 @@ class Compiled:
 
 
 def to_jax(module: Module) -> Callable[..., Any]:
-    _require_module(module)
+    require_module(module)
     wanted = Shape.tuple_of(module.parameter_shapes)
 
     @functools.lru_cache(maxsize=32)
-    def specialized(given: Shape) -> Compiled:
+    def compiled_for(given: Shape) -> Compiled:
         if not wanted.is_compatible_with(given):
             raise BadShape(f"the module takes {wanted.without_layout()}, not {given}{_hint(wanted, given)}")
         return Compiled(_expanded(module, given.elements))
@@ -70,7 +64,7 @@ def to_jax(module: Module) -> Callable[..., Any]:
     def function(*arguments: Any) -> Any:
         with jax_errors("XLA cannot run this module"):
             arrays = _arrays((*map(_as_parameter, arguments, wanted.elements), *arguments[len(wanted.elements) :]))
-            compiled, leaves = specialized(shape_of(arrays)), leaves_of(arrays)
+            compiled, leaves = compiled_for(shape_of(arrays)), leaves_of(arrays)
             traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
             if traced and compiled.is_ordered:
                 raise Unsupported("JAX's transformations may drop a stateful op: call this module outside them")
@@ -82,8 +76,7 @@ def to_jax(module: Module) -> Callable[..., Any]:
 
 def _as_parameter(value: Any, shape: Shape) -> Any:
     """A Python number takes the parameter's type, if that is of its kind or a wider one."""
-    fits = {int: "iufc", float: "fc", complex: "c"}.get(type(value), "")
-    return np.array(value, shape.dtype) if not shape.is_tuple and dtypes.KIND[shape.dtype] in fits else value
+    return as_array_like(value, shape.dtype) if type(value) in (int, float, complex) else value
 
 
 def _arrays(value: Any) -> Any:

@@ -10,11 +10,11 @@ import numpy as np
 
 from ...ir import control_flow, dtypes, ops
 from ...ir.errors import NOWHERE, BadValue, Error, Location, TooLarge, Unsupported, user_location
-from ...ir.graph import Computation
+from ...ir.graph import Computation, walk
 from ...ir.literal import Literal, borrow, values_of
 from ...ir.ops.control import branch_number
 from ...ir.registry import DEFAULT, Registry
-from ...ir.shape import Shape
+from ...ir.shape import one_or_tuple, pack
 from ...ir.trace import Trace, Value, current_trace, trace_region, type_of, unpack
 from . import spelling
 from .internals import Block, Operation, Program
@@ -84,11 +84,7 @@ class Importer:
         return lambda *arguments: self.block(block, arguments)
 
     def region(self, block: Block) -> Computation:
-        def body(*arguments: Value) -> Value:
-            results = self.block(block, arguments)
-            return results[0] if len(results) == 1 else tuple(results)
-
-        return trace_region(body, block.shapes)
+        return trace_region(lambda *arguments: pack(self.block(block, arguments)), block.shapes)
 
     def call(self, name: str, arguments: Sequence[Value]) -> list[Value]:
         """JAX marks the arguments that hold a size or the platform's number. Those stay constants in the callee."""
@@ -122,7 +118,7 @@ class Importer:
             self._imported[key] = None
             with Trace(location=NOWHERE).active() as inner:
                 graph = inner.finish(tuple(body(*map(inner.parameter, shapes))))
-            self._imported[key] = graph, sum(1 for computation in graph.nested() for _ in computation)
+            self._imported[key] = graph, len(walk(graph))
         if (imported := self._imported[key]) is None:
             raise Unsupported(f"{name} is defined by itself, and recursion is not supported")
         self._inlined += imported[1]
@@ -130,18 +126,15 @@ class Importer:
             raise TooLarge(f"inlining the calls makes more than {MAX_INSTRUCTIONS:,} instructions")
         trace = current_trace()
         assert trace is not None and trace.location is not None
-        inputs = [trace.lift(x) for x in arguments]
+        inputs = [trace.wrap(trace.lift(x)) for x in arguments]
         last = next(reversed(trace.computation), None)
-        root = trace.computation.splice(imported[0], inputs)
+        results = control_flow.inline_results(imported[0], inputs)
         for instruction in reversed(trace.computation):
             if instruction is last:
                 break
-            for copy in (instruction, *(x for r in instruction.regions for c in r.nested() for x in c)):
+            for copy in walk([instruction]):
                 if not copy.location.file:
                     copy.location = _within(trace.location, copy.location)
-        results = [trace.wrap(result) for result in root.operands]
-        root.set_operands(())
-        root.unlink()
         return results
 
     def by_table(self, op: Operation, *operands: Value, name: str = "", **attrs: Any) -> Value:
@@ -225,7 +218,7 @@ def _identity(importer: Importer, op: Operation, x: Value) -> list[Value]:
 
 @rule("optimization_barrier")
 def _barrier(importer: Importer, op: Operation, *values: Value) -> Value:
-    return ops.opt_barrier(values[0] if len(values) == 1 else values)
+    return ops.opt_barrier(pack(values))
 
 
 @rule("while")
@@ -330,10 +323,10 @@ def _only_device(importer: Importer, op: Operation) -> Value:
 @rule("infeed")
 def _infeed(importer: Importer, op: Operation, token: Value) -> list[Value]:
     shapes = op.shapes[:-1]
-    fed, token = unpack(ops.infeed(token, shape=shapes[0] if len(shapes) == 1 else Shape.tuple_of(shapes)))
+    fed, token = unpack(ops.infeed(token, shape=one_or_tuple(shapes)))
     return [*([fed] if len(shapes) == 1 else unpack(fed)), token]
 
 
 @rule("outfeed")
 def _outfeed(importer: Importer, op: Operation, *operands: Value) -> Value:
-    return ops.outfeed(operands[0] if len(operands) == 2 else operands[:-1], operands[-1])
+    return ops.outfeed(pack(operands[:-1]), operands[-1])

@@ -12,10 +12,11 @@ import numpy as np
 from ...ir import dtypes, ops
 from ...ir.dtypes import BITS, KIND, PRED, S32, working_type
 from ...ir.errors import Unsupported
-from ...ir.graph import Instruction
+from ...ir.graph import Instruction, leaves_in
 from ...ir.layout import inverse
 from ...ir.ops.products import accumulator_type
 from ...ir.registry import Op
+from ...ir.shape import pack
 from ...ir.trace import Value, trace_region, type_of, unpack
 from .importer import as_type
 from .internals import has_op
@@ -53,7 +54,7 @@ def guarded_division(instruction: Instruction) -> Callable[..., Value] | None:
 
 def on_whole_bytes(instruction: Instruction) -> Callable[..., Value] | None:
     """The instruction computed in wider types, if it touches one that XLA is not to be trusted with."""
-    shapes = [leaf for value in (instruction, *instruction.operands) for leaf in value.shape.leaves()]
+    shapes = leaves_in([instruction, *instruction.operands])
     narrow, op = [shape for shape in shapes if BITS[shape.dtype] < 8], instruction.op
     for shape in narrow:
         if BITS[shape.dtype] == 6 or (op.name not in _SAFE_BELOW_A_BYTE and (op.region_attrs or op.target)):
@@ -69,7 +70,7 @@ def _widened(op: Op, results: Sequence[dtypes.DType], *operands: Value, **attrs:
 
     attrs |= {"dtype": wide(attrs["dtype"])} if "dtype" in attrs else {}
     values = tuple(map(as_type, unpack(op(*(as_type(x, wide(x.dtype)) for x in operands), **attrs)), results))
-    return values[0] if len(values) == 1 else values
+    return pack(values)
 
 
 def plainer(instruction: Instruction) -> Callable[..., Value] | None:

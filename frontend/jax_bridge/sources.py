@@ -17,7 +17,7 @@ from ...ir.errors import BadType, BadValue, Error, Unsupported, require
 from ...ir.graph import Computation
 from ...ir.module import Module
 from ...ir.registry import DEFAULT, Registry
-from ...ir.shape import Shape, one_or_tuple
+from ...ir.shape import Shape, one_or_tuple, pack
 from ...ir.trace import Trace, Value, unpack
 from . import expansions, internals  # noqa: F401 (`expansions` registers its rules)
 from .importer import Importer, UnknownSize
@@ -124,8 +124,7 @@ def _module(
 
     def graph(body: Callable[..., Sequence[Value]]) -> Computation:
         with collector_paused(), Trace(location=main.location).active() as trace:
-            values = body(*arguments(*map(trace.parameter, shapes)))
-            return trace.finish(values[0] if len(values) == 1 else tuple(values))
+            return trace.finish(pack(body(*arguments(*map(trace.parameter, shapes)))))
 
     def imported(program: Program) -> Computation:
         return graph(Importer(program, DEFAULT if registry is None else registry).function(_entry(program).regions[0]))

@@ -89,10 +89,7 @@ class _Body:
         self._computation, self._captured = trace_closure(flat, shapes or [shape_of(x) for x in inputs])
 
     def __call__(self, *arguments: Value) -> list[Value]:
-        whole = control_flow.inline(self._computation, [*arguments, *self._captured])
-        results = [Tracer(whole._trace, x) for x in whole._instruction.operands]
-        whole._instruction.set_operands(())
-        whole._instruction.unlink()
+        results = control_flow.inline_results(self._computation, [*arguments, *self._captured])
         return _weakened(results, [x.weak_type for x in self.results])
 
 

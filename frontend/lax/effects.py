@@ -11,11 +11,10 @@ import numpy as np
 from ...ir import ops
 from ...ir.dtypes import U32, U64, as_dtype
 from ...ir.errors import BadType
-from ...ir.shape import Shape
-from ...ir.trace import Value, unpack
+from ...ir.shape import Shape, as_shape
+from ...ir.trace import Value, unpack, unpack_all
 from ..array_functions.arguments import integers
 from ..array_functions.dispatch import exported, exports, polymorphic, public
-from ..array_functions.partial_shapes import shape_of
 from ..array_functions.promotion import match, operand
 
 
@@ -40,14 +39,10 @@ def _shape_from(like: Any) -> Shape:
     if isinstance(like, tuple | list):
         return Shape.tuple_of(map(_shape_from, like))
     if isinstance(like, Shape | str):
-        return like if isinstance(like, Shape) else Shape.parse(like)
+        return as_shape(like)
     if not hasattr(like, "dtype"):
         raise BadType(f"infeed takes a Shape, or a tuple of them, not {like!r}")
     return Shape(like.dtype, like.shape)
-
-
-def _unpacked(value: Value) -> Any:
-    return tuple(map(_unpacked, unpack(value))) if shape_of(value).is_tuple else value
 
 
 def _packed(value: Any) -> Any:
@@ -59,7 +54,7 @@ def infeed(token: Any, shape: Any, layout_vector: Sequence[int] | None = None) -
     """The host's next value, and a token. The layout vector pins its layouts, except where it holds -1."""
     wanted = _shape_from(shape)
     wanted = wanted if layout_vector is None else wanted.with_layout_vector(layout_vector)
-    return _unpacked(ops.infeed(token, shape=wanted))
+    return unpack_all(ops.infeed(token, shape=wanted))
 
 
 @polymorphic

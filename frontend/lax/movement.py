@@ -14,9 +14,10 @@ from ...ir import ops
 from ...ir.dtypes import BITS, KIND, S64, U64, as_dtype, integer_range
 from ...ir.errors import BadIndex, BadType, require
 from ...ir.layout import Layout
+from ...ir.shape import Ints
 from ...ir.trace import Value
 from ..array_functions import partial_shapes, promotion
-from ..array_functions.arguments import Ints, axis_of, integers, replaced
+from ..array_functions.arguments import axis_of, integers, replaced
 from ..array_functions.dispatch import exports, polymorphic, public
 from ..array_functions.partial_shapes import numpy_level, shape_of
 from ..array_functions.promotion import apply, common_type, convert, filled, like, match, permuted, reshaped, stretch

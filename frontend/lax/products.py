@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from ...ir import ops
 from ...ir.dtypes import KIND, as_dtype
 from ...ir.errors import require
+from ...ir.shape import Ints
 from ...ir.trace import Value
-from ..array_functions.arguments import Ints, integers, one_of
+from ..array_functions.arguments import integers, one_of
 from ..array_functions.dispatch import exported, exports, polymorphic, public
 from ..array_functions.promotion import apply, common_type, convert, dtype_of, inexact, match, operand, promote
 from .movement import rev

@@ -10,16 +10,17 @@ from typing import Any
 import optree
 
 from ...ir import ops
-from ...ir.dtypes import KIND, DType, as_dtype
+from ...ir.convert import extremes
+from ...ir.dtypes import KIND, DType, as_dtype, real_type
 from ...ir.errors import require
 from ...ir.graph import Computation
 from ...ir.registry import Op
-from ...ir.shape import array_shape
+from ...ir.shape import Ints, array_shape, pack
 from ...ir.trace import Tracer, Value, trace_region, unpack
 from ..array_functions import promotion
-from ..array_functions.arguments import Ints, axis_of, integers, one_of, replaced
+from ..array_functions.arguments import axis_of, integers, one_of, replaced
 from ..array_functions.dispatch import exports, public
-from ..array_functions.promotion import apply, choose, convert, extreme, filled, like, match, permuted
+from ..array_functions.promotion import apply, choose, convert, filled, like, match, permuted
 from .elementwise import exp, in_f32, log1p
 from .movement import broadcasted_iota, concatenate, pad, rev, slice_in_dim
 
@@ -27,7 +28,8 @@ from .movement import broadcasted_iota, concatenate, pad, rev, slice_in_dim
 def identity(op: Op, dtype: DType) -> Value:
     """The constant that `op` leaves every element alone with."""
     if op in (ops.maximum, ops.minimum):
-        return convert(extreme(dtype, highest=op is ops.minimum), dtype)
+        limit = extremes(real_type(dtype))[op is ops.minimum]
+        return convert(complex(limit, limit) if KIND[dtype] == "c" else limit, dtype)
     return convert(1 if op is ops.multiply else -1 if op is ops.and_ else 0, dtype)
 
 
@@ -49,7 +51,7 @@ def _reduction(operands: Any, init_values: Any, computation: Callable[..., Any])
         results = optree.tree_leaves(computation(*halves))
         require(len(results) == len(leaves), "the computation gives {} results, not {}", len(results), len(leaves))
         results = [match(result, scalar)[0] for result, scalar in zip(results, scalars)]
-        return results[0] if len(results) == 1 else tuple(results)
+        return pack(results)
 
     return [*arrays, *inits], _region(combine, arrays), tree
 

@@ -11,9 +11,9 @@ import numpy as np
 from ...ir import ops
 from ...ir.dtypes import KIND, DType, integer_range
 from ...ir.errors import require
-from ...ir.shape import array_shape
+from ...ir.shape import Ints, array_shape
 from ...ir.trace import Value, trace_region
-from ..array_functions.arguments import Ints, integers, one_of, other_axes
+from ..array_functions.arguments import integers, one_of, other_axes
 from ..array_functions.dispatch import exported, exports, public
 from ..array_functions.promotion import convert, dtype_of, filled, like, match, stretch
 from .movement import broadcast_in_dim, full, position

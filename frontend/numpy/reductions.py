@@ -12,11 +12,11 @@ from typing import Any
 from ...ir import ops
 from ...ir.dtypes import KIND, PRED, S64, U64, DType, as_dtype, real_type, working_type
 from ...ir.errors import require
-from ...ir.shape import Shape, array_shape
+from ...ir.shape import Ints, Shape, array_shape
 from ...ir.trace import Value
 from .. import lax
 from ..array_functions import partial_shapes
-from ..array_functions.arguments import Ints, axes_of, axis_of, integers, one_of, refuse_out, replaced
+from ..array_functions.arguments import axes_of, axis_of, integers, one_of, refuse_out, replaced
 from ..array_functions.dispatch import exports, polymorphic, public
 from ..array_functions.partial_shapes import numpy_level, shape_of
 from ..array_functions.promotion import (

@@ -14,11 +14,11 @@ import numpy as np
 from ...ir import ops
 from ...ir.dtypes import F64, KIND, S64, as_dtype
 from ...ir.errors import require
-from ...ir.shape import Shape
+from ...ir.shape import Ints, Shape
 from ...ir.trace import Node, Tracer, Value
 from .. import lax
 from ..array_functions import partial_shapes
-from ..array_functions.arguments import Ints, axes_of, axis_of, integers, one_of, other_axes, refuse_out, replaced
+from ..array_functions.arguments import axes_of, axis_of, integers, one_of, other_axes, refuse_out, replaced
 from ..array_functions.dispatch import exports, polymorphic, public
 from ..array_functions.partial_shapes import broadcast_dims, for_each_axis, numpy_level, shape_of
 from ..array_functions.promotion import broadcast, convert, like, operand, permuted, promote, reshaped, stretch

@@ -23,7 +23,7 @@ from ...ir.registry import (
     weakly_fits,
 )
 from ...ir.resources import Resource
-from ...ir.shape import Shape, shape_of
+from ...ir.shape import Shape, pack, shape_of
 from ...ir.signature import Signature, length_attr
 from ...ir.specs import TYPE_NAME, TYPES, ArgDef
 from ...ir.strings import string_array
@@ -42,14 +42,14 @@ class UserOp(Op):
         try:
             flat = _flat_operands(signature, operands, attrs)
         except Error as error:
-            raise type(error)(f"{self.name}: {error.cause}") from None
+            raise error.about(self.name) from None
         result = self._apply(flat, attrs)
         results = unpack(result)
         if not any(map(length_attr, signature.outputs)):
-            return results[0] if len(results) == 1 else tuple(results)
+            return pack(results)
         groups = signature.group_results(results, signature.bind([Shape(dtype_of(x)) for x in flat], attrs))
         values = tuple(tuple(group) if isinstance(group, list) else group for group in groups)
-        return values[0] if len(values) == 1 else values
+        return pack(values)
 
     def _apply(self, operands: list[Value], attrs: Attrs) -> Value:
         if not any(map(_is_uninitialized, operands)):

@@ -21,7 +21,7 @@ from ...ir.registry import (
     weakly_fits,
 )
 from ...ir.resources import require_scalar, resource_in
-from ...ir.shape import Shape, one_or_tuple, shape_of
+from ...ir.shape import Shape, one_or_tuple, pack, shape_of
 from ...ir.signature import Signature, length_attr
 from ...ir.tensor import Tensor
 from ...ir.trace import Node, Tracer, Value, type_of
@@ -85,14 +85,14 @@ class Meaning:
         for value, expected, order in zip(given, plan.results, plan.gives):
             array = self._checked("kernel", value, expected)
             results.append(copy_of(array, shape_of(array).with_layout(order)))  # the kernel may write its own again
-        return results[0] if len(results) == 1 else tuple(results)
+        return pack(results)
 
     def expand(self, /, *operands: Value, **attrs: Any) -> Value:
         assert self._expand is not None
         expected = self._plan(tuple(map(type_of, operands)), tuple(attrs.items())).results
         given = self._flat_results("expansion", self._expand(operands, attrs), attrs)
         results = [self._checked("expansion", *pair) for pair in zip(given, expected)]
-        return results[0] if len(results) == 1 else tuple(results)
+        return pack(results)
 
     def _new_plan(self, operands: tuple[Shape, ...], items: tuple[tuple[str, Any], ...]) -> _Plan:
         attrs = dict(items)
@@ -129,7 +129,7 @@ class Meaning:
             else:
                 value = as_array_like(value, expected.dtype)
         except Error as error:
-            raise type(error)(f"the {role} of {self._name} gave a bad result: {error.cause}") from None
+            raise error.about(f"the {role} of {self._name} gave a bad result") from None
         found = type_of(value)
         if not found.is_compatible_with(expected):
             raise BadShape(f"the {role} of {self._name} gave {found}, but its shape rule says {expected}")

@@ -53,7 +53,7 @@ def register_op(
         signature.check_names()
         meaning = Meaning(name, signature, shape, kernel, expand, layouts, aggregate)
     except Error as error:
-        raise type(error)(f"{name}: {error.cause}") from None
+        raise error.about(name) from None
     op = UserOp(
         name,
         signature,

@@ -9,16 +9,14 @@ from typing import Any
 import numpy as np
 
 from ..convert import convert
-from ..dtypes import DType
+from ..dtypes import Array, DType
 from ..errors import require
 from ..layout import inverse
 from ..registry import AxisMap, Layouts, define, require_axes, require_kind
-from ..shape import Shape, array_shape
+from ..shape import Ints, Shape, array_shape
 from .products import accumulator_type
 from .windows import WINDOW_ATTRS, WindowAxis, padded, window_axes, window_counts, windows_of
 
-Array = np.ndarray
-Ints = tuple[int, ...]
 _PATCH_BYTES = 1 << 21  # about this much of the operand is unfolded at a time, so that it stays in cache
 _LEAST_ROWS = 256  # or BLAS would spend its time on packing the kernel
 _WHOLE = WindowAxis(1, 1, 0, 0)

@@ -14,12 +14,10 @@ import numpy as np
 
 from .. import convert as conversions
 from ..convert import bits_of, total_order_key, widen
-from ..dtypes import BITS, C64, C128, F16, F32, F64, KIND, PRED, S64, U64, DType, real_type, unsigned_type
+from ..dtypes import BITS, C64, C128, F16, F32, F64, KIND, PRED, S64, U64, Array, DType, real_type, unsigned_type
 from ..errors import require
 from ..registry import AxisMap, Layouts, Op, define, require_kind
 from ..shape import Shape
-
-Array = np.ndarray[Any, Any]
 
 
 def same_axes(*operands: Shape, **_: Any) -> list[AxisMap]:

@@ -11,17 +11,15 @@ from numpy.lib.stride_tricks import as_strided
 
 from .. import regions
 from ..convert import convert, widen
-from ..dtypes import KIND, unsigned_type
+from ..dtypes import KIND, Array, unsigned_type
 from ..errors import require
 from ..graph import Computation
 from ..interpreter import evaluate_mapped
 from ..layout import dense_strides, inverse
 from ..registry import Attrs, AxisMap, Layouts, define, ranked, require_axes, require_kind
-from ..shape import Shape, one_or_tuple
+from ..shape import Ints, Shape, one_or_tuple
 from .reductions import common_sizes, halves, one_or_several, require_body, ufunc_of, with_zero_signs
 
-Array = np.ndarray
-Ints = tuple[int, ...]
 _GATHER = (
     "offset_dims",
     "collapsed_slice_dims",

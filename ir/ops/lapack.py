@@ -11,15 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import C64, C128, F32, F64, KIND, S32, DType, real_type
+from ..dtypes import C64, C128, F32, F64, KIND, S32, Array, DType, real_type
 from ..errors import require
 from ..layout import unflatten
 from ..registry import Attrs, Op, define, static
-from ..shape import Shape, array_shape, one_or_tuple
+from ..shape import Ints, Shape, array_shape, one_or_tuple, pack
 
-Array = np.ndarray
 Routine = Callable[..., Sequence[Any]]
-Ints = tuple[int, ...]
 
 ROUTINES: dict[tuple[str, DType], Op] = {}
 _PREFIXES = {F32: "s", F64: "d", C64: "c", C128: "z"}
@@ -113,7 +111,7 @@ def _routine(
             for index in np.ndindex(operands[0].shape[: rank - 2]) if shapes[0].size else ():
                 for result, value in zip(results, function(library, *(x[index] for x in operands), **attrs)):
                     result[index] = value
-            return results[0] if len(results) == 1 else tuple(results)
+            return pack(results)
 
         kernel.__doc__ = function.__doc__
         targets = {f"lapack_{_full_name(name, dtype)}_ffi": [dtype] for dtype in _PREFIXES}

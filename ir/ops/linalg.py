@@ -5,14 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from ..convert import convert, widen
-from ..dtypes import C64, C128, F32, F64, KIND, real_type
+from ..dtypes import C64, C128, F32, F64, KIND, Array, real_type
 from ..errors import BadIndex, require
 from ..registry import Layouts, apply, define, ranked, require_kind, static
-from ..shape import Shape, array_shape
+from ..shape import Ints, Shape, array_shape
 from .lapack import ROUTINES
 
-Array = np.ndarray
-Ints = tuple[int, ...]
 _TRANSFORMS = {"FFT": "fftn", "IFFT": "ifftn", "RFFT": "rfftn", "IRFFT": "irfftn"}
 _TRANSPOSES = {"NO_TRANSPOSE": "N", "TRANSPOSE": "T", "ADJOINT": "C"}
 

@@ -10,16 +10,13 @@ import numpy as np
 
 from .. import convert as conversions
 from ..convert import bits_of
-from ..dtypes import BITS, KIND, U8, DType, unsigned_type
+from ..dtypes import BITS, KIND, U8, Array, DType, unsigned_type
 from ..errors import BadValue, require
 from ..layout import Layout, dense_strides, flatten, inverse, unflatten
 from ..literal import Literal, values_of
 from ..registry import AxisMap, Layouts, define, ranked, require_axes, require_kind, static
-from ..shape import Shape, array_shape
+from ..shape import Ints, Shape, array_shape
 from .elementwise import same_axes
-
-Array = np.ndarray
-Ints = tuple[int, ...]
 
 
 @define("constant", "-> y", "value: tensor", shape=lambda *, value: value.shape, layouts=Layouts.FREE)

@@ -11,9 +11,7 @@ from ..convert import convert
 from ..dtypes import F32, KIND, DType, working_type
 from ..errors import require
 from ..registry import Attrs, AxisMap, Layouts, define, require_axes, require_kind
-from ..shape import Shape, array_shape
-
-Ints = tuple[int, ...]
+from ..shape import Ints, Shape, array_shape
 
 
 class DotAxes(NamedTuple):

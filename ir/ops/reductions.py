@@ -11,17 +11,15 @@ import numpy as np
 
 from .. import regions
 from ..convert import convert, widen
-from ..dtypes import KIND, DType, integer_range
+from ..dtypes import KIND, Array, DType, integer_range
 from ..errors import require
 from ..graph import Computation
 from ..interpreter import evaluate_mapped
 from ..registry import AxisMap, Layouts, define, ranked, require_axes, require_kind
-from ..shape import Shape, array_shape, one_or_tuple
+from ..shape import Ints, Shape, array_shape, one_or_tuple
 from .control import result_of
 from .elementwise import same_axes
 
-Array = np.ndarray
-Ints = tuple[int, ...]
 Combine = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 
 SHORT_RUN = 16  # so few elements are combined strictly left to right, as XLA does

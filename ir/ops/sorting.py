@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import regions
 from ..convert import bits_of, total_order_key, widen
-from ..dtypes import KIND, PRED, S32, U32, U64
+from ..dtypes import KIND, PRED, S32, U32, U64, Array
 from ..errors import require
 from ..graph import Computation
 from ..interpreter import evaluate_mapped
@@ -17,8 +17,6 @@ from ..registry import Layouts, define, ranked, require_axes, require_kind
 from ..shape import Shape, one_or_tuple
 from .elementwise import same_axes
 from .reductions import common_sizes, one_or_several, require_body
-
-Array = np.ndarray
 
 
 def _twice(values: Sequence[Any]) -> list[Any]:

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import regions
-from ..convert import convert, widen
-from ..dtypes import KIND, PRED, integer_range
+from ..convert import convert, extremes, widen
+from ..dtypes import PRED, Array
 from ..errors import require
 from ..graph import Computation
 from ..interpreter import evaluate_mapped
 from ..memory import require_fits
 from ..registry import Attrs, Layouts, apply, define
-from ..shape import Shape, array_shape, one_or_tuple
+from ..shape import Ints, Shape, array_shape, one_or_tuple
 from .elementwise import same_axes
 from .indexing import apply_updates, strided
 from .movement import pad
@@ -34,8 +34,6 @@ from .reductions import (
     with_zero_signs,
 )
 
-Array = np.ndarray
-Ints = tuple[int, ...]
 _FIELDS = ("window_size", "window_stride", "pad_low", "pad_high", "lhs_dilate", "rhs_dilate")
 WINDOW_ATTRS = tuple(f"{name}: list(int)" for name in _FIELDS)
 
@@ -150,8 +148,7 @@ def _pool(window: Sequence[WindowAxis], ufunc: np.ufunc, x: Array, init: Array) 
 
 def _identity(ufunc: np.ufunc, dtype: np.dtype) -> Any:
     if ufunc in (np.maximum, np.minimum):
-        limits = (False, True) if dtype == PRED else (-np.inf, np.inf) if KIND[dtype] == "f" else integer_range(dtype)
-        return limits[ufunc is np.minimum]
+        return extremes(dtype)[ufunc is np.minimum]
     return -np.zeros((), dtype) if ufunc is np.add and dtype != PRED else np.array(ufunc.identity).astype(dtype)
 
 

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 from ..errors import BadValue, Location
 from ..registry import Attrs, Op
-from ..shape import Shape, order_of
+from ..shape import Ints, Shape, order_of, with_leaves
 
 FORMAT = 1  # of saved files
 BITCAST_ORDERS = ("operand_order", "order")
-Ints = tuple[int, ...]
 
 
 class TextLocation(Location):
@@ -213,5 +212,5 @@ def kernel_window(attrs: Attrs, operands: Sequence[Shape]) -> Ints:
 
 def with_layouts_of(source: Shape, shape: Shape) -> Shape:
     """`shape`, with each layout that `source` has in the same place."""
-    layouts = (leaf.layout for leaf in source.leaves())
-    return shape.map_leaves(lambda leaf: leaf.with_layout(next(layouts) or leaf.layout))
+    pairs = zip(shape.leaves(), source.leaves())
+    return with_leaves(shape, (leaf.with_layout(model.layout or leaf.layout) for leaf, model in pairs))

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from ...ir import ops
-from ...ir.graph import Instruction
+from ...ir.graph import Instruction, leaves_in
 from ...ir.layout import Layout
 from ...ir.module import Module
 from ...ir.registry import Layouts
 from ...ir.shape import Shape, physical_order
 from ...ir.verifier import InvalidModule
-from .problem import leaves_in, pins_of
+from .rules import pins_of
 
 
 def check_layouts(module: Module) -> None:
@@ -50,10 +50,8 @@ def _handed_on(instruction: Instruction) -> Iterator[tuple[Shape, Shape]]:
         yield operands[0].elements[instruction.attrs["index"]], shape
     elif op is ops.while_ or op is ops.opt_barrier:
         yield operands[0], shape
-    for number, region in enumerate(instruction.regions):
-        yield from zip(
-            operands[number + 1 :] if op is ops.conditional else operands, (p.shape for p in region.parameters)
-        )
+    for region, arguments in instruction.calls():
+        yield from ((argument.shape, parameter.shape) for argument, parameter in zip(arguments, region.parameters))
         if region is not instruction.attrs.get("condition"):
             yield region.root.shape, shape
 

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...ir import ops
-from ...ir.graph import Computation, Instruction
-from ...ir.layout import Layout, inverse, layout_of, row_major
+from ...ir.graph import Computation, Instruction, leaves_in
+from ...ir.layout import Layout, inverse, row_major
 from ...ir.literal import values_of
 from ...ir.module import Module
 from ...ir.registry import Layouts, Op
-from ...ir.shape import Shape
+from ...ir.shape import Shape, element_leaves
 from ..trip_counts import trip_count
-from .rules import PINNED, SAME, SMALL, Choice, Order, Rule, long_axes, order_in, plain_order, rule_of
-
-Pins = Sequence[Layout | None]
+from .rules import PINNED, SAME, SMALL, Choice, Order, Rule, long_axes, order_in, pins_of, plain_order, rule_of
 
 COPIED_BYTE = 1 << 40  # in penalties: strided access only settles ties between equal numbers of copied bytes
 UNKNOWN_TRIPS = 16
@@ -82,34 +79,8 @@ class Port:
         return self.node.choice[self.role]
 
 
-def leaves_in(values: Iterable[Instruction]) -> list[Shape]:
-    return [leaf for value in values for leaf in value.shape.leaves()]
-
-
-@functools.lru_cache(maxsize=256)
-def leaf_offsets(whole: Shape) -> list[int]:
-    return [0, *itertools.accumulate(len(element.leaves()) for element in whole.elements)]
-
-
-def pins_of(instruction: Instruction) -> tuple[Pins, Pins] | None:
-    """The layouts that an op insists on, for its operands' leaves and its result's. None among them means any."""
-    op, attrs = instruction.op, instruction.attrs
-    if op is ops.infeed:
-        return [None], [*(leaf.layout for leaf in attrs["shape"].leaves()), None]
-    if op.layouts is Layouts.DECLARED:
-        return [layout_of(attrs.get("operand_order", attrs["order"]))], [layout_of(attrs["order"])]
-    if op.layouts is Layouts.ROW_MAJOR:
-        operands, results = leaves_in(instruction.operands), instruction.shape.leaves()
-        return [row_major(leaf.rank or 0) for leaf in operands], [row_major(leaf.rank or 0) for leaf in results]
-    if callable(op.layouts) and all(x.shape.is_static for x in instruction.operands):
-        sides = op.layouts(*(x.shape.without_layout() for x in instruction.operands), **attrs)
-        needs, gives = ([x if x is None or isinstance(x, Layout) else Layout(x) for x in side] for side in sides)
-        return needs, gives
-    return None
-
-
-def is_view(instruction: Instruction) -> bool:
-    """Whether it only renames the axes of its operand, whatever the layout."""
+def only_renames_axes(instruction: Instruction) -> bool:
+    """Whether it is its operand under other names for the axes, whatever the layout."""
     op = instruction.op
     if op.layouts is not Layouts.BITCAST and op is not ops.broadcast:
         return False
@@ -169,7 +140,7 @@ class Problem:
                 self.add_structure(instruction)
             elif op is ops.copy:
                 self._add_copy(instruction)
-            elif is_view(instruction):
+            elif only_renames_axes(instruction):
                 self._add_view(instruction)
             else:
                 self._add_op(instruction)
@@ -215,8 +186,7 @@ class Problem:
             self.views[instruction] = self._views_of(operands)
         elif op is ops.get_tuple_element:
             if whole := self.views.get(operands[0]):
-                start = leaf_offsets(operands[0].shape)[instruction.attrs["index"]]
-                self.views[instruction] = whole[start : start + len(instruction.shape.leaves())]
+                self.views[instruction] = whole[element_leaves(operands[0].shape, instruction.attrs["index"])]
         elif op is not ops.parameter:
             self._add_control_flow(instruction)
 

@@ -11,15 +11,16 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from ...ir.graph import Instruction
-from ...ir.layout import row_major
+from ...ir import ops
+from ...ir.graph import Instruction, leaves_in
+from ...ir.layout import Layout, layout_of, row_major
 from ...ir.ops.products import DotAxes, dot_axes
 from ...ir.registry import AxisMap, Layouts, Op
-from ...ir.shape import Shape, physical_order
+from ...ir.shape import Ints, Shape, physical_order
 
-Ints = tuple[int, ...]
 Order = tuple[int, ...]
 Choice = tuple[Order, ...]
+Pins = Sequence[Layout | None]
 
 SMALL = 4096  # elements: an array this small stays in cache, so its strides cost nothing
 _STRIDED = 4  # what reading an element through a stride costs, where reading it in order costs 1
@@ -50,6 +51,23 @@ def with_order(shape: Shape, order: Order) -> Shape:
 
 def plain_order(rank: int) -> Order:
     return row_major(rank).minor_to_major
+
+
+def pins_of(instruction: Instruction) -> tuple[Pins, Pins] | None:
+    """The layouts that an op insists on, for its operands' leaves and its result's. None among them means any."""
+    op, attrs = instruction.op, instruction.attrs
+    if op is ops.infeed:
+        return [None], [*(leaf.layout for leaf in attrs["shape"].leaves()), None]
+    if op.layouts is Layouts.DECLARED:
+        return [layout_of(attrs.get("operand_order", attrs["order"]))], [layout_of(attrs["order"])]
+    if op.layouts is Layouts.ROW_MAJOR:
+        operands, results = leaves_in(instruction.operands), instruction.shape.leaves()
+        return [row_major(leaf.rank or 0) for leaf in operands], [row_major(leaf.rank or 0) for leaf in results]
+    if callable(op.layouts) and all(x.shape.is_static for x in instruction.operands):
+        sides = op.layouts(*(x.shape.without_layout() for x in instruction.operands), **attrs)
+        needs, gives = ([x if x is None or isinstance(x, Layout) else Layout(x) for x in side] for side in sides)
+        return needs, gives
+    return None
 
 
 class Rule:

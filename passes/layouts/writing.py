@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import abc
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ...ir import ops
-from ...ir.graph import Computation, Instruction
+from ...ir.graph import Computation, Instruction, leaves_in
 from ...ir.layout import Layout
 from ...ir.module import Module
 from ...ir.registry import Layouts, Op
-from ...ir.shape import Shape, order_of
+from ...ir.shape import Shape, order_of, with_leaves
 from ...ir.trace import emit
-from .problem import Array, Problem, View, is_view, leaves_in, pins_of
-from .rules import Order, order_in, with_order
+from .problem import Array, Problem, View, only_renames_axes
+from .rules import Order, order_in, pins_of, with_order
 
 Wanted = Sequence[Order | None]  # for each leaf; None, or (), means any
 
@@ -27,13 +28,11 @@ def _filled(shape: Shape) -> Shape:
 
 def _with_layouts(shape: Shape, layouts: Iterable[Layout | None]) -> Shape:
     """`shape` with these layouts on its leaves. Where one is missing, the leaf keeps its own, or is row-major."""
-    remaining = iter(layouts)
 
-    def laid(leaf: Shape) -> Shape:
-        layout = next(remaining)
+    def laid(leaf: Shape, layout: Layout | None) -> Shape:
         return leaf.with_layout(layout) if layout and len(layout.minor_to_major) == leaf.rank else _filled(leaf)
 
-    return shape.map_leaves(laid)
+    return with_leaves(shape, map(laid, shape.leaves(), layouts))
 
 
 def _like(shape: Shape, model: Shape) -> Shape:
@@ -46,7 +45,7 @@ def _orders(shape: Shape) -> list[Order]:
     return [order_in(leaf) for leaf in shape.leaves()]
 
 
-class _Writer:
+class _Writer(abc.ABC):
     """Writes layouts on a graph, and hands each op its operands in the orders that it asks for."""
 
     def __init__(self) -> None:
@@ -54,14 +53,14 @@ class _Writer:
         self.bypassed: list[Instruction] = []  # perhaps dead, now that users have other operands
         self._relaid: dict[tuple[Instruction, Order], Instruction] = {}
 
-    def needs(self, instruction: Instruction) -> Wanted | None:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def needs(self, instruction: Instruction) -> Wanted | None: ...
 
-    def result_needs(self, module: Module) -> Wanted:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def result_needs(self, module: Module) -> Wanted: ...
 
-    def shape_for(self, instruction: Instruction) -> Shape:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def shape_for(self, instruction: Instruction) -> Shape: ...
 
     def write_module(self, module: Module) -> None:
         entry, numbers = module._entry, itertools.count()
@@ -110,10 +109,8 @@ class _Writer:
         else:
             shape = self.shape_for(instruction)
         self.set_shape(instruction, shape)
-        for number, region in enumerate(instruction.regions):
-            for parameter, value in zip(
-                region.parameters, operands[number + 1 :] if op is ops.conditional else operands
-            ):
+        for region, arguments in instruction.calls():
+            for parameter, value in zip(region.parameters, arguments):
                 self.set_shape(parameter, _like(parameter.shape, value.shape))
             self.write(region, None if region is instruction.attrs.get("condition") else _orders(shape))
 
@@ -193,10 +190,7 @@ class Assigner(_Writer):
     def shape_for(self, instruction: Instruction) -> Shape:
         shape, views = instruction.shape, self.problem.views.get(instruction, ())
         orders = [view.from_array(view.array.ports[0].order) if view else () for view in views]
-        if not shape.is_tuple:
-            return with_order(shape, orders[0] if orders else ())
-        remaining = iter(orders)
-        return shape.map_leaves(lambda leaf: with_order(leaf, next(remaining, ())))
+        return with_leaves(shape, map(with_order, shape.leaves(), orders or itertools.repeat(())))
 
     def write_instruction(self, instruction: Instruction) -> None:
         op = instruction.op
@@ -208,7 +202,7 @@ class Assigner(_Writer):
         if op.layouts is Layouts.BITCAST:
             if instruction.shape.is_static and instruction.operands[0].shape.is_static:
                 self.make_bitcast(instruction)
-        elif op is ops.broadcast and is_view(instruction):
+        elif op is ops.broadcast and only_renames_axes(instruction):
             self.make_bitcast(instruction)
 
     def elements(self, whole: Instruction, user: Instruction | None) -> list[Instruction]:
