@@ -15,15 +15,15 @@ NEAR = 4  # lanes at most this far apart are picked from one wide load
 
 
 class Array(NamedTuple):
-    """Memory for the elements from `corner` on. Its pointer is None while loops are only being planned."""
+    """Memory for the elements from `corner` on."""
 
-    pointer: Value | None
+    pointer: Value
     dtype: DType
     strides: tuple[int, ...]
     corner: Position = ()
 
     @staticmethod
-    def dense(pointer: Value | None, shape: Shape) -> Array:
+    def dense(pointer: Value, shape: Shape) -> Array:
         strides = tuple(stride * (size > 1) for stride, size in zip(strides_of(shape), shape.dims))
         return Array(pointer, shape.dtype, strides)
 
@@ -36,7 +36,6 @@ class Array(NamedTuple):
 
     def address(self, offset: Index) -> Value:
         """The constant goes last, where the instruction can hold it."""
-        assert self.pointer is not None
         element, pointer = storage_type(self.dtype), self.pointer
         for value, factor in offset.terms:
             pointer = pointer.offset(value * factor, element)
@@ -57,7 +56,6 @@ class Block(NamedTuple):
 
 def load(array: Array, position: Position, lanes: Lanes, blocks: Mapping[Value, Block]) -> Value:
     """In the storage type. `blocks` are keyed by their loop variables."""
-    assert array.pointer is not None
     f, element, offset, count = array.pointer.function, storage_type(array.dtype), array.offset(position), lanes.count
     if offset.is_uniform:
         return f.load(array.address(offset), element)
@@ -92,6 +90,16 @@ def store(array: Array, position: Position, lanes: Lanes, raw: Value) -> None:
         f.store(array.address(offset.plus(1 - lanes.count)), raw.spread(lanes.count).shuffle(backwards), mask)
     else:
         f.store(array.addresses(offset, lanes.count), raw.spread(lanes.count), lanes.mask)
+
+
+def prefetch(array: Array, position: Position, lanes: Lanes) -> None:
+    """It never faults, so it may run past the end."""
+    offset = array.offset(position)
+    if offset.step == 1:
+        address = array.address(offset)
+        f = address.function
+        for line in range(0, lanes.count * array.dtype.itemsize, 64):
+            f.call("llvm.prefetch.p0", "void", address.offset(line), *(f.value("i32", n) for n in (0, 2, 1)))
 
 
 def _spread_mask(f: Function, lanes: Lanes, picks: Sequence[int], wide: int) -> Value | None:

@@ -11,11 +11,11 @@ from ...ir.tiling import is_plain_reduction
 from . import arrays
 from .arrays import Array
 from .conversions import decode, encode, rounded
-from .elements import identity, reducer
 from .elementwise import combine
 from .indices import Index, Lanes, first_lanes
 from .kernel import PARALLEL_WORK, Task
 from .llvm import Function, Unit, Value
+from .reducers import identity, reducer
 from .threads import TASK
 
 
@@ -66,4 +66,4 @@ def write_task(unit: Unit, x: Instruction) -> Task:
                 across = Index.of(first)._replace(step=1)
                 loop.carried = [step(outer, Index.of(loop.index), across, lanes, loop.carried[0])]
     f.do("ret void")
-    return Task(f.name, x.shape.size // (length * inner) * columns, 4 * x.shape.size >= PARALLEL_WORK, 0, [], 0)
+    return Task(f.name, x.shape.size // (length * inner) * columns, 4 * x.shape.size >= PARALLEL_WORK)

@@ -10,33 +10,28 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from ...ir import ops
-from ...ir.convert import bits_of
-from ...ir.dtypes import KIND, S64, U64, DType, integer_range, working_type
-from ...ir.graph import Computation, Instruction
-from ...ir.literal import values_of
+from ...ir.dtypes import KIND, S64, U64, working_type
+from ...ir.graph import Instruction
 from ...ir.ops.indexing import IndexAxes
-from ...ir.ops.products import accumulator_type, dot_axes
+from ...ir.ops.products import accumulator_type
 from ...ir.ops.windows import window_axes
-from ...ir.regions import single_op
-from ...ir.registry import Op
+from ...ir.tiling import VIEWS
 from . import arrays, elementwise
 from .arrays import Array, Block
 from .conversions import convert, decode, encode, register_type, rounded, storage_type
 from .indices import ZERO, Index, Lanes, Position, first_lanes
 from .llvm import Function, Value
+from .reducers import constant, horizontal, reducer
 
 UNROLLED = 9  # steps of a window that are written out
-_MOVES = frozenset(
-    {"copy", "bitcast-convert", "broadcast", "bitcast", "transpose", "slice", "reverse", "dynamic-slice"}
-)
-_PICKS = _MOVES | {"constant", "pad", "concatenate", "gather", "select"}
+_PICKS = (VIEWS - {"iota"}) | {"copy", "bitcast-convert", "pad", "concatenate", "gather"}
 
 
 class Elements:
-    """`arrays` holds the values that are loaded rather than computed."""
+    """`arrays` holds the values that are loaded rather than computed. With `short_axes`, indices fit in 32 bits."""
 
-    def __init__(self, f: Function, stored: dict[Instruction, Array], inline: bool) -> None:
-        self.f, self.arrays, self.inline = f, stored, inline
+    def __init__(self, f: Function, stored: dict[Instruction, Array], inline: bool, short_axes: bool) -> None:
+        self.f, self.arrays, self.inline, self.short_axes = f, stored, inline, short_axes
         self.blocks: dict[Value, Block] = {}
         self._known: dict[tuple[object, ...], Value] = {}
 
@@ -47,33 +42,39 @@ class Elements:
         while len(self._known) > count:
             self._known.popitem()
 
+    @contextlib.contextmanager
+    def _unblocked(self) -> Iterator[None]:
+        """For code that does not run exactly once in each round of a block, and so cannot load for the whole block."""
+        blocks, self.blocks = self.blocks, {}
+        yield
+        self.blocks = blocks
+
+    def _is_moved(self, x: Instruction) -> bool:
+        """Whether `x` is had as bits that are only moved, rather than computed in its register type."""
+        dtype = x.shape.dtype
+        if x in self.arrays:
+            return self.arrays[x].dtype == dtype
+        return x.op.name in _PICKS or (x.op is ops.select and working_type(dtype) != dtype)
+
     def value(self, x: Instruction, position: Position, lanes: Lanes) -> Value:
         """In its register type. It is a scalar if every lane has the same."""
-        key = (x, position, lanes.mask, lanes.count)
-        if key not in self._known:
-            array, dtype = self.arrays.get(x), x.shape.dtype
-            if array is not None:
-                value = decode(arrays.load(array, position, lanes, self.blocks), array.dtype)
-                value = rounded(value, dtype) if x.op is ops.reduce and array.dtype != dtype else value
-            elif x.op.name in _PICKS and (x.op is not ops.select or working_type(dtype) != dtype):
-                value = decode(self.raw(x, position, lanes), dtype)
-            else:
-                value = self._computed(x, position, lanes)
-            self._known[key] = value
-        return self._known[key]
+        found = self._found(x, position, lanes)
+        return decode(found, x.shape.dtype) if self._is_moved(x) else found
 
     def raw(self, x: Instruction, position: Position, lanes: Lanes) -> Value:
         """In its storage type. What is only moved keeps its bits, a NaN's payload too."""
-        array, name, dtype = self.arrays.get(x), x.op.name, x.shape.dtype
-        if array is not None or name not in _PICKS or (name == "select" and working_type(dtype) == dtype):
-            if array is None or array.dtype != dtype or working_type(dtype) == dtype:
-                return encode(self.value(x, position, lanes), dtype)
-        key = ("raw", x, position, lanes.mask, lanes.count)
+        found = self._found(x, position, lanes)
+        return found if self._is_moved(x) else encode(found, x.shape.dtype)
+
+    def _found(self, x: Instruction, position: Position, lanes: Lanes) -> Value:
+        key = x, position, lanes.mask, lanes.count
         if key not in self._known:
-            if array is not None:
-                self._known[key] = arrays.load(array, position, lanes, self.blocks)
+            if x in self.arrays:
+                found = arrays.load(self.arrays[x], position, lanes, self.blocks)
+                found = rounded(found, x.shape.dtype) if x.op is ops.reduce else found
             else:
-                self._known[key] = self._picked(x, position, lanes)
+                found = self._picked(x, position, lanes) if self._is_moved(x) else self._computed(x, position, lanes)
+            self._known[key] = found
         return self._known[key]
 
     def _at(self, operand: Instruction, position: Position) -> Position:
@@ -180,12 +181,12 @@ class Elements:
             if index.is_uniform:
                 checks.append(index.first(f).compare("ult", size))
             else:
-                narrow = (
-                    not index.is_scattered and size < 2**30 and abs(index.constant) < 2**30 and abs(index.step) < 2**20
+                short = (
+                    self.short_axes
+                    and not index.is_scattered
+                    and max(abs(index.constant), abs(index.step) << 10) < 2**30
                 )
-                masks.append(
-                    index.value(f, lanes.count, "i32" if narrow and self.fits_i32 else "i64").compare("ult", size)
-                )
+                masks.append(index.value(f, lanes.count, "i32" if short else "i64").compare("ult", size))
                 if skips and index.step == 1 and not index.is_scattered:
                     checks.append(index.plus(lanes.count - 1).first(f).compare("ult", size + lanes.count - 1))
         mask = functools.reduce(Value.__and__, masks) if masks else None
@@ -195,30 +196,18 @@ class Elements:
 
         if not checks:
             return chosen()
-        # A block's first round may be skipped here, so nothing inside can count on it.
-        count, blocks, self.blocks = (
-            lanes.count if any(not i.is_uniform for i in position) else old.lanes,
-            self.blocks,
-            {},
-        )
-        with (
-            f.when(functools.reduce(Value.__and__, checks), [old.spread(max(count, old.lanes))]) as branch,
-            self.scope(),
-        ):
-            branch.carried = [chosen().spread(max(count, old.lanes))]
-        self.blocks = blocks
+        count, entered = max(self._width(position, lanes), old.lanes), functools.reduce(Value.__and__, checks)
+        with f.when(entered, [old.spread(count)]) as branch, self.scope(), self._unblocked():
+            branch.carried = [chosen().spread(count)]
         return branch.carried[0]
-
-    fits_i32 = True  # whether every axis is short enough for masks to be computed in 32 bits
 
     def _joined(self, x: Instruction, position: Position, lanes: Lanes) -> Value:
         if x.op is ops.pad:
             operand, source, dims = x.operands[0], [], []
-            for index, size, *edges, gap in zip(
-                position, operand.shape.dims, *(x.attrs[n] for n in ("low", "high", "interior"))
-            ):
-                source.append(self._undilated(index.plus(-edges[0]), gap + 1, lanes))
-                dims.append(size if gap or max(edges) > 0 else None)
+            padding = zip(x.attrs["low"], x.attrs["high"], x.attrs["interior"])
+            for index, size, (low, high, gap) in zip(position, operand.shape.dims, padding):
+                source.append(self._undilated(index.plus(-low), gap + 1, lanes))
+                dims.append(size if max(low, high, gap) > 0 else None)
             filler = self.raw(x.operands[1], (), Lanes())
             return self._inside(tuple(source), dims, lanes, filler, functools.partial(self.raw, operand, tuple(source)))
         axis, start, result = x.attrs["dimension"], 0, self.f.value(storage_type(x.shape.dtype), 0)
@@ -258,10 +247,8 @@ class Elements:
                 totals = nest([*indices, Index(k)], totals)
             return totals
 
-        blocks, self.blocks = self.blocks, {}
-        totals = nest([], totals)
-        self.blocks = blocks
-        return totals
+        with self._unblocked():
+            return nest([], totals)
 
     def _width(self, position: Position, lanes: Lanes) -> int:
         return 1 if all(index.is_uniform for index in position) else lanes.count
@@ -276,86 +263,46 @@ class Elements:
                 index.times(axis.stride).plus(offset.times(axis.rhs_dilate)).plus(-axis.low)
                 for index, offset, axis in zip(position, offsets, axes)
             )
-            combined = lambda lanes: elementwise.combine(op, dtype, total, self.value(operand, at, lanes))  # noqa: E731
+
+            def combined(lanes: Lanes) -> Value:
+                return elementwise.combine(op, dtype, total, self.value(operand, at, lanes))
+
             return self._inside(at, dims, lanes, total, combined)
 
         start = self.value(initial, (), Lanes()).spread(self._width(position, lanes))
         return rounded(self._fold([axis.size for axis in axes], [start], step)[0], dtype)
 
     def _dot(self, x: Instruction, position: Position, lanes: Lanes) -> Value:
-        f, (lhs, rhs) = self.f, x.operands
-        wide = accumulator_type(lhs.shape.dtype, rhs.shape.dtype, x.shape.dtype)
-        summed = [dot_axes(side, y.shape.rank, x.attrs).contracting for side, y in (("lhs", lhs), ("rhs", rhs))]
-        sizes = [lhs.shape.dims[axis] for axis in summed[0]]
-        maps, count, tail = x.axis_maps(), self._width(position, lanes), 0
-        # One result at a time: then the lanes run along the sum.
-        across = count == 1 and bool(sizes) and sizes[-1] >= 8
-        if across:
+        f, lhs = self.f, x.operands[0]
+        wide = accumulator_type(*(y.shape.dtype for y in (*x.operands, x)))
+        add = functools.partial(elementwise.combine, ops.add, wide)
+        sizes = [lhs.shape.dims[axis] for axis in x.attrs["lhs_contracting_dims"]]
+        count, tail = self._width(position, lanes), 0
+        along_sum = count == 1 and bool(sizes) and sizes[-1] >= 8  # for one result at a time, the lanes run that way
+        if along_sum:
             count = min(f.unit.vector_bytes // max(wide.itemsize, 4), 1 << (sizes[-1].bit_length() - 1))
-            sizes[-1], tail = divmod(sizes[-1], count)
+            lanes, (sizes[-1], tail) = Lanes(count), divmod(sizes[-1], count)
 
-        def step(ks: list[Index], total: Value, lanes: Lanes = Lanes(count) if across else lanes) -> Value:
-            if across:
-                ks = [*ks[:-1], ks[-1].times(count)._replace(step=1)]
-            a, b = (
-                convert(
-                    self.value(
-                        y, tuple(ks[own.index(a)] if t is None else position[t] for a, t in enumerate(to)), lanes
-                    ),
-                    y.shape.dtype,
-                    wide,
-                )
-                for y, to, own in zip(x.operands, maps, summed)
-            )
+        def factor(slot: int, ks: list[Index], lanes: Lanes) -> Value:
+            summed, operand = x.attrs[("lhs_contracting_dims", "rhs_contracting_dims")[slot]], x.operands[slot]
+            targets = enumerate(x.axis_maps()[slot])
+            at = tuple(ks[summed.index(axis)] if target is None else position[target] for axis, target in targets)
+            return convert(self.value(operand, at, lanes), operand.shape.dtype, wide)
+
+        def step(ks: list[Index], total: Value, lanes: Lanes = lanes) -> Value:
+            ks = [*ks[:-1], ks[-1].times(count)._replace(step=1)] if along_sum else ks
+            a, b = factor(0, ks, lanes), factor(1, ks, lanes)
             if KIND[wide] == "f":
-                result = f.intrinsic("fmuladd", a, b, total)
-            else:
-                result = elementwise.combine(ops.add, wide, total, elementwise.combine(ops.multiply, wide, a, b))
-            return lanes.mask.select(result, total) if across and lanes.mask is not None else result
+                return f.intrinsic("fmuladd", a, b, total)
+            return add(total, elementwise.combine(ops.multiply, wide, a, b))
+
+        def last_step(ks: list[Index], total: Value) -> Value:
+            rest = first_lanes(count, f.value("i64", tail))
+            assert rest.mask is not None
+            return rest.mask.select(step([*ks, Index(sizes[-1])], total, rest), total)
 
         totals = [f.value(register_type(wide), 0, count)] * (4 if sizes and sizes[-1] >= 8 else 1)
-        total = functools.reduce(functools.partial(elementwise.combine, ops.add, wide), self._fold(sizes, totals, step))
+        total = functools.reduce(add, self._fold(sizes, totals, step))
         if tail:
-            rest = first_lanes(count, f.value("i64", tail))
-            (total,) = self._fold(sizes[:-1], [total], lambda ks, total: step([*ks, Index(sizes[-1])], total, rest))
-        return convert(horizontal(ops.add, wide, total) if across else total, wide, x.shape.dtype)
-
-
-def constant(f: Function, x: Instruction) -> Value:
-    """A constant of one element, in its storage type."""
-    element, values = storage_type(x.shape.dtype), values_of(x.attrs["value"]).reshape(())
-    if element in ("float", "double") and not np.isnan(values):
-        return f.value(element, float(values))
-    return f.value(f"i{8 * values.itemsize}", int(bits_of(values))).cast("bitcast", element)
-
-
-def call_region(region: Computation, arguments: Sequence[Value]) -> Value:
-    """A body of elementwise ops on values in registers."""
-    values, f = dict(zip(region.parameters, arguments)), arguments[0].function
-    for x in region:
-        if x.op is ops.constant:
-            values[x] = decode(constant(f, x), x.shape.dtype)
-        elif x not in values:
-            values[x] = elementwise.apply(x, [values[operand] for operand in x.operands])
-    return values[region.root]
-
-
-def reducer(x: Instruction) -> Op:
-    op = single_op(x.regions[0])
-    assert op is not None
-    return op
-
-
-def identity(f: Function, op: Op, dtype: DType) -> Value:
-    """What changes nothing, to the last bit, when it is combined with any value."""
-    kind, element = KIND[dtype], register_type(dtype)
-    if op.name in ("maximum", "minimum"):
-        limits = (-math.inf, math.inf) if kind == "f" else (0, 1) if kind == "b" else integer_range(dtype)
-        return f.value(element, limits[op.name == "minimum"])
-    return f.value(element, {"add": -0.0 if kind == "f" else 0, "multiply": 1, "and": -1}.get(op.name, 0))
-
-
-def horizontal(op: Op, dtype: DType, vector: Value) -> Value:
-    while (half := vector.lanes // 2) >= 1:
-        vector = elementwise.combine(op, dtype, vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
-    return vector
+            (total,) = self._fold(sizes[:-1], [total], last_step)
+        return convert(horizontal(ops.add, wide, total) if along_sum else total, wide, x.shape.dtype)

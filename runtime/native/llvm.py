@@ -289,7 +289,7 @@ class Function:
         return pointer
 
     def load(self, pointer: Value, element: str, lanes: int = 1, mask: Value | None = None) -> Value:
-        """Consecutive elements, or one from each of a vector of pointers. Lanes outside `mask` read nothing and give 0."""
+        """Consecutive elements, or one at each of a vector of pointers. Lanes outside `mask` are 0, and not read."""
         kind = vector_type(element, lanes)
         if mask is None and pointer.lanes == 1:
             return self.emit(element, lanes, f"load {kind}, {pointer}, align 1", pure=False)
@@ -334,7 +334,7 @@ class Function:
 
     @contextlib.contextmanager
     def when(self, condition: Value, carried: Sequence[Value] = (), rarely: bool = False) -> Iterator[Loop]:
-        """A block that may be skipped. Afterwards `carried` holds what the block assigned to it, or else what it held."""
+        """A block that may be skipped. Afterwards `carried` holds what it assigned, or else the old values."""
         then, after, start = self.label("then"), self.label("after"), self._block
         self.branch(condition, then, after, rarely)
         self.begin(then)

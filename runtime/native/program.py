@@ -14,30 +14,25 @@ import numpy as np
 
 from ...ir import ops
 from ...ir.buffers import Buffer, Move
-from ...ir.dtypes import KIND, PRED
+from ...ir.dtypes import PRED
 from ...ir.graph import Computation, Instruction
-from ...ir.layout import flatten, laid_out, unflatten
+from ...ir.layout import laid_out
 from ...ir.literal import values_of
-from ...ir.memory import ALIGNMENT, ALLOCATOR, empty
+from ...ir.memory import empty
 from ...ir.module import Module
-from ...ir.shape import Shape, order_of
+from ...ir.shape import order_of
 from ...ir.tiling import Kernel, only_names_memory, space_of
-from ..numpy.kernels import kernel_for
-from ..numpy.program import reference_leaves
-from ..threads import WORKERS
 from . import products, threads
 from .engine import MachineCode, host_features, provide
 from .llvm import Function, Unit, Value
 from .steps import Launcher, has_kernel
+from .workspace import ARENA, CALLBACK, OBJECTS, SLOTS, WORK, Needs, Workspace
 
-# A call's frame is an array of words. These come first; then the address of each buffer outside the arena.
-_ARENA, _SCRATCH, _STRIDE, _SHARED, _CALLBACK, _OBJECTS, _WORK, _SLOTS = range(8)
 _TUPLE_ITEMS, _ARRAY_DATA = tuple.__basicsize__, object.__basicsize__  # where CPython and NumPy keep them
 _TINY = 64  # elements
 _STEPS_PER_FUNCTION = 64  # LLVM is not linear in the size of one
 _POLL_EVERY = 1 << 25  # elements of work, between two looks for Ctrl-C
 _KEEP_GIL_BELOW = 1 << 15
-_KEEP_WORKSPACE = 1 << 26
 _Entry = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object)
 
 
@@ -49,17 +44,17 @@ class NativeProgram:
         self.source = str(writer.unit)
         self._code = MachineCode(self.source, writer.unit.features)
         self._entry = _Entry(self._code.address("main"))
-        self._threaded, self._kept = writer.launcher.threaded, writer.launcher.kept
-        self._slots, self._constants, self._steps = writer.slots, writer.constants, writer.callbacks
-        self._sizes = module._arena_bytes or 0, writer.launcher.scratch_bytes, writer.launcher.shared_bytes
-        self._makers = [_maker(buffer) for buffer in module._result_buffers]
-        self._idle: list[_Workspace] = []
+        launcher = writer.launcher
+        self._threaded, self._makers = launcher.threaded, [_maker(buffer) for buffer in module._result_buffers]
+        sizes = module._arena_bytes or 0, launcher.scratch_bytes, launcher.shared_bytes
+        self._needs = Needs(*sizes, writer.slots, writer.constants, writer.callbacks)
+        self._idle: list[Workspace] = []
 
     def run(self, *leaves: np.ndarray) -> Sequence[np.ndarray]:
         try:
             workspace = self._idle.pop()
         except IndexError:
-            workspace = _Workspace(self._sizes, self._slots, self._constants, self._steps)
+            workspace = Workspace(self._needs)
         if self._threaded:
             threads.ensure_started()
         results = [make(leaves) for make in self._makers]
@@ -80,79 +75,8 @@ def _maker(result: Buffer) -> Callable[[Sequence[np.ndarray]], np.ndarray]:
     return lambda _: empty(shape)
 
 
-class _Workspace:
-    def __init__(
-        self,
-        sizes: tuple[int, int, int],
-        slots: dict[Buffer, int],
-        constants: dict[Buffer, np.ndarray],
-        steps: list[Instruction],
-    ) -> None:
-        stride = -(-sizes[1] // ALIGNMENT) * ALIGNMENT
-        self.blocks = [ALLOCATOR.allocate(nbytes) for nbytes in (sizes[0], stride * WORKERS, sizes[2])]
-        frame = np.zeros(_SLOTS + max(slots.values(), default=0) + 1, np.int64)
-        self.callback = _Callback(self.blocks[0], frame, slots, constants, steps)
-        frame[[_ARENA, _SCRATCH, _SHARED]] = [block.ctypes.data for block in self.blocks]
-        frame[_STRIDE], frame[_CALLBACK] = stride, id(self.callback)
-        for buffer, values in constants.items():
-            frame[_SLOTS + slots[buffer]] = values.ctypes.data
-        self.address, self.reusable = frame.ctypes.data, sizes[0] + sizes[2] <= _KEEP_WORKSPACE
-
-
-class _Callback:
-    """Runs one instruction on the NumPy path, on the very buffers that native code uses."""
-
-    def __init__(
-        self,
-        arena: np.ndarray,
-        frame: np.ndarray,
-        slots: dict[Buffer, int],
-        constants: dict[Buffer, np.ndarray],
-        steps: list[Instruction],
-    ) -> None:
-        self.arena, self.frame, self.slots, self.steps = arena, frame, slots, steps
-        self.held = dict(constants)  # and what is fed
-        self.kernels: dict[Instruction, Any] = {}
-
-    def __call__(self, number: int, objects: tuple[np.ndarray, ...]) -> None:
-        x = self.steps[number]
-        operands = [self._view(*leaf, objects) for y in x.operands for leaf in zip(y.buffers, y.shape.leaves())]
-        results = list(zip(x.buffers, x.shape.leaves()))
-        if x not in self.kernels:
-            shapes = [leaf for y in (x, *x.operands) for leaf in y.shape.leaves()]
-            self.kernels[x] = kernel_for(x) if all(leaf.size and KIND[leaf.dtype] != "o" for leaf in shapes) else None
-        with np.errstate(all="ignore"):
-            if kernel := self.kernels[x]:
-                in_place = {y.buffers: view for y, view in zip(x.operands[:1], operands)}
-                kernel(
-                    *operands,
-                    *(
-                        in_place[buffer,] if (buffer,) in in_place else self._view(buffer, leaf, objects)
-                        for buffer, leaf in results
-                    ),
-                )
-                return
-            for (buffer, leaf), value in zip(results, reference_leaves(x, *operands)):
-                if buffer.kind == "own":
-                    self.held[buffer] = laid_out(value, order_of(leaf))
-                    self.frame[_SLOTS + self.slots[buffer]] = self.held[buffer].ctypes.data
-                else:
-                    self._view(buffer, leaf, objects)[...] = value
-
-    def _view(self, buffer: Buffer, shape: Shape, objects: tuple[np.ndarray, ...]) -> np.ndarray:
-        whole, offset = (buffer.whole, buffer.index) if buffer.whole else (buffer, 0)
-        if whole.kind == "arena":
-            flat = self.arena[whole.index + offset :][: shape.nbytes].view(shape.dtype)
-        else:
-            array = self.held[whole] if whole in self.held else objects[self.slots[whole]]
-            flat = flatten(array, order_of(whole.shape))[offset // shape.dtype.itemsize :][: shape.size]
-        return unflatten(flat, shape.dims, order_of(shape))
-
-
 class _Writer:
     """Every function of the program takes the frame, and gives whether it was stopped by a Python exception."""
-
-    f: Function
 
     def __init__(self, module: Module) -> None:
         self.unit = Unit(host_features())
@@ -166,13 +90,13 @@ class _Writer:
         self.slots |= {b: b.index for x in module._entry.parameters for b in x.buffers if b.kind == "argument"}
         self.objects = arguments + len(module._result_buffers)
         self._further_slots = itertools.count(self.objects)
-        self.f = main = Function(self.unit, "main", {"frame": "ptr", "objects": "ptr"}, flags="")
+        self.launcher.f = main = Function(self.unit, "main", {"frame": "ptr", "objects": "ptr"}, flags="")
         program = self._function("program", lambda: self._computation(module._entry))
         frame, objects = main.parameters
-        main.store(frame.offset(8 * _OBJECTS), objects)
+        main.store(frame.offset(8 * OBJECTS), objects)
         with main.loop(0, self.objects, name="object") as loop:
             array = main.load(objects.offset(loop.index * 8 + _TUPLE_ITEMS), "ptr")
-            main.store(frame.offset((loop.index + _SLOTS) * 8), main.load(array.offset(_ARRAY_DATA), "ptr"))
+            main.store(frame.offset((loop.index + SLOTS) * 8), main.load(array.offset(_ARRAY_DATA), "ptr"))
         saved = self._python("PyEval_SaveThread", "ptr") if self.polls or self.work >= _KEEP_GIL_BELOW else None
         main.call(program, "i1", frame)
         if saved is not None:
@@ -183,23 +107,16 @@ class _Writer:
         provide(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0)
         return self.f.call(name, result, *arguments)
 
-    def _word(self, number: int, element: str = "ptr") -> Value:
-        return self.f.load(self.f.parameters[0].offset(8 * number), element)
+    @property
+    def f(self) -> Function:
+        return self.launcher.f
 
     def _function(self, name: str, write: Callable[[], None]) -> str:
-        outer, launcher = self.f, self.launcher
-        state = dict(vars(launcher))
-        self.f = launcher.f = f = Function(self.unit, name, {"frame": "ptr"}, "i1")
-        launcher.scratch, launcher.shared, launcher.stride = (
-            self._word(_SCRATCH),
-            self._word(_SHARED),
-            self._word(_STRIDE, "i64"),
-        )
+        outer, self.launcher.f = self.f, Function(self.unit, name, {"frame": "ptr"}, "i1")
         write()
-        f.do("ret i1 0")
-        self.f = outer
-        vars(launcher).update({key: state[key] for key in ("f", "scratch", "shared", "stride") if key in state})
-        return f.name
+        self.f.do("ret i1 0")
+        inner, self.launcher.f = self.f, outer
+        return inner.name
 
     def _stop_if(self, failed: Value) -> None:
         stop, go_on = self.f.label("stop"), self.f.label("go_on")
@@ -217,8 +134,8 @@ class _Writer:
         if whole in self.locals:
             return self.locals[whole].offset(offset)
         if whole.kind == "arena":
-            return self._word(_ARENA).offset(whole.index + offset)
-        return self._word(_SLOTS + self.slots[whole]).offset(offset)
+            return self.launcher.word(ARENA).offset(whole.index + offset)
+        return self.launcher.word(SLOTS + self.slots[whole]).offset(offset)
 
     def _move(self, moves: Sequence[Move]) -> None:
         for source, target, shape in moves:
@@ -279,9 +196,14 @@ class _Writer:
                 f.alloca(16),
             )
             f.store(arguments, number)
-            f.store(arguments.offset(8), self._word(_OBJECTS))
+            f.store(arguments.offset(8), self.launcher.word(OBJECTS))
             none = self._python(
-                "PyObject_Vectorcall", "ptr", self._word(_CALLBACK), arguments, f.value("i64", 2), f.value("ptr", 0)
+                "PyObject_Vectorcall",
+                "ptr",
+                self.launcher.word(CALLBACK),
+                arguments,
+                f.value("i64", 2),
+                f.value("ptr", 0),
             )
             self._python("Py_DecRef", "void", number)
             self._python("Py_DecRef", "void", none)
@@ -304,10 +226,10 @@ class _Writer:
         f.begin(repeat)
         with f.scope():
             self._computation(body)
-            work, self.polls = self._word(_WORK, "i64") + (self.work - before + 16), True
-            f.store(f.parameters[0].offset(8 * _WORK), work)
+            work, self.polls = self.launcher.word(WORK, "i64") + (self.work - before + 16), True
+            f.store(f.parameters[0].offset(8 * WORK), work)
             with f.when(work > _POLL_EVERY, rarely=True):
-                f.store(f.parameters[0].offset(8 * _WORK), f.value("i64", 0))
+                f.store(f.parameters[0].offset(8 * WORK), f.value("i64", 0))
                 with self._holding_gil():
                     status = self._python("PyErr_CheckSignals", "i32")
                 self._stop_if(status < 0)

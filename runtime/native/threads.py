@@ -1,7 +1,7 @@
 """The threads of native code. They spin for a moment between kernels, since to wake one takes longer than most run.
 
-A task is `void task(ptr arguments, i64 start, i64 stop, ptr scratch)`. Each thread starts on its own share of the range,
-so that it meets the data that it wrote last, and then helps with the others'.
+A task is `void task(ptr arguments, i64 start, i64 stop, ptr scratch)`. Each thread starts on its own share of the
+range, so that it meets the data that it wrote last, and then helps with the others'.
 """
 
 from __future__ import annotations
