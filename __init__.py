@@ -51,3 +51,7 @@ __all__ = [
 
 # No file at the root may be called numpy.py, so `import minormajor.numpy` finds it here.
 _sys.modules.update({f"{__name__}.numpy": numpy, f"{__name__}.lax": lax})
+
+
+def __dir__() -> list[str]:
+    return __all__

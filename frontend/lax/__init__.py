@@ -14,3 +14,7 @@ from .special import *
 _FAMILIES = control, effects, elementwise, movement, products, reductions, scattering, special
 __all__ = ["linalg"]
 __all__ += sorted(name for family in _FAMILIES for name in family.__all__)
+
+
+def __dir__() -> list[str]:
+    return __all__

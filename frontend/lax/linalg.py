@@ -42,3 +42,7 @@ def triangular_solve(
 
 
 __all__ = exports(globals())
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -22,6 +22,11 @@ __all__ += sorted([*element_types.TYPE_NAMES, *(name for family in _FAMILIES for
 globals().update(element_types.TYPE_NAMES)
 methods.attach()
 
+
+def __dir__() -> list[str]:
+    return __all__
+
+
 if TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any: ...  # the names of element types
