@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from ..ir.errors import Location
 from ..ir.layout import Layout
 from ..ir.shape import Shape
@@ -25,6 +27,8 @@ def as_rich(lines: Iterable[Line]) -> Any:
 
 def as_data(value: Any) -> Any:
     """Lists, dicts, strings and numbers. Private fields are left out."""
+    if isinstance(value, np.generic):
+        value = value.item()
     if isinstance(value, Location):
         return {"file": value.file, "line": value.line}
     if isinstance(value, Layout):

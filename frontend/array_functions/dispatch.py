@@ -33,12 +33,16 @@ _MISTAKES = {
     ArithmeticError: BadValue,
     AttributeError: BadType,
 }
-_uses_jax: ContextVar[bool] = ContextVar("uses_jax", default=False)
+Watcher = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any], Any], None]
+_jax_watcher: ContextVar[Watcher | None] = ContextVar("jax_watcher", default=None)
 
 
-def to_jax() -> contextlib.AbstractContextManager[None]:
-    """Hand every call that no trace of ours records to the JAX function of the same name."""
-    return setting(_uses_jax, True)
+def to_jax(watcher: Watcher = lambda *_: None) -> contextlib.AbstractContextManager[None]:
+    """Hand every call that no trace of ours records to the JAX function of the same name.
+
+    `watcher` then sees our function, the call's arguments and keywords, and JAX's result.
+    """
+    return setting(_jax_watcher, watcher)
 
 
 def public(function: Function, name: str | None = None, *, partial: bool = False, under_jax: Any = None) -> Function:
@@ -52,7 +56,7 @@ def public(function: Function, name: str | None = None, *, partial: bool = False
                 if not partial:
                     _require_static(function, (*args, *kwargs.values()))
                 return function(*args, **kwargs)
-            if not _uses_jax.get():
+            if (watcher := _jax_watcher.get()) is None:
                 return traced_or_at_once(function, *args, **kwargs)
         except tuple(_MISTAKES) as error:
             if isinstance(error, Error) or _from_users_code(error):
@@ -60,7 +64,9 @@ def public(function: Function, name: str | None = None, *, partial: bool = False
             kind = next(ours for theirs, ours in _MISTAKES.items() if isinstance(error, theirs))
             raise kind(f"{function.__name__}: {error}") from error
         keywords = {key: _for_jax(value) for key, value in kwargs.items()}
-        return (under_jax or _namesake(call))(*map(_for_jax, args), **keywords)
+        result = (under_jax or _namesake(call))(*map(_for_jax, args), **keywords)
+        watcher(function, args, kwargs, result)
+        return result
 
     return exported(call)  # pyright: ignore[reportReturnType]
 
@@ -74,15 +80,6 @@ def exported(thing: Function) -> Function:
     """Mark a function or a class that has a namesake in JAX."""
     thing._exported = True  # pyright: ignore[reportFunctionMemberAccess]
     return thing
-
-
-def exports(namespace: dict[str, Any]) -> list[str]:
-    """The `__all__` of a module: the marked names that it defines itself."""
-    return [
-        name
-        for name, value in namespace.items()
-        if not name.startswith("_") and _is_exported(value) and value.__module__ == namespace["__name__"]
-    ]
 
 
 def traced_or_at_once(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The command line: `minormajor opt | run | explain | compare | ops`."""
+"""The command line: `minormajor opt | run | explain | compare | ops | demo`."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ from ..explain import explain
 from ..interop import from_stablehlo, to_stablehlo
 from ..optimize import optimize
 from .array_files import arguments_for, write_results
+from .demo import show_demo
 
 OK, DIFFERENT, BAD_INPUT, OUR_FAULT, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 70, 130, 141
 _MLIR_BYTECODE = b"ML\xefR"
@@ -122,6 +123,11 @@ def _ops(options: Options) -> None:
         print(f"{entry['name']}({', '.join(entry['inputs'])}{attrs})".replace("(; ", "("))
         if options.names:
             print(f"  {entry['doc']}\n" * bool(entry["doc"]) + f"  layouts: {entry['layouts']}")
+
+
+def _demo(options: Options) -> int:
+    """Take a bf16 attention block through the compiler, and time and compare it with JAX."""
+    return OK if show_demo() else DIFFERENT
 
 
 def _describe(op: Op) -> dict[str, Any]:
@@ -246,6 +252,7 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     opt, run, explaining, comparing, listing = map(command, (_opt, _run, _explain, _compare, _ops))
+    command(_demo)
     for each in (opt, run, explaining, comparing):
         each.add_argument("file", nargs="?", default="-", help="HLO text or StableHLO (default: standard input)")
     for each in (run, comparing):

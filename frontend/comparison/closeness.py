@@ -14,7 +14,7 @@ from ...ir.dtypes import BF16, C128, F16, F32, F64, KIND, DType, real_type
 from ...ir.graph import Computation, Instruction
 
 # The default tolerance, in ULPs of the largest magnitude. Narrower types get 1.
-_DEFAULT_ULPS = {F64: 4096, F32: 256, F16: 8, BF16: 4}
+_DEFAULT_ULPS = {F64: 4096, F32: 256, F16: 4, BF16: 3}
 _NOISE_MARGIN = 4
 _ROUNDING = (ops.dot, ops.convolution, ops.fft, ops.triangular_solve, ops.cholesky)
 
@@ -50,14 +50,14 @@ def relative_tolerances(computation: Computation) -> dict[Instruction, float]:
     found: dict[Instruction, float] = {}
     for x in computation:
         rounds = x.op.elementwise or x.op in _ROUNDING or x.op.target
-        own = [_relative(leaf.dtype) for leaf in x.shape.leaves() if rounds and is_inexact(leaf.dtype)]
+        own = [relative_tolerance(leaf.dtype) for leaf in x.shape.leaves() if rounds]
         inner = [max(relative_tolerances(region).values()) for region in x.regions]
         found[x] = max([0.0, *own, *inner, *(found[operand] for operand in x.operands)])
     return found
 
 
-def _relative(dtype: DType) -> float:
-    return _DEFAULT_ULPS.get(real_type(dtype), 1) * float(ml_dtypes.finfo(dtype).eps)
+def relative_tolerance(dtype: DType) -> float:
+    return _DEFAULT_ULPS.get(real_type(dtype), 1) * float(ml_dtypes.finfo(dtype).eps) if is_inexact(dtype) else 0.0
 
 
 def is_inexact(dtype: DType) -> bool:

@@ -30,6 +30,9 @@ def as_written(module: Module, arguments: Sequence[Any]) -> Module:
     entry = module._entry
     inline(module)
     expand(module)
+    for x in walk(entry):
+        if not x.shape.is_static:
+            raise Unsupported(f"JAX needs every size, and the shape rule of {x.op.name} gives {x.shape}", x.location)
     return _giving(entry, _leaves(entry, entry.root))
 
 

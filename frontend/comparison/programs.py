@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from ...ir.errors import BadType, Error
 from ...ir.module import Module
 from ...ir.registry import as_array_like
 from ...ir.shape import Shape, leaves_of, nest
+from ..array_functions.dispatch import Watcher
 from ..executable import Executable, _flatten
 from ..interop import from_jax
 from ..jit import Jitted, _positions
@@ -32,6 +34,7 @@ class Program:
     ours: list[np.ndarray]
     theirs: dict[str, list[np.ndarray]]
     op_by_op: Side
+    watch_calls: Callable[[Watcher], Any] = lambda _: None  # runs a function on eager JAX again
 
 
 def of_module(module: Module, args: Sequence[Any]) -> Program:
@@ -60,9 +63,12 @@ def of_function(function: Callable[..., Any], args: Sequence[Any]) -> Program:
     with jax.enable_x64(x64):
         arguments = tuple(sides.host_leaves(args))
         written = graphs.as_written(module, arguments)
-        ours = list(sides.on_numpy(written)(*arguments))
-        paths, theirs = sides.call_with_jax(function, args)
-    return Program(written, (), arguments, paths, ours, theirs, sides.OpByOp())
+        ours, eagerly = list(sides.on_numpy(written)(*arguments)), functools.partial(sides.on_jax, function, args, x64)
+        fresh = jax.jit(lambda *args: function(*args))  # JAX may hold a trace of `function` from other settings
+        trees = {EAGER: eagerly(), JIT: sides.on_jax(fresh, args, x64)}
+        theirs = {name: sides.host_leaves(tree) for name, tree in trees.items()}
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(trees[JIT])]
+    return Program(written, (), arguments, paths, ours, theirs, sides.OpByOp(), eagerly)
 
 
 def _without_static(function: Jitted, args: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:

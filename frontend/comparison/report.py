@@ -102,6 +102,8 @@ def _lines(report: Report) -> list[Line]:
         lines += _table(result)
     if len(report.results) > _LISTED:
         lines += [[], [(f"and {counted(len(report.results) - _LISTED, 'more result')}", "dim")]]
+    if any(result.rows[0].worst_ulps for result in report.results):
+        lines.append([("  (median and worst are in each element's own ULPs; scaled, in those of the largest)", "dim")])
     return lines + (_divergence_lines(report.first_divergence) if report.first_divergence else [])
 
 

@@ -74,18 +74,11 @@ class OpByOp:
         return self._compiled[key](*operands)[0]
 
 
-def call_with_jax(function: Callable[..., Any], args: Sequence[Any]) -> tuple[list[str], dict[str, list[np.ndarray]]]:
-    """The paths of a function's results, and their values from eager JAX and from `jax.jit`."""
-
-    def reference(*args: Any) -> Any:  # a new function, so that JAX has no older trace of it
-        with setting(handler, _call_op), dispatch.to_jax():
-            return function(*args)
-
-    with jax_errors("JAX cannot run this function"):
-        arrays = jax.tree.map(jax.numpy.asarray, tuple(args))
-        results = {EAGER: reference(*arrays), JIT: jax.jit(reference)(*arrays)}
-        paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(results[JIT])]
-        return paths, {name: host_leaves(tree) for name, tree in results.items()}
+def on_jax(function: Callable[..., Any], args: Sequence[Any], x64: bool, *watcher: dispatch.Watcher) -> Any:
+    """Call a function with JAX standing in for `mnp`, `lax` and the ops."""
+    standing_in = setting(handler, _call_op)
+    with jax_errors("JAX cannot run this function"), jax.enable_x64(x64), standing_in, dispatch.to_jax(*watcher):
+        return jax.tree.map(jax.numpy.asarray, function(*jax.tree.map(jax.numpy.asarray, args)))
 
 
 def host_leaves(tree: Any) -> list[np.ndarray]:

@@ -1,0 +1,7 @@
+"""A bf16 attention block through the compiler: the same as `minormajor demo`, whose code is frontend/cli/demo.py."""
+
+import sys
+
+from minormajor.frontend.cli import main
+
+sys.exit(main(["demo"]))
