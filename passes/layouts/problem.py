@@ -261,7 +261,7 @@ def _price_of_remaking(node: Node, leaf: Shape) -> int:
         strides = values_of(instruction.attrs["value"]).strides
         in_memory = sorted(plain_order(leaf.rank), key=lambda axis: abs(strides[axis]))
         node.rule, node.choice = PINNED, (order_in(leaf.with_layout(tuple(in_memory))),)
-        return leaf.size // SMALL  # paid once, at compile time: any op's strided access weighs more
+        return leaf.size  # paid once, at compile time: only an op that strides through much of it weighs more
     if instruction.op is ops.broadcast and leaf.size > SMALL and instruction.operands[0].shape.size > 1:
         return _REMADE_ELEMENT * leaf.size * node.weight
     return 0

@@ -205,6 +205,14 @@ class _Along(_Labelled):
             yield from self.repairs(_replaced(choice, role, order), role)
 
 
+class _Picking(_Along):
+    """Reads no more of an operand than it gives."""
+
+    def __init__(self, dims: Sequence[Ints], maps: Sequence[AxisMap], minor: Sequence[Ints], strict: bool) -> None:
+        super().__init__(dims, maps, minor, strict)
+        self.volumes = [min(volume, math.prod(dims[-1])) for volume in self.volumes]
+
+
 class _Free(_Along):
     """Takes any layouts, and may have axes that it likes minor."""
 
@@ -337,5 +345,5 @@ def rule_of(instruction: Instruction, leaves: Sequence[Shape]) -> Rule:
     if op.layouts in (Layouts.ALONG, Layouts.NEAR):
         maps = instruction.axis_maps()
         maps = (*maps, *(tuple(range(len(sizes))) for sizes in dims[len(maps) :]))
-        return _cached(_Along, dims, maps, minor, op.layouts is Layouts.ALONG)
+        return _cached(_Picking if op is ops.gather else _Along, dims, maps, minor, op.layouts is Layouts.ALONG)
     return _cached(_Free, dims, minor)

@@ -22,6 +22,7 @@ from .narrow import converter
 Array = np.ndarray
 _PER_THREAD = 1 << 21  # the fewest multiply-adds that are worth waking a thread for
 _MAX_TILES, _TILE_EDGE, _THIN = 64, 256, 8
+_LEAST_CUT = 64  # rows or columns of a thin product's large operand
 
 
 class _Axis(NamedTuple):
@@ -140,9 +141,10 @@ def _converted(x: Array, dtype: DType) -> Array:
 
 def _thin_product(wide: DType, a: Array, b: Array, c: Array) -> None:
     """`a` has few rows, so reading `b` is all the work: it is cut along its major axis, and converted in cache."""
-    a, along_depth = _converted(a, wide), b.shape[1] < _TILE_EDGE or b.strides[0] > b.strides[1]
+    rows_fit = b.dtype == wide or _LEAST_CUT * b.shape[1] <= 16 * TILE
+    a, along_depth = _converted(a, wide), b.shape[1] < _TILE_EDGE or (b.strides[0] > b.strides[1] and rows_fit)
     size = b.shape[0 if along_depth else 1]
-    count = min(b.size // TILE, size // 64, 8 if b.dtype == wide else size)
+    count = min(b.size // TILE, size // _LEAST_CUT, 8 if b.dtype == wide else size)
     cuts = even_slices(size, max(count - count % 2, 1))
     parts = np.empty((len(cuts), *c.shape) if along_depth else (1, *c.shape), wide)
 

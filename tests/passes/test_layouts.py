@@ -138,6 +138,13 @@ def test_large_weights_keep_their_memory_order_unless_that_costs_a_copy(use, lay
     assert [x.shape.layout for x in find(module, "constant")] == [layout] and not copied(module)
 
 
+@pytest.mark.parametrize(("rows", "layout"), [(16, COLUMNS), (4096, ROWS)])
+def test_a_large_table_is_laid_out_anew_only_if_much_of_it_is_gathered(rows, layout):
+    table = np.asfortranarray(np.ones((512, 512), np.float32))
+    module = assigned(lambda at: mnp.take(table, at, axis=0), f"s32[{rows}]")
+    assert [x.shape.layout for x in find(module, "constant") if x.shape.rank == 2] == [layout]
+
+
 def test_with_layout_stays_a_pin_through_text():
     module = assigned(lambda x: mnp.tanh(lax.with_layout(x + 1, (0, 1))), "f32[4,6]")
     assert len(copied(module)) == 2
