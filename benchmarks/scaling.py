@@ -26,7 +26,7 @@ def chain(ops):
     """One deep chain, with constants to fold and transposes to lay out."""
 
     def function(x):
-        for step in range(ops // 10):
+        for step in range(ops // 8):
             x = mnp.abs(x * (mnp.float32(step) + 1) - x).T
         return x
 
@@ -42,7 +42,7 @@ def loops(ops):
     """Many small loops, one after another."""
 
     def function(x):
-        for step in range(ops // 22):
+        for step in range(ops // 20):
             x = lax.fori_loop(0, 3, lambda _, y, step=step: y * np.float32(step + 2) - y, x)
         return x
 
@@ -54,12 +54,14 @@ STAGES = ["trace", "print", "parse", *PASSES, "numpy", "native"]
 
 
 def seconds(work):
+    gc.collect()
     start = time.process_time()
     result = work()
     return time.process_time() - start, result
 
 
 def megabytes(work):
+    gc.collect()
     tracemalloc.start()
     result = work()
     peak = tracemalloc.get_traced_memory()[1]
@@ -74,7 +76,6 @@ def costs(function, stages, measure):
     def run(stage, work):
         if stage not in stages:
             return work()
-        gc.collect()
         found[stage], result = measure(work)
         return result
 

@@ -38,7 +38,7 @@ def optimize(
 
 def require_module(module: Any) -> Module:
     if not isinstance(module, Module):
-        raise BadType(f"expected a Module, not {type(module).__name__}: make one with mm.trace or mm.parse")
+        raise BadType(f"expected a Module, not {type(module).__name__}: make a module with mm.trace or mm.parse")
     return module
 
 

@@ -61,10 +61,10 @@ def trace_flat(
     with Trace(borrows=borrows).active() as recording:
         parameters = [recording.parameter(describe(leaf), type(leaf) in WEAK) for leaf in leaves]
         results, tree = optree.tree_flatten(call(*map(unpack_all, parameters)))
-        for result in results:
-            if not (hasattr(result, "dtype") or isinstance(result, Literal | numbers.Number | bytes)):
-                raise BadType(f"{name} returned a {type(result).__name__}, but results are pytrees of arrays")
-        entry = recording.finish(pack(results))
+        try:
+            entry = recording.finish(pack(results))
+        except BadType as error:
+            raise BadType(f"the function must return a pytree of arrays: {error.cause}") from None
     module = Module(entry, name)
     module._registry = _registry_of(module)
     return module, tree

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import os
 from collections.abc import Iterator
+
+_pauses: list[None] = []  # one for each thread that stopped the collector, and so will start it again
 
 
 @contextlib.contextmanager
@@ -17,7 +20,20 @@ def collector_paused() -> Iterator[None]:
         yield
         return
     try:
+        _pauses.append(None)
         gc.disable()
         yield
     finally:
         gc.enable()
+        del _pauses[-1:]
+
+
+def _resume_in_child() -> None:
+    """The thread that stopped the collector may not have come along."""
+    if _pauses:
+        _pauses.clear()
+        gc.enable()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_resume_in_child)

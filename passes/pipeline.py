@@ -18,7 +18,6 @@ from ..ir.module import Module
 from ..ir.text import printer
 from ..ir.text.files import accessing
 from ..ir.verifier import verify
-from .argmax import split_argmax
 from .buffers import plan_buffers
 from .fold import fold
 from .fuse import fuse
@@ -28,6 +27,7 @@ from .layouts import assign_layouts, check_layouts, complete_layouts, layout_pro
 from .loops import simplify_loops
 from .prune import cse, dce, merge_views
 from .simplify import simplify
+from .splitting import split_reductions
 
 Pass = Callable[[Module], bool]  # says whether it changed the module
 Step = tuple[str, Pass]
@@ -94,7 +94,7 @@ class Pipeline:
         self.run(_PREPARE)
         self._until_stable()
         self.run(["dce"])
-        if self.by_index and self._step("split-argmax", split_argmax):
+        if self.by_index and self._step("split-reductions", split_reductions):
             self._until_stable()
 
     def make_runnable(self, planned: bool) -> None:
@@ -130,7 +130,7 @@ class Pipeline:
             self._step("inline", inline)
         before, noted = _snapshot(module) if self.audit else None, len(module._notes)
         changed = step(module)
-        if self.audit or step not in (*self.passes.values(), complete_layouts, split_argmax):
+        if self.audit or step not in (*self.passes.values(), complete_layouts, split_reductions):
             verify(module, blame=name)
         if self.audit:
             assert changed or before == _snapshot(module), f"{name} changed the module and did not say so"

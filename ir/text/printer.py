@@ -41,9 +41,10 @@ def print_module(module: Module, notes: Mapping[Instruction, str] = MappingProxy
     return "\n".join(lines) + "\n"
 
 
-def save(module: Module, path: FilePath) -> None:
+def save(module: Module, path: FilePath, remark: str = "") -> None:
     versions = f', frontend_attributes={{mm_format="{FORMAT}", mm_op_version="{module._registry.op_version}"}}'
-    write_whole(path, print_module(module, header=versions).encode())
+    comment = f"\n// {printable(remark)}\n" if remark else ""
+    write_whole(path, (print_module(module, header=versions) + comment).encode())
 
 
 def instruction_names(computation: Computation) -> dict[Instruction, str]:

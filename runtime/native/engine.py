@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import os
 import platform
-import threading
 
 import llvmlite.binding as llvm
 
-_lock = threading.RLock()  # LLVM's targets and contexts are not shared safely
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+# LLVM's targets and contexts are not shared safely. llvmlite takes this lock for every call, its finalizers' too,
+# so a fork must wait for it: the child would have no thread to release it.
+_lock = llvm.ffi.lib._lock
+os.register_at_fork(before=_lock.__enter__, after_in_parent=_lock.__exit__, after_in_child=_lock.__exit__)
 
 
 @functools.cache

@@ -427,7 +427,7 @@ class _Builder:
     # Control flow.
 
     def inside(self, values, models):
-        """Grow a body from `values`, and give results that are shaped as `models`: some of them swapped or untouched."""
+        """Grow a body from `values`, and give results shaped as `models`: some of them swapped or untouched."""
         outer, rng = self.pool, self.rng
         self.pool, self.depth = [*rng.sample(outer, min(len(outer), 2)), *values], self.depth + 1
         self.grow(rng.randint(0, 4))

@@ -1,0 +1,63 @@
+"""Runs the text files in `cases`. Each holds cases that start with `// CASE: name`, and then have:
+
+    // RUN: pass, pass      what to run, unless the file's first RUN line says so
+    // CHECK: ...           FileCheck lines for the output, or else `// UNCHANGED`
+
+Every case must also keep the interpreter's bits and round-trip, and a second run must change nothing.
+"""
+
+import random
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from filecheck.matcher import Matcher
+from filecheck.options import Options
+from programs import random_array
+from properties import assert_results, interpret
+
+import minormajor as mm
+from minormajor.passes.simplify import RULES
+
+
+class Case(NamedTuple):
+    name: str
+    passes: list[str]
+    text: str
+
+
+def load_cases():
+    for path in sorted(Path(__file__).with_name("cases").glob("*.hlo")):
+        preamble, *cases = path.read_text().split("// CASE: ")
+        for name, text in (case.split("\n", 1) for case in cases):
+            passes = re.findall(r"// RUN: (.*)", text + preamble)[0].split(", ")
+            yield Case(f"{path.stem}: {name}", passes, f"HloModule test\n{text}")
+
+
+CASES = list(load_cases())
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_case(case, tmp_path):
+    module = mm.parse(case.text)
+    result = mm.optimize(module, case.passes)
+    text = str(result)
+    assert str(mm.parse(text)) == text
+    if "// UNCHANGED" in case.text:
+        assert text == str(module)
+        return
+    (tmp_path / "checks").write_text(case.text)
+    (tmp_path / "output").write_text(text)
+    assert Matcher.from_opts(Options(str(tmp_path / "checks"), str(tmp_path / "output"))).run() == 0, text
+    if "fuse" not in case.passes:  # it makes its fusions afresh
+        assert str(mm.optimize(result, case.passes)) == text
+    if all(shape.is_static for shape in module.parameter_shapes):
+        arguments = [random_array(random.Random(at), x.dtype, x.dims) for at, x in enumerate(module.parameter_shapes)]
+        assert_results(interpret(result, arguments), interpret(module, arguments))
+
+
+def test_each_rule_fires_in_some_case():
+    modules = [mm.optimize(mm.parse(case.text), ["simplify"]) for case in CASES if case.passes == ["simplify"]]
+    fired = {rule for module in modules for _, counts in module._notes for rule in counts}
+    assert fired == {rule.__name__ for rules in RULES.values() for rule in rules}

@@ -1,0 +1,77 @@
+"""Random programs, held to the interpreter. A failing seed comes back with `random_program(seed, large)`."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from programs import STEPS, random_program
+from properties import assert_same, check_backend, check_donation, check_passes, check_text
+
+import minormajor as mm
+from minormajor.ir.dtypes import NUMERIC
+
+
+def programs(tiny, large, first=0):
+    cases = [(first + seed, is_large) for is_large, count in ((False, tiny), (True, large)) for seed in range(count)]
+    return pytest.mark.parametrize(("seed", "large"), cases)
+
+
+@programs(40, 3)
+def test_passes_keep_the_interpreters_bits(seed, large):
+    check_passes(random_program(seed, large))
+
+
+@programs(40, 0, first=100)
+def test_text_round_trips_and_optimize_is_idempotent(seed, large):
+    check_text(random_program(seed, large))
+
+
+@programs(50, 20, first=200)
+def test_numpy_matches_the_interpreter(seed, large):
+    check_backend(program := random_program(seed, large), "numpy")
+    check_donation(program, "numpy")
+
+
+@programs(30, 15, first=220)
+def test_native_matches_the_interpreter(seed, large):
+    check_backend(program := random_program(seed, large), "native")
+    check_donation(program, "native")
+
+
+def test_native_matches_the_interpreter_with_avx2_alone():
+    script = """if True:
+        from programs import random_program
+        from properties import check_backend
+        for seed in range(300, 324):
+            print("seed", seed, flush=True)
+            check_backend(random_program(seed, large=seed % 3 == 0), "native")
+    """
+    if not np._core._multiarray_umath.__cpu_features__.get("AVX2"):
+        pytest.skip("this machine has no AVX2")
+    environment = {**os.environ, "MINORMAJOR_CPU": "avx2", "PYTHONPATH": str(Path(__file__).with_name("support"))}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
+def test_the_generator_repeats_itself_and_reaches_far():
+    assert str(random_program(5).module) == str(random_program(5).module)
+    modules = [random_program(seed).module for seed in range(400)]
+    made = [x for module in modules for computation in module._entry.nested() for x in computation]
+    assert len({x.op for x in made}) > 2 * len(STEPS)
+    assert {leaf.dtype for x in made for leaf in x.shape.leaves()} == set(NUMERIC)
+    assert any(leaf.size == 0 for x in made for leaf in x.shape.leaves())
+
+
+@pytest.mark.parametrize("wrong", [[0.0, np.nan, 1], [-0.0, 0, 1], [-0.0, np.nan, 1 + 2**-23]])
+def test_the_comparison_sees_one_bit(wrong):
+    right = np.array([-0.0, np.nan, 1], np.float32)
+    assert_same(np.array([-0.0, -np.nan, 1], np.float32), right)
+    with pytest.raises(AssertionError, match="differs"):
+        assert_same(np.array(wrong, np.float32), right)
+
+
+def test_a_finished_module_is_optimized_again_for_new_pins():
+    module = mm.optimize(mm.trace(lambda x: x * x + x, np.ones((2, 3))))
+    assert mm.optimize(module, out_layouts=[(0, 1)]).result_shape.layout == mm.Layout((0, 1))
