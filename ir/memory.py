@@ -5,18 +5,17 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections import deque
 
 import numpy as np
 
 from .errors import TooLarge
 from .layout import has_layout, unflatten
-from .shape import Shape, order_of
+from .shape import Shape, order_of, strides_of
 
 ALIGNMENT = 64
 PHYSICAL_MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 1 << 40
-# Fresh pages cost more to touch than most kernels cost to run, so a few large blocks are kept for the next call.
-_KEEP_FROM, _KEEP_TOTAL = 1 << 17, 1 << 27
+# Fresh pages cost more to touch than most kernels cost to run, so a few blocks are kept for the next call.
+_KEEP_BLOCKS, _KEEP_BYTES = 32, 1 << 27
 
 
 def require_fits(nbytes: int, what: object) -> None:
@@ -29,43 +28,39 @@ class Allocator:
         self._reset_lock()
         self._live = self._peak = 0
         self._spare: list[np.ndarray] = []
-        self._released: deque[np.ndarray] = deque()  # a finalizer may run anywhere, so it takes no lock
+        self._lent: dict[int, tuple[object, np.ndarray]] = {}  # by the id of the weak reference that watches each
 
     def _reset_lock(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = threading.RLock()  # the collector may release a block in the middle of `allocate`
 
     def allocate(self, nbytes: int) -> np.ndarray:
         """Uninitialized bytes. They count as live until the last view of them dies."""
-        require_fits(nbytes, "a buffer")
         with self._lock:
-            self._collect()
-            at = next((i for i, block in enumerate(self._spare) if block.size == nbytes), None)
-            block = _aligned(nbytes) if at is None else self._spare.pop(at)
+            spare, self._spare = self._spare, []
+            at = next((at for at in reversed(range(len(spare))) if spare[at].size == nbytes), None)
+            block = None if at is None else spare.pop(at)
+            self._spare[:0] = spare
+            if block is None:
+                block = _aligned(nbytes)
             self._live += nbytes
             self._peak = max(self._peak, self._live)
-        handle = np.frombuffer(block.data, np.uint8) if nbytes else block[:]  # views name this as their base
-        weakref.finalize(handle, self._release, block).atexit = False
+        handle = np.frombuffer(block.data, np.uint8) if nbytes else block[:]  # the base of every view
+        watcher = weakref.ref(handle, self._release)
+        self._lent[id(watcher)] = watcher, block
         return handle
 
-    def _release(self, block: np.ndarray) -> None:
-        if _KEEP_FROM <= block.size <= _KEEP_TOTAL and len(self._released) < 16:
-            self._released.append(block)
-        else:
-            self._released.append(np.broadcast_to(np.uint8(0), block.shape))  # its size alone
-
-    def _collect(self) -> None:
-        while self._released:
-            block = self._released.popleft()
+    def _release(self, watcher: object) -> None:
+        _, block = self._lent.pop(id(watcher))
+        with self._lock:
             self._live -= block.size
-            if block.flags.writeable:
+            if block.size <= _KEEP_BYTES:
                 self._spare.append(block)
-        while sum(block.size for block in self._spare) > _KEEP_TOTAL or len(self._spare) > 32:
-            del self._spare[0]
+            while len(self._spare) > _KEEP_BLOCKS or sum(map(len, self._spare)) > _KEEP_BYTES:
+                del self._spare[0]
 
     def usage(self, reset_peak: bool = False) -> tuple[int, int]:
         """Live bytes, and the most that were live since the peak was last reset."""
         with self._lock:
-            self._collect()
             usage = self._live, self._peak
             if reset_peak:
                 self._peak = self._live
@@ -73,6 +68,7 @@ class Allocator:
 
 
 def _aligned(nbytes: int) -> np.ndarray:
+    require_fits(nbytes, "a buffer")
     try:
         raw = np.empty(nbytes + ALIGNMENT, np.uint8)
     except MemoryError:
@@ -91,7 +87,8 @@ def empty(shape: Shape) -> np.ndarray:
     if shape.dtype.hasobject:
         require_fits(shape.nbytes, shape)
         return unflatten(np.empty(shape.size, shape.dtype), shape.dims, order_of(shape))
-    return unflatten(ALLOCATOR.allocate(shape.nbytes).view(shape.dtype), shape.dims, order_of(shape))
+    strides = [stride * shape.dtype.itemsize for stride in strides_of(shape)]
+    return np.ndarray(shape.dims, shape.dtype, ALLOCATOR.allocate(shape.nbytes), 0, strides)
 
 
 def is_ready(array: np.ndarray, shape: Shape) -> bool:

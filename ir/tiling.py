@@ -98,8 +98,12 @@ def is_indexed(x: Instruction) -> bool:
     """Whether native code computes this op element by element, though NumPy cannot do so tile by tile."""
     name = x.op.name
     if name == "dot":
-        lhs = x.operands[0].shape
-        return x.shape.size * math.prod(lhs.dims[axis] for axis in x.attrs["lhs_contracting_dims"]) <= SMALL_DOT
+        dims = x.operands[0].shape.dims
+        length, batch = (
+            math.prod(dims[axis] for axis in x.attrs[f"lhs_{role}_dims"]) for role in ("contracting", "batch")
+        )
+        # Packed matrices pay only where each element is used several times.
+        return x.shape.size * length <= SMALL_DOT or length <= 4 or x.shape.size == batch > 1
     if name == "reduce-window":
         return (
             is_plain_reduction(x)

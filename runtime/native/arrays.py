@@ -11,7 +11,7 @@ from .conversions import storage_type
 from .indices import ZERO, Index, Lanes, Position, first_lanes
 from .llvm import Function, Value, width
 
-NEAR = 4  # lanes at most this far apart are picked from one wide load
+NEAR = 4  # lanes at most this far apart are moved by one wide load or store
 
 
 class Array(NamedTuple):
@@ -56,18 +56,14 @@ class Block(NamedTuple):
 
 def load(array: Array, position: Position, lanes: Lanes, blocks: Mapping[Value, Block]) -> Value:
     """In the storage type. `blocks` are keyed by their loop variables."""
-    f, element, offset, count = array.pointer.function, storage_type(array.dtype), array.offset(position), lanes.count
+    f, element, offset, count = array.pointer.function, storage_type(array.dtype), array.offset(position), lanes.width
     if offset.is_uniform:
         return f.load(array.address(offset), element)
-    if not offset.is_scattered and abs(offset.step) <= NEAR:
-        low = min(offset.step, 0) * (count - 1)
-        picks = [lane * offset.step - low for lane in range(count)]
-        if offset.step == 1:
-            return f.load(array.address(offset), element, count, lanes.mask)
-        wide = count * (abs(offset.step) if abs(offset.step) != 3 else 4)
-        return f.load(array.address(offset.plus(low)), element, wide, _spread_mask(f, lanes, picks, wide)).shuffle(
-            picks
-        )
+    if offset.step == 1 and not offset.is_scattered:
+        return f.load(array.address(offset), element, count, lanes.mask)
+    if abs(offset.step) <= NEAR and not offset.is_scattered:
+        low, picks, mask = _near(f, offset.step, lanes)
+        return f.load(array.address(offset.plus(low)), element, len(_owners(picks, 0)), mask).shuffle(picks)
     along = next((value for value, factor in offset.terms if factor == 1 and value in blocks), None)
     whole_run = lanes.mask is None or lanes.active is not None
     if along is not None and whole_run and not offset.is_scattered:
@@ -79,17 +75,13 @@ def store(array: Array, position: Position, lanes: Lanes, raw: Value) -> None:
     f, offset = raw.function, array.offset(position)
     if offset.is_uniform:
         f.store(array.address(offset), raw)
-    elif lanes.active is not None and lanes.active.constant == 1 and not offset.is_scattered:
-        # LLVM 22 turns a narrowing store with a mask of one lane into a scalar store of the wide type.
-        f.store(array.address(offset), raw.spread(lanes.count).shuffle([0]))
     elif offset.step == 1 and not offset.is_scattered:
-        f.store(array.address(offset), raw.spread(lanes.count), lanes.mask)
-    elif offset.step == -1 and not offset.is_scattered:
-        backwards = range(lanes.count)[::-1]
-        mask = None if lanes.mask is None else lanes.mask.shuffle(backwards)
-        f.store(array.address(offset.plus(1 - lanes.count)), raw.spread(lanes.count).shuffle(backwards), mask)
+        f.store(array.address(offset), raw.spread(lanes.width), lanes.mask)
+    elif abs(offset.step) <= NEAR and not offset.is_scattered:
+        low, picks, mask = _near(f, offset.step, lanes)
+        f.store(array.address(offset.plus(low)), raw.spread(lanes.width).shuffle(_owners(picks, 0)), mask)
     else:
-        f.store(array.addresses(offset, lanes.count), raw.spread(lanes.count), lanes.mask)
+        f.store(array.addresses(offset, lanes.width), raw.spread(lanes.width), lanes.mask)
 
 
 def prefetch(array: Array, position: Position, lanes: Lanes) -> None:
@@ -98,19 +90,26 @@ def prefetch(array: Array, position: Position, lanes: Lanes) -> None:
     if offset.step == 1:
         address = array.address(offset)
         f = address.function
-        for line in range(0, lanes.count * array.dtype.itemsize, 64):
+        for line in range(0, lanes.width * array.dtype.itemsize, 64):
             f.call("llvm.prefetch.p0", "void", address.offset(line), *(f.value("i32", n) for n in (0, 2, 1)))
 
 
-def _spread_mask(f: Function, lanes: Lanes, picks: Sequence[int], wide: int) -> Value | None:
-    if lanes.mask is None:
-        return None if max(picks) + 1 == wide else f.vector("i1", [at <= max(picks) for at in range(wide)])
-    owners = [picks.index(at) if at in picks else lanes.count for at in range(wide)]
-    return lanes.mask.shuffle(owners, f.value("i1", 0, lanes.count))
+def _near(f: Function, step: int, lanes: Lanes) -> tuple[int, list[int], Value | None]:
+    """Lanes a few elements apart, within one wider vector: where that starts, each lane's place in it, and its mask."""
+    low = min(step, 0) * (lanes.width - 1)
+    picks = [lane * step - low for lane in range(lanes.width)]
+    owners = _owners(picks, lanes.width)
+    if lanes.mask is not None:
+        return low, picks, lanes.mask.shuffle(owners, f.value("i1", 0, lanes.width))
+    return low, picks, None if step == -1 else f.vector("i1", [owner < lanes.width for owner in owners])
+
+
+def _owners(picks: Sequence[int], nobody: int) -> list[int]:
+    return [picks.index(at) if at in picks else nobody for at in range(1 << max(picks).bit_length())]
 
 
 def _load_transposed(array: Array, offset: Index, lanes: Lanes, along: Value, blocks: Mapping[Value, Block]) -> Value:
-    f, element, count = along.function, storage_type(array.dtype), lanes.count
+    f, element, count = along.function, storage_type(array.dtype), lanes.width
     square, block = f.alloca(count ** (len(blocks) + 1) * width(element) // 8), blocks[along]
     for other in blocks.keys() - {along}:
         square = square.offset((other - blocks[other].start) * count**2, element)

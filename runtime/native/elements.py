@@ -67,7 +67,7 @@ class Elements:
         return found if self._is_moved(x) else encode(found, x.shape.dtype)
 
     def _found(self, x: Instruction, position: Position, lanes: Lanes) -> Value:
-        key = x, position, lanes.mask, lanes.count
+        key = x, position, lanes.mask, lanes.width
         if key not in self._known:
             if x in self.arrays:
                 found = arrays.load(self.arrays[x], position, lanes, self.blocks)
@@ -82,8 +82,8 @@ class Elements:
 
     def _computed(self, x: Instruction, position: Position, lanes: Lanes) -> Value:
         if x.op is ops.iota:
-            small = x.shape.dims[x.attrs["iota_dimension"]] < 2**31 - lanes.count
-            counts = position[x.attrs["iota_dimension"]].value(self.f, lanes.count, "i32" if small else "i64")
+            small = x.shape.dims[x.attrs["iota_dimension"]] < 2**31 - lanes.width
+            counts = position[x.attrs["iota_dimension"]].value(self.f, lanes.width, "i32" if small else "i64")
             return convert(counts, np.dtype("i4") if small else S64, x.shape.dtype)
         if x.op is ops.dot:
             return self._dot(x, position, lanes)
@@ -186,9 +186,9 @@ class Elements:
                     and not index.is_scattered
                     and max(abs(index.constant), abs(index.step) << 10) < 2**30
                 )
-                masks.append(index.value(f, lanes.count, "i32" if short else "i64").compare("ult", size))
+                masks.append(index.value(f, lanes.width, "i32" if short else "i64").compare("ult", size))
                 if skips and index.step == 1 and not index.is_scattered:
-                    checks.append(index.plus(lanes.count - 1).first(f).compare("ult", size + lanes.count - 1))
+                    checks.append(index.plus(lanes.width - 1).first(f).compare("ult", size + lanes.width - 1))
         mask = functools.reduce(Value.__and__, masks) if masks else None
 
         def chosen() -> Value:
@@ -224,7 +224,7 @@ class Elements:
             return index
         if index.is_constant:
             return Index(-1 if index.constant % spacing else index.constant // spacing)
-        value = index.value(self.f, lanes.count)
+        value = index.value(self.f, lanes.width)
         return Index.of(((value % spacing).equals(0) & (value >= 0)).select(value // spacing, -1))
 
     def _fold(
@@ -251,7 +251,7 @@ class Elements:
             return nest([], totals)
 
     def _width(self, position: Position, lanes: Lanes) -> int:
-        return 1 if all(index.is_uniform for index in position) else lanes.count
+        return 1 if all(index.is_uniform for index in position) else lanes.width
 
     def _window(self, x: Instruction, position: Position, lanes: Lanes) -> Value:
         (operand, initial), dtype, axes = x.operands, x.shape.dtype, window_axes(x.attrs)

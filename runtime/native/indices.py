@@ -67,12 +67,12 @@ Position = tuple[Index, ...]
 class Lanes(NamedTuple):
     """How many elements are computed at once, and which of them are real."""
 
-    count: int = 1
+    width: int = 1
     mask: Value | None = None
     active: Value | None = None  # set where the mask is only the end of a loop: the number of real lanes
 
     def only(self, mask: Value) -> Lanes:
-        return Lanes(self.count, mask if self.mask is None else self.mask & mask)
+        return Lanes(self.width, mask if self.mask is None else self.mask & mask)
 
 
 def first_lanes(count: int, active: Value) -> Lanes:

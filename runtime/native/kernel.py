@@ -53,7 +53,7 @@ class Task(NamedTuple):
     """Its arguments are the inputs, the outputs, and then the shared scratch."""
 
     name: str
-    count: int
+    tiles: int
     parallel: bool
     scratch_bytes: int = 0
     shared_bytes: int = 0
@@ -171,9 +171,10 @@ class TaskWriter:
     def _output(self, root: Root) -> Array:
         assert root.output is not None
         output, rank = self.outputs[root.output], root.looped.shape.rank
+        if not root.reduces:
+            return output
         kept = iter(output.strides)
-        strides = tuple(0 if axis in root.reduced else next(kept) for axis in range(rank))
-        return output._replace(strides=strides) if root.reduces else output
+        return output._replace(strides=tuple(0 if axis in root.reduced else next(kept) for axis in range(rank)))
 
     def _place(self, stage: Stage, joined: Sequence[int]) -> None:
         """Find the memory that each root is written to."""
@@ -181,9 +182,10 @@ class TaskWriter:
         for root in stage.roots:
             dtype = _held_type(root.value)
             if root.output is None:
-                dims = [1 if axis in root.reduced else extents.get(axis, size) for axis, size in enumerate(space.dims)]
-                order = sorted(order_of(space), key=lambda axis: dims[axis] < 8)  # a short axis would starve the lanes
-                shape = Shape(dtype, dims, order)
+                sizes = dict(enumerate(space.dims)) | extents | dict.fromkeys(root.reduced, 1)
+                short = {axis for axis, size in sizes.items() if size < 8}  # these would starve the lanes
+                order = sorted(order_of(space), key=short.__contains__)
+                shape = Shape(dtype, sizes.values(), order)
                 self.targets[root] = Array.dense(self.f.parameters[3].offset(self.scratch_bytes), shape)
                 self.scratch_bytes += _padded(shape.nbytes)
                 continue

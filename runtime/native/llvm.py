@@ -300,6 +300,9 @@ class Function:
         if mask is None and pointer.lanes == 1:
             self.do(f"store {value}, {pointer}, align 1")
         else:
+            if mask is not None and not value.is_float:
+                # LLVM 22 writes the wide type when a narrowing store's mask is a constant of one lane. So hide it.
+                mask = mask & self.emit("i1", 1, "load i1, ptr @true, !invariant.load !{}")
             self.call(*self._masked("store", "scatter", value, pointer), "void", value, *self._masking(pointer, mask))
 
     def _masked(self, consecutive: str, scattered: str, value: Value, pointer: Value) -> tuple[str]:
@@ -389,8 +392,10 @@ class Unit:
         self.functions: list[Function] = []
         self.declarations: dict[str, str] = {}
         self.outlined: dict[str, Function] = {}
-        self.globals: list[str] = []
-        self.names = Counter(["sin", "cos", "tan", "pow", "fmod", "fma"])  # intrinsics become calls of these in libm
+        self.globals = ["@true = internal global i1 1"]
+        self.names = Counter(
+            ["true", "sin", "cos", "tan", "pow", "fmod", "fma"]
+        )  # intrinsics become calls of these in libm
 
     @property
     def vector_bytes(self) -> int:

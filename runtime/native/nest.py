@@ -115,7 +115,7 @@ class Nest:
         if vector is None and self.stage.space.size <= TINY:
             return rounds <= 1 or cost <= 40
         innermost = depth == len(self.loops) - 1 and self.loops[depth] != vector
-        return rounds <= (4 if innermost and cost <= CHEAP else 1)
+        return rounds <= (4 if innermost and cost <= 3 * CHEAP else 1)
 
     def _tail(self, depth: int, start: Index, left: Value, totals: Totals) -> Totals:
         full, self.lanes = self.lanes, first_lanes(self.schedule.lanes, left)

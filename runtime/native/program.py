@@ -168,6 +168,8 @@ class _Writer:
 
     def _step(self, x: Instruction) -> None:
         self.f.comment(f"{x.shape} {x.op.name}, {x.location}")
+        if x.op is ops.conditional and self.locals:
+            return self._branches(x)
         if x.op in (ops.while_, ops.conditional):
             return self._call(x.op.name, functools.partial(self._loop if x.op is ops.while_ else self._branches, x))
         self.work += 16 + sum(leaf.size for y in (x, *x.operands) for leaf in y.shape.leaves())
@@ -255,8 +257,12 @@ def _is_tiny(x: Instruction) -> bool:
 
 def _small_buffers(loop: Instruction) -> list[Buffer]:
     """What a loop writes and could keep in registers, if it is nothing but a few kernels."""
-    steps = [x for region in loop.regions for x in region if not only_names_memory(x)]
-    if len(steps) > _STEPS_PER_FUNCTION or not all(map(has_kernel, steps)):
+    parts = [part for region in loop.regions for part in region.programs()]
+    steps = [x for part in parts for x in part if not only_names_memory(x)]
+    if len(steps) > _STEPS_PER_FUNCTION or not all(has_kernel(x) or x.op is ops.conditional for x in steps):
         return []
-    written = [*(buffer for x in steps for buffer in x.buffers), *(move.target for move in loop.regions[1].moves_out)]
+    written = [
+        *(buffer for x in steps for buffer in x.buffers),
+        *(move.target for part in parts for move in part.moves_out),
+    ]
     return [buffer for buffer in dict.fromkeys(written) if 0 < buffer.shape.size <= _TINY]

@@ -74,15 +74,19 @@ class _Survey:
     def _note(
         self, array: Array, motions: Sequence[Motion], weight: int, stores: bool = False, transposable: bool = False
     ) -> None:
-        strides = (motion[1] and array.strides[motion[0]] * motion[1] if motion else 0 for motion in motions)
+        strides = (_times(array.strides[motion[0]], motion[1]) if motion else 0 for motion in motions)
         self.accesses.append(_Access(tuple(strides), weight, stores, transposable))
+
+
+def _times(a: int | None, b: int | None) -> int | None:
+    return None if a is None or b is None else a * b
 
 
 def _followed(motions: Sequence[Motion], x: Instruction, slot: int) -> list[Motion]:
     """The motions of `x`, as those of one of its operands."""
     moves = _operand_moves(x, slot) if x.operands[slot].shape.dims else {}
     return [
-        (move[0], move[1] and motion[1] and move[1] * motion[1]) if motion and (move := moves.get(motion[0])) else None
+        (move[0], _times(move[1], motion[1])) if motion and (move := moves.get(motion[0])) else None
         for motion in motions
     ]
 
@@ -155,6 +159,9 @@ class Scheduler:
         inner = [axis for axis in order if self.sums and all(axis in axes and vector not in axes for axes in self.sums)]
         if math.prod(sizes[axis] for axis in inner) > _SHORT_SUM or blocked:
             inner = []
+        minor = order[order.index(vector) + 1 :]
+        if not (self.sums or blocked or scatter) and math.prod(sizes[axis] for axis in minor) <= NEAR:
+            inner = minor  # so that each cache line is finished in one visit
         order = [*(axis for axis in order if axis != vector and axis not in inner), vector, *inner]
         return Schedule(self.dims, order, cost, vector, lanes * self._registers(vector, cost), blocked)
 
@@ -181,8 +188,8 @@ class Scheduler:
             stride = access.strides[axis]
             if stride in (0, 1):
                 each = 1
-            elif stride is not None and abs(stride) <= NEAR and not access.stores:
-                each = abs(stride) + 1
+            elif stride is not None and abs(stride) <= NEAR:
+                each = abs(stride) * (1 + access.stores) + 1
             else:
                 each = 2 * min(self.lanes, size) if self._consecutive_axis(access, axis) is None else _TRANSPOSED
             time += each * (access.weight or 1 / vectors)

@@ -79,7 +79,7 @@ class Launcher:
             return self._concatenate(x, operands, results[0])
         if is_cumulative(x):
             task = self._task((meaning(x), x.operands[0].shape), lambda: write_task(self.unit, x))
-            return self.launch(task.name, [*operands, *results], task.count, task.parallel)
+            return self.launch(task.name, [*operands, *results], task.tiles, task.parallel)
         # Loops know an input by its shape alone, whatever made it.
         alone = Instruction(x.op, [_stand_in(operand.shape) for operand in x.operands], x.attrs, x.shape)
         members, inputs, outputs, tiling = Kernel.of(alone)
@@ -110,7 +110,7 @@ class Launcher:
         key = *(x.shape for x in job.inputs), job.tiling.sizes, *members, *map(numbers.get, job.outputs), *job.shapes
         task = self._task(key, lambda: TaskWriter(self.unit, name, job).write())
         shared = self.shared_scratch(taken + task.shared_bytes).offset(taken)
-        self.launch(task.name, [*operands, *results, shared], task.count, task.parallel, task.scratch_bytes)
+        self.launch(task.name, [*operands, *results, shared], task.tiles, task.parallel, task.scratch_bytes)
         for output, shape, offset in task.partials:
             finish = _finishing(job, job.outputs[output], _stand_in(shape))
             self._run(
