@@ -9,7 +9,7 @@ import numpy as np
 
 from .errors import BadType
 
-Array = np.ndarray
+Array = np.ndarray[Any, Any]
 DType = np.dtype[Any]
 
 PRED, S8, S32, S64, U8, U32, U64 = map(np.dtype, ("?", "i1", "i4", "i8", "u1", "u4", "u8"))

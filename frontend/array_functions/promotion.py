@@ -17,9 +17,8 @@ from ...ir.dtypes import BITS, BY_NAME, C128, F32, F64, KIND, NAME, PRED, S32, S
 from ...ir.errors import BadShape, BadType, BadValue
 from ...ir.literal import Literal, borrow
 from ...ir.registry import Op, as_array, handler
-from ...ir.shape import Ints
+from ...ir.shape import Ints, Shape
 from ...ir.trace import Node, Tracer, Value
-from . import partial_shapes
 from .partial_shapes import broadcast_dims, lifted, numpy_level
 
 _SCALARS = {bool: "pred", int: "int", float: "float", complex: "complex"}
@@ -161,7 +160,11 @@ def stretch(x: Value, dims: Ints) -> Value:
     return apply(ops.broadcast, x, dims=dims, dimensions=tuple(range(len(dims) - len(old), len(dims))))
 
 
-@numpy_level("broadcast", "x: T, others: Ts -> y: T", shape=partial_shapes.broadcast_with)
+def _common_shape(x: Shape, *others: Shape) -> Shape:
+    return x.with_dims(broadcast_dims(x.dims, *(other.dims for other in others)))
+
+
+@numpy_level("broadcast", "x: T, others: Ts -> y: T", shape=_common_shape)
 def broadcast_with(x: Value, *others: Value) -> Value:
     """`x` with the shape that it and the others broadcast to."""
     return stretch(x, broadcast_dims(x.shape, *(other.shape for other in others)))

@@ -11,9 +11,15 @@ from .reductions import *
 from .scattering import *
 from .special import *
 
-_FAMILIES = control, effects, elementwise, movement, products, reductions, scattering, special
 __all__ = ["linalg"]
-__all__ += sorted(name for family in _FAMILIES for name in family.__all__)
+__all__ += control.__all__
+__all__ += effects.__all__
+__all__ += elementwise.__all__
+__all__ += movement.__all__
+__all__ += products.__all__
+__all__ += reductions.__all__
+__all__ += scattering.__all__
+__all__ += special.__all__
 
 
 def __dir__() -> list[str]:

@@ -12,14 +12,15 @@ from ...ir import control_flow, ops
 from ...ir.dtypes import KIND, PRED, S32, S64
 from ...ir.errors import BadShape, require
 from ...ir.shape import Shape
-from ...ir.trace import Tracer, Value, trace_closure, unpack
+from ...ir.trace import Tracer, Value, trace_closure, type_of, unpack
 from ..array_functions.arguments import integers
-from ..array_functions.dispatch import exports, polymorphic, public
-from ..array_functions.partial_shapes import shape_of
+from ..array_functions.dispatch import polymorphic, public
 from ..array_functions.promotion import common_type, convert, match, operand, reshaped
 from .movement import full, position
 
 _NO_OPERAND: Any = object()
+_BRANCHES_DIFFER = "one branch gives {} and another {}"
+_CARRY_CHANGED = "the loop starts with {}, but its body gives {}"
 
 
 def _flatten(tree: Any) -> tuple[list[Value], Any]:
@@ -37,7 +38,7 @@ def _conformed(values: Sequence[Value], models: Sequence[Value], complaint: str)
     for x, model in zip(values, models):
         if x.weak_type and common_type(x, model)[0] == model.dtype:
             x = convert(x, model.dtype, weak=True)
-        require(shape_of(x).is_compatible_with(shape_of(model)), complaint, shape_of(model), shape_of(x))
+        require(type_of(x).is_compatible_with(type_of(model)), complaint, type_of(model), type_of(x))
         results.append(x)
     return results
 
@@ -46,7 +47,7 @@ def _conformed(values: Sequence[Value], models: Sequence[Value], complaint: str)
 def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any, operand: Any = _NO_OPERAND) -> Any:
     (index,) = match(index)
     require(len(branches), "switch needs at least one branch")
-    require(index.ndim == 0 and KIND[index.dtype] in "iu", "switch takes an integer scalar, not {}", shape_of(index))
+    require(index.ndim == 0 and KIND[index.dtype] in "iu", "switch takes an integer scalar, not {}", type_of(index))
     index = position(index, len(branches), wrap=False)
     index = ops.clamp(convert(0, index.dtype), index, convert(len(branches) - 1, index.dtype))
     return _branch(index, branches, operands if operand is _NO_OPERAND else (operand,))
@@ -57,7 +58,7 @@ def cond(
     pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any, operand: Any = _NO_OPERAND
 ) -> Any:
     pred = convert(pred, PRED)
-    require(pred.ndim == 0, "cond takes a scalar, not {}: mnp.where picks element by element", shape_of(pred))
+    require(pred.ndim == 0, "cond takes a scalar, not {}: mnp.where picks element by element", type_of(pred))
     return _branch(pred, [false_fun, true_fun], operands if operand is _NO_OPERAND else (operand,))
 
 
@@ -65,11 +66,11 @@ def _branch(index: Value, branches: Sequence[Callable[..., Any]], operands: tupl
     leaves, tree = _flatten(operands)
     bodies = [_Body(lambda *xs, branch=branch: branch(*tree.unflatten(xs)), leaves) for branch in branches]
     for body in bodies:
-        require(body.tree == bodies[0].tree, "one branch gives {} and another {}", bodies[0].tree, body.tree)
+        require(body.tree == bodies[0].tree, _BRANCHES_DIFFER, bodies[0].tree, body.tree)
     models = [min(column, key=lambda x: x.weak_type) for column in zip(*(body.results for body in bodies))]
 
     def run(body: _Body, *values: Value) -> list[Value]:
-        return _conformed(body(*values), models, "one branch gives {} and another {}")
+        return _conformed(body(*values), models, _BRANCHES_DIFFER)
 
     results = control_flow.switch(convert(index, S32), [functools.partial(run, body) for body in bodies], leaves)
     return bodies[0].tree.unflatten(_weakened(results, [x.weak_type for x in models]))
@@ -86,7 +87,7 @@ class _Body:
             self.results, self.tree = _flatten(function(*_weakened(parameters, [x.weak_type for x in inputs])))
             return tuple(self.results)
 
-        self._computation, self._captured = trace_closure(flat, shapes or [shape_of(x) for x in inputs])
+        self._computation, self._captured = trace_closure(flat, shapes or [type_of(x) for x in inputs])
 
     def __call__(self, *arguments: Value) -> list[Value]:
         results = control_flow.inline_results(self._computation, [*arguments, *self._captured])
@@ -102,18 +103,15 @@ def _loop_body(function: Callable[..., Any], init: Any, xs: Any = None) -> tuple
         pair = function(carry_tree.unflatten(values[:count]), row_tree.unflatten(values[count:]))
         require(isinstance(pair, tuple | list) and len(pair) == 2, "the body of a scan must give a pair (carry, y)")
         after = optree.tree_structure(pair[0])
-        require(after == carry_tree, "the loop starts with {}, but its body gives {}", carry_tree, after)
+        require(after == carry_tree, _CARRY_CHANGED, carry_tree, after)
         return tuple(pair)
 
     while True:
-        body = _Body(step, carry + rows, [shape_of(x) for x in carry] + [shape_of(x).subshape(1) for x in rows])
+        body = _Body(step, carry + rows, [type_of(x) for x in carry] + [type_of(x).subshape(1) for x in rows])
         types = [common_type(x, y) if x.weak_type else (x.dtype, False) for x, y in zip(carry, body.results)]
         if all(x.dtype == dtype for x, (dtype, _) in zip(carry, types)):
             return body, carry + rows, carry_tree
         carry = [convert(x, *promoted) for x, promoted in zip(carry, types)]
-
-
-_CARRY_CHANGED = "the loop starts with {}, but its body gives {}"
 
 
 @polymorphic
@@ -131,7 +129,7 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
 def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_val: Any, *, unroll: Any = None) -> Any:
     start, stop = match(lower, upper)
     scalars = start.ndim == stop.ndim == 0 and KIND[start.dtype] in "iu"
-    require(scalars, "fori_loop takes integer scalars for its bounds, not {} and {}", shape_of(start), shape_of(stop))
+    require(scalars, "fori_loop takes integer scalars for its bounds, not {} and {}", type_of(start), type_of(stop))
     limit = upper if type(upper) is int else stop  # a constant in the condition shows the trip count
     return while_loop(lambda s: s[0] < limit, lambda s: (s[0] + 1, body_fun(*s)), (start, init_val))[1]
 
@@ -168,9 +166,8 @@ def scan(
     final = [*carry, *stacks]
     if steps:
         final = control_flow.while_loop(lambda counter, *_: counter < steps, step, [convert(0, S64), *final])[1:]
-    return body.tree.unflatten(
-        _weakened(final, [y.weak_type and y.dtype == x.dtype for x, y in zip(final, body.results)])
-    )
+    weak = [y.weak_type and y.dtype == x.dtype for x, y in zip(final, body.results)]
+    return body.tree.unflatten(_weakened(final, weak))
 
 
 @public
@@ -195,4 +192,5 @@ def optimization_barrier(operand: Any, /) -> Any:
     return tree.unflatten(_weakened(unpack(ops.opt_barrier(tuple(leaves))), [x.weak_type for x in leaves]))
 
 
-__all__ = exports(globals())
+__all__ = ["composite", "cond", "fori_loop", "map", "optimization_barrier", "scan", "stop_gradient", "switch"]
+__all__ += ["while_loop"]

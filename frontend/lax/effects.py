@@ -14,7 +14,7 @@ from ...ir.errors import BadType
 from ...ir.shape import Shape, as_shape
 from ...ir.trace import Value, unpack, unpack_all
 from ..array_functions.arguments import integers
-from ..array_functions.dispatch import exported, exports, polymorphic, public
+from ..array_functions.dispatch import exported, polymorphic, public
 from ..array_functions.promotion import match, operand
 
 
@@ -78,4 +78,4 @@ def rng_uniform(a: Any, b: Any, shape: Sequence[int]) -> Value:
     return ops.rng(*match(a, b), distribution="rng_uniform", dims=integers(shape))
 
 
-__all__ = exports(globals())
+__all__ = ["RandomAlgorithm", "after_all", "create_token", "infeed", "outfeed", "rng_bit_generator", "rng_uniform"]

@@ -12,7 +12,7 @@ from ...ir.dtypes import F32, KIND, PRED, as_dtype, is_narrow_float
 from ...ir.errors import require
 from ...ir.registry import Op
 from ...ir.trace import Value
-from ..array_functions.dispatch import exported, exports, polymorphic
+from ..array_functions.dispatch import exported, polymorphic
 from ..array_functions.promotion import apply, broadcast, convert, dtype_of, filled, like, match, operand
 
 
@@ -193,4 +193,10 @@ def in_f32(function: Callable[..., Value], *operands: Value) -> Value:
     return convert(function(*(convert(x, F32) for x in operands)), dtype)
 
 
-__all__ = exports(globals())
+__all__ = ["RoundingMethod", "abs", "acos", "acosh", "add", "asin", "asinh", "atan", "atan2", "atanh"]
+__all__ += ["bitcast_convert_type", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "cbrt", "ceil", "clamp"]
+__all__ += ["clz", "complex", "conj", "convert_element_type", "cos", "cosh", "div", "eq", "erf", "exp", "exp2", "expm1"]
+__all__ += ["floor", "ge", "gt", "imag", "integer_pow", "is_finite", "le", "log", "log1p", "logistic", "lt", "max"]
+__all__ += ["min", "mul", "mulhi", "ne", "neg", "population_count", "pow", "real", "reciprocal", "reduce_precision"]
+__all__ += ["rem", "round", "rsqrt", "select", "select_n", "shift_left", "shift_right_arithmetic"]
+__all__ += ["shift_right_logical", "sign", "sin", "sinh", "sqrt", "square", "sub", "tan", "tanh"]

@@ -8,7 +8,7 @@ from ...ir import ops
 from ...ir.dtypes import KIND
 from ...ir.errors import require
 from ...ir.trace import Value
-from ..array_functions.dispatch import exports, public
+from ..array_functions.dispatch import public
 from ..array_functions.promotion import match, reshaped
 from .elementwise import conj
 
@@ -41,7 +41,7 @@ def triangular_solve(
     return reshaped(solution, b.shape)
 
 
-__all__ = exports(globals())
+__all__ = ["cholesky", "triangular_solve"]
 
 
 def __dir__() -> list[str]:

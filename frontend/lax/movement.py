@@ -14,12 +14,12 @@ from ...ir import ops
 from ...ir.dtypes import BITS, KIND, S64, U64, as_dtype, integer_range
 from ...ir.errors import BadIndex, BadType, require
 from ...ir.layout import Layout
-from ...ir.shape import Ints
-from ...ir.trace import Value
-from ..array_functions import partial_shapes, promotion
-from ..array_functions.arguments import axis_of, integers, replaced
-from ..array_functions.dispatch import exports, polymorphic, public
-from ..array_functions.partial_shapes import numpy_level, shape_of
+from ...ir.shape import Ints, Shape
+from ...ir.trace import Value, type_of
+from ..array_functions import promotion
+from ..array_functions.arguments import axes_of, axis_of, integers, replaced
+from ..array_functions.dispatch import polymorphic, public
+from ..array_functions.partial_shapes import numpy_level
 from ..array_functions.promotion import apply, common_type, convert, filled, like, match, permuted, reshaped, stretch
 
 _array = promotion.operand  # JAX calls most first arguments `operand`
@@ -38,7 +38,7 @@ def broadcasted_iota(dtype: Any, shape: Sequence[int], dimension: int) -> Value:
 @public
 def full(shape: Sequence[int], fill_value: Any, dtype: Any = None) -> Value:
     value = _array(fill_value) if dtype is None else convert(fill_value, as_dtype(dtype))
-    require(value.ndim == 0, "full takes a scalar to fill with, not {}", shape_of(value))
+    require(value.ndim == 0, "full takes a scalar to fill with, not {}", type_of(value))
     return stretch(value, integers(shape))
 
 
@@ -87,10 +87,18 @@ def rev(operand: Any, dimensions: Sequence[int]) -> Value:
     return apply(ops.reverse, x, dimensions=axes) if axes else x
 
 
-@numpy_level("expand-dims", "x: T -> y: T", "axes: list(int)", shape=partial_shapes.expand_dims)
+def expanded_shape(x: Shape, *, axes: Ints) -> Shape:
+    if x.dims is None:
+        return x
+    rank, sizes = x.rank + len(axes), iter(x.dims)
+    new = axes_of(axes, rank)
+    return x.with_dims([1 if axis in new else next(sizes) for axis in range(rank)])
+
+
+@numpy_level("expand-dims", "x: T -> y: T", "axes: list(int)", shape=expanded_shape)
 def _expand_dims(x: Value, *, axes: Ints) -> Value:
     """`x` with new axes of size 1."""
-    return reshaped(x, partial_shapes.expand_dims(shape_of(x), axes=axes).dims)
+    return reshaped(x, expanded_shape(type_of(x), axes=axes).dims)
 
 
 @polymorphic
@@ -98,10 +106,18 @@ def expand_dims(array: Any, dimensions: Sequence[int]) -> Value:
     return _expand_dims(_array(array), axes=integers(dimensions))
 
 
-@numpy_level("squeeze", "x: T -> y: T", "axes: list(int)", "every: bool", shape=partial_shapes.squeeze)
+def _squeeze_shape(x: Shape, *, axes: Ints, every: bool) -> Shape:
+    if x.dims is None or (every and None in x.dims):
+        return x.with_dims(None)
+    gone = [axis for axis, size in enumerate(x.dims) if size == 1] if every else axes_of(axes, x.rank)
+    require(all(x.dims[axis] in (None, 1) for axis in gone), "cannot squeeze axes {} of {}: a size is not 1", axes, x)
+    return x.with_dims(size for axis, size in enumerate(x.dims) if axis not in gone)
+
+
+@numpy_level("squeeze", "x: T -> y: T", "axes: list(int)", "every: bool", shape=_squeeze_shape)
 def without_axes(x: Value, **attrs: Any) -> Value:
     """`x` without some or all of its axes of size 1."""
-    return reshaped(x, partial_shapes.squeeze(shape_of(x), **attrs).dims)
+    return reshaped(x, _squeeze_shape(type_of(x), **attrs).dims)
 
 
 @polymorphic
@@ -121,7 +137,7 @@ def concatenate(operands: Sequence[Any], dimension: int) -> Value:
 def split(operand: Any, sizes: Sequence[int], axis: int = 0) -> list[Value]:
     x, sizes = _array(operand), integers(sizes)
     fits = sum(sizes) == x.shape[axis_of(axis, x.ndim)] and min(sizes) >= 0
-    require(fits, "the sizes {} do not add up to axis {} of {}", sizes, axis, shape_of(x))
+    require(fits, "the sizes {} do not add up to axis {} of {}", sizes, axis, type_of(x))
     ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return [slice_in_dim(x, start, limit, axis=axis) for start, limit in ends]
 
@@ -197,7 +213,7 @@ def corner(positions: Sequence[Any], dims: Ints) -> list[Value]:
 
 
 def _starts(x: Value, indices: Any, wraps: Any) -> list[Value]:
-    require(len(indices) == x.ndim, "{} takes {} start indices, not {}", shape_of(x), x.ndim, len(indices))
+    require(len(indices) == x.ndim, "{} takes {} start indices, not {}", type_of(x), x.ndim, len(indices))
     wraps = [wraps] * x.ndim if isinstance(wraps, bool) else wraps
     return corner(list(map(position, indices, x.shape, wraps)), x.shape)
 
@@ -260,4 +276,7 @@ def with_layout(x: Any, layout: Layout | Sequence[int]) -> Value:
     return apply(ops.layout_constraint, _array(x), order=order)
 
 
-__all__ = exports(globals())
+__all__ = ["broadcast", "broadcast_in_dim", "broadcasted_iota", "collapse", "concatenate", "dynamic_index_in_dim"]
+__all__ += ["dynamic_slice", "dynamic_slice_in_dim", "dynamic_update_index_in_dim", "dynamic_update_slice"]
+__all__ += ["dynamic_update_slice_in_dim", "expand_dims", "full", "full_like", "index_in_dim", "iota", "pad", "reshape"]
+__all__ += ["rev", "slice", "slice_in_dim", "split", "squeeze", "transpose", "with_layout"]

@@ -12,7 +12,7 @@ from ...ir.errors import require
 from ...ir.shape import Ints
 from ...ir.trace import Value
 from ..array_functions.arguments import integers, one_of
-from ..array_functions.dispatch import exported, exports, polymorphic, public
+from ..array_functions.dispatch import exported, polymorphic, public
 from ..array_functions.promotion import apply, common_type, convert, dtype_of, inexact, match, operand, promote
 from .movement import rev
 from .reductions import dilated, window_attrs
@@ -42,14 +42,13 @@ class ConvDimensionNumbers(NamedTuple):
 
 def factors(lhs: Any, rhs: Any, preferred_element_type: Any) -> tuple[Value, Value, Any]:
     """The operands of a product, and its type. A narrow float stays as it is: a dot widens it exactly."""
-    floats = all(KIND[dtype_of(x)] == "f" and not common_type(x)[1] for x in (lhs, rhs))
-    if preferred_element_type is not None and floats:
-        return operand(lhs), operand(rhs), as_dtype(preferred_element_type)
+    preferred = None if preferred_element_type is None else as_dtype(preferred_element_type)
+    if all(KIND[dtype_of(x)] == "f" and not common_type(x)[1] for x in (lhs, rhs)):
+        dtype = common_type(lhs, rhs)[0] if preferred is None else preferred
+        return operand(lhs), operand(rhs), dtype
     dtype, weak = common_type(lhs, rhs)
-    lhs, rhs = (
-        operand(x) if floats else convert(x, dtype, weak and preferred_element_type is None) for x in (lhs, rhs)
-    )
-    return lhs, rhs, dtype if preferred_element_type is None else as_dtype(preferred_element_type)
+    lhs, rhs = (convert(x, dtype, weak and preferred is None) for x in (lhs, rhs))
+    return lhs, rhs, dtype if preferred is None else preferred
 
 
 @polymorphic
@@ -203,4 +202,5 @@ def fft(x: Any, fft_type: Any, fft_lengths: Sequence[int]) -> Value:
     return ops.fft(x, fft_type=name, fft_length=lengths) if lengths else x
 
 
-__all__ = exports(globals())
+__all__ = ["ConvDimensionNumbers", "FftType", "Precision", "batch_matmul", "conv", "conv_dimension_numbers"]
+__all__ += ["conv_general_dilated", "conv_transpose", "conv_with_general_padding", "dot", "dot_general", "fft"]

@@ -19,7 +19,7 @@ from ...ir.shape import Ints, array_shape, pack
 from ...ir.trace import Tracer, Value, trace_region, unpack
 from ..array_functions import promotion
 from ..array_functions.arguments import axis_of, integers, one_of, replaced
-from ..array_functions.dispatch import exports, public
+from ..array_functions.dispatch import public
 from ..array_functions.promotion import apply, choose, convert, filled, like, match, permuted
 from .elementwise import exp, in_f32, log1p
 from .movement import broadcasted_iota, concatenate, pad, rev, slice_in_dim
@@ -213,17 +213,14 @@ def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = 
     def part(xs: list[Value], start: int, limit: int | None, stride: int = 1) -> list[Value]:
         return [slice_in_dim(x, start, limit, stride, axis) for x in xs]
 
+    def spread(x: Value, start: int, size: int) -> Value:
+        """`x` at every second place of `size`."""
+        edges = replaced([(0, 0, 0)] * x.ndim, axis, (start, (size + 1 + start) % 2, 1))
+        return pad(x, convert(0, x.dtype, x.weak_type), edges)
+
     def interleave(first: Value, even: Value, odd: Value, size: int) -> Value:
-        even = concatenate([first, even], axis)
-        spread = [
-            pad(
-                x,
-                convert(0, x.dtype, x.weak_type),
-                replaced([(0, 0, 0)] * x.ndim, axis, (low, (size + 1 + low) % 2, 1)),
-            )
-            for low, x in enumerate((even, odd))
-        ]
-        return choose(broadcasted_iota("s64", spread[0].shape, axis) & 1 == 0, spread[0], spread[1])
+        even, odd = spread(concatenate([first, even], axis), 0, size), spread(odd, 1, size)
+        return choose(broadcasted_iota("s64", even.shape, axis) & 1 == 0, even, odd)
 
     def scan(xs: list[Value]) -> list[Value]:
         size = xs[0].shape[axis]
@@ -252,9 +249,8 @@ def sorts_before(left: Sequence[Value], right: Sequence[Value]) -> Value:
     result = None
     for x, y in reversed([pair for a, b in zip(left, right) for pair in zip(sort_keys(a), sort_keys(b))]):
         compare = functools.partial(ops.compare, x, y, total_order=KIND[x.dtype] == "f")
-        result = (
-            compare(direction="LT") if result is None else compare(direction="LT") | (compare(direction="EQ") & result)
-        )
+        less = compare(direction="LT")
+        result = less if result is None else less | (compare(direction="EQ") & result)
     return result
 
 
@@ -284,4 +280,6 @@ def top_k(operand: Any, k: int, *, axis: int = -1) -> tuple[Value, Value]:
     return permuted(like(values, x), swap), permuted(indices, swap)
 
 
-__all__ = exports(globals())
+__all__ = ["argmax", "argmin", "associative_scan", "cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"]
+__all__ += ["padtype_to_pads", "reduce", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod"]
+__all__ += ["reduce_sum", "reduce_window", "reduce_xor", "sort", "sort_key_val", "top_k"]

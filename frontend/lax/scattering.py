@@ -14,7 +14,7 @@ from ...ir.errors import require
 from ...ir.shape import Ints, array_shape
 from ...ir.trace import Value, trace_region
 from ..array_functions.arguments import integers, one_of, other_axes
-from ..array_functions.dispatch import exported, exports, public
+from ..array_functions.dispatch import exported, public
 from ..array_functions.promotion import convert, dtype_of, filled, like, match, stretch
 from .movement import broadcast_in_dim, full, position
 from .reductions import reduce_and
@@ -152,4 +152,5 @@ def scatter_apply(
     return scatter_with(lambda old, _: func(old), operand, scatter_indices, unused, dimension_numbers, mode)
 
 
-__all__ = exports(globals())
+__all__ = ["GatherDimensionNumbers", "GatherScatterMode", "ScatterDimensionNumbers", "gather", "scatter"]
+__all__ += ["scatter_add", "scatter_apply", "scatter_max", "scatter_min", "scatter_mul", "scatter_sub"]

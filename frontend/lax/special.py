@@ -11,9 +11,9 @@ from ...ir.dtypes import KIND
 from ...ir.errors import require
 from ...ir.graph import Computation
 from ...ir.shape import Shape
-from ...ir.trace import Value
-from ..array_functions.dispatch import exports, polymorphic
-from ..array_functions.partial_shapes import numpy_level, shape_of
+from ...ir.trace import Value, type_of
+from ..array_functions.dispatch import polymorphic
+from ..array_functions.partial_shapes import numpy_level
 from ..interop import from_jax
 from .elementwise import alike
 
@@ -39,7 +39,7 @@ def _special_shape(*operands: Shape, function: str) -> Shape:
 @numpy_level("special", "operands: N * T -> y: T", "function: string", shape=_special_shape)
 def _evaluate(*operands: Value, function: str) -> Value:
     """The special function that `jax.lax` knows by this name."""
-    return inline(_expansion(function, _special_shape(*map(shape_of, operands), function=function)), operands)
+    return inline(_expansion(function, _special_shape(*map(type_of, operands), function=function)), operands)
 
 
 def _special(name: str, arity: int) -> Callable[..., Value]:
@@ -56,4 +56,5 @@ lgamma, digamma, polygamma = _special("lgamma", 1), _special("digamma", 1), _spe
 igamma, igammac = _special("igamma", 2), _special("igammac", 2)
 betainc, nextafter, zeta = _special("betainc", 3), _special("nextafter", 2), _special("zeta", 2)
 
-__all__ = exports(globals())
+__all__ = ["bessel_i0e", "bessel_i1e", "betainc", "digamma", "erf_inv", "erfc", "igamma", "igammac", "lgamma"]
+__all__ += ["nextafter", "polygamma", "zeta"]

@@ -1,32 +1,47 @@
 """The functions of `jax.numpy`, with 64-bit types: recorded inside a trace, and computed at once outside one."""
 
 # ruff: noqa: F403
-from typing import TYPE_CHECKING, Any
-
 from numpy import dtype, e, euler_gamma, inf, nan, ndarray, newaxis, pi
 
-from . import creation, element_types, elementwise, indexing, methods, products, reductions, searching, shaping
+from . import (
+    creation,
+    element_types,
+    elementwise,
+    indexing,
+    methods,
+    padding,
+    products,
+    reductions,
+    scalar_types,
+    searching,
+    shaping,
+)
 from .creation import *
 from .element_types import *
 from .elementwise import *
 from .indexing import *
+from .padding import *
 from .products import *
 from .reductions import *
+from .scalar_types import *
 from .searching import *
 from .shaping import *
 
-_FAMILIES = creation, element_types, elementwise, indexing, products, reductions, searching, shaping
 __all__ = ["dtype", "e", "euler_gamma", "inf", "nan", "ndarray", "newaxis", "pi"]
-__all__ += sorted([*element_types.TYPE_NAMES, *(name for family in _FAMILIES for name in family.__all__)])
+__all__ += creation.__all__
+__all__ += element_types.__all__
+__all__ += elementwise.__all__
+__all__ += indexing.__all__
+__all__ += padding.__all__
+__all__ += products.__all__
+__all__ += reductions.__all__
+__all__ += scalar_types.__all__
+__all__ += searching.__all__
+__all__ += shaping.__all__
 
-globals().update(element_types.TYPE_NAMES)
+globals().update(scalar_types.BY_NAME)  # with any that a newer ml_dtypes adds
 methods.attach()
 
 
 def __dir__() -> list[str]:
     return __all__
-
-
-if TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any: ...  # the names of element types

@@ -18,7 +18,7 @@ from ...ir.registry import as_array
 from ...ir.trace import Node, Tracer, Value
 from .. import lax
 from ..array_functions.arguments import integers, one_of, replaced
-from ..array_functions.dispatch import exports, polymorphic, public
+from ..array_functions.dispatch import polymorphic, public
 from ..array_functions.promotion import aligned, choose, common_type, convert, filled, inexact, operand, reshaped
 from .shaping import broadcast_to, moveaxis, stack
 
@@ -218,4 +218,6 @@ def indices(dimensions: Any, dtype: Any = None, sparse: bool = False) -> Any:
     return tuple(grids) if sparse else stack(grids)
 
 
-__all__ = exports(globals())
+__all__ = ["arange", "array", "asarray", "astype", "copy", "diag", "diagonal", "empty", "empty_like", "eye", "full"]
+__all__ += ["full_like", "identity", "indices", "linspace", "logspace", "meshgrid", "ones", "ones_like", "tri", "tril"]
+__all__ += ["triu", "zeros", "zeros_like"]

@@ -1,4 +1,4 @@
-"""The names of element types, and questions about them."""
+"""Questions about element types."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ...ir.dtypes import KIND, NUMERIC, DType, as_dtype
-from ...ir.trace import Node, Tracer, Value
-from ..array_functions.dispatch import exports, polymorphic
+from ...ir.dtypes import KIND, DType, as_dtype
+from ...ir.trace import Node, Tracer
+from ..array_functions.dispatch import polymorphic
 from ..array_functions.promotion import common_type
-from .creation import asarray
 from .shaping import ndim
 
 _ABSTRACT = {
@@ -23,41 +22,6 @@ _ABSTRACT = {
     np.inexact: "fc",
     np.floating: "f",
     np.complexfloating: "c",
-}
-
-
-class _ScalarType(type):
-    """Like `np.float32`, it stands for its dtype and converts when it is called; but it also takes tracers."""
-
-    dtype: DType
-
-    def __call__(cls, x: Any) -> Value:
-        return asarray(x, cls.dtype)
-
-    def __eq__(cls, other: object) -> bool:
-        return other is cls or other is cls.dtype.type or (isinstance(other, np.dtype) and other == cls.dtype)
-
-    def __ne__(cls, other: object) -> bool:
-        return not cls == other
-
-    def __hash__(cls) -> int:
-        return hash(cls.dtype.type)
-
-
-_SCALAR_TYPES = {dtype.name: _ScalarType(dtype.name, (), {"dtype": dtype}) for dtype in NUMERIC}
-_ALIASES = {
-    "bool_": "bool",
-    "complex_": "complex128",
-    "uint": "uint64",
-    "int_": "int64",
-    "float_": "float64",
-    "single": "float32",
-    "double": "float64",
-}
-TYPE_NAMES: dict[str, Any] = {
-    **_SCALAR_TYPES,
-    **{alias: _SCALAR_TYPES[name] for alias, name in _ALIASES.items()},
-    **{abstract.__name__: abstract for abstract in _ABSTRACT},
 }
 
 
@@ -107,4 +71,4 @@ def isscalar(element: Any) -> bool:
     return ndim(element) == 0 if arraylike else np.isscalar(element)
 
 
-__all__ = exports(globals())
+__all__ = ["finfo", "iinfo", "iscomplexobj", "isscalar", "issubdtype", "promote_types", "result_type"]

@@ -17,7 +17,7 @@ from ...ir.registry import Op
 from ...ir.trace import Value
 from .. import lax
 from ..array_functions.arguments import refuse_out
-from ..array_functions.dispatch import exports, polymorphic
+from ..array_functions.dispatch import polymorphic
 from ..array_functions.promotion import (
     aligned,
     apply,
@@ -349,4 +349,15 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: boo
     return close | (isnan(a) & isnan(b)) if equal_nan else close
 
 
-__all__ = exports(globals())
+__all__ = ["abs", "absolute", "acos", "acosh", "add", "angle", "arccos", "arccosh", "arcsin", "arcsinh", "arctan"]
+__all__ += ["arctan2", "arctanh", "around", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and", "bitwise_count"]
+__all__ += ["bitwise_invert", "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor"]
+__all__ += ["cbrt", "ceil", "clip", "conj", "conjugate", "copysign", "cos", "cosh", "deg2rad", "degrees", "divide"]
+__all__ += ["divmod", "equal", "exp", "exp2", "expm1", "fabs", "float_power", "floor", "floor_divide", "fmax", "fmin"]
+__all__ += ["fmod", "frexp", "gcd", "greater", "greater_equal", "heaviside", "hypot", "imag", "invert", "isclose"]
+__all__ += ["iscomplex", "isfinite", "isinf", "isnan", "isneginf", "isposinf", "isreal", "lcm", "ldexp", "left_shift"]
+__all__ += ["less", "less_equal", "log", "log1p", "log2", "log10", "logaddexp", "logaddexp2", "logical_and"]
+__all__ += ["logical_not", "logical_or", "logical_xor", "maximum", "minimum", "mod", "modf", "multiply", "nan_to_num"]
+__all__ += ["negative", "nextafter", "not_equal", "positive", "pow", "power", "rad2deg", "radians", "real"]
+__all__ += ["reciprocal", "remainder", "right_shift", "rint", "round", "select", "sign", "signbit", "sin", "sinc"]
+__all__ += ["sinh", "sqrt", "square", "subtract", "tan", "tanh", "true_divide", "trunc"]

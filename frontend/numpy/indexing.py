@@ -17,10 +17,10 @@ from ...ir import ops
 from ...ir.dtypes import KIND, PRED, S64
 from ...ir.errors import BadIndex, BadType, require
 from ...ir.shape import Shape
-from ...ir.trace import Node, Tracer, Value
+from ...ir.trace import Node, Tracer, Value, type_of
 from .. import lax
 from ..array_functions.arguments import axis_of, one_of, other_axes, refuse_out, replaced
-from ..array_functions.dispatch import exports, polymorphic, public
+from ..array_functions.dispatch import polymorphic, public
 from ..array_functions.partial_shapes import broadcast_dims, numpy_level
 from ..array_functions.promotion import choose, convert, like, operand, promote, reshaped
 from ..lax.movement import corner, position
@@ -328,7 +328,7 @@ def take(
     refuse_out(out)
     x, axis = ravel(a) if axis is None else operand(a), axis or 0
     indices = indices if type(indices) is int else asarray(indices)
-    size = x._instruction.shape.dim(axis)
+    size = type_of(x).dim(axis)
     if one_of(mode or "fill", ("fill", "clip", "wrap"), "the mode") == "wrap":
         require(size, "take has no rule for wrapping around an axis of size {}", size)
         indices = convert(indices, S64) % size
@@ -361,4 +361,4 @@ def put_along_axis(
     return reshaped(_put(x, _aligned_index(x, operand(indices), axis or 0), values, "set", mode), whole.shape)
 
 
-__all__ = exports(globals())
+__all__ = ["put_along_axis", "take", "take_along_axis"]

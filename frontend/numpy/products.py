@@ -12,12 +12,12 @@ from typing import Any
 from ...ir import ops
 from ...ir.dtypes import DType, as_dtype
 from ...ir.errors import require
-from ...ir.trace import Value
+from ...ir.shape import Shape, array_shape
+from ...ir.trace import Value, type_of
 from .. import lax
-from ..array_functions import partial_shapes
 from ..array_functions.arguments import axes_of, refuse_out
-from ..array_functions.dispatch import exports, polymorphic, public
-from ..array_functions.partial_shapes import broadcast_dims, numpy_level, shape_of
+from ..array_functions.dispatch import polymorphic, public
+from ..array_functions.partial_shapes import broadcast_dims, numpy_level
 from ..array_functions.promotion import common_type, convert, operand, permuted, promote, reshaped
 from ..lax.products import factors
 from ..lax.reductions import reduce_with
@@ -29,10 +29,20 @@ Labels = list[str | int]  # a letter for each axis, or for one under the ellipsi
 Term = tuple[Value, Labels]
 
 
-@numpy_level("matmul", "a: A, b: B -> y", "result_type: type", shape=partial_shapes.matmul)
+def _matmul_shape(a: Shape, b: Shape, *, result_type: Any) -> Shape:
+    require(a.rank != 0 and b.rank != 0, "matmul takes no scalar, but got {} and {}", a, b)
+    inner = a.dim(-1), b.dim(0 if b.rank == 1 else -2)
+    require(None in inner or inner[0] == inner[1], "matmul of {} and {}: the contracted sizes differ", a, b)
+    if a.dims is None or b.dims is None:
+        return array_shape(result_type, None)
+    columns = b.dims[-1:] if b.rank > 1 else ()
+    return array_shape(result_type, broadcast_dims(a.dims[:-2], b.dims[:-2]) + a.dims[-2:-1] + columns)
+
+
+@numpy_level("matmul", "a: A, b: B -> y", "result_type: type", shape=_matmul_shape)
 def _matmul(a: Value, b: Value, *, result_type: DType) -> Value:
     """NumPy's matmul. Batch axes that only one operand has are free axes of the dot, so nothing is broadcast."""
-    partial_shapes.matmul(shape_of(a), shape_of(b), result_type=result_type)
+    _matmul_shape(type_of(a), type_of(b), result_type=result_type)
     if b.ndim <= 2:
         return lax.dot_general(a, b, (((a.ndim - 1,), (0,)), ((), ())), None, result_type)
     left: Labels = [*range(2 - a.ndim, 0), *"ij"[-a.ndim :]]
@@ -206,4 +216,4 @@ def _product(left: Term, right: Term, needed: set[str | int], result: Labels, dt
     return lax.dot_general(left[0], right[0], numbers, None, dtype), batch + free[0] + free[1]
 
 
-__all__ = exports(globals())
+__all__ = ["cross", "dot", "einsum", "inner", "kron", "matmul", "outer", "tensordot", "trace", "vdot", "vecdot"]

@@ -1,4 +1,4 @@
-"""Reductions, cumulative sums and sorting."""
+"""Reductions, means and cumulative sums."""
 
 from __future__ import annotations
 
@@ -13,12 +13,11 @@ from ...ir import ops
 from ...ir.dtypes import KIND, PRED, S64, U64, DType, as_dtype, real_type, working_type
 from ...ir.errors import require
 from ...ir.shape import Ints, Shape, array_shape
-from ...ir.trace import Value
+from ...ir.trace import Value, type_of
 from .. import lax
-from ..array_functions import partial_shapes
 from ..array_functions.arguments import axes_of, axis_of, integers, one_of, refuse_out, replaced
-from ..array_functions.dispatch import exports, polymorphic, public
-from ..array_functions.partial_shapes import numpy_level, shape_of
+from ..array_functions.dispatch import polymorphic, public
+from ..array_functions.partial_shapes import numpy_level
 from ..array_functions.promotion import (
     broadcast,
     choose,
@@ -43,9 +42,16 @@ def _over(axis: Any, keepdims: bool) -> dict[str, Any]:
     return {"axes": () if axis is None else integers(axis), "every": axis is None, "keepdims": bool(keepdims)}
 
 
+def _reduced(x: Shape, *, axes: Ints, every: bool, keepdims: bool) -> Shape:
+    if x.dims is None:
+        return x.with_dims(() if every and not keepdims else None)
+    gone = axes_of(None if every else axes, x.rank)
+    return x.with_dims(1 if axis in gone else size for axis, size in enumerate(x.dims) if keepdims or axis not in gone)
+
+
 def _reduce_shape(x: Shape, *, by: str, needs_element: bool, **over: Any) -> Shape:
     one_of(by, _COMBINERS, "a reduction's op")
-    return partial_shapes.reduction(x, **over)
+    return _reduced(x, **over)
 
 
 @numpy_level("reduce", "x: T -> y: T", "by: string", "needs_element: bool", *_AXES, shape=_reduce_shape)
@@ -54,7 +60,7 @@ def _reduce(x: Value, *, by: str, needs_element: bool, **over: Any) -> Value:
     axes = axes_of(None if over["every"] else over["axes"], x.ndim)
     empty = builtins.any(x.shape[axis] == 0 for axis in axes)
     require(not (empty and needs_element), "an empty axis has no {}: give `initial`", by)
-    return reshaped(reduce_with(_COMBINERS[by], x, axes), partial_shapes.reduction(shape_of(x), **over).dims)
+    return reshaped(reduce_with(_COMBINERS[by], x, axes), _reduced(type_of(x), **over).dims)
 
 
 @numpy_level("count", "x: T -> y", "axes: list(int)", "every: bool", shape=lambda x, **_: array_shape(S64))
@@ -234,7 +240,7 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Value:
 
 
 def _argmax_shape(x: Shape, *, largest: bool, **over: Any) -> Shape:
-    return partial_shapes.reduction(x, **over).with_dtype(S64)
+    return _reduced(x, **over).with_dtype(S64)
 
 
 @numpy_level("argmax", "x: T -> y", "largest: bool", *_AXES, shape=_argmax_shape)
@@ -242,7 +248,7 @@ def _argmax(x: Value, *, largest: bool, **over: Any) -> Value:
     """The first position of the largest or the smallest element, along an axis or in the flat array."""
     flat, (axis,) = (ravel(x), (0,)) if over["every"] else (x, over["axes"])
     found = (lax.argmax if largest else lax.argmin)(flat, axis, S64)
-    return reshaped(found, partial_shapes.reduction(shape_of(x), **over).dims)
+    return reshaped(found, _reduced(type_of(x), **over).dims)
 
 
 def _position(name: str, largest: bool, skips_nan: bool = False) -> Callable[..., Value]:
@@ -261,7 +267,12 @@ argmax, nanargmax = _position("argmax", True), _position("nanargmax", True, skip
 argmin, nanargmin = _position("argmin", False), _position("nanargmin", False, skips_nan=True)
 
 
-@numpy_level("accumulate", "x: T -> y: T", "by: string", "axis: int", shape=partial_shapes.along)
+def _accumulate_shape(x: Shape, *, by: str, axis: int) -> Shape:
+    x.dim(axis)  # refuses an axis that `x` lacks
+    return x
+
+
+@numpy_level("accumulate", "x: T -> y: T", "by: string", "axis: int", shape=_accumulate_shape)
 def _accumulate(x: Value, *, by: str, axis: int) -> Value:
     """Every prefix along an axis, combined by one op."""
     return accumulate(_COMBINERS[one_of(by, _COMBINERS, "a reduction's op")], x, axis)
@@ -300,16 +311,16 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
     x = operand(a)
     axis = axis_of(axis, x.ndim)
     require(n >= 0, "the order of a difference must not be negative, but is {}", n)
-    edges = (operand(part) for part in (prepend, x, append) if part is not None)
-    x = (
-        concatenate([stretch(part, replaced(x.shape, axis, 1)) if part.ndim == 0 else part for part in edges], axis)
-        if n
-        else x
-    )
+    if n:
+        parts = [operand(part) for part in (prepend, x, append) if part is not None]
+        x = concatenate([part if part.ndim else stretch(part, replaced(x.shape, axis, 1)) for part in parts], axis)
     for _ in range(n):
         later, earlier = (x[(slice(None),) * axis + (part,)] for part in (slice(1, None), slice(-1)))
         x = later != earlier if x.dtype == PRED else later - earlier
     return x
 
 
-__all__ = exports(globals())
+__all__ = ["all", "allclose", "amax", "amin", "any", "argmax", "argmin", "array_equal", "average", "count_nonzero"]
+__all__ += ["cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "diff", "max", "mean", "min", "nanargmax"]
+__all__ += ["nanargmin", "nancumprod", "nancumsum", "nanmax", "nanmean", "nanmin", "nanprod", "nanstd", "nansum"]
+__all__ += ["nanvar", "prod", "ptp", "std", "sum", "var"]

@@ -12,9 +12,8 @@ from ...ir.errors import BadType, require
 from ...ir.shape import Shape
 from ...ir.trace import Node, Tracer, Value
 from .. import lax
-from ..array_functions import partial_shapes
 from ..array_functions.arguments import axes_of, axis_of, integers, one_of, refuse_out
-from ..array_functions.dispatch import exports, polymorphic, public
+from ..array_functions.dispatch import polymorphic, public
 from ..array_functions.partial_shapes import numpy_level
 from ..array_functions.promotion import choose, convert, dtype_of, inexact, operand, promote, reshaped
 from ..lax.reductions import sorts_before
@@ -24,7 +23,8 @@ from .shaping import flip, moveaxis, ravel, stack
 
 
 def _sort_shape(x: Shape, *, axis: int, positions: bool, **_: Any) -> Shape:
-    return partial_shapes.along(x, axis=axis).with_dtype(S64 if positions else x.dtype)
+    x.dim(axis)  # refuses an axis that `x` lacks
+    return x.with_dtype(S64 if positions else x.dtype)
 
 
 @numpy_level("sort", "x: T -> y", "axis: int", "descending: bool", "positions: bool", shape=_sort_shape)
@@ -79,11 +79,8 @@ def quantile(
         "midpoint": lambda: (low + high) * 0.5,
     }
     result = choose(isnan(rows[-1]), math.nan, convert(methods[one_of(method, methods, "the method")](), x.dtype))
-    return (
-        reshaped(result, q.shape + tuple(1 if at in axes else n for at, n in enumerate(x.shape)))
-        if keepdims
-        else result
-    )
+    sizes = [1 if at in axes else size for at, size in enumerate(x.shape)] if keepdims else kept
+    return reshaped(result, (*q.shape, *sizes))
 
 
 @public
@@ -146,4 +143,5 @@ def where(condition: Any, x: Any = None, y: Any = None, /, *, size: int | None =
     return nonzero(condition, size=size, fill_value=fill_value) if x is None else choose(condition, x, y)
 
 
-__all__ = exports(globals())
+__all__ = ["argsort", "argwhere", "flatnonzero", "median", "nonzero", "percentile", "quantile", "searchsorted", "sort"]
+__all__ += ["unravel_index", "where"]

@@ -1,4 +1,4 @@
-"""Reshaping, transposing, joining, splitting and padding."""
+"""Reshaping, transposing, joining and splitting."""
 
 from __future__ import annotations
 
@@ -7,22 +7,21 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from ...ir import ops
-from ...ir.dtypes import F64, KIND, S64, as_dtype
+from ...ir.dtypes import S64, as_dtype
 from ...ir.errors import require
 from ...ir.shape import Ints, Shape
-from ...ir.trace import Node, Tracer, Value
+from ...ir.trace import Node, Tracer, Value, type_of
 from .. import lax
-from ..array_functions import partial_shapes
 from ..array_functions.arguments import axes_of, axis_of, integers, one_of, other_axes, refuse_out, replaced
-from ..array_functions.dispatch import exports, polymorphic, public
-from ..array_functions.partial_shapes import broadcast_dims, for_each_axis, numpy_level, shape_of
-from ..array_functions.promotion import broadcast, convert, like, operand, permuted, promote, reshaped, stretch
-from ..lax.movement import without_axes
+from ..array_functions.dispatch import polymorphic, public
+from ..array_functions.partial_shapes import broadcast_dims, numpy_level
+from ..array_functions.promotion import broadcast, convert, operand, permuted, promote, reshaped, stretch
+from ..lax.movement import expanded_shape, without_axes
 
 
 @polymorphic
@@ -40,10 +39,22 @@ def size(a: Any, axis: Any = None) -> int:
     return math.prod(shape(a)[at] for at in axes_of(axis, ndim(a)))
 
 
-@numpy_level("reshape", "x: T -> y: T", "sizes: list(int)", shape=partial_shapes.reshape)
+@functools.lru_cache(maxsize=4096)
+def _reshape_shape(x: Shape, *, sizes: Ints) -> Shape:
+    require(sizes.count(-1) <= 1 and min(sizes, default=0) >= -1, "{} may hold one -1, and no other negative", sizes)
+    have = math.prod(size for size in x.dims or () if size is not None)
+    want = math.prod(size for size in sizes if size != -1)
+    exact = x.is_static or have == 0
+    divides = want > 0 and (not exact or have % want == 0)
+    fills = have == want if exact else want % have == 0
+    require(divides if -1 in sizes else fills, "cannot reshape {} into the shape {}", x, sizes)
+    return x.with_dims(size if size != -1 else have // want if exact else None for size in sizes)
+
+
+@numpy_level("reshape", "x: T -> y: T", "sizes: list(int)", shape=_reshape_shape)
 def _reshape(x: Value, *, sizes: Ints) -> Value:
     """A reshape in which one size may be -1."""
-    return reshaped(x, partial_shapes.reshape(shape_of(x), sizes=sizes).dims)
+    return reshaped(x, _reshape_shape(type_of(x), sizes=sizes).dims)
 
 
 @polymorphic
@@ -107,10 +118,17 @@ def squeeze(a: Any, axis: Any = None) -> Value:
     return without_axes(operand(a), axes=() if axis is None else integers(axis), every=axis is None)
 
 
-@numpy_level("broadcast-to", "x: T -> y: T", "sizes: list(int)", shape=partial_shapes.broadcast_to)
+def _broadcast_shape(x: Shape, *, sizes: Ints) -> Shape:
+    tail = zip(reversed(x.dims or ()), reversed(sizes))
+    fits = (x.rank or 0) <= len(sizes) and all(old in (None, 1, new) for old, new in tail)
+    require(fits, "{} does not broadcast to the shape {}", x, sizes)
+    return x.with_dims(sizes)
+
+
+@numpy_level("broadcast-to", "x: T -> y: T", "sizes: list(int)", shape=_broadcast_shape)
 def _broadcast_to(x: Value, *, sizes: Ints) -> Value:
     """A broadcast that aligns the last axes."""
-    return stretch(x, partial_shapes.broadcast_to(shape_of(x), sizes=sizes).dims)
+    return stretch(x, _broadcast_shape(type_of(x), sizes=sizes).dims)
 
 
 @polymorphic
@@ -149,7 +167,18 @@ def _members(arrays: Any, dtype: Any) -> list[Value]:
     return promote(*arrays) if dtype is None else [convert(x, as_dtype(dtype)) for x in arrays]
 
 
-@numpy_level("concatenate", "parts: N * T -> y: T", "axis: int", shape=partial_shapes.concatenate)
+def _concatenate_shape(*parts: Shape, axis: int) -> Shape:
+    require(parts, "it needs an operand")
+    ranked = [part for part in parts if part.dims is not None]
+    if not ranked:
+        return parts[0]
+    axis = axis_of(axis, ranked[0].rank)
+    rest = functools.reduce(Shape.merge, (part.with_dims(replaced(part.dims, axis, None)) for part in ranked))
+    sizes: list[Any] = [part.dim(axis) for part in parts]
+    return rest.with_dims(replaced(rest.dims, axis, None if None in sizes else sum(sizes)))
+
+
+@numpy_level("concatenate", "parts: N * T -> y: T", "axis: int", shape=_concatenate_shape)
 def _concatenate(*parts: Value, axis: int) -> Value:
     """A concatenation whose axis may count from the end."""
     axis = axis_of(axis, parts[0].ndim)
@@ -167,10 +196,16 @@ def concat(arrays: Any, /, *, axis: int | None = 0) -> Value:
     return concatenate(arrays, axis)
 
 
-@numpy_level("stack", "parts: N * T -> y: T", "axis: int", shape=partial_shapes.stack)
+def _stack_shape(*parts: Shape, axis: int) -> Shape:
+    require(parts, "it needs an operand")
+    each = expanded_shape(functools.reduce(Shape.merge, parts), axes=(axis,))
+    return each if each.dims is None else each.with_dims(replaced(each.dims, axis % each.rank, len(parts)))
+
+
+@numpy_level("stack", "parts: N * T -> y: T", "axis: int", shape=_stack_shape)
 def _stack(*parts: Value, axis: int) -> Value:
     """Arrays of one shape, joined along a new axis."""
-    each = partial_shapes.expand_dims(functools.reduce(Shape.merge, map(shape_of, parts)), axes=(axis,))
+    each = expanded_shape(functools.reduce(Shape.merge, map(type_of, parts)), axes=(axis,))
     return _concatenate(*[reshaped(part, each.dims) for part in parts], axis=axis)
 
 
@@ -304,72 +339,8 @@ def repeat(a: Any, repeats: Any, axis: int | None = None, *, total_repeat_length
     return reshaped(copies, replaced(x.shape, axis, length * dims[axis + 1]))
 
 
-@numpy_level("pad", "x: T, value: T -> y: T", "low: list(int)", "high: list(int)", shape=partial_shapes.pad)
-def _pad(x: Value, value: Value, *, low: Ints, high: Ints) -> Value:
-    """Padding with a constant, where one width may stand for every axis."""
-    edges = zip(for_each_axis(low, shape_of(x)), for_each_axis(high, shape_of(x)))
-    return lax.pad(x, value, [(before, after, 0) for before, after in edges])
-
-
-def _pairs(given: Any, rank: int) -> Any:
-    """A (before, after) pair for each axis."""
-    return broadcast_to(given, (rank, 2)) if isinstance(given, Tracer) else np.broadcast_to(given, (rank, 2)).tolist()
-
-
-_PAD_STATISTICS = {"maximum": "max", "minimum": "min", "mean": "mean"}
-_PAD_OPTIONS = {
-    "constant": "constant_values",
-    **dict.fromkeys(("empty", "edge", "wrap"), None),
-    **dict.fromkeys(("reflect", "symmetric"), "reflect_type"),
-    **dict.fromkeys(_PAD_STATISTICS, "stat_length"),
-    "linear_ramp": "end_values",
-}
-
-
-@polymorphic
-def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Value:
-    x, widths = operand(array), np.atleast_2d(pad_width)
-    option = kwargs.pop(_PAD_OPTIONS[one_of(mode, _PAD_OPTIONS, "the mode")] or "", None)
-    require(not kwargs, "the mode {} takes no {}", mode, list(kwargs))
-    valid = widths.ndim == 2 and widths.shape[1] in (1, 2) and (widths >= 0).all()
-    require(valid, "pad_width must be (before, after) pairs with no negative, not {}", pad_width)
-    if mode in ("constant", "empty") and not isinstance(option, list | tuple) and not ndim(option):
-        value = convert(0 if option is None else option, x.dtype, x.weak_type)
-        return _pad(x, value, low=integers(widths[:, 0]), high=integers(widths[:, -1]))
-    return _pad_by_axis(x, widths, mode, option)
-
-
-@functools.partial(public, name="pad")
-def _pad_by_axis(x: Value, widths: np.ndarray, mode: str, option: Any) -> Value:
-    for axis, (low, high) in enumerate(_pairs(widths, x.ndim)):
-        if low + high:
-            require(x.shape[axis] or mode == "constant", "an empty axis has nothing to pad with")
-            before, after = (option, option) if isinstance(option, str | None) else _pairs(option, x.ndim)[axis]
-            rows = moveaxis(x, axis, 0)
-            margins = _margin(rows, low, mode, before), flip(_margin(flip(rows, 0), high, mode, after), 0)
-            left, right = (moveaxis(margin, 0, axis) for margin in margins)
-            x = concatenate([left, x, right], axis)
-    return x
-
-
-def _margin(rows: Value, width: int, mode: str, option: Any) -> Value:
-    """What goes before the first row."""
-    dims, value, whole = (width, *rows.shape[1:]), 0 if option is None else option, KIND[rows.dtype] in "iu"
-    if mode in _PAD_STATISTICS:
-        value = getattr(rows[:option], _PAD_STATISTICS[mode])(0)
-        value = value.round() if whole else value
-    elif mode == "linear_ramp":
-        share = like(lax.broadcasted_iota(F64, dims, 0)) / max(width, 1)
-        value = value * (1 - share) + share * rows[0]
-        value = lax.floor(value) if whole else value
-    elif mode != "constant" and one_of(option or "even", ("even", "odd"), "reflect_type") == "odd" and len(rows) > 1:
-        skipped, longer = int(mode == "reflect"), rows
-        while len(longer) < len(rows) + width:
-            longer = concatenate([2 * longer[0] - flip(longer[skipped : len(rows)], 0), longer])
-        value = longer[-len(rows) - width : -len(rows)]
-    elif mode != "constant":
-        value = rows[np.pad(np.arange(len(rows)), (width, 0), cast(Any, mode))[:width]]
-    return stretch(convert(value, rows.dtype, rows.weak_type), dims)
-
-
-__all__ = exports(globals())
+__all__ = ["append", "array_split", "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays", "broadcast_shapes"]
+__all__ += ["broadcast_to", "column_stack", "concat", "concatenate", "dstack", "expand_dims", "flip", "fliplr"]
+__all__ += ["flipud", "hsplit", "hstack", "matrix_transpose", "moveaxis", "ndim", "permute_dims", "ravel", "repeat"]
+__all__ += ["reshape", "roll", "rot90", "shape", "size", "split", "squeeze", "stack", "swapaxes", "tile", "transpose"]
+__all__ += ["unstack", "vsplit", "vstack"]

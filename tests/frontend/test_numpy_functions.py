@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from against_jax import BF16, check, evaluate, names_used
 
+from minormajor import lax
 from minormajor import numpy as mnp
 
 UNARY = """
@@ -148,3 +149,11 @@ def test_an_alias_is_one_in_jax_too():
         if inspect.isfunction(ours := getattr(mnp, name)) and ours.__name__ != name:
             operands = [np.array([3, 1], np.int32)] * (2 if "x2" in inspect.signature(ours).parameters else 1)
             np.testing.assert_allclose(ours(*operands), getattr(jax.numpy, name)(*operands), 1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("namespace", [mnp, lax])
+def test_no_function_is_missing_from_its_namespace(namespace):
+    for family in filter(inspect.ismodule, vars(namespace).values()):
+        own = {name: x for name, x in vars(family).items() if getattr(x, "__module__", None) == family.__name__}
+        marked = {name for name, x in own.items() if hasattr(x, "_exported") and not name.startswith("_")}
+        assert marked <= set(getattr(family, "__all__", ())), family.__name__
