@@ -37,6 +37,7 @@ def explain(module: Module) -> Report:
     return Report(
         copies,
         _largest_first(_copy(x, nbytes) for x in walk(module._entry, CALLERS) if (nbytes := _given_bytes(x))),
+        _largest_first(advisor.hints()),
         _largest_first(allocation for allocation in scratch if allocation.nbytes),
         tuple(note for _, note in ready._notes if isinstance(note, Folding)),
         tuple(_fusion(x) for x in everything if x.op is ops.fusion),

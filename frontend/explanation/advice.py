@@ -18,6 +18,7 @@ from ..optimize import pin_layouts
 
 Edge = tuple[str, int]  # "parameter" or "result", and the number of the leaf
 _CHECKED_OPS, _FEWEST_CHECKS, _MOST_CHECKS = 100_000, 2, 64  # each check runs the pass on the whole module
+_STREAMED_FROM = 1 << 20  # bytes: a smaller matrix stays in cache
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,17 @@ class Fix:
 
     action: str
     saves: int  # of `bytes_copied`
+
+
+@dataclass(frozen=True)
+class Hint:
+    """A large matrix that multiplies a vector, and that is read faster in `layout`: with the summed axis minor."""
+
+    nbytes: int
+    argument: int  # its place in `in_layouts`
+    layout: Layout
+    location: Location
+    action: str
 
 
 def layout_name(shape: Shape) -> str:
@@ -82,6 +94,19 @@ class Advisor:
         if side == "parameter":
             return self._arguments[number]
         return "the result" if len(self._ready._result_pins) == 1 else f"result {number}"
+
+    def hints(self) -> list[Hint]:
+        """There are none if following them would cost a copy."""
+        trial, hints, number = self._ready._clone(), [], 0
+        for parameter in self.assigned._entry.parameters:
+            if dot := _dot_that_reads_across(parameter):
+                shape = parameter.shape.with_layout(layout := Layout(order_of(parameter.shape)[::-1]))
+                action = self._pin(trial, ("parameter", number), shape)
+                hints.append(Hint(shape.nbytes, number, layout, dot.location, action))
+            number += len(parameter.shape.leaves())
+        if hints:
+            assign_layouts(trial)
+        return hints if _bytes(_clashes(trial)) <= self._bytes else []
 
     def advise(self, clash: Clash) -> tuple[tuple[Demand, ...], tuple[Fix, ...]]:
         traced = clash.demands()
@@ -146,15 +171,18 @@ class Advisor:
             action = f"remove the with_layout at {pinning.location}"
         return self._checked(trial, action)
 
+    def _pin(self, trial: Module, edge: Edge, shape: Shape) -> str:
+        """Give an argument or a result this layout, and say how a user would."""
+        side, number = edge
+        verb, option = ("pass", "in_layouts") if side == "parameter" else ("return", "out_layouts")
+        pins: list[Layout | None] = [None] * len(self._arguments if side == "parameter" else trial._result_pins)
+        pins[number] = shape.layout
+        pin_layouts(trial, *((pins, None) if side == "parameter" else (None, pins)))
+        return f"{verb} {self._edge_name(*edge)} {layout_name(shape)}, with {option}[{number}] = {order_of(shape)}"
+
     def _try_edges(self, changes: dict[Edge, Shape]) -> Fix | None:
-        trial, actions = self._ready._clone(), []
-        for (side, number), shape in changes.items():
-            verb, option = ("pass", "in_layouts") if side == "parameter" else ("return", "out_layouts")
-            pins: list[Layout | None] = [None] * len(self._arguments if side == "parameter" else trial._result_pins)
-            pins[number] = shape.layout
-            pin_layouts(trial, *((pins, None) if side == "parameter" else (None, pins)))
-            name = self._edge_name(side, number)
-            actions.append(f"{verb} {name} {layout_name(shape)}, with {option}[{number}] = {order_of(shape)}")
+        trial = self._ready._clone()
+        actions = [self._pin(trial, edge, shape) for edge, shape in changes.items()]
         fix = self._checked(trial, ", and ".join(actions))
         if fix is None and len(changes) == 1 and (result := _result_tied_to(*changes, trial)):
             return self._try_edges(changes | result)
@@ -174,3 +202,18 @@ def _result_tied_to(edge: Edge, assigned: Module) -> dict[Edge, Shape]:
         if made.origin.node.edge == edge and other and other[0] == "result" and wanted.refused:
             return {other: with_order(wanted.origin.shape, wanted.refused)}
     return {}
+
+
+def _dot_that_reads_across(matrix: Instruction) -> Instruction | None:
+    """A product of this large matrix with a vector, if every such product sums over the matrix's major axis."""
+    shape, found = matrix.shape, None
+    if shape.is_tuple or not shape.is_static or shape.rank != 2 or 1 in shape.dims or shape.nbytes < _STREAMED_FROM:
+        return None
+    for view in (matrix, *(user for user, _ in matrix.uses if user.op is ops.bitcast and user.shape.rank == 2)):
+        for dot, slot in view.uses:
+            summed = dot.attrs[("lhs_contracting_dims", "rhs_contracting_dims")[slot]] if dot.op is ops.dot else ()
+            if len(summed) == 1 and dot.operands[1 - slot].shape.size == view.shape.dims[summed[0]]:
+                if summed[0] == order_of(view.shape)[0]:
+                    return None
+                found = dot
+    return found

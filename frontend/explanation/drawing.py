@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from ...ir import ops
 from ...ir.errors import BadValue, TooLarge, Unsupported, printable
+from ...ir.files import FilePath, accessing, write_whole
 from ...ir.graph import CONTROL_FLOW, Computation, Instruction
 from ...ir.module import Module
 from ...ir.shape import Shape
-from ...ir.text.files import FilePath, accessing, write_whole
 from ...ir.text.printer import instruction_names
 from ...passes.layouts.clashes import moved_bytes
 from ..reports import size_text

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...ir.errors import Location, printable
+from ...ir.files import FilePath
 from ...ir.module import Module
 from ...ir.shape import Shape
-from ...ir.text.files import FilePath
 from ...passes.fold import Folding
 from ..reports import Line, as_data, as_rich, as_text, counted, heading, size_text
 from . import drawing
-from .advice import Demand, Fix
+from .advice import Demand, Fix, Hint
 
 _LISTED = 12  # entries of each list that the text shows; `to_dict` has them all
 
@@ -55,6 +55,7 @@ class Report:
 
     copies: tuple[Copy, ...]  # the largest first
     given_copies: tuple[Copy, ...]  # those in the module as it was given: XLA's, if it is one of XLA's dumps
+    hints: tuple[Hint, ...]  # layouts that save no copy, but time
     scratch: tuple[Allocation, ...]  # what kernels copy for themselves
     folding: tuple[Folding, ...]
     fusions: tuple[Fusion, ...]
@@ -160,6 +161,10 @@ def _lines(report: Report) -> list[Line]:
         total = f"{len(given):,}, of {_amount(sum(copy.nbytes for copy in given))} in all"
         lines += heading("Copies in the module as given (XLA's, if it is a dump)", total)
         lines += _table([(size_text(x.nbytes), f"{x.source} to {x.shape}", str(x.location)) for x in given])
+    if report.hints:
+        matrices = counted(len(report.hints), "matrix", "matrices")
+        lines += heading("Hints", f"{matrices} would multiply a vector faster with the summed axis minor", "yellow")
+        lines += _table([(size_text(x.nbytes), x.action, str(x.location)) for x in report.hints])
     if report.scratch:
         lines += heading("Scratch", f"{_amount(report.scratch_bytes)}, which kernels fill for themselves")
         lines += _allocations(report.scratch)

@@ -83,6 +83,25 @@ def test_causes_and_fixes(function, shapes, reason, actions):
     assert all(action in fix.action for action, fix in zip(actions, copy.fixes))
 
 
+@pytest.mark.parametrize(
+    ("function", "vector", "matrix", "layouts"),
+    [
+        (lambda x, w: x @ w, "f32[1,600]", "f32[600,500]", [(0, 1)]),
+        (lambda x, w: w.T @ x, "f32[600]", "f32[600,500]", [(0, 1)]),
+        (lambda x, w: w @ x, "f32[500]", "f32[600,500]{0,1}", [(1, 0)]),
+        (lambda x, w: x @ w.T, "f32[500]", "f32[600,500]", []),  # it is so already
+        (lambda x, w: x @ w, "f32[64,600]", "f32[600,500]", []),  # no vector
+        (lambda x, w: x @ w, "f32[60]", "f32[60,50]", []),  # it stays in cache
+        (lambda x, w: x @ w @ w.T, "f32[600]", "f32[600,500]", []),  # read both ways
+        (lambda x, w: (x @ w, w * 2), "f32[600]", "f32[600,500]", []),  # it would cost a copy
+    ],
+)
+def test_hints_name_the_matrices_that_a_vector_reads_across(function, vector, matrix, layouts):
+    report = mm.explain(traced(function, vector, matrix))
+    assert [(hint.argument, hint.layout.minor_to_major) for hint in report.hints] == [(1, x) for x in layouts]
+    assert all(f"with in_layouts[1] = {layout}" in str(report) for layout in layouts)
+
+
 def test_a_copy_in_a_loop_counts_once_and_says_how_often_it_runs():
     report = mm.explain(traced(lambda x: lax.fori_loop(0, 50, lambda _, x: mnp.tanh(x + x.T), x), "f32[4,4]"))
     assert [(copy.nbytes, copy.runs) for copy in report.copies] == [(64, 50)] and report.bytes_copied == 64
