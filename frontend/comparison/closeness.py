@@ -28,7 +28,7 @@ class Tolerance:
     def exceeded(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Which elements differ by more than this allows. Any NaN equals any NaN."""
         if KIND[x.dtype] == "c":
-            return self.exceeded(*(np.stack([z.real, z.imag]) for z in (x, y))).any(axis=0)
+            return np.asarray(self.exceeded(*(np.stack([np.real(z), np.imag(z)]) for z in (x, y))).any(axis=0))
         if KIND[x.dtype] != "f":
             return np.asarray(widen(x) != widen(y))
         a, b = precise(x), precise(y)

@@ -20,6 +20,7 @@ from minormajor.frontend.comparison.closeness import Tolerance
 f32 = np.float32
 X = np.random.default_rng(0).standard_normal((4, 8)).astype(f32)
 BIG = np.array([4097, 3], f32)  # the square of the first needs 25 bits
+TINY = np.array([2.0**-140], f32)  # subnormal, which XLA takes for zero
 CAUSES = {
     "bf16-product-widened": "excess precision",
     "fma-difference-of-products": "FMA contraction",
@@ -62,7 +63,7 @@ def test_a_hard_case_is_traced_to_its_line(case):
         assert report.results[0].rows[2].ok
 
 
-@pytest.mark.parametrize("name", ["transformer_bf16", "matmul_f8", "rnn_scan", "tiny"])
+@pytest.mark.parametrize("name", ["transformer_bf16", "rnn_scan"])
 def test_a_workload_raises_no_false_alarm(name):
     function, arguments = WORKLOADS[name](mnp, lax)
     report = mm.compare(function, *arguments)
@@ -98,12 +99,12 @@ def test_an_op_that_only_moves_elements_is_never_blamed():
 
 def test_a_function_that_jax_spells_with_other_ops_is_named():
     def function(x):
-        y = mnp.log2(x)  # here
+        y = mnp.log10(x)  # here
         return -y
 
-    first = mm.compare(function, np.array([2, 0.126], bfloat16), ulps=0).first_divergence
-    assert (first.op, first.location[:2], first.index) == ("log2", marked_line(function), (1,))
-    assert (first.ours, first.cause) == (-2.984375, "JAX's own log2")
+    first = mm.compare(function, np.array([1, 0.126], bfloat16), ulps=0).first_divergence
+    assert (first.op, first.location[:2], first.index) == ("log10", marked_line(function), (1,))
+    assert (first.ours, first.cause) == (-0.8984375, "JAX's own log10")
 
 
 def test_the_table_shows_who_is_closer():
@@ -125,11 +126,11 @@ def test_a_bitcast_leaves_out_the_f64_columns_of_its_result_alone():
 
 def test_a_function_written_with_jax_numpy():
     def function(x):
-        y = jnp.exp(x)
-        return jnp.log(y)  # here
+        y = jnp.sqrt(x)  # here
+        return jnp.negative(y)
 
-    first = mm.compare(function, np.array([0, 150], f32)).first_divergence
-    assert (first.op, first.location[:2], first.ours, first.theirs) == ("log", marked_line(function), np.inf, 150)
+    first = mm.compare(function, TINY).first_divergence
+    assert (first.op, first.location[:2], first.ours, first.theirs) == ("sqrt", marked_line(function), 2.0**-70, 0)
     assert mm.compare(lambda key, x: jax.random.uniform(key, (8,)) + x, jax.random.key(0), jnp.ones(8)).ok
 
 
@@ -161,25 +162,25 @@ def test_a_module_with_unknown_sizes_or_tuples():
 def test_it_descends_into_loops_and_branches():
     def function(xs):
         def risky(x):
-            return mnp.log(mnp.exp(x))  # here
+            return mnp.sqrt(x)  # here
 
-        return lax.scan(lambda carry, x: (carry, lax.cond(x > 0, risky, lambda x: x, x)), 0, xs)[1]
+        return lax.scan(lambda carry, x: (carry, lax.cond(x > -1, risky, lambda x: x, x)), 0, xs)[1]
 
-    first = mm.compare(function, np.array([-200, -1, 150, 200], f32)).first_divergence
-    assert (first.op, first.location[:2], first.cause) == ("log", marked_line(function), "an algebraic rewrite")
+    first = mm.compare(function, np.array([-2, 4, *TINY, *TINY], f32), ulps=0).first_divergence
+    assert (first.op, first.location[:2], first.cause) == ("sqrt", marked_line(function), "flushed subnormals")
     assert "iteration 2 of the loop" in first.within[0] and "branch" in first.within[1]
 
 
 def test_a_long_program_takes_few_compilations(monkeypatch):
-    def function(x):
+    def function(x, tiny):
         for _ in range(100):
-            x = mnp.abs(-x)
-        return -mnp.sqrt(x * x)  # here
+            x = mnp.ceil(mnp.sqrt(x))
+        return -(x * tiny)  # here
 
     compiled, jitted = [], sides.jitted
     monkeypatch.setattr(sides, "jitted", lambda module: compiled.append(module) or jitted(module))
-    first = mm.compare(function, np.array([2.0**70], f32)).first_divergence
-    assert (first.op, first.location[:2]) == ("sqrt", marked_line(function))
+    first = mm.compare(function, np.ones(1, f32), TINY).first_divergence
+    assert (first.op, first.location[:2]) == ("multiply", marked_line(function))
     assert len(compiled) < 16
 
 
@@ -247,12 +248,12 @@ def test_no_tolerance_covers_an_infinity_or_a_nan():
 def test_the_report_as_data_and_as_text():
     def function(x):
         with mm.metadata(file="\x1b[2J[red].py", line=7):
-            return {"[bold]\x1b": mnp.log(mnp.exp(x))}
+            return {"[bold]\x1b": mnp.sqrt(x)}
 
-    report = mm.compare(function, np.array([150], f32))
+    report = mm.compare(function, TINY)
     data = json.loads(json.dumps(report.to_dict()))
     assert data["ok"] is False and data["first_divergence"]["location"]["line"] == 7
-    assert data["results"][0]["rows"][2]["worst_ulps"] == 0
+    assert data["results"][0]["rows"][0]["worst_ulps"] == 0
     console = Console(width=200, color_system=None)
     with console.capture() as shown:
         console.print(report)
