@@ -91,7 +91,7 @@ class Compiled:
         if backend == "interpreter" or (planned and module._arena_bytes is None):
             backend, build = "interpreter", Interpreted
         elif backend == "xla":
-            build = importlib.import_module(".jax_bridge.backend", __package__).build
+            build = importlib.import_module(".jax_bridge.backend", __package__).XlaProgram
         program: Program = build(module)
         self.module, self.backend, self.program = module, backend, program
         self.run: Callable[..., Sequence[np.ndarray]] = getattr(program, "run", program)

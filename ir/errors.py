@@ -57,15 +57,6 @@ class Error(Exception):
         cause = "\n".join(map(printable, self.cause.split("\n")))
         return f"{cause}\n  at {self.location}" if self.location.file else cause
 
-    def blame(self, location: Location) -> None:
-        """Point at this line instead, if it is known."""
-        if location.file:
-            self.location = location
-
-    def about(self, subject: str) -> Error:
-        """An error of the same kind whose message starts with what it concerns."""
-        return type(self)(f"{subject}: {self.cause}")
-
 
 class BadValue(Error, ValueError):
     """The right kind of thing with the wrong content."""
@@ -95,3 +86,14 @@ def require(condition: object, cause: str, *values: object) -> None:
     """Refuse operands unless `condition` holds. `values` fill the `{}` of `cause`, and are formatted only then."""
     if not condition:
         raise BadShape(cause.format(*values))
+
+
+def blame(error: Error, location: Location) -> None:
+    """Point `error` at this line instead, if it is known."""
+    if location.file:
+        error.location = location
+
+
+def about(subject: str, error: Error) -> Error:
+    """An error of the same kind, whose message starts with what it concerns."""
+    return type(error)(f"{subject}: {error.cause}")

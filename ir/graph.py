@@ -11,6 +11,7 @@ from .shape import Shape
 
 if TYPE_CHECKING:
     from .buffers import Buffer, Move
+    from .literal import Literal
     from .registry import Attrs, Op
     from .tiling import Tiling
 
@@ -248,6 +249,13 @@ def cone(outputs: Collection[Instruction]) -> list[Instruction]:
         if instruction in needed:
             needed.update(instruction.operands)
     return [instruction for instruction in order if instruction in needed]
+
+
+def constant_behind(x: Instruction) -> Literal | None:
+    """The one element that a value repeats, if that is known."""
+    while x.op.name == "broadcast":
+        x = x.operands[0]
+    return x.attrs["value"] if x.op.name == "constant" and x.shape.size == 1 else None
 
 
 def leaves_in(values: Iterable[Instruction]) -> list[Shape]:

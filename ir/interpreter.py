@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .context import setting
-from .errors import Error
+from .errors import Error, blame
 from .graph import Computation, Instruction, walk
 from .memory import require_fits
 from .registry import apply
@@ -35,7 +35,7 @@ def run(instruction: Instruction, operands: Sequence[Any]) -> Any:
         return apply(instruction.op, operands, instruction.attrs)
     except Error as error:
         if not instruction.op.region_attrs:  # or else an instruction inside has placed it
-            error.blame(instruction.location)
+            blame(error, instruction.location)
         raise
 
 
@@ -98,9 +98,8 @@ def _run_mapped(instruction: Instruction, operands: list[Any]) -> Any:
         return evaluate(instruction.regions[0], operands, _run_mapped)
     if name == "conditional":
         (index, *inputs), branches = operands, instruction.regions
-        index = (
-            ~index if index.dtype == bool else np.where((index < 0) | (index >= len(inputs)), len(inputs) - 1, index)
-        )
+        last = len(inputs) - 1
+        index = ~index if index.dtype == bool else np.where((index < 0) | (index > last), last, index)
         result = nest(instruction.shape, (np.zeros((), leaf.dtype) for leaf in instruction.shape.leaves()))
         for number, (branch, x) in enumerate(zip(branches, inputs)):
             result = _run_where(index == number, branch, x, result)

@@ -58,8 +58,17 @@ def dense_strides(dims: Sequence[int], minor_to_major: Sequence[int]) -> tuple[i
     return tuple(strides)
 
 
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
 def inverse(permutation: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(permutation)), key=permutation.__getitem__))
+
+
+def memory_order(array: np.ndarray) -> list[int]:
+    """An array's axes, minor to major by their strides; row-major where these tie."""
+    return sorted(reversed(range(array.ndim)), key=lambda axis: abs(array.strides[axis]))
 
 
 def has_layout(array: np.ndarray, minor_to_major: Sequence[int]) -> bool:

@@ -9,7 +9,7 @@ import weakref
 import numpy as np
 
 from .errors import TooLarge
-from .layout import has_layout, unflatten
+from .layout import ceil_div, has_layout, unflatten
 from .shape import Shape, order_of, strides_of
 
 ALIGNMENT = 64
@@ -21,6 +21,11 @@ _KEEP_BLOCKS, _KEEP_BYTES = 32, 1 << 27
 def require_fits(nbytes: int, what: object) -> None:
     if nbytes > PHYSICAL_MEMORY:
         raise TooLarge(f"{what} needs {nbytes:,} bytes, which is too large for a memory of {PHYSICAL_MEMORY:,}")
+
+
+def aligned_size(nbytes: int) -> int:
+    """The room that this many bytes take, if what follows them is to be aligned."""
+    return ceil_div(nbytes, ALIGNMENT) * ALIGNMENT
 
 
 class Allocator:

@@ -18,14 +18,14 @@ import numpy as np
 
 from . import dtypes
 from .context import setting
-from .errors import BadType, BadValue, Error, Unsupported, require, user_location
+from .errors import BadType, BadValue, Error, Unsupported, about, require, user_location
 from .graph import Computation
 from .literal import array_from, refuse_mask
 from .memory import require_fits
 from .resources import resource_in
 from .shape import Shape, shape_of
-from .signature import Signature
-from .specs import ArgDef, AttrDef
+from .signatures.signature import Signature
+from .signatures.specs import ArgDef, AttrDef
 
 Attrs = Mapping[str, Any]
 AxisMap = tuple[int | None, ...]
@@ -117,7 +117,7 @@ def _infer(op: Op, operands: tuple[Shape, ...], items: Any) -> tuple[Attrs, Shap
         return attrs, op.shape(*operands, **attrs).without_layout()
     except Error as error:
         shown = ", ".join(map(str, operands[:6])) + (", ..." if len(operands) > 6 else "")
-        raise error.about(f"{op.name}({shown})") from error.__cause__
+        raise about(f"{op.name}({shown})", error) from error.__cause__
 
 
 _infer_cached = functools.lru_cache(maxsize=8192)(_infer)

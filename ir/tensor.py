@@ -11,7 +11,7 @@ import numpy as np
 from . import dtypes, strings
 from .dtypes import RESOURCE, STRING, DType
 from .errors import BadShape, BadType, BadValue, require
-from .layout import Layout, flatten, has_layout, unflatten
+from .layout import Layout, flatten, has_layout, memory_order, unflatten
 from .literal import array_from
 from .memory import ALIGNMENT, ALLOCATOR, copy_of, empty
 from .resources import Resource, require_scalar, resource_array, resource_in
@@ -37,9 +37,8 @@ class Tensor:
         """New memory, with every bit clear; or empty strings."""
         shape = _dense(shape)
         require(shape.dtype != RESOURCE, "a resource handle needs a name: use Tensor.resource")
-        return _over(
-            copy_of(np.array(b"", STRING) if shape.dtype == STRING else np.zeros((), shape.dtype), shape), shape
-        )
+        blank = np.array(b"", STRING) if shape.dtype == STRING else np.zeros((), shape.dtype)
+        return _over(copy_of(blank, shape), shape)
 
     @staticmethod
     def uninitialized(shape: Shape | str) -> Tensor:
@@ -80,8 +79,8 @@ class Tensor:
             array = np.from_dlpack(source)
         except (AttributeError, BufferError, RuntimeError, TypeError) as error:
             raise BadType(f"cannot import this {type(source).__name__} through DLPack: {error}") from None
-        order = _memory_order(array)
-        if order is None:
+        order = memory_order(array)
+        if not has_layout(array, order):
             return Tensor(array)
         return Tensor.wrap(array, shape_of(array).with_layout(None if array.flags.c_contiguous else order))
 
@@ -236,19 +235,13 @@ def _typed(data: np.ndarray, shape: Shape) -> np.ndarray:
     return unflatten(data[: shape.nbytes].view(shape.dtype), shape.dims, order_of(shape))
 
 
-def _memory_order(array: np.ndarray) -> list[int] | None:
-    """The layout that an array is dense in, if any."""
-    order = sorted(reversed(range(array.ndim)), key=array.strides.__getitem__)
-    return order if has_layout(array, order) else None
-
-
 def _bytes_of(memory: Any) -> np.ndarray:
     """A flat view of the bytes of a dense array, or of anything with the buffer protocol."""
     try:
         array = np.asarray(memory if isinstance(memory, np.ndarray) else memoryview(memory))
     except (TypeError, ValueError) as error:
         raise BadType(f"cannot read this {type(memory).__name__} as a buffer: {error}") from None
-    order = _memory_order(array)
-    if order is None or array.dtype.hasobject:
+    order = memory_order(array)
+    if not has_layout(array, order) or array.dtype.hasobject:
         raise BadValue("a buffer must be contiguous, and hold no Python objects")
     return flatten(array, order).view(np.uint8)

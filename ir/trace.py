@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from . import ops
-from .errors import BadType, BadValue, Error, Location, TooLarge, user_location
+from .errors import BadType, BadValue, Error, Location, TooLarge, blame, user_location
 from .graph import Computation, Instruction
 from .literal import Literal, borrow
 from .registry import Attrs, Op, as_array, handler
@@ -158,9 +158,7 @@ class Trace:
         if array.nbytes < _BORROW_FROM:
             return borrow(array.copy())
         if id(value) not in self._constants:  # holding `value` keeps its id from being reused
-            frozen = not array.flags.writeable and not (
-                isinstance(array.base, np.ndarray) and array.base.flags.writeable
-            )
+            frozen = not any(x.flags.writeable for x in (array, array.base) if isinstance(x, np.ndarray))
             self._constants[id(value)] = value, borrow(array if self.borrows or frozen else array.copy(order="K"))
         return self._constants[id(value)][1]
 
@@ -254,7 +252,7 @@ def emit(
     try:
         attrs, shape = op.infer(tuple([operand.shape for operand in operands]), attrs)
     except Error as error:
-        error.blame(location)
+        blame(error, location)
         raise
     return computation.insert(Instruction(op, operands, attrs, shape, location), before)
 

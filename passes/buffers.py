@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from ..ir import ops
 from ..ir.buffers import Buffer, Kind, Move
 from ..ir.graph import CONTROL_FLOW, Computation, Instruction, leaves_in, walk
-from ..ir.memory import ALIGNMENT, require_fits
+from ..ir.memory import aligned_size, require_fits
 from ..ir.module import Module
 from ..ir.shape import Shape, element_leaves, physical_order, strides_of
 from ..ir.tiling import Kernel, Tiling, is_view
@@ -324,7 +324,7 @@ def _pack(buffers: list[Buffer]) -> int:
             bisect.insort(holes, (size, start))
 
     for _, ends, negative, at in sorted(events):
-        buffer, size = buffers[at], -(negative // ALIGNMENT) * ALIGNMENT
+        buffer, size = buffers[at], aligned_size(-negative)
         if not size:
             buffer.index = 0
         elif ends:

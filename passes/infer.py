@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..ir.errors import BadShape, Error, require
+from ..ir.errors import BadShape, Error, blame, require
 from ..ir.graph import CALLERS, Computation, Instruction
 from ..ir.module import Module
 from ..ir.shape import MAX_NESTING, Shape
@@ -67,7 +67,7 @@ def _infer(computation: Computation, expanding: bool, refined_parameters: bool =
                     changed = True
             except Error as error:
                 if not op.region_attrs:
-                    error.blame(instruction.location)
+                    blame(error, instruction.location)
                 raise
     return changed
 

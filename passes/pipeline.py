@@ -13,10 +13,10 @@ from typing import Any
 from ..ir import ops
 from ..ir.collector import collector_paused
 from ..ir.errors import BadType, BadValue
+from ..ir.files import accessing
 from ..ir.graph import CONTROL_FLOW, walk
 from ..ir.module import Module
 from ..ir.text import printer
-from ..ir.text.files import accessing
 from ..ir.verifier import verify
 from .buffers import plan_buffers
 from .fold import fold
@@ -48,7 +48,7 @@ PASSES: dict[str, Pass] = {
 _PREPARE = ("inline", "infer-shapes", "expand", "dce")
 _UNTIL_STABLE = ("simplify", "fold", "cse", "simplify-loops")
 AFTER_LAYOUTS = ("fuse", "plan-buffers")
-_MAX_ROUNDS, _MAX_REPEATS = 100, 8
+_MAX_ROUNDS, _MAX_REPEATS = 25, 8
 
 
 class UserPass:

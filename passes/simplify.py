@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +12,7 @@ from typing import Any
 from ..ir import ops
 from ..ir.convert import widen
 from ..ir.dtypes import BF16, F32, KIND, is_narrow_float
-from ..ir.graph import Instruction
+from ..ir.graph import Instruction, constant_behind
 from ..ir.literal import values_of
 from ..ir.module import Module
 from ..ir.ops.control import branch_number
@@ -39,11 +41,8 @@ def rule(*matched: Op) -> Callable[[Rule], Rule]:
 
 def _splat(value: Instruction) -> Any:
     """The one number that fills `value`, or None."""
-    if value.op is ops.broadcast:
-        value = value.operands[0]
-    if value.op is ops.constant and value.shape.size == 1 and KIND[value.shape.dtype] in "biuf":
-        return widen(values_of(value.attrs["value"])).item()
-    return None
+    literal = constant_behind(value)
+    return widen(values_of(literal)).item() if literal is not None and KIND[value.shape.dtype] in "biuf" else None
 
 
 def _unit_reshape_axes(reshape: Instruction) -> list[tuple[int, int]] | None:
@@ -217,28 +216,44 @@ def skip_widening(x: Instruction) -> Instruction | None:
     return None if source is x.operands[0] else emit_before(x, ops.convert, source, **x.attrs)
 
 
-@rule(ops.convert)
-def narrow_before_reshape(x: Instruction) -> Instruction | None:
-    """convert(reshape(x)) -> reshape(convert(x)) to a narrower type, so that a copy for the reshape is smaller"""
-    (inner,) = x.operands
-    if inner.op is not ops.reshape or len(inner.uses) > 1 or x.shape.dtype.itemsize >= inner.shape.dtype.itemsize:
+def _follows_transpose(value: Instruction, steps: int = _MOST_MOVES) -> bool:
+    inputs = value.operands if value.op.elementwise and steps else ()
+    return value.op is ops.transpose or any(_follows_transpose(operand, steps - 1) for operand in inputs)
+
+
+@rule(*(op for op in DEFAULT.values() if op.elementwise))
+def compute_before_reshape(x: Instruction) -> Instruction | None:
+    """f(reshape(a), reshape(b)) -> reshape(f(a, b)) after a transpose or to narrow: the reshape may then copy less"""
+    reshapes = [y for y in x.operands if y.op is ops.reshape and all(user is x for user, _ in y.uses)]
+    if not reshapes or not x.shape.is_static or not (first := reshapes[0].operands[0]).shape.is_static:
         return None
-    return emit_before(x, ops.reshape, emit_before(x, ops.convert, *inner.operands, **x.attrs), **inner.attrs)
+    narrows = x.op is ops.convert and x.shape.nbytes < first.shape.nbytes
+    if not (narrows or _follows_transpose(first)):
+        return None
+    operands, dims = [], first.shape.dims
+    for y in x.operands:
+        if y in reshapes and y.operands[0].shape.dims == dims and y.shape.dims == x.shape.dims:
+            operands += y.operands
+        elif y.op is ops.broadcast and y.operands[0].shape.dims == ():
+            operands.append(emit_before(x, ops.broadcast, *y.operands, dims=dims, dimensions=()))
+        else:
+            return None
+    return emit_before(x, ops.reshape, emit_before(x, x.op, *operands, **x.attrs), dims=x.shape.dims)
 
 
 @rule(ops.reduce)
 def reduce_before_merging(x: Instruction) -> Instruction | None:
-    """reduce(reshape(x)) -> reduce(x) if the reshape merges only reduced axes: it would have fixed their layout"""
+    """reduce(reshape(x)) -> reshape(reduce(x)) if no kept axis is split: the reshape would have fixed x's layout"""
     inner, *inits = x.operands
     if inner.op is not ops.reshape or len(inits) > 1 or len(inner.uses) > 1 or not inner.operands[0].shape.size:
         return None
-    old, new = inner.operands[0].shape.dims, inner.shape.dims
-    places = {(math.prod(old[:axis]), size): axis for axis, size in enumerate(old)}
-    kept = {places.get((math.prod(new[:at]), n)) for at, n in enumerate(new) if at not in x.attrs["dimensions"]}
-    if len(old) <= len(new) or None in kept or len(kept) != x.shape.rank:
+    old, new = (list(itertools.accumulate(y.shape.dims, operator.mul, initial=1)) for y in (*inner.operands, inner))
+    kept = [span for axis, span in enumerate(itertools.pairwise(new)) if axis not in x.attrs["dimensions"]]
+    if len(old) <= len(new) or not set(old).issuperset(itertools.chain(*kept)):
         return None
-    reduced = tuple(axis for axis in range(len(old)) if axis not in kept)
-    return emit_before(x, ops.reduce, *inner.operands, *inits, dimensions=reduced, to_apply=x.attrs["to_apply"].clone())
+    axes = tuple(axis for axis, edge in enumerate(old[:-1]) if not any(low <= edge < high for low, high in kept))
+    reduced = emit_before(x, ops.reduce, *inner.operands, *inits, dimensions=axes, to_apply=x.attrs["to_apply"].clone())
+    return emit_before(x, ops.reshape, reduced, dims=x.shape.dims)
 
 
 @rule(ops.slice_, ops.dynamic_slice, ops.gather)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..ir import ops
 from ..ir.dtypes import KIND
 from ..ir.graph import Instruction
-from ..ir.literal import values_of
+from ..ir.regions import scalar_constant
 
 
 def trip_count(loop: Instruction) -> int | None:
@@ -46,5 +46,5 @@ def trip_count(loop: Instruction) -> int | None:
 
 
 def _integer(value: Instruction) -> int | None:
-    known = value.op is ops.constant and value.shape.dims == () and KIND[value.shape.dtype] in "iu"
-    return int(values_of(value.attrs["value"])) if known else None
+    known = scalar_constant(value)
+    return int(known) if known is not None and KIND[known.dtype] in "iu" else None

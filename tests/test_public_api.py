@@ -21,7 +21,7 @@ from minormajor.frontend.numpy.indexing import At
 from minormajor.ir.errors import Location
 from minormajor.ir.registry import Op
 from minormajor.ir.resources import Resource
-from minormajor.ir.specs import ArgDef, AttrDef
+from minormajor.ir.signatures.specs import ArgDef, AttrDef
 from minormajor.ir.trace import Node, Tracer
 from minormajor.passes.pipeline import PASSES
 from minormajor.runtime.feeds import Infeed, Outfeed

@@ -14,10 +14,10 @@ import numpy as np
 from ...ir import dtypes
 from ...ir.convert import convert
 from ...ir.errors import BadType, BadValue
+from ...ir.files import accessing, write_whole
 from ...ir.memory import require_fits
 from ...ir.module import Module
 from ...ir.shape import Shape, nest
-from ...ir.text.files import accessing, write_whole
 
 
 def arguments_for(module: Module, paths: Sequence[str], seed: int) -> tuple[Any, ...]:

@@ -17,11 +17,11 @@ import numpy as np
 
 from ...ir.convert import widen
 from ...ir.errors import BadValue, Error, Location, printable, user_location
+from ...ir.files import accessing, write_whole
 from ...ir.graph import walk
 from ...ir.module import Module
 from ...ir.registry import DEFAULT, Op
 from ...ir.shape import leaves_of, shape_of
-from ...ir.text.files import accessing, write_whole
 from ...ir.text.parser import parse_named
 from ...ir.text.syntax import TextLocation
 from ...passes.pipeline import PASSES

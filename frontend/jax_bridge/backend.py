@@ -7,16 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from ...ir.memory import empty, require_fits
+from ...ir.memory import copy_of, require_fits
 from ...ir.module import Module
-from .functions import Compiled
+from .functions import JaxFunction
 from .sources import jax_errors
 
 
 class XlaProgram:
     def __init__(self, module: Module) -> None:
         require_fits(module.result_shape.nbytes or 0, module.result_shape)
-        self._compiled = Compiled(module)
+        self._compiled = JaxFunction(module)
 
     @property
     def source(self) -> str:
@@ -26,11 +26,5 @@ class XlaProgram:
         """JAX reads NumPy's strides on the way in. On the way out, one copy gives each result its layout."""
         with jax_errors("XLA cannot run this module"), jax.enable_x64():
             values = self._compiled.function(*leaves)
-            results = [empty(leaf) for leaf in self._compiled.result_shape.leaves()]
-            for result, value in zip(results, values):
-                result[...] = np.asarray(value.block_until_ready())
-        return results
-
-
-def build(module: Module) -> XlaProgram:
-    return XlaProgram(module)
+            pairs = zip(values, self._compiled.result_shape.leaves())
+            return [copy_of(np.asarray(value.block_until_ready()), leaf) for value, leaf in pairs]

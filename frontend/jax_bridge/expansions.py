@@ -1,4 +1,4 @@
-"""StableHLO that is no single op of ours: dynamic ops, batch normalization and custom calls."""
+"""StableHLO that is no single op of ours: dynamic ops, older spellings, batch normalization and custom calls."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from ...ir.literal import Literal
 from ...ir.ops.custom_calls import custom_call
 from ...ir.shape import one_or_tuple
 from ...ir.trace import Value, trace_region, type_of
+from .. import numpy as mnp
 from .importer import Importer, UnknownSize, rule
 from .internals import Operation
 
@@ -39,9 +40,8 @@ def _folded(sizes: Value) -> tuple[int, ...]:
 @rule("dynamic_broadcast_in_dim", "dynamic_iota", "dynamic_reshape")
 def _dynamic_result(importer: Importer, op: Operation, *operands: Value) -> Value:
     (result,), name = op.shapes, op.name.split("_")[1]
-    return importer.by_table(
-        op, *operands[:-1], name=name, dims=result.dims if result.is_static else _folded(operands[-1])
-    )
+    dims = result.dims if result.is_static else _folded(operands[-1])
+    return importer.by_table(op, *operands[:-1], name=name, dims=dims)
 
 
 @rule("rng")
@@ -68,8 +68,11 @@ def _dynamic_pad(importer: Importer, op: Operation, x: Value, value: Value, *amo
 
 @rule("real_dynamic_slice")
 def _real_dynamic_slice(importer: Importer, op: Operation, x: Value, *bounds: Value) -> Value:
-    starts, limits, strides = map(_folded, bounds)
-    return ops.slice_(x, starts=starts, limits=limits, strides=strides)
+    """With a result of known sizes, as in the expansion of `chlo.scan`, the start need not fold."""
+    (result,), strides = op.shapes, _folded(bounds[2])
+    if result.is_static and set(strides) == {1}:
+        return ops.dynamic_slice(x, *(bounds[0][axis] for axis in range(x.ndim)), slice_sizes=result.dims)
+    return ops.slice_(x, starts=_folded(bounds[0]), limits=_folded(bounds[1]), strides=strides)
 
 
 @rule("get_dimension_size")
@@ -77,6 +80,32 @@ def _dimension_size(importer: Importer, op: Operation, x: Value) -> Value:
     if (size := x.shape[op.attrs["dimension"]]) is None:
         raise UnknownSize(f"get_dimension_size needs a known size, which {x!r} lacks")
     return ops.constant(value=Literal(size, "s32"))
+
+
+@rule("einsum", "unary_einsum")
+def _einsum(importer: Importer, op: Operation, *operands: Value) -> Value:
+    return mnp.einsum(op.attrs["einsum_config"], *operands, preferred_element_type=op.shapes[0].dtype)
+
+
+@rule("chlo.broadcast_select")
+def _broadcast_select(importer: Importer, op: Operation, *operands: Value) -> Value:
+    return mnp.where(*operands)
+
+
+@rule("torch_index_select")
+def _index_select(importer: Importer, op: Operation, x: Value, indices: Value) -> Value:
+    axis, batch = op.attrs["dim"] % x.ndim, range(op.attrs["batch_dims"])
+    return ops.gather(
+        x,
+        indices,
+        offset_dims=[*range(len(batch), axis), *range(axis + indices.ndim - len(batch), op.shapes[0].rank)],
+        collapsed_slice_dims=[axis],
+        start_index_map=[axis],
+        operand_batching_dims=batch,
+        start_indices_batching_dims=batch,
+        index_vector_dim=indices.ndim,
+        slice_sizes=[1 if at == axis or at in batch else size for at, size in enumerate(x.shape)],
+    )
 
 
 class _Features:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...ir.convert import bits_of
 from ...ir.dtypes import BITS, PRED
-from ...ir.errors import NOWHERE, Error, Unsupported
+from ...ir.errors import NOWHERE, Error, Unsupported, blame
 from ...ir.graph import Computation, Instruction, walk
 from ...ir.interpreter import run
 from ...ir.layout import Layout, inverse
@@ -121,7 +121,7 @@ class Exporter:
                 try:
                     values[instruction] = self._write(instruction, [values[x] for x in instruction.operands], guarded)
                 except Error as error:
-                    error.blame(self._location)
+                    blame(error, self._location)
                     raise
         return values[computation.root]
 
@@ -165,6 +165,8 @@ class Exporter:
             inputs += self._constant(np.array(attrs["dims"], np.int64))
             distribution = f"#stablehlo<rng_distribution {attrs['distribution'].removeprefix('rng_').upper()}>"
             return self._emit(name, inputs, results, {"rng_distribution": distribution})
+        if name == "elided-constant":
+            run(instruction, [])  # refuses, with the cure
         if instruction.op.stateful and self._for_xla and not order:
             raise Unsupported(f"{name} has effects that XLA cannot keep in order here: use another back end")
         if name in ("infeed", "outfeed"):
@@ -176,8 +178,6 @@ class Exporter:
 
     def _custom_call(self, instruction: Instruction) -> dict[str, str]:
         op = instruction.op
-        if op.name == "elided-constant":
-            run(instruction, [])  # refuses, with the cure
         if op.name == "layout-constraint":
             layouts = _orders([instruction.attrs["order"]])
             return {"call_target_name": '"LayoutConstraint"', "operand_layouts": layouts, "result_layouts": layouts}
@@ -231,9 +231,8 @@ def _dictionary(attrs: dict[str, str]) -> str:
 
 def _quote(text: str) -> str:
     raw = text.encode(errors="replace")
-    return (
-        '"' + "".join(chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:02X}" for byte in raw) + '"'
-    )
+    spelled = (chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:02X}" for byte in raw)
+    return '"' + "".join(spelled) + '"'
 
 
 def _layout_modes(shapes: Sequence[Shape]) -> str:

@@ -36,7 +36,7 @@ def to_stablehlo(module: Module) -> str:
     return internals.parse(Exporter(_expanded(module, ()), for_xla=False).text.encode()).text()
 
 
-class Compiled:
+class JaxFunction:
     """A static, expanded module as a jitted function from leaves to leaves."""
 
     def __init__(self, module: Module) -> None:
@@ -56,10 +56,10 @@ def to_jax(module: Module) -> Callable[..., Any]:
     wanted = Shape.tuple_of(module.parameter_shapes)
 
     @functools.lru_cache(maxsize=32)
-    def compiled_for(given: Shape) -> Compiled:
+    def compiled_for(given: Shape) -> JaxFunction:
         if not wanted.is_compatible_with(given):
             raise BadShape(f"the module takes {wanted.without_layout()}, not {given}{_hint(wanted, given)}")
-        return Compiled(_expanded(module, given.elements))
+        return JaxFunction(_expanded(module, given.elements))
 
     def function(*arguments: Any) -> Any:
         with jax_errors("XLA cannot run this module"):

@@ -22,15 +22,8 @@ from .importer import as_type
 from .internals import has_op
 
 # XLA runs these on types of part of a byte. Many others abort its process there.
-_SAFE_BELOW_A_BYTE = {
-    "bitcast-convert",
-    "constant",
-    "convert",
-    "rng-bit-generator",
-    "conditional",
-    "opt-barrier",
-    "while",
-}
+_SAFE_BELOW_A_BYTE = {"constant", "convert", "bitcast-convert", "rng-bit-generator"}
+_SAFE_BELOW_A_BYTE |= {"conditional", "opt-barrier", "while"}
 _SAFE_BELOW_A_BYTE |= {"count-leading-zeros", "popcnt", "shift-right-arithmetic", "shift-right-logical"}
 
 
@@ -45,9 +38,8 @@ def guarded_division(instruction: Instruction) -> Callable[..., Value] | None:
         by_zero = ops.compare(y, _filled(0, x), direction="EQ")
         by_minus_one = ops.compare(y, all_ones, direction="EQ") if KIND[x.dtype] == "i" else by_zero
         result = op(x, ops.select(ops.or_(by_zero, by_minus_one), one, y))
-        return ops.select(
-            by_zero, all_ones if op is ops.divide else x, ops.select(by_minus_one, ops.negate(result), result)
-        )
+        result = ops.select(by_minus_one, ops.negate(result), result)
+        return ops.select(by_zero, all_ones if op is ops.divide else x, result)
 
     return divide
 
@@ -118,9 +110,8 @@ def _regroup_complex(x: Value, *, dtype: dtypes.DType) -> Value:
 
 
 def _complex_as_pairs(x: Value) -> Value:
-    return ops.concatenate(
-        *(ops.reshape(part(x), dims=(*x.shape, 1)) for part in (ops.real, ops.imag)), dimension=x.ndim
-    )
+    parts = [ops.reshape(part(x), dims=(*x.shape, 1)) for part in (ops.real, ops.imag)]
+    return ops.concatenate(*parts, dimension=x.ndim)
 
 
 def _pairs_as_complex(x: Value) -> Value:

@@ -43,9 +43,8 @@ def _from_exported(exported: jax.export.Exported, registry: Registry | None) -> 
         raise Unsupported(f"the effects of {exported.fun_name} are not supported")
     program, platforms, first = internals.parse(bytes(exported.mlir_module_serialized)), exported.platforms, []
     if len(platforms) > 1:
-        first = [
-            np.array(platforms.index("cpu") if "cpu" in platforms else 0, _entry(program).regions[0].shapes[0].dtype)
-        ]
+        number = platforms.index("cpu") if "cpu" in platforms else 0
+        first = [np.array(number, _entry(program).regions[0].shapes[0].dtype)]
     shapes = [_stored_shape(aval) for aval in exported.in_avals]
     return _module(program, registry, shapes, lambda *xs: [*first, *(xs[at] for at in exported.module_kept_var_idx)])
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ...ir import ops
 from ...ir.dtypes import KIND, as_dtype
 from ...ir.errors import require
+from ...ir.layout import ceil_div
 from ...ir.shape import Ints
 from ...ir.trace import Value
 from ..array_functions.arguments import integers, one_of
@@ -164,7 +165,7 @@ def _transposed_padding(window: int, stride: int, padding: str) -> tuple[int, in
     if one_of(padding, ("SAME", "VALID"), "the padding") == "VALID":
         return window - 1, max(window, stride) - 1
     total = window + stride - 2
-    low = window - 1 if stride >= window else -(-total // 2)
+    low = window - 1 if stride >= window else ceil_div(total, 2)
     return low, total - low
 
 

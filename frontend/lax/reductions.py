@@ -14,6 +14,7 @@ from ...ir.convert import extremes
 from ...ir.dtypes import KIND, DType, as_dtype, real_type
 from ...ir.errors import require
 from ...ir.graph import Computation
+from ...ir.layout import ceil_div
 from ...ir.registry import Op
 from ...ir.shape import Ints, array_shape, pack
 from ...ir.trace import Tracer, Value, trace_region, unpack
@@ -118,7 +119,7 @@ def padtype_to_pads(
 ) -> list[tuple[int, int]]:
     kind, pads = one_of(padding.upper(), ("VALID", "SAME", "SAME_LOWER"), "the padding"), []
     for size, window, stride in zip(*map(integers, (in_shape, window_shape, window_strides)), strict=True):
-        total = 0 if kind == "VALID" else max(0, (-(-size // stride) - 1) * stride + window - size)
+        total = 0 if kind == "VALID" else max(0, (ceil_div(size, stride) - 1) * stride + window - size)
         low = total - total // 2 if kind == "SAME_LOWER" else total // 2
         pads.append((low, total - low))
     return pads

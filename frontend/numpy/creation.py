@@ -13,6 +13,7 @@ from ...ir import convert as conversions
 from ...ir import ops
 from ...ir.dtypes import F32, F64, KIND, PRED, S32, S64, as_dtype, integer_range
 from ...ir.errors import require
+from ...ir.layout import ceil_div
 from ...ir.memory import require_fits
 from ...ir.registry import as_array
 from ...ir.trace import Node, Tracer, Value
@@ -104,7 +105,7 @@ def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) ->
     step = 1 if step is None else step
     require(step != 0, "the step of arange must not be zero")
     whole = all(isinstance(n, int) for n in (start, stop, step))
-    size = max(0, -((start - stop) // step) if whole else math.ceil((stop - start) / step))
+    size = max(0, ceil_div(stop - start, step) if whole else math.ceil((stop - start) / step))
     if (start, step) == (0, 1):
         return lax.iota(dtype, size)
     if whole:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ...ir import attributes, ops
+from ...ir import ops
 from ...ir.dtypes import KIND, DType
-from ...ir.errors import BadValue, Error, Unsupported, require
+from ...ir.errors import BadValue, Error, Unsupported, about, require
 from ...ir.literal import array_from
 from ...ir.registry import (
     Attrs,
@@ -24,8 +24,9 @@ from ...ir.registry import (
 )
 from ...ir.resources import Resource
 from ...ir.shape import Shape, pack, shape_of
-from ...ir.signature import Signature, length_attr
-from ...ir.specs import TYPE_NAME, TYPES, ArgDef
+from ...ir.signatures import attributes
+from ...ir.signatures.signature import Signature, length_attr
+from ...ir.signatures.specs import TYPE_NAME, TYPES, ArgDef
 from ...ir.strings import string_array
 from ...ir.tensor import Tensor
 from ...ir.trace import Node, Tracer, Value, unpack
@@ -42,7 +43,7 @@ class UserOp(Op):
         try:
             flat = _flat_operands(signature, operands, attrs)
         except Error as error:
-            raise error.about(self.name) from None
+            raise about(self.name, error) from None
         result = self._apply(flat, attrs)
         results = unpack(result)
         if not any(map(length_attr, signature.outputs)):

@@ -9,7 +9,7 @@ from typing import Any
 from ...ir.errors import BadType, BadValue
 from ...ir.layout import Layout
 from ...ir.shape import Shape, order_of
-from ...ir.specs import ArgDef
+from ...ir.signatures.specs import ArgDef
 
 Orders = list[tuple[int, ...] | None]
 Side = Sequence[tuple[ArgDef, Shape]]  # each flat operand or result, and the argument that it belongs to

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...ir import attributes, ops
+from ...ir import ops
 from ...ir.dtypes import RESOURCE
-from ...ir.errors import BadShape, BadType, Error, require
+from ...ir.errors import BadShape, BadType, Error, about, require
 from ...ir.layout import laid_out
 from ...ir.literal import array_from
 from ...ir.memory import copy_of, read_only
@@ -22,7 +22,8 @@ from ...ir.registry import (
 )
 from ...ir.resources import require_scalar, resource_in
 from ...ir.shape import Shape, one_or_tuple, pack, shape_of
-from ...ir.signature import Signature, length_attr
+from ...ir.signatures import attributes
+from ...ir.signatures.signature import Signature, length_attr
 from ...ir.tensor import Tensor
 from ...ir.trace import Node, Tracer, Value, type_of
 from .calls import dtype_of, is_weak, members, operand_shape
@@ -129,7 +130,7 @@ class Meaning:
             else:
                 value = as_array_like(value, expected.dtype)
         except Error as error:
-            raise error.about(f"the {role} of {self._name} gave a bad result") from None
+            raise about(f"the {role} of {self._name} gave a bad result", error) from None
         found = type_of(value)
         if not found.is_compatible_with(expected):
             raise BadShape(f"the {role} of {self._name} gave {found}, but its shape rule says {expected}")

@@ -6,13 +6,13 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ...ir.errors import BadType, BadValue, Error
+from ...ir.errors import BadType, BadValue, Error, about
 from ...ir.registry import (
     DEFAULT,
     Op,
     Registry,
 )
-from ...ir.signature import Signature
+from ...ir.signatures.signature import Signature
 from .calls import UserOp
 from .meaning import Meaning
 
@@ -53,7 +53,7 @@ def register_op(
         signature.check_names()
         meaning = Meaning(name, signature, shape, kernel, expand, layouts, aggregate)
     except Error as error:
-        raise error.about(name) from None
+        raise about(name, error) from None
     op = UserOp(
         name,
         signature,

@@ -45,10 +45,8 @@ def _convolution_shape(
         len(rhs_reversal) == rank - 2 and set(rhs_reversal) <= {0, 1}, "rhs_reversal is 0 or 1 for each spatial axis"
     )
     require(min(feature_group_count, batch_group_count) == 1, "the group counts must be positive, and one of them 1")
-    (batch, features, *space), (outputs, inputs, *kernel) = (
-        [lhs.dims[a] for a in lhs_spec],
-        [rhs.dims[a] for a in rhs_spec],
-    )
+    batch, features, *space = (lhs.dims[axis] for axis in lhs_spec)
+    outputs, inputs, *kernel = (rhs.dims[axis] for axis in rhs_spec)
     groups = feature_group_count * batch_group_count
     for size, count, what in ((batch, batch_group_count, "batch size"), (outputs, groups, "count of output features")):
         require((size or 0) % count == 0, "the {} {} does not divide into {} groups", what, size, count)
@@ -114,9 +112,8 @@ def _multiply_patches(patches: Array, kernel: Array, result: Array) -> None:
     patches = patches.transpose(2 * rank + 1, *range(rank, 2 * rank + 1), *range(rank), 2 * rank + 2)
     for block in _blocks(result.shape[:-1], max(_LEAST_ROWS, _PATCH_BYTES // (groups * depth * kernel.itemsize))):
         rows = np.ascontiguousarray(patches[:, *block]).reshape(groups, -1, depth)
-        np.matmul(
-            rows, kernel.reshape(groups, depth, outputs), out=result[block].reshape(-1, groups, outputs).swapaxes(0, 1)
-        )
+        out = result[block].reshape(-1, groups, outputs).swapaxes(0, 1)
+        np.matmul(rows, kernel.reshape(groups, depth, outputs), out=out)
 
 
 def _blocks(dims: Ints, limit: int) -> Iterator[tuple[Any, ...]]:

@@ -16,16 +16,8 @@ from ..trace import Tracer, Value, type_of, unpack
 from .lapack import ROUTINES
 
 # These say where a value should live, or what may be assumed of it. On one device they change nothing.
-_ANNOTATIONS = frozenset(
-    {
-        "AssumeGatherIndicesInBound",
-        "MoveToDevice",
-        "MoveToHost",
-        "Sharding",
-        "annotate_device_placement",
-        "xla.sdy.FuncResultSharding",
-    }
-)
+_PLACEMENTS = ("MoveToDevice", "MoveToHost", "Sharding", "annotate_device_placement", "xla.sdy.FuncResultSharding")
+_ANNOTATIONS = (*_PLACEMENTS, "AssumeGatherIndicesInBound")
 _ELEMENTWISE = {
     f"mhlo.{op.name}": op
     for op in (ops.acos, ops.acosh, ops.asin, ops.asinh, ops.atanh, ops.cosh, ops.erf, ops.sinh, ops.tan)

@@ -14,7 +14,23 @@ import numpy as np
 
 from .. import convert as conversions
 from ..convert import bits_of, total_order_key, widen
-from ..dtypes import BITS, C64, C128, F16, F32, F64, KIND, PRED, S64, U64, Array, DType, real_type, unsigned_type
+from ..dtypes import (
+    BITS,
+    C64,
+    C128,
+    F16,
+    F32,
+    F64,
+    KIND,
+    PRED,
+    S64,
+    U64,
+    Array,
+    DType,
+    real_type,
+    unsigned_type,
+    working_type,
+)
 from ..errors import require
 from ..registry import AxisMap, Layouts, Op, define, require_kind
 from ..shape import Shape
@@ -51,11 +67,9 @@ def _arithmetic(
 
     def kernel(*operands: Array) -> Array:
         dtype = operands[0].dtype
-        wide = [
-            x.astype(C128) if dtype == C64 else widen(x).astype(F64) if precise and dtype != C128 else widen(x)
-            for x in operands
-        ]
-        return conversions.convert(function(*wide), result(dtype))
+        wide = C128 if KIND[dtype] == "c" else F64 if precise else working_type(dtype)
+        value = function(*[widen(x).astype(wide, copy=False) for x in operands])
+        return conversions.convert(value, result(dtype))
 
     form = "x: T -> " if arity == 1 else "x: T, y: T -> "
     return _define(name, form + ("z" if real else "z: T"), shape=_rule(kinds, result), **flags)(kernel)

@@ -18,6 +18,7 @@ from ..interpreter import evaluate_mapped
 from ..layout import dense_strides, inverse
 from ..registry import Attrs, AxisMap, Layouts, define, ranked, require_axes, require_kind
 from ..shape import Ints, Shape, one_or_tuple
+from .movement import require_inside
 from .reductions import common_sizes, halves, one_or_several, require_body, ufunc_of, with_zero_signs
 
 _GATHER = (
@@ -89,11 +90,6 @@ def _windows_shape(
     return x.with_dims(dims[at] for at in range(len(dims)))
 
 
-def _require_inside(x: Shape, sizes: Sequence[int | None]) -> None:
-    fits = all(size is None or (size >= 0 and (whole is None or size <= whole)) for size, whole in zip(sizes, x.dims))
-    require(fits, "a window of {} does not fit in {}", list(sizes), x)
-
-
 def strided(x: Array, dims: Sequence[int], strides: Sequence[int]) -> Array:
     """A read-only view. NumPy cannot describe every narrow type to itself, so those go as their bits."""
     raw = x.view(unsigned_type(x.dtype)) if x.itemsize <= 2 else x
@@ -114,7 +110,7 @@ def _starts(indices: Array, axes: IndexAxes) -> tuple[Ints, dict[int, Array]]:
 
 def _gather_shape(x: Shape, indices: Shape, *, slice_sizes: Ints, **attrs: Any) -> Shape:
     x, axes = x.with_rank(len(slice_sizes)), IndexAxes.of(attrs)
-    _require_inside(x, slice_sizes)
+    require_inside(x, slice_sizes)
     result = _windows_shape(x, indices, axes, slice_sizes, _GATHER)
     for axis in axes.collapsed + axes.batching:
         size = slice_sizes[axis]
@@ -125,9 +121,8 @@ def _gather_shape(x: Shape, indices: Shape, *, slice_sizes: Ints, **attrs: Any) 
 def _gather_axis_maps(x: Shape, indices: Shape, **attrs: Any) -> list[AxisMap]:
     axes = IndexAxes.of(attrs)
     listing = axes.listing(indices.rank)
-    along = dict(zip(axes.spanned(x.rank), axes.window)) | dict(
-        zip(axes.batching, map(listing.get, axes.index_batching))
-    )
+    along: dict[int, int | None] = dict(zip(axes.spanned(x.rank), axes.window))
+    along.update(zip(axes.batching, map(listing.get, axes.index_batching)))
     return [tuple(map(along.get, range(x.rank))), tuple(map(listing.get, range(indices.rank)))]
 
 
@@ -183,7 +178,7 @@ def _scatter_shape(*operands: Shape, to_apply: Computation, **attrs: Any) -> Sha
     require_body(to_apply, types * 2, types, "the body")
     wanted = _windows_shape(x, indices, axes, [None] * x.rank, _SCATTER)
     require(update.is_compatible_with(wanted), "these indices need updates of {}, not {}", wanted, update)
-    _require_inside(x.with_dims(x.dims[a] for a in axes.spanned(x.rank)), [update.dim(at) for at in axes.window])
+    require_inside(x.with_dims(x.dims[a] for a in axes.spanned(x.rank)), [update.dim(at) for at in axes.window])
     return one_or_tuple([x.with_dtype(dtype) for dtype in types])
 
 

@@ -66,13 +66,8 @@ def _results(form: str, dtype: DType, operands: Sequence[Shape], attrs: Attrs) -
         wanted = array_shape(types[kind], [*batch, *map(sizes.setdefault, axes, own)])
         require(operand == wanted, "{} must be {}", operand, wanted)
     m, n = sizes.get("m", sizes["n"]), sizes["n"]
-    reduced = attrs.get("mode") == ord("S")
-    sizes = {
-        "k": min(m, n),
-        "j": max(n - 1, 0),
-        "u": min(m, n) if reduced else m,
-        "v": min(m, n) if reduced else n,
-    } | sizes
+    u, v = (min(m, n),) * 2 if attrs.get("mode") == ord("S") else (m, n)
+    sizes = {"k": min(m, n), "j": max(n - 1, 0), "u": u, "v": v} | sizes
     present = [(kind, axes) for kind, axes in outputs if kind != "?" or KIND[dtype] == "f"]
     return [array_shape(types[kind], [*batch, *map(sizes.get, axes)]) for kind, axes in present]
 
@@ -219,10 +214,11 @@ def _eig(lapack: _Library, a: Array, compute_left: str, compute_right: str) -> S
         return *[np.nan] * (3 if a.dtype.kind == "c" else 4), _NOT_FINITE
     wanted = compute_left == "V", compute_right == "V"
     *values, left, right, info = lapack.geev(a, *wanted, lwork=2 * _BLOCK * len(a))
-    vectors = [
-        0 if not want else v if len(values) == 1 else _paired(v, values[1]) for want, v in zip(wanted, (left, right))
-    ]
-    return *values, *vectors, info
+
+    def unpacked(vectors: Array) -> Array:
+        return vectors if len(values) == 1 else _paired(vectors, values[1])
+
+    return *values, unpacked(left) if wanted[0] else 0, unpacked(right) if wanted[1] else 0, info
 
 
 def _paired(packed: Array, imaginary: Array) -> Array:

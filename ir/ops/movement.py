@@ -131,12 +131,10 @@ def _bitcast_shape(x: Shape, *, dtype: DType, dims: Ints, operand_order: Ints, o
 
 
 def _bitcast_axes(x: Shape, *, dtype: DType, dims: Ints, operand_order: Ints, order: Ints) -> list[AxisMap]:
+    """An axis lives on where one of the result has its size and its stride."""
     targets = {key: axis for axis, key in enumerate(zip(dims, dense_strides(dims, order))) if key[0] != 1}
-    return [
-        tuple(
-            targets.get(key) if dtype == x.dtype else None for key in zip(x.dims, dense_strides(x.dims, operand_order))
-        )
-    ]
+    keys = zip(x.dims, dense_strides(x.dims, operand_order))
+    return [tuple(targets.get(key) if dtype == x.dtype else None for key in keys)]
 
 
 @define(
@@ -240,7 +238,11 @@ def _require_window(x: Shape, sizes: Sequence[int | None], starts: Sequence[Shap
     require(len(starts) == len(sizes) == ranked(x).rank, "it needs one start and one size for each axis")
     for start in starts:
         require_kind(start.with_rank(0), "iu")
-    fits = all(size is None or whole is None or size <= whole for size, whole in zip(sizes, x.dims))
+    require_inside(x, sizes)
+
+
+def require_inside(x: Shape, sizes: Sequence[int | None]) -> None:
+    fits = all(size is None or (size >= 0 and (whole is None or size <= whole)) for size, whole in zip(sizes, x.dims))
     require(fits, "a window of {} does not fit in {}", list(sizes), x)
 
 
@@ -310,7 +312,7 @@ def concatenate(*parts: Array, dimension: int) -> Array:
     return np.concatenate(parts, dimension)
 
 
-def _padded(size: int, low: int, high: int, interior: int) -> int:
+def padded_size(size: int, low: int, high: int, interior: int) -> int:
     return low + high + size + max(size - 1, 0) * interior
 
 
@@ -320,7 +322,7 @@ def _pad_shape(x: Shape, value: Shape, *, low: Ints, high: Ints, interior: Ints)
     require(min(interior, default=0) >= 0, "the interior padding {} is negative", list(interior))
     require(max(map(abs, low + high + interior), default=0) < 2**48, "the padding is too large")
     edges = zip(x.with_rank(len(low)).dims, low, high, interior)
-    return x.with_dims(None if size is None else _padded(size, *amounts) for size, *amounts in edges)
+    return x.with_dims(None if size is None else padded_size(size, *amounts) for size, *amounts in edges)
 
 
 def pad_slices(dims: Ints, low: Ints, high: Ints, interior: Ints) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
@@ -347,7 +349,7 @@ def pad_slices(dims: Ints, low: Ints, high: Ints, interior: Ints) -> tuple[tuple
     axes=same_axes,
 )
 def pad(x: Array, value: Array, *, low: Ints, high: Ints, interior: Ints) -> Array:
-    result = np.full(tuple(map(_padded, x.shape, low, high, interior)), value, x.dtype)
+    result = np.full(tuple(map(padded_size, x.shape, low, high, interior)), value, x.dtype)
     kept, placed = pad_slices(x.shape, low, high, interior)
     result[(*placed, ...)] = x[(*kept, ...)]
     return result

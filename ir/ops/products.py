@@ -35,10 +35,10 @@ def accumulator_type(lhs: DType, rhs: DType, result: DType) -> DType:
 
 
 def _dot_shape(lhs: Shape, rhs: Shape, *, dtype: DType, **attrs: Any) -> Shape:
-    for side, shape in (("lhs", lhs), ("rhs", rhs), ("", array_shape(dtype))):
+    for side, shape in (("lhs", lhs), ("rhs", rhs)):
         require_kind(shape, "biufc")
-        if side:
-            require_axes(attrs[f"{side}_batch_dims"] + attrs[f"{side}_contracting_dims"], shape, f"the {side} axes")
+        require_axes(attrs[f"{side}_batch_dims"] + attrs[f"{side}_contracting_dims"], shape, f"the {side} axes")
+    require_kind(array_shape(dtype), "biufc")
     left, right = dot_axes("lhs", lhs.rank, attrs), dot_axes("rhs", rhs.rank, attrs)
     for role, ours, theirs in (("batch", left.batch, right.batch), ("contracted", left.contracting, right.contracting)):
         a, b = lhs.with_dims(lhs.dims[axis] for axis in ours), lhs.with_dims(rhs.dims[axis] for axis in theirs)
@@ -75,8 +75,7 @@ def dot(lhs: np.ndarray, rhs: np.ndarray, *, dtype: DType, **attrs: Any) -> np.n
         sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
         return np.ascontiguousarray(convert(x, wide).transpose(sum(groups, ()))).reshape(sizes)
 
-    product = matrices(lhs, left.batch, left.free, left.contracting) @ matrices(
-        rhs, right.batch, right.contracting, right.free
-    )
+    a = matrices(lhs, left.batch, left.free, left.contracting)
+    b = matrices(rhs, right.batch, right.contracting, right.free)
     dims = [lhs.shape[axis] for axis in left.batch + left.free] + [rhs.shape[axis] for axis in right.free]
-    return convert(product.reshape(dims), dtype)
+    return convert((a @ b).reshape(dims), dtype)

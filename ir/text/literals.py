@@ -75,11 +75,8 @@ def _write_floats(flat: np.ndarray) -> list[str]:
         # Readers go through f64, and rounding twice misreads the shortest spelling of a very few f32 values.
         suspect = wide != (wide if wide.dtype == F64 else np.array(words, F64).astype(wide.dtype))
         for at in np.flatnonzero(suspect):
-            words[at] = (
-                _write_nan(flat.dtype, int(bits_of(flat[at : at + 1])[0]))
-                if np.isnan(wide[at])
-                else repr(float(wide[at]))
-            )
+            bits = int(bits_of(flat[at : at + 1])[0])
+            words[at] = _write_nan(flat.dtype, bits) if np.isnan(wide[at]) else repr(float(wide[at]))
     return [word if word == "-0.0" else word.removesuffix(".0") for word in words]  # XLA reads `-0` as +0
 
 

@@ -13,6 +13,7 @@ from .. import ops
 from ..collector import collector_paused
 from ..dtypes import U32
 from ..errors import BadShape, BadType, BadValue, Error, Location, TooLarge, Unsupported
+from ..files import accessing
 from ..graph import Computation, Instruction
 from ..literal import Literal
 from ..module import Module
@@ -21,7 +22,6 @@ from ..registry import DEFAULT, Op, Registry, check_deprecation
 from ..shape import MAX_NESTING, Shape, read_shape
 from ..trace import Trace, Value, emit
 from .annotations import Sources, config_text, is_json, read_config, read_record
-from .files import accessing
 from .literals import read_literal, unquote
 from .printer import opcode_of
 from .reader import Block, Reader, Statement, Word

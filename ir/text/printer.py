@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 
 from .. import dtypes
 from ..errors import Location, printable
+from ..files import FilePath, write_whole
 from ..graph import Computation, Instruction
 from ..layout import Layout
 from ..literal import values_of
 from ..shape import TOKEN, Shape
-from .files import FilePath, write_whole
 from .literals import ELIDED, quote, write_literal
 from .syntax import BITCAST_ORDERS, FORMAT, TextLocation, fields_of, implied_attrs, kernel_window, with_layouts_of
 

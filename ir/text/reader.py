@@ -109,11 +109,8 @@ class Reader:
         """`error` as a fault of the text at this offset, unless it has its place already."""
         if not isinstance(error, Error):
             return self.error(f"this is malformed ({type(error).__name__}: {str(error)[:200]})", at)
-        return (
-            error
-            if isinstance(error.location, TextLocation) and error.cause.startswith("line ")
-            else self.error(error.cause, at, type(error))
-        )
+        is_placed = isinstance(error.location, TextLocation) and error.cause.startswith("line ")
+        return error if is_placed else self.error(error.cause, at, type(error))
 
     @contextlib.contextmanager
     def blaming(self, at: int) -> Iterator[None]:
@@ -223,11 +220,8 @@ class Reader:
             for number, element in enumerate(shape.elements):
                 if number:
                     self._expect(",")
-                if (
-                    not element.is_tuple
-                    and not self._text.startswith("(", self._at)
-                    and _SHAPE_START.match(self._text, self._at)
-                ):
+                opens = element.is_tuple or self._text.startswith("(", self._at)
+                if not opens and _SHAPE_START.match(self._text, self._at):  # an element may repeat its shape
                     self._shape()
                 yield from self._literal(element)
             self._expect(")")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ...ir import ops
 from ...ir.graph import Computation, Instruction, leaves_in
-from ...ir.layout import Layout, inverse, row_major
+from ...ir.layout import Layout, inverse, memory_order, row_major
 from ...ir.literal import values_of
 from ...ir.module import Module
 from ...ir.registry import Layouts, Op
@@ -258,8 +258,7 @@ _REMADE = (ops.constant, ops.iota, ops.broadcast)
 def _price_of_remaking(node: Node, leaf: Shape) -> int:
     instruction = node.instruction
     if instruction.op is ops.constant and leaf.nbytes >= _BORROWED_FROM:
-        strides = values_of(instruction.attrs["value"]).strides
-        in_memory = sorted(plain_order(leaf.rank), key=lambda axis: abs(strides[axis]))
+        in_memory = memory_order(values_of(instruction.attrs["value"]))
         node.rule, node.choice = PINNED, (order_in(leaf.with_layout(tuple(in_memory))),)
         return leaf.size  # paid once, at compile time: only an op that strides through much of it weighs more
     if instruction.op is ops.broadcast and leaf.size > SMALL and instruction.operands[0].shape.size > 1:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ...ir.dtypes import DType
+from ...ir.layout import ceil_div, memory_order, unflatten
 from ...ir.memory import ALLOCATOR
 from ..threads import parallel
 
@@ -29,14 +30,9 @@ def blocks(dims: Sequence[int], minor_to_major: Sequence[int], limit: int = TILE
     for axis in set(range(len(dims))).difference(minor_to_major):
         limit //= max(dims[axis], 1)
     for axis in minor_to_major:
-        cuts[axis] = even_slices(dims[axis], -(-dims[axis] // max(limit, 1)))
+        cuts[axis] = even_slices(dims[axis], ceil_div(dims[axis], max(limit, 1)))
         limit //= max(dims[axis], 1)
     return list(itertools.product(*cuts))
-
-
-def memory_order(x: np.ndarray) -> list[int]:
-    """An array's axes, minor to major."""
-    return sorted(range(x.ndim), key=lambda axis: abs(x.strides[axis]))
 
 
 def blockwise(function: Kernel, x: np.ndarray, out: np.ndarray) -> None:
@@ -49,10 +45,12 @@ def blockwise(function: Kernel, x: np.ndarray, out: np.ndarray) -> None:
     parallel(lambda _, i: function(x[pieces[i]], out[pieces[i]]), len(pieces))
 
 
-def scratch(dims: Sequence[int], dtype: DType) -> np.ndarray:
-    """An uninitialized row-major array. Large ones are counted, and their pages are reused."""
-    nbytes = math.prod(dims) * dtype.itemsize
-    return np.empty(dims, dtype) if nbytes < 1 << 17 else ALLOCATOR.allocate(nbytes).view(dtype).reshape(dims)
+def scratch(dims: Sequence[int], dtype: DType, minor_to_major: Sequence[int] | None = None) -> np.ndarray:
+    """An uninitialized array, by default row-major. Large ones are counted, and their pages are reused."""
+    size = math.prod(dims)
+    nbytes = size * dtype.itemsize
+    flat = np.empty(size, dtype) if nbytes < 1 << 17 else ALLOCATOR.allocate(nbytes).view(dtype)
+    return flat.reshape(dims) if minor_to_major is None else unflatten(flat, dims, minor_to_major)
 
 
 def has_negative_zero(x: np.ndarray) -> bool:

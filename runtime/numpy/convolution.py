@@ -7,17 +7,15 @@ import math
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ...ir.dtypes import KIND
+from ...ir.dtypes import KIND, Array
 from ...ir.graph import Instruction
-from ...ir.layout import inverse
 from ...ir.ops.products import accumulator_type
 from ...ir.shape import strides_of
 from ..threads import WORKERS, parallel, serial_blas
 from .blocks import TILE, Kernel, blocks, scratch
 from .movement import Padding
-from .narrow import converter
+from .narrow import converted, converter
 
-Array = np.ndarray
 _MIN_PATCHES = 256  # in a block: each product packs the filters anew
 
 
@@ -35,9 +33,10 @@ class _Convolution:
         self.features_last = inputs >= 8 and strides_of(lhs)[attrs["lhs_spec"][1]] == 1
         self.patches_dims = (self.groups, inputs, *window, *positions)
 
-        low, high, steps = (0, 0, *attrs["pad_low"]), (0, 0, *attrs["pad_high"]), (1, 1, *attrs["lhs_dilate"])
-        self.padding = Padding((batch, features, *sizes), low, high, steps)
-        self.is_padded = any(low + high) or max(steps) > 1
+        low, high = (0, 0, *attrs["pad_low"]), (0, 0, *attrs["pad_high"])
+        interior = (0, 0, *(step - 1 for step in attrs["lhs_dilate"]))
+        self.padding = Padding((batch, features, *sizes), low, high, interior)
+        self.is_padded = any(low + high + interior)
         self.flips = (..., *(slice(None, None, -1 if flipped else 1) for flipped in attrs["rhs_reversal"]))
 
         count = max(TILE // (self.groups * self.depth), _MIN_PATCHES)
@@ -64,7 +63,7 @@ class _Convolution:
         if not self.is_padded and x.dtype == self.wide:
             return x
         order = (0, *range(2, x.ndim), 1) if self.features_last else tuple(range(x.ndim))
-        padded = scratch([self.padding.dims[axis] for axis in order], self.wide).transpose(inverse(order))
+        padded = scratch(self.padding.dims, self.wide, order[::-1])
         self.padding.fill_gaps(padded, 0)
         converter(x.dtype, self.wide)(x[self.padding.kept], padded[self.padding.placed])
         return padded
@@ -78,10 +77,7 @@ class _Convolution:
 
     def _filters(self, rhs: Array) -> Array:
         """[group, output, depth], with the depth in the order of the patches."""
-        rhs = np.moveaxis(rhs, 1, -1) if self.features_last else rhs
-        if rhs.dtype != self.wide:
-            rhs, narrow = np.empty_like(rhs, self.wide), rhs
-            converter(narrow.dtype, self.wide)(narrow, rhs)
+        rhs = converted(np.moveaxis(rhs, 1, -1) if self.features_last else rhs, self.wide)
         filters = rhs.reshape(self.groups, -1, self.depth)
         return filters if rhs.itemsize in filters.strides[1:] else filters.copy()
 

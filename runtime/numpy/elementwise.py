@@ -10,14 +10,12 @@ import numpy as np
 
 from ...ir import ops
 from ...ir.convert import widen
-from ...ir.dtypes import BF16, BITS, F16, F32, KIND, DType, is_narrow_float, unsigned_type
-from ...ir.graph import Instruction
+from ...ir.dtypes import BF16, BITS, F16, F32, KIND, Array, DType, is_narrow_float, unsigned_type
+from ...ir.graph import Instruction, constant_behind
 from ...ir.literal import values_of
 from ...ir.ops.elementwise import DIRECTIONS
 from ...ir.registry import apply
-from .views import constant_behind
 
-Array = np.ndarray
 Function = Callable[..., Any]  # takes the operands, which broadcast, and then the array to fill, which may be one
 
 # The ufunc, the kinds of type on which it is right, and Python's operator for it on NumPy scalars.
@@ -106,9 +104,8 @@ def function_for(x: Instruction) -> Function | None:
         return _extremum(name, kind, constants)
     if name == "clamp":
         low, _, high = constants
-        return functools.partial(
-            _clamp, _extremum("maximum", kind, [None, low]), _extremum("minimum", kind, [None, high])
-        )
+        at_least, at_most = _extremum("maximum", kind, [None, low]), _extremum("minimum", kind, [None, high])
+        return functools.partial(_clamp, at_least, at_most)
     if name in ("divide", "remainder") and (constants[1] or 0) > 0:
         return _quotient if name == "divide" else _remainder
     if name in ("select", "bitcast-convert"):

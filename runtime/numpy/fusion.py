@@ -14,7 +14,7 @@ import numpy as np
 
 from ...ir.convert import convert
 from ...ir.dtypes import F32, DType, is_narrow_float
-from ...ir.graph import Instruction
+from ...ir.graph import Instruction, constant_behind
 from ...ir.layout import laid_out
 from ...ir.literal import values_of
 from ...ir.ops.reductions import ufunc_of
@@ -28,7 +28,7 @@ from .reductions import reduce_into
 from .source import Source, Val, subscript
 from .tables import chains_in
 from .tiles import Tiles
-from .views import constant_behind, crosses_layout, view
+from .views import crosses_layout, view
 
 
 class FusionWriter:

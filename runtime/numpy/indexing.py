@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from ...ir import regions
-from ...ir.dtypes import KIND, U64, working_type
+from ...ir.dtypes import KIND, U64, Array, working_type
 from ...ir.graph import Instruction
 from ...ir.ops.indexing import IndexAxes
 from ...ir.shape import Shape, physical_order
@@ -15,7 +15,6 @@ from ..threads import parallel
 from .blocks import TILE, Kernel, blocks
 from .movement import copy
 
-Array = np.ndarray
 _MIN_WIDTH, _FEW = 16, 4096  # shorter rows, and fewer elements, are quicker one element at a time
 
 
@@ -61,9 +60,8 @@ def scatter_kernel(instruction: Instruction) -> Kernel | None:
     body = instruction.attrs["to_apply"]
     op = regions.single_op(body)
     adds = op is not None and op.name == "add" and table.dtype == working_type(table.dtype)
-    if not (adds or regions.overwrites(body)) or not _moves_rows(
-        table, indices, updates, IndexAxes.of(instruction.attrs)
-    ):
+    axes = IndexAxes.of(instruction.attrs)
+    if not ((adds or regions.overwrites(body)) and _moves_rows(table, indices, updates, axes)):
         return None
     height, width = table.dims[0], math.prod(table.dims[1:])
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...ir.dtypes import unsigned_type
+from ...ir.dtypes import Array, unsigned_type
 from ...ir.graph import Instruction
-from ...ir.layout import inverse
-from .blocks import Kernel, blockwise, memory_order
+from ...ir.layout import inverse, memory_order
+from ...ir.ops.movement import pad_slices, padded_size
+from ...ir.shape import Ints
+from .blocks import Kernel, blockwise
 
-Array = np.ndarray
 LARGE_COPY = 1 << 14  # elements
 
 
@@ -38,13 +39,12 @@ def _copy_block(x: Array, out: Array) -> None:
 class Padding:
     """Where an array's elements land once it is dilated and padded. Negative padding drops some."""
 
-    def __init__(
-        self, dims: tuple[int, ...], low: tuple[int, ...], high: tuple[int, ...], step: tuple[int, ...]
-    ) -> None:
-        self.dims, self.kept, self.placed = zip(*map(_placement, dims, low, high, step))
+    def __init__(self, dims: Ints, low: Ints, high: Ints, interior: Ints) -> None:
+        self.dims = tuple(map(padded_size, dims, low, high, interior))
+        self.kept, self.placed = pad_slices(dims, low, high, interior)
         self._gaps: list[tuple[slice, ...]] = []
-        for axis, (size, placed) in enumerate(zip(self.dims, self.placed)):
-            edges = [slice(0, size)] if placed.step > 1 else [slice(0, placed.start), slice(placed.stop, size)]
+        for axis, (size, placed, holes) in enumerate(zip(self.dims, self.placed, interior)):
+            edges = [slice(0, size)] if holes else [slice(0, placed.start), slice(placed.stop, size)]
             self._gaps += [(*[slice(None)] * axis, edge) for edge in edges if edge.start < edge.stop]
 
     def fill_gaps(self, out: Array, value: Array | int) -> None:
@@ -53,19 +53,11 @@ class Padding:
             out[gap] = value
 
 
-def _placement(size: int, low: int, high: int, step: int) -> tuple[int, slice, slice]:
-    padded = (size - 1) * step + 1 + low + high
-    first = max(0, -(low // step))
-    count = max(0, min(size, (padded - 1 - low) // step + 1) - first)
-    start = low + first * step
-    return padded, slice(first, first + count), slice(start, start + count * step, step)
-
-
 def pad_kernel(instruction: Instruction) -> Kernel | None:
     x, attrs = instruction.operands[0].shape, instruction.attrs
     if not x.rank:
         return None
-    padding = Padding(x.dims, attrs["low"], attrs["high"], tuple(gap + 1 for gap in attrs["interior"]))
+    padding = Padding(x.dims, attrs["low"], attrs["high"], attrs["interior"])
 
     def pad(x: Array, value: Array, out: Array) -> None:
         padding.fill_gaps(out, value)

@@ -11,11 +11,11 @@ from collections.abc import Callable
 import numpy as np
 
 from ...ir.convert import convert
-from ...ir.dtypes import BF16, F16, F32, KIND, U32, U64, DType, integer_range, is_narrow_float, unsigned_type
-from .blocks import blockwise, memory_order
+from ...ir.dtypes import BF16, F16, F32, KIND, U32, U64, Array, DType, integer_range, is_narrow_float, unsigned_type
+from ...ir.layout import memory_order
+from .blocks import blockwise, scratch
 from .movement import copy
 
-Array = np.ndarray
 Conversion = Callable[[Array, Array], None]
 
 _U16 = np.dtype("u2")
@@ -101,9 +101,14 @@ def _upper_halves(x: Array) -> Array:
     return np.right_shift(sticky, _SIXTEEN, sticky)
 
 
+def every_value(dtype: DType) -> Array:
+    """All that a type of one or two bytes holds, in the order of their bits."""
+    return np.arange(256**dtype.itemsize, dtype=unsigned_type(dtype)).view(dtype)
+
+
 @functools.cache
 def _by_bits(dtype: DType) -> Array:
-    return convert(np.arange(256**dtype.itemsize, dtype=unsigned_type(dtype)).view(dtype), F32)
+    return convert(every_value(dtype), F32)
 
 
 @functools.cache
@@ -174,3 +179,12 @@ def converter(source: DType, target: DType) -> Conversion:
         out[...] = x if inside else convert(x, target)  # nothing saturates, and nothing is NaN
 
     return _by_size(by_reference, by_reference)
+
+
+def converted(x: Array, dtype: DType) -> Array:
+    """`x` itself if it has this type, or else scratch memory in the same order."""
+    if x.dtype == dtype:
+        return x
+    result = scratch(x.shape, dtype, memory_order(x))
+    converter(x.dtype, dtype)(x, result)
+    return result

@@ -9,17 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...ir.dtypes import F32, F64, KIND, DType, integer_range
+from ...ir.dtypes import F32, F64, KIND, Array, DType, integer_range
 from ...ir.graph import Instruction
-from ...ir.layout import dense_strides, inverse
+from ...ir.layout import dense_strides
 from ...ir.ops.products import DotAxes, accumulator_type, dot_axes
 from ...ir.shape import Shape, strides_of
 from ..threads import parallel, serial_blas
-from .blocks import TILE, Block, Kernel, even_slices, memory_order, scratch
+from .blocks import TILE, Block, Kernel, even_slices, scratch
 from .movement import copy
-from .narrow import converter
+from .narrow import converted, converter
 
-Array = np.ndarray
 _PER_THREAD = 1 << 21  # the fewest multiply-adds that are worth waking a thread for
 _MAX_TILES, _TILE_EDGE, _THIN = 64, 256, 8
 _LEAST_CUT = 64  # rows or columns of a thin product's large operand
@@ -41,9 +40,7 @@ class _Matrices(NamedTuple):
         return x.transpose(self.order).reshape(self.dims)
 
     def stand_in(self, x: Array) -> Array:
-        if self.staged is None:
-            return x
-        return scratch([x.shape[axis] for axis in self.staged], x.dtype).transpose(inverse(self.staged))
+        return x if self.staged is None else scratch(x.shape, x.dtype, self.staged[::-1])
 
 
 def _axis_groups(shapes: tuple[Shape, ...], left: DotAxes, right: DotAxes) -> list[list[_Axis]]:
@@ -130,19 +127,10 @@ def _tiles(dims: tuple[int, ...], depth: int) -> list[Block]:
     return list(itertools.product(*map(even_slices, dims, counts)))
 
 
-def _converted(x: Array, dtype: DType) -> Array:
-    if x.dtype == dtype:
-        return x
-    order = memory_order(x)[::-1]
-    wide = scratch([x.shape[axis] for axis in order], dtype).transpose(inverse(order))
-    converter(x.dtype, dtype)(x, wide)
-    return wide
-
-
 def _thin_product(wide: DType, a: Array, b: Array, c: Array) -> None:
     """`a` has few rows, so reading `b` is all the work: it is cut along its major axis, and converted in cache."""
     rows_fit = b.dtype == wide or _LEAST_CUT * b.shape[1] <= 16 * TILE
-    a, along_depth = _converted(a, wide), b.shape[1] < _TILE_EDGE or (b.strides[0] > b.strides[1] and rows_fit)
+    a, along_depth = converted(a, wide), b.shape[1] < _TILE_EDGE or (b.strides[0] > b.strides[1] and rows_fit)
     size = b.shape[0 if along_depth else 1]
     count = min(b.size // TILE, size // _LEAST_CUT, 8 if b.dtype == wide else size)
     cuts = even_slices(size, max(count - count % 2, 1))
@@ -150,9 +138,9 @@ def _thin_product(wide: DType, a: Array, b: Array, c: Array) -> None:
 
     def multiply(_: int, i: int) -> None:  # `matmul` would keep the GIL, going by the size of its result
         if along_depth:
-            parts[i] = a[:, cuts[i]].dot(_converted(b[cuts[i]], wide))
+            parts[i] = a[:, cuts[i]].dot(converted(b[cuts[i]], wide))
         else:
-            parts[0, :, cuts[i]] = a.dot(_converted(b[:, cuts[i]], wide))
+            parts[0, :, cuts[i]] = a.dot(converted(b[:, cuts[i]], wide))
 
     with serial_blas:
         parallel(multiply, len(cuts))
@@ -166,7 +154,7 @@ def _stacked_product(views: list[_Matrices], wide: DType, converts: bool) -> Ker
 
     def converting(a: Array, b: Array, c: Array) -> None:
         sums = c if c.dtype == wide else np.empty_like(c, wide)
-        in_place(_converted(a, wide), _converted(b, wide), sums)
+        in_place(converted(a, wide), converted(b, wide), sums)
         if sums is not c:
             converter(wide, c.dtype)(sums, c)
 
@@ -186,7 +174,7 @@ def _stacked_product(views: list[_Matrices], wide: DType, converts: bool) -> Ker
     left_is_shared, right_is_shared = (parts.count(parts[0]) > 1 for parts in (lefts, rights))
 
     def product(a: Array, b: Array, c: Array) -> None:
-        a, b = _converted(a, wide) if left_is_shared else a, _converted(b, wide) if right_is_shared else b
+        a, b = converted(a, wide) if left_is_shared else a, converted(b, wide) if right_is_shared else b
         with serial_blas:
             parallel(lambda _, i: multiply(a[lefts[i]], b[rights[i]], c[tiles[i]]), len(tiles))
 

@@ -12,13 +12,13 @@ from ...ir import ops
 from ...ir.buffers import Buffer, Move
 from ...ir.dtypes import KIND, PRED
 from ...ir.errors import printable
-from ...ir.graph import Computation, Instruction
+from ...ir.graph import Computation, Instruction, leaves_in
 from ...ir.interpreter import run
 from ...ir.layout import inverse, laid_out
 from ...ir.literal import values_of
 from ...ir.memory import ALLOCATOR, empty
 from ...ir.module import Module
-from ...ir.shape import Shape, leaves_of, nest, order_of
+from ...ir.shape import Shape, leaves_of, nest, order_of, strides_of
 from ...ir.tiling import Kernel, is_tileable, is_view, only_names_memory, space_of
 from .fusion import FusionWriter
 from .kernels import kernel_for
@@ -102,19 +102,17 @@ class _Writer:
             else:
                 name = f"r{buffer.index}"
                 plain = shape.nbytes < _COUNTED_FROM and order_of(shape) == tuple(reversed(range(shape.rank)))
-                make = (
-                    f"np.empty({shape.dims}, {source.dtype(shape.dtype)})"
-                    if plain
-                    else f"{source.refer(empty, 'empty')}({source.refer(shape, 'shape')})"
-                )
+                if plain:
+                    make = f"np.empty({shape.dims}, {source.dtype(shape.dtype)})"
+                else:
+                    make = f"{source.refer(empty, 'empty')}({source.refer(shape, 'shape')})"
                 self.prologue.append(f"{name} = {make}")
             self.homes[buffer] = Val(name, shape.dtype, shape.dims)
         return self.homes[buffer]
 
     def _variable(self, buffer: Buffer) -> Val | None:
-        if buffer.kind != "own" and (
-            buffer.kind != "arena" or buffer.shape.size != 1 or KIND[buffer.shape.dtype] == "o"
-        ):
+        is_scalar = buffer.kind == "arena" and buffer.shape.size == 1 and KIND[buffer.shape.dtype] != "o"
+        if not is_scalar and buffer.kind != "own":
             return None
         if buffer not in self.variables:
             dims = buffer.shape.dims if buffer.kind == "own" else None
@@ -150,13 +148,10 @@ class _Writer:
         (buffer,) = x.buffers
         if buffer.whole and x.shape.size == 1 and buffer.whole.shape.size > 1 and not x.shape.dtype.hasobject:
             whole = buffer.whole.shape
-            position = np.unravel_index(
-                buffer.index // whole.dtype.itemsize, [whole.dims[a] for a in order_of(whole)[::-1]]
-            )
-            index = ", ".join(str(position[at]) for at in inverse(order_of(whole)[::-1]))
-            return Val(
-                self.source.let("element", f"{self._value(buffer.whole, whole).name}[{index}]"), whole.dtype, None
-            )
+            offset = buffer.index // whole.dtype.itemsize
+            index = ", ".join(str(offset // step % size) for step, size in zip(strides_of(whole), whole.dims))
+            element = self.source.let("element", f"{self._value(buffer.whole, whole).name}[{index}]")
+            return Val(element, whole.dtype, None)
         return self._value(buffer, x.shape)
 
     def _in_memory(self, buffer: Buffer, shape: Shape, filled: bool) -> Val:
@@ -200,7 +195,7 @@ class _Writer:
 
     def _instruction(self, x: Instruction) -> int:
         """Write one step, and give a count of its work."""
-        shapes = [*x.shape.leaves(), *(leaf for operand in x.operands for leaf in operand.shape.leaves())]
+        shapes = leaves_in([x, *x.operands])
         numeric = all(leaf.size and KIND[leaf.dtype] != "o" for leaf in shapes)
         if x.op in (ops.while_, ops.conditional):
             self._control_flow(x)

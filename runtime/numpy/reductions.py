@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...ir.dtypes import DType
+from ...ir.dtypes import Array, DType
 from ...ir.layout import dense_strides, inverse
 from ...ir.ops.reductions import with_zero_signs
+from ...ir.shape import Ints
 from .blocks import LARGEST_TILE, has_negative_zero
 
-Array = np.ndarray
-Ints = tuple[int, ...]
 _EXTREMA = (np.maximum, np.minimum)
 _FEW = 2048  # elements
 _SHORT_ROW, _LONG_ROW = 64, 256

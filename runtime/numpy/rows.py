@@ -9,7 +9,7 @@ import numpy as np
 
 from ...ir import regions
 from ...ir.convert import widen
-from ...ir.dtypes import KIND
+from ...ir.dtypes import KIND, Array
 from ...ir.graph import Instruction
 from ...ir.ops.reductions import SHORT_RUN, ufunc_of
 from ...ir.ops.windows import WindowAxis, padded, window_axes
@@ -17,8 +17,6 @@ from ...ir.registry import apply
 from ...ir.shape import leaves_of, order_of
 from ..threads import parallel
 from .blocks import TILE, Kernel, blocks, has_negative_zero
-
-Array = np.ndarray
 
 
 def by_reference(instruction: Instruction) -> Kernel:

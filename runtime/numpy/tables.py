@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...ir.convert import convert
-from ...ir.dtypes import DType, is_narrow_float, unsigned_type
-from ...ir.graph import Instruction
+from ...ir.dtypes import DType, is_narrow_float
+from ...ir.graph import Instruction, constant_behind
 from ...ir.literal import values_of
 from ...ir.registry import Op, apply
 from ...ir.tiling import Kernel
 from .blocks import Kernel as Function
-from .narrow import look_up
-from .views import constant_behind
+from .narrow import every_value, look_up
 
 _WORTH_A_TABLE = 1 << 18  # elements
 _MAX_STEPS = 64
@@ -64,8 +63,7 @@ def _cost(x: Instruction) -> int:
 
 @functools.lru_cache(maxsize=32)
 def _table(dtype: DType, recipe: Recipe, held: DType) -> np.ndarray:
-    every = np.arange(256**dtype.itemsize, dtype=unsigned_type(dtype)).view(dtype)
-    values: dict[Any, np.ndarray] = {-1: every}
+    values: dict[Any, np.ndarray] = {-1: every_value(dtype)}
     with np.errstate(all="ignore"):
         for number, (op, attrs, operands) in enumerate(recipe):
             arrays = [values[y] if isinstance(y, int) else values_of(y).reshape(()) for y in operands]

@@ -13,8 +13,8 @@ import numpy as np
 
 from ...ir.dtypes import DType
 from ...ir.graph import Instruction
-from ...ir.layout import dense_strides
-from ...ir.memory import ALIGNMENT
+from ...ir.layout import ceil_div, dense_strides
+from ...ir.memory import aligned_size
 from ...ir.shape import physical_order
 from ...ir.tiling import Kernel, space_of
 from ..threads import WORKERS, parallel
@@ -37,7 +37,7 @@ def _tile_extents(kernel: Kernel) -> list[int]:
             if size > limit * 3 // 2:
                 shares = [least / math.prod(extents[a] for a in axes) for axes, least in kept if at in axes]
                 wanted = max(1, int(extents[at] * max([limit / size, *shares])))
-                extent = min(extents[at], math.ceil(whole / math.ceil(whole / wanted)))  # all tiles alike
+                extent = min(extents[at], ceil_div(whole, ceil_div(whole, wanted)))  # all tiles alike
                 size, extents[at] = size // extents[at] * extent, extent
     return extents
 
@@ -121,7 +121,7 @@ class Tiles:
         """`dims` are the whole value's, here as in every `Val`."""
         source, cuts = self.source, {axis: at for axis, at in cuts.items() if dims[axis] > 1}
         count = math.prod(self.extents[cuts[axis]] if axis in cuts else size for axis, size in enumerate(dims))
-        nbytes = -(-count * dtype.itemsize // ALIGNMENT) * ALIGNMENT
+        nbytes = aligned_size(count * dtype.itemsize)
         slot = next((slot for slot in reversed(self._free) if slot[1] == nbytes), None)
         if slot is None:
             slot, self._top = (self._top, nbytes), self._top + nbytes

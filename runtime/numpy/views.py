@@ -5,16 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...ir.graph import Instruction
-from ...ir.literal import Literal
 from ...ir.shape import physical_order
 from .source import Source, Val, subscript
-
-
-def constant_behind(x: Instruction) -> Literal | None:
-    """The one element that a value repeats, if that is known."""
-    while x.op.name == "broadcast":
-        x = x.operands[0]
-    return x.attrs["value"] if x.op.name == "constant" and x.shape.size == 1 else None
 
 
 def crosses_layout(x: Instruction) -> bool:

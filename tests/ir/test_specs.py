@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import minormajor as mm
-from minormajor.ir.signature import Signature
+from minormajor.ir.signatures.signature import Signature
 
 
 def rows(path):

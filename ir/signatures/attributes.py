@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import dtypes
-from .errors import BadType, BadValue, Error, Unsupported
-from .graph import Computation
-from .literal import Literal, array_from, values_of
-from .memory import require_fits
-from .shape import Shape, as_shape
+from .. import dtypes
+from ..errors import BadType, BadValue, Error, Unsupported, about
+from ..graph import Computation
+from ..literal import Literal, array_from, values_of
+from ..memory import require_fits
+from ..shape import Shape, as_shape
+from ..tensor import Tensor
 from .specs import TYPE_NAME, TYPES, AttrDef
-from .tensor import Tensor
 
 
 class ExactFloat(float):
@@ -102,7 +102,7 @@ def _tensor(value: Any) -> Literal:
 
 def _func(value: Any) -> Any:
     hash(value)
-    is_module = hasattr(value, "parameter_shapes")  # its class is defined above this file
+    is_module = hasattr(value, "parameter_shapes")  # its class is defined in a layer above
     return value if callable(value) or is_module else _of_type(value, Computation | str)
 
 
@@ -169,18 +169,20 @@ _KINDS = {
 _LIST_KINDS = {f"list({name})": kind for name, kind in _KINDS.items()}
 
 
+def _is_list(value: Any) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping | set)
+
+
 def _applied(step: str, attr: AttrDef, value: Any) -> Any:
     """One step of the attribute's kind, on its value or on each item of its list."""
     try:
         if attr.type in _KINDS:
             return getattr(_KINDS[attr.type], step)(value)
-        if type(value) is not tuple and (
-            isinstance(value, str | bytes | Mapping | set) or not isinstance(value, Iterable)
-        ):
+        if type(value) is not tuple and not _is_list(value):
             raise TypeError
         return tuple(map(getattr(_LIST_KINDS[attr.type], step), value))
     except Error as error:
-        raise error.about(f"the attribute {attr.name}") from None
+        raise about(f"the attribute {attr.name}", error) from None
     except (TypeError, ValueError, KeyError, OverflowError, struct.error):
         raise BadType(f"the attribute {attr.name} must be of type {attr.type}, not {value!r:.80}") from None
 

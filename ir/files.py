@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import BadType, BadValue
+from .errors import BadType, BadValue
 
 FilePath = str | os.PathLike[str]
 

@@ -6,9 +6,10 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from . import attributes, dtypes
-from .errors import BadShape, BadType, BadValue, Error, require
-from .shape import Shape
+from .. import dtypes
+from ..errors import BadShape, BadType, BadValue, Error, require
+from ..shape import Shape
+from . import attributes
 from .specs import ArgDef, AttrDef, is_type_name, parse_arg, parse_attr
 
 T = TypeVar("T")
