@@ -40,6 +40,20 @@ class _Shortcut(NamedTuple):
     entry: _Entry
     scalars: list[int]  # the leaves that are not arrays yet
 
+    def run(self, leaves: list[Any]) -> Sequence[np.ndarray] | None:
+        """None if a donated leaf cannot be given away this time."""
+        compiled, (_, _, donated), scalars = self
+        arrays = leaves.copy()
+        for at in scalars:
+            arrays[at] = np.array(leaves[at]) if type(leaves[at]) is float else argument_array(leaves[at])
+        if donated and (not all(may_donate(arrays[at]) for at in donated) or donated & overlapping(arrays)):
+            return None
+        return compiled.run(*arrays)
+
+
+def _memory(leaves: list[Any]) -> tuple[Hashable, ...]:
+    return tuple([_memory_of(leaf) if type(leaf) is np.ndarray else type(leaf) for leaf in leaves])
+
 
 def jit(
     fn: Callable[..., Any] | None = None,
@@ -86,6 +100,8 @@ class Jitted:
         self._entries: Cache[_Entry] = Cache()
         self._shortcuts: Cache[_Shortcut] = Cache()
         self._direct: Cache[tuple[Compiled, Rebuild]] = Cache()  # shorter still: just arrays, by position, not donated
+        # To match a pytree against a known one takes a tenth of the time that it takes to flatten it.
+        self._latest: tuple[optree.PyTreeSpec, Hashable, _Shortcut] | None = None
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -93,6 +109,15 @@ class Jitted:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if handler.get() is not compute:
             return self._fn(*args, **kwargs)
+        if (latest := self._latest) is not None:
+            tree, memory, shortcut = latest
+            try:
+                leaves = tree.flatten_up_to((args, kwargs))  # pyright: ignore[reportArgumentType]
+            except ValueError:
+                self._latest = None
+            else:
+                if _memory(leaves) == memory and (results := shortcut.run(leaves)) is not None:
+                    return shortcut.entry.rebuild(results)
         try:
             compiled, rebuild = self._direct[None if kwargs else tuple(map(_memory_of, args))]
         except (KeyError, AttributeError, TypeError):
@@ -106,13 +131,10 @@ class Jitted:
         dynamic = tuple(None if at in static else arg for at, arg in enumerate(args)) if static else args
         leaves, tree = optree.tree_flatten((dynamic, kwargs))  # pyright: ignore[reportArgumentType]
         structure = tree, *(_static_key(args[at]) for at in static)
-        memory = tuple([_memory_of(leaf) if type(leaf) is np.ndarray else type(leaf) for leaf in leaves])
-        if shortcut := self._shortcuts.get((structure, memory)):
-            arrays, donated = leaves.copy(), shortcut.entry.donated
-            for at in shortcut.scalars:
-                arrays[at] = argument_array(leaves[at])
-            if not donated or (all(may_donate(arrays[at]) for at in donated) and not donated & overlapping(arrays)):
-                return shortcut.entry.rebuild(shortcut.compiled.run(*arrays))
+        memory = _memory(leaves)
+        if (shortcut := self._shortcuts.get((structure, memory))) and (results := shortcut.run(leaves)) is not None:
+            self._latest = None if self._static else (tree, memory, shortcut)
+            return shortcut.entry.rebuild(results)
         key = structure, *(type(leaf) if type(leaf) in WEAK else _concrete(leaf) for leaf in leaves)
         entry = self._entries.get(key) or self._entries.put(key, self._compile(args, static, leaves, tree))
         results = entry.executable._run(leaves, frozenset(at for at in entry.donated if may_donate(leaves[at])))

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from ...ir import ops
 from ...ir.dtypes import DType, is_narrow_float, working_type
 from ...ir.graph import Instruction
-from ...ir.memory import ALIGNMENT
+from ...ir.layout import ceil_div
+from ...ir.memory import aligned_size
 from ...ir.shape import Shape, order_of, physical_order
 from ...ir.tiling import Tiling
 from ..threads import WORKERS
@@ -73,7 +74,7 @@ class _Cut(NamedTuple):
 
     @property
     def pieces(self) -> int:
-        return -(-self.size // self.extent)
+        return ceil_div(self.size, self.extent)
 
     def span(self, piece: Value) -> Span:
         start = Index.of(piece).times(self.extent)
@@ -149,7 +150,7 @@ class TaskWriter:
             if axis == schedule.vector and rest > size:
                 wanted = max(wanted, 4096)  # short runs waste the prefetcher
             if axis in reduced:
-                wanted = size if enough and size < 1 << 20 else max(wanted, -(-size // MAX_PARTIALS))
+                wanted = size if enough and size < 1 << 20 else max(wanted, ceil_div(size, MAX_PARTIALS))
             multiple = schedule.lanes if axis in (schedule.vector, *schedule.blocked) else 1
             rest = self._cut(axis, _Cut.near(size, wanted, multiple), rest)
         self.cuts = {axis: self.cuts[axis] for axis in schedule.order if axis in self.cuts}
@@ -187,17 +188,17 @@ class TaskWriter:
                 order = sorted(order_of(space), key=short.__contains__)
                 shape = Shape(dtype, sizes.values(), order)
                 self.targets[root] = Array.dense(self.f.parameters[3].offset(self.scratch_bytes), shape)
-                self.scratch_bytes += _padded(shape.nbytes)
+                self.scratch_bytes += aligned_size(shape.nbytes)
                 continue
             self.targets[root] = output = self._output(root)
             if root.reduces and (dtype != output.dtype or extents.keys() & set(root.reduced)):
-                pieces = {axis: -(-joined[axis] // extents.get(axis, joined[axis])) for axis in root.reduced}
+                pieces = {axis: ceil_div(joined[axis], extents.get(axis, joined[axis])) for axis in root.reduced}
                 # The output's order, so that axes that were joined for it stay joined.
                 order = sorted(range(space.rank), key=lambda axis: (axis in pieces, output.strides[axis]))
                 shape = Shape(dtype, [pieces.get(axis, size) for axis, size in enumerate(space.dims)], order)
                 self.partials[root] = Partial(root.output, shape, self.shared_bytes)
                 self.targets[root] = Array(self.shared.offset(self.shared_bytes), dtype, output.strides)
-                self.shared_bytes += _padded(shape.nbytes)
+                self.shared_bytes += aligned_size(shape.nbytes)
 
     def _kept(self, stage: Stage, corner: Position) -> dict[Instruction, Array]:
         """What later stages load, by its own axes."""
@@ -250,10 +251,6 @@ class TaskWriter:
             for array, shape in zip((*self.inputs.values(), *self.outputs), shapes)
             if shape.nbytes >= PREFETCH_FROM and (shape.dims, shape.layout) == (stage.space.dims, stage.space.layout)
         ]
-
-
-def _padded(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 def _held_type(x: Instruction) -> DType:

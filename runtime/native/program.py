@@ -16,7 +16,7 @@ from ...ir import ops
 from ...ir.buffers import Buffer, Move
 from ...ir.dtypes import PRED
 from ...ir.graph import Computation, Instruction
-from ...ir.layout import laid_out
+from ...ir.layout import ceil_div, laid_out
 from ...ir.literal import values_of
 from ...ir.memory import empty
 from ...ir.module import Module
@@ -162,7 +162,7 @@ class _Writer:
             for x in steps:
                 self._step(x)
             return
-        size = max(-(-len(steps) // _STEPS_PER_FUNCTION), _STEPS_PER_FUNCTION)
+        size = max(ceil_div(len(steps), _STEPS_PER_FUNCTION), _STEPS_PER_FUNCTION)
         for start in range(0, len(steps), size):
             self._call("steps", functools.partial(self._steps, steps[start : start + size]))
 

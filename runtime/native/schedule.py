@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...ir import ops
 from ...ir.graph import Instruction
+from ...ir.layout import ceil_div
 from ...ir.ops.indexing import IndexAxes
 from ...ir.shape import order_of
 from ...ir.tiling import is_view
@@ -183,7 +184,7 @@ class Scheduler:
     def _time(self, axis: int) -> float:
         """Machine instructions for one element, if the lanes run along `axis`."""
         size = self.sizes[axis]
-        vectors, time = -(-size // self.lanes), self.survey.cost
+        vectors, time = ceil_div(size, self.lanes), self.survey.cost
         for access in self.survey.accesses:
             stride = access.strides[axis]
             if stride in (0, 1):

@@ -11,7 +11,7 @@ from ...ir.buffers import Buffer
 from ...ir.dtypes import KIND
 from ...ir.graph import Instruction
 from ...ir.layout import flatten, laid_out, unflatten
-from ...ir.memory import ALIGNMENT, ALLOCATOR
+from ...ir.memory import ALLOCATOR, aligned_size
 from ...ir.shape import Shape, order_of
 from ..numpy.kernels import kernel_for
 from ..numpy.program import reference_leaves
@@ -35,7 +35,7 @@ class Needs(NamedTuple):
 
 class Workspace:
     def __init__(self, needs: Needs) -> None:
-        stride = -(-needs.scratch_bytes // ALIGNMENT) * ALIGNMENT
+        stride = aligned_size(needs.scratch_bytes)
         self._blocks = [ALLOCATOR.allocate(n) for n in (needs.arena_bytes, stride * WORKERS, needs.shared_bytes)]
         self._needs, self._held = needs, dict(needs.constants)  # and later what is fed
         self._kernels: dict[Instruction, Any] = {}
