@@ -15,7 +15,7 @@ from ..ir.graph import CONTROL_FLOW, leaves_in, walk
 from ..ir.interpreter import evaluate
 from ..ir.memory import copy_of
 from ..ir.module import Module
-from ..ir.shape import leaves_of, nest
+from ..ir.tuples import leaves_of, nest
 from ..passes.pipeline import Pipeline
 from ..runtime.numpy.program import NumpyProgram
 from .optimize import pin_layouts

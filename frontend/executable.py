@@ -14,8 +14,9 @@ from ..ir.errors import BadShape, BadType
 from ..ir.graph import leaves_in
 from ..ir.memory import copy_of, is_ready
 from ..ir.module import Module
-from ..ir.shape import Shape, nest, shape_of, with_leaves
+from ..ir.shape import Shape, shape_of
 from ..ir.tensor import Tensor, as_argument, may_reuse
+from ..ir.tuples import nest, with_leaves
 from ..passes.infer import specialized
 from ..passes.pipeline import Pipeline
 from ..runtime.feeds import Feeds, uses_feeds

@@ -10,15 +10,17 @@ import numpy as np
 import optree
 
 from ..ir import dtypes
+from ..ir.arrays import as_array
 from ..ir.collector import collector_paused
 from ..ir.context import setting
 from ..ir.errors import BadType, BadValue
 from ..ir.graph import walk
 from ..ir.literal import Literal
 from ..ir.module import Module
-from ..ir.registry import DEFAULT, Registry, as_array
-from ..ir.shape import Shape, pack, shape_of
+from ..ir.registry import DEFAULT, Registry
+from ..ir.shape import Shape, shape_of
 from ..ir.trace import Trace, Tracer, Value, asked_metadata, unpack_all
+from ..ir.tuples import pack
 
 WEAK = {int: dtypes.S64, float: dtypes.F64, complex: dtypes.C128}
 

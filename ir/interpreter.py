@@ -14,7 +14,7 @@ from .errors import Error, blame
 from .graph import Computation, Instruction, walk
 from .memory import require_fits
 from .registry import apply
-from .shape import leaves_of, nest
+from .tuples import leaves_of, nest
 
 _STEP_COST = 2000  # the interpreter's own work on one instruction, in elements
 _budget: ContextVar[list[int] | None] = ContextVar("budget", default=None)

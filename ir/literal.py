@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import math
 import operator
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from . import dtypes
+from .arrays import array_from
 from .convert import bits_of, convert, extremes, total_order_key, widen
-from .dtypes import BITS, KIND, NAME, DType, as_dtype
-from .errors import BadIndex, BadShape, BadType, BadValue, Error, require
+from .dtypes import BITS, KIND, DType, as_dtype
+from .errors import BadIndex, BadType, BadValue, require
 from .layout import Layout, laid_out, unflatten
 from .memory import read_only, require_fits
-from .resources import Resource, resource_array, resource_in
-from .shape import MAX_NESTING, Shape, as_shape, leaves_of, nest, order_of, shape_of
-from .strings import as_bytes, string_array
+from .shape import MAX_NESTING, Shape, as_shape, order_of, shape_of
+from .strings import as_bytes
+from .tuples import leaves_of, nest
 
 Order = Layout | Sequence[int] | None
 
@@ -237,53 +237,6 @@ def borrow(array: np.ndarray) -> Literal:
 def values_of(literal: Literal) -> np.ndarray:
     """The literal's own read-only array."""
     return literal._values
-
-
-def refuse_mask(values: Any) -> None:
-    # Only a subclass is worth a look, since `np.ma` takes milliseconds to load.
-    if type(values) is not np.ndarray and isinstance(values, np.ndarray) and np.ma.isMaskedArray(values):
-        raise BadType("a masked array would lose its mask: pass `x.filled(value)`")
-
-
-def array_from(values: Any, dtype: Any = None) -> np.ndarray:
-    """`values` as an array of a known element type, which may be `values` itself. A conversion rounds once."""
-    target = None if dtype is None else as_dtype(dtype)
-    refuse_mask(values)
-    try:
-        array = resource_array(values) if isinstance(values, Resource) else np.asarray(values)
-    except Error:
-        raise
-    except (TypeError, ValueError) as error:
-        raise BadShape(f"cannot read this {type(values).__name__} as an array: {error}") from None
-    from_python = isinstance(values, list | tuple | int | str | bytes)
-    if target == dtypes.STRING or (target is None and from_python and array.dtype.kind in "SU"):
-        return string_array(values)
-    if from_python and target is not None and KIND[target] in "iu":
-        array = _exact_integers(values, array, target)
-    if from_python and array.dtype == object and all(isinstance(item, int | float) for item in array.flat):
-        if target is None or any(sys.float_info.max < abs(item) < math.inf for item in array.flat):
-            raise BadValue("an integer past 64 bits needs a floating dtype, and must lie in the range of f64")
-        array = array.astype(dtypes.F64)
-    if array.dtype == object and not all(isinstance(item, bytes) for item in array.flat):
-        raise BadType("the dtype object is not supported, unless every element is `bytes`")
-    source = as_dtype(array.dtype)
-    if source == dtypes.RESOURCE:
-        resource_in(array)
-    if target is not None and target != source and "o" in (KIND[source], KIND[target]):
-        raise BadType(f"{NAME[source]} does not convert to {NAME[target]}")
-    return convert(array.astype(source, copy=False), source if target is None else target)
-
-
-def _exact_integers(values: Any, guess: np.ndarray, dtype: DType) -> np.ndarray:
-    """NumPy reads `[2**63, 1]` as floats. Python's integers must arrive whole, or not at all."""
-    exact = np.array(values, object)
-    if not all(isinstance(item, int) for item in exact.flat):
-        return guess
-    low, high = dtypes.integer_range(dtype)
-    for item in exact.flat:
-        if not low <= item <= high:
-            raise BadValue(f"{item} does not fit in {NAME[dtype]}")
-    return exact.astype(dtypes.working_type(dtype))
 
 
 def _over(shape: Shape, values: Any) -> Literal:

@@ -11,9 +11,10 @@ from .collector import collector_paused
 from .graph import Computation
 from .layout import Layout
 from .registry import DEFAULT, Registry
-from .shape import Shape, with_leaves
+from .shape import Shape
 from .text import printer
 from .trace import Node
+from .tuples import with_leaves
 
 Pin = Layout | Literal["auto"] | None
 

@@ -16,13 +16,11 @@ from typing import Any
 
 import numpy as np
 
-from . import dtypes
+from .arrays import as_array
 from .context import setting
-from .errors import BadType, BadValue, Error, Unsupported, about, require, user_location
+from .errors import BadValue, Error, Unsupported, about, require, user_location
 from .graph import Computation
-from .literal import array_from, refuse_mask
 from .memory import require_fits
-from .resources import resource_in
 from .shape import Shape, shape_of
 from .signatures.signature import Signature
 from .signatures.specs import ArgDef, AttrDef
@@ -121,38 +119,6 @@ def _infer(op: Op, operands: tuple[Shape, ...], items: Any) -> tuple[Attrs, Shap
 
 
 _infer_cached = functools.lru_cache(maxsize=8192)(_infer)
-
-
-def as_array(value: Any) -> Any:
-    """What a kernel can take: an array of a known element type in native byte order, or a tuple of such."""
-    if isinstance(value, tuple):
-        return tuple(map(as_array, value))
-    refuse_mask(value)
-    try:
-        array = np.asarray(value)
-    except Error:
-        raise
-    except (TypeError, ValueError) as error:
-        raise BadType(f"cannot read a {type(value).__name__} as an array: {error}") from None
-    if array.dtype == dtypes.STRING and not all(isinstance(item, bytes) for item in array.flat):
-        raise BadType(f"cannot read this {type(value).__name__} as an array: the dtype object is for `bytes` alone")
-    if array.dtype == dtypes.RESOURCE:
-        resource_in(array)
-    if array.dtype in dtypes.NAME:
-        return array
-    return array.astype(dtypes.as_dtype(array.dtype))
-
-
-def as_array_like(value: Any, dtype: dtypes.DType | None) -> Any:
-    """`as_array`, except that a Python scalar is weak: it takes `dtype`, if that is of its kind or a wider one."""
-    if dtype is None or type(value) not in (bool, int, float, complex):
-        return as_array(value)
-    return array_from(value, dtype) if weakly_fits(np.dtype(type(value)), dtype) else as_array(value)
-
-
-def weakly_fits(weak: dtypes.DType, dtype: dtypes.DType) -> bool:
-    wider = {"b": "biufc", "i": "iufc", "u": "iufc", "f": "fc", "c": "c", "o": ""}
-    return dtypes.KIND[dtype] in wider[dtypes.KIND[weak]]
 
 
 def apply(op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
@@ -266,24 +232,3 @@ def define(name: str, form: str, *attrs: str, **fields: Any) -> Callable[[Callab
         return op
 
     return register
-
-
-def require_kind(shape: Shape, kinds: str) -> None:
-    """Refuse an operand whose element type is of none of these kinds (see `dtypes.KIND`)."""
-    require(not shape.is_tuple and dtypes.KIND[shape.dtype] in kinds, "it is not defined on {}", shape)
-
-
-def require_axes(axes: Sequence[int], shape: Shape, what: str) -> None:
-    """Refuse a list of axes unless each is one of `shape`'s and appears once."""
-    valid = len(set(axes)) == len(axes) and all(0 <= axis < ranked(shape).rank for axis in axes)
-    require(valid, "{} {} must name distinct axes of {}", what, list(axes), shape)
-
-
-def ranked(shape: Shape) -> Shape:
-    require(shape.dims is not None, "it needs a known rank, not {}", shape)
-    return shape
-
-
-def static(shape: Shape) -> Shape:
-    require(shape.is_static and not shape.is_tuple, "it needs an array of known sizes, not {}", shape)
-    return shape

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -301,6 +300,18 @@ class TupleShape(Shape):
     def __reduce__(self) -> tuple[Any, ...]:
         return TupleShape, (self._elements,)
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, TupleShape) or self._hash != other._hash:
+            return False
+        if self._key is not other._key and self._key == other._key:
+            # A wide loop state is compared once for each of its elements, so equal shapes come to share a key.
+            shared = min(self._key, other._key, key=id)
+            self._fill(_key=shared)
+            other._fill(_key=shared)
+        return self._key is other._key or self._key == other._key
+
+    __hash__ = Shape.__hash__
+
     def __str__(self) -> str:
         return f"({', '.join(map(str, self._elements))})"
 
@@ -379,26 +390,6 @@ def as_shape(like: Shape | str) -> Shape:
     return like if isinstance(like, Shape) else Shape.parse(like)
 
 
-def one_or_tuple(shapes: Sequence[Shape]) -> Shape:
-    return shapes[0] if len(shapes) == 1 else TupleShape(shapes)
-
-
-def with_leaves(shape: Shape, leaves: Iterable[Shape]) -> Shape:
-    """The same nesting of tuples, around other leaves."""
-    remaining = iter(leaves)
-    return shape.map_leaves(lambda _: next(remaining))
-
-
-def element_leaves(whole: Shape, index: int) -> slice:
-    """Where one element's leaves lie among those of a tuple."""
-    return slice(*_leaf_offsets(whole)[index : index + 2])
-
-
-@functools.lru_cache(maxsize=256)
-def _leaf_offsets(whole: Shape) -> list[int]:
-    return [0, *itertools.accumulate(len(element.leaves()) for element in whole.elements)]
-
-
 def order_of(shape: Shape) -> tuple[int, ...]:
     """An array's axes, minor to major; row-major where no layout is written."""
     return (shape.layout or row_major(len(shape.dims))).minor_to_major
@@ -421,21 +412,6 @@ def shape_of(value: Any) -> Shape:
     if isinstance(value, tuple):
         return TupleShape(map(shape_of, value))
     return _interned(value.dtype, value.shape, None, None)
-
-
-def pack(values: Sequence[Any]) -> Any:
-    """Several results are a tuple, and a single one is itself."""
-    return values[0] if len(values) == 1 else tuple(values)
-
-
-def leaves_of(value: Any) -> list[Any]:
-    """The arrays of a nested tuple, in order."""
-    return [leaf for part in value for leaf in leaves_of(part)] if isinstance(value, tuple) else [value]
-
-
-def nest(shape: Shape, leaves: Iterator[Any]) -> Any:
-    """The inverse of `leaves_of`."""
-    return tuple(nest(element, leaves) for element in shape.elements) if shape.is_tuple else next(leaves)
 
 
 _SPACE = r"(?:\s|/\*[^*]*\*/)*"

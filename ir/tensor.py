@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from . import dtypes, strings
+from .arrays import array_from
 from .dtypes import RESOURCE, STRING, DType
 from .errors import BadShape, BadType, BadValue, require
 from .layout import Layout, flatten, has_layout, memory_order, unflatten
-from .literal import array_from
 from .memory import ALIGNMENT, ALLOCATOR, copy_of, empty
 from .resources import Resource, require_scalar, resource_array, resource_in
 from .shape import Shape, as_shape, order_of, shape_of

@@ -11,10 +11,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from . import ops
+from .arrays import as_array
 from .errors import BadType, BadValue, Error, Location, TooLarge, blame, user_location
 from .graph import Computation, Instruction
 from .literal import Literal, borrow
-from .registry import Attrs, Op, as_array, handler
+from .registry import Attrs, Op, handler
 from .shape import MAX_NESTING, Shape, shape_of
 
 Value = Any  # a tracer inside a trace, and a NumPy array outside

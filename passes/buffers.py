@@ -15,8 +15,9 @@ from ..ir.buffers import Buffer, Kind, Move
 from ..ir.graph import CONTROL_FLOW, Computation, Instruction, leaves_in, walk
 from ..ir.memory import aligned_size, require_fits
 from ..ir.module import Module
-from ..ir.shape import Shape, element_leaves, physical_order, strides_of
+from ..ir.shape import Shape, physical_order, strides_of
 from ..ir.tiling import Kernel, Tiling, is_view
+from ..ir.tuples import element_leaves
 
 Pair = tuple[Buffer, Buffer]
 

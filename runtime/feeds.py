@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 
 from ..ir import memory, ops
+from ..ir.arrays import as_array, as_array_like
 from ..ir.context import setting
 from ..ir.errors import BadShape, BadValue, Error
 from ..ir.graph import walk
 from ..ir.module import Module
 from ..ir.ops.feeds import host
-from ..ir.registry import as_array, as_array_like
-from ..ir.shape import Shape, leaves_of, nest, order_of, shape_of
+from ..ir.shape import Shape, order_of, shape_of
+from ..ir.tuples import leaves_of, nest
 
 MAX_ITEMS, MAX_BYTES = 256, 1 << 30  # a queue is full at either
 _GRACE = 1.0  # seconds: how long a wait that begins after a failed run gives the next run to start

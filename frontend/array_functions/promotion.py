@@ -13,10 +13,11 @@ import numpy as np
 
 from ...ir import convert as conversions
 from ...ir import ops
+from ...ir.arrays import as_array
 from ...ir.dtypes import BITS, BY_NAME, C128, F32, F64, KIND, NAME, PRED, S32, S64, DType, as_dtype
 from ...ir.errors import BadShape, BadType, BadValue
 from ...ir.literal import Literal, borrow
-from ...ir.registry import Op, as_array, handler
+from ...ir.registry import Op, handler
 from ...ir.shape import Ints, Shape
 from ...ir.trace import Node, Tracer, Value
 from .partial_shapes import broadcast_dims, lifted, numpy_level

@@ -17,7 +17,8 @@ from ...ir.errors import BadType, BadValue
 from ...ir.files import accessing, write_whole
 from ...ir.memory import require_fits
 from ...ir.module import Module
-from ...ir.shape import Shape, nest
+from ...ir.shape import Shape
+from ...ir.tuples import nest
 
 
 def arguments_for(module: Module, paths: Sequence[str], seed: int) -> tuple[Any, ...]:

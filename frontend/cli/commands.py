@@ -21,9 +21,10 @@ from ...ir.files import accessing, write_whole
 from ...ir.graph import walk
 from ...ir.module import Module
 from ...ir.registry import DEFAULT, Op
-from ...ir.shape import leaves_of, shape_of
+from ...ir.shape import shape_of
 from ...ir.text.parser import parse_named
 from ...ir.text.syntax import TextLocation
+from ...ir.tuples import leaves_of
 from ...passes.pipeline import PASSES
 from ..compare import compare
 from ..executable import compile

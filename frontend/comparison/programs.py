@@ -11,11 +11,12 @@ import jax
 import numpy as np
 import optree
 
+from ...ir.arrays import as_array_like
 from ...ir.dtypes import real_type
 from ...ir.errors import BadType, Error
 from ...ir.module import Module
-from ...ir.registry import as_array_like
-from ...ir.shape import Shape, leaves_of, nest
+from ...ir.shape import Shape
+from ...ir.tuples import leaves_of, nest
 from ..array_functions.dispatch import Watcher
 from ..executable import Executable, _flatten
 from ..interop import from_jax

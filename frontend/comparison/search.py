@@ -20,7 +20,7 @@ from ...ir.graph import Computation, Instruction, cone
 from ...ir.interpreter import run
 from ...ir.module import Module
 from ...ir.ops.control import branch_number
-from ...ir.shape import leaves_of
+from ...ir.tuples import leaves_of
 from . import graphs
 from .closeness import Tolerance, relative_tolerances
 from .sides import Side, as_specified

@@ -14,8 +14,8 @@ from ...ir.graph import Instruction
 from ...ir.interpreter import run
 from ...ir.literal import Literal
 from ...ir.ops.custom_calls import custom_call
-from ...ir.shape import one_or_tuple
 from ...ir.trace import Value, trace_region, type_of
+from ...ir.tuples import one_or_tuple
 from .. import numpy as mnp
 from .importer import Importer, UnknownSize, rule
 from .internals import Operation
@@ -71,7 +71,7 @@ def _real_dynamic_slice(importer: Importer, op: Operation, x: Value, *bounds: Va
     """With a result of known sizes, as in the expansion of `chlo.scan`, the start need not fold."""
     (result,), strides = op.shapes, _folded(bounds[2])
     if result.is_static and set(strides) == {1}:
-        return ops.dynamic_slice(x, *(bounds[0][axis] for axis in range(x.ndim)), slice_sizes=result.dims)
+        return ops.dynamic_slice(x, *(bounds[0][axis] for axis in range(x.ndim)), dynamic_slice_sizes=result.dims)
     return ops.slice_(x, starts=_folded(bounds[0]), limits=_folded(bounds[1]), strides=strides)
 
 

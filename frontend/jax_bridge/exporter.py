@@ -19,8 +19,9 @@ from ...ir.layout import Layout, inverse
 from ...ir.literal import values_of
 from ...ir.module import Module
 from ...ir.ops.lapack import typed_config
-from ...ir.shape import Shape, nest, shape_of
+from ...ir.shape import Shape, shape_of
 from ...ir.trace import Trace, Value
+from ...ir.tuples import nest
 from . import spelling
 from .rewrites import guarded_division, on_whole_bytes, plainer
 from .spelling import write_type

@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...ir import dtypes
+from ...ir.arrays import as_array, as_array_like
 from ...ir.errors import BadShape, Unsupported
 from ...ir.graph import Instruction, leaves_in
 from ...ir.interpreter import run
 from ...ir.module import Module
-from ...ir.registry import as_array, as_array_like
-from ...ir.shape import Shape, leaves_of, nest, shape_of
+from ...ir.shape import Shape, shape_of
+from ...ir.tuples import leaves_of, nest
 from ...passes.infer import expand, specialized
 from ..optimize import require_module
 from . import internals

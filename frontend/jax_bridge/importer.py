@@ -14,8 +14,8 @@ from ...ir.graph import Computation, walk
 from ...ir.literal import Literal, borrow, values_of
 from ...ir.ops.control import branch_number
 from ...ir.registry import DEFAULT, Registry
-from ...ir.shape import one_or_tuple, pack
 from ...ir.trace import Trace, Value, current_trace, trace_region, type_of, unpack
+from ...ir.tuples import one_or_tuple, pack
 from . import spelling
 from .internals import Block, Operation, Program
 
@@ -24,7 +24,7 @@ MAX_INSTRUCTIONS = 1_000_000  # copied by inlining, which can double a program a
 _OUR_NAMES = {f"stablehlo.{theirs}": ours for ours, theirs in spelling.OP_NAMES.items()}
 _PER_AXIS = {"window_size": 1, "window_stride": 1, "lhs_dilate": 1, "rhs_dilate": 1, "rhs_reversal": 0}
 _UNWRITTEN = {"index_vector_dim": 0, "dimension": -1, "is_stable": False, "lower": False}
-_DEPRECATED = re.compile(r"stablehlo\.(broadcast|create_token|dot|einsum|torch_index_select|unary_einsum)")
+_DEPRECATED = re.compile(r"stablehlo\.(broadcast|create_token|dot)")
 _COLLECTIVE = re.compile(r"stablehlo\.(all_\w+|collective_\w+|cross-replica-sum|reduce_scatter|send|recv|async_\w+)")
 
 Rule = Callable[..., Any]
@@ -104,8 +104,10 @@ class Importer:
 
         def body(*parameters: Value) -> list[Value]:
             program = op.expansion(list(map(type_of, parameters)))
-            importer = Importer(program, self.registry, keeps_locations=False)
-            return importer.block(program.functions["main"].regions[0], parameters)
+            block = program.functions["main"].regions[0]
+            if any(inner.name == op.name for inner in block):
+                raise Unsupported(f"the op {op.name} is not supported")
+            return Importer(program, self.registry, keeps_locations=False).block(block, parameters)
 
         variant = op if op.regions or op.name.endswith("_like") else (repr(op.attrs), *op.shapes)
         return self._inline(op.name, variant, body, arguments)

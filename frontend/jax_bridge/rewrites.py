@@ -16,8 +16,8 @@ from ...ir.graph import Instruction, leaves_in
 from ...ir.layout import inverse
 from ...ir.ops.products import accumulator_type
 from ...ir.registry import Op
-from ...ir.shape import pack
 from ...ir.trace import Value, trace_region, type_of, unpack
+from ...ir.tuples import pack
 from .importer import as_type
 from .internals import has_op
 

@@ -17,8 +17,9 @@ from ...ir.errors import BadType, BadValue, Error, Unsupported, require
 from ...ir.graph import Computation
 from ...ir.module import Module
 from ...ir.registry import DEFAULT, Registry
-from ...ir.shape import Shape, one_or_tuple, pack
+from ...ir.shape import Shape
 from ...ir.trace import Trace, Value, unpack
+from ...ir.tuples import one_or_tuple, pack
 from . import expansions, internals  # noqa: F401 (`expansions` registers its rules)
 from .importer import Importer, UnknownSize
 from .internals import Operation, Program

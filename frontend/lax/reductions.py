@@ -16,8 +16,9 @@ from ...ir.errors import require
 from ...ir.graph import Computation
 from ...ir.layout import ceil_div
 from ...ir.registry import Op
-from ...ir.shape import Ints, array_shape, pack
+from ...ir.shape import Ints, array_shape
 from ...ir.trace import Tracer, Value, trace_region, unpack
+from ...ir.tuples import pack
 from ..array_functions import promotion
 from ..array_functions.arguments import axis_of, integers, one_of, replaced
 from ..array_functions.dispatch import public

@@ -11,11 +11,11 @@ import optree
 
 from ...ir import convert as conversions
 from ...ir import ops
+from ...ir.arrays import as_array
 from ...ir.dtypes import F32, F64, KIND, PRED, S32, S64, as_dtype, integer_range
 from ...ir.errors import require
 from ...ir.layout import ceil_div
 from ...ir.memory import require_fits
-from ...ir.registry import as_array
 from ...ir.trace import Node, Tracer, Value
 from .. import lax
 from ..array_functions.arguments import integers, one_of, replaced

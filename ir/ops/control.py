@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from ..graph import Computation
 from ..interpreter import evaluate
 from ..registry import Layouts, define
 from ..shape import Shape, array_shape
+from .rules import result_of
 
 
 def _no_rule(**_: Any) -> Shape:
@@ -44,14 +44,6 @@ def get_tuple_element(whole: tuple[Any, ...], *, index: int) -> Any:
 def opt_barrier(x: Any) -> Any:
     """The same value, which no pass sees through."""
     return x
-
-
-def result_of(region: Computation, arguments: Sequence[Shape], what: str) -> Shape:
-    """The shape that `region` gives, if it takes these arguments."""
-    wanted = Shape.tuple_of(parameter.shape for parameter in region.parameters)
-    given = Shape.tuple_of(arguments)
-    require(wanted.is_compatible_with(given), "{} takes {}, not {}", what, wanted, given)
-    return region.root.shape.without_layout()
 
 
 def _call_shape(*arguments: Shape, to_apply: Computation) -> Shape:

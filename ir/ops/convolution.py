@@ -12,9 +12,10 @@ from ..convert import convert
 from ..dtypes import Array, DType
 from ..errors import require
 from ..layout import inverse
-from ..registry import AxisMap, Layouts, define, require_axes, require_kind
+from ..registry import AxisMap, Layouts, define
 from ..shape import Ints, Shape, array_shape
 from .products import accumulator_type
+from .rules import require_axes, require_kind
 from .windows import WINDOW_ATTRS, WindowAxis, padded, window_axes, window_counts, windows_of
 
 _PATCH_BYTES = 1 << 21  # about this much of the operand is unfolded at a time, so that it stays in cache

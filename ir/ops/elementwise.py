@@ -32,12 +32,9 @@ from ..dtypes import (
     working_type,
 )
 from ..errors import require
-from ..registry import AxisMap, Layouts, Op, define, require_kind
+from ..registry import Layouts, Op, define
 from ..shape import Shape
-
-
-def same_axes(*operands: Shape, **_: Any) -> list[AxisMap]:
-    return [tuple(range(operand.rank)) for operand in operands]
+from .rules import require_kind, same_axes
 
 
 def _define(name: str, form: str, *attrs: str, **fields: Any) -> Callable[[Callable[..., Any]], Op]:

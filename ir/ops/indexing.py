@@ -16,10 +16,11 @@ from ..errors import require
 from ..graph import Computation
 from ..interpreter import evaluate_mapped
 from ..layout import dense_strides, inverse
-from ..registry import Attrs, AxisMap, Layouts, define, ranked, require_axes, require_kind
-from ..shape import Ints, Shape, one_or_tuple
-from .movement import require_inside
-from .reductions import common_sizes, halves, one_or_several, require_body, ufunc_of, with_zero_signs
+from ..registry import Attrs, AxisMap, Layouts, define
+from ..shape import Ints, Shape
+from ..tuples import one_or_tuple
+from .reductions import halves, one_or_several, ufunc_of, with_zero_signs
+from .rules import common_sizes, ranked, require_axes, require_body, require_inside, require_kind
 
 _GATHER = (
     "offset_dims",

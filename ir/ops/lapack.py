@@ -14,8 +14,10 @@ import numpy as np
 from ..dtypes import C64, C128, F32, F64, KIND, S32, Array, DType, real_type
 from ..errors import require
 from ..layout import unflatten
-from ..registry import Attrs, Op, define, static
-from ..shape import Ints, Shape, array_shape, one_or_tuple, pack
+from ..registry import Attrs, Op, define
+from ..shape import Ints, Shape, array_shape
+from ..tuples import one_or_tuple, pack
+from .rules import static
 
 Routine = Callable[..., Sequence[Any]]
 

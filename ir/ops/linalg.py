@@ -7,9 +7,10 @@ import numpy as np
 from ..convert import convert, widen
 from ..dtypes import C64, C128, F32, F64, KIND, Array, real_type
 from ..errors import BadIndex, require
-from ..registry import Layouts, apply, define, ranked, require_kind, static
+from ..registry import Layouts, apply, define
 from ..shape import Ints, Shape, array_shape
 from .lapack import ROUTINES
+from .rules import ranked, require_kind, static
 
 _TRANSFORMS = {"FFT": "fftn", "IFFT": "ifftn", "RFFT": "rfftn", "IRFFT": "irfftn"}
 _TRANSPOSES = {"NO_TRANSPOSE": "N", "TRANSPOSE": "T", "ADJOINT": "C"}

@@ -14,9 +14,9 @@ from ..dtypes import BITS, KIND, U8, Array, DType, unsigned_type
 from ..errors import BadValue, require
 from ..layout import Layout, dense_strides, flatten, inverse, unflatten
 from ..literal import Literal, values_of
-from ..registry import AxisMap, Layouts, define, ranked, require_axes, require_kind, static
+from ..registry import AxisMap, Layouts, define
 from ..shape import Ints, Shape, array_shape
-from .elementwise import same_axes
+from .rules import ranked, require_axes, require_inside, require_kind, same_axes, static
 
 
 @define("constant", "-> y", "value: tensor", shape=lambda *, value: value.shape, layouts=Layouts.FREE)
@@ -239,11 +239,6 @@ def _require_window(x: Shape, sizes: Sequence[int | None], starts: Sequence[Shap
     for start in starts:
         require_kind(start.with_rank(0), "iu")
     require_inside(x, sizes)
-
-
-def require_inside(x: Shape, sizes: Sequence[int | None]) -> None:
-    fits = all(size is None or (size >= 0 and (whole is None or size <= whole)) for size, whole in zip(sizes, x.dims))
-    require(fits, "a window of {} does not fit in {}", list(sizes), x)
 
 
 def clamped_window(dims: Ints, sizes: Ints, starts: Sequence[Any]) -> tuple[Any, ...]:

@@ -10,8 +10,9 @@ import numpy as np
 from ..convert import convert
 from ..dtypes import F32, KIND, DType, working_type
 from ..errors import require
-from ..registry import Attrs, AxisMap, Layouts, define, require_axes, require_kind
+from ..registry import Attrs, AxisMap, Layouts, define
 from ..shape import Ints, Shape, array_shape
+from .rules import require_axes, require_kind
 
 
 class DotAxes(NamedTuple):

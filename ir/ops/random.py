@@ -9,8 +9,9 @@ import numpy as np
 from ..convert import bits_of, convert, total_order_key, widen
 from ..dtypes import BITS, F64, KIND, U32, U64, Array, DType, unsigned_type
 from ..errors import require
-from ..registry import Layouts, define, require_kind
+from ..registry import Layouts, define
 from ..shape import Ints, Shape, array_shape
+from .rules import require_kind
 
 _STATE_SIZES = {"rng_default": (2, 3), "rng_philox": (2, 3), "rng_three_fry": (2,)}
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))

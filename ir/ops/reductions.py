@@ -15,10 +15,10 @@ from ..dtypes import KIND, Array, DType, integer_range
 from ..errors import require
 from ..graph import Computation
 from ..interpreter import evaluate_mapped
-from ..registry import AxisMap, Layouts, define, ranked, require_axes, require_kind
-from ..shape import Ints, Shape, array_shape, one_or_tuple
-from .control import result_of
-from .elementwise import same_axes
+from ..registry import AxisMap, Layouts, define
+from ..shape import Ints, Shape, array_shape
+from ..tuples import one_or_tuple
+from .rules import common_sizes, ranked, require_axes, require_body, same_axes
 
 Combine = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 
@@ -32,21 +32,6 @@ _UFUNCS: dict[str, np.ufunc] = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
 }
-
-
-def common_sizes(operands: Sequence[Shape]) -> Shape:
-    """The sizes that one or more arrays must share."""
-    require(operands, "it needs an operand")
-    for operand in operands:
-        require_kind(operand, "biufco")
-    return functools.reduce(Shape.merge, operands)
-
-
-def require_body(region: Computation, takes: Sequence[DType], gives: Sequence[DType], what: str) -> None:
-    """Refuse a region unless it is a function on scalars of these types."""
-    wanted = one_or_tuple([array_shape(dtype) for dtype in gives])
-    result = result_of(region, [array_shape(dtype) for dtype in takes], what)
-    require(result.is_compatible_with(wanted), "{} must give {}, not {}", what, wanted, result)
 
 
 def reduced_input(operands: Sequence[Shape], body: Computation) -> tuple[Shape, list[DType]]:
@@ -132,7 +117,8 @@ def reduce(*operands: Array, dimensions: Ints, to_apply: Computation) -> Any:
         return np.moveaxis(x, axes, range(len(axes))).reshape(count, *dims)
 
     def run(ufunc: np.ufunc, x: Array, init: Array) -> Any:
-        if ufunc is np.add and x.dtype.kind in "fc" and count > SHORT_RUN and axes[0] != len(dims):
+        first = next((axis for axis in axes if x.shape[axis] > 1), 0)
+        if ufunc is np.add and x.dtype.kind in "fc" and SHORT_RUN < count != math.prod(x.shape[first:]):
             # NumPy adds pairwise only along the last axes. Along the others, its error grows with the count.
             return fold(lambda left, right: [left[0] + right[0]], [by_runs(x)], [init])[0]
         return ufunc.reduce(x, axes, x.dtype, initial=init[()])

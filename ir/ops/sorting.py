@@ -13,10 +13,11 @@ from ..dtypes import KIND, PRED, S32, U32, U64, Array
 from ..errors import require
 from ..graph import Computation
 from ..interpreter import evaluate_mapped
-from ..registry import Layouts, define, ranked, require_axes, require_kind
-from ..shape import Shape, one_or_tuple
-from .elementwise import same_axes
-from .reductions import common_sizes, one_or_several, require_body
+from ..registry import Layouts, define
+from ..shape import Shape
+from ..tuples import one_or_tuple
+from .reductions import one_or_several
+from .rules import common_sizes, ranked, require_axes, require_body, require_kind, same_axes
 
 
 def _twice(values: Sequence[Any]) -> list[Any]:

@@ -17,8 +17,8 @@ from ..graph import Computation
 from ..interpreter import evaluate_mapped
 from ..memory import require_fits
 from ..registry import Attrs, Layouts, apply, define
-from ..shape import Ints, Shape, array_shape, one_or_tuple
-from .elementwise import same_axes
+from ..shape import Ints, Shape, array_shape
+from ..tuples import one_or_tuple
 from .indexing import apply_updates, strided
 from .movement import pad
 from .reductions import (
@@ -29,10 +29,10 @@ from .reductions import (
     halves,
     one_or_several,
     reduced_input,
-    require_body,
     ufunc_of,
     with_zero_signs,
 )
+from .rules import require_body, same_axes
 
 _FIELDS = ("window_size", "window_stride", "pad_low", "pad_high", "lhs_dilate", "rhs_dilate")
 WINDOW_ATTRS = tuple(f"{name}: list(int)" for name in _FIELDS)

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import dtypes
+from ..arrays import array_from
 from ..errors import BadType, BadValue, Error, Unsupported, about
 from ..graph import Computation
-from ..literal import Literal, array_from, values_of
+from ..literal import Literal, values_of
 from ..memory import require_fits
 from ..shape import Shape, as_shape
 from ..tensor import Tensor

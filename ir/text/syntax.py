@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from ..errors import BadValue, Location
 from ..registry import Attrs, Op
-from ..shape import Ints, Shape, order_of, with_leaves
+from ..shape import Ints, Shape, order_of
+from ..tuples import with_leaves
 
 FORMAT = 1  # of saved files
 BITCAST_ORDERS = ("operand_order", "order")

@@ -13,7 +13,8 @@ from ...ir.layout import Layout, inverse, memory_order, row_major
 from ...ir.literal import values_of
 from ...ir.module import Module
 from ...ir.registry import Layouts, Op
-from ...ir.shape import Shape, element_leaves
+from ...ir.shape import Shape
+from ...ir.tuples import element_leaves
 from ..trip_counts import trip_count
 from .rules import PINNED, SAME, SMALL, Choice, Order, Rule, long_axes, order_in, pins_of, plain_order, rule_of
 

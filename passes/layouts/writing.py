@@ -12,8 +12,9 @@ from ...ir.graph import Computation, Instruction, leaves_in
 from ...ir.layout import Layout
 from ...ir.module import Module
 from ...ir.registry import Layouts, Op
-from ...ir.shape import Shape, order_of, with_leaves
+from ...ir.shape import Shape, order_of
 from ...ir.trace import emit
+from ...ir.tuples import with_leaves
 from .problem import Array, Problem, View, only_renames_axes
 from .rules import Order, order_in, pins_of, with_order
 

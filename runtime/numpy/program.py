@@ -18,8 +18,9 @@ from ...ir.layout import inverse, laid_out
 from ...ir.literal import values_of
 from ...ir.memory import ALLOCATOR, empty
 from ...ir.module import Module
-from ...ir.shape import Shape, leaves_of, nest, order_of, strides_of
+from ...ir.shape import Shape, order_of, strides_of
 from ...ir.tiling import Kernel, is_tileable, is_view, only_names_memory, space_of
+from ...ir.tuples import leaves_of, nest
 from .fusion import FusionWriter
 from .kernels import kernel_for
 from .source import Source, Val, subscript

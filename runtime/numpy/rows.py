@@ -14,7 +14,8 @@ from ...ir.graph import Instruction
 from ...ir.ops.reductions import SHORT_RUN, ufunc_of
 from ...ir.ops.windows import WindowAxis, padded, window_axes
 from ...ir.registry import apply
-from ...ir.shape import leaves_of, order_of
+from ...ir.shape import order_of
+from ...ir.tuples import leaves_of
 from ..threads import parallel
 from .blocks import TILE, Kernel, blocks, has_negative_zero
 

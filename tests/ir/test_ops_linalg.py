@@ -17,7 +17,8 @@ from minormajor.ir.interpreter import evaluate
 from minormajor.ir.ops.custom_calls import custom_call
 from minormajor.ir.ops.lapack import ROUTINES
 from minormajor.ir.registry import Registry
-from minormajor.ir.shape import Shape, leaves_of
+from minormajor.ir.shape import Shape
+from minormajor.ir.tuples import leaves_of
 
 
 def normal(dtype, *dims, seed=0):

@@ -13,7 +13,7 @@ from minormajor.ir import ops, regions
 from minormajor.ir.convert import total_order_key, widen
 from minormajor.ir.dtypes import BF16, F32, F64, KIND, PRED, S32
 from minormajor.ir.interpreter import evaluate
-from minormajor.ir.shape import leaves_of
+from minormajor.ir.tuples import leaves_of
 from minormajor.passes.fold import fold
 from minormajor.passes.inline import inline
 from minormajor.passes.prune import cse, dce

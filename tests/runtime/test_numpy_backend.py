@@ -22,7 +22,8 @@ from minormajor.ir.convert import convert
 from minormajor.ir.dtypes import BY_NAME
 from minormajor.ir.layout import has_layout
 from minormajor.ir.memory import ALLOCATOR
-from minormajor.ir.shape import leaves_of, order_of
+from minormajor.ir.shape import order_of
+from minormajor.ir.tuples import leaves_of
 from minormajor.runtime.numpy import elementwise, movement, narrow, program, reductions, tables, tiles
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 3.0, -7.0, 1e-40, 3e38, np.inf, -np.inf, np.nan]

@@ -10,8 +10,9 @@ from minormajor.ir.graph import Instruction
 from minormajor.ir.layout import laid_out
 from minormajor.ir.literal import Literal
 from minormajor.ir.memory import empty
-from minormajor.ir.shape import Shape, leaves_of, order_of, shape_of
+from minormajor.ir.shape import Shape, order_of, shape_of
 from minormajor.ir.trace import trace_region
+from minormajor.ir.tuples import leaves_of
 from minormajor.runtime.numpy.kernels import kernel_for, scratch_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # generated code silences these

@@ -8,7 +8,8 @@ import minormajor as mm
 from minormajor.ir.convert import bits_of, total_order_key, widen
 from minormajor.ir.dtypes import KIND
 from minormajor.ir.layout import has_layout
-from minormajor.ir.shape import leaves_of, order_of
+from minormajor.ir.shape import order_of
+from minormajor.ir.tuples import leaves_of
 from minormajor.passes.pipeline import PASSES
 
 
