@@ -1,6 +1,6 @@
 """What each stage of the compiler costs on a graph of 40,000 ops, beside one of 4,000.
 
-    python benchmarks/scaling.py [--memory] [--graphs chain wide loops] [--stages trace fold ...] [--limit 14]
+    python benchmarks/scaling.py [--memory] [--graphs chain wide ...] [--stages trace fold ...] [--limit 14]
 
 It exits 1 if any ratio is above the limit. Time is the process's CPU time; memory is the peak of Python's heap.
 """
@@ -49,7 +49,16 @@ def loops(ops):
     return function
 
 
-GRAPHS = {graph.__name__: graph for graph in (chain, wide, loops)}
+def state(ops):
+    """One loop that carries many arrays."""
+
+    def step(_, xs):
+        return [x + y for x, y in zip(xs, xs[1:] + xs[:1])]
+
+    return lambda x: lax.fori_loop(0, 3, step, [x] * (ops // 3))
+
+
+GRAPHS = {graph.__name__: graph for graph in (chain, wide, loops, state)}
 STAGES = ["trace", "print", "parse", *PASSES, "numpy", "native"]
 
 

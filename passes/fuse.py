@@ -22,7 +22,7 @@ from .buffers import contiguous_offset
 
 ROW_LIMIT = 1 << 16  # elements of one member that the smallest tile may hold
 MAX_MEMBERS = 100  # native code follows a fusion by recursion
-MAX_DEPTH = 120  # of a fusion, views included: a back end may recurse on it
+MAX_VIEWS = 8  # in a row; after them comes a buffer, or each reader of a long chain would copy all of it
 NEVER = math.inf
 
 AxisMap = dict[int, int]  # a group's axis, and the axis of a value that runs along it
@@ -42,7 +42,7 @@ class _Group:
         self.sizes = {axis: space.dims[axis] for axis in physical_order(space)[::-1]} if tileable else {}
         self.members: dict[Instruction, AxisMap | None] = {}
         self.outputs: list[Instruction] = []
-        self.read: dict[Instruction, int] = {}  # how many members lie between each value and an output, at most
+        self.read: set[Instruction] = set()
         self.first_use = NEVER
         self.largest, self.minor = space.size, next(reversed(self.sizes), None)  # of the largest member
         self.updated: Instruction | None = None  # what it may write in place, and so must not read meanwhile
@@ -72,6 +72,10 @@ class _Fuser:
         self.demands: dict[Instruction, dict[_Group, _Demand]] = {x: {} for x in self.positions}
         self.stored_by: dict[Instruction, float] = {computation.root: len(self.positions)}  # the first to need a buffer
         self.groups: dict[_Group, None] = {}
+        self.views_in_a_row: dict[Instruction, int] = {}
+        for x in self.positions:
+            if x.op.name in VIEWS and x.operands:
+                self.views_in_a_row[x] = self.views_in_a_row.get(x.operands[0], 0) % MAX_VIEWS + 1
 
     def run(self) -> bool:
         for instruction in reversed(self.computation):
@@ -96,7 +100,7 @@ class _Fuser:
                 clashes = (
                     group.updated is not None and group.updated is _source(x) and x is not group.anchor.operands[0]
                 )
-                if clashes or len(group.members) >= 3 * MAX_MEMBERS // 2 or group.read[x] >= MAX_DEPTH:
+                if clashes or len(group.members) >= 3 * MAX_MEMBERS // 2 or self.views_in_a_row.get(x) == MAX_VIEWS:
                     self._store(x, group.position)
                 else:
                     self._add(group, x, demand)
@@ -141,8 +145,7 @@ class _Fuser:
 
     def _join(self, group: _Group, x: Instruction) -> bool:
         demand, later = self.demands[x][group], self._first_use(x, group)
-        full = len(group.members) >= MAX_MEMBERS or group.read[x] >= MAX_DEPTH
-        if full or later <= group.position or x.op.name in _UPDATES:
+        if later <= group.position or len(group.members) >= MAX_MEMBERS or x.op.name in _UPDATES:
             return False
         if group.anchor.op.name in _UPDATES and (later < NEVER or group.updated in map(_source, x.operands)):
             return False
@@ -174,12 +177,11 @@ class _Fuser:
     def _add(self, group: _Group, x: Instruction, demand: _Demand) -> None:
         """Make `x` a member, and pass the demand on to its operands."""
         group.members[x] = demand.axes if demand.through is None else None
-        depth = group.read.get(x, 0) + 1
         for slot, operand in enumerate(x.operands):
             passed = self._operand_demand(x, slot, demand)
             earlier = self.demands[operand].get(group)
             self.demands[operand][group] = passed if earlier is None else _both(earlier, passed)
-            group.read[operand] = max(depth, group.read.get(operand, 0))
+            group.read.add(operand)
 
     def _operand_demand(self, x: Instruction, slot: int, demand: _Demand) -> _Demand:
         op, operand = x.op, x.operands[slot]
@@ -226,12 +228,12 @@ class _Fuser:
 
         for member, axes in early.members.items():
             late.members.setdefault(member, None if axes is None else renamed(axes))
-        for value, depth in early.read.items():
-            late.read[value] = max(depth, late.read.get(value, 0))
+        for value in early.read:
             demands = self.demands[value]
             demand = demands.pop(early)
             demand = demand._replace(axes=renamed(demand.axes))
             demands[late] = _both(demands[late], demand) if late in demands else demand
+        late.read |= early.read
         late.outputs += early.outputs
         late.first_use = min(late.first_use, early.first_use)
         del self.groups[early]
