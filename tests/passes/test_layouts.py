@@ -304,12 +304,29 @@ def test_a_long_chain_is_turned_round_as_a_whole():
     assert copied(module) == [24]
 
 
-def test_a_copy_for_a_reshape_comes_after_a_narrowing():
-    assert copied(assigned(lambda x: x.T.reshape(24).astype(np.int8), "f32[4,6]")) == [24]
+@pytest.mark.parametrize(
+    ("function", "copies"),
+    [
+        (lambda x: x.T.ravel().astype(np.int8), [24]),
+        (lambda x: x.T.ravel() * 2 > 1, [24]),
+        (lambda x: x.T.ravel() + mnp.sin(x.T).ravel(), [96]),
+        (lambda x: mnp.tanh(x.T.ravel()).reshape(6, 4).T, []),
+        (lambda x: x.reshape(2, 2, 6).transpose(1, 0, 2).reshape(4, 6).sum(1), []),
+    ],
+)
+def test_a_copy_for_a_reshape_comes_where_it_is_smallest(function, copies):
+    assert copied(assigned(function, "f32[4,6]")) == copies
+
+
+@pytest.mark.parametrize(("old", "new", "axis"), [((1, 4, 999), (4, 999), 1), ((20, 99, 1), (1980, 1), 0)])
+def test_axes_of_size_one_do_not_change_the_order_of_a_sum(old, new, axis):
+    x = np.random.default_rng(0).standard_normal(old, np.float32)
+    module = mm.trace(lambda x: x.reshape(new).sum(axis), x)
+    np.testing.assert_equal(*(mm.compile(m, backend="interpreter")(x) for m in (module, mm.optimize(module))))
 
 
 @pytest.mark.parametrize(
-    ("dims", "axis", "copies"), [((60, 7), 0, 0), ((420,), 0, 0), ((3, 140), 1, 0), ((60, 7), 1, 1)]
+    ("dims", "axis", "copies"), [((60, 7), 0, 0), ((420,), 0, 0), ((3, 140), 1, 0), ((60, 7), 1, 0), ((30, 14), 1, 1)]
 )
 def test_axes_that_merge_only_to_be_reduced_need_no_copy_and_sum_to_the_same_bits(dims, axis, copies):
     def f(x):
