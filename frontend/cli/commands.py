@@ -22,6 +22,7 @@ from ...ir.graph import walk
 from ...ir.module import Module
 from ...ir.registry import DEFAULT, Op
 from ...ir.shape import shape_of
+from ...ir.signatures.signature import length_attr
 from ...ir.text.parser import parse_named
 from ...ir.text.syntax import TextLocation
 from ...ir.tuples import leaves_of
@@ -32,11 +33,10 @@ from ..explain import explain
 from ..interop import from_stablehlo, to_stablehlo
 from ..optimize import optimize
 from .array_files import arguments_for, write_results
-from .demo import show_demo
 
 OK, DIFFERENT, BAD_INPUT, OUR_FAULT, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 70, 130, 141
 _MLIR_BYTECODE = b"ML\xefR"
-_MLIR_TEXT = re.compile(r'(?:\s++|//[^\n]*+)*+(?:module\b|func\.func\b|"builtin\.module"|[#!]\w)')
+_MLIR_TEXT = re.compile(r'(?:\s++|//[^\n]*+)*+(?:module\b|"?func\.func\b|"builtin\.module"|[#!]\w)')
 
 Options = argparse.Namespace
 
@@ -118,23 +118,19 @@ def _ops(options: Options) -> None:
     if options.json:
         return _print_json(entries)
     for entry in entries:
-        attrs = "".join(
-            f"{',' if at else ';'} {attr['name']}: {attr['type']}" for at, attr in enumerate(entry["attrs"])
-        )
-        print(f"{entry['name']}({', '.join(entry['inputs'])}{attrs})".replace("(; ", "("))
+        attrs = [f"{attr['name']}: {attr['type']}" for attr in entry["attrs"]]
+        groups = (", ".join(group) for group in (entry["inputs"], attrs) if group)
+        print(f"{entry['name']}({'; '.join(groups)})")
         if options.names:
-            print(f"  {entry['doc']}\n" * bool(entry["doc"]) + f"  layouts: {entry['layouts']}")
-
-
-def _demo(options: Options) -> int:
-    """Take a bf16 attention block through the compiler, and time and compare it with JAX."""
-    return OK if show_demo() else DIFFERENT
+            if entry["doc"]:
+                print(f"  {entry['doc']}")
+            print(f"  layouts: {entry['layouts']}")
 
 
 def _describe(op: Op) -> dict[str, Any]:
     return {
         "name": op.name,
-        "inputs": [arg.name + "..." * bool(arg.number_attr or arg.type_list_attr) for arg in op.inputs],
+        "inputs": [f"{arg.name}..." if length_attr(arg) else arg.name for arg in op.inputs],
         "attrs": [{"name": a.name, "type": a.type} for a in op.attrs if a.name not in op.signature.inferred],
         "layouts": getattr(op.layouts, "value", "it declares its own"),
         "doc": " ".join(op.doc.split()),
@@ -260,7 +256,9 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("arguments", nargs="*", default=[], help=".npy and .npz files (default: random arrays)")
         each.add_argument("--seed", type=_count, default=0, help="of the random arrays (default: 0)")
     for each in (opt, run):
-        each.add_argument("--passes", type=_pass_names, metavar="A,B", help=f"these alone, of {', '.join(PASSES)}")
+        each.add_argument(
+            "--passes", type=_pass_names, action="extend", metavar="A,B", help=f"these alone, of {', '.join(PASSES)}"
+        )
     for each in (run, explaining, comparing, listing):
         each.add_argument("--json", action="store_true", help="print JSON")
     opt.add_argument("-o", "--output", default="-", metavar="FILE", help="save the module there")

@@ -101,6 +101,8 @@ class Importer:
 
     def expand(self, op: Operation, arguments: Sequence[Value]) -> list[Value]:
         """Import jaxlib's expansion of an op."""
+        if not all(type_of(x).is_static for x in arguments):
+            raise UnknownSize(f"{op.name} needs known sizes")
 
         def body(*parameters: Value) -> list[Value]:
             program = op.expansion(list(map(type_of, parameters)))

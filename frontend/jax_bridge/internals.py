@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -217,10 +218,13 @@ def _read_elements(text: str, shape: Shape) -> np.ndarray:
     return flat.reshape(() if flat.size == 1 else shape.dims)
 
 
-def _refusal(what: str, error: Any) -> BadValue:
+def _refusal(what: str, error: Any) -> BadValue | Unsupported:
     """MLIR's first complaint, at its line and column."""
     for diagnostic in getattr(error, "error_diagnostics", ()):
-        return BadValue(f"{what}: {diagnostic.message[:1000]}", _location(str(diagnostic.location)))
+        location = _location(str(diagnostic.location))
+        if diagnostic.message.startswith('`!"quant"'):  # JAX does not load that dialect
+            return Unsupported("quantized types (!quant.uniform) are not supported", location)
+        return BadValue(f"{what}: {diagnostic.message[:1000]}", location)
     return BadValue(f"{what}: {str(error)[:1000]}")
 
 
@@ -244,7 +248,7 @@ def parse(source: bytes) -> Program:
     try:
         if not is_text and b"StableHLO_v" in source[:32]:
             return Program(jax_mlir.deserialize_portable_artifact(source, context))
-        return Program(ir.Module.parse(source, context))
+        return Program(ir.Module.parse(source.removeprefix(codecs.BOM_UTF8), context))
     except (ir.MLIRError, jax.errors.JaxRuntimeError) as error:
         raise _refusal("invalid StableHLO", error) from None
 

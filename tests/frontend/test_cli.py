@@ -49,6 +49,7 @@ def test_opt_is_a_filter(cli):
     assert cli("opt --passes=", SUBTRACT) == str(mm.parse(SUBTRACT))
     assert cli("opt", "\ufeff" + SUBTRACT) == str(mm.optimize(mm.parse(SUBTRACT)))
     assert "abs(" not in cli("opt - --passes fold,dce", SUBTRACT)
+    assert cli("opt --passes fold --passes dce", SUBTRACT) == cli("opt --passes fold,dce", SUBTRACT)
 
 
 def test_opt_saves_and_dumps(cli, tmp_path):

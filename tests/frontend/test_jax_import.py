@@ -45,6 +45,7 @@ def test_every_form_of_a_program_reads_alike():
         exported.mlir_module_serialized,
         text,
         text.encode(),
+        "\ufeff" + text.replace("\n", "\r\n"),
         internals.parse(text.encode()).bytecode(),
     ):
         np.testing.assert_allclose(run(mm.from_stablehlo(source), X), exported.call(X), rtol=1e-6)
@@ -153,11 +154,56 @@ def test_a_call_of_a_polymorphic_export_folds():
             ],
             X,
         ),
+        (
+            "tensor<3xf32>",
+            [
+                '%a = stablehlo.einsum %x, %x, config = "ab,ac->bc"'
+                " : (tensor<2x3xf32>, tensor<2x3xf32>) -> tensor<3x3xf32>",
+                '%y = stablehlo.unary_einsum %a, config = "ab->b" : (tensor<3x3xf32>) -> tensor<3xf32>',
+            ],
+            (X.T @ X).sum(0),
+        ),
+        (
+            "tensor<2x2xf32>",
+            [
+                constant("i", [[2, 0], [1, 1]], "2x2xi32"),
+                '%y = "stablehlo.torch_index_select"(%x, %i) {dim = 1, batch_dims = 1}'
+                " : (tensor<2x3xf32>, tensor<2x2xi32>) -> tensor<2x2xf32>",
+            ],
+            np.take_along_axis(X, np.array([[2, 0], [1, 1]]), 1),
+        ),
+        (
+            "tensor<2x3xf32>",
+            [
+                constant("p", "[true, false, true]", "3xi1"),
+                constant("z", 0.0, "f32"),
+                "%y = chlo.broadcast_select %p, %x, %z"
+                " : (tensor<3xi1>, tensor<2x3xf32>, tensor<f32>) -> tensor<2x3xf32>",
+            ],
+            X * [1, 0, 1],
+        ),
+        (
+            "tensor<2x3xf32>",
+            [
+                constant("z", 0.0, "2xf32"),
+                "%y, %last = chlo.scan(%x) inits(%z) dimension=1 { ^bb0(%a: tensor<2xf32>, %b: tensor<2xf32>):",
+                "%s = stablehlo.add %a, %b : tensor<2xf32>",
+                "stablehlo.return %s, %s : tensor<2xf32>, tensor<2xf32>",
+                "} : (tensor<2x3xf32>, tensor<2xf32>) -> (tensor<2x3xf32>, tensor<2xf32>)",
+            ],
+            X.cumsum(1),
+        ),
     ],
-    ids=["reshape", "iota", "pad", "conv", "deprecated", "chlo broadcast", "wider reduction", "bits"],
+    ids="reshape iota pad conv deprecated broadcast wider bits einsum index_select select scan".split(),
 )
 def test_spellings_that_jax_does_not_emit(result, lines, expected):
     np.testing.assert_allclose(run(mm.from_stablehlo(main("%x: tensor<2x3xf32>", result, *lines)), X), expected, 1e-6)
+
+
+def test_a_chlo_op_on_unknown_sizes_waits_for_the_call():
+    rows = "tensor<?x3xf32>"
+    module = mm.from_stablehlo(main(f"%x: {rows}", rows, f"%y = chlo.sinh %x : {rows} -> {rows}"))
+    np.testing.assert_allclose(run(module, X), np.sinh(X), 1e-5)
 
 
 def test_a_dot_algorithm_rounds_the_operands():
@@ -227,7 +273,7 @@ F = "tensor<f32>"
         (
             f"%q = stablehlo.uniform_quantize %x : ({F}) -> tensor<!quant.uniform<i8:f32, 0.5>> "
             f"%y = stablehlo.uniform_dequantize %q : (tensor<!quant.uniform<i8:f32, 0.5>>) -> {F}",
-            "quant",
+            "quantized types",
         ),
         (f"%y = stablehlo.constant dense_resource<__elided__> : {F}", "left out"),
     ],

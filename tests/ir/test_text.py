@@ -194,7 +194,7 @@ def test_each_caller_gets_its_own_computation():
 def test_an_elided_constant_can_be_studied_and_cannot_run():
     module = mm.parse(entry("a = f32[99] constant({...})", "b = f32[99] constant({...})", "c = f32[99] add(a, b)"))
     assert str(round_trip(mm.optimize(module))).count("constant({...})") == 2
-    for backend in ("interpreter", "numpy"):
+    for backend in ("interpreter", "numpy", "xla"):
         with pytest.raises(mm.Error, match=r"(?s)xla_dump_large_constants.*<text>:3"):
             run(module, backend=backend)
 
