@@ -33,6 +33,7 @@ from ..explain import explain
 from ..interop import from_stablehlo, to_stablehlo
 from ..optimize import optimize
 from .array_files import arguments_for, write_results
+from .demo import show_demo
 
 OK, DIFFERENT, BAD_INPUT, OUR_FAULT, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 70, 130, 141
 _MLIR_BYTECODE = b"ML\xefR"
@@ -125,6 +126,11 @@ def _ops(options: Options) -> None:
             if entry["doc"]:
                 print(f"  {entry['doc']}")
             print(f"  layouts: {entry['layouts']}")
+
+
+def _demo(options: Options) -> int:
+    """Take a bf16 attention block through the compiler, and time and compare it with JAX."""
+    return OK if show_demo() else DIFFERENT
 
 
 def _describe(op: Op) -> dict[str, Any]:
