@@ -83,7 +83,7 @@ class Executable:
                 f"the executable takes {len(self._parameters)} positional arguments ({wanted}), not {len(args)}"
                 + (f" and the keywords {list(kwargs)}" if kwargs else "")
             )
-        leaves = [leaf for arg, shape in zip(args, self._parameters) for leaf in _flatten(arg, shape)]
+        leaves = [leaf for arg, shape in zip(args, self._parameters) for leaf in argument_leaves(arg, shape)]
         if self._feeds is None:
             return nest(self._result_shape, iter(self._run(leaves)))
         with self._feeds.running():
@@ -149,9 +149,9 @@ def overlapping(arrays: Sequence[np.ndarray]) -> set[int]:
     return found
 
 
-def _flatten(argument: Any, shape: Shape) -> list[Any]:
+def argument_leaves(argument: Any, shape: Shape) -> list[Any]:
     if not shape.is_tuple:
         return [list(argument) if isinstance(argument, tuple) else argument]
     if not isinstance(argument, tuple | list) or len(argument) != len(shape.elements):
         raise BadType(f"the parameter {shape} takes a tuple of {len(shape.elements)}")
-    return [leaf for part, element in zip(argument, shape.elements) for leaf in _flatten(part, element)]
+    return [leaf for part, element in zip(argument, shape.elements) for leaf in argument_leaves(part, element)]

@@ -127,7 +127,7 @@ class Jitted:
         return self._call(args, kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        static = _positions(self._static, args)
+        static = positions(self._static, args)
         dynamic = tuple(None if at in static else arg for at, arg in enumerate(args)) if static else args
         leaves, tree = optree.tree_flatten((dynamic, kwargs))  # pyright: ignore[reportArgumentType]
         structure = tree, *(_static_key(args[at]) for at in static)
@@ -155,7 +155,7 @@ class Jitted:
 
         module, result_tree = trace_flat(call, leaves, self._name, borrows=True)
         pin_layouts(module, *self._layouts)
-        donated = _positions(self._donated, args)
+        donated = positions(self._donated, args)
         if both := set(donated) & set(static):
             raise BadValue(f"argument {min(both)} cannot be both static and donated")
         owners = [at for at, child in enumerate(tree.child(0).children()) for _ in range(child.num_leaves)]
@@ -167,7 +167,7 @@ class Jitted:
         return _Entry(executable, rebuild, module._donated)
 
 
-def _positions(argnums: tuple[int, ...], args: tuple[Any, ...]) -> list[int]:
+def positions(argnums: tuple[int, ...], args: tuple[Any, ...]) -> list[int]:
     """Numbers past the last argument stand for ones that were left at their defaults."""
     return sorted({number % len(args) for number in argnums if -len(args) <= number < len(args)})
 

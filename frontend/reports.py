@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -15,14 +15,19 @@ from ..ir.shape import Shape
 Line = list[tuple[str, str]]  # pieces of text, each with its style
 
 
-def as_text(lines: Iterable[Line]) -> str:
-    return "\n".join("".join(text for text, _ in line) for line in lines)
+class Printable(abc.ABC):
+    """Shows as plain text, and through `rich` in colour."""
 
+    @abc.abstractmethod
+    def _lines(self) -> list[Line]: ...
 
-def as_rich(lines: Iterable[Line]) -> Any:
-    from rich.text import Text
+    def __str__(self) -> str:
+        return "\n".join("".join(text for text, _ in line) for line in self._lines())
 
-    return Text("\n").join(Text.assemble(*line) for line in lines)
+    def __rich__(self) -> Any:
+        from rich.text import Text
+
+        return Text("\n").join(Text.assemble(*line) for line in self._lines())
 
 
 def as_data(value: Any) -> Any:

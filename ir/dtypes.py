@@ -13,7 +13,8 @@ Array = np.ndarray[Any, Any]
 DType = np.dtype[Any]
 
 PRED, S8, S32, S64, U8, U32, U64 = map(np.dtype, ("?", "i1", "i4", "i8", "u1", "u4", "u8"))
-F16, BF16, F32, F64, C64, C128 = map(np.dtype, ("f2", ml_dtypes.bfloat16, "f4", "f8", "c8", "c16"))
+F16, F32, F64, C64, C128 = map(np.dtype, ("f2", "f4", "f8", "c8", "c16"))
+BF16 = np.dtype(ml_dtypes.bfloat16)
 STRING = np.dtype(object)  # each element is a `bytes`
 RESOURCE = np.dtype([("resource", object)])
 TOKEN = np.dtype([("token", "u1")])

@@ -196,14 +196,23 @@ class Computation:
         instruction.parent = self
         return instruction
 
+    def copy_in(
+        self,
+        originals: Iterable[Instruction],
+        copies: dict[Instruction, Instruction],
+        before: Instruction | None = None,
+    ) -> None:
+        """Insert a copy of each of these that `copies` lacks, and add it there. It reads its operands' copies."""
+        for original in originals:
+            if original not in copies:
+                copies[original] = self.insert(original.clone([copies[x] for x in original.operands]), before)
+
     def splice(
         self, source: Computation, arguments: Sequence[Instruction], before: Instruction | None = None
     ) -> Instruction:
         """Insert a copy of `source` that reads `arguments`. Gives the copy of its root."""
         copies = dict(zip(source.parameters, arguments))
-        for instruction in source:
-            if instruction not in copies:
-                copies[instruction] = self.insert(instruction.clone([copies[x] for x in instruction.operands]), before)
+        self.copy_in(source, copies, before)
         return copies[source.root]
 
     def clone(self) -> Computation:

@@ -200,8 +200,7 @@ def _sort_key(region: Computation, value: Instruction, descending: bool, total_o
         value, total_order = source, True
     function, needed = Computation(), cone([value])
     copies: dict[Instruction, Instruction] = {}
-    for inner in dict.fromkeys([*region.parameters, *needed]):
-        copies[inner] = function.insert(inner.clone([copies[x] for x in inner.operands]))
+    function.copy_in([*region.parameters, *needed], copies)
     function.parameters, function.root = [copies[x] for x in region.parameters], copies[value]
     read = [number for number, parameter in enumerate(region.parameters) if parameter in needed]
     if KIND[value.shape.dtype] == "f":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -64,12 +64,6 @@ def by_expansions(module: Module) -> Module:
     return module
 
 
-def _copy_into(entry: Computation, members: Iterable[Instruction], copies: dict[Instruction, Instruction]) -> None:
-    for x in members:
-        if x not in copies:
-            copies[x] = entry.insert(x.clone([copies[operand] for operand in x.operands]))
-
-
 def _giving(entry: Computation, outputs: Sequence[Instruction]) -> Module:
     entry.root = emit(entry, ops.tuple_, outputs, {}, NOWHERE)
     return Module(entry)
@@ -80,7 +74,7 @@ def up_to(outputs: Sequence[Instruction]) -> Module:
     source, entry = outputs[0].parent, Computation()
     assert source is not None
     copies = {x: add_parameter(entry, x.shape, x.location) for x in source.parameters}
-    _copy_into(entry, cone(outputs), copies)
+    entry.copy_in(cone(outputs), copies)
     return _giving(entry, [copies[x] for x in outputs])
 
 
@@ -88,7 +82,7 @@ def alone(instruction: Instruction, constants: Sequence[Instruction] = ()) -> Mo
     """One op, with a parameter for each operand. Those among `constants` it computes for itself."""
     entry, copies = Computation(), {}
     parameters = [add_parameter(entry, x.shape, x.location) for x in instruction.operands]
-    _copy_into(entry, cone(constants), copies)
+    entry.copy_in(cone(constants), copies)
     operands = list(map(copies.get, instruction.operands, parameters))
     return _giving(entry, [entry.insert(instruction.clone(operands))])
 

@@ -18,10 +18,10 @@ from ...ir.module import Module
 from ...ir.shape import Shape
 from ...ir.tuples import leaves_of, nest
 from ..array_functions.dispatch import Watcher
-from ..executable import Executable, _flatten
+from ..executable import Executable, argument_leaves
 from ..interop import from_jax
-from ..jit import Jitted, _positions
-from ..tracing import WEAK, argument_array, name_of, trace
+from ..jit import Jitted, positions
+from ..tracing import WEAK, WrittenForJax, argument_array, name_of, trace
 from . import graphs, sides
 from .sides import EAGER, JIT, Side
 
@@ -44,11 +44,13 @@ def of_module(module: Module, args: Sequence[Any]) -> Program:
     graphs.require_repeatable(origin)
     ours = leaves_of(sides.on_numpy(module)(*args))
     shapes = Shape.tuple_of(module.parameter_shapes)
-    arguments = nest(shapes, map(as_array_like, _flatten(args, shapes), (leaf.dtype for leaf in shapes.leaves())))
+    arguments = nest(
+        shapes, map(as_array_like, argument_leaves(args, shapes), (leaf.dtype for leaf in shapes.leaves()))
+    )
     written, op_by_op = graphs.as_written(origin, arguments), sides.OpByOp()
     jitted = list(sides.jitted(written)(*arguments))
     theirs = {EAGER: list(op_by_op(written)(*arguments)), JIT: jitted}
-    paths = [f"[{at}]" * (len(ours) > 1) for at in range(len(ours))]
+    paths = [f"[{at}]" if len(ours) > 1 else "" for at in range(len(ours))]
     return Program(written, history, arguments, paths, ours, theirs, op_by_op)
 
 
@@ -73,7 +75,7 @@ def of_function(function: Callable[..., Any], args: Sequence[Any]) -> Program:
 
 
 def _without_static(function: Jitted, args: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
-    static = _positions(function._static, tuple(args))
+    static = positions(function._static, tuple(args))
 
     def call(*dynamic: Any) -> Any:
         return function._fn(*(args[at] if at in static else x for at, x in enumerate(dynamic)))
@@ -100,6 +102,6 @@ def _graph_of(function: Callable[..., Any], args: Sequence[Any]) -> tuple[Module
             with jax.enable_x64(x64):
                 return from_jax(function, *args), x64
         except Exception:
-            if isinstance(our_error, Error):
+            if isinstance(our_error, Error) and not isinstance(our_error, WrittenForJax):
                 raise our_error from None
             raise

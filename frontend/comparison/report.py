@@ -8,7 +8,7 @@ from typing import Any
 
 from ...ir.errors import Location, printable
 from ...ir.shape import Shape
-from ..reports import Line, as_data, as_rich, as_text, counted, heading
+from ..reports import Line, Printable, as_data, counted, heading
 
 _LISTED = 8  # results that the text shows; `to_dict` has them all
 
@@ -38,7 +38,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Divergence:
+class Divergence(Printable):
     """The first op whose result differs, at one element."""
 
     op: str
@@ -53,15 +53,12 @@ class Divergence:
     cause: str | None  # None if no experiment showed one
     evidence: str
 
-    def __str__(self) -> str:
-        return as_text(_divergence_lines(self)[1:])
-
-    def __rich__(self) -> Any:
-        return as_rich(_divergence_lines(self)[1:])
+    def _lines(self) -> list[Line]:
+        return _divergence_lines(self)[1:]
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(Printable):
     """What `compare` found. Print it."""
 
     results: tuple[Result, ...]
@@ -80,11 +77,8 @@ class Report:
     def __repr__(self) -> str:
         return f"<Report: {_verdict(self)}>"
 
-    def __str__(self) -> str:
-        return as_text(_lines(self))
-
-    def __rich__(self) -> Any:
-        return as_rich(_lines(self))
+    def _lines(self) -> list[Line]:
+        return _report_lines(self)
 
 
 def _verdict(report: Report) -> str:
@@ -95,7 +89,7 @@ def _verdict(report: Report) -> str:
     return "agrees with eager JAX and jax.jit, " + ("bit for bit" if report.ulps == 0 else f"within {limit}")
 
 
-def _lines(report: Report) -> list[Line]:
+def _report_lines(report: Report) -> list[Line]:
     lines = heading("Comparison", _verdict(report), "green" if report.ok else "red")[1:]
     for result in sorted(report.results, key=lambda result: result.ok)[:_LISTED]:
         lines += heading(f"Result {printable(result.path)}".strip(), str(result.shape))
@@ -127,7 +121,7 @@ def _agreement(row: Row, shape: Shape) -> str:
     if not row.differing:
         return "the same bits"
     count = f"{row.differing:,} of {shape.size:,} {'differs' if row.differing == 1 else 'differ'}"
-    return count + ", within tolerance" * row.ok
+    return f"{count}, within tolerance" if row.ok else count
 
 
 def _divergence_lines(first: Divergence) -> list[Line]:
@@ -136,7 +130,7 @@ def _divergence_lines(first: Divergence) -> list[Line]:
     fields = [
         *(("inside", place) for place in first.within),
         ("element", str(list(first.index)) if first.index else ""),
-        ("operands", ", ".join(map(str, first.operands[:6])) + ", ..." * (len(first.operands) > 6)),
+        ("operands", ", ".join(map(str, first.operands[:6])) + (", ..." if len(first.operands) > 6 else "")),
         ("minormajor", str(first.ours)),
         (first.against, str(first.theirs)),
     ]

@@ -150,11 +150,8 @@ class Search:
     def _differing_trips(self, loop: Instruction, state: Any) -> Iterator[tuple[Computation, Any, str]]:
         body: Computation = loop.attrs["body"]
         step, tolerance = graphs.up_to([body.root]), Tolerance(self._ulps, relative_tolerances(body)[body.root])
-        goes_on, ours, theirs = (
-            as_specified(graphs.up_to([loop.attrs["condition"].root])),
-            self._ours(step),
-            self._theirs(step),
-        )
+        goes_on = as_specified(graphs.up_to([loop.attrs["condition"].root]))
+        ours, theirs = self._ours(step), self._theirs(step)
         for trip in range(_MAX_TRIPS):
             if not goes_on(state)[0]:
                 return

@@ -12,11 +12,10 @@ from ...ir.module import Module
 from ...ir.shape import Shape, order_of, physical_order
 from ...passes.layouts import assign_layouts
 from ...passes.layouts.clashes import Clash, Pressure
-from ...passes.layouts.problem import Node, Port
+from ...passes.layouts.problem import Edge, Node, Port
 from ...passes.layouts.rules import with_order
 from ..optimize import pin_layouts
 
-Edge = tuple[str, int]  # "parameter" or "result", and the number of the leaf
 _CHECKED_OPS, _FEWEST_CHECKS, _MOST_CHECKS = 100_000, 2, 64  # each check runs the pass on the whole module
 _STREAMED_FROM = 1 << 20  # bytes: a smaller matrix stays in cache
 

@@ -12,7 +12,7 @@ from ...ir.files import FilePath
 from ...ir.module import Module
 from ...ir.shape import Shape
 from ...passes.fold import Folding
-from ..reports import Line, as_data, as_rich, as_text, counted, heading, size_text
+from ..reports import Line, Printable, as_data, counted, heading, size_text
 from . import drawing
 from .advice import Demand, Fix, Hint
 
@@ -50,7 +50,7 @@ class Fusion:
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(Printable):
     """What `explain` found. Print it, or draw it."""
 
     copies: tuple[Copy, ...]  # the largest first
@@ -95,11 +95,8 @@ class Report:
     def __repr__(self) -> str:
         return f"<Report: {counted(len(self.copies), 'copy', 'copies')}, {self.bytes_copied:,} bytes copied>"
 
-    def __str__(self) -> str:
-        return as_text(_lines(self))
-
-    def __rich__(self) -> Any:
-        return as_rich(_lines(self))
+    def _lines(self) -> list[Line]:
+        return _report_lines(self)
 
 
 def _amount(nbytes: int) -> str:
@@ -112,8 +109,11 @@ def _table(rows: list[tuple[str, ...]]) -> Iterator[Line]:
     widths = [max(map(len, column)) for column in zip(*shown)]
     for *cells, where in shown:
         yield [("  " + "".join(f"{cell:{width}}  " for cell, width in zip(cells, widths)), ""), (where, "cyan")]
-    if len(rows) > _LISTED:
-        yield [(f"  and {len(rows) - _LISTED:,} more", "dim")]
+    yield from _unlisted(len(rows))
+
+
+def _unlisted(count: int) -> list[Line]:
+    return [[(f"  and {count - _LISTED:,} more", "dim")]] if count > _LISTED else []
 
 
 def _short(shape: Shape) -> str:
@@ -149,14 +149,13 @@ def _fusion_row(fusion: Fusion) -> tuple[str, ...]:
     return _short(fusion.shape), shown, str(fusion.locations[-1] if fusion.locations else Location())
 
 
-def _lines(report: Report) -> list[Line]:
+def _report_lines(report: Report) -> list[Line]:
     copies, given = report.copies, report.given_copies
     summary = f"{len(copies):,}, of {_amount(report.bytes_copied)} in all" if copies else "none"
     lines = heading("Copies", summary, "red" if copies else "green")[1:]
     for number, copy in enumerate(copies[:_LISTED], 1):
         lines += _copy_lines(number, copy)
-    if len(copies) > _LISTED:
-        lines.append([(f"  and {len(copies) - _LISTED:,} more", "dim")])
+    lines += _unlisted(len(copies))
     if given:
         total = f"{len(given):,}, of {_amount(sum(copy.nbytes for copy in given))} in all"
         lines += heading("Copies in the module as given (XLA's, if it is a dump)", total)

@@ -58,7 +58,7 @@ class Printer:
 
     def __init__(self, entry: Computation) -> None:
         roles = dict([*_callees(entry), (entry, "main")])
-        wishes = [(region.name or "main" * (region is entry), role) for region, role in roles.items()]
+        wishes = [(region.name or ("main" if region is entry else ""), role) for region, role in roles.items()]
         self.computations = dict(zip(roles, _unique(wishes)))
         self.names = {x: name for region in roles for x, name in instruction_names(region).items()}
 

@@ -18,6 +18,7 @@ from ...ir.tuples import element_leaves
 from ..trip_counts import trip_count
 from .rules import PINNED, SAME, SMALL, Choice, Order, Rule, long_axes, order_in, pins_of, plain_order, rule_of
 
+Edge = tuple[str, int]  # "parameter" or "result", and the number of the leaf
 COPIED_BYTE = 1 << 40  # in penalties: strided access only settles ties between equal numbers of copied bytes
 UNKNOWN_TRIPS = 16
 _REMADE_ELEMENT = 64  # above any one op's penalty, so that a broadcast cannot dodge its own by being made twice
@@ -56,7 +57,7 @@ class Node:
     instruction: Instruction
     op: Op  # the instruction's, before the pass made it a bitcast
     weight: int
-    edge: tuple[str, int] | None  # ("parameter" or "result", its leaf's number), at the module's edge
+    edge: Edge | None  # if it stands at the module's edge
     ports: list[Port] = field(default_factory=list)
 
     def choose(self, choice: Choice) -> None:
@@ -212,12 +213,12 @@ class Problem:
         assert instruction.parent is not None
         return self.weights[instruction.parent]
 
-    def _node(self, rule: Rule, choice: Choice, instruction: Instruction, edge: tuple[str, int] | None = None) -> Node:
+    def _node(self, rule: Rule, choice: Choice, instruction: Instruction, edge: Edge | None = None) -> Node:
         self.nodes.append(node := Node(rule, choice, instruction, instruction.op, self._weight(instruction), edge))
         return node
 
     def _single(
-        self, instruction: Instruction, leaf: Shape, pin: Layout | None = None, edge: tuple[str, int] | None = None
+        self, instruction: Instruction, leaf: Shape, pin: Layout | None = None, edge: Edge | None = None
     ) -> Node | None:
         """A node that has one order, which is free unless `pin` gives it."""
         if not (order := order_in(leaf)):

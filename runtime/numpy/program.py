@@ -157,6 +157,8 @@ class _Writer:
 
     def _in_memory(self, buffer: Buffer, shape: Shape, filled: bool) -> Val:
         """An array for a kernel. A variable's value passes through its place in the arena."""
+        if buffer.kind == "none":
+            return Val(self.source.refer(np.broadcast_to(0, shape.dims), "unread"), shape.dtype, shape.dims)
         value = self._value(buffer, shape)
         if value.dims is not None:
             return value
@@ -173,7 +175,9 @@ class _Writer:
             source.copy(value, target)
         else:
             kept = f"{source.refer(laid_out, 'laid_out')}({value.name}, {order_of(shape)})"
-            source.line(f"{target.name} = {kept}" + ".copy(order='K')" * shape.dtype.hasobject)
+            source.line(
+                f"{target.name} = {kept}.copy(order='K')" if shape.dtype.hasobject else f"{target.name} = {kept}"
+            )
 
     def _move(self, moves: Sequence[Move]) -> None:
         for source, target, shape in moves:
