@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from gpt2_model import DTYPES, GPT2, Config, narrowed, read_weights, weight_sizes
 from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
 from tokenizers import Tokenizer
 
 import minormajor as mm
@@ -29,15 +30,14 @@ def measure_apart(*settings):
     return json.loads(subprocess.check_output(command, input=json.dumps(settings), text=True))
 
 
-def report_layouts(model, folder, prompt, count):
+def report_layouts(model, sizes, prompt, count):
     """Returns the names of the weights that are worth storing column-major."""
-    weights = {name: mm.Shape(np.float32, dims) for name, dims in weight_sizes(folder).items()}
+    weights = {name: mm.Shape(np.float32, dims) for name, dims in sizes.items()}
     cache = model.config.empty_cache(len(prompt) + count, "f32")
     for title, length in (("The prompt", len(prompt)), ("Each further token", 1)):
         report = mm.explain(mm.trace(model.next_token, weights, cache, np.zeros(length, np.int32), np.int32(0)))
-        print(
-            f"{title} has {len(report.copies)} copies, of {report.bytes_copied:,} bytes, and {len(report.hints)} hints"
-        )
+        copies = f"{len(report.copies)} copies, of {report.bytes_copied:,} bytes"
+        print(f"{title} has {copies}, and {len(report.hints)} hints")
         for advice in (*(copy.fixes[0] for copy in report.copies[:1] if copy.fixes), *report.hints[:1]):
             print(f"  first: {advice.action}")
     return [sorted(weights)[hint.argument] for hint in report.hints]
@@ -98,8 +98,8 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
     try:
         folder = find_model(options.model)
-        config = Config.load(folder)
-    except (OSError, ValueError) as error:
+        config, sizes = Config.load(folder), weight_sizes(folder)
+    except (OSError, ValueError, SafetensorError) as error:
         parser.error(f"cannot load the model: {error}")
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
     prompt, count = list(tokenizer.encode(options.prompt).ids), options.tokens
@@ -109,7 +109,7 @@ def main(arguments=None):
         parser.error(f"--tokens is 2 or more, and with the prompt's {len(prompt)} at most {config.n_positions}")
 
     model, dtypes = GPT2(mm.numpy, mm.lax, config), [options.dtype] if options.dtype else list(DTYPES)
-    hinted = report_layouts(model, folder, prompt, count)
+    hinted = report_layouts(model, sizes, prompt, count)
     tokens = report_speed(folder, dtypes, prompt, count, hinted)
     report_text(tokenizer, dtypes, prompt, tokens)
     # The weights are read only now, since a new process starts with its parent's peak memory.

@@ -7,7 +7,7 @@ import gpt2
 import numpy as np
 import pytest
 from gpt2_measure import measure
-from gpt2_model import DTYPES, GPT2, Config, generate, narrowed, read_weights
+from gpt2_model import DTYPES, GPT2, Config, generate, narrowed, read_weights, weight_sizes
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -104,7 +104,7 @@ def test_a_folder_gives_its_weights_and_no_masks(folder, weights):
 
 def test_the_hinted_layouts_give_the_same_tokens(folder, weights, monkeypatch):
     monkeypatch.setattr(advice, "_STREAMED_FROM", 0)
-    hinted = gpt2.report_layouts(MODEL, folder, [3], 4)
+    hinted = gpt2.report_layouts(MODEL, weight_sizes(folder), [3], 4)
     assert sorted(hinted) == sorted(name for name, x in weights.items() if x.ndim == 2 and name.startswith("h."))
     plain, by_columns = (measure("minormajor", names, folder, "f32", [3], 4)["tokens"] for names in ([], hinted))
     assert plain == by_columns
