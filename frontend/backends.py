@@ -26,7 +26,8 @@ COMPILE_COST, COMPILE_COST_PER_OP = 30_000_000, 1_000_000
 
 
 class Program(Protocol):
-    source: str
+    @property
+    def source(self) -> str: ...
 
     def __call__(self, *leaves: Any) -> Sequence[np.ndarray]: ...
 

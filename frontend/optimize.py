@@ -66,7 +66,7 @@ def _pins(layouts: Any, leaves: Sequence[Shape], what: str) -> list[Pin]:
     if not isinstance(layouts, str | Layout | Sequence):
         raise BadType(f'{what} is a list with a layout, None or "auto" for each array, not {layouts!r}')
     single = isinstance(layouts, str | Layout) or (layouts and all(isinstance(x, numbers.Integral) for x in layouts))
-    entries = [layouts] * len(leaves) if single else list(layouts)
+    entries: Any = [layouts] * len(leaves) if single else layouts
     if len(entries) != len(leaves):
         raise BadValue(f"{what} has {len(entries)} entries for {len(leaves)} arrays")
     pins: list[Pin] = []
@@ -82,7 +82,8 @@ def rewrite(op: str | Op) -> Callable[[Callable[[Node], Any]], UserPass]:
     """Make a pass of a function that gets each node of this op, and returns a value to replace it, or None."""
     if not isinstance(op, str | Op):
         raise BadType(f'name the op to match, as in @mm.rewrite("transpose"), not {op!r}')
-    matched = DEFAULT[op].name if isinstance(op, str) and op[:1].islower() else getattr(op, "name", op)
+    # A built-in op's name is checked. A user's, which starts with a capital, may be in any registry.
+    matched = op.name if isinstance(op, Op) else DEFAULT[op].name if op[:1].islower() else op
 
     def decorate(function: Callable[[Node], Any]) -> UserPass:
         def rule(instruction: Instruction) -> Instruction | None:

@@ -13,7 +13,7 @@ from ..ir import dtypes
 from ..ir.arrays import as_array
 from ..ir.collector import collector_paused
 from ..ir.context import setting
-from ..ir.errors import BadType, BadValue
+from ..ir.errors import BadType, BadValue, Error
 from ..ir.graph import walk
 from ..ir.literal import Literal
 from ..ir.module import Module
@@ -45,7 +45,7 @@ def _leaf_names(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
     names = code.co_varnames[hasattr(fn, "__self__") : code.co_argcount] if code else ()
     for side, key, *path in optree.tree_paths((args, kwargs)):  # pyright: ignore[reportArgumentType]
         name = key if side else names[key] if key < len(names) else ""
-        yield name and ".".join(map(str, [name, *path]))
+        yield ".".join(map(str, [name, *path])) if name else ""
 
 
 def name_of(fn: Callable[..., Any]) -> str:
@@ -62,7 +62,7 @@ def trace_flat(
     """The module, and the structure of what `call` returned."""
     with Trace(borrows=borrows).active() as recording:
         parameters = [recording.parameter(describe(leaf), type(leaf) in WEAK) for leaf in leaves]
-        results, tree = optree.tree_flatten(call(*map(unpack_all, parameters)))
+        results, tree = optree.tree_flatten(_called(call, parameters))
         try:
             entry = recording.finish(pack(results))
         except BadType as error:
@@ -70,6 +70,20 @@ def trace_flat(
     module = Module(entry, name)
     module._registry = _registry_of(module)
     return module, tree
+
+
+class WrittenForJax(BadType):
+    """The traced function handed a tracer to another library."""
+
+
+def _called(call: Callable[..., Any], parameters: Sequence[Tracer]) -> Any:
+    try:
+        return call(*map(unpack_all, parameters))
+    except TypeError as error:
+        if isinstance(error, Error) or repr(Tracer) not in str(error):  # JAX names the class that it does not know
+            raise
+        cure = "use minormajor.numpy and minormajor.lax, or bring in a JAX function with mm.from_jax"
+        raise WrittenForJax(f"a function of another library got a traced array: {cure}") from error
 
 
 def _registry_of(module: Module) -> Registry:

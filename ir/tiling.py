@@ -79,8 +79,8 @@ def only_names_memory(instruction: Instruction) -> bool:
     """Whether, in a planned graph, its value is in buffers that it does not write."""
     if instruction.op.name == "bitcast":
         return instruction.shape.dtype == instruction.operands[0].shape.dtype
-    if instruction.op.name == "slice":
-        return instruction.buffers[0].kind == "part"
+    if instruction.op.name in ("slice", "iota"):
+        return instruction.buffers[0].kind in ("part", "none")
     return instruction.op.name in ("parameter", "constant", "tuple", "get-tuple-element", "opt-barrier")
 
 

@@ -15,6 +15,7 @@ from ..ir.buffers import Buffer, Kind, Move
 from ..ir.graph import CONTROL_FLOW, Computation, Instruction, leaves_in, walk
 from ..ir.memory import aligned_size, require_fits
 from ..ir.module import Module
+from ..ir.regions import arg_reduction
 from ..ir.shape import Shape, physical_order, strides_of
 from ..ir.tiling import Kernel, Tiling, is_view
 from ..ir.tuples import element_leaves
@@ -37,6 +38,10 @@ def contiguous_offset(x: Instruction) -> int | None:
     if any(strides_of(x.shape)[axis] != steps[axis] * x.attrs["strides"][axis] for axis in physical_order(x.shape)):
         return None
     return sum(start * step for start, step in zip(x.attrs["starts"], steps)) * x.shape.dtype.itemsize
+
+
+def _only_counts_for_argmax(iota: Instruction) -> bool:
+    return not iota.is_root and iota.shape.size > 0 and all(at == 1 and arg_reduction(user) for user, at in iota.uses)
 
 
 def _whole(buffer: Buffer) -> Buffer:
@@ -106,6 +111,8 @@ class _Planner:
                 x.buffers = tuple(buffer for operand in operands for buffer in operand.buffers)
             elif op is ops.constant:
                 x.buffers = (self._new(x.shape, "constant"),)
+            elif op is ops.iota and _only_counts_for_argmax(x):
+                x.buffers = (self._new(x.shape, "none"),)
             elif (offset := contiguous_offset(x)) is not None:
                 (source,) = operands[0].buffers
                 part = self._new(x.shape, "part", offset + (source.index if source.whole else 0))

@@ -147,7 +147,7 @@ class _Fuser:
         demand, later = self.demands[x][group], self._first_use(x, group)
         if later <= group.position or len(group.members) >= MAX_MEMBERS or x.op.name in _UPDATES:
             return False
-        if group.anchor.op.name in _UPDATES and (later < NEVER or group.updated in map(_source, x.operands)):
+        if group.anchor.op.name in _UPDATES and (later < NEVER or group.updated in [*map(_source, x.operands)]):
             return False
         if demand.through is not None:
             if demand.through is _CONFLICT or later < NEVER or not (x.op.elementwise or x.op.name in _PICKED):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..ir import ops
-from ..ir.dtypes import BITS, F32, F64, KIND, S32
+from ..ir.dtypes import BITS, F32, F64, KIND, S32, S64
 from ..ir.graph import Instruction
 from ..ir.module import Module
 from ..ir.regions import arg_reduction
@@ -13,7 +13,6 @@ from ..ir.registry import Op
 from ..ir.shape import array_shape
 from ..ir.trace import Trace, Value, trace_region
 from .rewriting import apply_rules
-
 
 _LONG_SUM, _FEW_RESULTS = 1 << 13, 1 << 12
 
@@ -54,7 +53,7 @@ def first_of_extremum(element: Instruction) -> Instruction | None:
         return None
     (axis,), shape = reduce.attrs["dimensions"], reduce.operands[0].shape
     dims = shape.dims
-    if len(reduce.uses) > 1 or dims[axis] >= 2**31 or BITS[shape.dtype] < 8:
+    if len(reduce.uses) > 1 or BITS[shape.dtype] < 8:
         return None
 
     with Trace(element.parent, before=element, location=reduce.location).active() as trace:
@@ -64,7 +63,8 @@ def first_of_extremum(element: Instruction) -> Instruction | None:
         found = ops.compare(x, ops.broadcast(best, dims=dims, dimensions=kept), direction="EQ")
         if KIND[shape.dtype] == "f":
             found = ops.or_(found, ops.compare(x, x, direction="NE"))
-        last, counts = np.int32(dims[axis] - 1), ops.iota(dtype=S32, dims=dims, iota_dimension=axis)
+        last = np.array(dims[axis] - 1, S32 if dims[axis] < 2**31 else S64)
+        counts = ops.iota(dtype=last.dtype, dims=dims, iota_dimension=axis)
         first = _reduced(
             ops.minimum, ops.select(found, counts, ops.broadcast(last, dims=dims, dimensions=())), last, axis
         )

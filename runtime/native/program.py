@@ -133,7 +133,7 @@ class _Writer:
         whole, offset = (buffer.whole, buffer.index) if buffer.whole else (buffer, 0)
         if whole in self.locals:
             return self.locals[whole].offset(offset)
-        if whole.kind == "arena":
+        if whole.kind in ("arena", "none"):
             return self.launcher.word(ARENA).offset(whole.index + offset)
         return self.launcher.word(SLOTS + self.slots[whole]).offset(offset)
 
@@ -146,9 +146,8 @@ class _Writer:
         steps = []
         for x in computation:
             if x.op is ops.constant:
-                self.constants[x.buffers[0]] = np.require(
-                    laid_out(values_of(x.attrs["value"]), order_of(x.shape)), requirements="A"
-                )
+                values = laid_out(values_of(x.attrs["value"]), order_of(x.shape))
+                self.constants[x.buffers[0]] = np.require(values, requirements=["ALIGNED"])
             elif not only_names_memory(x):
                 steps.append(x)
             for buffer in x.buffers if x.op in (ops.constant, ops.infeed) else ():
@@ -176,9 +175,8 @@ class _Writer:
         operands = [self._pointer(buffer) for operand in x.operands for buffer in operand.buffers]
         results = [self._pointer(buffer) for buffer in x.buffers]
         if has_kernel(x):
-            self.launcher.inlining = any(
-                buffer in self.locals for y in (x, *x.operands) for buffer in y.buffers
-            ) and _is_tiny(x)
+            touches_locals = any(buffer in self.locals for y in (x, *x.operands) for buffer in y.buffers)
+            self.launcher.inlining = touches_locals and _is_tiny(x)
             self.launcher.kernel(x, operands, results)
             self.launcher.inlining = False
         elif not products.emit(self.launcher, x, operands, results):
@@ -193,20 +191,11 @@ class _Writer:
     def _call_back(self, x: Instruction) -> None:
         f = self.f
         with self._holding_gil():
-            number, arguments = (
-                self._python("PyLong_FromLongLong", "ptr", f.value("i64", len(self.callbacks))),
-                f.alloca(16),
-            )
+            number = self._python("PyLong_FromLongLong", "ptr", f.value("i64", len(self.callbacks)))
+            arguments, count, keywords = f.alloca(16), f.value("i64", 2), f.value("ptr", 0)
             f.store(arguments, number)
             f.store(arguments.offset(8), self.launcher.word(OBJECTS))
-            none = self._python(
-                "PyObject_Vectorcall",
-                "ptr",
-                self.launcher.word(CALLBACK),
-                arguments,
-                f.value("i64", 2),
-                f.value("ptr", 0),
-            )
+            none = self._python("PyObject_Vectorcall", "ptr", self.launcher.word(CALLBACK), arguments, count, keywords)
             self._python("Py_DecRef", "void", number)
             self._python("Py_DecRef", "void", none)
         self.callbacks.append(x)
@@ -228,18 +217,22 @@ class _Writer:
         f.begin(repeat)
         with f.scope():
             self._computation(body)
-            work, self.polls = self.launcher.word(WORK, "i64") + (self.work - before + 16), True
-            f.store(f.parameters[0].offset(8 * WORK), work)
-            with f.when(work > _POLL_EVERY, rarely=True):
-                f.store(f.parameters[0].offset(8 * WORK), f.value("i64", 0))
-                with self._holding_gil():
-                    status = self._python("PyErr_CheckSignals", "i32")
-                self._stop_if(status < 0)
+            self._poll(self.work - before + 16)
         f.jump(test)
         f.begin(done)
         self.locals = {}
         for home, pointer, nbytes in state:
             self.launcher.copy(pointer, home, nbytes)
+
+    def _poll(self, work: int) -> None:
+        """Count one round's work, and now and then let Python handle its signals."""
+        f, counter, self.polls = self.f, self.f.parameters[0].offset(8 * WORK), True
+        f.store(counter, total := f.load(counter, "i64") + work)
+        with f.when(total > _POLL_EVERY, rarely=True):
+            f.store(counter, f.value("i64", 0))
+            with self._holding_gil():
+                status = self._python("PyErr_CheckSignals", "i32")
+            self._stop_if(status < 0)
 
     def _branches(self, x: Instruction) -> None:
         f, by_pred, last = self.f, x.operands[0].shape.dtype == PRED, len(x.regions) - 1

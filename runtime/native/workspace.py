@@ -71,6 +71,8 @@ class Workspace:
 
     def _view(self, buffer: Buffer, shape: Shape, objects: Sequence[np.ndarray]) -> np.ndarray:
         whole, offset = (buffer.whole, buffer.index) if buffer.whole else (buffer, 0)
+        if whole.kind == "none":
+            return np.broadcast_to(0, shape.dims)
         if whole.kind == "arena":
             flat = self._blocks[0][whole.index + offset :][: shape.nbytes].view(shape.dtype)
         else:

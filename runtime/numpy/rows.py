@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from ...ir import regions
+from ...ir import ops, regions
 from ...ir.convert import widen
 from ...ir.dtypes import KIND, Array
 from ...ir.graph import Instruction
@@ -92,11 +92,12 @@ def argmax_kernel(instruction: Instruction) -> Kernel | None:
         return None
     (axis,), find, reference = instruction.attrs["dimensions"], getattr(np, name), by_reference(instruction)
 
-    def kernel(x: Array, iota: Array, worst: Array, zero: Array, values: Array, indices: Array) -> None:
+    def kernel(x: Array, _iota: Array, worst: Array, zero: Array, values: Array, indices: Array) -> None:
         first = find(widen(x), axis, keepdims=True)
         values[...] = np.take_along_axis(x, first, axis).squeeze(axis)
         indices[...] = first.squeeze(axis)
         if KIND[x.dtype] == "f" and not values.all():  # of zeros that tie, the body keeps the last one's sign
+            iota = apply(ops.iota, (), {"dtype": indices.dtype, "dims": x.shape, "iota_dimension": axis})
             reference(x, iota, worst, zero, values, indices)
 
     return _in_blocks(instruction, kernel, [axis])

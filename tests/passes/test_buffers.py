@@ -32,6 +32,10 @@ def test_a_row_wise_chain_writes_over_its_input_unless_it_turns_it():
     assert planned(lambda x: (-x)[:, ::-1] / x.sum(1, keepdims=True), X, donated=[0])._result_buffers[0].donor is None
 
 
+def test_an_argmax_needs_no_iota_in_memory():
+    assert planned(lambda x: x.argmax(1), X)._arena_bytes <= X[0].nbytes
+
+
 def test_a_loop_updates_its_state_in_place():
     module = planned(lambda x: lax.fori_loop(0, 9, lambda i, y: y.at[i].set(y[i + 1] * 2), x), X, donated=[0])
     assert module._arena_bytes < X.nbytes // 10
