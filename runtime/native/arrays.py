@@ -132,16 +132,17 @@ def _transposer(caller: Function, element: str, count: int) -> str:
             full.carried = [f.load(start, element, count) for start in starts]
         with f.when(columns < count, full.carried) as ragged:
             ragged.carried = [f.load(start, element, count, mask) for start in starts]
-        vectors, half = ragged.carried, count // 2
-        for _ in range(count.bit_length() - 1):
-            vectors = [
-                vectors[row].shuffle(
-                    [first + lane // 2 + lane % 2 * count for lane in range(count)], vectors[row + half]
-                )
-                for row in range(half)
-                for first in (0, half)
-            ]
-        for row, vector in enumerate(vectors):
+        for row, vector in enumerate(transposed(ragged.carried)):
             f.store(target.offset(row * count, element), vector)
         f.do("ret void")
     return name
+
+
+def transposed(vectors: list[Value]) -> list[Value]:
+    """Each round swaps the two off-diagonal quarters of every block, for blocks of half the last round's size."""
+    lanes = len(vectors)
+    for half in (1 << power for power in reversed(range(lanes.bit_length() - 1))):
+        upper = [lanes + j - half if j & half else j for j in range(lanes)]
+        lower = [lanes + j if j & half else j + half for j in range(lanes)]
+        vectors = [vectors[i & ~half].shuffle(lower if i & half else upper, vectors[i | half]) for i in range(lanes)]
+    return vectors

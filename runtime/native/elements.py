@@ -20,7 +20,7 @@ from . import arrays, elementwise
 from .arrays import Array, Block
 from .conversions import convert, decode, encode, register_type, rounded, storage_type
 from .indices import ZERO, Index, Lanes, Position, first_lanes
-from .llvm import Function, Value
+from .llvm import Function, Value, forgetting
 from .reducers import constant, horizontal, reducer
 
 UNROLLED = 9  # steps of a window that are written out
@@ -35,12 +35,8 @@ class Elements:
         self.blocks: dict[Value, Block] = {}
         self._known: dict[tuple[object, ...], Value] = {}
 
-    @contextlib.contextmanager
-    def scope(self) -> Iterator[None]:
-        count = len(self._known)
-        yield
-        while len(self._known) > count:
-            self._known.popitem()
+    def scope(self) -> contextlib.AbstractContextManager[None]:
+        return forgetting(self._known)
 
     @contextlib.contextmanager
     def _unblocked(self) -> Iterator[None]:

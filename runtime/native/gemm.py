@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ...ir.dtypes import BF16, DType
+from ...ir.layout import ceil_div
 from ...ir.shape import Shape, strides_of
 from ..threads import WORKERS
 from . import gemm_kernels as kernels
@@ -108,12 +109,8 @@ def extent(axes: Iterable[Axis]) -> int:
     return math.prod(size for size, _ in axes)
 
 
-def _ceil(count: int, step: int) -> int:
-    return -(-count // step)
-
-
 def _even_block(size: int, blocks: int, multiple: int) -> int:
-    return _ceil(size, blocks * multiple) * multiple
+    return ceil_div(size, blocks * multiple) * multiple
 
 
 class _Tile(NamedTuple):
@@ -127,7 +124,7 @@ class _Tile(NamedTuple):
 
 def _least_wasteful(size: int, options: Sequence[int], overhead: int) -> int:
     """The side of a tile that covers `size` soonest, if each tile costs as much as `overhead` more rows or columns."""
-    return min(options, key=lambda side: _ceil(size, side) * (side + overhead))
+    return min(options, key=lambda side: ceil_div(size, side) * (side + overhead))
 
 
 def _streams_along_rows(b: Matrices, m: int, lanes: int) -> bool:
@@ -179,9 +176,9 @@ def _work(sizes: Sequence[int], lanes: int) -> int:
 
 def _block_counts(sizes: Sequence[int], limits: Sequence[int], lanes: int, per_thread: int) -> list[int]:
     """How many ways to cut the batch, the rows and the columns, so that blocks fit and threads finish together."""
-    counts, least = list(map(_ceil, sizes, limits)), (1, STRIP // 2, 2 * lanes)
+    counts, least = list(map(ceil_div, sizes, limits)), (1, STRIP // 2, 2 * lanes)
     wanted = min(_work(sizes, lanes) // _WORK_PER_TASK or 1, per_thread * WORKERS) if WORKERS > 1 else 1
-    counts[0] = min(sizes[0], counts[0] * _ceil(wanted, math.prod(counts)))
+    counts[0] = min(sizes[0], counts[0] * ceil_div(wanted, math.prod(counts)))
     while math.prod(counts) < wanted or (wanted > 1 and math.prod(counts) % WORKERS and max(counts) < 4 * WORKERS):
         # Each cut packs something once more. Past one task a thread, only blocks that stay large are worth it.
         axis = max((1, 2), key=lambda axis: sizes[axis] / counts[axis] / least[axis])
@@ -194,7 +191,7 @@ def _block_counts(sizes: Sequence[int], limits: Sequence[int], lanes: int, per_t
 def _blocks(unit: Unit, tile: _Tile, wide: DType, sizes: Sequence[int], row_step: int) -> tuple[int, ...]:
     """How much of the batch, the rows and the columns one task takes, and how many terms it sums at a time."""
     (_, _, n, k), lanes = sizes, unit.vector_bytes // wide.itemsize
-    k_block, column_step = _even_block(k, _ceil(k, tile.depth), min(lanes, tile.depth)), max(tile.width, lanes)
+    k_block, column_step = _even_block(k, ceil_div(k, tile.depth), min(lanes, tile.depth)), max(tile.width, lanes)
     most_columns = min(_BLOCK * lanes // k_block, _MOST_COLUMNS)
     if streams_rows := tile.b_in_place and not tile.is_inner:
         most_columns = TABLE_ENTRIES
@@ -226,7 +223,7 @@ def multiply(launcher: Launcher, wide: DType, a: Matrices, b: Matrices, c: Matri
     panel_bytes, adjacent = k_block * tile.width * item, ((_ENDLESS, item),)
     panels_start = TABLES_BYTES + STRIP * strip_pitch * packs_a
     sums_start = panels_start + (0 if tile.b_in_place else n_block // tile.width * panel_bytes)
-    unfinished_strips = _ceil(m_block, STRIP) if k > k_block else 1
+    unfinished_strips = ceil_div(m_block, STRIP) if k > k_block else 1
     c_in_place = c.dtype == wide and c.adjacent(c.columns, tile.width)
     has_sums = not c_in_place or n % tile.width != 0
     plan = tasks.ProductPlan(
@@ -261,7 +258,7 @@ def multiply(launcher: Launcher, wide: DType, a: Matrices, b: Matrices, c: Matri
     launcher.launch(
         linked(unit, tasks.product),
         [tasks.in_memory(launcher.f, plan), a.pointer, b.pointer, c.pointer],
-        count=math.prod(map(_ceil, sizes[:3], blocks)),
+        count=math.prod(map(ceil_div, sizes[:3], blocks)),
         parallel=_work(sizes, lanes) >= 2 * _WORK_PER_TASK,
         scratch_bytes=sums_start + has_sums * unfinished_strips * STRIP * sums_pitch,
     )
@@ -280,5 +277,5 @@ def copy(launcher: Launcher, source: View, target: View) -> None:
     functions = linked(unit, kernels.offsets), linked(unit, kernels.copy, a.dtype, b.dtype, lanes, way, Pairing.SINGLE)
     plan = tasks.CopyPlan(*functions, m, n, m_block, n_block, a.rows, a.columns, b.rows, b.columns)
     arguments = [tasks.in_memory(launcher.f, plan), a.pointer, b.pointer]
-    count = _ceil(m, m_block) * _ceil(n, n_block)
+    count = ceil_div(m, m_block) * ceil_div(n, n_block)
     launcher.launch(linked(unit, tasks.relayout), arguments, count, m * n > _COPIED_PER_TASK, TABLES_BYTES)

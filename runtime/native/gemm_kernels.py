@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...ir.dtypes import BF16, F32, NAME, DType
+from .arrays import transposed
 from .conversions import convert, decode, encode, register_type, storage_type
 from .engine import MachineCode, provide
 from .llvm import Function, Unit, Value, vector_type
@@ -101,16 +102,6 @@ class Copying(enum.Enum):
     SCATTERED = "nothing is"
 
 
-def _transposed(vectors: list[Value]) -> list[Value]:
-    """Each round swaps the two off-diagonal quarters of every block, for blocks of half the last round's size."""
-    lanes = len(vectors)
-    for half in (1 << power for power in reversed(range(lanes.bit_length() - 1))):
-        upper = [lanes + j - half if j & half else j for j in range(lanes)]
-        lower = [lanes + j if j & half else j + half for j in range(lanes)]
-        vectors = [vectors[i & ~half].shuffle(lower if i & half else upper, vectors[i | half]) for i in range(lanes)]
-    return vectors
-
-
 class Pairing(enum.Enum):
     SINGLE = "each element is a number"
     ADJACENT = "each element is two numbers side by side, which become two bf16 in the place of one f32"
@@ -150,7 +141,7 @@ def copy(
                 function.store(square.offset(lane.index * lanes, element), value)
             vectors = [function.load(square.offset(at * lanes, element), element, lanes) for at in range(lanes)]
             corner, places = target.column(j.index), target.rows.offset(i.index, "i64")
-            for at, vector in enumerate(_transposed(vectors)):
+            for at, vector in enumerate(transposed(vectors)):
                 function.store(corner.offset(entry(places, at)), vector)
     with function.loop(0, rows) as i:
         if way is Copying.ALONG:

@@ -327,13 +327,9 @@ class Function:
         weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if rarely else ""
         self.do(f"br {condition}, label %{on_true}, label %{on_false}{weights}")
 
-    @contextlib.contextmanager
-    def scope(self) -> Iterator[None]:
+    def scope(self) -> contextlib.AbstractContextManager[None]:
         """Code that does not dominate what follows it."""
-        count = len(self._known)
-        yield
-        while len(self._known) > count:
-            self._known.popitem()
+        return forgetting(self._known)
 
     @contextlib.contextmanager
     def when(self, condition: Value, carried: Sequence[Value] = (), rarely: bool = False) -> Iterator[Loop]:
@@ -357,12 +353,8 @@ class Function:
         self, start: Operand, stop: Operand, step: Operand = 1, carried: Sequence[Value] = (), name: str = "i"
     ) -> Iterator[Loop]:
         """`for index in range(start, stop, step)`, in i64, with a positive step."""
-        head, body, after, before = (
-            self.label(f"{name}.head"),
-            self.label(f"{name}.body"),
-            self.label(f"{name}.done"),
-            self._block,
-        )
+        head, body, after = (self.label(f"{name}.{part}") for part in ("head", "body", "done"))
+        before = self._block
         initial = [self.value("i64", start), *carried]
         index, *current = (Value(self, x.element, x.lanes, f"%{self._fresh(name)}") for x in initial)
         self.jump(head)
@@ -422,6 +414,15 @@ class Unit:
         return "\n\n".join(
             [*self.globals, *map(str, self.functions), "\n".join(self.declarations.values()), attributes]
         )
+
+
+@contextlib.contextmanager
+def forgetting(known: dict[Any, Value]) -> Iterator[None]:
+    """Drop afterwards what is added to `known` meanwhile."""
+    count = len(known)
+    yield
+    while len(known) > count:
+        known.popitem()
 
 
 def mangled(value: Value) -> str:
