@@ -69,7 +69,8 @@ def signature(function, bound=False):
 def members(name, kind):
     """Special methods count only where they add something that `object` lacks."""
     made = {mm.Error: [""], mm.Registry: []}
-    names = {*vars(kind), *(vars(kind(*made[kind])) if kind in made else ())}
+    names = {member for base in kind.__mro__ if is_ours(base) for member in vars(base)}
+    names |= set(vars(kind(*made[kind]))) if kind in made else set()
     names |= {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
     for member in sorted(names.difference(INTERNAL.get(kind, ()))):
         value = inspect.getattr_static(kind, member, None)

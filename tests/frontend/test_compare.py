@@ -134,6 +134,17 @@ def test_a_function_written_with_jax_numpy():
     assert mm.compare(lambda key, x: jax.random.uniform(key, (8,)) + x, jax.random.key(0), jnp.ones(8)).ok
 
 
+@pytest.mark.parametrize("function", [jnp.exp, jax.nn.relu, jax.lax.exp, lambda x: jnp.concatenate([x, x])])
+def test_only_compare_takes_a_jax_function_as_it_is(function):
+    with pytest.raises(mm.Error, match=r"mm\.from_jax"):
+        mm.jit(function)(X)
+
+
+def test_a_mistake_in_a_jax_function_gets_jaxs_own_message():
+    with pytest.raises(TypeError, match="cannot reshape"):
+        mm.compare(lambda x: jnp.exp(x).reshape(7, 11), X)
+
+
 def test_pytrees_scalars_and_static_arguments():
     def function(tree, scale, power):
         return {"scaled": tree["x"] * scale, "rest": [tree["n"] ** power, None, 2.5]}
@@ -277,3 +288,12 @@ def test_the_report_as_data_and_as_text():
 def test_bad_input(call, message):
     with pytest.raises(mm.Error, match=message):
         call()
+
+
+def test_a_narrow_sum_is_not_blamed_for_a_difference_that_jax_does_not_have():
+    def f(x):
+        return (x * x).sum(1)
+
+    x = np.random.default_rng(0).standard_normal((64, 64)).astype(jnp.bfloat16)
+    first = mm.compare(f, x, ulps=0).first_divergence
+    assert first.cause == "excess precision"

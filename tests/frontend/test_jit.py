@@ -280,6 +280,7 @@ BAD_INPUT = [
     (lambda: mm.jit(lambda x: x, "fast"), ValueError, "no back end called 'fast'"),
     (lambda: mm.jit(X), TypeError, "expected a function"),
     (lambda: mm.jit(lambda x: x)("text"), TypeError, "static_argnums"),
+    (lambda: mm.trace(lambda x: x, "f32[2]"), TypeError, "takes an mm.Shape"),
     (lambda: mm.jit(lambda x: x)(object()), TypeError, "object"),
     (lambda: mm.jit(lambda x: x)(2**70), ValueError, "64 bits"),
     (lambda: mm.jit(lambda x: x)(np.ma.masked_less(X, 1)), TypeError, "mask"),

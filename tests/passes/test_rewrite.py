@@ -73,6 +73,7 @@ def test_a_rule_may_build_control_flow_and_read_attributes():
 
 def test_a_node_is_read_only():
     node = mm.trace(mnp.transpose, X).instructions[-1]
+    assert (node.dtype, node.ndim) == (X.dtype, 2)
     with pytest.raises(AttributeError):
         node.operands = ()
     with pytest.raises(TypeError):
