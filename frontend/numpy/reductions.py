@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...ir import ops
-from ...ir.dtypes import KIND, PRED, S64, U64, DType, as_dtype, real_type, working_type
+from ...ir.dtypes import BF16, F16, F32, KIND, PRED, S64, U64, DType, as_dtype, real_type, working_type
 from ...ir.errors import require
 from ...ir.shape import Ints, Shape, array_shape
 from ...ir.trace import Value, type_of
@@ -103,10 +103,13 @@ def _total(name: str, op: Any, nan: int | None = None) -> Callable[..., Value]:
         where: Any = None,
         promote_integers: bool = True,
     ) -> Value:
-        if dtype is None:
-            dtype = (_widest_integer if promote_integers else _countable)(dtype_of(a))
-        x = convert(a if nan is None else _without_nan(a, nan), as_dtype(dtype))
-        return _reduction(op, x, axis, out, keepdims, initial, where)
+        result = (
+            (_widest_integer if promote_integers else _countable)(dtype_of(a)) if dtype is None else as_dtype(dtype)
+        )
+        # Spelled as JAX spells it, or XLA would accumulate this graph in 16 bits and `compare` would blame the sum.
+        wide = F32 if dtype is None and result in (F16, BF16) else result
+        x = convert(a if nan is None else _without_nan(a, nan), wide)
+        return convert(_reduction(op, x, axis, out, keepdims, initial, where), result)
 
     return polymorphic(function, name)
 

@@ -194,7 +194,20 @@ def test_a_call_of_a_polymorphic_export_folds():
             X.cumsum(1),
         ),
     ],
-    ids="reshape iota pad conv deprecated broadcast wider bits einsum index_select select scan".split(),
+    ids=[
+        "reshape",
+        "iota",
+        "pad",
+        "conv",
+        "deprecated",
+        "broadcast",
+        "wider",
+        "bits",
+        "einsum",
+        "index_select",
+        "select",
+        "scan",
+    ],
 )
 def test_spellings_that_jax_does_not_emit(result, lines, expected):
     np.testing.assert_allclose(run(mm.from_stablehlo(main("%x: tensor<2x3xf32>", result, *lines)), X), expected, 1e-6)
