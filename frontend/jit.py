@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import operator
@@ -20,10 +21,12 @@ from ..ir.shape import Shape
 from .backends import Compiled, check_name
 from .cache import Cache
 from .executable import Executable, may_donate, overlapping
+from .numpy import asarray
 from .optimize import pin_layouts
-from .tracing import WEAK, argument_array, describe, name_of, trace_flat
+from .tracing import WEAK, argument_array, describe, name_of, rebuilt, trace_flat
 
 Rebuild = Callable[[Sequence[Any]], Any]
+Static = dict[int | str, Any]  # by position or by keyword
 _memory_of = operator.attrgetter("__class__", "dtype", "shape", "strides", "flags.aligned")
 
 
@@ -69,8 +72,10 @@ def jit(
 
 
 def _numbers(argnums: Any) -> tuple[int, ...]:
+    if argnums is None:
+        return ()
     try:
-        return tuple(map(operator.index, [argnums] if isinstance(argnums, int) else argnums))
+        return tuple(map(operator.index, [argnums] if isinstance(argnums, int | np.integer) else argnums))
     except TypeError:
         raise BadType(f"argument numbers are integers, not {argnums!r}") from None
 
@@ -80,6 +85,15 @@ def _check_positions(fn: Callable[..., Any], argnums: tuple[int, ...]) -> None:
         count = fn.__code__.co_argcount
         if wrong := [number for number in argnums if not -count <= number < count]:
             raise BadValue(f"there is no argument {wrong[0]}: the function takes only {count} by position")
+
+
+def _names(fn: Callable[..., Any], argnums: tuple[int, ...]) -> list[str]:
+    """What these arguments are called, for a call that gives them by keyword."""
+    with contextlib.suppress(ValueError):  # a built-in function may have no signature
+        parameters = inspect.signature(fn).parameters.values() if argnums else ()
+        names = [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
+        return [names[at] for at in positions(argnums, names)]
+    return []
 
 
 class Jitted:
@@ -96,19 +110,25 @@ class Jitted:
         _check_positions(fn, static + donated)
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._backend, self._static, self._donated = fn, backend, static, donated
-        self._layouts = in_layouts, out_layouts
+        self._layouts, self._static_names = (in_layouts, out_layouts), _names(fn, static)
         self._entries: Cache[_Entry] = Cache()
         self._shortcuts: Cache[_Shortcut] = Cache()
         self._direct: Cache[tuple[Compiled, Rebuild]] = Cache()  # shorter still: just arrays, by position, not donated
         # To match a pytree against a known one takes a tenth of the time that it takes to flatten it.
         self._latest: tuple[optree.PyTreeSpec, Hashable, _Shortcut] | None = None
+        self._matches = not static
+
+    def __repr__(self) -> str:
+        return f"<jit of {self._fn!r}>"
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if handler.get() is not compute:
-            return self._fn(*args, **kwargs)
+            static, dynamic = self._split(args, kwargs)
+            leaves, tree = optree.tree_flatten(dynamic)
+            return self._apply(static, rebuilt(tree, list(map(_as_traced, leaves))))
         if (latest := self._latest) is not None:
             tree, memory, shortcut = latest
             try:
@@ -126,14 +146,26 @@ class Jitted:
             return rebuild(compiled.run(*args))
         return self._call(args, kwargs)
 
+    def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Static, Any]:
+        """The static values, and the arguments and keywords with None in their places."""
+        if not self._static:
+            return {}, (args, kwargs)
+        named = {name: kwargs[name] for name in self._static_names if name in kwargs}
+        static: Static = {**{at: args[at] for at in positions(self._static, args)}, **named}
+        return static, (tuple(None if at in static else x for at, x in enumerate(args)), kwargs | dict.fromkeys(named))
+
+    def _apply(self, static: Static, dynamic: Any) -> Any:
+        args, kwargs = dynamic
+        keywords = {name: static.get(name, x) for name, x in kwargs.items()}
+        return self._fn(*(static.get(at, x) for at, x in enumerate(args)), **keywords)
+
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        static = positions(self._static, args)
-        dynamic = tuple(None if at in static else arg for at, arg in enumerate(args)) if static else args
-        leaves, tree = optree.tree_flatten((dynamic, kwargs))  # pyright: ignore[reportArgumentType]
-        structure = tree, *(_static_key(args[at]) for at in static)
+        static, dynamic = self._split(args, kwargs)
+        leaves, tree = optree.tree_flatten(dynamic)
+        structure = tree, *map(_static_key, static.values())
         memory = _memory(leaves)
         if (shortcut := self._shortcuts.get((structure, memory))) and (results := shortcut.run(leaves)) is not None:
-            self._latest = None if self._static else (tree, memory, shortcut)
+            self._latest = (tree, memory, shortcut) if self._matches else None
             return shortcut.entry.rebuild(results)
         key = structure, *(type(leaf) if type(leaf) in WEAK else _concrete(leaf) for leaf in leaves)
         entry = self._entries.get(key) or self._entries.put(key, self._compile(args, static, leaves, tree))
@@ -148,15 +180,15 @@ class Jitted:
                 self._shortcuts.put((structure, memory), _Shortcut(compiled, entry, scalars))
         return entry.rebuild(results)
 
-    def _compile(self, args: tuple[Any, ...], static: list[int], leaves: list[Any], tree: optree.PyTreeSpec) -> _Entry:
+    def _compile(self, args: tuple[Any, ...], static: Static, leaves: list[Any], tree: optree.PyTreeSpec) -> _Entry:
         def call(*tracers: Any) -> Any:
-            traced, kwargs = tree.unflatten(tracers)
-            return self._fn(*(args[at] if at in static else arg for at, arg in enumerate(traced)), **kwargs)
+            return self._apply(static, rebuilt(tree, tracers))
 
         module, result_tree = trace_flat(call, leaves, self._name, borrows=True)
+        self._matches &= "OrderedDict" not in repr(tree)  # matching overlooks the order of its keys
         pin_layouts(module, *self._layouts)
         donated = positions(self._donated, args)
-        if both := set(donated) & set(static):
+        if both := set(donated).intersection(static):
             raise BadValue(f"argument {min(both)} cannot be both static and donated")
         owners = [at for at, child in enumerate(tree.child(0).children()) for _ in range(child.num_leaves)]
         module._donated = frozenset(leaf for leaf, at in enumerate(owners) if at in donated)
@@ -167,9 +199,14 @@ class Jitted:
         return _Entry(executable, rebuild, module._donated)
 
 
-def positions(argnums: tuple[int, ...], args: tuple[Any, ...]) -> list[int]:
+def positions(argnums: tuple[int, ...], args: Sequence[Any]) -> list[int]:
     """Numbers past the last argument stand for ones that were left at their defaults."""
     return sorted({number % len(args) for number in argnums if -len(args) <= number < len(args)})
+
+
+def _as_traced(leaf: Any) -> Any:
+    """Inside another trace too, a function gets traced values: NumPy's have no `.at`, and promote in another way."""
+    return asarray(leaf) if isinstance(leaf, np.ndarray | np.generic | int | float | complex) else leaf
 
 
 def _needs_no_check(leaf: Any, shape: Shape) -> bool:

@@ -21,6 +21,7 @@ from ..ir.registry import DEFAULT, Registry
 from ..ir.shape import Shape, shape_of
 from ..ir.trace import Trace, Tracer, Value, asked_metadata, unpack_all
 from ..ir.tuples import pack
+from .array_functions.dispatch import from_users_code
 
 WEAK = {int: dtypes.S64, float: dtypes.F64, complex: dtypes.C128}
 
@@ -30,13 +31,23 @@ def trace(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Module:
     leaves, tree = optree.tree_flatten((args, kwargs))  # pyright: ignore[reportArgumentType]
 
     def call(*tracers: Value) -> Any:
-        traced_args, traced_kwargs = tree.unflatten(tracers)
+        traced_args, traced_kwargs = rebuilt(tree, tracers)
         return fn(*traced_args, **traced_kwargs)
 
     module = trace_flat(call, leaves, name_of(fn))[0]
     for parameter, name in zip(module._entry.parameters, _leaf_names(fn, args, kwargs)):
         parameter.name = name
     return module
+
+
+def rebuilt(tree: optree.PyTreeSpec, leaves: Sequence[Any]) -> Any:
+    """Each dict has its keys sorted, as in JAX, since one trace serves every order of them."""
+    one_level: Any = optree.tree_flatten_one_level
+
+    def in_order(node: Any) -> Any:
+        return {key: node[key] for key in one_level(node).entries} if type(node) is dict else node
+
+    return tree.traverse(leaves, in_order)
 
 
 def _leaf_names(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[str]:
@@ -80,6 +91,8 @@ def _called(call: Callable[..., Any], parameters: Sequence[Tracer]) -> Any:
     try:
         return call(*map(unpack_all, parameters))
     except TypeError as error:
+        if not isinstance(error, Error) and not from_users_code(error):
+            raise BadType(f"the arguments do not fit the function: {error}") from error
         if isinstance(error, Error) or repr(Tracer) not in str(error):  # JAX names the class that it does not know
             raise
         cure = "use minormajor.numpy and minormajor.lax, or bring in a JAX function with mm.from_jax"
@@ -119,6 +132,8 @@ def argument_array(leaf: Any) -> np.ndarray:
     if isinstance(leaf, str | Shape):
         cure = "a jit function can take it in static_argnums, and mm.trace takes an mm.Shape, not its text"
         raise BadType(f"the argument {leaf!r} is not an array; {cure}")
+    if isinstance(leaf, Tracer):
+        leaf._refuse("an executable", "call the traced function itself, or its mm.jit")
     return as_array(leaf)
 
 

@@ -28,7 +28,9 @@ def as_array(value: Any) -> Any:
     except (TypeError, ValueError) as error:
         raise BadType(f"cannot read a {type(value).__name__} as an array: {error}") from None
     if array.dtype == dtypes.STRING and not all(isinstance(item, bytes) for item in array.flat):
-        raise BadType(f"cannot read this {type(value).__name__} as an array: the dtype object is for `bytes` alone")
+        if isinstance(value, np.ndarray | list):
+            raise BadType(f"cannot read this {type(value).__name__} as an array: the dtype object is for `bytes` alone")
+        raise BadType(f"this {type(value).__name__} is neither an array nor a tuple, list or dict of arrays")
     if array.dtype == dtypes.RESOURCE:
         resource_in(array)
     if array.dtype in NAME:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from typing import Any, Literal
 
@@ -64,12 +63,18 @@ class Module:
     def __str__(self) -> str:
         return printer.print_module(self)
 
+    def __copy__(self, memo: Any = None) -> Module:
+        return self
+
+    __deepcopy__ = __copy__
+
     def __repr__(self) -> str:
         return f"<Module {self._name!r}: ({', '.join(map(str, self.parameter_shapes))}) -> {self.result_shape}>"
 
     @collector_paused()
     def _clone(self) -> Module:
-        twin = copy.copy(self)
+        twin = object.__new__(Module)
+        vars(twin).update(vars(self))
         twin._entry, twin._arena_bytes, twin._notes = self._entry.clone(), None, []
         twin.__dict__.pop("_nodes", None)
         return twin

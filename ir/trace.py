@@ -53,6 +53,9 @@ class Tracer:
     def __repr__(self) -> str:
         return f"Traced<{self._instruction.shape}>"
 
+    def __deepcopy__(self, memo: Any) -> Tracer:
+        return self
+
     def _refuse(self, use: str, cure: str) -> NoReturn:
         if self._trace.closed:
             raise _escaped(self)

@@ -59,7 +59,7 @@ def public(function: Function, name: str | None = None, *, partial: bool = False
             if (watcher := _jax_watcher.get()) is None:
                 return traced_or_at_once(function, *args, **kwargs)
         except tuple(_MISTAKES) as error:
-            if isinstance(error, Error) or _from_users_code(error):
+            if isinstance(error, Error) or from_users_code(error):
                 raise
             kind = next(ours for theirs, ours in _MISTAKES.items() if isinstance(error, theirs))
             raise kind(f"{function.__name__}: {error}") from error
@@ -103,7 +103,7 @@ def _require_static(function: Callable[..., Any], values: Iterable[Any]) -> None
             _require_static(function, value.values() if isinstance(value, dict) else value)
 
 
-def _from_users_code(error: BaseException) -> bool:
+def from_users_code(error: BaseException) -> bool:
     """Whether a function that the user gave us, such as a loop's body, raised it. Then it passes unchanged."""
     modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__))
     return any(module.partition(".")[0] not in (_PACKAGE, "numpy", "ml_dtypes", "optree", "enum") for module in modules)

@@ -1,7 +1,7 @@
 """The functions of `jax.numpy`, with 64-bit types: recorded inside a trace, and computed at once outside one."""
 
 # ruff: noqa: F403
-from numpy import dtype, e, euler_gamma, inf, nan, ndarray, newaxis, pi
+from numpy import dtype, e, euler_gamma, inf, nan, newaxis, pi
 
 from . import (
     creation,
@@ -27,7 +27,7 @@ from .scalar_types import *
 from .searching import *
 from .shaping import *
 
-__all__ = ["dtype", "e", "euler_gamma", "inf", "nan", "ndarray", "newaxis", "pi"]
+__all__ = ["dtype", "e", "euler_gamma", "inf", "nan", "newaxis", "pi"]
 __all__ += creation.__all__
 __all__ += element_types.__all__
 __all__ += elementwise.__all__

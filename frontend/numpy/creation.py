@@ -101,7 +101,8 @@ empty, empty_like = _constant("empty", 0)
 def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) -> Value:
     bounds = [bound for bound in (start, stop, step) if bound is not None]
     dtype = common_type(*bounds)[0] if dtype is None else as_dtype(dtype)
-    start, stop, step = (np.asarray(n).item() for n in (*((0, start) if stop is None else (start, stop)), step))
+    given: Any = (0, start, step) if stop is None else (start, stop, step)
+    start, stop, step = (n.item() if hasattr(n, "item") else n for n in given)
     step = 1 if step is None else step
     require(step != 0, "the step of arange must not be zero")
     whole = all(isinstance(n, int) for n in (start, stop, step))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 from typing import Any
 
 import ml_dtypes
@@ -23,6 +24,14 @@ _ABSTRACT = {
     np.floating: "f",
     np.complexfloating: "c",
 }
+
+
+class ndarray(abc.ABC):  # noqa: B024
+    """For `isinstance`: an array, traced or not."""
+
+
+ndarray.register(np.ndarray)
+ndarray.register(Tracer)
 
 
 def _example(like: Any) -> Any:
@@ -71,4 +80,4 @@ def isscalar(element: Any) -> bool:
     return ndim(element) == 0 if arraylike else np.isscalar(element)
 
 
-__all__ = ["finfo", "iinfo", "iscomplexobj", "isscalar", "issubdtype", "promote_types", "result_type"]
+__all__ = ["finfo", "iinfo", "iscomplexobj", "isscalar", "issubdtype", "ndarray", "promote_types", "result_type"]

@@ -205,7 +205,7 @@ def copy(x: Array) -> Array:
     "order: list(int)",
     target="LayoutConstraint",
     layouts=Layouts.DECLARED,
-    shape=lambda x, *, order: x.with_rank(len(order)).with_layout(Layout(order)),
+    shape=lambda x, *, order: (x.with_rank(len(order)) if x.dims is None else x).with_layout(Layout(order)),
 )
 def layout_constraint(x: Array, *, order: Ints) -> Array:
     """The same value, pinned to a minor-to-major order."""

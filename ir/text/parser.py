@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -61,6 +62,9 @@ def parse(text: str, registry: Registry | None = None) -> Module:
     if not isinstance(text, str):
         raise BadType(f"parse takes HLO text, not {type(text).__name__}: for a file, use `load`")
     return parse_named(text.removeprefix("\ufeff"), "<text>", registry)
+
+
+copyreg.pickle(Module, lambda module: (parse, (str(module),)))  # a module is pickled as its text
 
 
 def load(path: str | os.PathLike[str], registry: Registry | None = None) -> Module:

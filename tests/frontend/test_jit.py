@@ -1,7 +1,10 @@
 """`trace`, `jit` and `compile`: what they take, what they cache, and what they refuse."""
 
 import collections
+import copy
+import dataclasses
 import inspect
+import pickle
 
 import numpy as np
 import pytest
@@ -95,6 +98,42 @@ def test_jit_as_a_method_and_inside_another():
             return mm.jit(lambda y: y + x)(x)
 
     assert_same(Model().apply(X), X + X)
+
+
+def test_an_inner_jit_gets_traced_values_for_arrays_and_scalars():
+    inner = mm.jit(lambda x, i, rows: x.at[i].set(0)[:rows] * i.astype(x.dtype), static_argnums=2)
+    assert mm.jit(lambda: inner(X, 1, rows=1))().tolist() == [[0, 1, 2]]
+    assert lax.fori_loop(0, 2, lambda i, total: total + inner(X, i, 2).sum(), 0.0) == 3
+
+
+def test_a_static_argument_may_come_by_keyword():
+    function = mm.jit(lambda x, scale=1, rows=2: x[:rows] * scale, static_argnums=np.int64(2), donate_argnums=None)
+    for rows in (1, 0, 1, 1):
+        assert_same(function(X, rows=rows), X[:rows])
+        assert_same(function(rows=rows, scale=3, x=X), X[:rows] * 3)
+
+
+def test_earlier_calls_never_decide_the_order_of_a_dicts_keys():
+    first = mm.jit(lambda table: next(iter(table.values())))
+    assert [first(table) for table in [{"b": 2, "a": 1}, {"a": 1, "b": 2}] * 2] == [1] * 4
+    assert mm.compile(mm.trace(first.__wrapped__, {"b": 2, "a": 1}))(1, 2) == 1
+    ordered = [collections.OrderedDict(b=2, a=1)] * 3 + [collections.OrderedDict(a=1, b=2)]
+    assert list(map(mm.jit(first.__wrapped__), ordered)) == [2, 2, 2, 1]
+
+
+def test_a_traced_value_is_an_array_that_can_be_copied():
+    def function(tree):
+        assert isinstance(tree["x"], mnp.ndarray) and isinstance(X, mnp.ndarray) and not isinstance(1, mnp.ndarray)
+        return copy.deepcopy(tree)["x"] + 1
+
+    assert_same(mm.jit(function)({"x": X}), X + 1)
+
+
+def test_a_module_can_be_copied_and_pickled():
+    module = mm.optimize(mm.trace(lambda x: x.T * 2 + 1, X), out_layouts=[(0, 1)])
+    for twin in (copy.copy(module), copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+        assert str(twin) == str(module)
+        assert_same(mm.compile(twin)(X), X.T * 2 + 1)
 
 
 def test_jit_traces_once_for_each_shape_type_and_structure():
@@ -276,12 +315,16 @@ BAD_INPUT = [
     (lambda: mm.jit(lambda x: x, out_layouts=[None, None])(X), ValueError, "2 entries for 1"),
     (lambda: mm.jit(lambda x: x, in_layouts=["fast"])(X), ValueError, "auto"),
     (lambda: mm.jit(lambda x: x, in_layouts=3)(X), TypeError, "in_layouts"),
-    (lambda: mm.jit(lambda x: lax.with_layout(x, (0, 1, 2)))(X), ValueError, "rank|layout"),
+    (lambda: mm.jit(lambda x: lax.with_layout(x, (0, 1, 2)))(X), ValueError, "invalid layout"),
     (lambda: mm.jit(lambda x: x, "fast"), ValueError, "no back end called 'fast'"),
     (lambda: mm.jit(X), TypeError, "expected a function"),
     (lambda: mm.jit(lambda x: x)("text"), TypeError, "static_argnums"),
     (lambda: mm.trace(lambda x: x, "f32[2]"), TypeError, "takes an mm.Shape"),
     (lambda: mm.jit(lambda x: x)(object()), TypeError, "object"),
+    (lambda: mm.jit(lambda x: x)(dataclasses.make_dataclass("Model", "x")(X)), TypeError, "Model is neither an array"),
+    (lambda: mm.jit(lambda x, y: x)(X), TypeError, "missing 1 required positional argument: 'y'"),
+    (lambda: mm.jit(lambda n: mnp.arange(n))(3), TypeError, "static_argnums"),
+    (lambda: mm.jit(lambda x: doubler()(x))(X), TypeError, "an executable needs a concrete value"),
     (lambda: mm.jit(lambda x: x)(2**70), ValueError, "64 bits"),
     (lambda: mm.jit(lambda x: x)(np.ma.masked_less(X, 1)), TypeError, "mask"),
     (lambda: mm.jit(lambda x: x)(mm.Shape.parse("f32[2]")), TypeError, "mm.trace takes shapes"),
