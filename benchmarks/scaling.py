@@ -107,14 +107,20 @@ def main():
     parser.add_argument("--graphs", nargs="+", choices=GRAPHS, default=list(GRAPHS))
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     parser.add_argument("--ops", type=int, default=4000, help="the size of the smaller graph")
+    parser.add_argument("--repeat", type=int, default=3, help="the least of so many times counts")
     parser.add_argument("--limit", type=float, default=14)
     options = parser.parse_args()
     measure, unit = (megabytes, "MB") if options.memory else (seconds, "s")
+
+    def least_costs(function):
+        runs = [costs(function, options.stages, measure) for _ in range(1 if options.memory else options.repeat)]
+        return {stage: min(run[stage] for run in runs) for stage in options.stages}
+
     worst = 0.0
     print(f"{'graph':6} {'stage':15} {options.ops:>9,} {10 * options.ops:>9,}  ratio  ({unit})")
     for name in options.graphs:
-        sizes = (100, options.ops, 10 * options.ops)  # the first only loads what the stages need
-        _, small, large = (costs(GRAPHS[name](size), options.stages, measure) for size in sizes)
+        costs(GRAPHS[name](100), options.stages, measure)  # this only loads what the stages need
+        small, large = (least_costs(GRAPHS[name](size)) for size in (options.ops, 10 * options.ops))
         for stage in options.stages:
             ratio = large[stage] / max(small[stage], NOISE[unit] / 10)
             worst = max(worst, ratio)

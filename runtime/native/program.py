@@ -138,9 +138,11 @@ class _Writer:
         return self.launcher.word(SLOTS + self.slots[whole]).offset(offset)
 
     def _move(self, moves: Sequence[Move]) -> None:
-        for source, target, shape in moves:
-            self.launcher.copy(self._pointer(source), self._pointer(target), shape.nbytes)
-            self.work += shape.size
+        def copy(move: Move) -> None:
+            self.launcher.copy(self._pointer(move.source), self._pointer(move.target), move.shape.nbytes)
+            self.work += move.shape.size
+
+        self._each(moves, copy)
 
     def _computation(self, computation: Computation) -> None:
         steps = []
@@ -153,17 +155,18 @@ class _Writer:
             for buffer in x.buffers if x.op in (ops.constant, ops.infeed) else ():
                 if buffer.kind != "arena":
                     self.slots.setdefault(buffer, next(self._further_slots))
-        self._steps(steps)
+        self._each(steps, self._step)
         self._move(computation.moves_out)
 
-    def _steps(self, steps: list[Instruction]) -> None:
-        if len(steps) <= _STEPS_PER_FUNCTION:
-            for x in steps:
-                self._step(x)
+    def _each(self, steps: Sequence[Any], write: Callable[[Any], None]) -> None:
+        """Many steps are spread over functions, since LLVM's time on one grows faster than its length."""
+        if len(steps) <= _STEPS_PER_FUNCTION or self.locals:
+            for step in steps:
+                write(step)
             return
         size = max(ceil_div(len(steps), _STEPS_PER_FUNCTION), _STEPS_PER_FUNCTION)
         for start in range(0, len(steps), size):
-            self._call("steps", functools.partial(self._steps, steps[start : start + size]))
+            self._call("steps", functools.partial(self._each, steps[start : start + size], write))
 
     def _step(self, x: Instruction) -> None:
         self.f.comment(f"{x.shape} {x.op.name}, {x.location}")
