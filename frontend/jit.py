@@ -23,7 +23,7 @@ from .cache import Cache
 from .executable import Executable, may_donate, overlapping
 from .numpy import asarray
 from .optimize import pin_layouts
-from .tracing import WEAK, argument_array, describe, name_of, rebuilt, trace_flat
+from .tracing import WEAK, argument_array, describe, flattened, name_of, rebuilt, trace_flat
 
 Rebuild = Callable[[Sequence[Any]], Any]
 Static = dict[int | str, Any]  # by position or by keyword
@@ -127,7 +127,7 @@ class Jitted:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if handler.get() is not compute:
             static, dynamic = self._split(args, kwargs)
-            leaves, tree = optree.tree_flatten(dynamic)
+            leaves, tree = flattened(dynamic)
             return self._apply(static, rebuilt(tree, list(map(_as_traced, leaves))))
         if (latest := self._latest) is not None:
             tree, memory, shortcut = latest
@@ -161,7 +161,7 @@ class Jitted:
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         static, dynamic = self._split(args, kwargs)
-        leaves, tree = optree.tree_flatten(dynamic)
+        leaves, tree = flattened(dynamic)
         structure = tree, *map(_static_key, static.values())
         memory = _memory(leaves)
         if (shortcut := self._shortcuts.get((structure, memory))) and (results := shortcut.run(leaves)) is not None:

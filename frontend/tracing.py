@@ -13,7 +13,7 @@ from ..ir import dtypes
 from ..ir.arrays import as_array
 from ..ir.collector import collector_paused
 from ..ir.context import setting
-from ..ir.errors import BadType, BadValue, Error
+from ..ir.errors import BadType, BadValue, Error, TooLarge
 from ..ir.graph import walk
 from ..ir.literal import Literal
 from ..ir.module import Module
@@ -28,7 +28,7 @@ WEAK = {int: dtypes.S64, float: dtypes.F64, complex: dtypes.C128}
 
 def trace(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Module:
     """Record `fn` as a module, with nothing optimized. Arguments are pytrees of arrays, Python scalars or shapes."""
-    leaves, tree = optree.tree_flatten((args, kwargs))  # pyright: ignore[reportArgumentType]
+    leaves, tree = flattened((args, kwargs))
 
     def call(*tracers: Value) -> Any:
         traced_args, traced_kwargs = rebuilt(tree, tracers)
@@ -38,6 +38,13 @@ def trace(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Module:
     for parameter, name in zip(module._entry.parameters, _leaf_names(fn, args, kwargs)):
         parameter.name = name
     return module
+
+
+def flattened(tree: Any) -> tuple[list[Any], optree.PyTreeSpec]:
+    try:
+        return optree.tree_flatten(tree)
+    except RecursionError:
+        raise TooLarge(f"a pytree holds itself, or nests past the limit of {optree.MAX_RECURSION_DEPTH}") from None
 
 
 def rebuilt(tree: optree.PyTreeSpec, leaves: Sequence[Any]) -> Any:
@@ -73,7 +80,7 @@ def trace_flat(
     """The module, and the structure of what `call` returned."""
     with Trace(borrows=borrows).active() as recording:
         parameters = [recording.parameter(describe(leaf), type(leaf) in WEAK) for leaf in leaves]
-        results, tree = optree.tree_flatten(_called(call, parameters))
+        results, tree = flattened(_called(call, parameters))
         try:
             entry = recording.finish(pack(results))
         except BadType as error:

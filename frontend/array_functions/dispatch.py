@@ -18,7 +18,7 @@ import numpy as np
 import optree
 
 from ...ir.context import setting
-from ...ir.errors import BadIndex, BadType, BadValue, Error, Unsupported
+from ...ir.errors import BadIndex, BadType, BadValue, Error, TooLarge, Unsupported
 from ...ir.interpreter import evaluate
 from ...ir.registry import handler
 from ...ir.trace import Node, Trace, Tracer
@@ -32,6 +32,7 @@ _MISTAKES = {
     ValueError: BadValue,
     ArithmeticError: BadValue,
     AttributeError: BadType,
+    RecursionError: TooLarge,
 }
 Watcher = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any], Any], None]
 _jax_watcher: ContextVar[Watcher | None] = ContextVar("jax_watcher", default=None)

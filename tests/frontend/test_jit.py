@@ -294,6 +294,12 @@ def leak_from_a_loop(x):
     return lax.fori_loop(0, 2, lambda _, y: kept.append(y) or y, x), kept[0]
 
 
+def endless():
+    itself = []
+    itself.append(itself)
+    return itself
+
+
 def doubler():
     return mm.compile(mm.trace(lambda x: x * 2, X))
 
@@ -325,6 +331,9 @@ BAD_INPUT = [
     (lambda: mm.jit(lambda x, y: x)(X), TypeError, "missing 1 required positional argument: 'y'"),
     (lambda: mm.jit(lambda n: mnp.arange(n))(3), TypeError, "static_argnums"),
     (lambda: mm.jit(lambda x: doubler()(x))(X), TypeError, "an executable needs a concrete value"),
+    (lambda: mm.jit(lambda x: x)(endless()), ValueError, "holds itself"),
+    (lambda: mm.trace(endless), ValueError, "holds itself"),
+    (lambda: mnp.array(endless()), ValueError, "recursion depth"),
     (lambda: mm.jit(lambda x: x)(2**70), ValueError, "64 bits"),
     (lambda: mm.jit(lambda x: x)(np.ma.masked_less(X, 1)), TypeError, "mask"),
     (lambda: mm.jit(lambda x: x)(mm.Shape.parse("f32[2]")), TypeError, "mm.trace takes shapes"),
