@@ -73,8 +73,10 @@ def _pins(layouts: Any, leaves: Sequence[Shape], what: str) -> list[Pin]:
     for entry, leaf in zip(entries, leaves):
         if isinstance(entry, str) and entry != "auto":
             raise BadValue(f'{what} holds {entry!r}, but the only word that it takes is "auto"')
-        keeps = entry is None or isinstance(entry, str)
-        pins.append(entry if keeps else leaf.with_layout(entry).layout or row_major(0))
+        if entry is None or isinstance(entry, str):
+            pins.append("auto" if entry else None)
+        else:
+            pins.append(leaf.with_layout(entry).layout or row_major(0))
     return pins
 
 
