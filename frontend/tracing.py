@@ -97,13 +97,15 @@ class WrittenForJax(BadType):
 def _called(call: Callable[..., Any], parameters: Sequence[Tracer]) -> Any:
     try:
         return call(*map(unpack_all, parameters))
+    except Error:
+        raise
     except TypeError as error:
-        if not isinstance(error, Error) and not from_users_code(error):
-            raise BadType(f"the arguments do not fit the function: {error}") from error
-        if isinstance(error, Error) or repr(Tracer) not in str(error):  # JAX names the class that it does not know
+        if repr(Tracer) in str(error):  # JAX names the class that it does not know
+            cure = "use minormajor.numpy and minormajor.lax, or bring in a JAX function with mm.from_jax"
+            raise WrittenForJax(f"a function of another library got a traced array: {cure}") from error
+        if from_users_code(error):
             raise
-        cure = "use minormajor.numpy and minormajor.lax, or bring in a JAX function with mm.from_jax"
-        raise WrittenForJax(f"a function of another library got a traced array: {cure}") from error
+        raise BadType(f"the arguments do not fit the function: {error}") from error
 
 
 def _registry_of(module: Module) -> Registry:
