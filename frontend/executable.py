@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from ..ir import dtypes
+from ..ir.arrays import weakly_fits
 from ..ir.convert import convert
 from ..ir.errors import BadShape, BadType
 from ..ir.graph import leaves_in
@@ -24,8 +25,6 @@ from .backends import Compiled, check_name
 from .cache import Cache
 from .optimize import require_module
 from .tracing import argument_array, describe
-
-_SCALAR_KINDS = {bool: "biufc", int: "iufc", float: "fc", complex: "c"}
 
 
 def compile(module: Module, backend: str = "auto", passes: Sequence[Any] | None = None) -> Executable:
@@ -108,7 +107,7 @@ class Executable:
             array, given = leaf, describe(leaf)
         else:
             array = as_argument(leaf) if isinstance(leaf, Tensor) else argument_array(leaf)
-            if dtypes.KIND[wanted.dtype] in _SCALAR_KINDS.get(type(leaf), ""):
+            if type(leaf) in (bool, int, float, complex) and weakly_fits(array.dtype, wanted.dtype):
                 narrowed = convert(array, wanted.dtype)
                 array = narrowed if dtypes.KIND[wanted.dtype] in "fc" or int(narrowed) == leaf else array
             given = shape_of(array)

@@ -99,22 +99,21 @@ def is_indexed(x: Instruction) -> bool:
     name = x.op.name
     if name == "dot":
         dims = x.operands[0].shape.dims
-        length, batch = (
-            math.prod(dims[axis] for axis in x.attrs[f"lhs_{role}_dims"]) for role in ("contracting", "batch")
-        )
+        length = math.prod(dims[axis] for axis in x.attrs["lhs_contracting_dims"])
+        batch = math.prod(dims[axis] for axis in x.attrs["lhs_batch_dims"])
         # Packed matrices pay only where each element is used several times.
         return x.shape.size * length <= SMALL_DOT or length <= 4 or x.shape.size == batch > 1
     if name == "reduce-window":
-        return (
-            is_plain_reduction(x)
-            and set(x.attrs["lhs_dilate"]) <= {1}
-            and not cumulative(x.operands[0].shape.dims, x.attrs)
-        )
+        undilated = set(x.attrs["lhs_dilate"]) <= {1}
+        return is_plain_reduction(x) and undilated and not cumulative(x.operands[0].shape.dims, x.attrs)
     if name == "scatter":
-        simple = all(inner.op.elementwise or inner.op.name in ("parameter", "constant") for inner in x.regions[0])
-        real = all(inner.shape.dims == () and KIND[inner.shape.dtype] in "biuf" for inner in simple * [*x.regions[0]])
-        return simple and real and _applies_window_by_window(x)
+        return all(map(_is_real_scalar_op, x.regions[0])) and _applies_window_by_window(x)
     return name in ("pad", "gather", "dynamic-update-slice")
+
+
+def _is_real_scalar_op(x: Instruction) -> bool:
+    simple = x.op.elementwise or x.op.name in ("parameter", "constant")
+    return simple and not x.shape.is_tuple and x.shape.dims == () and KIND[x.shape.dtype] in "biuf"
 
 
 def _applies_window_by_window(scatter: Instruction) -> bool:

@@ -25,6 +25,12 @@ MAX_MEMBERS = 100  # native code follows a fusion by recursion
 MAX_VIEWS = 8  # in a row; after them comes a buffer, or each reader of a long chain would copy all of it
 NEVER = math.inf
 
+_UPDATES = frozenset({"dynamic-update-slice", "scatter"})  # they write in place, so they come last in a group
+_IN_MEMORY = (ops.parameter, ops.get_tuple_element, ops.constant)
+_SHIFTS = frozenset({"slice", "reverse", "dynamic-slice"})
+_PICKED = frozenset({"copy", "gather", "pad", "concatenate"})
+_CONFLICT = Instruction(ops.parameter, (), {}, Shape("pred"))  # for `through`: read at several indices
+
 AxisMap = dict[int, int]  # a group's axis, and the axis of a value that runs along it
 
 
@@ -48,6 +54,10 @@ class _Group:
         self.updated: Instruction | None = None  # what it may write in place, and so must not read meanwhile
         if anchor.op.name in _UPDATES:
             self.largest, self.updated = 1, _source(anchor.operands[0])
+
+    def writes_over(self, view: Instruction) -> bool:
+        """Whether this is a second view of what the group updates in place."""
+        return self.updated is not None and self.updated is _source(view) and view is not self.anchor.operands[0]
 
     def fits(self, axes: set[int], largest: int, minor: int | None) -> bool:
         """Whether tiles along `axes` alone stay in cache. Narrow columns do not count: they waste cache lines."""
@@ -97,10 +107,8 @@ class _Fuser:
                 self._store(operand, position)
         elif is_view(x):
             for group, demand in demands.items():
-                clashes = (
-                    group.updated is not None and group.updated is _source(x) and x is not group.anchor.operands[0]
-                )
-                if clashes or len(group.members) >= 3 * MAX_MEMBERS // 2 or self.views_in_a_row.get(x) == MAX_VIEWS:
+                too_long = len(group.members) >= 3 * MAX_MEMBERS // 2 or self.views_in_a_row.get(x) == MAX_VIEWS
+                if too_long or group.writes_over(x):
                     self._store(x, group.position)
                 else:
                     self._add(group, x, demand)
@@ -251,9 +259,8 @@ class _Fuser:
                     inputs.append(operand)
             twin = inside[member] = body.insert(member.clone([inside[operand] for operand in member.operands]))
             axes = group.members[member]
-            of_inputs = (
-                is_view(member) and member not in group.outputs and not any(x in tiled for x in twin.operands[:1])
-            )
+            reads_a_tile = any(x in tiled for x in twin.operands[:1])
+            of_inputs = is_view(member) and member not in group.outputs and not reads_a_tile
             if axes is not None and not of_inputs:
                 tiled[twin] = tuple(axes[name] for name in group.sizes)
         body.tiling = Tiling(tuple(group.sizes.values()), tiled)
@@ -272,13 +279,6 @@ class _Fuser:
             output.replace_with(value)
         for output in reversed(outputs):
             output.erase_if_dead()
-
-
-_UPDATES = frozenset({"dynamic-update-slice", "scatter"})  # they write in place, so they come last in a group
-_IN_MEMORY = (ops.parameter, ops.get_tuple_element, ops.constant)
-_SHIFTS = frozenset({"slice", "reverse", "dynamic-slice"})
-_PICKED = frozenset({"copy", "gather", "pad", "concatenate"})
-_CONFLICT = Instruction(ops.parameter, (), {}, Shape("pred"))  # for `through`: read at several indices
 
 
 def _read_once(x: Instruction, slot: int) -> bool:

@@ -54,12 +54,7 @@ def _infer(computation: Computation, expanding: bool, refined_parameters: bool =
                     if _learn(instruction, shape):
                         stale.add(instruction)
                         changed = True
-                if (
-                    expanding
-                    and op.kernel is None
-                    and op.expand
-                    and all(x.shape.is_static for x in instruction.operands)
-                ):
+                if expanding and _can_expand(instruction):
                     require(depth < MAX_NESTING, "the expansion of {} never ends", op.name)
                     made, result = _expand(instruction)
                     pending += [(new, depth + 1) for new in reversed(made)]
@@ -88,6 +83,11 @@ def _infer_regions(instruction: Instruction, expanding: bool) -> bool:
                 learned |= _learn(parameter, argument.shape.without_layout())
         changed |= learned | _infer(region, expanding, learned)
     return changed
+
+
+def _can_expand(instruction: Instruction) -> bool:
+    op = instruction.op
+    return op.kernel is None and op.expand is not None and all(x.shape.is_static for x in instruction.operands)
 
 
 def _expand(instruction: Instruction) -> tuple[list[Instruction], Instruction]:

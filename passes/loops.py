@@ -44,25 +44,27 @@ def _fixed_slots(loop: Instruction) -> set[int]:
 def _forward_fixed(loop: Instruction) -> bool:
     """What the loop only hands on is read from before it; inside it too, if that is a constant."""
     changed, initial, fixed = False, loop.operands[0].operands, _fixed_slots(loop)
-    body_root = loop.regions[1].root
-    for whole in (loop, *(region.parameters[0] for region in loop.regions)):
-        for slot, element in _elements(whole):
-            value = initial[slot]
-            if slot not in fixed or (whole is not loop and value.op is not ops.constant):
-                continue
-            if whole is not loop:
-                uses = [use for use in element.uses if use != (body_root, slot)]
-                if not uses or element.parent is None:
-                    continue
-                value = element.parent.insert(value.clone(()), element)
-                for user, at in uses:
-                    user.set_operand(at, value)
-                element.erase_if_dead()
-            else:
-                element.replace_with(value)
-                element.erase()
+    for slot, element in _elements(loop):
+        if slot in fixed:
+            element.replace_with(initial[slot])
+            element.erase()
             changed = True
+    for region in loop.regions:
+        for slot, element in _elements(region.parameters[0]):
+            if slot in fixed and initial[slot].op is ops.constant:
+                changed |= _read_constant(element, initial[slot], except_for=(loop.regions[1].root, slot))
     return changed
+
+
+def _read_constant(element: Instruction, constant: Instruction, except_for: tuple[Instruction, int]) -> bool:
+    uses = [use for use in element.uses if use != except_for]
+    if not uses or element.parent is None:
+        return False
+    twin = element.parent.insert(constant.clone(()), element)
+    for user, slot in uses:
+        user.set_operand(slot, twin)
+    element.erase_if_dead()
+    return True
 
 
 def _may_move(x: Instruction) -> bool:
@@ -89,9 +91,7 @@ def _hoist(loop: Instruction) -> bool:
     needed = set(worth)
     for x in reversed(sizes):
         needed.update(x.operands if x in needed and x not in outside else ())
-    for x in sizes:
-        if x in needed and x not in outside:
-            outside[x] = loop.parent.insert(x.clone([outside[operand] for operand in x.operands]), loop)
+    loop.parent.copy_in((x for x in sizes if x in needed), outside, loop)
     moved = [x for x in worth if any(user not in needed for user in x.users)]
     count = len(initial)
     _set_state(loop, range(count), [outside[x] for x in moved])

@@ -11,7 +11,7 @@ from ..ir.module import Module
 from ..ir.regions import arg_reduction
 from ..ir.registry import Op
 from ..ir.shape import array_shape
-from ..ir.trace import Trace, Value, trace_region
+from ..ir.trace import Trace, Value, trace_before, trace_region
 from .rewriting import apply_rules
 
 _LONG_SUM, _FEW_RESULTS = 1 << 13, 1 << 12
@@ -36,7 +36,7 @@ def sum_of_dots(dot: Instruction) -> Instruction | None:
     pieces = next((count for count in range(32, 1, -1) if length % count == 0), None)
     if length < _LONG_SUM or not 0 < dot.shape.size <= _FEW_RESULTS or pieces is None:
         return None
-    with Trace(dot.parent, before=dot, location=dot.location).active() as trace:
+    with trace_before(dot) as trace:
         split = [
             ops.reshape(trace.wrap(x), dims=(*x.shape.dims[:axis], pieces, length // pieces, *x.shape.dims[axis + 1 :]))
             for x, axis in zip(dot.operands, summed)
@@ -65,7 +65,6 @@ def first_of_extremum(element: Instruction) -> Instruction | None:
             found = ops.or_(found, ops.compare(x, x, direction="NE"))
         last = np.array(dims[axis] - 1, S32 if dims[axis] < 2**31 else S64)
         counts = ops.iota(dtype=last.dtype, dims=dims, iota_dimension=axis)
-        first = _reduced(
-            ops.minimum, ops.select(found, counts, ops.broadcast(last, dims=dims, dimensions=())), last, axis
-        )
+        candidates = ops.select(found, counts, ops.broadcast(last, dims=dims, dimensions=()))
+        first = _reduced(ops.minimum, candidates, last, axis)
         return trace.lift(ops.convert(first, dtype=element.shape.dtype))

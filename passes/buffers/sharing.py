@@ -1,0 +1,88 @@
+"""Merging buffers whose lives do not overlap."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Container, Iterable
+from typing import NamedTuple
+
+from ...ir.buffers import Buffer, Move
+from ...ir.shape import Shape
+
+Pair = tuple[Buffer, Buffer]
+
+
+class _Life(NamedTuple):
+    first: int
+    last: int
+    number: int  # of the buffer that it was at first
+
+
+class Sharing:
+    """Sets of buffers that have become one. `in_place` holds each (read, written) that may meet at one step."""
+
+    def __init__(self, buffers: list[Buffer], in_place: Container[Pair]) -> None:
+        self._buffers, self._in_place = buffers, in_place
+        self._numbers = {buffer: number for number, buffer in enumerate(buffers)}
+        self._merged: dict[Buffer, Buffer] = {}
+        self._lives: dict[Buffer, list[_Life]] = {}  # sorted
+
+    def find(self, buffer: Buffer) -> Buffer:
+        """The one that stands for its set."""
+        while buffer in self._merged:
+            buffer = self._merged[buffer]
+        return buffer
+
+    def needed(self, moves: Iterable[Move]) -> list[Move]:
+        """Those that still go from one buffer to another."""
+        found = (Move(self.find(source), self.find(target), shape) for source, target, shape in moves)
+        return [move for move in found if move.source is not move.target]
+
+    def unite(self, a: Buffer, b: Buffer) -> Buffer:
+        a, b = self.find(a), self.find(b)
+        few, many = sorted((self._lives_of(a), self._lives_of(b)), key=len)
+        for life in few:
+            bisect.insort(many, life)
+        keep, drop = (a, b) if a.kind == "result" or (b.kind != "result" and many is self._lives[a]) else (b, a)
+        self._merged[drop], self._lives[keep] = keep, many
+        keep.live = min(a.live[0], b.live[0]), max(a.live[1], b.live[1])
+        return keep
+
+    def unite_if_possible(self, a: Buffer, b: Buffer) -> None:
+        a, b = self.find(a), self.find(b)
+        movable = {a.kind, b.kind} in ({"arena"}, {"arena", "result"})
+        if a is not b and movable and self._may_share(a, b):
+            self.unite(a, b)
+
+    def donate(self, donated: list[Buffer], results: list[Buffer]) -> None:
+        """Each argument, as it dies, goes to the next result of its shape to be born."""
+        waiting: defaultdict[Shape, list[tuple[int, int]]] = defaultdict(list)
+        births = ((self._lives_of(self.find(result))[0].first, at) for at, result in enumerate(results) if donated)
+        for birth, at in sorted(births):
+            waiting[results[at].shape].append((birth, at))
+        for argument in sorted(donated, key=lambda x: x.live[1]):
+            alike = [] if argument.shape.dtype.hasobject else waiting[argument.shape]
+            for place in range(bisect.bisect_left(alike, (argument.live[1], 0)), len(alike)):
+                if self._may_share(argument, owner := self.find(results[alike[place][1]])):
+                    self.unite(owner, argument).donor = argument.index
+                    del alike[place]
+                    break
+
+    def _lives_of(self, buffer: Buffer) -> list[_Life]:
+        if buffer not in self._lives:
+            self._lives[buffer] = [_Life(*buffer.live, self._numbers[buffer])]
+        return self._lives[buffer]
+
+    def _may_share(self, a: Buffer, b: Buffer) -> bool:
+        few, many = sorted((self._lives_of(a), self._lives_of(b)), key=len)
+        for life in few:
+            at = bisect.bisect(many, life)
+            if (at > 0 and self._clash(many[at - 1], life)) or (at < len(many) and self._clash(life, many[at])):
+                return False
+        return True
+
+    def _clash(self, early: _Life, late: _Life) -> bool:
+        if early.last == late.first:
+            return (self._buffers[early.number], self._buffers[late.number]) not in self._in_place
+        return early.last > late.first
