@@ -110,7 +110,9 @@ def test_the_hinted_layouts_give_the_same_tokens(folder, weights, monkeypatch):
     assert plain == by_columns
 
 
-def test_the_command_reports_on_a_folder(folder, capsys):
+def test_the_command_reports_on_a_folder(folder, capsys, monkeypatch):
+    apart = gpt2.measure_apart  # JAX is measured here, to save importing it once more
+    monkeypatch.setattr(gpt2, "measure_apart", lambda side, *rest: (measure if side == "jax" else apart)(side, *rest))
     gpt2.main(["--model", str(folder), "--prompt", "w3 w1 w4", "--tokens", "12", "--dtype", "f32"])
     text = capsys.readouterr().out
     assert "f32  minormajor" in text and "f32  jax" in text and "f32, the same tokens as JAX: 'w3 w1 w4 w" in text
