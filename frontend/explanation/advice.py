@@ -183,7 +183,7 @@ class Advisor:
         trial = self._ready._clone()
         actions = [self._pin(trial, edge, shape) for edge, shape in changes.items()]
         fix = self._checked(trial, ", and ".join(actions))
-        if fix is None and len(changes) == 1 and (result := _result_tied_to(*changes, trial)):
+        if fix is None and len(changes) == 1 and (result := _result_tied_to(next(iter(changes)), trial)):
             return self._try_edges(changes | result)
         return fix
 
