@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from ..convert import bits_of, convert, total_order_key, widen
-from ..dtypes import BITS, F64, KIND, U32, U64, Array, DType, unsigned_type
+from ..dtypes import BITS, KIND, U32, U64, Array, DType, unsigned_type
 from ..errors import require
 from ..registry import Layouts, define
 from ..shape import Ints, Shape, array_shape
@@ -115,7 +115,7 @@ def rng(a: Array, b: Array, *, distribution: str, dims: Ints) -> Array:
         return np.broadcast_to(a, dims)
     if KIND[a.dtype] != "f":
         return convert(generator.integers(int(low), int(high), dims, low.dtype), a.dtype)
-    share = generator.random(dims, F64)
+    share = generator.random(dims)
     values = convert(low * (1 - share) + high * share, a.dtype)
     return np.where(total_order_key(values) < total_order_key(b), values, a)  # rounding may have reached b
 
