@@ -70,6 +70,9 @@ class Report(Printable):
         """Whether every result agrees with both eager JAX's and `jax.jit`'s."""
         return all(result.ok for result in self.results)
 
+    def __bool__(self) -> bool:
+        return self.ok
+
     def to_dict(self) -> dict[str, Any]:
         """Everything in the report, ready for `json.dumps`."""
         return {"ok": self.ok, **as_data(self)}
