@@ -27,7 +27,6 @@ bench: $(INSTALLED)
 	$(RUN) benchmarks/speed.py native --first 1 --steady 0.7 --worst 1.25
 
 gpt2: $(INSTALLED)
-	$(RUN) -m pip install --quiet --editable '.[examples]'
 	$(RUN) examples/gpt2.py
 
 $(INSTALLED): pyproject.toml

@@ -48,7 +48,10 @@ def batch_norm(xp, lax):
 
 @family
 def group_norm(xp, lax):
-    return (lambda x: standardize(xp, x.reshape(16, 32, 32, 8, 16), (1, 2, 4)).reshape(x.shape)), normal((16, 32, 32, 128))
+    def f(x):
+        return standardize(xp, x.reshape(16, 32, 32, 8, 16), (1, 2, 4)).reshape(x.shape)
+
+    return f, normal((16, 32, 32, 128))
 
 
 @family

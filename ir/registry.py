@@ -95,7 +95,8 @@ class Op:
 
     def infer(self, operands: tuple[Shape, ...], attrs: Attrs) -> tuple[Attrs, Shape]:
         """Check one use of the op. Gives its complete attributes, and its result's shape with no layout."""
-        if self.builtin and not self.region_attrs:
+        # Each element of a wide tuple is taken once, and would only crowd the others out of the cache.
+        if self.builtin and not self.region_attrs and not (operands and operands[0].is_tuple):
             if not attrs:
                 return _infer_cached(self, operands, ())
             if all(isinstance(value, tuple | int | str | np.dtype) for value in attrs.values()):
