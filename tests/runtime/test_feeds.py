@@ -135,13 +135,9 @@ def test_ctrl_c_ends_a_run_that_waits(backend):
         exe.outfeed.get(PATIENCE)
         signal.raise_signal(signal.SIGINT)
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            threading.Thread(target=interrupt).start()
-            exe(np.int64(2))
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Thread(target=interrupt).start()
+        exe(np.int64(2))
 
 
 def test_a_value_for_another_infeed_stays_in_the_queue():

@@ -80,12 +80,8 @@ def test_ctrl_c_while_waiting_for_helpers_arrives_after_them():
             time.sleep(0.05)
             finished.append(worker)
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            on_every_worker(action)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        on_every_worker(action)
     assert finished == [1]
 
 
