@@ -3,10 +3,12 @@
     python benchmarks/scaling.py [--memory] [--graphs chain wide ...] [--stages trace fold ...] [--limit 14]
 
 It exits 1 if any ratio is above the limit. Time is the process's CPU time; memory is the peak of Python's heap.
+A round times ten small graphs around one large one, so that a machine's fast and slow spells reach both alike.
 """
 
 import argparse
 import gc
+import statistics
 import sys
 import time
 import tracemalloc
@@ -19,7 +21,6 @@ from minormajor import numpy as mnp
 from minormajor.passes.pipeline import PASSES, Pipeline
 
 X = np.ones((8, 16), np.float32)
-NOISE = {"s": 0.02, "MB": 0.2}  # a large graph's cost below this says nothing about growth
 
 
 def chain(ops):
@@ -107,24 +108,29 @@ def main():
     parser.add_argument("--graphs", nargs="+", choices=GRAPHS, default=list(GRAPHS))
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     parser.add_argument("--ops", type=int, default=4000, help="the size of the smaller graph")
-    parser.add_argument("--repeat", type=int, default=3, help="the least of so many times counts")
+    parser.add_argument("--repeat", type=int, default=3, help="rounds, of which the median counts")
     parser.add_argument("--limit", type=float, default=14)
     options = parser.parse_args()
     measure, unit = (megabytes, "MB") if options.memory else (seconds, "s")
 
-    def least_costs(function):
-        runs = [costs(function, options.stages, measure) for _ in range(1 if options.memory else options.repeat)]
-        return {stage: min(run[stage] for run in runs) for stage in options.stages}
+    def one_round(graph):
+        """Each stage's cost on the small graph and on the large one."""
+        sizes = [1, 10] if options.memory else [1] * 5 + [10] + [1] * 5
+        runs = [costs(graph(size * options.ops), options.stages, measure) for size in sizes]
+        large = runs.pop(sizes.index(10))
+        return {stage: (statistics.mean(run[stage] for run in runs), large[stage]) for stage in options.stages}
 
     worst = 0.0
     print(f"{'graph':6} {'stage':15} {options.ops:>9,} {10 * options.ops:>9,}  ratio  ({unit})")
     for name in options.graphs:
         costs(GRAPHS[name](100), options.stages, measure)  # this only loads what the stages need
-        small, large = (least_costs(GRAPHS[name](size)) for size in (options.ops, 10 * options.ops))
+        rounds = [one_round(GRAPHS[name]) for _ in range(1 if options.memory else options.repeat)]
         for stage in options.stages:
-            ratio = large[stage] / max(small[stage], NOISE[unit] / 10)
+            pairs = [found[stage] for found in rounds]
+            ratio, small, large = statistics.median_low((large / small, small, large) for small, large in pairs)
             worst = max(worst, ratio)
-            print(f"{name:6} {stage:15} {small[stage]:9.3f} {large[stage]:9.3f} {ratio:6.1f}", flush=True)
+            print(f"{name:6} {stage:15} {small:9.4f} {large:9.4f} {ratio:6.1f}", flush=True)
+    print(f"worst ratio {worst:.1f}")
     return int(worst > options.limit)
 
 
