@@ -89,9 +89,13 @@ def prefetch(array: Array, position: Position, lanes: Lanes) -> None:
     offset = array.offset(position)
     if offset.step == 1:
         address = array.address(offset)
-        f = address.function
         for line in range(0, lanes.width * array.dtype.itemsize, 64):
-            f.call("llvm.prefetch.p0", "void", address.offset(line), *(f.value("i32", n) for n in (0, 2, 1)))
+            _fetch_line(address.offset(line))
+
+
+def _fetch_line(address: Value) -> None:
+    f, read_data_into_second_level = address.function, (0, 2, 1)
+    f.call("llvm.prefetch.p0", "void", address, *(f.value("i32", n) for n in read_data_into_second_level))
 
 
 def _near(f: Function, step: int, lanes: Lanes) -> tuple[int, list[int], Value | None]:
@@ -128,6 +132,9 @@ def _transposer(caller: Function, element: str, count: int) -> str:
         source, step, rows, columns, target = f.parameters
         mask = first_lanes(count, columns).mask
         starts = [source.offset(f.intrinsic("smin", rows - 1, row) * step, element) for row in range(count)]
+        for start in starts:  # no prefetcher guesses the square below, each of whose rows may straddle two lines
+            for column in (0, count - 1):
+                _fetch_line(start.offset(step * count + column, element))
         with f.when(columns.equals(count), [f.value(element, 0, count)] * count) as full:
             full.carried = [f.load(start, element, count) for start in starts]
         with f.when(columns < count, full.carried) as ragged:

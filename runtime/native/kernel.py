@@ -149,6 +149,8 @@ class TaskWriter:
             wanted = tile * size // rest
             if axis == schedule.vector and rest > size:
                 wanted = max(wanted, 4096)  # short runs waste the prefetcher
+            if axis in schedule.blocked:
+                wanted = max(wanted, 2 * schedule.lanes)  # neighbouring squares share cache lines
             if axis in reduced:
                 wanted = size if enough and size < 1 << 20 else max(wanted, ceil_div(size, MAX_PARTIALS))
             multiple = schedule.lanes if axis in (schedule.vector, *schedule.blocked) else 1
@@ -229,7 +231,10 @@ class TaskWriter:
                 size = stage.roots[0].value.shape.dims[owned]
                 nest.owned = owned, number * size // WORKERS, (number + 1) * size // WORKERS
             if schedule is busiest and len(self.stages) > 1 and self.cuts:
-                nest.upcoming = self._upcoming(stage)
+                at, cut = next(reversed(self.cuts.items()))
+                nest.upcoming = self._upcoming(stage, stage.tiled[at], cut.extent)
+            elif schedule.blocked and schedule.vector is not None:  # more rows at once than a prefetcher follows
+                nest.upcoming = self._upcoming(stage, schedule.vector, 2 * schedule.lanes)
             nest.emit()
             elements.arrays |= self._kept(stage, corner)
 
@@ -241,10 +246,9 @@ class TaskWriter:
             return target._replace(pointer=parts.address(parts.offset(tuple(ours))))
         return target._replace(corner=corner) if root.output is None else target
 
-    def _upcoming(self, stage: Stage) -> list[Array]:
-        """The large arrays, one tile on. To fetch them while this tile computes hides the wait for memory."""
-        at, cut = next(reversed(self.cuts.items()))
-        corner = tuple(Index(-cut.extent * (axis == stage.tiled[at])) for axis in range(stage.space.rank))
+    def _upcoming(self, stage: Stage, along: int, distance: int) -> list[Array]:
+        """The large arrays, further on. To fetch that part while this one computes hides the wait for memory."""
+        corner = tuple(Index(-distance * (axis == along)) for axis in range(stage.space.rank))
         shapes = (*(x.shape for x in self.inputs), *self.job.shapes)
         return [
             array._replace(corner=corner)
