@@ -3,6 +3,7 @@
     python benchmarks/table.py [PYTHON_WITH_ANOTHER_JAX ...]
 
 Each process first warms its library on another function. Peak memory is how far the resident set then grows.
+Each figure is the median of three processes, and the columns take turns.
 """
 
 import json
@@ -46,14 +47,24 @@ def measure(side, name):
         call(*arguments)
         times.append(time.perf_counter() - start)
     peak = megabytes("VmHWM") - before
-    return title, f"{times[0] * 1e3:.0f} / {statistics.median(times[1:]) * 1e3:.3g} / {peak:.0f}"
+    return title, (times[0] * 1e3, statistics.median(times[1:]) * 1e3, peak)
+
+
+def in_own_process(python, side, name):
+    return json.loads(subprocess.check_output([python, __file__, "--one", side, name]))
+
+
+def column(runs):
+    titles, figures = zip(*runs)
+    first, steady, peak = np.median(figures, axis=0)
+    return titles[0], f"{first:.0f} / {steady:.3g} / {peak:.0f}"
 
 
 def main(others):
     sides = [(sys.executable, side) for side in ("numpy", "native", "jax")] + [(python, "jax") for python in others]
     for number, name in enumerate(WORKLOADS):
-        runs = (subprocess.check_output([python, __file__, "--one", side, name]) for python, side in sides)
-        titles, cells = zip(*map(json.loads, runs))
+        rounds = [[in_own_process(python, side, name) for python, side in sides] for _ in range(3)]
+        titles, cells = zip(*map(column, zip(*rounds)))
         if not number:
             print("| Workload |", " | ".join(titles), "|\n|---|" + "---:|" * len(sides))
         print(f"| `{name}` |", " | ".join(cells), "|", flush=True)
