@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 import re
@@ -282,8 +283,10 @@ class Shape:
 
 
 class TupleShape(Shape):
-    __slots__ = ("_elements", "_leaves")
+    __slots__ = ("_elements", "_key_number", "_leaves")
+    _key_numbers = itertools.count()
     _elements: tuple[Shape, ...]
+    _key_number: int
     _leaves: tuple[Shape, ...]
     is_tuple = True
 
@@ -292,7 +295,7 @@ class TupleShape(Shape):
         if not all(isinstance(part, Shape) for part in parts):
             raise BadType(f"a tuple shape is made of shapes, not of {parts!r}")
         self._fill(_elements=parts, _key=parts, _hash=hash(parts), dtype=None, layout=None, _bounds=None)
-        self._fill(_leaves=tuple(leaf for part in parts for leaf in part.leaves()))
+        self._fill(_leaves=tuple(leaf for part in parts for leaf in part.leaves()), _key_number=next(self._key_numbers))
         self._fill(_static=all(part._static for part in parts), _plain=None)
         if any(part._plain for part in parts):
             self._fill(_plain=TupleShape(part.without_layout() for part in parts))
@@ -304,10 +307,9 @@ class TupleShape(Shape):
         if not isinstance(other, TupleShape) or self._hash != other._hash:
             return False
         if self._key is not other._key and self._key == other._key:
-            # A wide loop state is compared once for each of its elements, so equal shapes come to share a key.
-            shared = min(self._key, other._key, key=id)
-            self._fill(_key=shared)
-            other._fill(_key=shared)
+            # A wide loop state is compared once for each of its elements, so equal shapes come to share the oldest key.
+            older, newer = (self, other) if self._key_number < other._key_number else (other, self)
+            newer._fill(_key=older._key, _key_number=older._key_number)
         return self._key is other._key or self._key == other._key
 
     __hash__ = Shape.__hash__
