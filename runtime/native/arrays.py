@@ -12,6 +12,7 @@ from .indices import ZERO, Index, Lanes, Position, first_lanes
 from .llvm import Function, Value, width
 
 NEAR = 4  # lanes at most this far apart are moved by one wide load or store
+_LINE = 64  # bytes of a cache line
 
 
 class Array(NamedTuple):
@@ -88,14 +89,15 @@ def prefetch(array: Array, position: Position, lanes: Lanes) -> None:
     """It never faults, so it may run past the end."""
     offset = array.offset(position)
     if offset.step == 1:
-        address = array.address(offset)
-        for line in range(0, lanes.width * array.dtype.itemsize, 64):
-            _fetch_line(address.offset(line))
+        prefetch_bytes(array.address(offset), lanes.width * array.dtype.itemsize, level=2)
 
 
-def _fetch_line(address: Value) -> None:
-    f, read_data_into_second_level = address.function, (0, 2, 1)
-    f.call("llvm.prefetch.p0", "void", address, *(f.value("i32", n) for n in read_data_into_second_level))
+def prefetch_bytes(start: Value, nbytes: int, level: int) -> None:
+    """Into the cache of this level, and those further out."""
+    f, to_read, locality, is_data = start.function, 0, 4 - level, 1
+    hints = [f.value("i32", number) for number in (to_read, locality, is_data)]
+    for line in range(0, nbytes, _LINE):
+        f.call("llvm.prefetch.p0", "void", start.offset(line), *hints)
 
 
 def _near(f: Function, step: int, lanes: Lanes) -> tuple[int, list[int], Value | None]:
@@ -134,7 +136,7 @@ def _transposer(caller: Function, element: str, count: int) -> str:
         starts = [source.offset(f.intrinsic("smin", rows - 1, row) * step, element) for row in range(count)]
         for start in starts:  # no prefetcher guesses the square below, each of whose rows may straddle two lines
             for column in (0, count - 1):
-                _fetch_line(start.offset(step * count + column, element))
+                prefetch_bytes(start.offset(step * count + column, element), 1, level=2)
         with f.when(columns.equals(count), [f.value(element, 0, count)] * count) as full:
             full.carried = [f.load(start, element, count) for start in starts]
         with f.when(columns < count, full.carried) as ragged:

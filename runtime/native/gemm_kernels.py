@@ -14,14 +14,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...ir.dtypes import BF16, F32, NAME, DType
-from .arrays import transposed
+from .arrays import prefetch_bytes, transposed
 from .conversions import convert, decode, encode, register_type, storage_type
 from .engine import MachineCode, provide
 from .llvm import Function, Unit, Value, vector_type
 from .primitives import fma
 
 TABLE_SLACK = 8  # entries that filling a table may write past its end
-_LINE = 64  # bytes of a cache line
 _compiled: dict[str, MachineCode] = {}  # a few for each element type, which programs call for as long as they live
 
 
@@ -168,13 +167,6 @@ def _finish(function: Function, places: list[Value], sums: list[Value], adds: Va
     function.do("ret void")
 
 
-def _prefetch(start: Value, nbytes: int) -> None:
-    function = start.function
-    read_data_into_every_cache = [function.value("i32", number) for number in (0, 3, 1)]
-    for line in range(0, nbytes, _LINE):
-        function.call("llvm.prefetch.p0", "void", start.offset(line), *read_data_into_every_cache)
-
-
 class Reading(enum.Enum):
     PACKED = "b is in cache"
     STREAMED = "b is far away, so each tile prefetches the one below it"
@@ -200,7 +192,7 @@ def outer_tile(unit: Unit, name: str, wide: DType, b_type: DType, height: int, w
     vectors, b_bytes = width // lanes, width * b_type.itemsize
     c_rows = [c.column(0).offset(entry(c.rows, i)) for i in rows]
     for row in c_rows if way is not Reading.STREAMED else ():
-        _prefetch(row, width * wide.itemsize)
+        prefetch_bytes(row, width * wide.itemsize, level=1)
     a_rows, pitch = [a.row(i) for i in rows], entry(b.rows, 1) - entry(b.rows, 0)
     accumulate = _paired_fma if way is Reading.PAIRED else _multiply_add
     zeros = [function.value(element, 0, lanes)] * (height * vectors)
@@ -209,7 +201,7 @@ def outer_tile(unit: Unit, name: str, wide: DType, b_type: DType, height: int, w
         along, partial = entry(a.columns, k.index), iter(sums)
         right = [_read(b_row.offset(v * lanes * b_type.itemsize), b_type, wide, lanes) for v in range(vectors)]
         if way is Reading.STREAMED:
-            _prefetch(b_row.offset(depth * pitch), b_bytes)
+            prefetch_bytes(b_row.offset(depth * pitch), b_bytes, level=1)
         k.carried = [b_row.offset(pitch)]
         for place in (row.offset(along) for row in a_rows):
             if way is Reading.LANEWISE:
@@ -249,7 +241,7 @@ def inner_tile(unit: Unit, name: str, wide: DType, b_type: DType, height: int, w
         left = [function.load(row.offset(k, element), element, lanes) for row in a_rows]
         right = [_read(column.offset(k * b_type.itemsize), b_type, wide, lanes) for column in b_columns]
         for column in b_columns:
-            _prefetch(column.offset(k * b_type.itemsize + next_tile), 1)
+            prefetch_bytes(column.offset(k * b_type.itemsize + next_tile), 1, level=1)
         return [_multiply_add(x, y, total) for (x, y), total in zip(itertools.product(left, right), sums)]
 
     zero, ragged = function.value(element, 0, lanes), depth & (lanes - 1)
