@@ -7,12 +7,13 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .errors import NOWHERE, Location
+from .literal import Literal
+from .registry import Attrs, Op
 from .shape import Shape
+from .signatures.attributes import Region
 
 if TYPE_CHECKING:
     from .buffers import Buffer, Move
-    from .literal import Literal
-    from .registry import Attrs, Op
     from .tiling import Tiling
 
 CONTROL_FLOW = frozenset({"while", "conditional", "call"})
@@ -157,7 +158,7 @@ def _clone_regions(value: Any) -> Any:
     return tuple(region.clone() for region in value) if isinstance(value, tuple) else value.clone()
 
 
-class Computation:
+class Computation(Region):
     """Instructions in the order in which they run. A walk sees what is inserted after its position, and not before."""
 
     root: Instruction

@@ -19,9 +19,9 @@ import numpy as np
 from .arrays import as_array
 from .context import setting
 from .errors import BadValue, Error, Unsupported, about, require, user_location
-from .graph import Computation
 from .memory import require_fits
 from .shape import Shape, shape_of
+from .signatures.attributes import Region
 from .signatures.signature import Signature
 from .signatures.specs import ArgDef, AttrDef
 
@@ -110,7 +110,7 @@ def _infer(op: Op, operands: tuple[Shape, ...], items: Any) -> tuple[Attrs, Shap
         attrs = op.signature.bind(operands, dict(items))
         for name in op.region_attrs:
             regions = attrs[name] if isinstance(attrs[name], tuple) else [attrs[name]]
-            require(all(isinstance(x, Computation) for x in regions), "{} is a graph: build this op with `lax`", name)
+            require(all(isinstance(x, Region) for x in regions), "{} is a graph: build this op with `lax`", name)
         if op.builtin:
             attrs = {name: value for name, value in attrs.items() if name not in op.signature.inferred}
         return attrs, op.shape(*operands, **attrs).without_layout()

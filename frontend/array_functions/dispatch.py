@@ -9,9 +9,11 @@ import contextlib
 import enum
 import functools
 import importlib
+import sys
 import traceback
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
+from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -34,6 +36,7 @@ _MISTAKES = {
     AttributeError: BadType,
     RecursionError: TooLarge,
 }
+_NAMESPACES: dict[str, ModuleType] = {}  # ours, by the path of the one in JAX
 Watcher = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any], Any], None]
 _jax_watcher: ContextVar[Watcher | None] = ContextVar("jax_watcher", default=None)
 
@@ -83,6 +86,11 @@ def exported(thing: Function) -> Function:
     return thing
 
 
+def mirror(module_name: str, jax_path: str) -> None:
+    """Declare that one of our modules stands for this one of JAX's, name by name."""
+    _NAMESPACES[jax_path] = sys.modules[module_name]
+
+
 def traced_or_at_once(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function on tracers. Outside a trace it gets one of its own, and its results are new arrays."""
     if isinstance(handler.get(), Trace):
@@ -115,8 +123,7 @@ def _is_exported(value: Any) -> bool:
 
 
 def _namesake(ours: Any) -> Any:
-    _, _, namespace, module = ours.__module__.split(".")
-    path = "jax.lax.linalg" if module == "linalg" else f"jax.{namespace}"
+    path = next(path for path, namespace in _NAMESPACES.items() if vars(namespace).get(ours.__name__) is ours)
     theirs = getattr(importlib.import_module(path), ours.__name__, None)
     if theirs is None:
         raise Unsupported(f"this version of JAX has no {path}.{ours.__name__} to compare with")

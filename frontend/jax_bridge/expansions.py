@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import json
+import sys
 from typing import Any
 
+import jax
 import numpy as np
 
 from ...ir import ops
@@ -16,7 +19,8 @@ from ...ir.literal import Literal
 from ...ir.ops.custom_calls import custom_call
 from ...ir.trace import Value, trace_region, type_of
 from ...ir.tuples import one_or_tuple
-from .. import numpy as mnp
+from ..array_functions.promotion import choose
+from . import internals
 from .importer import Importer, UnknownSize, rule
 from .internals import Operation
 
@@ -84,12 +88,18 @@ def _dimension_size(importer: Importer, op: Operation, x: Value) -> Value:
 
 @rule("einsum", "unary_einsum")
 def _einsum(importer: Importer, op: Operation, *operands: Value) -> Value:
-    return mnp.einsum(op.attrs["einsum_config"], *operands, preferred_element_type=op.shapes[0].dtype)
+    if not all(type_of(x).is_static for x in operands):
+        raise UnknownSize("einsum needs known sizes")
+    einsum = functools.partial(jax.numpy.einsum, op.attrs["einsum_config"], preferred_element_type=op.shapes[0].dtype)
+    with jax.enable_x64():
+        program, _ = internals.lower(einsum, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands], sys.maxsize)
+    expansion = Importer(program, importer.registry, keeps_locations=False)
+    return expansion.block(program.functions["main"].regions[0], operands)
 
 
 @rule("chlo.broadcast_select")
 def _broadcast_select(importer: Importer, op: Operation, *operands: Value) -> Value:
-    return mnp.where(*operands)
+    return choose(*operands)
 
 
 @rule("torch_index_select")

@@ -1,6 +1,7 @@
 """The op set under the names of `jax.lax`: no promotion, and no broadcasting between ranks."""
 
 # ruff: noqa: F403
+from ..array_functions.dispatch import mirror as _mirror
 from . import control, effects, elementwise, linalg, movement, products, reductions, scattering, special
 from .control import *
 from .effects import *
@@ -20,6 +21,8 @@ __all__ += products.__all__
 __all__ += reductions.__all__
 __all__ += scattering.__all__
 __all__ += special.__all__
+
+_mirror(__name__, "jax.lax")
 
 
 def __dir__() -> list[str]:

@@ -8,6 +8,7 @@ from ...ir import ops
 from ...ir.dtypes import KIND
 from ...ir.errors import require
 from ...ir.trace import Value
+from ..array_functions.dispatch import mirror as _mirror
 from ..array_functions.dispatch import public
 from ..array_functions.promotion import match, reshaped
 from .elementwise import conj
@@ -42,6 +43,8 @@ def triangular_solve(
 
 
 __all__ = ["cholesky", "triangular_solve"]
+
+_mirror(__name__, "jax.lax.linalg")
 
 
 def __dir__() -> list[str]:

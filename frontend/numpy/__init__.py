@@ -3,6 +3,7 @@
 # ruff: noqa: F403
 from numpy import dtype, e, euler_gamma, inf, nan, newaxis, pi
 
+from ..array_functions.dispatch import mirror as _mirror
 from . import (
     creation,
     element_types,
@@ -41,6 +42,8 @@ __all__ += shaping.__all__
 
 globals().update(scalar_types.BY_NAME)  # with any that a newer ml_dtypes adds
 methods.attach()
+
+_mirror(__name__, "jax.numpy")
 
 
 def __dir__() -> list[str]:

@@ -15,7 +15,6 @@ import numpy as np
 from .. import dtypes
 from ..arrays import array_from
 from ..errors import BadType, BadValue, Error, Unsupported, about
-from ..graph import Computation
 from ..literal import Literal, values_of
 from ..memory import require_fits
 from ..shape import Shape, as_shape
@@ -34,6 +33,10 @@ class ExactFloat(float):
 
     def __hash__(self) -> int:
         return 0 if math.isnan(self) else hash(float(self))
+
+
+class Region:
+    """What a built-in op's `func` attribute holds. The graph, a layer above, has the one kind: `Computation`."""
 
 
 def _hex(number: float) -> str:
@@ -104,7 +107,7 @@ def _tensor(value: Any) -> Literal:
 def _func(value: Any) -> Any:
     hash(value)
     is_module = hasattr(value, "parameter_shapes")  # its class is defined in a layer above
-    return value if callable(value) or is_module else _of_type(value, Computation | str)
+    return value if callable(value) or is_module else _of_type(value, Region | str)
 
 
 def _encode_float(value: float) -> Any:
