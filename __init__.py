@@ -3,23 +3,23 @@
 import sys as _sys
 
 from .frontend import lax, numpy
-from .frontend.compare import compare
-from .frontend.executable import compile
-from .frontend.explain import explain
-from .frontend.interop import from_jax, from_stablehlo, to_jax, to_stablehlo
-from .frontend.jit import jit
-from .frontend.optimize import optimize, rewrite
-from .frontend.tracing import metadata, trace
+from .frontend.compare.entry import compare
+from .frontend.explain.entry import explain
+from .frontend.jax_bridge.interop import from_jax, from_stablehlo, to_jax, to_stablehlo
+from .frontend.jit.executable import compile
+from .frontend.jit.jitted import jit
+from .frontend.jit.tracing import metadata, trace
+from .frontend.optimizing.optimize import optimize, rewrite
 from .frontend.user_ops.register import register_op
-from .ir.errors import Error
-from .ir.layout import Layout
-from .ir.literal import Literal
+from .ir.core.registry import DEFAULT as ops
+from .ir.core.registry import Registry
 from .ir.module import Module
-from .ir.registry import DEFAULT as ops
-from .ir.registry import Registry
-from .ir.shape import Shape
-from .ir.tensor import Tensor
+from .ir.support.errors import Error
 from .ir.text.parser import load, parse
+from .ir.types.layout import Layout
+from .ir.types.shape import Shape
+from .ir.values.literal import Literal
+from .ir.values.tensor import Tensor
 
 __all__ = [
     "Error",

@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 from typing import Any, Literal
 
-from .buffers import Buffer
-from .collector import collector_paused
-from .graph import Computation
-from .layout import Layout
-from .registry import DEFAULT, Registry
-from .shape import Shape
-from .text import printer
-from .trace import Node
-from .tuples import with_leaves
+from .core.graph import Computation
+from .core.registry import DEFAULT, Registry
+from .plan.buffers import Buffer
+from .program.trace import Node
+from .support.collector import collector_paused
+from .syntax import printer
+from .types.layout import Layout
+from .types.shape import Shape
+from .types.tuples import with_leaves
 
 Pin = Layout | Literal["auto"] | None
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from .errors import BadValue, Error
-from .graph import Computation, Instruction
+from .core.graph import Computation, Instruction
 from .module import Module
-from .text.printer import Printer
+from .support.errors import BadValue, Error
+from .syntax.printer import Printer
 
 Problem = tuple[Instruction, str]
 _SHOWN, _WIDTH = 20, 200  # instructions, and characters of each

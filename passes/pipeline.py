@@ -11,23 +11,23 @@ from pathlib import Path
 from typing import Any
 
 from ..ir import ops
-from ..ir.collector import collector_paused
-from ..ir.errors import BadType, BadValue
-from ..ir.files import accessing
-from ..ir.graph import CONTROL_FLOW, walk
+from ..ir.core.graph import CONTROL_FLOW, walk
 from ..ir.module import Module
-from ..ir.text import printer
+from ..ir.support.collector import collector_paused
+from ..ir.support.errors import BadType, BadValue
+from ..ir.support.files import accessing
+from ..ir.syntax import printer
 from ..ir.verifier import verify
 from .buffers import plan_buffers
-from .fold import fold
-from .fuse import fuse
-from .infer import expand, infer_shapes
-from .inline import inline
+from .cleanup.fold import fold
+from .cleanup.infer import expand, infer_shapes
+from .cleanup.inline import inline
+from .cleanup.loops import simplify_loops
+from .cleanup.prune import cse, dce, merge_views
+from .cleanup.simplify import simplify
+from .fusion.fuse import fuse
 from .layouts import assign_layouts, check_layouts, complete_layouts, layout_problems
-from .loops import simplify_loops
-from .prune import cse, dce, merge_views
-from .simplify import simplify
-from .splitting import split_reductions
+from .lower.splitting import split_reductions
 
 Pass = Callable[[Module], bool]  # says whether it changed the module
 Step = tuple[str, Pass]

@@ -12,7 +12,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 MAY_IMPORT = {"ir": set(), "passes": {"ir"}, "runtime": {"ir"}, "frontend": {"ir", "passes", "runtime"}}
 LOADED_ON_FIRST_USE = {"jax", "jaxlib", "llvmlite", "scipy", "networkx", "rich", "graphviz"}
-OURS_THAT_LOAD_THEM = {"jax_bridge", "comparison", "native"}
+OURS_THAT_LOAD_THEM = {"jax_bridge", "compare", "native"}
 SOURCES = sorted(path.relative_to(ROOT) for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py"))
 
 

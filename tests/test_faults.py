@@ -17,8 +17,8 @@ from properties import assert_same
 import minormajor as mm
 from minormajor import lax
 from minormajor import numpy as mnp
-from minormajor.frontend import backends
-from minormajor.ir.memory import ALLOCATOR
+from minormajor.frontend.jit import backends
+from minormajor.ir.values.memory import ALLOCATOR
 
 compiled = pytest.mark.parametrize("backend", ["numpy", "native"])
 on_our_backends = pytest.mark.parametrize("backend", ["interpreter", "numpy", "native"])

@@ -12,9 +12,9 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import minormajor as mm
-from minormajor.frontend import backends
-from minormajor.frontend.explanation import advice
-from minormajor.ir.memory import ALLOCATOR
+from minormajor.frontend.explain import advice
+from minormajor.frontend.jit import backends
+from minormajor.ir.values.memory import ALLOCATOR
 
 CONFIG = Config(n_layer=2, n_head=2, n_embd=16, n_positions=24, layer_norm_epsilon=1e-5)
 MODEL, WORDS, PROMPT = GPT2(mm.numpy, mm.lax, CONFIG), 40, [3, 1, 4]

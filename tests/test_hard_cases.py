@@ -13,7 +13,7 @@ from properties import assert_results
 import minormajor as mm
 from minormajor import lax
 from minormajor import numpy as mnp
-from minormajor.ir.tuples import leaves_of
+from minormajor.ir.types.tuples import leaves_of
 
 BF16, F8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 LARGE = 300_007

@@ -11,7 +11,7 @@ from programs import STEPS, random_program
 from properties import assert_same, check_backend, check_donation, check_passes, check_text
 
 import minormajor as mm
-from minormajor.ir.dtypes import NUMERIC
+from minormajor.ir.types.dtypes import NUMERIC
 
 
 def programs(tiny, large, first=0):

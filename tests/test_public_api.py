@@ -15,16 +15,16 @@ import numpy as np
 import minormajor as mm
 from minormajor import lax
 from minormajor import numpy as mnp
-from minormajor.frontend.executable import Executable
-from minormajor.frontend.jit import Jitted
+from minormajor.frontend.jit.executable import Executable
+from minormajor.frontend.jit.jitted import Jitted
 from minormajor.frontend.numpy.indexing import At
-from minormajor.ir.errors import Location
-from minormajor.ir.registry import Op
-from minormajor.ir.resources import Resource
+from minormajor.ir.core.registry import Op
+from minormajor.ir.program.trace import Node, Tracer
 from minormajor.ir.signatures.specs import ArgDef, AttrDef
-from minormajor.ir.trace import Node, Tracer
+from minormajor.ir.support.errors import Location
+from minormajor.ir.values.resources import Resource
 from minormajor.passes.pipeline import PASSES
-from minormajor.runtime.feeds import Infeed, Outfeed
+from minormajor.runtime.host.feeds import Infeed, Outfeed
 
 LISTING = Path(__file__).with_name("public_api.txt")
 NAMESPACES = {"mm": mm, "mnp": mnp, "lax": lax, "lax.linalg": lax.linalg}

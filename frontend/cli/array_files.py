@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from ...ir import dtypes
-from ...ir.convert import convert
-from ...ir.errors import BadType, BadValue
-from ...ir.files import accessing, write_whole
-from ...ir.memory import require_fits
 from ...ir.module import Module
-from ...ir.shape import Shape
-from ...ir.tuples import nest
+from ...ir.support.errors import BadType, BadValue
+from ...ir.support.files import accessing, write_whole
+from ...ir.types import dtypes
+from ...ir.types.convert import convert
+from ...ir.types.shape import Shape
+from ...ir.types.tuples import nest
+from ...ir.values.memory import require_fits
 
 
 def arguments_for(module: Module, paths: Sequence[str], seed: int) -> tuple[Any, ...]:

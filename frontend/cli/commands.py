@@ -15,23 +15,23 @@ from typing import Any
 
 import numpy as np
 
-from ...ir.convert import widen
-from ...ir.errors import BadValue, Error, Location, printable, user_location
-from ...ir.files import accessing, write_whole
-from ...ir.graph import walk
+from ...ir.core.graph import walk
+from ...ir.core.registry import DEFAULT, Op
 from ...ir.module import Module
-from ...ir.registry import DEFAULT, Op
-from ...ir.shape import shape_of
 from ...ir.signatures.signature import length_attr
+from ...ir.support.errors import BadValue, Error, Location, printable, user_location
+from ...ir.support.files import accessing, write_whole
+from ...ir.syntax.attributes import TextLocation
 from ...ir.text.parser import parse_named
-from ...ir.text.syntax import TextLocation
-from ...ir.tuples import leaves_of
+from ...ir.types.convert import widen
+from ...ir.types.shape import shape_of
+from ...ir.types.tuples import leaves_of
 from ...passes.pipeline import PASSES
-from ..compare import compare
-from ..executable import compile
-from ..explain import explain
-from ..interop import from_stablehlo, to_stablehlo
-from ..optimize import optimize
+from ..compare.entry import compare
+from ..explain.entry import explain
+from ..jax_bridge.interop import from_stablehlo, to_stablehlo
+from ..jit.executable import compile
+from ..optimizing.optimize import optimize
 from .array_files import arguments_for, write_results
 from .demo import show_demo
 

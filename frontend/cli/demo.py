@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from ...ir.dtypes import BF16
 from ...ir.module import Module
-from ...ir.text.printer import instruction_names
+from ...ir.syntax.printer import instruction_names
+from ...ir.types.dtypes import BF16
 from .. import numpy as mnp
-from ..compare import compare
-from ..explain import explain
-from ..jit import jit
-from ..optimize import optimize
-from ..tracing import trace
+from ..compare.entry import compare
+from ..explain.entry import explain
+from ..jit.jitted import jit
+from ..jit.tracing import trace
+from ..optimizing.optimize import optimize
 
 # Locations skip the compiler's own frames. Compiled under a name of its own, this counts as a user's file.
 _FILE = "attention.py"

@@ -1,1 +1,1 @@
-"""Programs from JAX and back to it. Importing any module here loads JAX."""
+"""Programs from JAX and back to it. Importing any module here but `interop` loads JAX."""

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ...ir.memory import copy_of, require_fits
 from ...ir.module import Module
+from ...ir.values.memory import copy_of, require_fits
 from .functions import JaxFunction
 from .sources import jax_errors
 

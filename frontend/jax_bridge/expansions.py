@@ -11,15 +11,15 @@ import jax
 import numpy as np
 
 from ...ir import ops
-from ...ir.convert import convert
-from ...ir.errors import require
-from ...ir.graph import Instruction
-from ...ir.interpreter import run
-from ...ir.literal import Literal
-from ...ir.ops.custom_calls import custom_call
-from ...ir.trace import Value, trace_region, type_of
-from ...ir.tuples import one_or_tuple
-from ..array_functions.promotion import choose
+from ...ir.core.graph import Instruction
+from ...ir.core.interpreter import run
+from ...ir.program.custom_calls import custom_call
+from ...ir.program.trace import Value, trace_region, type_of
+from ...ir.support.errors import require
+from ...ir.types.convert import convert
+from ...ir.types.tuples import one_or_tuple
+from ...ir.values.literal import Literal
+from ..arrays.promotion import choose
 from . import internals
 from .importer import Importer, UnknownSize, rule
 from .internals import Operation

@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...ir.convert import bits_of
-from ...ir.dtypes import BITS, PRED
-from ...ir.errors import NOWHERE, Error, Unsupported, blame
-from ...ir.graph import Computation, Instruction, walk
-from ...ir.interpreter import run
-from ...ir.layout import Layout, inverse
-from ...ir.literal import values_of
+from ...ir.core.graph import Computation, Instruction, walk
+from ...ir.core.interpreter import run
 from ...ir.module import Module
 from ...ir.ops.lapack import typed_config
-from ...ir.shape import Shape, shape_of
-from ...ir.trace import Trace, Value
-from ...ir.tuples import nest
+from ...ir.program.trace import Trace, Value
+from ...ir.support.errors import NOWHERE, Error, Unsupported, blame
+from ...ir.types.convert import bits_of
+from ...ir.types.dtypes import BITS, PRED
+from ...ir.types.layout import Layout, inverse
+from ...ir.types.shape import Shape, shape_of
+from ...ir.types.tuples import nest
+from ...ir.values.literal import values_of
 from . import spelling
 from .rewrites import guarded_division, on_whole_bytes, plainer
 from .spelling import write_type

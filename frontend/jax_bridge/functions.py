@@ -11,16 +11,16 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from ...ir import dtypes
-from ...ir.arrays import as_array, as_array_like
-from ...ir.errors import BadShape, Unsupported
-from ...ir.graph import Instruction, leaves_in
-from ...ir.interpreter import run
+from ...ir.core.graph import Instruction, leaves_in
+from ...ir.core.interpreter import run
 from ...ir.module import Module
-from ...ir.shape import Shape, shape_of
-from ...ir.tuples import leaves_of, nest
-from ...passes.infer import expand, specialized
-from ..optimize import require_module
+from ...ir.support.errors import BadShape, Unsupported
+from ...ir.types import dtypes
+from ...ir.types.shape import Shape, shape_of
+from ...ir.types.tuples import leaves_of, nest
+from ...ir.values.arrays import as_array, as_array_like
+from ...passes.cleanup.infer import expand, specialized
+from ..optimizing.optimize import require_module
 from . import internals
 from .exporter import ORDER, Exporter
 from .sources import jax_errors

@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from ...ir import control_flow, dtypes, ops
-from ...ir.errors import NOWHERE, BadValue, Error, Location, TooLarge, Unsupported, user_location
-from ...ir.graph import Computation, walk
-from ...ir.literal import Literal, borrow, values_of
+from ...ir import ops
+from ...ir.core.graph import Computation, walk
+from ...ir.core.registry import DEFAULT, Registry
 from ...ir.ops.control import branch_number
-from ...ir.registry import DEFAULT, Registry
-from ...ir.trace import Trace, Value, current_trace, trace_region, type_of, unpack
-from ...ir.tuples import one_or_tuple, pack
+from ...ir.program import control_flow
+from ...ir.program.trace import Trace, Value, current_trace, trace_region, type_of, unpack
+from ...ir.support.errors import NOWHERE, BadValue, Error, Location, TooLarge, Unsupported, user_location
+from ...ir.types import dtypes
+from ...ir.types.tuples import one_or_tuple, pack
+from ...ir.values.literal import Literal, borrow, values_of
 from . import spelling
 from .internals import Block, Operation, Program
 

@@ -19,10 +19,10 @@ from jax.extend.mlir import passmanager
 from jax.extend.mlir.dialects import stablehlo as _stablehlo
 from jax.interpreters import ad, batching, mlir
 
-from ...ir import dtypes
-from ...ir.convert import convert
-from ...ir.errors import NOWHERE, BadValue, Location, TooLarge, Unsupported
-from ...ir.shape import Shape
+from ...ir.support.errors import NOWHERE, BadValue, Location, TooLarge, Unsupported
+from ...ir.types import dtypes
+from ...ir.types.convert import convert
+from ...ir.types.shape import Shape
 from .spelling import read_type, write_type
 
 # Their members are made at run time, out of a type checker's sight.

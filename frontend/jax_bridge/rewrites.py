@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from ...ir import dtypes, ops
-from ...ir.dtypes import BITS, KIND, PRED, S32, working_type
-from ...ir.errors import Unsupported
-from ...ir.graph import Instruction, leaves_in
-from ...ir.layout import inverse
+from ...ir import ops
+from ...ir.core.graph import Instruction, leaves_in
+from ...ir.core.registry import Op
 from ...ir.ops.products import accumulator_type
-from ...ir.registry import Op
-from ...ir.trace import Value, trace_region, type_of, unpack
-from ...ir.tuples import pack
+from ...ir.program.trace import Value, trace_region, type_of, unpack
+from ...ir.support.errors import Unsupported
+from ...ir.types import dtypes
+from ...ir.types.dtypes import BITS, KIND, PRED, S32, working_type
+from ...ir.types.layout import inverse
+from ...ir.types.tuples import pack
 from .importer import as_type
 from .internals import has_op
 

@@ -11,15 +11,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from ...ir.collector import collector_paused
-from ...ir.dtypes import PRED
-from ...ir.errors import BadType, BadValue, Error, Unsupported, require
-from ...ir.graph import Computation
+from ...ir.core.graph import Computation
+from ...ir.core.registry import DEFAULT, Registry
 from ...ir.module import Module
-from ...ir.registry import DEFAULT, Registry
-from ...ir.shape import Shape
-from ...ir.trace import Trace, Value, unpack
-from ...ir.tuples import one_or_tuple, pack
+from ...ir.program.trace import Trace, Value, unpack
+from ...ir.support.collector import collector_paused
+from ...ir.support.errors import BadType, BadValue, Error, Unsupported, require
+from ...ir.types.dtypes import PRED
+from ...ir.types.shape import Shape
+from ...ir.types.tuples import one_or_tuple, pack
 from . import expansions, internals  # noqa: F401 (`expansions` registers its rules)
 from .importer import Importer, UnknownSize
 from .internals import Operation, Program

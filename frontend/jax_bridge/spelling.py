@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import re
 
-from ...ir import dtypes
-from ...ir.errors import Unsupported
-from ...ir.shape import TOKEN, Shape
+from ...ir.support.errors import Unsupported
+from ...ir.types import dtypes
+from ...ir.types.shape import TOKEN, Shape
 
 # StableHLO's names for ops, where they are not HLO's with underscores.
 RENAMED = {

@@ -1,7 +1,7 @@
 """The op set under the names of `jax.lax`: no promotion, and no broadcasting between ranks."""
 
 # ruff: noqa: F403
-from ..array_functions.dispatch import mirror as _mirror
+from ..arrays.dispatch import mirror as _mirror
 from . import control, effects, elementwise, linalg, movement, products, reductions, scattering, special
 from .control import *
 from .effects import *

@@ -8,14 +8,15 @@ from typing import Any
 
 import optree
 
-from ...ir import control_flow, ops
-from ...ir.dtypes import KIND, PRED, S32, S64
-from ...ir.errors import BadShape, require
-from ...ir.shape import Shape
-from ...ir.trace import Tracer, Value, trace_closure, type_of, unpack
-from ..array_functions.arguments import integers
-from ..array_functions.dispatch import polymorphic, public
-from ..array_functions.promotion import common_type, convert, match, operand, reshaped
+from ...ir import ops
+from ...ir.program import control_flow
+from ...ir.program.trace import Tracer, Value, trace_closure, type_of, unpack
+from ...ir.support.errors import BadShape, require
+from ...ir.types.dtypes import KIND, PRED, S32, S64
+from ...ir.types.shape import Shape
+from ..arrays.arguments import integers
+from ..arrays.dispatch import polymorphic, public
+from ..arrays.promotion import common_type, convert, match, operand, reshaped
 from .movement import full, position
 
 _NO_OPERAND: Any = object()

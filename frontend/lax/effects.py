@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from ...ir import ops
-from ...ir.dtypes import U32, U64, as_dtype
-from ...ir.errors import BadType
-from ...ir.shape import Shape, as_shape
-from ...ir.trace import Value, unpack, unpack_all
-from ..array_functions.arguments import integers
-from ..array_functions.dispatch import exported, polymorphic, public
-from ..array_functions.promotion import match, operand
+from ...ir.program.trace import Value, unpack, unpack_all
+from ...ir.support.errors import BadType
+from ...ir.types.dtypes import U32, U64, as_dtype
+from ...ir.types.shape import Shape, as_shape
+from ..arrays.arguments import integers
+from ..arrays.dispatch import exported, polymorphic, public
+from ..arrays.promotion import match, operand
 
 
 @exported

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...ir import ops
-from ...ir.dtypes import F32, KIND, PRED, as_dtype, is_narrow_float
-from ...ir.errors import require
-from ...ir.registry import Op
-from ...ir.trace import Value
-from ..array_functions.dispatch import exported, polymorphic
-from ..array_functions.promotion import apply, broadcast, convert, dtype_of, filled, like, match, operand
+from ...ir.core.registry import Op
+from ...ir.program.trace import Value
+from ...ir.support.errors import require
+from ...ir.types.dtypes import F32, KIND, PRED, as_dtype, is_narrow_float
+from ..arrays.dispatch import exported, polymorphic
+from ..arrays.promotion import apply, broadcast, convert, dtype_of, filled, like, match, operand
 
 
 @exported

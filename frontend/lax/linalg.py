@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from ...ir import ops
-from ...ir.dtypes import KIND
-from ...ir.errors import require
-from ...ir.trace import Value
-from ..array_functions.dispatch import mirror as _mirror
-from ..array_functions.dispatch import public
-from ..array_functions.promotion import match, reshaped
+from ...ir.program.trace import Value
+from ...ir.support.errors import require
+from ...ir.types.dtypes import KIND
+from ..arrays.dispatch import mirror as _mirror
+from ..arrays.dispatch import public
+from ..arrays.promotion import match, reshaped
 from .elementwise import conj
 
 

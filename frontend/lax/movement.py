@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from ...ir import ops
-from ...ir.dtypes import BITS, KIND, S64, U64, as_dtype, integer_range
-from ...ir.errors import BadIndex, BadType, require
-from ...ir.layout import Layout
-from ...ir.shape import Ints, Shape
-from ...ir.trace import Value, type_of
-from ..array_functions import promotion
-from ..array_functions.arguments import axes_of, axis_of, integers, replaced
-from ..array_functions.dispatch import polymorphic, public
-from ..array_functions.partial_shapes import numpy_level
-from ..array_functions.promotion import apply, common_type, convert, filled, like, match, permuted, reshaped, stretch
+from ...ir.program.trace import Value, type_of
+from ...ir.support.errors import BadIndex, BadType, require
+from ...ir.types.dtypes import BITS, KIND, S64, U64, as_dtype, integer_range
+from ...ir.types.layout import Layout
+from ...ir.types.shape import Ints, Shape
+from ..arrays import promotion
+from ..arrays.arguments import axes_of, axis_of, integers, replaced
+from ..arrays.dispatch import polymorphic, public
+from ..arrays.partial_shapes import numpy_level
+from ..arrays.promotion import apply, common_type, convert, filled, like, match, permuted, reshaped, stretch
 
 _array = promotion.operand  # JAX calls most first arguments `operand`
 

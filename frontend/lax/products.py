@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...ir import ops
-from ...ir.dtypes import KIND, as_dtype
-from ...ir.errors import require
-from ...ir.layout import ceil_div
-from ...ir.shape import Ints
-from ...ir.trace import Value
-from ..array_functions.arguments import integers, one_of
-from ..array_functions.dispatch import exported, polymorphic, public
-from ..array_functions.promotion import apply, common_type, convert, dtype_of, inexact, match, operand, promote
+from ...ir.program.trace import Value
+from ...ir.support.errors import require
+from ...ir.types.dtypes import KIND, as_dtype
+from ...ir.types.layout import ceil_div
+from ...ir.types.shape import Ints
+from ..arrays.arguments import integers, one_of
+from ..arrays.dispatch import exported, polymorphic, public
+from ..arrays.promotion import apply, common_type, convert, dtype_of, inexact, match, operand, promote
 from .movement import rev
 from .reductions import dilated, window_attrs
 

@@ -10,19 +10,19 @@ from typing import Any
 import optree
 
 from ...ir import ops
-from ...ir.convert import extremes
-from ...ir.dtypes import KIND, DType, as_dtype, real_type
-from ...ir.errors import require
-from ...ir.graph import Computation
-from ...ir.layout import ceil_div
-from ...ir.registry import Op
-from ...ir.shape import Ints, array_shape
-from ...ir.trace import Tracer, Value, trace_region, unpack
-from ...ir.tuples import pack
-from ..array_functions import promotion
-from ..array_functions.arguments import axis_of, integers, one_of, replaced
-from ..array_functions.dispatch import public
-from ..array_functions.promotion import apply, choose, convert, filled, like, match, permuted
+from ...ir.core.graph import Computation
+from ...ir.core.registry import Op
+from ...ir.program.trace import Tracer, Value, trace_region, unpack
+from ...ir.support.errors import require
+from ...ir.types.convert import extremes
+from ...ir.types.dtypes import KIND, DType, as_dtype, real_type
+from ...ir.types.layout import ceil_div
+from ...ir.types.shape import Ints, array_shape
+from ...ir.types.tuples import pack
+from ..arrays import promotion
+from ..arrays.arguments import axis_of, integers, one_of, replaced
+from ..arrays.dispatch import public
+from ..arrays.promotion import apply, choose, convert, filled, like, match, permuted
 from .elementwise import exp, in_f32, log1p
 from .movement import broadcasted_iota, concatenate, pad, rev, slice_in_dim
 

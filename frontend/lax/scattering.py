@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...ir import ops
-from ...ir.dtypes import KIND, DType, integer_range
-from ...ir.errors import require
-from ...ir.shape import Ints, array_shape
-from ...ir.trace import Value, trace_region
-from ..array_functions.arguments import integers, one_of, other_axes
-from ..array_functions.dispatch import exported, public
-from ..array_functions.promotion import convert, dtype_of, filled, like, match, stretch
+from ...ir.program.trace import Value, trace_region
+from ...ir.support.errors import require
+from ...ir.types.dtypes import KIND, DType, integer_range
+from ...ir.types.shape import Ints, array_shape
+from ..arrays.arguments import integers, one_of, other_axes
+from ..arrays.dispatch import exported, public
+from ..arrays.promotion import convert, dtype_of, filled, like, match, stretch
 from .movement import broadcast_in_dim, full, position
 from .reductions import reduce_and
 

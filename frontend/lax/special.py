@@ -6,15 +6,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ...ir.control_flow import inline
-from ...ir.dtypes import KIND
-from ...ir.errors import require
-from ...ir.graph import Computation
-from ...ir.shape import Shape
-from ...ir.trace import Value, type_of
-from ..array_functions.dispatch import polymorphic
-from ..array_functions.partial_shapes import numpy_level
-from ..interop import from_jax
+from ...ir.core.graph import Computation
+from ...ir.program.control_flow import inline
+from ...ir.program.trace import Value, type_of
+from ...ir.support.errors import require
+from ...ir.types.dtypes import KIND
+from ...ir.types.shape import Shape
+from ..arrays.dispatch import polymorphic
+from ..arrays.partial_shapes import numpy_level
+from ..jax_bridge.interop import from_jax
 from .elementwise import alike
 
 _ARITIES: dict[str, int] = {}

@@ -3,7 +3,7 @@
 # ruff: noqa: F403
 from numpy import dtype, e, euler_gamma, inf, nan, newaxis, pi
 
-from ..array_functions.dispatch import mirror as _mirror
+from ..arrays.dispatch import mirror as _mirror
 from . import (
     creation,
     element_types,

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 import optree
 
-from ...ir import convert as conversions
 from ...ir import ops
-from ...ir.arrays import as_array
-from ...ir.dtypes import F32, F64, KIND, PRED, S32, S64, as_dtype, integer_range
-from ...ir.errors import require
-from ...ir.layout import ceil_div
-from ...ir.memory import require_fits
-from ...ir.trace import Node, Tracer, Value
+from ...ir.program.trace import Node, Tracer, Value
+from ...ir.support.errors import require
+from ...ir.types import convert as conversions
+from ...ir.types.dtypes import F32, F64, KIND, PRED, S32, S64, as_dtype, integer_range
+from ...ir.types.layout import ceil_div
+from ...ir.values.arrays import as_array
+from ...ir.values.memory import require_fits
 from .. import lax
-from ..array_functions.arguments import integers, one_of, replaced
-from ..array_functions.dispatch import polymorphic, public
-from ..array_functions.promotion import aligned, choose, common_type, convert, filled, inexact, operand, reshaped
+from ..arrays.arguments import integers, one_of, replaced
+from ..arrays.dispatch import polymorphic, public
+from ..arrays.promotion import aligned, choose, common_type, convert, filled, inexact, operand, reshaped
 from .shaping import broadcast_to, moveaxis, stack
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ...ir.dtypes import KIND, DType, as_dtype
-from ...ir.trace import Node, Tracer
-from ..array_functions.dispatch import polymorphic
-from ..array_functions.promotion import common_type
+from ...ir.program.trace import Node, Tracer
+from ...ir.types.dtypes import KIND, DType, as_dtype
+from ..arrays.dispatch import polymorphic
+from ..arrays.promotion import common_type
 from .shaping import ndim
 
 _ABSTRACT = {

@@ -11,25 +11,14 @@ import ml_dtypes
 import numpy as np
 
 from ...ir import ops
-from ...ir.dtypes import BITS, F32, F64, KIND, PRED, S32, S64, U8, DType
-from ...ir.errors import require
-from ...ir.registry import Op
-from ...ir.trace import Value
+from ...ir.core.registry import Op
+from ...ir.program.trace import Value
+from ...ir.support.errors import require
+from ...ir.types.dtypes import BITS, F32, F64, KIND, PRED, S32, S64, U8, DType
 from .. import lax
-from ..array_functions.arguments import refuse_out
-from ..array_functions.dispatch import polymorphic
-from ..array_functions.promotion import (
-    aligned,
-    apply,
-    choose,
-    convert,
-    dtype_of,
-    filled,
-    inexact,
-    numeric,
-    operand,
-    promote,
-)
+from ..arrays.arguments import refuse_out
+from ..arrays.dispatch import polymorphic
+from ..arrays.promotion import aligned, apply, choose, convert, dtype_of, filled, inexact, numeric, operand, promote
 from ..lax.elementwise import in_f32
 from ..lax.reductions import log_add_exp
 

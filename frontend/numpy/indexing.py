@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 
 from ...ir import ops
-from ...ir.dtypes import KIND, PRED, S64
-from ...ir.errors import BadIndex, BadType, require
-from ...ir.shape import Shape
-from ...ir.trace import Node, Tracer, Value, type_of
+from ...ir.program.trace import Node, Tracer, Value, type_of
+from ...ir.support.errors import BadIndex, BadType, require
+from ...ir.types.dtypes import KIND, PRED, S64
+from ...ir.types.shape import Shape
 from .. import lax
-from ..array_functions.arguments import axis_of, one_of, other_axes, refuse_out, replaced
-from ..array_functions.dispatch import polymorphic, public
-from ..array_functions.partial_shapes import broadcast_dims, numpy_level
-from ..array_functions.promotion import choose, convert, like, operand, promote, reshaped
+from ..arrays.arguments import axis_of, one_of, other_axes, refuse_out, replaced
+from ..arrays.dispatch import polymorphic, public
+from ..arrays.partial_shapes import broadcast_dims, numpy_level
+from ..arrays.promotion import choose, convert, like, operand, promote, reshaped
 from ..lax.movement import corner, position
 from ..lax.scattering import default_fill, mode_of, scatter_with
 from .creation import asarray

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from ...ir.dtypes import BITS, PRED, U8, as_dtype
-from ...ir.errors import BadType, Unsupported
-from ...ir.trace import Node, Tracer, Value
+from ...ir.program.trace import Node, Tracer, Value
+from ...ir.support.errors import BadType, Unsupported
+from ...ir.types.dtypes import BITS, PRED, U8, as_dtype
 from .. import lax
-from ..array_functions.promotion import operand
+from ..arrays.promotion import operand
 from . import creation, elementwise, indexing, products, reductions, searching, shaping
 
 _ARITHMETIC = {

@@ -8,15 +8,15 @@ from typing import Any, cast
 
 import numpy as np
 
-from ...ir.dtypes import F64, KIND
-from ...ir.errors import require
-from ...ir.shape import Ints, Shape
-from ...ir.trace import Tracer, Value, type_of
+from ...ir.program.trace import Tracer, Value, type_of
+from ...ir.support.errors import require
+from ...ir.types.dtypes import F64, KIND
+from ...ir.types.shape import Ints, Shape
 from .. import lax
-from ..array_functions.arguments import integers, one_of
-from ..array_functions.dispatch import polymorphic, public
-from ..array_functions.partial_shapes import numpy_level
-from ..array_functions.promotion import convert, like, operand, stretch
+from ..arrays.arguments import integers, one_of
+from ..arrays.dispatch import polymorphic, public
+from ..arrays.partial_shapes import numpy_level
+from ..arrays.promotion import convert, like, operand, stretch
 from .shaping import broadcast_to, concatenate, flip, moveaxis, ndim
 
 

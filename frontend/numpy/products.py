@@ -10,15 +10,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...ir import ops
-from ...ir.dtypes import DType, as_dtype
-from ...ir.errors import require
-from ...ir.shape import Shape, array_shape
-from ...ir.trace import Value, type_of
+from ...ir.program.trace import Value, type_of
+from ...ir.support.errors import require
+from ...ir.types.dtypes import DType, as_dtype
+from ...ir.types.shape import Shape, array_shape
 from .. import lax
-from ..array_functions.arguments import axes_of, refuse_out
-from ..array_functions.dispatch import polymorphic, public
-from ..array_functions.partial_shapes import broadcast_dims, numpy_level
-from ..array_functions.promotion import common_type, convert, operand, permuted, promote, reshaped
+from ..arrays.arguments import axes_of, refuse_out
+from ..arrays.dispatch import polymorphic, public
+from ..arrays.partial_shapes import broadcast_dims, numpy_level
+from ..arrays.promotion import common_type, convert, operand, permuted, promote, reshaped
 from ..lax.products import factors
 from ..lax.reductions import reduce_with
 from .creation import diagonal

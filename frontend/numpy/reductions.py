@@ -10,25 +10,15 @@ from collections.abc import Callable
 from typing import Any
 
 from ...ir import ops
-from ...ir.dtypes import BF16, F16, F32, KIND, PRED, S64, U64, DType, as_dtype, real_type, working_type
-from ...ir.errors import require
-from ...ir.shape import Ints, Shape, array_shape
-from ...ir.trace import Value, type_of
+from ...ir.program.trace import Value, type_of
+from ...ir.support.errors import require
+from ...ir.types.dtypes import BF16, F16, F32, KIND, PRED, S64, U64, DType, as_dtype, real_type, working_type
+from ...ir.types.shape import Ints, Shape, array_shape
 from .. import lax
-from ..array_functions.arguments import axes_of, axis_of, integers, one_of, refuse_out, replaced
-from ..array_functions.dispatch import polymorphic, public
-from ..array_functions.partial_shapes import numpy_level
-from ..array_functions.promotion import (
-    broadcast,
-    choose,
-    convert,
-    dtype_of,
-    inexact,
-    operand,
-    promote,
-    reshaped,
-    stretch,
-)
+from ..arrays.arguments import axes_of, axis_of, integers, one_of, refuse_out, replaced
+from ..arrays.dispatch import polymorphic, public
+from ..arrays.partial_shapes import numpy_level
+from ..arrays.promotion import broadcast, choose, convert, dtype_of, inexact, operand, promote, reshaped, stretch
 from ..lax.reductions import accumulate, identity, reduce_with
 from . import elementwise
 from .elementwise import isnan

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy import complexfloating, floating, generic, inexact, integer, number, signedinteger, unsignedinteger
 
-from ...ir.dtypes import NUMERIC, DType
-from ...ir.trace import Value
+from ...ir.program.trace import Value
+from ...ir.types.dtypes import NUMERIC, DType
 from .creation import asarray
 
 

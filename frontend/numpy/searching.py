@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from ...ir.dtypes import PRED, S32, S64
-from ...ir.errors import BadType, require
-from ...ir.shape import Shape
-from ...ir.trace import Node, Tracer, Value
+from ...ir.program.trace import Node, Tracer, Value
+from ...ir.support.errors import BadType, require
+from ...ir.types.dtypes import PRED, S32, S64
+from ...ir.types.shape import Shape
 from .. import lax
-from ..array_functions.arguments import axes_of, axis_of, integers, one_of, refuse_out
-from ..array_functions.dispatch import polymorphic, public
-from ..array_functions.partial_shapes import numpy_level
-from ..array_functions.promotion import choose, convert, dtype_of, inexact, operand, promote, reshaped
+from ..arrays.arguments import axes_of, axis_of, integers, one_of, refuse_out
+from ..arrays.dispatch import polymorphic, public
+from ..arrays.partial_shapes import numpy_level
+from ..arrays.promotion import choose, convert, dtype_of, inexact, operand, promote, reshaped
 from ..lax.reductions import sorts_before
 from .creation import zeros
 from .elementwise import isnan

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 
 from ...ir import ops
-from ...ir.dtypes import S64, as_dtype
-from ...ir.errors import require
-from ...ir.shape import Ints, Shape
-from ...ir.trace import Node, Tracer, Value, type_of
+from ...ir.program.trace import Node, Tracer, Value, type_of
+from ...ir.support.errors import require
+from ...ir.types.dtypes import S64, as_dtype
+from ...ir.types.shape import Ints, Shape
 from .. import lax
-from ..array_functions.arguments import axes_of, axis_of, integers, one_of, other_axes, refuse_out, replaced
-from ..array_functions.dispatch import polymorphic, public
-from ..array_functions.partial_shapes import broadcast_dims, numpy_level
-from ..array_functions.promotion import broadcast, convert, operand, permuted, promote, reshaped, stretch
+from ..arrays.arguments import axes_of, axis_of, integers, one_of, other_axes, refuse_out, replaced
+from ..arrays.dispatch import polymorphic, public
+from ..arrays.partial_shapes import broadcast_dims, numpy_level
+from ..arrays.promotion import broadcast, convert, operand, permuted, promote, reshaped, stretch
 from ..lax.movement import expanded_shape, without_axes
 
 

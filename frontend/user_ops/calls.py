@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 
 from ...ir import ops
-from ...ir.arrays import array_from, as_array, weakly_fits
-from ...ir.dtypes import KIND, DType
-from ...ir.errors import BadValue, Error, Unsupported, about, require
-from ...ir.registry import Attrs, Op, Registry, check_deprecation, compute, handler
-from ...ir.resources import Resource
-from ...ir.shape import Shape, shape_of
+from ...ir.core.registry import Attrs, Op, Registry, check_deprecation, compute, handler
+from ...ir.program.trace import Node, Tracer, Value, unpack
 from ...ir.signatures import attributes
 from ...ir.signatures.signature import Signature, length_attr
 from ...ir.signatures.specs import TYPE_NAME, TYPES, ArgDef
-from ...ir.strings import string_array
-from ...ir.tensor import Tensor
-from ...ir.trace import Node, Tracer, Value, unpack
-from ...ir.tuples import pack
+from ...ir.support.errors import BadValue, Error, Unsupported, about, require
+from ...ir.types.dtypes import KIND, DType
+from ...ir.types.shape import Shape, shape_of
+from ...ir.types.tuples import pack
+from ...ir.values.arrays import array_from, as_array, weakly_fits
+from ...ir.values.resources import Resource
+from ...ir.values.strings import string_array
+from ...ir.values.tensor import Tensor
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -6,10 +6,10 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...ir.errors import BadType, BadValue
-from ...ir.layout import Layout
-from ...ir.shape import Shape, order_of
 from ...ir.signatures.specs import ArgDef
+from ...ir.support.errors import BadType, BadValue
+from ...ir.types.layout import Layout
+from ...ir.types.shape import Shape, order_of
 
 Orders = list[tuple[int, ...] | None]
 Side = Sequence[tuple[ArgDef, Shape]]  # each flat operand or result, and the argument that it belongs to

@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...ir import ops
-from ...ir.arrays import array_from, as_array_like, weakly_fits
-from ...ir.dtypes import RESOURCE
-from ...ir.errors import BadShape, BadType, Error, about, require
-from ...ir.layout import laid_out
-from ...ir.memory import copy_of, read_only
-from ...ir.registry import Attrs
-from ...ir.resources import require_scalar, resource_in
-from ...ir.shape import Shape, shape_of
+from ...ir.core.registry import Attrs
+from ...ir.program.trace import Node, Tracer, Value, type_of
 from ...ir.signatures import attributes
 from ...ir.signatures.signature import Signature, length_attr
-from ...ir.tensor import Tensor
-from ...ir.trace import Node, Tracer, Value, type_of
-from ...ir.tuples import one_or_tuple, pack
+from ...ir.support.errors import BadShape, BadType, Error, about, require
+from ...ir.types.dtypes import RESOURCE
+from ...ir.types.layout import laid_out
+from ...ir.types.shape import Shape, shape_of
+from ...ir.types.tuples import one_or_tuple, pack
+from ...ir.values.arrays import array_from, as_array_like, weakly_fits
+from ...ir.values.memory import copy_of, read_only
+from ...ir.values.resources import require_scalar, resource_in
+from ...ir.values.tensor import Tensor
 from .calls import dtype_of, is_weak, members, operand_shape
 from .layouts import Orders, read_layouts
 

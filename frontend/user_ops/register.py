@@ -6,13 +6,9 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ...ir.errors import BadType, BadValue, Error, about
-from ...ir.registry import (
-    DEFAULT,
-    Op,
-    Registry,
-)
+from ...ir.core.registry import DEFAULT, Op, Registry
 from ...ir.signatures.signature import Signature
+from ...ir.support.errors import BadType, BadValue, Error, about
 from .calls import UserOp
 from .meaning import Meaning
 

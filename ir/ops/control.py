@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import PRED, S32
-from ..errors import BadValue, require
-from ..graph import Computation
-from ..interpreter import evaluate
-from ..registry import Layouts, define
-from ..shape import Shape, array_shape
+from ..core.graph import Computation
+from ..core.interpreter import evaluate
+from ..core.registry import Layouts, define
+from ..support.errors import BadValue, require
+from ..types.dtypes import PRED, S32
+from ..types.shape import Shape, array_shape
 from .rules import result_of
 
 

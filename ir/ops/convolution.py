@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..convert import convert
-from ..dtypes import Array, DType
-from ..errors import require
-from ..layout import inverse
-from ..registry import AxisMap, Layouts, define
-from ..shape import Ints, Shape, array_shape
+from ..core.registry import AxisMap, Layouts, define
+from ..support.errors import require
+from ..types.convert import convert
+from ..types.dtypes import Array, DType
+from ..types.layout import inverse
+from ..types.shape import Ints, Shape, array_shape
 from .products import accumulator_type
 from .rules import require_axes, require_kind
 from .windows import WINDOW_ATTRS, WindowAxis, padded, window_axes, window_counts, windows_of

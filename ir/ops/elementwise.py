@@ -12,9 +12,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .. import convert as conversions
-from ..convert import bits_of, total_order_key, widen
-from ..dtypes import (
+from ..core.registry import Layouts, Op, define
+from ..support.errors import require
+from ..types import convert as conversions
+from ..types.convert import bits_of, total_order_key, widen
+from ..types.dtypes import (
     BITS,
     C64,
     C128,
@@ -31,9 +33,7 @@ from ..dtypes import (
     unsigned_type,
     working_type,
 )
-from ..errors import require
-from ..registry import Layouts, Op, define
-from ..shape import Shape
+from ..types.shape import Shape
 from .rules import require_kind, same_axes
 
 

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..errors import BadValue, require
-from ..registry import Layouts, define
-from ..shape import TOKEN, Shape
+from ..core.registry import Layouts, define
+from ..support.errors import BadValue, require
+from ..types.shape import TOKEN, Shape
 
 
 class Host(Protocol):

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from .. import regions
-from ..convert import convert, widen
-from ..dtypes import KIND, Array, unsigned_type
-from ..errors import require
-from ..graph import Computation
-from ..interpreter import evaluate_mapped
-from ..layout import dense_strides, inverse
-from ..registry import Attrs, AxisMap, Layouts, define
-from ..shape import Ints, Shape
-from ..tuples import one_or_tuple
+from ..core import regions
+from ..core.graph import Computation
+from ..core.interpreter import evaluate_mapped
+from ..core.registry import Attrs, AxisMap, Layouts, define
+from ..support.errors import require
+from ..types.convert import convert, widen
+from ..types.dtypes import KIND, Array, unsigned_type
+from ..types.layout import dense_strides, inverse
+from ..types.shape import Ints, Shape
+from ..types.tuples import one_or_tuple
 from .reductions import halves, one_or_several, ufunc_of, with_zero_signs
 from .rules import common_sizes, ranked, require_axes, require_body, require_inside, require_kind
 

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import C64, C128, F32, F64, KIND, S32, Array, DType, real_type
-from ..errors import require
-from ..layout import unflatten
-from ..registry import Attrs, Op, define
-from ..shape import Ints, Shape, array_shape
-from ..tuples import one_or_tuple, pack
+from ..core.registry import Attrs, Op, define
+from ..support.errors import require
+from ..types.dtypes import C64, C128, F32, F64, KIND, S32, Array, DType, real_type
+from ..types.layout import unflatten
+from ..types.shape import Ints, Shape, array_shape
+from ..types.tuples import one_or_tuple, pack
 from .rules import static
 
 Routine = Callable[..., Sequence[Any]]

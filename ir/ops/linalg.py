@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..convert import convert, widen
-from ..dtypes import C64, C128, F32, F64, KIND, Array, real_type
-from ..errors import BadIndex, require
-from ..registry import Layouts, apply, define
-from ..shape import Ints, Shape, array_shape
+from ..core.registry import Layouts, apply, define
+from ..support.errors import BadIndex, require
+from ..types.convert import convert, widen
+from ..types.dtypes import C64, C128, F32, F64, KIND, Array, real_type
+from ..types.shape import Ints, Shape, array_shape
 from .lapack import ROUTINES
 from .rules import ranked, require_kind, static
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from .. import convert as conversions
-from ..convert import bits_of
-from ..dtypes import BITS, KIND, U8, Array, DType, unsigned_type
-from ..errors import BadValue, require
-from ..layout import Layout, dense_strides, flatten, inverse, unflatten
-from ..literal import Literal, values_of
-from ..registry import AxisMap, Layouts, define
-from ..shape import Ints, Shape, array_shape
+from ..core.registry import AxisMap, Layouts, define
+from ..support.errors import BadValue, require
+from ..types import convert as conversions
+from ..types.convert import bits_of
+from ..types.dtypes import BITS, KIND, U8, Array, DType, unsigned_type
+from ..types.layout import Layout, dense_strides, flatten, inverse, unflatten
+from ..types.shape import Ints, Shape, array_shape
+from ..values.literal import Literal, values_of
 from .rules import ranked, require_axes, require_inside, require_kind, same_axes, static
 
 

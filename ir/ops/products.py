@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..convert import convert
-from ..dtypes import F32, KIND, DType, working_type
-from ..errors import require
-from ..registry import Attrs, AxisMap, Layouts, define
-from ..shape import Ints, Shape, array_shape
+from ..core.registry import Attrs, AxisMap, Layouts, define
+from ..support.errors import require
+from ..types.convert import convert
+from ..types.dtypes import F32, KIND, DType, working_type
+from ..types.shape import Ints, Shape, array_shape
 from .rules import require_axes, require_kind
 
 

@@ -6,11 +6,11 @@ import math
 
 import numpy as np
 
-from ..convert import bits_of, convert, total_order_key, widen
-from ..dtypes import BITS, KIND, U32, U64, Array, DType, unsigned_type
-from ..errors import require
-from ..registry import Layouts, define
-from ..shape import Ints, Shape, array_shape
+from ..core.registry import Layouts, define
+from ..support.errors import require
+from ..types.convert import bits_of, convert, total_order_key, widen
+from ..types.dtypes import BITS, KIND, U32, U64, Array, DType, unsigned_type
+from ..types.shape import Ints, Shape, array_shape
 from .rules import require_kind
 
 _STATE_SIZES = {"rng_default": (2, 3), "rng_philox": (2, 3), "rng_three_fry": (2,)}

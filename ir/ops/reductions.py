@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from .. import regions
-from ..convert import convert, widen
-from ..dtypes import KIND, Array, DType, integer_range
-from ..errors import require
-from ..graph import Computation
-from ..interpreter import evaluate_mapped
-from ..registry import AxisMap, Layouts, define
-from ..shape import Ints, Shape, array_shape
-from ..tuples import one_or_tuple
+from ..core import regions
+from ..core.graph import Computation
+from ..core.interpreter import evaluate_mapped
+from ..core.registry import AxisMap, Layouts, define
+from ..support.errors import require
+from ..types.convert import convert, widen
+from ..types.dtypes import KIND, Array, DType, integer_range
+from ..types.shape import Ints, Shape, array_shape
+from ..types.tuples import one_or_tuple
 from .rules import common_sizes, ranked, require_axes, require_body, same_axes
 
 Combine = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]

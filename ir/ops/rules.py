@@ -6,12 +6,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from ..dtypes import KIND, DType
-from ..errors import require
-from ..graph import Computation
-from ..registry import AxisMap
-from ..shape import Shape, array_shape
-from ..tuples import one_or_tuple
+from ..core.graph import Computation
+from ..core.registry import AxisMap
+from ..support.errors import require
+from ..types.dtypes import KIND, DType
+from ..types.shape import Shape, array_shape
+from ..types.tuples import one_or_tuple
 
 
 def ranked(shape: Shape) -> Shape:

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from .. import regions
-from ..convert import bits_of, total_order_key, widen
-from ..dtypes import KIND, PRED, S32, U32, U64, Array
-from ..errors import require
-from ..graph import Computation
-from ..interpreter import evaluate_mapped
-from ..registry import Layouts, define
-from ..shape import Shape
-from ..tuples import one_or_tuple
+from ..core import regions
+from ..core.graph import Computation
+from ..core.interpreter import evaluate_mapped
+from ..core.registry import Layouts, define
+from ..support.errors import require
+from ..types.convert import bits_of, total_order_key, widen
+from ..types.dtypes import KIND, PRED, S32, U32, U64, Array
+from ..types.shape import Shape
+from ..types.tuples import one_or_tuple
 from .reductions import one_or_several
 from .rules import common_sizes, ranked, require_axes, require_body, require_kind, same_axes
 

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import regions
-from ..convert import convert, extremes, widen
-from ..dtypes import PRED, Array
-from ..errors import require
-from ..graph import Computation
-from ..interpreter import evaluate_mapped
-from ..memory import require_fits
-from ..registry import Attrs, Layouts, apply, define
-from ..shape import Ints, Shape, array_shape
-from ..tuples import one_or_tuple
+from ..core import regions
+from ..core.graph import Computation
+from ..core.interpreter import evaluate_mapped
+from ..core.registry import Attrs, Layouts, apply, define
+from ..support.errors import require
+from ..types.convert import convert, extremes, widen
+from ..types.dtypes import PRED, Array
+from ..types.shape import Ints, Shape, array_shape
+from ..types.tuples import one_or_tuple
+from ..values.memory import require_fits
 from .indexing import apply_updates, strided
 from .movement import pad
 from .reductions import (

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import dtypes
-from ..arrays import array_from
-from ..errors import BadType, BadValue, Error, Unsupported, about
-from ..literal import Literal, values_of
-from ..memory import require_fits
-from ..shape import Shape, as_shape
-from ..tensor import Tensor
+from ..support.errors import BadType, BadValue, Error, Unsupported, about
+from ..types import dtypes
+from ..types.shape import Shape, as_shape
+from ..values.arrays import array_from
+from ..values.literal import Literal, values_of
+from ..values.memory import require_fits
+from ..values.tensor import Tensor
 from .specs import TYPE_NAME, TYPES, AttrDef
 
 

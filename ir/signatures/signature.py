@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from .. import dtypes
-from ..errors import BadShape, BadType, BadValue, Error, require
-from ..shape import Shape
+from ..support.errors import BadShape, BadType, BadValue, Error, require
+from ..types import dtypes
+from ..types.shape import Shape
 from . import attributes
 from .specs import ArgDef, AttrDef, is_type_name, parse_arg, parse_attr
 

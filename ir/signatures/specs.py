@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import dtypes
-from ..errors import BadValue
+from ..support.errors import BadValue
+from ..types import dtypes
 
 
 class ArgDef(NamedTuple):

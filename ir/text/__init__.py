@@ -1,1 +1,1 @@
-"""HLO text, out and in."""
+"""Reading HLO text."""

@@ -8,10 +8,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import NOWHERE, BadValue, Location
-from .literals import QUOTED, unquote
+from ..support.errors import NOWHERE, BadValue, Location
+from ..syntax.attributes import read_int
+from ..syntax.literals import QUOTED, unquote
 from .reader import Reader, Statement, Word
-from .syntax import read_int
 
 _ENTRY = re.compile(rf'([\w.-]++)\s*+=\s*+((?:{QUOTED}|[^\s,{{}}"]++|\{{[^{{}}]*+\}})++)|{QUOTED}|[\w.-]++')
 _MLIR_ENTRY = re.compile(rf'([\w.]++)\s*+=\s*+((?:{QUOTED}|<[^<>]*+>|\[[^\[\]]*+\]|[^,"}}])++)|{QUOTED}|[\w.]++')

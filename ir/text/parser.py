@@ -11,22 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import ops
-from ..collector import collector_paused
-from ..dtypes import U32
-from ..errors import BadShape, BadType, BadValue, Error, Location, TooLarge, Unsupported
-from ..files import accessing
-from ..graph import Computation, Instruction
-from ..literal import Literal
+from ..core.graph import Computation, Instruction
+from ..core.registry import DEFAULT, Op, Registry, check_deprecation
 from ..module import Module
-from ..ops.custom_calls import custom_call
-from ..registry import DEFAULT, Op, Registry, check_deprecation
-from ..shape import MAX_NESTING, Shape, read_shape
-from ..trace import Trace, Value, emit
-from .annotations import Sources, config_text, is_json, read_config, read_record
-from .literals import read_literal, unquote
-from .printer import opcode_of
-from .reader import Block, Reader, Statement, Word
-from .syntax import (
+from ..program.custom_calls import custom_call
+from ..program.trace import Trace, Value, emit
+from ..support.collector import collector_paused
+from ..support.errors import BadShape, BadType, BadValue, Error, Location, TooLarge, Unsupported
+from ..support.files import accessing
+from ..syntax.attributes import (
     BITCAST_ORDERS,
     FORMAT,
     fields_of,
@@ -36,6 +29,13 @@ from .syntax import (
     read_ints,
     with_layouts_of,
 )
+from ..syntax.literals import read_literal, unquote
+from ..syntax.printer import opcode_of
+from ..types.dtypes import U32
+from ..types.shape import MAX_NESTING, Shape, read_shape
+from ..values.literal import Literal
+from .annotations import Sources, config_text, is_json, read_config, read_record
+from .reader import Block, Reader, Statement, Word
 
 MAX_COPIES = 1_000_000  # instructions made by giving each caller of a shared computation its own copy
 

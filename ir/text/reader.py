@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..errors import BadValue, Error, Unsupported, printable
-from ..shape import Shape, read_shape
-from .literals import QUOTED, literal_end
-from .syntax import TextLocation
+from ..support.errors import BadValue, Error, Unsupported, printable
+from ..syntax.attributes import TextLocation
+from ..syntax.literals import QUOTED, literal_end
+from ..types.shape import Shape, read_shape
 
 
 class Word(NamedTuple):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import bisect
 
-from ...ir.buffers import Buffer
-from ...ir.memory import aligned_size
+from ...ir.plan.buffers import Buffer
+from ...ir.values.memory import aligned_size
 
 
 def place_in_arena(buffers: list[Buffer]) -> int:

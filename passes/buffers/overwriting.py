@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...ir import ops
-from ...ir.graph import Instruction
-from ...ir.tiling import Kernel, Tiling, is_view
+from ...ir.core.graph import Instruction
+from ...ir.plan.tiling import Kernel, Tiling, is_view
 
 
 def overwritable(x: Instruction) -> Iterator[tuple[Instruction, int, bool]]:

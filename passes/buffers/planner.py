@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...ir import ops
-from ...ir.buffers import Buffer, Kind, Move
-from ...ir.graph import CONTROL_FLOW, Computation, Instruction, leaves_in, walk
-from ...ir.memory import require_fits
+from ...ir.core.graph import CONTROL_FLOW, Computation, Instruction, leaves_in, walk
+from ...ir.core.regions import arg_reduction
 from ...ir.module import Module
-from ...ir.regions import arg_reduction
-from ...ir.shape import Shape, physical_order, strides_of
-from ...ir.tiling import only_names_memory
-from ...ir.tuples import element_leaves
+from ...ir.plan.buffers import Buffer, Kind, Move
+from ...ir.plan.tiling import only_names_memory
+from ...ir.types.shape import Shape, physical_order, strides_of
+from ...ir.types.tuples import element_leaves
+from ...ir.values.memory import require_fits
 from .arena import place_in_arena
 from .overwriting import overwritable
 from .sharing import Pair, Sharing

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
-from ...ir.buffers import Buffer, Move
-from ...ir.shape import Shape
+from ...ir.plan.buffers import Buffer, Move
+from ...ir.types.shape import Shape
 
 Pair = tuple[Buffer, Buffer]
 

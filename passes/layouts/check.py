@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from ...ir import ops
-from ...ir.graph import Instruction, leaves_in
-from ...ir.layout import Layout
+from ...ir.core.graph import Instruction, leaves_in
+from ...ir.core.registry import Layouts
 from ...ir.module import Module
-from ...ir.registry import Layouts
-from ...ir.shape import Shape, physical_order
+from ...ir.types.layout import Layout
+from ...ir.types.shape import Shape, physical_order
 from ...ir.verifier import InvalidModule
 from .rules import pins_of
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...ir import ops
-from ...ir.graph import Instruction
-from ...ir.shape import physical_order
+from ...ir.core.graph import Instruction
+from ...ir.types.shape import physical_order
 from .problem import COPIED_BYTE, Array, Node, Port, Problem
 from .rules import Order, fit
 

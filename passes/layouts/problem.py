@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...ir import ops
-from ...ir.graph import Computation, Instruction, leaves_in
-from ...ir.layout import Layout, inverse, memory_order, row_major
-from ...ir.literal import values_of
+from ...ir.core.graph import Computation, Instruction, leaves_in
+from ...ir.core.registry import Layouts, Op
 from ...ir.module import Module
-from ...ir.registry import Layouts, Op
-from ...ir.shape import Shape
-from ...ir.tuples import element_leaves
-from ..trip_counts import trip_count
+from ...ir.types.layout import Layout, inverse, memory_order, row_major
+from ...ir.types.shape import Shape
+from ...ir.types.tuples import element_leaves
+from ...ir.values.literal import values_of
+from ..cleanup.trip_counts import trip_count
 from .rules import PINNED, SAME, SMALL, Choice, Order, Rule, long_axes, order_in, pins_of, plain_order, rule_of
 
 Edge = tuple[str, int]  # "parameter" or "result", and the number of the leaf

@@ -12,11 +12,11 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from ...ir import ops
-from ...ir.graph import Instruction, leaves_in
-from ...ir.layout import Layout, layout_of, row_major
+from ...ir.core.graph import Instruction, leaves_in
+from ...ir.core.registry import AxisMap, Layouts, Op
 from ...ir.ops.products import DotAxes, dot_axes
-from ...ir.registry import AxisMap, Layouts, Op
-from ...ir.shape import Ints, Shape, physical_order
+from ...ir.types.layout import Layout, layout_of, row_major
+from ...ir.types.shape import Ints, Shape, physical_order
 
 Order = tuple[int, ...]
 Choice = tuple[Order, ...]

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ...ir import ops
-from ...ir.graph import Computation, Instruction, leaves_in
-from ...ir.layout import Layout
+from ...ir.core.graph import Computation, Instruction, leaves_in
+from ...ir.core.registry import Layouts, Op
 from ...ir.module import Module
-from ...ir.registry import Layouts, Op
-from ...ir.shape import Shape, order_of
-from ...ir.trace import emit
-from ...ir.tuples import with_leaves
+from ...ir.program.trace import emit
+from ...ir.types.layout import Layout
+from ...ir.types.shape import Shape, order_of
+from ...ir.types.tuples import with_leaves
 from .problem import Array, Problem, View, only_renames_axes
 from .rules import Order, order_in, pins_of, with_order
 

@@ -1,1 +1,1 @@
-"""The `native` back end: vectorized LLVM code."""
+"""The `native` back end: a plan is emitted as an artifact, and that is loaded."""

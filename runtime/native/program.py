@@ -13,19 +13,20 @@ from typing import Any
 import numpy as np
 
 from ...ir import ops
-from ...ir.buffers import Buffer, Move
-from ...ir.dtypes import PRED
-from ...ir.graph import Computation, Instruction
-from ...ir.layout import ceil_div, laid_out
-from ...ir.literal import values_of
-from ...ir.memory import empty
+from ...ir.core.graph import Computation, Instruction
 from ...ir.module import Module
-from ...ir.shape import order_of
-from ...ir.tiling import Kernel, only_names_memory, space_of
-from . import products, threads
-from .engine import MachineCode, host_features, provide
-from .llvm import Function, Unit, Value
-from .steps import Launcher, has_kernel
+from ...ir.plan.buffers import Buffer, Move
+from ...ir.plan.tiling import Kernel, only_names_memory, space_of
+from ...ir.types.dtypes import PRED
+from ...ir.types.layout import ceil_div, laid_out
+from ...ir.types.shape import order_of
+from ...ir.values.literal import values_of
+from ...ir.values.memory import empty
+from ..llvm import pool as threads
+from ..llvm.engine import MachineCode, host_features, provide
+from ..llvm.writer import Function, Unit, Value
+from ..loops.launcher import Launcher, has_kernel
+from ..products import dots as products
 from .workspace import ARENA, CALLBACK, OBJECTS, SLOTS, WORK, Needs, Workspace
 
 _TUPLE_ITEMS, _ARRAY_DATA = tuple.__basicsize__, object.__basicsize__  # where CPython and NumPy keep them

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...ir.buffers import Buffer
-from ...ir.dtypes import KIND
-from ...ir.graph import Instruction
-from ...ir.layout import flatten, laid_out, unflatten
-from ...ir.memory import ALLOCATOR, aligned_size
-from ...ir.shape import Shape, order_of
+from ...ir.core.graph import Instruction
+from ...ir.plan.buffers import Buffer
+from ...ir.types.dtypes import KIND
+from ...ir.types.layout import flatten, laid_out, unflatten
+from ...ir.types.shape import Shape, order_of
+from ...ir.values.memory import ALLOCATOR, aligned_size
+from ..host.threads import WORKERS
 from ..numpy.kernels import kernel_for
 from ..numpy.program import reference_leaves
-from ..threads import WORKERS
 
 # A call's frame is an array of words. Each thread's scratch lies STRIDE bytes after the last one's. OBJECTS is the
 # tuple of arguments and results, and WORK counts towards the next look for Ctrl-C. From SLOTS on come the addresses

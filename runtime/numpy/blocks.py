@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ...ir.dtypes import DType
-from ...ir.layout import ceil_div, memory_order, unflatten
-from ...ir.memory import ALLOCATOR
-from ..threads import parallel
+from ...ir.types.dtypes import DType
+from ...ir.types.layout import ceil_div, memory_order, unflatten
+from ...ir.values.memory import ALLOCATOR
+from ..host.threads import parallel
 
 Kernel = Callable[..., object]  # takes the operands, then an array to fill for each result
 Block = tuple[slice, ...]

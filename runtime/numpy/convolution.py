@@ -7,11 +7,11 @@ import math
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ...ir.dtypes import KIND, Array
-from ...ir.graph import Instruction
+from ...ir.core.graph import Instruction
 from ...ir.ops.products import accumulator_type
-from ...ir.shape import strides_of
-from ..threads import WORKERS, parallel, serial_blas
+from ...ir.types.dtypes import KIND, Array
+from ...ir.types.shape import strides_of
+from ..host.threads import WORKERS, parallel, serial_blas
 from .blocks import TILE, Kernel, blocks, scratch
 from .movement import Padding
 from .narrow import converted, converter

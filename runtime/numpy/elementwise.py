@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from ...ir import ops
-from ...ir.convert import widen
-from ...ir.dtypes import BF16, BITS, F16, F32, KIND, Array, DType, is_narrow_float, unsigned_type
-from ...ir.graph import Instruction, constant_behind
-from ...ir.literal import values_of
+from ...ir.core.graph import Instruction, constant_behind
+from ...ir.core.registry import apply
 from ...ir.ops.elementwise import DIRECTIONS
-from ...ir.registry import apply
+from ...ir.types.convert import widen
+from ...ir.types.dtypes import BF16, BITS, F16, F32, KIND, Array, DType, is_narrow_float, unsigned_type
+from ...ir.values.literal import values_of
 
 Function = Callable[..., Any]  # takes the operands, which broadcast, and then the array to fill, which may be one
 

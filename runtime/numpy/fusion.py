@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from ...ir.convert import convert
-from ...ir.dtypes import F32, DType, is_narrow_float
-from ...ir.graph import Instruction, constant_behind
-from ...ir.layout import laid_out
-from ...ir.literal import values_of
+from ...ir.core.graph import Instruction, constant_behind
+from ...ir.core.registry import apply
 from ...ir.ops.reductions import ufunc_of
-from ...ir.registry import apply
-from ...ir.shape import order_of
-from ...ir.tiling import Kernel, is_view
+from ...ir.plan.tiling import Kernel, is_view
+from ...ir.types.convert import convert
+from ...ir.types.dtypes import F32, DType, is_narrow_float
+from ...ir.types.layout import laid_out
+from ...ir.types.shape import order_of
+from ...ir.values.literal import values_of
 from .blocks import scratch
 from .elementwise import function_for, held_type, needs_rounding, scalar_expression
 from .narrow import converter, rounder

@@ -6,12 +6,12 @@ import math
 
 import numpy as np
 
-from ...ir import regions
-from ...ir.dtypes import KIND, U64, Array, working_type
-from ...ir.graph import Instruction
+from ...ir.core import regions
+from ...ir.core.graph import Instruction
 from ...ir.ops.indexing import IndexAxes
-from ...ir.shape import Shape, physical_order
-from ..threads import parallel
+from ...ir.types.dtypes import KIND, U64, Array, working_type
+from ...ir.types.shape import Shape, physical_order
+from ..host.threads import parallel
 from .blocks import TILE, Kernel, blocks
 from .movement import copy
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ...ir.graph import Instruction
+from ...ir.core.graph import Instruction
 from .blocks import Kernel
 from .convolution import convolution_kernel, convolution_scratch
 from .indexing import gather_kernel, scatter_kernel

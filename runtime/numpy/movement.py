@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...ir.dtypes import Array, unsigned_type
-from ...ir.graph import Instruction
-from ...ir.layout import inverse, memory_order
+from ...ir.core.graph import Instruction
 from ...ir.ops.movement import pad_slices, padded_size
-from ...ir.shape import Ints
+from ...ir.types.dtypes import Array, unsigned_type
+from ...ir.types.layout import inverse, memory_order
+from ...ir.types.shape import Ints
 from .blocks import Kernel, blockwise
 
 LARGE_COPY = 1 << 14  # elements

@@ -10,9 +10,21 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...ir.convert import convert
-from ...ir.dtypes import BF16, F16, F32, KIND, U32, U64, Array, DType, integer_range, is_narrow_float, unsigned_type
-from ...ir.layout import memory_order
+from ...ir.types.convert import convert
+from ...ir.types.dtypes import (
+    BF16,
+    F16,
+    F32,
+    KIND,
+    U32,
+    U64,
+    Array,
+    DType,
+    integer_range,
+    is_narrow_float,
+    unsigned_type,
+)
+from ...ir.types.layout import memory_order
 from .blocks import blockwise, scratch
 from .movement import copy
 

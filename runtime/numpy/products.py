@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...ir.dtypes import F32, F64, KIND, Array, DType, integer_range
-from ...ir.graph import Instruction
-from ...ir.layout import dense_strides
+from ...ir.core.graph import Instruction
 from ...ir.ops.products import DotAxes, accumulator_type, dot_axes
-from ...ir.shape import Shape, strides_of
-from ..threads import parallel, serial_blas
+from ...ir.types.dtypes import F32, F64, KIND, Array, DType, integer_range
+from ...ir.types.layout import dense_strides
+from ...ir.types.shape import Shape, strides_of
+from ..host.threads import parallel, serial_blas
 from .blocks import TILE, Block, Kernel, even_slices, scratch
 from .movement import copy
 from .narrow import converted, converter

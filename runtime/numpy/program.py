@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from ...ir import ops
-from ...ir.buffers import Buffer, Move
-from ...ir.dtypes import KIND, PRED
-from ...ir.errors import printable
-from ...ir.graph import Computation, Instruction, leaves_in
-from ...ir.interpreter import run
-from ...ir.layout import inverse, laid_out
-from ...ir.literal import values_of
-from ...ir.memory import ALLOCATOR, empty
+from ...ir.core.graph import Computation, Instruction, leaves_in
+from ...ir.core.interpreter import run
 from ...ir.module import Module
-from ...ir.shape import Shape, order_of, strides_of
-from ...ir.tiling import Kernel, is_tileable, is_view, only_names_memory, space_of
-from ...ir.tuples import leaves_of, nest
+from ...ir.plan.buffers import Buffer, Move
+from ...ir.plan.tiling import Kernel, is_tileable, is_view, only_names_memory, space_of
+from ...ir.support.errors import printable
+from ...ir.types.dtypes import KIND, PRED
+from ...ir.types.layout import inverse, laid_out
+from ...ir.types.shape import Shape, order_of, strides_of
+from ...ir.types.tuples import leaves_of, nest
+from ...ir.values.literal import values_of
+from ...ir.values.memory import ALLOCATOR, empty
 from .fusion import FusionWriter
 from .kernels import kernel_for
 from .source import Source, Val, subscript

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...ir.dtypes import Array, DType
-from ...ir.layout import dense_strides, inverse
 from ...ir.ops.reductions import with_zero_signs
-from ...ir.shape import Ints
+from ...ir.types.dtypes import Array, DType
+from ...ir.types.layout import dense_strides, inverse
+from ...ir.types.shape import Ints
 from .blocks import LARGEST_TILE, has_negative_zero
 
 _EXTREMA = (np.maximum, np.minimum)

@@ -7,16 +7,17 @@ from collections.abc import Collection
 
 import numpy as np
 
-from ...ir import ops, regions
-from ...ir.convert import widen
-from ...ir.dtypes import KIND, Array
-from ...ir.graph import Instruction
+from ...ir import ops
+from ...ir.core import regions
+from ...ir.core.graph import Instruction
+from ...ir.core.registry import apply
 from ...ir.ops.reductions import SHORT_RUN, ufunc_of
 from ...ir.ops.windows import WindowAxis, padded, window_axes
-from ...ir.registry import apply
-from ...ir.shape import order_of
-from ...ir.tuples import leaves_of
-from ..threads import parallel
+from ...ir.types.convert import widen
+from ...ir.types.dtypes import KIND, Array
+from ...ir.types.shape import order_of
+from ...ir.types.tuples import leaves_of
+from ..host.threads import parallel
 from .blocks import TILE, Kernel, blocks, has_negative_zero
 
 

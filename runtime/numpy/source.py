@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...ir.dtypes import NAME, DType
-from ...ir.layout import dense_strides
+from ...ir.types.dtypes import NAME, DType
+from ...ir.types.layout import dense_strides
 from .movement import LARGE_COPY, copy
 
 

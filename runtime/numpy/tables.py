@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...ir.convert import convert
-from ...ir.dtypes import DType, is_narrow_float
-from ...ir.graph import Instruction, constant_behind
-from ...ir.literal import values_of
-from ...ir.registry import Op, apply
-from ...ir.tiling import Kernel
+from ...ir.core.graph import Instruction, constant_behind
+from ...ir.core.registry import Op, apply
+from ...ir.plan.tiling import Kernel
+from ...ir.types.convert import convert
+from ...ir.types.dtypes import DType, is_narrow_float
+from ...ir.values.literal import values_of
 from .blocks import Kernel as Function
 from .narrow import every_value, look_up
 

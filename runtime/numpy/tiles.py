@@ -11,13 +11,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ...ir.dtypes import DType
-from ...ir.graph import Instruction
-from ...ir.layout import ceil_div, dense_strides
-from ...ir.memory import aligned_size
-from ...ir.shape import physical_order
-from ...ir.tiling import Kernel, space_of
-from ..threads import WORKERS, parallel
+from ...ir.core.graph import Instruction
+from ...ir.plan.tiling import Kernel, space_of
+from ...ir.types.dtypes import DType
+from ...ir.types.layout import ceil_div, dense_strides
+from ...ir.types.shape import physical_order
+from ...ir.values.memory import aligned_size
+from ..host.threads import WORKERS, parallel
 from .blocks import TILE
 from .source import Source, Val, subscript
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...ir.graph import Instruction
-from ...ir.shape import physical_order
+from ...ir.core.graph import Instruction
+from ...ir.types.shape import physical_order
 from .source import Source, Val, subscript
 
 

@@ -1,4 +1,4 @@
-"""Runs the text files in `cases`. Each holds cases that start with `// CASE: name`, and then have:
+"""Runs the `.hlo` files below this folder. Each holds cases that start with `// CASE: name`, and then have:
 
     // RUN: pass, pass      what to run, unless the file's first RUN line says so
     // CHECK: ...           FileCheck lines for the output, or else `// UNCHANGED`
@@ -18,7 +18,7 @@ from programs import random_array
 from properties import assert_results, interpret
 
 import minormajor as mm
-from minormajor.passes.simplify import RULES
+from minormajor.passes.cleanup.simplify import RULES
 
 
 class Case(NamedTuple):
@@ -28,7 +28,7 @@ class Case(NamedTuple):
 
 
 def load_cases():
-    for path in sorted(Path(__file__).with_name("cases").glob("*.hlo")):
+    for path in sorted(Path(__file__).parent.rglob("*.hlo")):
         preamble, *cases = path.read_text().split("// CASE: ")
         for name, text in (case.split("\n", 1) for case in cases):
             passes = re.findall(r"// RUN: (.*)", text + preamble)[0].split(", ")

@@ -3,9 +3,10 @@
 import ml_dtypes
 import numpy as np
 
-from minormajor.ir import dtypes, registry
-from minormajor.ir.shape import Shape, shape_of
-from minormajor.ir.trace import trace_region
+from minormajor.ir.core import registry
+from minormajor.ir.program.trace import trace_region
+from minormajor.ir.types import dtypes
+from minormajor.ir.types.shape import Shape, shape_of
 
 
 def types(kinds):

@@ -13,11 +13,12 @@ import numpy as np
 
 import minormajor as mm
 from minormajor import lax
-from minormajor.ir import control_flow, ops
-from minormajor.ir.convert import convert
-from minormajor.ir.dtypes import BITS, BY_NAME, F32, F64, KIND, NUMERIC, PRED, S32, integer_range
-from minormajor.ir.shape import Shape, shape_of
-from minormajor.ir.trace import Trace, trace_region, unpack
+from minormajor.ir import ops
+from minormajor.ir.program import control_flow
+from minormajor.ir.program.trace import Trace, trace_region, unpack
+from minormajor.ir.types.convert import convert
+from minormajor.ir.types.dtypes import BITS, BY_NAME, F32, F64, KIND, NUMERIC, PRED, S32, integer_range
+from minormajor.ir.types.shape import Shape, shape_of
 
 COMMON_TYPES = [F32] * 5 + [
     BY_NAME[name] for name in ("s32", "s32", "bf16", "f64", "f16", "pred", "u8", "s64", "f8e4m3fn")

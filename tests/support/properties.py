@@ -5,11 +5,11 @@ import itertools
 import numpy as np
 
 import minormajor as mm
-from minormajor.ir.convert import bits_of, total_order_key, widen
-from minormajor.ir.dtypes import KIND
-from minormajor.ir.layout import has_layout
-from minormajor.ir.shape import order_of
-from minormajor.ir.tuples import leaves_of
+from minormajor.ir.types.convert import bits_of, total_order_key, widen
+from minormajor.ir.types.dtypes import KIND
+from minormajor.ir.types.layout import has_layout
+from minormajor.ir.types.shape import order_of
+from minormajor.ir.types.tuples import leaves_of
 from minormajor.passes.pipeline import PASSES
 
 

@@ -1,0 +1,1 @@
+"""`mm.compare`. Importing `sides`, or what needs it, loads JAX."""

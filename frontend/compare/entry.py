@@ -1,0 +1,35 @@
+"""`mm.compare`: our results beside eager JAX's and `jax.jit`'s, and the first op on which they part."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...ir.core.registry import compute, handler
+from ...ir.module import Module
+from ...ir.support.errors import BadType, BadValue
+from .report import Report
+
+
+def compare(fn_or_module: Callable[..., Any] | Module, *args: Any, ulps: int | None = None) -> Report:
+    """Run a function or a module on `numpy`, on eager JAX and under `jax.jit`, and report how the results differ.
+
+    `ulps=0` demands the same bits, and `ulps=n` at most n steps between floats. By default, rounding may differ.
+    """
+    if not isinstance(ulps, numbers.Integral | None):
+        raise BadType(f"`ulps` is a whole number or None, not {ulps!r}")
+    if ulps is not None and ulps < 0:
+        raise BadValue(f"`ulps` is 0 or more, not {ulps}")
+    if handler.get() is not compute:
+        raise BadValue("compare needs concrete arrays: call it outside the traced function")
+    from . import programs, verdict  # these load JAX
+
+    with np.errstate(all="ignore"):
+        if isinstance(fn_or_module, Module):
+            program = programs.of_module(fn_or_module, args)
+        else:
+            program = programs.of_function(fn_or_module, args)
+        return verdict.judge(program, None if ulps is None else int(ulps))

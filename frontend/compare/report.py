@@ -1,0 +1,142 @@
+"""What `mm.compare` found, as data and as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ...ir.support.errors import Location, printable
+from ...ir.types.shape import Shape
+from ..reports.text import Line, Printable, as_data, counted, heading
+
+_LISTED = 8  # results that the text shows; `to_dict` has them all
+
+
+@dataclass(frozen=True)
+class Row:
+    """One way to run the program, on one result. The errors are ULPs from the f64 result, or None if there is none."""
+
+    name: str
+    shape: Shape
+    ok: bool  # whether it agrees with minormajor
+    differing: int  # elements whose bits are not minormajor's
+    median_ulps: float | None = None
+    worst_ulps: float | None = None
+    scaled_ulps: float | None = None  # the worst error, in ULPs of the result's largest magnitude
+
+
+@dataclass(frozen=True)
+class Result:
+    path: str  # in the pytree of results
+    shape: Shape
+    rows: tuple[Row, ...]  # minormajor, eager JAX and jax.jit
+
+    @property
+    def ok(self) -> bool:
+        return all(row.ok for row in self.rows)
+
+
+@dataclass(frozen=True)
+class Divergence(Printable):
+    """The first op whose result differs, at one element."""
+
+    op: str
+    shape: Shape
+    location: Location
+    within: tuple[str, ...]  # the loops and branches around it, outermost first
+    index: tuple[int, ...]
+    operands: tuple[Any, ...]  # numbers at that element; or their shapes, if the op is not elementwise
+    ours: Any
+    theirs: Any
+    against: str  # what gave `theirs`
+    cause: str | None  # None if no experiment showed one
+    evidence: str
+
+    def _lines(self) -> list[Line]:
+        return _divergence_lines(self)[1:]
+
+
+@dataclass(frozen=True, repr=False)
+class Report(Printable):
+    """What `compare` found. Print it."""
+
+    results: tuple[Result, ...]
+    first_divergence: Divergence | None
+    ulps: int | None
+
+    @property
+    def ok(self) -> bool:
+        """Whether every result agrees with both eager JAX's and `jax.jit`'s."""
+        return all(result.ok for result in self.results)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything in the report, ready for `json.dumps`."""
+        return {"ok": self.ok, **as_data(self)}
+
+    def __repr__(self) -> str:
+        return f"<Report: {_verdict(self)}>"
+
+    def _lines(self) -> list[Line]:
+        return _report_lines(self)
+
+
+def _verdict(report: Report) -> str:
+    names = sorted({row.name for result in report.results for row in result.rows if not row.ok})
+    limit = "the default tolerance" if report.ulps is None else counted(report.ulps, "ULP")
+    if names:
+        return f"differs from {' and '.join(names)}" + (f", by more than {limit}" if report.ulps != 0 else "")
+    return "agrees with eager JAX and jax.jit, " + ("bit for bit" if report.ulps == 0 else f"within {limit}")
+
+
+def _report_lines(report: Report) -> list[Line]:
+    lines = heading("Comparison", _verdict(report), "green" if report.ok else "red")[1:]
+    for result in sorted(report.results, key=lambda result: result.ok)[:_LISTED]:
+        lines += heading(f"Result {printable(result.path)}".strip(), str(result.shape))
+        lines += _table(result)
+    if len(report.results) > _LISTED:
+        lines += [[], [(f"and {counted(len(report.results) - _LISTED, 'more result')}", "dim")]]
+    if any(result.rows[0].worst_ulps for result in report.results):
+        lines.append([("  (median and worst are in each element's own ULPs; scaled, in those of the largest)", "dim")])
+    return lines + (_divergence_lines(report.first_divergence) if report.first_divergence else [])
+
+
+def _table(result: Result) -> Iterator[Line]:
+    measured = result.rows[0].worst_ulps is not None
+    if measured:
+        yield [(f"  {'ULPs from f64':13}{'median':>9}{'worst':>9}{'scaled':>9}  against minormajor", "dim")]
+    for row in result.rows[0 if measured else 1 :]:
+        errors = "".join(f"{_ulps(x):>9}" for x in (row.median_ulps, row.worst_ulps, row.scaled_ulps) if x is not None)
+        remark = "" if row is result.rows[0] else f"  {_agreement(row, result.shape)}"
+        yield [(f"  {row.name:13}{errors}", ""), (remark, "green" if row.ok else "bold red")]
+
+
+def _ulps(error: float) -> str:
+    return f"{error:.2f}" if error < 100 else f"{error:,.0f}" if error < 1e5 else f"{error:.1e}"
+
+
+def _agreement(row: Row, shape: Shape) -> str:
+    if row.shape != shape:
+        return f"it gives {row.shape}"
+    if not row.differing:
+        return "the same bits"
+    count = f"{row.differing:,} of {shape.size:,} {'differs' if row.differing == 1 else 'differ'}"
+    return f"{count}, within tolerance" if row.ok else count
+
+
+def _divergence_lines(first: Divergence) -> list[Line]:
+    lines = heading("First divergence", f"{printable(first.op)} {first.shape}, at ")
+    lines[-1].append((str(first.location), "cyan"))
+    fields = [
+        *(("inside", place) for place in first.within),
+        ("element", str(list(first.index)) if first.index else ""),
+        ("operands", ", ".join(map(str, first.operands[:6])) + (", ..." if len(first.operands) > 6 else "")),
+        ("minormajor", str(first.ours)),
+        (first.against, str(first.theirs)),
+    ]
+    lines += [[(f"  {label:13}", "dim"), (text, "")] for label, text in fields if text]
+    cause = printable(first.cause or "not shown")
+    return [*lines, [(f"  {'cause':13}", "dim"), (cause, "bold yellow"), (f": {first.evidence}", "")]]

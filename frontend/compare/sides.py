@@ -1,0 +1,101 @@
+"""The ways to run a program. A side turns a module into a function from NumPy arrays to NumPy arrays."""
+
+from __future__ import annotations
+
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ...ir import ops
+from ...ir.core.graph import Instruction
+from ...ir.core.interpreter import evaluate, run
+from ...ir.core.registry import Attrs, Op, handler
+from ...ir.module import Module
+from ...ir.program.cse_keys import meaning
+from ...ir.program.trace import Trace
+from ...ir.support.context import setting
+from ...ir.types.shape import Shape
+from ..arrays import dispatch
+from ..jax_bridge.internals import stored
+from ..jax_bridge.interop import to_jax
+from ..jax_bridge.sources import jax_errors
+from ..jit.executable import compile
+from ..optimizing.optimize import optimize
+from . import graphs
+
+Side = Callable[[Module], Callable[..., Any]]
+EAGER, JIT = "eager JAX", "jax.jit"
+_NOT_COMPUTED = (ops.constant, ops.tuple_, ops.get_tuple_element)
+
+
+def on_numpy(module: Module, history: Sequence[Any] = ()) -> Callable[..., Any]:
+    """Our side, after the lists of passes that the compared module went through."""
+    for passes in history:
+        module = optimize(module, passes)
+    return compile(module, "numpy")
+
+
+def as_specified(module: Module) -> Callable[..., Any]:
+    """Our side with none of the user's rules, and none of the user's kernels that an expansion can stand for."""
+    return on_numpy(graphs.by_expansions(module))
+
+
+def jitted(module: Module, **options: Any) -> Callable[..., Any]:
+    function = jax.jit(to_jax(graphs.by_expansions(module)), compiler_options=options or None)
+
+    def call(*arguments: Any) -> Any:
+        with jax_errors("XLA cannot run this module"), jax.enable_x64():
+            return jax.tree.map(np.asarray, function(*arguments))
+
+    return call
+
+
+class OpByOp:
+    """A module as eager JAX runs a function: XLA compiles each op alone, and each loop or branch whole."""
+
+    def __init__(self) -> None:
+        self._compiled: dict[Hashable, Callable[..., Any]] = {}
+
+    def __call__(self, module: Module) -> Callable[..., Any]:
+        entry = graphs.by_expansions(module)._entry
+        return lambda *arguments: evaluate(entry, arguments, self._step)
+
+    def _step(self, instruction: Instruction, operands: list[Any]) -> Any:
+        if instruction.op in _NOT_COMPUTED:
+            return run(instruction, operands)
+        key = meaning(instruction), *(operand.shape for operand in instruction.operands)
+        if key not in self._compiled:
+            self._compiled[key] = jitted(graphs.alone(instruction))
+        return self._compiled[key](*operands)[0]
+
+
+def on_jax(function: Callable[..., Any], args: Sequence[Any], x64: bool, *watcher: dispatch.Watcher) -> Any:
+    """Call a function with JAX standing in for `mnp`, `lax` and the ops."""
+    standing_in = setting(handler, _call_op)
+    with jax_errors("JAX cannot run this function"), jax.enable_x64(x64), standing_in, dispatch.to_jax(*watcher):
+        return jax.tree.map(jax.numpy.asarray, function(*jax.tree.map(jax.numpy.asarray, args)))
+
+
+def host_leaves(tree: Any) -> list[np.ndarray]:
+    return [np.asarray(stored(jax.numpy.asarray(leaf))) for leaf in jax.tree.leaves(tree)]
+
+
+def _call_op(op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
+    """An op that a function calls directly, on JAX's values. A kernel runs through `pure_callback`."""
+    if op.kernel is not None and not op.builtin:
+        op = dataclasses.replace(op, kernel=functools.partial(_outside_jax, op.kernel))
+    arrays = [jax.numpy.asarray(x) for x in operands]
+    with Trace().active() as trace:
+        entry = trace.finish(trace(op, [trace.parameter(Shape(x.dtype, x.shape)) for x in arrays], attrs))
+    result = to_jax(graphs.by_expansions(Module(entry)))(*arrays)
+    return result if op.builtin or isinstance(result, tuple) else (result,)  # a user's op unpacks it
+
+
+def _outside_jax(kernel: Callable[..., Any], /, *operands: Any, **attrs: Any) -> Any:
+    """XLA may call back on this thread, where a kernel's own calls of `mnp` would go to JAX again."""
+    return contextvars.Context().run(np.errstate(all="ignore")(kernel), *operands, **attrs)

@@ -1,1 +1,0 @@
-"""The parts of `mm.compare`. Importing `sides`, or what needs it, loads JAX."""

@@ -1,0 +1,1 @@
+"""Running passes, ours and the user's own."""

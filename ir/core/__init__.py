@@ -1,0 +1,1 @@
+"""Ops, the graph, and the interpreter that gives them their meaning."""

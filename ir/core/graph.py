@@ -1,0 +1,273 @@
+"""The SSA graph: instructions with use lists, in computations that may be edited while they are walked."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ..signatures.attributes import Region
+from ..support.errors import NOWHERE, Location
+from ..types.shape import Shape
+from ..values.literal import Literal
+from .registry import Attrs, Op
+
+if TYPE_CHECKING:
+    from ..plan.buffers import Buffer, Move
+    from ..plan.tiling import Tiling
+
+CONTROL_FLOW = frozenset({"while", "conditional", "call"})
+CALLERS = CONTROL_FLOW | {"fusion"}  # their regions take whole arrays; all others take scalars
+
+
+class Instruction:
+    """One op applied to earlier values; it is also the value that this gives.
+
+    `attrs` may be shared between instructions: replace it, never edit it.
+    """
+
+    __slots__ = (
+        "attrs",
+        "buffers",
+        "location",
+        "name",
+        "next",
+        "op",
+        "operands",
+        "parent",
+        "previous",
+        "shape",
+        "uses",
+    )
+    next: Instruction
+    previous: Instruction
+
+    def __init__(
+        self, op: Op, operands: Sequence[Instruction], attrs: Attrs, shape: Shape, location: Location = NOWHERE
+    ) -> None:
+        self.op, self.attrs, self.shape, self.location = op, attrs, shape, location
+        self.operands = list(operands)
+        self.uses: dict[tuple[Instruction, int], None] = {}  # a dict, so that the order repeats from run to run
+        self.name = ""  # only what a text called it
+        self.buffers: tuple[Buffer, ...] = ()  # where each leaf lives, once buffers are planned
+        self.parent: Computation | None = None
+        for slot, operand in enumerate(operands):
+            operand.uses[self, slot] = None
+
+    def __repr__(self) -> str:
+        return f"<{self.shape} {self.op.name}>"
+
+    @property
+    def users(self) -> list[Instruction]:
+        return list(dict.fromkeys(user for user, _ in self.uses))
+
+    @property
+    def is_root(self) -> bool:
+        return self.parent is not None and self.parent.root is self
+
+    @property
+    def regions(self) -> Sequence[Computation]:
+        """The computations that it calls. Each belongs to this instruction alone."""
+        if not self.op.region_attrs:
+            return ()
+        values = (self.attrs[name] for name in self.op.region_attrs)
+        return [region for value in values for region in (value if isinstance(value, tuple) else (value,))]
+
+    def calls(self) -> list[tuple[Computation, list[Instruction]]]:
+        """Each region, and the operands that it is given: whole, if this is one of the `CALLERS`."""
+        if self.op.name == "conditional":
+            return [(branch, [operand]) for branch, operand in zip(self.regions, self.operands[1:])]
+        return [(region, self.operands) for region in self.regions]
+
+    @property
+    def has_effects(self) -> bool:
+        if not self.op.region_attrs:
+            return self.op.stateful
+        return any(inner.has_effects for region in self.regions for inner in region)
+
+    def axis_maps(self) -> Sequence[tuple[int | None, ...]]:
+        """For each axis of each operand, the axis of the result that it runs along, or None."""
+        op, shapes = self.op, tuple([operand.shape for operand in self.operands])
+        return (_axis_maps if op.region_attrs else _cached_axis_maps)(op, shapes, *self.attrs.items())
+
+    def set_operand(self, slot: int, value: Instruction) -> None:
+        del self.operands[slot].uses[self, slot]
+        self.operands[slot] = value
+        value.uses[self, slot] = None
+
+    def set_operands(self, values: Sequence[Instruction]) -> None:
+        for slot, operand in enumerate(self.operands):
+            del operand.uses[self, slot]
+        self.operands = list(values)
+        for slot, operand in enumerate(values):
+            operand.uses[self, slot] = None
+
+    def replace_with(self, value: Instruction) -> None:
+        """Give every use to `value`, except those by `value` itself."""
+        for user, slot in list(self.uses):
+            if user is not value:
+                user.set_operand(slot, value)
+        if self.parent is not None and self.parent.root is self:
+            self.parent.root = value
+
+    def inserted_since(self, previous: Instruction) -> list[Instruction]:
+        """What has been put before this instruction since `previous` was its neighbour."""
+        found = []
+        while (previous := previous.next) is not self:
+            found.append(previous)
+        return found
+
+    def erase(self) -> None:
+        assert not self.uses and not self.is_root, f"{self} is still in use"
+        self.set_operands(())
+        self.unlink()
+
+    def unlink(self) -> None:
+        """Leave the computation, keeping operands and uses. `next` stays, so that a walk can go on from here."""
+        self.previous.next, self.next.previous = self.next, self.previous
+        self.parent = None
+
+    def erase_if_dead(self) -> None:
+        """Erase this if nothing needs it, and then whatever only it needed."""
+        stack: list[Instruction] = [self]
+        while stack:
+            top = stack.pop()
+            if top.uses or top.parent is None or top.is_root or top.op.name == "parameter" or top.has_effects:
+                continue
+            stack += top.operands
+            top.erase()
+
+    def clone(self, operands: Sequence[Instruction]) -> Instruction:
+        attrs = self.attrs
+        if self.op.region_attrs:
+            attrs = {**attrs, **{name: _clone_regions(attrs[name]) for name in self.op.region_attrs}}
+        twin = Instruction(self.op, operands, attrs, self.shape, self.location)
+        twin.name = self.name
+        return twin
+
+
+def _axis_maps(op: Op, shapes: tuple[Shape, ...], *attrs: tuple[str, Any]) -> Sequence[tuple[int | None, ...]]:
+    assert op.axes is not None
+    return tuple(op.axes(*shapes, **dict(attrs)))
+
+
+_cached_axis_maps = functools.lru_cache(maxsize=4096)(_axis_maps)
+
+
+def _clone_regions(value: Any) -> Any:
+    return tuple(region.clone() for region in value) if isinstance(value, tuple) else value.clone()
+
+
+class Computation(Region):
+    """Instructions in the order in which they run. A walk sees what is inserted after its position, and not before."""
+
+    root: Instruction
+    tiling: Tiling | None = None  # of a fusion's body
+    moves_in: Sequence[Move] = ()  # before a loop first runs this body, once buffers are planned
+    moves_out: Sequence[Move] = ()  # each time that it ends
+
+    def __init__(self, name: str = "") -> None:
+        self.name = name
+        self.parameters: list[Instruction] = []
+        self._end = object.__new__(Instruction)
+        self._end.next = self._end.previous = self._end
+
+    def __iter__(self) -> Iterator[Instruction]:
+        end = self._end
+        instruction = end.next
+        while instruction is not end:
+            if instruction.parent is self:
+                yield instruction
+            instruction = instruction.next
+
+    def __reversed__(self) -> Iterator[Instruction]:
+        end = self._end
+        instruction = end.previous
+        while instruction is not end:
+            if instruction.parent is self:
+                yield instruction
+            instruction = instruction.previous
+
+    def insert(self, instruction: Instruction, before: Instruction | None = None) -> Instruction:
+        """Put a loose instruction before another, or else last."""
+        following = before or self._end
+        instruction.previous, instruction.next = following.previous, following
+        following.previous.next = instruction
+        following.previous = instruction
+        instruction.parent = self
+        return instruction
+
+    def copy_in(
+        self,
+        originals: Iterable[Instruction],
+        copies: dict[Instruction, Instruction],
+        before: Instruction | None = None,
+    ) -> None:
+        """Insert a copy of each of these that `copies` lacks, and add it there. It reads its operands' copies."""
+        for original in originals:
+            if original not in copies:
+                copies[original] = self.insert(original.clone([copies[x] for x in original.operands]), before)
+
+    def splice(
+        self, source: Computation, arguments: Sequence[Instruction], before: Instruction | None = None
+    ) -> Instruction:
+        """Insert a copy of `source` that reads `arguments`. Gives the copy of its root."""
+        copies = dict(zip(source.parameters, arguments))
+        self.copy_in(source, copies, before)
+        return copies[source.root]
+
+    def clone(self) -> Computation:
+        twin = Computation(self.name)
+        twin.parameters = [twin.insert(parameter.clone(())) for parameter in self.parameters]
+        twin.root = twin.splice(self, twin.parameters)
+        return twin
+
+    def nested(self) -> list[Computation]:
+        """This computation and all below it, callers first."""
+        found: list[Computation] = [self]
+        for computation in found:
+            for instruction in computation:
+                if instruction.op.region_attrs:
+                    found += instruction.regions
+        return found
+
+    def programs(self, callers: frozenset[str] = CONTROL_FLOW) -> list[Computation]:
+        """This computation and the bodies and branches below it: those that work on whole arrays in buffers."""
+        found: list[Computation] = [self]
+        for computation in found:
+            for instruction in computation:
+                if instruction.op.name in callers:
+                    found += instruction.regions
+        return found
+
+
+def walk(instructions: Iterable[Instruction], callers: frozenset[str] | None = None) -> list[Instruction]:
+    """These instructions and all that lie below them, outermost first; or only what lies below `callers`."""
+    found = list(instructions)
+    for instruction in found:
+        if instruction.op.region_attrs and (callers is None or instruction.op.name in callers):
+            for region in instruction.regions:
+                found += region
+    return found
+
+
+def cone(outputs: Collection[Instruction]) -> list[Instruction]:
+    """These values of one computation, and all that they are computed from, in its order."""
+    needed = set(outputs)
+    order = list(next(iter(outputs)).parent or ()) if outputs else []
+    for instruction in reversed(order):
+        if instruction in needed:
+            needed.update(instruction.operands)
+    return [instruction for instruction in order if instruction in needed]
+
+
+def constant_behind(x: Instruction) -> Literal | None:
+    """The one element that a value repeats, if that is known."""
+    while x.op.name == "broadcast":
+        x = x.operands[0]
+    return x.attrs["value"] if x.op.name == "constant" and x.shape.size == 1 else None
+
+
+def leaves_in(values: Iterable[Instruction]) -> list[Shape]:
+    """The shape of each array that these values hold."""
+    return [leaf for value in values for leaf in value.shape.leaves()]

@@ -1,0 +1,37 @@
+"""Where values live. The buffer planner writes these on the graph, and back ends read them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ..types.shape import Shape
+
+# argument, constant: memory that the program only reads. own: an op brings the memory itself (a fed array, strings).
+# result: fresh for each call, or a donated argument. arena: a stretch of one block that calls reuse.
+# part: a stretch of another buffer. none: no memory, for the iota of an argmax, whose kernel counts by itself.
+Kind = Literal["argument", "constant", "own", "result", "arena", "part", "none"]
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """Dense memory. Values that share one are bitcasts of each other, or follow each other in place."""
+
+    kind: Kind
+    shape: Shape  # of the argument, the constant or the result; otherwise of the first value in it
+    index: int = 0  # of the argument's or the result's leaf; in the arena or of a part, the offset in bytes
+    donor: int | None = None  # the argument leaf whose memory this result takes
+    whole: Buffer | None = None  # what a part is a part of
+    live: tuple[int, int] = (0, 0)  # the first and the last step that need it
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape.nbytes
+
+
+class Move(NamedTuple):
+    """Bytes handed from one buffer to another: into a loop, round it, or out of a branch or the program."""
+
+    source: Buffer
+    target: Buffer
+    shape: Shape

@@ -1,0 +1,1 @@
+"""Whole programs, and building them by calling ops."""

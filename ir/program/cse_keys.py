@@ -1,0 +1,34 @@
+"""Keys that are equal when two instructions compute the same function of their operands."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from .. import ops
+from ..core.graph import Computation, Instruction
+from ..values.literal import values_of
+
+
+def meaning(instruction: Instruction) -> Hashable:
+    op, attrs = instruction.op, instruction.attrs
+    if op is ops.constant:
+        values = values_of(attrs["value"])
+        if values.dtype.hasobject:
+            return instruction.shape, attrs["value"]
+        # A large constant is known by its memory: to read it all would cost more than a twin does.
+        bits = values.tobytes() if values.nbytes < 1 << 20 else (values.ctypes.data, values.strides)
+        return instruction.shape, bits
+    if op.name == "elided-constant":
+        return instruction
+    plain = op.builtin and not op.region_attrs
+    return op, instruction.shape, *(attrs.values() if plain else map(_attribute, attrs.values()))
+
+
+def _attribute(value: Any) -> Hashable:
+    if isinstance(value, float):  # 0.0 equals -0.0
+        return value.hex()
+    if not isinstance(value, Computation):
+        return tuple(map(_attribute, value)) if type(value) is tuple else value
+    numbers = {instruction: number for number, instruction in enumerate(value)}
+    return numbers[value.root], *((meaning(x), *map(numbers.get, x.operands)) for x in numbers)

@@ -1,0 +1,81 @@
+"""What the custom calls in other people's programs stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import ops
+from ..core import regions
+from ..core.registry import Attrs, Registry
+from ..ops.lapack import ROUTINES
+from ..support.errors import Unsupported, require
+from ..types.convert import widen
+from ..types.shape import Shape, order_of
+from .trace import Tracer, Value, type_of, unpack
+
+# These say where a value should live, or what may be assumed of it. On one device they change nothing.
+_PLACEMENTS = ("MoveToDevice", "MoveToHost", "Sharding", "annotate_device_placement", "xla.sdy.FuncResultSharding")
+_ANNOTATIONS = (*_PLACEMENTS, "AssumeGatherIndicesInBound")
+_ELEMENTWISE = {
+    f"mhlo.{op.name}": op
+    for op in (ops.acos, ops.acosh, ops.asin, ops.asinh, ops.atanh, ops.cosh, ops.erf, ops.sinh, ops.tan)
+}
+_PORTABLE_LAPACK = {"Qr": "geqrf", "ProductOfElementaryHouseholderReflectors": "orgqr"}
+
+
+def custom_call(
+    target: str, operands: Sequence[Value], result_shape: Shape, config: Attrs, registry: Registry
+) -> Value:
+    """Apply the op behind a custom call, whose backend config holds these plain values. Several results are a tuple."""
+    result = _dispatch(target, operands, result_shape, dict(config), registry)
+    found = type_of(result)
+    if result_shape.is_tuple and len(result_shape.elements) == 1 and not found.is_tuple:
+        result, found = ops.tuple_(result), Shape.tuple_of([found])
+    require(
+        found.is_compatible_with(result_shape), "the custom call {!r} gives {}, not {}", target, found, result_shape
+    )
+    return result
+
+
+def _dispatch(
+    target: str, operands: Sequence[Value], result: Shape, config: dict[str, Any], registry: Registry
+) -> Value:
+    leaves, first = result.leaves(), type_of(operands[0]) if operands else None
+    if target == "LayoutConstraint" and "order" not in config and not result.is_tuple and result.dims is not None:
+        return ops.layout_constraint(*operands, order=order_of(result))
+    if op := registry._serving(target):
+        return op(*operands, **config)
+    if target in _ANNOTATIONS and first:
+        return operands[0] if len(operands) == 1 else ops.tuple_(*operands)
+    if target in _ELEMENTWISE:
+        return _ELEMENTWISE[target](*operands)
+    if first and (op := ROUTINES.get((_PORTABLE_LAPACK.get(target, ""), first.dtype))):
+        return op(*operands)
+    if target in ("TopK", "mhlo.topk") and len(leaves) == 2 and leaves[0].rank:
+        return ops.topk(*operands, k=config.get("k", leaves[0].dim(-1)), largest=config.get("largest", True))
+    if target == "ApproxTopK" and len(operands) == 4 and len(leaves) == 2:
+        return _approximate_top_k(operands, leaves[0], config.get("reduction_dim", -1))
+    if target in ("AllocateBuffer", "GetRngSeed") and result.is_static and not result.is_tuple:  # any value will do
+        return ops.broadcast(np.zeros((), result.dtype), dims=result.dims, dimensions=())
+    if target == "dce_sink":
+        return ops.tuple_()
+    if "python" in target and "callback" in target:
+        raise Unsupported(
+            f"the custom call {target!r} calls back into Python: register an op for that function instead"
+        )
+    raise Unsupported(f"no op serves the custom call {target!r}: register one with `target={target!r}`")
+
+
+def _approximate_top_k(operands: Sequence[Value], result: Shape, axis: int) -> Value:
+    """The exact answer, as on XLA's CPU. The initial value, which loses to every element, tells which end is wanted."""
+    x, positions, worst, _ = operands
+    init = regions.scalar_constant(worst._instruction) if isinstance(worst, Tracer) else worst
+    if init is None or not isinstance(positions, Tracer) or regions.iota_axis(positions._instruction) != axis:
+        raise Unsupported("the custom call 'ApproxTopK' needs an iota for its indices, and a constant initial value")
+    swap = list(range(type_of(x).rank))
+    swap[axis], swap[-1] = swap[-1], swap[axis]
+    best = ops.topk(ops.transpose(x, dimensions=swap), k=result.dim(axis), largest=bool(np.signbit(widen(init))))
+    return ops.tuple_(*(ops.transpose(part, dimensions=swap) for part in unpack(best)))

@@ -1,0 +1,301 @@
+"""Building graphs by calling ops: tracers, traces, and regions that close over outer values."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from types import MappingProxyType
+from typing import Any, NoReturn
+
+import numpy as np
+
+from .. import ops
+from ..core.graph import Computation, Instruction
+from ..core.registry import Attrs, Op, handler
+from ..support.errors import BadType, BadValue, Error, Location, TooLarge, blame, user_location
+from ..types.shape import MAX_NESTING, Shape, shape_of
+from ..values.arrays import as_array
+from ..values.literal import Literal, borrow
+
+Value = Any  # a tracer inside a trace, and a NumPy array outside
+_BORROW_FROM = 1 << 20  # bytes
+
+# The (op_type, op_name, file, line) that the user asked for, on top of the line that we find.
+asked_metadata: ContextVar[dict[str, Any] | None] = ContextVar("metadata", default=None)
+
+
+class Tracer:
+    """Stands for an array inside a trace. `frontend.numpy` gives it its operators and methods."""
+
+    __slots__ = ("_instruction", "_trace", "weak_type")
+    __array_priority__ = 1000
+
+    def __init__(self, trace: Trace, instruction: Instruction, weak_type: bool = False) -> None:
+        self._trace, self._instruction, self.weak_type = trace, instruction, weak_type
+
+    @property
+    def shape(self) -> Any:
+        return self._instruction.shape.dims
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._instruction.shape.dtype
+
+    @property
+    def ndim(self) -> Any:
+        return self._instruction.shape.rank
+
+    @property
+    def size(self) -> Any:
+        return self._instruction.shape.size
+
+    def __repr__(self) -> str:
+        return f"Traced<{self._instruction.shape}>"
+
+    def __deepcopy__(self, memo: Any) -> Tracer:
+        return self
+
+    def _refuse(self, use: str, cure: str) -> NoReturn:
+        if self._trace.closed:
+            raise _escaped(self)
+        made = self._instruction.location
+        raise BadType(f"{use} needs a concrete value, but {self!r} (made at {made}) is traced: {cure}")
+
+    def __bool__(self) -> NoReturn:
+        self._refuse("`if`, `while` or `bool()`", "use lax.cond, lax.while_loop or mnp.where")
+
+    def __index__(self) -> NoReturn:
+        self._refuse("a Python number", "list the argument in static_argnums, or keep it an array")
+
+    __int__ = __float__ = __complex__ = __index__
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        self._refuse("NumPy", "use minormajor.numpy inside a trace, and index a NumPy array as `mnp.asarray(x)[i]`")
+
+
+def _escaped(tracer: Tracer) -> Error:
+    return BadValue(
+        f"{tracer!r}, made at {tracer._instruction.location}, escaped its trace: "
+        "return traced values from the function, and do not store them outside it"
+    )
+
+
+class Trace:
+    """Records the ops that are called while it is active into one computation.
+
+    It appends, or inserts `before` an instruction. With a `location`, all that it records comes from there.
+    """
+
+    def __init__(
+        self,
+        computation: Computation | None = None,
+        *,
+        parent: Trace | None = None,
+        before: Instruction | None = None,
+        location: Location | None = None,
+        borrows: bool = False,
+    ) -> None:
+        self.computation = computation or Computation()
+        self.parent, self.before, self.closed = parent, before, False
+        self.location = location or (parent.location if parent else None)
+        self.borrows = borrows or bool(parent and parent.borrows)  # large arrays become constants with no copy
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.captures: dict[Instruction, Instruction] = {}  # the parent's value, and our parameter for it
+        self._constants: dict[int, tuple[Any, Literal]] = parent._constants if parent else {}
+        if self.depth > MAX_NESTING:
+            raise TooLarge(f"control flow nests past the limit of {MAX_NESTING}")
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[Trace]:
+        token = handler.set(self)
+        try:
+            yield self
+        finally:
+            handler.reset(token)
+            self.closed = True
+
+    def __call__(self, op: Op, operands: Sequence[Value], attrs: Attrs) -> Tracer:
+        location = self._here()
+        inputs = [
+            x._instruction if type(x) is Tracer and x._trace is self else self.lift(x, location) for x in operands
+        ]
+        return Tracer(self, emit(self.computation, op, inputs, attrs, location, self.before))
+
+    def _here(self) -> Location:
+        location, asked = self.location or user_location(), asked_metadata.get()
+        return location._replace(**asked) if asked else location
+
+    def parameter(self, shape: Shape, weak_type: bool = False) -> Tracer:
+        return Tracer(self, add_parameter(self.computation, shape, self._here()), weak_type)
+
+    def wrap(self, instruction: Instruction) -> Tracer:
+        return Tracer(self, instruction)
+
+    def lift(self, value: Value, location: Location | None = None) -> Instruction:
+        """The instruction that stands for `value` here: its own, a captured parameter, a tuple or a constant."""
+        if isinstance(value, Tracer):
+            if value._trace is self:
+                return value._instruction
+            if self.parent is None:
+                raise _escaped(value)
+            outer = self.parent.lift(value)
+            if outer not in self.captures:
+                self.captures[outer] = add_parameter(self.computation, outer.shape.without_layout(), outer.location)
+            return self.captures[outer]
+        if isinstance(value, Literal) and value.shape.is_tuple:
+            value = value.elements
+        if isinstance(value, tuple):
+            return self(ops.tuple_, value, {})._instruction
+        if isinstance(value, Node):
+            if value._instruction.parent is not self.computation:
+                if self.parent is None:
+                    raise BadValue(f"{value!r} belongs to another graph")
+                return self.lift(self.parent.wrap(self.parent.lift(value)))
+            return value._instruction
+        literal = value if isinstance(value, Literal) else self._literal(value)
+        constant = Instruction(ops.constant, (), {"value": literal}, literal.shape, location or self._here())
+        return self.computation.insert(constant, self.before)
+
+    def _literal(self, value: Any) -> Literal:
+        array = as_array(value)
+        if array.nbytes < _BORROW_FROM:
+            return borrow(array.copy())
+        if id(value) not in self._constants:  # holding `value` keeps its id from being reused
+            frozen = not any(x.flags.writeable for x in (array, array.base) if isinstance(x, np.ndarray))
+            self._constants[id(value)] = value, borrow(array if self.borrows or frozen else array.copy(order="K"))
+        return self._constants[id(value)][1]
+
+    def finish(self, result: Value) -> Computation:
+        self.computation.root = self.lift(result)
+        return self.computation
+
+
+class Node:
+    """An instruction as users see it: read-only. Inside a rewrite it is also a value for `mnp` and `lax`."""
+
+    __slots__ = ("_instruction", "_nodes")
+
+    def __init__(self, instruction: Instruction, nodes: dict[Instruction, Node]) -> None:
+        self._instruction, self._nodes = instruction, nodes
+
+    @staticmethod
+    def _of(instruction: Instruction, nodes: dict[Instruction, Node]) -> Node:
+        """One node for each instruction, so that `is` tells whether two operands are one value."""
+        return nodes.get(instruction) or nodes.setdefault(instruction, Node(instruction, nodes))
+
+    @property
+    def op(self) -> Op:
+        return self._instruction.op
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return tuple(Node._of(operand, self._nodes) for operand in self._instruction.operands)
+
+    @property
+    def attrs(self) -> Attrs:
+        """A computation among them shows as the tuple of its nodes."""
+        return MappingProxyType({name: self._shown(value) for name, value in self._instruction.attrs.items()})
+
+    def _shown(self, value: Any) -> Any:
+        if isinstance(value, Computation):
+            return tuple(Node._of(instruction, self._nodes) for instruction in value)
+        return tuple(map(self._shown, value)) if type(value) is tuple else value
+
+    @property
+    def shape(self) -> Shape:
+        return self._instruction.shape
+
+    dtype, ndim = Tracer.dtype, Tracer.ndim
+
+    @property
+    def location(self) -> Location:
+        return self._instruction.location
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"<{self.shape} {self.op.name} at {self.location}>"
+
+
+def current_trace() -> Trace | None:
+    active = handler.get()
+    return active if isinstance(active, Trace) else None
+
+
+def type_of(value: Value) -> Shape:
+    """The shape of a tracer, a node, an array or a tuple of them, with no layout."""
+    if isinstance(value, Tracer | Node):
+        return value._instruction.shape.without_layout()
+    return Shape.tuple_of(map(type_of, value)) if isinstance(value, tuple) else shape_of(as_array(value))
+
+
+def unpack(value: Value) -> list[Value]:
+    """The elements of a tuple, traced or not. Any other value is a list of one."""
+    if isinstance(value, tuple):
+        return list(value)
+    shape = type_of(value)
+    return [ops.get_tuple_element(value, index=i) for i in range(len(shape.elements))] if shape.is_tuple else [value]
+
+
+def unpack_all(value: Value) -> Value:
+    """A traced tuple as Python's, at every depth."""
+    return tuple(map(unpack_all, unpack(value))) if type_of(value).is_tuple else value
+
+
+def emit(
+    computation: Computation,
+    op: Op,
+    operands: Sequence[Instruction],
+    attrs: Attrs,
+    location: Location,
+    before: Instruction | None = None,
+) -> Instruction:
+    """Check one use of an op and insert it."""
+    try:
+        attrs, shape = op.infer(tuple([operand.shape for operand in operands]), attrs)
+    except Error as error:
+        blame(error, location)
+        raise
+    return computation.insert(Instruction(op, operands, attrs, shape, location), before)
+
+
+def emit_before(anchor: Instruction, op: Op, *operands: Instruction, **attrs: Any) -> Instruction:
+    """What a pass builds with: the new instruction takes the place and the source line of `anchor`."""
+    assert anchor.parent is not None
+    return emit(anchor.parent, op, operands, attrs, anchor.location, anchor)
+
+
+def trace_before(anchor: Instruction) -> contextlib.AbstractContextManager[Trace]:
+    """The same, for building with calls of ops, `mnp` or `lax`."""
+    return Trace(anchor.parent, before=anchor, location=anchor.location).active()
+
+
+def add_parameter(computation: Computation, shape: Shape, location: Location) -> Instruction:
+    parameters = computation.parameters
+    parameter = Instruction(ops.parameter, (), {"number": len(parameters)}, shape, location)
+    computation.insert(parameter, parameters[-1].next if parameters else next(iter(computation), None))
+    parameters.append(parameter)
+    return parameter
+
+
+def trace_closure(function: Callable[..., Value], shapes: Sequence[Shape]) -> tuple[Computation, list[Value]]:
+    """Trace `function` on parameters of these shapes. Each outer value that it uses is one more parameter."""
+    parent = current_trace()
+    with Trace(parent=parent).active() as trace:
+        computation = trace.finish(function(*map(trace.parameter, shapes)))
+    return computation, [parent.wrap(outer) for outer in trace.captures] if parent else []
+
+
+def trace_region(function: Callable[..., Value], shapes: Sequence[Shape]) -> Computation:
+    """Trace the body of a reduction, a comparator or the like. HLO lets it use constants from outside, and no more."""
+    computation, captured = trace_closure(function, shapes)
+    for parameter, value in zip(computation.parameters[len(shapes) :], captured):
+        source = value._instruction
+        if source.op is not ops.constant:
+            raise BadValue(f"a reduction's or a sort's function cannot use {value!r} from outside it")
+        parameter.replace_with(computation.insert(source.clone(()), parameter))
+        parameter.erase()
+    del computation.parameters[len(shapes) :]
+    return computation

@@ -1,0 +1,1 @@
+"""What all code leans on: errors and source lines, files, and two small context managers."""

@@ -1,0 +1,1 @@
+"""How HLO text spells attributes and constants, and the printer."""

@@ -1,0 +1,168 @@
+"""Modules as HLO text."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING
+
+from ..core.graph import Computation, Instruction
+from ..support.errors import Location, printable
+from ..support.files import FilePath, write_whole
+from ..types import dtypes
+from ..types.layout import Layout
+from ..types.shape import TOKEN, Shape
+from ..values.literal import values_of
+from .attributes import BITCAST_ORDERS, FORMAT, TextLocation, fields_of, implied_attrs, kernel_window, with_layouts_of
+from .literals import ELIDED, quote, write_literal
+
+if TYPE_CHECKING:
+    from ..module import Module
+
+# XLA takes none of these for a name.
+_KEYWORDS = {*dtypes.BY_NAME, "s1", "u1", "opaque", "ENTRY", "HloModule", "ROOT", "false", "true", "inf", "nan"}
+_KEYWORDS |= {"manual", "maximal", "replicated", "unknown", "unreduced"}
+
+
+def print_module(module: Module, notes: Mapping[Instruction, str] = MappingProxyType({}), header: str = "") -> str:
+    """Each note is a comment beneath its instruction. `header` is more attributes for the first line."""
+    printer, name = Printer(module._entry), _identifier(module._name)
+    lines = [f"HloModule {name}, entry_computation_layout={_entry_layout(module)}{header}"]
+    for computation, label in printer.computations.items():
+        lines += ["", f"{'ENTRY ' * (computation is module._entry)}%{label} {{"]
+        for instruction in computation:
+            lines.append(f"  {printer.line(instruction)}{_metadata(instruction.location)}")
+            if instruction in notes:
+                lines += [f"  // ^ {printable(line)}" for line in notes[instruction].splitlines()]
+        lines.append("}")
+    return "\n".join(lines) + "\n"
+
+
+def save(module: Module, path: FilePath, remark: str = "") -> None:
+    versions = f', frontend_attributes={{mm_format="{FORMAT}", mm_op_version="{module._registry.op_version}"}}'
+    comment = f"\n// {printable(remark)}\n" if remark else ""
+    write_whole(path, (print_module(module, header=versions) + comment).encode())
+
+
+def instruction_names(computation: Computation) -> dict[Instruction, str]:
+    """What text calls each instruction, less the `%`: unique, and made of ASCII letters, digits, `_`, `.` and `-`."""
+    instructions = list(computation)
+    return dict(zip(instructions, _unique([(x.name, opcode_of(x)) for x in instructions])))
+
+
+class Printer:
+    """The names in a module, and its instructions one by one."""
+
+    def __init__(self, entry: Computation) -> None:
+        roles = dict([*_callees(entry), (entry, "main")])
+        wishes = [(region.name or ("main" if region is entry else ""), role) for region, role in roles.items()]
+        self.computations = dict(zip(roles, _unique(wishes)))
+        self.names = {x: name for region in roles for x, name in instruction_names(region).items()}
+
+    def line(self, instruction: Instruction) -> str:
+        """An instruction without its metadata."""
+        op, shape = instruction.op, instruction.shape
+        if op.name == "infeed":  # its pins
+            shape = with_layouts_of(Shape.tuple_of([instruction.attrs["shape"], TOKEN]), shape)
+        if op.name == "parameter":
+            inside = str(instruction.attrs["number"])
+        elif op.name == "constant":
+            inside = write_literal(values_of(instruction.attrs["value"]))
+        elif op.name == "elided-constant":
+            inside = ELIDED
+        else:
+            inside = ", ".join([f"%{self.names.get(operand, '?')}" for operand in instruction.operands])
+        head = f"{'ROOT ' * instruction.is_root}%{self.names.get(instruction, '?')} = {_shape(shape)}"
+        attributes = _custom_call(instruction) if op.target else self._attributes(instruction)
+        return ", ".join([f"{head} {'custom-call' if op.target else opcode_of(instruction)}({inside})", *attributes])
+
+    def _attributes(self, instruction: Instruction) -> Iterator[str]:
+        op, attrs = instruction.op, dict(instruction.attrs)
+        for name in op.region_attrs:
+            if isinstance(attrs[name], tuple):
+                attrs[name] = [f"%{self.computations[region]}" for region in attrs[name]]
+            else:
+                attrs[name] = f"%{self.computations[attrs[name]]}"
+        operands = [operand.shape for operand in instruction.operands]
+        if op.name == "conditional" and operands[0].dtype == dtypes.PRED:
+            yield "true_computation={}, false_computation={}".format(*attrs["branch_computations"])
+            return
+        if op.name == "convolution":
+            attrs["window_size"] = kernel_window(attrs, operands)
+        for field in fields_of(op):
+            if (text := field.write(*[attrs[name] for name in field.names])) != field.default:
+                yield f"{field.key}={text}"
+        if op.name == "outfeed":
+            yield f"outfeed_shape={operands[0]}"
+        if op.name == "bitcast":  # before layouts are assigned, the shapes may not show its orders
+            shown = implied_attrs(op, instruction.shape, operands)
+            hidden = [name for name in BITCAST_ORDERS if shown[name] != attrs[name]]
+            if hidden:
+                orders = (f'mm_{name}="{Layout(attrs[name])}"' for name in hidden)
+                yield f"frontend_attributes={{{','.join(orders)}}}"
+
+
+def _custom_call(instruction: Instruction) -> Iterator[str]:
+    op = instruction.op
+    yield f"custom_call_target={quote(op.target or '')}"
+    if op.stateful:
+        yield "custom_call_has_side_effect=true"
+    yield f"backend_config={json.dumps(op.signature.encode_attrs(instruction.attrs), separators=(',', ':'))}"
+
+
+def opcode_of(instruction: Instruction) -> str:
+    return instruction.op.name.removeprefix("elided-")
+
+
+def _callees(computation: Computation) -> Iterator[tuple[Computation, str]]:
+    """Each computation below this one after those that it calls, with a word for its role."""
+    for instruction in computation:
+        op = instruction.op
+        for number, region in enumerate(instruction.regions):
+            yield from _callees(region)
+            yield region, f"{op.name}_{op.region_attrs[number] if len(op.region_attrs) > 1 else 'region'}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _identifier(name: str) -> str:
+    """The nearest name that XLA allows."""
+    name = re.sub(r"[^A-Za-z0-9_.-]", "_", name)
+    return f"{name}_" if name in _KEYWORDS else name if re.match(r"[A-Za-z]|_(?!_)", name) else f"x{name}"
+
+
+def _unique(wishes: Sequence[tuple[str, str]]) -> list[str]:
+    """A name for each (own name, stem). The first to have a name keeps it, and the rest go by their position."""
+    owners = {_identifier(own): at for at, (own, _) in reversed(list(enumerate(wishes))) if own}
+    kept = {at: name for name, at in owners.items()}
+    names = []
+    for at, (_, stem) in enumerate(wishes):
+        name = kept.get(at) or f"{_identifier(stem)}.{at}"
+        while owners.setdefault(name, at) != at:
+            name += ".1"
+        names.append(name)
+    return names
+
+
+_shape = functools.lru_cache(maxsize=1024)(str)
+
+
+def _entry_layout(module: Module) -> str:
+    pins = iter(module._result_pins)
+
+    def pinned(leaf: Shape) -> Shape:
+        pin = next(pins, None)
+        return leaf if pin == "auto" or leaf.dims is None else leaf.with_layout(pin)
+
+    return f"{{{Shape.tuple_of(module.parameter_shapes)}->{module._entry.root.shape.map_leaves(pinned)}}}"
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _metadata(location: Location) -> str:
+    fields = {"op_type": location.op_type, "op_name": location.op_name}
+    if not isinstance(location, TextLocation):
+        fields |= {"source_file": location.file, "source_line": location.line, "source_column": location.column}
+    shown = [f"{key}={quote(value) if isinstance(value, str) else value}" for key, value in fields.items() if value]
+    return f", metadata={{{' '.join(shown)}}}" if shown else ""

@@ -1,0 +1,1 @@
+"""Arrays, literals, tensors, strings and resources, and the memory that holds them."""

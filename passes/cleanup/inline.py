@@ -1,0 +1,44 @@
+"""Replace each call and fusion by its body."""
+
+from __future__ import annotations
+
+from ...ir.core.graph import Computation, Instruction
+from ...ir.module import Module
+
+
+def inline(module: Module) -> bool:
+    return _inline_within(module._entry)
+
+
+def _inline_within(computation: Computation) -> bool:
+    changed = False
+    for instruction in computation:
+        if instruction.op.region_attrs:
+            for region in instruction.regions:
+                changed |= _inline_within(region)
+            if instruction.op.name in ("call", "fusion"):
+                inline_region(instruction, instruction.regions[0], instruction.operands)
+                changed = True
+    return changed
+
+
+def inline_region(caller: Instruction, region: Computation, arguments: list[Instruction]) -> None:
+    """Put `region`'s own instructions in the place of `caller`."""
+    computation = caller.parent
+    assert computation is not None
+    for parameter, argument in zip(region.parameters, arguments):
+        parameter.replace_with(argument)
+        parameter.erase()
+    for instruction in list(region):
+        instruction.unlink()
+        computation.insert(instruction, caller)
+        if not instruction.location.file:
+            instruction.location = caller.location
+    result = region.root
+    caller.replace_with(result)
+    caller.erase()
+    for user in result.users if result.op.name == "tuple" else ():
+        if user.op.name == "get-tuple-element":
+            user.replace_with(result.operands[user.attrs["index"]])
+            user.erase()
+    result.erase_if_dead()

@@ -1,0 +1,146 @@
+"""Move out of a loop what does not change in it, and drop the state that nothing reads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...ir import ops
+from ...ir.core.graph import CALLERS, Computation, Instruction
+from ...ir.module import Module
+from ...ir.plan.tiling import VIEWS
+from ...ir.program.trace import emit, emit_before
+from ...ir.types.shape import Shape
+
+_CHEAP = VIEWS | {"reshape", "bitcast-convert"}  # to move these out would only give them a buffer
+_STAY = CALLERS | {"tuple", "opt-barrier"}
+
+
+def simplify_loops(module: Module) -> bool:
+    changed = False
+    for computation in reversed(module._entry.programs()):
+        for loop in computation:
+            if loop.op is ops.while_ and _is_plain(loop):
+                changed |= _forward_fixed(loop) | _hoist(loop) | _drop_unread(loop)
+    return changed
+
+
+def _is_plain(loop: Instruction) -> bool:
+    """Whether the state is a tuple that is only ever built and taken apart."""
+    wholes = [loop, *(region.parameters[0] for region in loop.regions)]
+    built = loop.operands[0].op is ops.tuple_ and loop.regions[1].root.op is ops.tuple_ and loop.shape.is_static
+    apart = all(not x.is_root and all(user.op is ops.get_tuple_element for user in x.users) for x in wholes)
+    return built and apart and not loop.regions[1].root.uses
+
+
+def _elements(whole: Instruction) -> list[tuple[int, Instruction]]:
+    return [(user.attrs["index"], user) for user in whole.users]
+
+
+def _fixed_slots(loop: Instruction) -> set[int]:
+    body = loop.regions[1]
+    return {slot for slot, element in _elements(body.parameters[0]) if body.root.operands[slot] is element}
+
+
+def _forward_fixed(loop: Instruction) -> bool:
+    """What the loop only hands on is read from before it; inside it too, if that is a constant."""
+    changed, initial, fixed = False, loop.operands[0].operands, _fixed_slots(loop)
+    for slot, element in _elements(loop):
+        if slot in fixed:
+            element.replace_with(initial[slot])
+            element.erase()
+            changed = True
+    for region in loop.regions:
+        for slot, element in _elements(region.parameters[0]):
+            if slot in fixed and initial[slot].op is ops.constant:
+                changed |= _read_constant(element, initial[slot], except_for=(loop.regions[1].root, slot))
+    return changed
+
+
+def _read_constant(element: Instruction, constant: Instruction, except_for: tuple[Instruction, int]) -> bool:
+    uses = [use for use in element.uses if use != except_for]
+    if not uses or element.parent is None:
+        return False
+    twin = element.parent.insert(constant.clone(()), element)
+    for user, slot in uses:
+        user.set_operand(slot, twin)
+    element.erase_if_dead()
+    return True
+
+
+def _may_move(x: Instruction) -> bool:
+    """Whether it is harmless to run this even if the loop never does."""
+    return x.op.builtin and x.op.name not in _STAY and x.shape.is_static and not x.has_effects
+
+
+def _hoist(loop: Instruction) -> bool:
+    body, fixed, initial = loop.regions[1], _fixed_slots(loop), loop.operands[0].operands
+    outside = {element: initial[slot] for slot, element in _elements(body.parameters[0]) if slot in fixed}
+    sizes = {element: element.shape.nbytes for element in outside}  # of the largest array that each depends on
+    for x in body:
+        if x.op is ops.constant:
+            sizes[x] = x.shape.nbytes
+        elif x.operands and all(map(sizes.__contains__, x.operands)) and _may_move(x):
+            sizes[x] = max(sizes[operand] for operand in x.operands)
+    worth = [
+        x
+        for x, size in sizes.items()
+        if x not in outside and x.op.name not in _CHEAP and x.shape.nbytes <= size and not x.shape.is_tuple
+    ]
+    if not worth or loop.parent is None:
+        return False
+    needed = set(worth)
+    for x in reversed(sizes):
+        needed.update(x.operands if x in needed and x not in outside else ())
+    loop.parent.copy_in((x for x in sizes if x in needed), outside, loop)
+    moved = [x for x in worth if any(user not in needed for user in x.users)]
+    count = len(initial)
+    _set_state(loop, range(count), [outside[x] for x in moved])
+    for x, element in zip(moved, body.root.operands[count:]):
+        x.replace_with(element)
+    for x in reversed(worth):
+        x.erase_if_dead()
+    for x in worth:
+        outside[x].erase_if_dead()
+    return True
+
+
+def _drop_unread(loop: Instruction) -> bool:
+    condition, body = loop.regions
+    live = {slot for whole in (loop, condition.parameters[0]) for slot, _ in _elements(whole)}
+    stack = [body.root.operands[slot] for slot in live] + [x for x in body if x.has_effects]
+    seen: set[Instruction] = set()
+    while stack:
+        if (x := stack.pop()) not in seen:
+            seen.add(x)
+            stack += x.operands
+            if x.op is ops.get_tuple_element and x.operands[0] is body.parameters[0]:
+                live.add(x.attrs["index"])
+                stack.append(body.root.operands[x.attrs["index"]])
+    if len(live) == len(body.root.operands):
+        return False
+    _set_state(loop, sorted(live), [])
+    return True
+
+
+def _set_state(loop: Instruction, kept: Sequence[int], added: list[Instruction]) -> None:
+    """Keep these slots of the state, and add slots that hand on these values."""
+    (condition, body), old_initial = loop.regions, loop.operands[0]
+    initial = emit_before(loop, ops.tuple_, *(old_initial.operands[slot] for slot in kept), *added)
+    loop.set_operand(0, initial)
+    old_initial.erase_if_dead()
+    state = Shape.tuple_of([*(loop.shape.elements[slot] for slot in kept), *(value.shape for value in added)])
+    loop.shape = condition.parameters[0].shape = body.parameters[0].shape = state
+    handed = [_element(body, slot) for slot in range(len(kept), len(kept) + len(added))]
+    body.root.set_operands([*(body.root.operands[slot] for slot in kept), *handed])
+    body.root.shape = state
+    for x in reversed(body):
+        x.erase_if_dead()
+    slots = {old: new for new, old in enumerate(kept)}
+    for whole in (loop, condition.parameters[0], body.parameters[0]):
+        for slot, element in _elements(whole):
+            element.attrs = {"index": slots.get(slot, slot)}
+
+
+def _element(body: Computation, slot: int) -> Instruction:
+    (state,) = body.parameters
+    return emit(body, ops.get_tuple_element, [state], {"index": slot}, state.location, state.next)

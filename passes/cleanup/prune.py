@@ -1,0 +1,46 @@
+"""Removing what is computed twice (CSE) and what is never used (DCE). Ops with effects are left as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+
+from ...ir import ops
+from ...ir.core.graph import Instruction
+from ...ir.module import Module
+from ...ir.plan.tiling import VIEWS
+from ...ir.program.cse_keys import meaning
+
+
+def cse(module: Module) -> bool:
+    return _merge_twins(module, lambda x: x.op is not ops.parameter and not x.has_effects)
+
+
+def merge_views(module: Module) -> bool:
+    """Make one of each view that was copied into several fusions."""
+    return _merge_twins(module, lambda x: x.op.name in VIEWS)
+
+
+def _merge_twins(module: Module, may_merge: Callable[[Instruction], bool]) -> bool:
+    changed = False
+    for computation in module._entry.programs():
+        first: dict[Hashable, Instruction] = {}
+        for instruction in filter(may_merge, computation):
+            operands = instruction.operands
+            if instruction.op.commutative and all(x.shape.dtype == operands[0].shape.dtype for x in operands):
+                operands = sorted(operands, key=id)
+            twin = first.setdefault((meaning(instruction), *operands), instruction)
+            if twin is not instruction:
+                instruction.replace_with(twin)
+                instruction.erase()
+                changed = True
+    return changed
+
+
+def dce(module: Module) -> bool:
+    changed = False
+    for computation in module._entry.programs():
+        for x in reversed(computation):
+            if not (x.uses or x is computation.root or x.op is ops.parameter or x.has_effects):
+                x.erase()
+                changed = True
+    return changed

@@ -1,0 +1,1 @@
+"""Fusion: which instructions run together, a tile at a time."""

@@ -1,0 +1,181 @@
+"""One pool of threads for every back end, and the truce with BLAS's own."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import threadpoolctl
+
+from ...ir.support.errors import require
+
+Task = Callable[[int, int], object]
+
+
+def _worker_count() -> int:
+    if setting := os.environ.get("MINORMAJOR_THREADS"):
+        valid = setting.isdecimal() and len(setting) < 5 and int(setting) > 0
+        require(valid, "MINORMAJOR_THREADS must be a count from 1 to 9999, not {!r}", setting)
+        return int(setting)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+WORKERS = _worker_count()
+_UFUNC_BUFFER = 1024  # elements. NumPy copies broadcast rows that are shorter than this: by default, nearly all.
+
+
+class _Job:
+    def __init__(self, task: Task, count: int) -> None:
+        self.task: Task | None = task  # None once nobody may start another index
+        self.errors: list[BaseException] = []
+        self._count, self._indices = count, itertools.count()
+
+    def work(self, worker: int) -> None:
+        try:
+            while (task := self.task) and (index := next(self._indices)) < self._count:
+                task(worker, index)
+        except BaseException as error:
+            self.task = None
+            self.errors.append(error)
+
+
+class _Helper(threading.Thread):
+    def __init__(self, worker: int) -> None:
+        super().__init__(name=f"minormajor-{worker}", daemon=True)
+        self.jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self.working = threading.Lock()
+        self._worker = worker
+
+    def run(self) -> None:
+        np.seterr(all="ignore")
+        np.setbufsize(_UFUNC_BUFFER)
+        while True:
+            job = self.jobs.get()
+            with self.working:
+                job.work(self._worker)
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.in_use = threading.Lock()
+        self._helpers: list[_Helper] = []
+
+    def run(self, job: _Job, helpers: int) -> None:
+        try:
+            self._grow(helpers)
+            for helper in self._helpers[:helpers]:
+                helper.jobs.put(job)
+            job.work(0)
+        finally:
+            job.task = None  # so a helper that wakes late finds nothing to do, and needs no waiting for
+            while not self._wait(job):
+                pass
+        if job.errors:
+            try:
+                raise next((error for error in job.errors if not isinstance(error, Exception)), job.errors[0])
+            finally:
+                job.errors.clear()  # idle helpers keep the job, and a traceback would keep the caller's arrays
+
+    def _grow(self, helpers: int) -> None:
+        while len(self._helpers) < helpers:
+            helper = _Helper(len(self._helpers) + 1)
+            try:
+                helper.start()
+            except RuntimeError:  # the process may have no more threads: fewer will do
+                return
+            self._helpers.append(helper)
+
+    def _wait(self, job: _Job) -> bool:
+        """Helpers write the caller's buffers, so not even Ctrl-C may return before they stop."""
+        try:
+            for helper in self._helpers:
+                with helper.working:
+                    pass
+        except BaseException as interruption:
+            job.errors.append(interruption)
+            return False
+        return True
+
+
+def parallel(task: Task, count: int) -> None:
+    """Run `task(worker, index)` for each index below `count`. The caller takes part, as worker 0.
+
+    Within one call, no two threads have the same `worker`. A caller that finds the pool busy works alone.
+    """
+    if count == 1:
+        task(0, 0)
+        return
+    pool = _pool
+    with np.errstate(all="ignore"):  # which also puts the buffer size back
+        np.setbufsize(_UFUNC_BUFFER)
+        if count < 2 or WORKERS < 2 or not pool.in_use.acquire(blocking=False):
+            for index in range(count):
+                task(0, index)
+            return
+        try:
+            pool.run(_Job(task, count), min(count, WORKERS) - 1)
+        finally:
+            pool.in_use.release()
+
+
+@functools.cache
+def _blas_libraries(with_scipy: bool) -> list[Any]:
+    """Looking takes milliseconds, so it is done again only when SciPy has brought a BLAS of its own."""
+    return threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
+
+
+class _SerialBlas:
+    """While anyone is inside, BLAS runs each call on the thread that makes it.
+
+    OpenBLAS's threads spin long after a call, on the cores that ours need next, and their number changes its sums.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._inside = 0
+        self._saved: list[tuple[Any, int]] = []
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                libraries = _blas_libraries("scipy.linalg" in sys.modules)
+                self._saved = [(library, library.get_num_threads()) for library in libraries]
+                for library in libraries:
+                    library.set_num_threads(1)
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside = max(self._inside - 1, 0)
+            if not self._inside:
+                self._restore()
+
+    def _restore(self) -> None:
+        while self._saved:
+            library, threads = self._saved.pop()
+            library.set_num_threads(threads)
+
+    def forget_other_threads(self) -> None:
+        self._lock, self._inside = threading.RLock(), 0
+        self._restore()
+
+
+_pool = _Pool()
+serial_blas = _SerialBlas()
+
+
+def _after_fork() -> None:
+    global _pool
+    _pool = _Pool()
+    serial_blas.forget_other_threads()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

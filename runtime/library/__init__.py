@@ -1,0 +1,1 @@
+"""Native kernels for ops that no loop nest over elements can run."""

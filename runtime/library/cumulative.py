@@ -1,0 +1,69 @@
+"""Cumulative sums and their kin: a running total down an array, or by doubling within a vector along its minor axis."""
+
+from __future__ import annotations
+
+import math
+
+from ...ir.core.graph import Instruction
+from ...ir.core.regions import cumulative
+from ...ir.plan.tiling import is_plain_reduction
+from ...ir.types.shape import physical_order, strides_of
+from ..llvm.conversions import decode, encode, rounded
+from ..llvm.pool import TASK
+from ..llvm.writer import Function, Unit, Value
+from ..loops import accesses as arrays
+from ..loops.accesses import Array
+from ..loops.elementwise import combine
+from ..loops.indices import Index, Lanes, first_lanes
+from ..loops.kernel import PARALLEL_WORK, Task
+from ..loops.reducers import identity, reducer
+
+
+def is_cumulative(x: Instruction) -> bool:
+    if x.op.name != "reduce-window" or not is_plain_reduction(x) or not x.shape.size:
+        return False
+    operand = x.operands[0].shape
+    return bool(cumulative(operand.dims, x.attrs)) and physical_order(operand) == physical_order(x.shape)
+
+
+def write_task(unit: Unit, x: Instruction) -> Task:
+    """Its arguments are the operand, the initial value and the result, seen as [outer, axis, inner]."""
+    f, op, dtype = Function(unit, "cumulative", TASK), reducer(x), x.shape.dtype
+    axis, backwards = cumulative(x.shape.dims, x.attrs) or (0, False)
+    length, inner = x.shape.dims[axis], strides_of(x.shape)[axis]
+    count = unit.vector_bytes // max(dtype.itemsize, 4) * (4 if inner >= 256 else 1)
+    columns = math.ceil(inner / count)
+    source, initial, target = (
+        Array(f.load(f.parameters[0].offset(8 * number), "ptr"), dtype, (length * inner, inner, 1))
+        for number in range(3)
+    )
+    start = decode(arrays.load(initial, (), Lanes(), {}), dtype).spread(count)
+
+    def step(outer: Value, along: Index, across: Index, lanes: Lanes, total: Value) -> Value:
+        position = Index.of(outer), along.times(-1).plus(length - 1) if backwards else along, across
+        value, shift = decode(arrays.load(source, position, lanes, {}), dtype), 1
+        while along.step and shift < count:
+            earlier = [lane - shift if lane >= shift else count for lane in range(count)]
+            value = combine(op, dtype, value.shuffle(earlier, identity(f, op, dtype).spread(count)), value)
+            shift *= 2
+        result = combine(op, dtype, total, value)
+        arrays.store(target, position, lanes, encode(rounded(result, dtype), dtype))
+        return combine(op, dtype, total, value.shuffle([count - 1] * count)) if along.step else result
+
+    with f.loop(f.parameters[1], f.parameters[2], name="tile") as tile:
+        if inner == 1:
+            whole = length - length % count
+            with f.loop(0, whole, count, [start], "along") as loop:
+                along = Index.of(loop.index)._replace(step=1)
+                loop.carried = [step(tile.index, along, Index(), Lanes(count), loop.carried[0])]
+            if whole < length:
+                rest = first_lanes(count, f.value("i64", length - whole))
+                step(tile.index, Index(whole, (), 1), Index(), rest, loop.carried[0])
+        else:
+            outer, first = tile.index // columns, tile.index % columns * count
+            lanes = first_lanes(count, f.intrinsic("smin", inner - first, count)) if inner % count else Lanes(count)
+            with f.loop(0, length, 1, [start], "along") as loop:
+                across = Index.of(first)._replace(step=1)
+                loop.carried = [step(outer, Index.of(loop.index), across, lanes, loop.carried[0])]
+    f.do("ret void")
+    return Task(f.name, x.shape.size // (length * inner) * columns, 4 * x.shape.size >= PARALLEL_WORK)

@@ -1,0 +1,1 @@
+"""Writing and compiling LLVM IR. Nothing here knows a graph."""

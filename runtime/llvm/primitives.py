@@ -1,0 +1,127 @@
+"""Steps on f32 and f64 that some CPUs take in one instruction. Every path gives the same bits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from .writer import Operand, Value, width
+
+
+def info(x: Value) -> np.finfo:
+    return np.finfo(f"f{width(x.element) // 8}")
+
+
+def fma(a: Value, b: Operand, c: Operand) -> Value:
+    return a.function.intrinsic("fma", a, b, c)
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """By Horner's rule. The constant term comes first."""
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, coefficient)
+    return total
+
+
+def at_most(x: Value, limit: float) -> Value:
+    """NaN stays."""
+    return (x > limit).select(limit, x)
+
+
+def at_least(x: Value, limit: float) -> Value:
+    """NaN stays."""
+    return (x < limit).select(limit, x)
+
+
+def _fills_avx512(x: Value) -> bool:
+    return x.lanes * width(x.element) == 512 and "avx512dq" in x.function.unit.features
+
+
+def _avx512(name: str, x: Value, *others: Value | int) -> Value:
+    """One AVX-512 instruction on every lane, in the current rounding mode."""
+    function = x.function
+    arguments = [function.value("i32", other) for other in others]
+    tail = [x.like(0), function.value(f"i{x.lanes}", -1), function.value("i32", 4)]
+    callee = f"llvm.x86.avx512.mask.{name}.{'ps' if x.element == 'float' else 'pd'}.512"
+    return function.call(callee, x.type, x, *arguments, *tail, pure=True)
+
+
+def extremum(which: str, x: Value, y: Value) -> Value:
+    """The "max" or the "min", which propagates NaN and puts -0 below +0."""
+    is_max = which == "max"
+    if "neon" in x.function.unit.features:
+        return x.function.intrinsic(f"{which}imum", x, y)
+    beats = "ogt" if is_max else "olt"
+    if x.constant is not None:
+        x, y = y, x
+    if (known := y.constant) is not None and not math.isnan(known):
+        wins_ties = known == 0 and (math.copysign(1, known) > 0) == is_max
+        return y.compare(beats[:2] + "e" if wins_ties else beats, x).select(y, x)
+    if _fills_avx512(x):
+        ordered = _avx512("range", x, y, 0b0101 if is_max else 0b0100)
+    else:  # the two differ only in which of two zeros they pick
+        first, second = x.compare(beats, y).select(x, y).bits, y.compare(beats, x).select(y, x).bits
+        ordered = (first & second if is_max else first | second).as_float()
+    return x.compare("uno", y).select(x + y, ordered)
+
+
+def power_of_two(exponent: Value) -> Value:
+    """The float of an integer's width that is 2**exponent, which must be normal. Only the low bits count."""
+    form = info(exponent)
+    return ((exponent << form.nmant) + ((form.maxexp - 1) << form.nmant)).as_float()
+
+
+def scaled(x: Value, exponent: Value) -> Value:
+    """x * 2**exponent, rounded once, for an x near 1 (or 0, or NaN) and a whole float that barely overflows."""
+    if _fills_avx512(x):
+        return _avx512("scalef", x, exponent)
+    lowest = 2 * info(x).minexp + 4
+    whole = (exponent > lowest).select(exponent, lowest).cast("fptosi", "i32")
+    half = whole.binary("ashr", 1)
+    first, second = (power_of_two(part.resize(x.bits.element, signed=True)) for part in (half, whole - half))
+    return x * first * second
+
+
+def split(x: Value) -> tuple[Value, Value]:
+    """A fraction in [0.75, 1.5) and an exponent. That is -inf for 0, inf for inf, and NaN for NaN or below 0."""
+    if _fills_avx512(x):
+        fraction = _avx512("getmant", x, 0b1111)
+        return fraction, _avx512("getexp", x) - _avx512("getexp", fraction)
+    form = info(x)
+    subnormal = x < float(form.smallest_normal)
+    bits = subnormal.select(x * 2.0**form.nmant, x).bits
+    whole = (bits - x.like(0.75).bits).binary("ashr", form.nmant)
+    exponent = whole.resize("i32").cast("sitofp", x.element) - subnormal.select(x.like(form.nmant), 0.0)
+    exponent = x.equals(0).select(-math.inf, (x < 0).select(math.nan, (x < math.inf).select(exponent, x)))
+    return abs((bits - (whole << form.nmant)).as_float()), exponent
+
+
+def patched(usual: Value, unusual: Value, slow: Callable[[], Value]) -> Value:
+    """`usual`, with the lanes of the mask `unusual` taken from `slow()`, which runs only if there are any."""
+    with usual.function.when(unusual.any(), [usual], rarely=True) as block:
+        block.carried = [unusual.select(slow(), usual)]
+    return block.carried[0]
+
+
+def lane_by_lane(name: str, *operands: Value) -> Value:
+    """The C library's f64 function of this name on each lane."""
+
+    def one(*scalars: Value) -> Value:
+        x, *others = (scalar.cast("fpext", "double") for scalar in scalars)
+        result = x.binary("frem", others[0]) if name == "fmod" else x.function.intrinsic(name, x, *others)
+        return result.cast("fptrunc", scalars[0].element)
+
+    def each(*vectors: Value) -> Value:
+        function, element, lanes = vectors[0].function, vectors[0].element, vectors[0].lanes
+        slots = [function.alloca(lanes * width(element) // 8) for _ in vectors]
+        for slot, vector in zip(slots, vectors):
+            function.store(slot, vector)
+        with function.loop(0, lanes, name="lane") as lane:
+            places = [slot.offset(lane.index, element) for slot in slots]
+            function.store(places[0], one(*(function.load(place, element) for place in places)))
+        return function.load(slots[0], element, lanes)
+
+    return one(*operands) if operands[0].lanes == 1 else operands[0].function.outlined(f"libm.{name}", each, *operands)

@@ -1,0 +1,1 @@
+"""Fusions as vectorized loop nests."""

@@ -1,0 +1,157 @@
+"""Loads and stores: consecutive where lanes are, shuffled where they are near, transposed in blocks where far."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ...ir.types.dtypes import DType
+from ...ir.types.shape import Shape, strides_of
+from ..llvm.conversions import storage_type
+from ..llvm.writer import Function, Value, width
+from .indices import ZERO, Index, Lanes, Position, first_lanes
+
+NEAR = 4  # lanes at most this far apart are moved by one wide load or store
+_LINE = 64  # bytes of a cache line
+
+
+class Array(NamedTuple):
+    """Memory for the elements from `corner` on."""
+
+    pointer: Value
+    dtype: DType
+    strides: tuple[int, ...]
+    corner: Position = ()
+
+    @staticmethod
+    def dense(pointer: Value, shape: Shape) -> Array:
+        strides = tuple(stride * (size > 1) for stride, size in zip(strides_of(shape), shape.dims))
+        return Array(pointer, shape.dtype, strides)
+
+    def offset(self, position: Position) -> Index:
+        total = ZERO
+        for axis, (index, stride) in enumerate(zip(position, self.strides)):
+            if stride:
+                total = total.plus((index.minus(self.corner[axis]) if self.corner else index).times(stride))
+        return total
+
+    def address(self, offset: Index) -> Value:
+        """The constant goes last, where the instruction can hold it."""
+        element, pointer = storage_type(self.dtype), self.pointer
+        for value, factor in offset.terms:
+            pointer = pointer.offset(value * factor, element)
+        return pointer.offset(offset.constant, element)
+
+    def addresses(self, offset: Index, count: int) -> Value:
+        first = self.address(offset)
+        steps = first.function.vector("i64", [lane * offset.step for lane in range(count)])
+        return first.offset(steps, storage_type(self.dtype)) if offset.step else first
+
+
+class Block(NamedTuple):
+    """A short run of a loop, inside the vector loop. A load that is consecutive along it is made once for the run."""
+
+    start: Value
+    length: Value
+
+
+def load(array: Array, position: Position, lanes: Lanes, blocks: Mapping[Value, Block]) -> Value:
+    """In the storage type. `blocks` are keyed by their loop variables."""
+    f, element, offset, count = array.pointer.function, storage_type(array.dtype), array.offset(position), lanes.width
+    if offset.is_uniform:
+        return f.load(array.address(offset), element)
+    if offset.step == 1 and not offset.is_scattered:
+        return f.load(array.address(offset), element, count, lanes.mask)
+    if abs(offset.step) <= NEAR and not offset.is_scattered:
+        low, picks, mask = _near(f, offset.step, lanes)
+        return f.load(array.address(offset.plus(low)), element, len(_owners(picks, 0)), mask).shuffle(picks)
+    along = next((value for value, factor in offset.terms if factor == 1 and value in blocks), None)
+    whole_run = lanes.mask is None or lanes.active is not None
+    if along is not None and whole_run and not offset.is_scattered:
+        return _load_transposed(array, offset, lanes, along, blocks)
+    return f.load(array.addresses(offset, count), element, count, lanes.mask)
+
+
+def store(array: Array, position: Position, lanes: Lanes, raw: Value) -> None:
+    f, offset = raw.function, array.offset(position)
+    if offset.is_uniform:
+        f.store(array.address(offset), raw)
+    elif offset.step == 1 and not offset.is_scattered:
+        f.store(array.address(offset), raw.spread(lanes.width), lanes.mask)
+    elif abs(offset.step) <= NEAR and not offset.is_scattered:
+        low, picks, mask = _near(f, offset.step, lanes)
+        f.store(array.address(offset.plus(low)), raw.spread(lanes.width).shuffle(_owners(picks, 0)), mask)
+    else:
+        f.store(array.addresses(offset, lanes.width), raw.spread(lanes.width), lanes.mask)
+
+
+def prefetch(array: Array, position: Position, lanes: Lanes) -> None:
+    """It never faults, so it may run past the end."""
+    offset = array.offset(position)
+    if offset.step == 1:
+        prefetch_bytes(array.address(offset), lanes.width * array.dtype.itemsize, level=2)
+
+
+def prefetch_bytes(start: Value, nbytes: int, level: int) -> None:
+    """Into the cache of this level, and those further out."""
+    f, to_read, locality, is_data = start.function, 0, 4 - level, 1
+    hints = [f.value("i32", number) for number in (to_read, locality, is_data)]
+    for line in range(0, nbytes, _LINE):
+        f.call("llvm.prefetch.p0", "void", start.offset(line), *hints)
+
+
+def _near(f: Function, step: int, lanes: Lanes) -> tuple[int, list[int], Value | None]:
+    """Lanes a few elements apart, within one wider vector: where that starts, each lane's place in it, and its mask."""
+    low = min(step, 0) * (lanes.width - 1)
+    picks = [lane * step - low for lane in range(lanes.width)]
+    owners = _owners(picks, lanes.width)
+    if lanes.mask is not None:
+        return low, picks, lanes.mask.shuffle(owners, f.value("i1", 0, lanes.width))
+    return low, picks, None if step == -1 else f.vector("i1", [owner < lanes.width for owner in owners])
+
+
+def _owners(picks: Sequence[int], nobody: int) -> list[int]:
+    return [picks.index(at) if at in picks else nobody for at in range(1 << max(picks).bit_length())]
+
+
+def _load_transposed(array: Array, offset: Index, lanes: Lanes, along: Value, blocks: Mapping[Value, Block]) -> Value:
+    f, element, count = along.function, storage_type(array.dtype), lanes.width
+    square, block = f.alloca(count ** (len(blocks) + 1) * width(element) // 8), blocks[along]
+    for other in blocks.keys() - {along}:
+        square = square.offset((other - blocks[other].start) * count**2, element)
+    with f.when(along.equals(block.start)):
+        rows = f.value("i64", count) if lanes.active is None else lanes.active
+        step = f.value("i64", offset.step)
+        f.call(_transposer(f, element, count), "void", array.address(offset), step, rows, block.length, square)
+    return f.load(square.offset((along - block.start) * count, element), element, count)
+
+
+def _transposer(caller: Function, element: str, count: int) -> str:
+    """The function that writes a square's columns as rows. It reads no more than `rows` by `columns`."""
+    unit, name = caller.unit, f"transpose.{count}x{element}"
+    if name not in unit.names:
+        f = Function(unit, name, {"source": "ptr", "step": "i64", "rows": "i64", "columns": "i64", "target": "ptr"})
+        source, step, rows, columns, target = f.parameters
+        mask = first_lanes(count, columns).mask
+        starts = [source.offset(f.intrinsic("smin", rows - 1, row) * step, element) for row in range(count)]
+        for start in starts:  # no prefetcher guesses the square below, each of whose rows may straddle two lines
+            for column in (0, count - 1):
+                prefetch_bytes(start.offset(step * count + column, element), 1, level=2)
+        with f.when(columns.equals(count), [f.value(element, 0, count)] * count) as full:
+            full.carried = [f.load(start, element, count) for start in starts]
+        with f.when(columns < count, full.carried) as ragged:
+            ragged.carried = [f.load(start, element, count, mask) for start in starts]
+        for row, vector in enumerate(transposed(ragged.carried)):
+            f.store(target.offset(row * count, element), vector)
+        f.do("ret void")
+    return name
+
+
+def transposed(vectors: list[Value]) -> list[Value]:
+    """Each round swaps the two off-diagonal quarters of every block, for blocks of half the last round's size."""
+    lanes = len(vectors)
+    for half in (1 << power for power in reversed(range(lanes.bit_length() - 1))):
+        upper = [lanes + j - half if j & half else j for j in range(lanes)]
+        lower = [lanes + j if j & half else j + half for j in range(lanes)]
+        vectors = [vectors[i & ~half].shuffle(lower if i & half else upper, vectors[i | half]) for i in range(lanes)]
+    return vectors

@@ -1,0 +1,190 @@
+"""One loop nest for any layouts: a vector loop with a masked end, reductions in registers, and blocks to transpose."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...ir import ops
+from ...ir.ops.indexing import IndexAxes
+from ...ir.types.dtypes import working_type
+from ..llvm.conversions import decode, encode
+from ..llvm.writer import Value
+from . import accesses as arrays
+from .accesses import Array, Block
+from .elements import Elements
+from .elementwise import combine
+from .indices import ZERO, Index, Lanes, Position, first_lanes
+from .reducers import call_region, horizontal, identity, reducer
+from .schedule import CHEAP, TINY, Schedule
+from .stages import Root, Stage
+
+Totals = dict[Root, Value]  # the reductions that are in registers
+
+
+class Span(NamedTuple):
+    """A tile's range along one axis."""
+
+    start: Index
+    stop: Index
+    multiple: int  # its length is a multiple of this
+
+    @staticmethod
+    def whole(size: int) -> Span:
+        return Span(ZERO, Index(size), size)
+
+
+class Nest:
+    """A reduction's target has the nest's axes. One that is `partial` leaves its initial value for later."""
+
+    owned: tuple[int, Value, Value] | None = None  # an axis of a scatter's result, and this task's range of it
+    upcoming: Sequence[Array] = ()  # to prefetch
+
+    def __init__(
+        self,
+        elements: Elements,
+        stage: Stage,
+        schedule: Schedule,
+        targets: dict[Root, Array],
+        spans: list[Span],
+        partial: set[Root],
+    ) -> None:
+        self.elements, self.f, self.stage, self.schedule = elements, elements.f, stage, schedule
+        self.targets, self.spans, self.partial = targets, spans, partial
+        self.position, self.lanes = [span.start for span in spans], Lanes(schedule.lanes)
+        self.loops = [*schedule.order, *schedule.blocked]  # a blocked axis has two
+        self.blocks: dict[int, Block] = {}
+        # Each reduction stays in registers from this depth in.
+        self.depths = {
+            root: max((depth + 1 for depth, axis in enumerate(self.loops) if axis not in root.reduced), default=0)
+            for root in stage.roots
+            if root.reduces
+        }
+
+    def emit(self) -> None:
+        root = self.stage.roots[0]
+        with self.elements.scope():
+            if (x := root.value).op is ops.dynamic_update_slice:
+                corner = self.elements.corner(x.operands[2:], x.shape.dims, self.stage.space.dims)
+                self.targets[root] = self.targets[root]._replace(corner=tuple(index.times(-1) for index in corner))
+            self._level(0, {})
+
+    def _level(self, depth: int, totals: Totals) -> Totals:
+        opened = [root for root, at in self.depths.items() if at == depth]
+        totals = totals | {root: self._identity(root).spread(self.schedule.lanes) for root in opened}
+        if depth < len(self.loops):
+            totals = self._loop(depth, totals) if depth < len(self.schedule.order) else self._block(depth, totals)
+        else:
+            totals = self._body(totals)
+        for root in opened:
+            self._flush(root, totals.pop(root), depth)
+        return totals
+
+    def _identity(self, root: Root) -> Value:
+        return identity(self.f, reducer(root.value), root.value.shape.dtype)
+
+    def _loop(self, depth: int, totals: Totals) -> Totals:
+        f, axis, schedule = self.f, self.loops[depth], self.schedule
+        start, stop, multiple = self.spans[axis]
+        step = schedule.lanes if axis in (schedule.vector, *schedule.blocked) else 1
+        length, left = stop.minus(start), ZERO
+        if axis == schedule.vector and multiple % step:
+            left = Index(length.constant % step) if length.is_constant else Index.of(length.first(f) % step)
+        stop = stop.minus(left)
+        if length.is_constant and axis not in schedule.blocked and self._writes_out(depth, length.constant // step):
+            for number in range(length.constant // step):
+                totals = self._round(depth, start.plus(number * step), totals)
+        else:
+            with f.loop(start.first(f), stop.first(f), step, list(totals.values()), f"dim{axis}") as loop:
+                if axis in schedule.blocked:
+                    self.blocks[axis] = Block(loop.index, f.intrinsic("smin", stop.first(f) - loop.index, step))
+                loop.carried = list(self._round(depth, Index.of(loop.index), dict(zip(totals, loop.carried))).values())
+            totals = dict(zip(totals, loop.carried))
+        return totals if left == ZERO else self._tail(depth, stop, left.first(f), totals)
+
+    def _block(self, depth: int, totals: Totals) -> Totals:
+        start, length = block = self.blocks[self.loops[depth]]
+        with self.f.loop(start, start + length, 1, list(totals.values()), f"dim{self.loops[depth]}") as loop:
+            self.elements.blocks[loop.index] = block
+            loop.carried = list(self._round(depth, Index.of(loop.index), dict(zip(totals, loop.carried))).values())
+            del self.elements.blocks[loop.index]
+        return dict(zip(totals, loop.carried))
+
+    def _writes_out(self, depth: int, rounds: int) -> bool:
+        vector, cost = self.schedule.vector, self.schedule.cost
+        if vector is None and self.stage.space.size <= TINY:
+            return rounds <= 1 or cost <= 40
+        innermost = depth == len(self.loops) - 1 and self.loops[depth] != vector
+        return rounds <= (4 if innermost and cost <= 3 * CHEAP else 1)
+
+    def _tail(self, depth: int, start: Index, left: Value, totals: Totals) -> Totals:
+        full, self.lanes = self.lanes, first_lanes(self.schedule.lanes, left)
+        if left.constant is not None:
+            totals = self._round(depth, start, totals)
+        else:
+            with self.f.when(left > 0, list(totals.values())) as branch:
+                branch.carried = list(self._round(depth, start, totals).values())
+            totals = dict(zip(totals, branch.carried))
+        self.lanes = full
+        return totals
+
+    def _round(self, depth: int, index: Index, totals: Totals) -> Totals:
+        axis = self.loops[depth]
+        outer, self.position[axis] = self.position[axis], index._replace(step=int(axis == self.schedule.vector))
+        with self.elements.scope():
+            totals = self._level(depth + 1, totals)
+        self.position[axis] = outer
+        return totals
+
+    def _body(self, totals: Totals) -> Totals:
+        elements, position, lanes = self.elements, tuple(self.position), self.lanes
+        stores, totals = [], dict(totals)
+        for array in self.upcoming:
+            arrays.prefetch(array, position, lanes)
+        for root, target in self.targets.items():
+            x = root.value
+            self.f.comment(f"{x.shape} {x.op.name}")
+            if root.reduces:
+                total = combine(reducer(x), x.shape.dtype, totals[root], elements.value(root.looped, position, lanes))
+                if lanes.mask is not None and self.schedule.vector in root.reduced:
+                    total = lanes.mask.select(total, totals[root])
+                totals[root] = total
+            elif x.op is ops.scatter:
+                self._scatter(root, position)
+            elif target.dtype != x.shape.dtype:
+                stores.append((target, elements.value(x, position, lanes)))
+            else:
+                stores.append((target, elements.raw(root.looped, position, lanes)))
+        for target, raw in stores:  # after every load: a result may take its operand's place
+            arrays.store(target, position, lanes, raw)
+        return totals
+
+    def _flush(self, root: Root, total: Value, depth: int) -> None:
+        """Add what the registers hold to the target, which the first round of the outer reduced loops starts."""
+        f, x, target, position = self.f, root.value, self.targets[root], tuple(self.position)
+        op, dtype, lanes = reducer(x), working_type(x.shape.dtype), self.lanes
+        if self.schedule.vector in (None, *root.reduced):
+            total, lanes = horizontal(op, dtype, total), Lanes()
+        before = self._identity(root) if root in self.partial else self.elements.value(x.operands[1], (), Lanes())
+        progress = ZERO
+        for axis in set(self.loops[:depth]) & set(root.reduced):
+            progress = progress.plus(position[axis].minus(self.spans[axis].start)._replace(step=0))
+        if progress != ZERO:
+            earlier = decode(arrays.load(target, position, lanes, {}), dtype)
+            before = progress.first(f).equals(0).select(before, earlier)
+        arrays.store(target, position, lanes, encode(combine(op, dtype, before, total), dtype))
+
+    def _scatter(self, root: Root, position: Position) -> None:
+        x, target, f, lanes = root.value, self.targets[root], self.f, self.lanes
+        axes, (starts, place) = IndexAxes.of(x.attrs), self.elements.window_starts(x, position, lanes)
+        window = {axis: self.stage.space.dims[at] for axis, at in zip(axes.spanned(x.shape.rank), axes.window)}
+        inside = f.value("i1", 1)
+        for axis, start in starts.items():
+            inside &= start.compare("ule", x.shape.dims[axis] - window.get(axis, 1))
+            place[axis] = place[axis].plus(Index.of(start))
+            if self.owned is not None and axis == self.owned[0]:
+                inside &= (start >= self.owned[1]) & (start < self.owned[2])
+        with f.when(inside), self.elements.scope():
+            update = self.elements.value(root.looped, position, lanes)
+            old = decode(arrays.load(target, tuple(place), lanes, {}), target.dtype)
+            arrays.store(target, tuple(place), lanes, encode(call_region(x.regions[0], [old, update]), target.dtype))

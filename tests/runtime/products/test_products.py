@@ -1,0 +1,154 @@
+"""Large dots and convolutions in native code, on small whole numbers, whose sums are exact in any order."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import minormajor as mm
+from minormajor.ir import ops
+from minormajor.ir.types.convert import convert
+from minormajor.ir.types.dtypes import BF16, C64, F16, F32, F64, PRED, S8, S32, S64, U8
+from minormajor.runtime.native import program
+
+F8 = np.dtype(ml_dtypes.float8_e4m3fn)
+TYPES = [(F32, F32, F32)] * 4 + [(F64, F64, F64), (BF16, BF16, BF16), (F8, F8, F32), (F32, F16, F16), (S8, BF16, F32)]
+TYPES += [(S8, S8, S32), (U8, S32, U8), (S32, S64, S64)]
+
+
+@pytest.fixture(params=["host", "avx2"])
+def cpu(request, monkeypatch):
+    monkeypatch.setenv("MINORMAJOR_CPU", request.param)
+
+
+@pytest.fixture
+def no_loop_emitter(monkeypatch):
+    """Small dots take the general path too, so that every edge of it is cheap to reach."""
+    has_kernel = program.has_kernel
+    monkeypatch.setattr(program, "has_kernel", lambda x: x.op is not ops.dot and has_kernel(x))
+
+
+def check(op, operands, rng, any_layout=True, native=True, **attrs):
+    expected = op(*operands, **attrs)
+    *ins, out = (tuple(rng.permutation(x.ndim).tolist()) if any_layout else None for x in (*operands, expected))
+    module = mm.trace(lambda *xs: op(*xs, **attrs), *operands)
+    for x, layout in zip(module._entry, [*ins, out]):
+        x.shape = x.shape.with_layout(layout or tuple(reversed(range(x.shape.rank))))
+    executable = mm.compile(module, backend="native", passes=())
+    assert ("gemm.product" in executable.source) == native, str(module)
+    assert np.array_equal(executable(*operands), expected), str(module)
+
+
+def numbers(rng, dims, dtype):
+    return convert(rng.integers(-3, 4, dims, dtype=np.int8), dtype)
+
+
+def check_dot(rng, batch, rows, columns, terms, types, **options):
+    lhs, rhs = numbers(rng, (*batch, *rows, *terms), types[0]), numbers(rng, (*batch, *terms, *columns), types[1])
+    leading = tuple(range(len(batch)))
+    check(
+        ops.dot,
+        [lhs, rhs],
+        rng,
+        dtype=types[2],
+        lhs_batch_dims=leading,
+        rhs_batch_dims=leading,
+        lhs_contracting_dims=tuple(range(lhs.ndim - len(terms), lhs.ndim)),
+        rhs_contracting_dims=tuple(range(len(batch), len(batch + terms))),
+        **options,
+    )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_dots_of_any_axes_and_layouts(cpu, no_loop_emitter, seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(20):
+        batch = tuple(rng.integers(1, 4, rng.integers(3)).tolist())
+        groups = [tuple(rng.choice([1, 2, 5, 16, 19, 32], rng.integers(3)).tolist()) for _ in range(3)]
+        check_dot(rng, batch, *groups, TYPES[rng.integers(len(TYPES))])
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k"),
+    [
+        (1, 2100, 70),
+        (1, 64, 2100),
+        (3, 130, 4111),
+        (16, 333, 100),
+        (200, 1, 300),
+        (7, 4200, 33),
+        (600, 70, 530),
+        (101, 600, 1030),
+        (1100, 10, 40),
+    ],
+)
+def test_dots_of_several_blocks(cpu, no_loop_emitter, m, n, k):
+    rng = np.random.default_rng(m + n)
+    for types in TYPES[1:7] + TYPES[6:10:3]:
+        check_dot(rng, (), (m,), (n,), (k,), types)
+
+
+def test_an_infinity_stays_in_its_own_row_and_column(no_loop_emitter):
+    for m, layout in [(2, (1, 0)), (2, (0, 1)), (50, (1, 0))]:
+        a, b = np.ones((m, 70), F32), np.ones((70, 70), F32)
+        a[1, 60] = b[60, 60] = np.inf
+        product = mm.jit(lambda a, b: a @ b, backend="native", in_layouts=[None, layout])(a, b)
+        assert np.array_equal(product, np.einsum("ik,kj->ij", a, b))
+
+
+@pytest.mark.parametrize("types", [(BF16, BF16, BF16), (F8, F8, F32), (BF16, F8, F32)])
+def test_narrow_terms_in_pairs(types):
+    rng = np.random.default_rng(0)
+    for groups in [((), (70,), (83,), (98,)), ((2,), (3, 20), (40,), (6, 32)), ((), (20,), (30,), (2102,))] * 3:
+        check_dot(rng, *groups, types)
+
+
+@pytest.mark.parametrize(("left", "right"), [(2.0**-130, 2.0**100), (2.0**-65, 2.0**-65), (3, 2.0**-133)])
+def test_subnormal_terms_and_sums_are_kept(left, right):
+    a, b = np.zeros((100, 130), BF16), np.zeros((130, 90), BF16)
+    a[-1, -1], b[-1, -1] = left, right
+    product = mm.jit(lambda a, b: mm.numpy.matmul(a, b, preferred_element_type=F32), backend="native")(a, b)
+    assert product[-1, -1] == left * right and np.count_nonzero(product) == 1
+
+
+def test_narrow_sums_round_once():
+    ones = np.ones((64, 1030), BF16)
+    assert np.all(mm.jit(lambda x: x @ x.T, backend="native")(ones) == BF16.type(1030))
+
+
+@pytest.mark.parametrize(("rows", "terms", "dtype"), [(0, 9, F32), (9, 0, F32), (40, 40, C64), (40, 40, PRED)])
+def test_empty_complex_and_boolean_dots_go_to_numpy(no_loop_emitter, rows, terms, dtype):
+    check_dot(np.random.default_rng(0), (), (rows,), (40,), (terms,), (dtype,) * 3, any_layout=False, native=False)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_convolutions(cpu, seed):
+    rng = np.random.default_rng(seed)
+
+    def each(rank, *options):
+        return tuple(rng.choice(options, rank).tolist())
+
+    for _ in range(15):
+        rank, types = rng.integers(4), TYPES[rng.integers(len(TYPES))]
+        groups, inputs, outputs = [(1, 3, 32), (1, 16, 20), (2, 5, 3), (19, 1, 1), (32, 1, 2), (1, 70, 1)][
+            rng.integers(6)
+        ]
+        feature_groups, batch_groups = (groups, 1) if rng.random() < 0.75 else (1, groups)
+        space = each(rank, *[(7, 16, 33), (7, 8)][int(rank == 3)])
+        lhs = numbers(rng, (rng.integers(1, 4) * batch_groups, inputs * feature_groups, *space), types[0])
+        rhs = numbers(rng, (outputs * groups, inputs, *each(rank, 1, 2, 3)), types[1])
+        specs = [tuple(rng.permutation(rank + 2).tolist()) for _ in range(3)]
+        check(
+            ops.convolution,
+            [x.transpose(np.argsort(spec)) for x, spec in zip((lhs, rhs), specs)],
+            rng,
+            dtype=types[2],
+            **dict(zip(("lhs_spec", "rhs_spec", "out_spec"), specs)),
+            window_stride=each(rank, 1, 1, 2),
+            pad_low=each(rank, 0, 0, 1, 2, -1),
+            pad_high=each(rank, 0, 0, 1, -1),
+            lhs_dilate=each(rank, 1, 1, 1, 2),
+            rhs_dilate=each(rank, 1, 1, 2),
+            rhs_reversal=each(rank, 0, 0, 1),
+            feature_group_count=feature_groups,
+            batch_group_count=batch_groups,
+        )
