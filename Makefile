@@ -2,14 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
 INSTALLED := $(VENV)/installed
+PYTEST := $(RUN) -m pytest -q -n auto --maxprocesses 8 --dist loadfile
 
-.PHONY: demo test lint conformance bench gpt2 clean
+.PHONY: demo test test-slow lint conformance bench gpt2 clean
 
 demo: $(INSTALLED)
 	$(RUN) -m minormajor demo
 
 test: $(INSTALLED)
-	$(RUN) -m pytest -q -n auto --maxprocesses 8 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-slow: $(INSTALLED)
+	$(PYTEST) -m slow
 
 lint: $(INSTALLED)
 	$(RUN) -m ruff check .

@@ -18,6 +18,7 @@ import numpy as np
 import minormajor as mm
 from minormajor import lax
 from minormajor import numpy as mnp
+from minormajor.ir.module import program_of
 from minormajor.passes.pipeline import PASSES, Pipeline
 
 X = np.ones((8, 16), np.float32)
@@ -94,7 +95,7 @@ def costs(function, stages, measure):
         text = run("print", lambda: str(module))
         run("parse", lambda: mm.parse(text))
     if PASSES.keys() & set(stages):
-        pipeline = Pipeline(module._clone())
+        pipeline = Pipeline(program_of(module).clone())
         for name in PASSES:
             run(name, lambda name=name: pipeline.run([name]))
     for backend in {"numpy", "native"} & set(stages):

@@ -1,50 +1,32 @@
-"""A whole program."""
+"""The user's handle on a program."""
 
 from __future__ import annotations
 
 import os
-from typing import Any, Literal
+from typing import Any
 
-from .core.graph import Computation
-from .core.registry import DEFAULT, Registry
-from .plan.buffers import Buffer
-from .program.trace import Node
-from .support.collector import collector_paused
+from .core.graph import Instruction
+from .program.program import Program
+from .program.trace import Node, node_for
+from .support.errors import BadType
 from .syntax import printer
-from .types.layout import Layout
 from .types.shape import Shape
-from .types.tuples import with_leaves
-
-Pin = Layout | Literal["auto"] | None
 
 
 class Module:
-    """A program: immutable to its users. Passes edit `_entry`, in a clone that they own."""
+    """A program that never changes."""
 
-    def __init__(self, entry: Computation, name: str = "main", registry: Registry | None = None) -> None:
-        self._entry, self._name = entry, name
-        self._registry = DEFAULT if registry is None else registry
-        # The layout that each result leaf must have. It outlives whichever instruction is the root.
-        self._result_pins: tuple[Pin, ...] = tuple(leaf.layout for leaf in entry.root.shape.leaves())
-        self._auto_parameters: frozenset[int] = frozenset()  # leaves whose layout the compiler may choose
-        self._donated: frozenset[int] = frozenset()  # parameter leaves whose memory results may take
-        self._arena_bytes: int | None = None  # known once buffers are planned
-        self._result_buffers: tuple[Buffer, ...] = ()
-        self._notes: list[tuple[str, object]] = []  # (pass name, what it decided), for `explain`
-        # For `compare`: the module before any pass ran, and each list of passes since (None stands for all of ours).
-        self._origin: tuple[Module, tuple[Any, ...]] | None = None
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._nodes: dict[Instruction, Node] = {}
 
     @property
     def parameter_shapes(self) -> tuple[Shape, ...]:
-        return tuple(parameter.shape for parameter in self._entry.parameters)
+        return self._program.parameter_shapes
 
     @property
     def result_shape(self) -> Shape:
-        def pinned(leaf: Shape, pin: Pin) -> Shape:
-            return leaf.with_layout(pin) if isinstance(pin, Layout) and leaf.dims is not None else leaf
-
-        shape = self._entry.root.shape
-        return with_leaves(shape, map(pinned, shape.leaves(), self._result_pins))
+        return self._program.result_shape
 
     @property
     def numpy_signature(self) -> tuple[tuple[Any, ...], Any]:
@@ -53,15 +35,14 @@ class Module:
 
     @property
     def instructions(self) -> tuple[Node, ...]:
-        nodes = self.__dict__.setdefault("_nodes", {})
-        return tuple(Node._of(instruction, nodes) for instruction in self._entry)
+        return tuple(node_for(instruction, self._nodes) for instruction in self._program.entry)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the module's text, whole or not at all."""
-        printer.save(self, path)
+        printer.save(self._program, path)
 
     def __str__(self) -> str:
-        return printer.print_module(self)
+        return printer.print_program(self._program)
 
     def __copy__(self, memo: Any = None) -> Module:
         return self
@@ -69,18 +50,12 @@ class Module:
     __deepcopy__ = __copy__
 
     def __repr__(self) -> str:
-        return f"<Module {self._name!r}: ({', '.join(map(str, self.parameter_shapes))}) -> {self.result_shape}>"
+        parameters = ", ".join(map(str, self.parameter_shapes))
+        return f"<Module {self._program.name!r}: ({parameters}) -> {self.result_shape}>"
 
-    @collector_paused()
-    def _clone(self) -> Module:
-        twin = object.__new__(Module)
-        vars(twin).update(vars(self))
-        twin._entry, twin._arena_bytes, twin._notes = self._entry.clone(), None, []
-        twin.__dict__.pop("_nodes", None)
-        return twin
 
-    def _successor(self, passes: Any) -> Module:
-        """A clone for `passes` to edit, which remembers where it came from."""
-        twin, (first, earlier) = self._clone(), self._origin or (self, ())
-        twin._origin = first, (*earlier, tuple(passes) if isinstance(passes, list) else passes)
-        return twin
+def program_of(module: Any) -> Program:
+    """What a module holds. It is the module's own: edit only a clone."""
+    if not isinstance(module, Module):
+        raise BadType(f"expected a Module, not {type(module).__name__}: make a module with mm.trace or mm.parse")
+    return module._program

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from .core.graph import Computation, Instruction
-from .module import Module
+from .plan.check import plan_problems
+from .program.program import Program
 from .support.errors import BadValue, Error
 from .syntax.printer import Printer
 
@@ -17,23 +18,25 @@ class InvalidModule(BadValue):
     """A graph that breaks the rules of the IR."""
 
 
-def verify(module: Module, blame: str = "") -> None:
-    """Raise unless the graph is sound. `blame` names the pass that ran last."""
+def verify(program: Program, blame: str = "") -> None:
+    """Raise unless the graph is sound, and its plan too. `blame` names the pass that ran last."""
     problems: dict[Instruction, list[str]] = {}
     owners: set[Computation] = set()
-    for computation in module._entry.nested():
+    for computation in program.entry.nested():
         shared = [(computation.root, "its computation has two callers")] if computation in owners else []
         owners.add(computation)
         for instruction, why in (*shared, *_structure(computation), *_shapes(computation)):
             problems.setdefault(instruction, []).append(why)
+    for instruction, why in plan_problems(program.plan) if program.plan and not problems else ():
+        problems.setdefault(instruction, []).append(why)
     if problems:
         heading = f"the pass {blame!r} broke the graph:" if blame else "the module is invalid:"
-        raise InvalidModule("\n".join([heading, *_excerpts(module, problems)]), next(iter(problems)).location)
+        raise InvalidModule("\n".join([heading, *_excerpts(program, problems)]), next(iter(problems)).location)
 
 
-def _excerpts(module: Module, problems: dict[Instruction, list[str]]) -> Iterator[str]:
+def _excerpts(program: Program, problems: dict[Instruction, list[str]]) -> Iterator[str]:
     """Each instruction at fault, with its complaints beneath it."""
-    printer = Printer(module._entry)
+    printer = Printer(program.entry)
     for instruction, complaints in list(problems.items())[:_SHOWN]:
         try:
             line = printer.line(instruction)

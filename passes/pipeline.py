@@ -1,22 +1,18 @@
-"""The passes by name, their order, and the loop that runs them."""
+"""The passes, their order, and the loop that runs them."""
 
 from __future__ import annotations
 
-import functools
 import os
-import re
-from collections import Counter
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 from ..ir import ops
 from ..ir.core.graph import CONTROL_FLOW, walk
-from ..ir.module import Module
+from ..ir.plan.target import Rewrite
+from ..ir.program.program import Program
 from ..ir.support.collector import collector_paused
 from ..ir.support.errors import BadType, BadValue
-from ..ir.support.files import accessing
-from ..ir.syntax import printer
 from ..ir.verifier import verify
 from .buffers import plan_buffers
 from .cleanup.fold import fold
@@ -25,150 +21,204 @@ from .cleanup.inline import inline
 from .cleanup.loops import simplify_loops
 from .cleanup.prune import cse, dce, merge_views
 from .cleanup.simplify import simplify
+from .dumps import Dumps
 from .fusion.fuse import fuse
 from .layouts import assign_layouts, check_layouts, complete_layouts, layout_problems
 from .lower.splitting import split_reductions
 
-Pass = Callable[[Module], bool]  # says whether it changed the module
-Step = tuple[str, Pass]
 
-PASSES: dict[str, Pass] = {
-    "inline": inline,
-    "infer-shapes": infer_shapes,
-    "expand": expand,
-    "fold": fold,
-    "simplify": simplify,
-    "simplify-loops": simplify_loops,
-    "cse": cse,
-    "dce": dce,
-    "assign-layouts": assign_layouts,
-    "fuse": fuse,
-    "plan-buffers": plan_buffers,
-}
-_PREPARE = ("inline", "infer-shapes", "expand", "dce")
-_UNTIL_STABLE = ("simplify", "fold", "cse", "simplify-loops")
-AFTER_LAYOUTS = ("fuse", "plan-buffers")
-_MAX_ROUNDS, _MAX_REPEATS = 25, 8
+@dataclass(frozen=True, repr=False)
+class Pass:
+    name: str
+    run: Callable[[Program], bool]  # edits the program, and says whether it did
+    is_users: bool = False  # then its work is always verified
+    takes_fusions_apart: bool = False  # first, since it decides afresh
+    settles: bool = True  # a second run straight after the first would find nothing
 
-
-class UserPass:
-    """What `mm.rewrite` makes."""
-
-    def __init__(self, name: str, run: Pass) -> None:
-        self.__name__, self._run = name, run
+    @property
+    def __name__(self) -> str:
+        return self.name
 
     def __repr__(self) -> str:
-        return f"<pass {self.__name__}>"
+        return f"<pass {self.name}>"
+
+
+@dataclass(frozen=True)
+class UntilStable:
+    """These passes in turn, until none of them changes anything."""
+
+    passes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Lower:
+    """Each of the `LOWERINGS` that the target asks for. If any changes the graph, the stages `then` follow."""
+
+    then: tuple[Any, ...] = ()
+
+
+PASSES = {  # those that users may name
+    entry.name: entry
+    for entry in (
+        Pass("inline", inline),
+        Pass("infer-shapes", infer_shapes),
+        Pass("expand", expand),
+        Pass("fold", fold),
+        Pass("simplify", simplify),
+        Pass("simplify-loops", simplify_loops, settles=False),  # an outer loop may hand constants to an inner one
+        Pass("cse", cse),
+        Pass("dce", dce),
+        Pass("assign-layouts", assign_layouts, takes_fusions_apart=True),
+        Pass("fuse", fuse, takes_fusions_apart=True),
+        Pass("plan-buffers", plan_buffers),
+    )
+}
+LOWERINGS = {  # in the order in which they run
+    Rewrite.REDUCTIONS: split_reductions,
+}
+_COMPLETE_LAYOUTS = Pass("complete-layouts", complete_layouts)
+_CLEAN_UP = UntilStable(("simplify", "fold", "cse", "simplify-loops"))
+
+PIPELINE = (
+    "inline",
+    "infer-shapes",
+    "expand",
+    "dce",
+    _CLEAN_UP,
+    "dce",
+    Lower(then=(_CLEAN_UP,)),
+    "assign-layouts",
+    "fuse",
+    "plan-buffers",
+)
+BEFORE_LAYOUTS = PIPELINE[: PIPELINE.index("assign-layouts")]
+AFTER_LAYOUTS = PIPELINE[PIPELINE.index("assign-layouts") + 1 :]
+
+_MAX_ROUNDS = 25  # of `UntilStable`. Stopping early is safe, and no program that was tried takes more than a few.
+_MAX_REPEATS = 8  # of the whole pipeline
 
 
 class Pipeline:
-    """Runs passes on a module that it may edit. With MINORMAJOR_VERIFY set, it checks each one's work and word."""
+    """Runs passes on a program that it may edit. With MINORMAJOR_VERIFY set, it checks each one's work and word."""
 
-    def __init__(self, module: Module, dump_to: str | os.PathLike[str] | None = None, by_index: bool = False) -> None:
-        if not isinstance(dump_to, str | os.PathLike | None):
-            raise BadType(f"`dump_to` is the path of a folder, not {dump_to!r}")
-        self.module, self.dump_to, self.count = module, None if dump_to is None else Path(dump_to), 0
-        self.passes = {**PASSES, "fuse": functools.partial(fuse, by_index=by_index)}
-        self.by_index = by_index
-        self.audit = bool(os.environ.get("MINORMAJOR_VERIFY"))
+    def __init__(self, program: Program, dump_to: str | os.PathLike[str] | None = None) -> None:
+        self.program = program
+        self._dumps = None if dump_to is None else Dumps(dump_to)
+        self._audits = bool(os.environ.get("MINORMAJOR_VERIFY"))
 
-    def run(self, passes: Sequence[Any] | None) -> None:
-        """These passes in order; by default, all."""
-        if isinstance(passes, str) or not isinstance(passes, Sequence | None):
-            raise BadType(f"`passes` is a list of names and rewrite rules, not {passes!r}")
-        with collector_paused():
-            if passes is None:
-                self.run_before_layouts()
-                passes = ("assign-layouts", *AFTER_LAYOUTS)
-            for name, step in [self._resolve(entry) for entry in passes]:
-                self._step(name, step)
+    @collector_paused()
+    def run(self, stages: Sequence[Any] | None) -> bool:
+        """These passes in order; by default, the whole pipeline. Gives whether any changed the graph."""
+        if isinstance(stages, str) or not isinstance(stages, Sequence | None):
+            raise BadType(f"`passes` is a list of names and rewrite rules, not {stages!r}")
+        changed = False
+        for stage in [_resolved(entry) for entry in (PIPELINE if stages is None else stages)]:
+            if isinstance(stage, UntilStable):
+                changed |= self._until_stable([PASSES[name] for name in stage.passes])
+            elif isinstance(stage, Lower):
+                changed |= self._lower(stage)
+            else:
+                changed |= self._apply(stage)
+        return changed
 
     def run_until_finished(self) -> None:
-        """All passes, for as long as they gain anything. So a second call leaves the module alone."""
+        """The whole pipeline, for as long as it gains anything. So a second call leaves the program alone."""
         for _ in range(_MAX_REPEATS):
-            if _is_finished(self.module):
+            if _is_finished(self.program):
                 return
             self.run(None)
 
-    def run_before_layouts(self) -> None:
-        self.run(_PREPARE)
-        self._until_stable()
-        self.run(["dce"])
-        if self.by_index and self._step("split-reductions", split_reductions):
-            self._until_stable()
-
-    def make_runnable(self, planned: bool) -> None:
-        """Only what a back end cannot do without. Each has fusions of its own kind, so any are made afresh."""
-        fused = _has_fusions(self.module)
+    def ensure_expanded(self) -> None:
+        """After the user's own list of passes: what no compiling back end can do without."""
         self.run(("inline", "infer-shapes", "expand"))
-        if planned:
-            self._step("complete-layouts", complete_layouts)
-            self.run(AFTER_LAYOUTS if fused else ["plan-buffers"])
 
-    def _resolve(self, entry: Any) -> Step:
-        if isinstance(entry, UserPass):
-            return entry.__name__, entry._run
-        if not isinstance(entry, str):
-            raise BadType(f"a pass is a name or a function under @mm.rewrite, not {entry!r}")
-        if entry not in PASSES:
-            raise BadValue(f"there is no pass called {entry!r}; there are {', '.join(PASSES)}")
-        return entry, self.passes[entry]
+    def ensure_planned(self) -> None:
+        """The same for a back end that takes a plan. Each has fusions of its own kind, so any are made afresh."""
+        if self.program.plan is not None and _was_fully_prepared(self.program):
+            return
+        had_fusions = any(x.op is ops.fusion for x in walk(self.program.entry, CONTROL_FLOW))
+        self.ensure_expanded()
+        self.run((Lower(then=("dce",)), _COMPLETE_LAYOUTS, *(["fuse"] if had_fusions else []), "plan-buffers"))
 
-    def _until_stable(self) -> None:
-        quiet = 0
-        for turn in range(_MAX_ROUNDS * len(_UNTIL_STABLE)):
-            name = _UNTIL_STABLE[turn % len(_UNTIL_STABLE)]
-            # A pass leaves nothing for itself, except that an outer loop may hand constants to an inner one.
-            quiet = int(name != "simplify-loops") if self._step(name, PASSES[name]) else quiet + 1
-            if quiet == len(_UNTIL_STABLE):
-                return
-        self.module._notes.append(("pipeline", f"still simplifying after {_MAX_ROUNDS} rounds"))
-
-    def _step(self, name: str, step: Pass) -> bool:
-        module = self.module
-        if name in ("assign-layouts", "fuse"):  # these decide afresh
-            self._step("inline", inline)
-        before, noted = _snapshot(module) if self.audit else None, len(module._notes)
-        changed = step(module)
-        if self.audit or step not in (*self.passes.values(), complete_layouts, split_reductions):
-            verify(module, blame=name)
-        if self.audit:
-            assert changed or before == _snapshot(module), f"{name} changed the module and did not say so"
-            if step is assign_layouts:
-                check_layouts(module)
-        if changed and self.dump_to is not None:
-            self._dump(self.dump_to, name, [note for _, note in module._notes[noted:] if isinstance(note, Counter)])
+    def _lower(self, stage: Lower) -> bool:
+        asked = self.program.target.abilities.rewrites
+        changed = self.run([Pass(kind.value, lower) for kind, lower in LOWERINGS.items() if kind in asked])
+        if changed:
+            self.run(stage.then)
         return changed
 
-    def _dump(self, folder: Path, name: str, firings: list[Counter[str]]) -> None:
-        self.count += 1
-        with accessing(folder, "make"):
-            folder.mkdir(parents=True, exist_ok=True)
-        fired = ", ".join(f"{rule} ({count})" for counts in firings for rule, count in counts.items())
-        path = folder / f"{self.count:02}-{re.sub(r'[^A-Za-z0-9_-]', '_', name)}.hlo"
-        printer.save(self.module, path, fired and f"fired: {fired}")
+    def _until_stable(self, passes: Sequence[Pass]) -> bool:
+        changed = False
+        settled = 0  # how many passes in a row are known to have nothing left to do
+        for turn in range(_MAX_ROUNDS * len(passes)):
+            current = passes[turn % len(passes)]
+            if self._apply(current):
+                changed = True
+                settled = 1 if current.settles else 0
+            else:
+                settled += 1
+            if settled == len(passes):
+                return changed
+        self.program.notes.append(("pipeline", f"still simplifying after {_MAX_ROUNDS} rounds"))
+        return changed
+
+    def _apply(self, current: Pass) -> bool:
+        program = self.program
+        if current.takes_fusions_apart:
+            self._apply(PASSES["inline"])
+        before = _snapshot(program) if self._audits else None
+        first_note = len(program.notes)
+        program.plan = None
+        changed = current.run(program)
+        if self._audits or current.is_users:
+            verify(program, blame=current.name)
+        if self._audits:
+            assert changed or before == _snapshot(program), f"{current.name} changed the program and did not say so"
+            if current.run is assign_layouts:
+                check_layouts(program)
+        if self._dumps and changed:
+            self._dumps.write_graph(program, current.name, [note for _, note in program.notes[first_note:]])
+        if self._dumps and program.plan:
+            self._dumps.write_plan(program.plan, program.entry)
+        return changed
 
 
-def _snapshot(module: Module) -> list[Any]:
+def _resolved(entry: Any) -> Pass | UntilStable | Lower:
+    if isinstance(entry, Pass | UntilStable | Lower):
+        return entry
+    if not isinstance(entry, str):
+        raise BadType(f"a pass is a name or a function under @mm.rewrite, not {entry!r}")
+    if entry not in PASSES:
+        raise BadValue(f"there is no pass called {entry!r}; there are {', '.join(PASSES)}")
+    return PASSES[entry]
+
+
+def _snapshot(program: Program) -> list[Any]:
     """All that its text would show, at less cost than printing its constants."""
-    parts = module._entry.nested()
+    parts = program.entry.nested()
     return [(x, x.op, x.shape, x.attrs, x is part.root, *x.operands) for part in parts for x in part]
 
 
-def _has_fusions(module: Module) -> bool:
-    return any(x.op is ops.fusion for x in walk(module._entry, CONTROL_FLOW))
+def _was_fully_prepared(program: Program) -> bool:
+    """Whether it has its layouts, and no call, expansion or foreign fusion is left in it."""
+    for x in walk(program.entry, CONTROL_FLOW):
+        if x.op is ops.call or x.op.kernel is None or (x.op is ops.fusion and x not in program.tilings):
+            return False
+    return _has_layouts(program)
+
+
+def _has_layouts(program: Program) -> bool:
+    pinned = "auto" not in program.result_pins and not program.auto_parameters
+    return pinned and next(layout_problems(program), None) is None
 
 
 @collector_paused()
-def _is_finished(module: Module) -> bool:
+def _is_finished(program: Program) -> bool:
     """Whether the passes would do no more than take its fusions apart and make them again."""
-    pinned = "auto" not in module._result_pins and not module._auto_parameters
-    if not pinned or next(layout_problems(module), None):
+    if not _has_layouts(program) or any(x.op is ops.call for x in walk(program.entry)):
         return False
-    if any(x.op is ops.call for x in walk(module._entry)):
-        return False
-    trial = module._clone()
+    trial = program.clone()
     if fused := inline(trial):
         merge_views(trial)
-    steps = ("expand", "dce", *_UNTIL_STABLE, "assign-layouts", *([] if fused else ["fuse"]))
-    return not any(PASSES[name](trial) for name in steps)
+    names = ("expand", "dce", *_CLEAN_UP.passes, "assign-layouts", *([] if fused else ["fuse"]))
+    return not any(PASSES[name].run(trial) for name in names)

@@ -1,6 +1,7 @@
 """Imports point one way, the front door is light, and the packaging names the whole tree."""
 
 import ast
+import graphlib
 import importlib.util
 import subprocess
 import sys
@@ -11,6 +12,14 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 MAY_IMPORT = {"ir": set(), "passes": {"ir"}, "runtime": {"ir"}, "frontend": {"ir", "passes", "runtime"}}
+# Inside each of those folders, lowest first. An entry may import from its own and from the layers before it.
+LAYERS = {
+    "ir": "support; types; values; signatures; core; ops; plan; program; syntax; module verifier; text",
+    "passes": "cleanup dumps; lower layouts fusion buffers; pipeline",
+    "runtime": "host; numpy llvm; loops; products; library; native",
+    "frontend": "arrays optimizing reports; user_ops jax_bridge; lax; numpy; jit; compare explain; cli",
+}
+MOST_ENTRIES = 18
 LOADED_ON_FIRST_USE = {"jax", "jaxlib", "llvmlite", "scipy", "networkx", "rich", "graphviz"}
 OURS_THAT_LOAD_THEM = {"jax_bridge", "compare", "native"}
 SOURCES = sorted(path.relative_to(ROOT) for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py"))
@@ -37,6 +46,48 @@ def test_imports_point_one_way(trees):
     for path, tree in trees.items():
         used = {name[1] for name in imports(tree, path) if name[0] == "minormajor"}
         assert used <= {path.parts[0], *MAY_IMPORT[path.parts[0]]}, path
+
+
+def imported_files(tree, path):
+    for name in imports(tree, path):
+        stems = [Path(*name[1:end]) for end in (len(name), len(name) - 1) if name[0] == "minormajor" and end > 1]
+        candidates = (file for stem in stems for file in (stem.with_suffix(".py"), stem / "__init__.py"))
+        if found := next((file for file in candidates if file in SOURCES), None):
+            yield found
+
+
+def test_imports_follow_the_layers_inside_each_folder(trees):
+    heights = {
+        (folder, entry): height
+        for folder, layers in LAYERS.items()
+        for height, layer in enumerate(layers.split(";"))
+        for entry in layer.split()
+    }
+    entry_of = {path: (path.parts[0], Path(path.parts[1]).stem) for path in SOURCES}
+    assert heights.keys() == {entry for entry in entry_of.values() if entry[1] != "__init__"}
+    wrong = [
+        f"{path} imports {used}"
+        for path, tree in trees.items()
+        for used in imported_files(tree, path)
+        if used.parts[0] == path.parts[0] and entry_of[used] != entry_of[path]
+        if heights[entry_of[used]] >= heights[entry_of[path]]
+    ]
+    assert not wrong
+
+
+def test_there_is_no_import_circle_even_inside_functions_or_for_types(trees):
+    graph = {path: set(imported_files(tree, path)) - {path} for path, tree in trees.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(SOURCES)
+
+
+def test_folders_are_small_and_the_tests_mirror_them():
+    files = [path.relative_to(ROOT) for folder in (*MAY_IMPORT, "tests") for path in (ROOT / folder).rglob("*.py")]
+    for folder in {path.parent for path in files}:
+        entries = [entry for entry in (ROOT / folder).iterdir() if entry.name != "__pycache__"]
+        assert len(entries) <= MOST_ENTRIES, folder
+        assert len({entry.stem for entry in entries}) == len(entries), f"{folder} has a file named as a folder is"
+        mirrored = folder.relative_to("tests") if folder.parts[0] == "tests" else folder
+        assert folder == Path("tests/support") or ((ROOT / mirrored).is_dir() and len(mirrored.parts) <= 2), folder
 
 
 def test_no_import_hides_in_a_function_but_to_load_a_heavy_library_late(trees):

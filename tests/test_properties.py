@@ -11,6 +11,7 @@ from programs import STEPS, random_program
 from properties import assert_same, check_backend, check_donation, check_passes, check_text
 
 import minormajor as mm
+from minormajor.ir.module import program_of
 from minormajor.ir.types.dtypes import NUMERIC
 
 
@@ -58,7 +59,7 @@ def test_native_matches_the_interpreter_with_avx2_alone():
 def test_the_generator_repeats_itself_and_reaches_far():
     assert str(random_program(5).module) == str(random_program(5).module)
     modules = [random_program(seed).module for seed in range(400)]
-    made = [x for module in modules for computation in module._entry.nested() for x in computation]
+    made = [x for module in modules for computation in program_of(module).entry.nested() for x in computation]
     assert len({x.op for x in made}) > 2 * len(STEPS)
     assert {leaf.dtype for x in made for leaf in x.shape.leaves()} == set(NUMERIC)
     assert any(leaf.size == 0 for x in made for leaf in x.shape.leaves())

@@ -30,7 +30,10 @@ LISTING = Path(__file__).with_name("public_api.txt")
 NAMESPACES = {"mm": mm, "mnp": mnp, "lax": lax, "lax.linalg": lax.linalg}
 # What the passes and the back ends read on objects that users see too. The manual promises none of it.
 INTERNAL = {
-    Op: "axes builtin elementwise expand infer kernel layouts minor_axes region_attrs shape signature".split(),  # noqa: SIM905
+    Op: [
+        *("builtin", "elementwise", "expand", "index_maps", "infer", "kernel", "layouts", "minor_axes"),
+        *("region_attrs", "shape", "signature", "traits"),
+    ],
     Resource: ["parse", "serialize"],
 }
 

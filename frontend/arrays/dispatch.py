@@ -21,7 +21,7 @@ import optree
 
 from ...ir.core.interpreter import evaluate
 from ...ir.core.registry import handler
-from ...ir.program.trace import Node, Trace, Tracer
+from ...ir.program.trace import Node, Trace, Tracer, instruction_of
 from ...ir.support.context import setting
 from ...ir.support.errors import BadIndex, BadType, BadValue, Error, TooLarge, Unsupported
 
@@ -105,8 +105,8 @@ def traced_or_at_once(function: Callable[..., Any], /, *args: Any, **kwargs: Any
 def _require_static(function: Callable[..., Any], values: Iterable[Any]) -> None:
     for value in values:
         if isinstance(value, Tracer | Node):
-            if not value._instruction.shape.is_static:
-                shape = value._instruction.shape
+            if not instruction_of(value).shape.is_static:
+                shape = instruction_of(value).shape
                 raise Unsupported(f"{function.__name__} has no rule for the partial shape {shape}: give it every size")
         elif isinstance(value, tuple | list | dict):
             _require_static(function, value.values() if isinstance(value, dict) else value)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...ir.core.registry import define, handler
-from ...ir.program.trace import Tracer, Value
+from ...ir.program.trace import Tracer, Value, instruction_of, with_weak_type
 from ...ir.support.errors import require
 from ...ir.types.shape import Dim, Shape
 from .dispatch import traced_or_at_once
@@ -33,10 +33,10 @@ def numpy_level(
         op = define(f"mnp-{name}", form, *attrs, expands=True, shape=shape, target=target, doc=doc)(expand)
 
         def call(*operands: Value, **attributes: Any) -> Value:
-            known = all(x._instruction.shape.is_static for x in operands)
+            known = all(instruction_of(x).shape.is_static for x in operands)
             result = expansion(*operands, **attributes) if known else op(*operands, **attributes)
             weak = operands[0].weak_type and result.dtype == operands[0].dtype
-            return result if result.weak_type == weak else Tracer(result._trace, result._instruction, weak)
+            return result if result.weak_type == weak else with_weak_type(result, weak)
 
         return call
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ...ir import ops
 from ...ir.core.registry import Op, handler
-from ...ir.program.trace import Node, Tracer, Value
+from ...ir.program.trace import Node, Tracer, Value, instruction_of, with_weak_type
 from ...ir.support.errors import BadShape, BadType, BadValue
 from ...ir.types import convert as conversions
 from ...ir.types.dtypes import BITS, BY_NAME, C128, F32, F64, KIND, NAME, PRED, S32, S64, DType, as_dtype
@@ -64,7 +64,7 @@ def _join(nodes: frozenset[str]) -> tuple[DType, bool]:
 
 def _node(x: Any) -> str:
     if type(x) is Tracer:
-        dtype = x._instruction.shape.dtype
+        dtype = instruction_of(x).shape.dtype
         if dtype is None:
             raise BadType(f"expected an array, not the tuple {x!r}")
         return (x.weak_type and _WEAK.get(dtype)) or NAME[dtype]
@@ -115,10 +115,10 @@ def convert(x: Any, dtype: DType, weak: bool = False) -> Value:
         x = lifted(_scalar(x, repr(x), dtype))
     else:
         x = x if type(x) is Tracer else lifted(x if isinstance(x, Node | Literal) else _concrete(x))
-        if x._instruction.shape.dtype != dtype:
+        if instruction_of(x).shape.dtype != dtype:
             is_nonzero = dtype == PRED and KIND[x.dtype] == "c"  # HLO's convert would look at the real part alone
             x = ops.compare(x, filled(x, 0), direction="NE") if is_nonzero else ops.convert(x, dtype=dtype)
-    return x if x.weak_type == weak else Tracer(x._trace, x._instruction, weak)
+    return x if x.weak_type == weak else with_weak_type(x, weak)
 
 
 def operand(x: Any) -> Value:
@@ -155,7 +155,7 @@ def like(result: Value, *sources: Value) -> Value:
 
 def stretch(x: Value, dims: Ints) -> Value:
     """Broadcast to known sizes, as NumPy aligns them: at the end."""
-    old = x._instruction.shape.dims
+    old = instruction_of(x).shape.dims
     if old == dims:
         return x
     return apply(ops.broadcast, x, dims=dims, dimensions=tuple(range(len(dims) - len(old), len(dims))))
@@ -173,7 +173,7 @@ def broadcast_with(x: Value, *others: Value) -> Value:
 
 def broadcast(operands: Sequence[Value]) -> Sequence[Value]:
     """Tracers of one shape."""
-    shapes = [x._instruction.shape for x in operands]
+    shapes = [instruction_of(x).shape for x in operands]
     if all(shape.is_static for shape in shapes):
         dims = broadcast_dims(*[shape.dims for shape in shapes])
         return [stretch(x, dims) for x in operands]
@@ -182,7 +182,7 @@ def broadcast(operands: Sequence[Value]) -> Sequence[Value]:
 
 
 def _may_stretch(x: Value, other: Value) -> bool:
-    if other._instruction is x._instruction or other.ndim == 0:
+    if instruction_of(other) is instruction_of(x) or other.ndim == 0:
         return False
     if x.ndim is None or other.ndim is None or other.ndim > x.ndim:
         return True

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ...ir.module import Module
+from ...ir.module import Module, program_of
 from ...ir.support.errors import BadType, BadValue
 from ...ir.support.files import accessing, write_whole
 from ...ir.types import dtypes
@@ -31,7 +31,7 @@ def arguments_for(module: Module, paths: Sequence[str], seed: int) -> tuple[Any,
     found = [entry for path in paths for entry in _read(path)]
     if len(found) != len(leaves):
         raise BadValue(f"the module takes {len(leaves)} arrays, {parameters}, but the files hold {len(found)}")
-    names = [re.sub(r"\.\d+$", "", parameter.name) for parameter in module._entry.parameters]
+    names = [re.sub(r"\.\d+$", "", parameter.name) for parameter in program_of(module).entry.parameters]
     if len(set(names)) == len(found) and set(names) == {name for name, _ in found}:
         found.sort(key=lambda entry: names.index(entry[0]))
     return nest(parameters, (_typed(array, leaf) for (_, array), leaf in zip(found, leaves)))

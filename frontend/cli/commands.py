@@ -17,7 +17,7 @@ import numpy as np
 
 from ...ir.core.graph import walk
 from ...ir.core.registry import DEFAULT, Op
-from ...ir.module import Module
+from ...ir.module import Module, program_of
 from ...ir.signatures.signature import length_attr
 from ...ir.support.errors import BadValue, Error, Location, printable, user_location
 from ...ir.support.files import accessing, write_whole
@@ -95,7 +95,7 @@ def _explain(options: Options) -> None:
     """Report a module's copies and their causes, its fusions and its peak memory."""
     module = _read(options.file)
     with _progress("explaining"):
-        report = explain(module)
+        report = explain(module, backend=options.backend)
         if options.draw:
             report.draw(options.draw)
     if options.dot:
@@ -108,7 +108,7 @@ def _compare(options: Options) -> int:
     """Compare our results with JAX's, and exit with 1 if they differ."""
     module, arguments = _read_with_arguments(options)
     with _progress("comparing with JAX"):
-        report = compare(module, *arguments, ulps=options.ulps)
+        report = compare(module, *arguments, ulps=options.ulps, backend=options.backend)
     _show(report, options)
     return OK if report.ok else DIFFERENT
 
@@ -168,14 +168,14 @@ def _read_stablehlo(source: str | bytes, name: str) -> Module:
     except Error as error:
         error.location = named(error.location)
         raise
-    for instruction in walk(module._entry):
+    for instruction in walk(program_of(module).entry):
         instruction.location = named(instruction.location)
     return module
 
 
 def _read_with_arguments(options: Options) -> tuple[Module, tuple[Any, ...]]:
     module = _read(options.file)
-    for x in walk(module._entry):
+    for x in walk(program_of(module).entry):
         if x.op.name in ("infeed", "outfeed"):
             raise BadValue(f"nobody would serve this {x.op.name}: run the module from Python", x.location)
     return module, arguments_for(module, options.arguments, options.seed)
@@ -272,6 +272,8 @@ def _parser() -> argparse.ArgumentParser:
     opt.add_argument("--stablehlo", action="store_true", help="write StableHLO instead of HLO text")
     run.add_argument("-o", "--output", metavar="FILE", help="save the results as .npz, or the only one as .npy")
     run.add_argument("--backend", default="auto", help="auto (the default), interpreter, numpy, native or xla")
+    explaining.add_argument("--backend", default="native", help="whose plan to describe: native (the default) or numpy")
+    comparing.add_argument("--backend", default="numpy", help="what runs our side (default: numpy)")
     explaining.add_argument("--dot", action="store_true", help="print the graph as DOT instead")
     explaining.add_argument("--draw", metavar="FILE", help="draw the graph as .dot, .svg, .png or .pdf")
     comparing.add_argument("--ulps", type=_count, help="the error allowed; 0 demands the same bits")

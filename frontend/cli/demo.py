@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ...ir.module import Module
+from ...ir.module import Module, program_of
 from ...ir.syntax.printer import instruction_names
 from ...ir.types.dtypes import BF16
 from .. import numpy as mnp
@@ -75,8 +75,8 @@ def show_demo() -> bool:
 
 def _listing(module: Module, most: int) -> list[str]:
     """The first instructions, with no attributes, and a count of the rest."""
-    names = instruction_names(module._entry)
-    body = [x for x in module._entry if x.op.name != "parameter"]
+    names = instruction_names(program_of(module).entry)
+    body = [x for x in program_of(module).entry if x.op.name != "parameter"]
     lines = [
         f"  {names[x]} = {x.shape} {x.op.name}({', '.join(names[operand] for operand in x.operands)})"
         for x in body[:most]

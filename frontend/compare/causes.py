@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from ...ir import ops
-from ...ir.core.graph import Instruction, cone
+from ...ir.core.graph import Instruction, backward_slice
 from ...ir.core.interpreter import run
 from ...ir.types.convert import convert, widen
 from ...ir.types.dtypes import F32, KIND, is_narrow_float
-from ...passes.pipeline import UserPass
+from ...passes.pipeline import Pass
 from . import graphs
 from .search import VIEWS, Finding
-from .sides import jitted, on_numpy
+from .sides import jitted
 
 Cause = tuple[str, str]  # its name, and the evidence
 _ACCUMULATING = (ops.reduce, ops.reduce_window, ops.dot, ops.convolution)
@@ -27,15 +27,17 @@ _SWITCHES = {
 }
 
 
-def rules_in(history: Sequence[Any]) -> list[UserPass]:
-    return list(dict.fromkeys(step for passes in history for step in passes or () if isinstance(step, UserPass)))
+def rules_in(history: Sequence[Any]) -> list[Pass]:
+    return list(
+        dict.fromkeys(step for passes in history for step in passes or () if isinstance(step, Pass) and step.is_users)
+    )
 
 
-def in_users_code(found: Finding, history: Sequence[Any]) -> Iterator[Cause]:
+def in_users_code(found: Finding, history: Sequence[Any], our_side: Callable[..., Any]) -> Iterator[Cause]:
     for rule in rules_in(history):
         others = [passes and [step for step in passes if step is not rule] for passes in history]
-        if found.is_theirs(found.run(functools.partial(on_numpy, history=others))):
-            yield f"the rule {rule.__name__}", "without that rule, the difference is gone"
+        if found.is_theirs(found.run(functools.partial(our_side, history=others))):
+            yield f"the rule {rule.name}", "without that rule, the difference is gone"
     if graphs.has_two_meanings(found.instruction):
         yield f"the kernel of {found.instruction.op.name}", "its `expand` gives another value on the same operands"
 
@@ -71,7 +73,7 @@ def _in_isolation(found: Finding, operands: tuple[Any, ...]) -> Iterator[Cause]:
                 yield "a narrow accumulator", "XLA gives our value when it accumulates in f32 and rounds once"
         yield f"XLA's own {x.op.name}", "it gives this value for the op alone, on the same operands"
     elif found.is_ours(result):
-        constants = [y for y in x.operands if all(z.op is not ops.parameter for z in cone([y]))]
+        constants = [y for y in x.operands if all(z.op is not ops.parameter for z in backward_slice([y]))]
         if constants and found.is_theirs(jitted(graphs.alone(x, constants))(*operands)[0]):
             yield "an algebraic rewrite", "XLA gives our value unless it knows that an operand is constant"
         yield "XLA's optimizations across ops", "it gives our value for the op alone, on the same operands"

@@ -11,11 +11,14 @@ import numpy as np
 from ...ir.core.registry import compute, handler
 from ...ir.module import Module
 from ...ir.support.errors import BadType, BadValue
+from ..jit.backends import backend_named
 from .report import Report
 
 
-def compare(fn_or_module: Callable[..., Any] | Module, *args: Any, ulps: int | None = None) -> Report:
-    """Run a function or a module on `numpy`, on eager JAX and under `jax.jit`, and report how the results differ.
+def compare(
+    fn_or_module: Callable[..., Any] | Module, *args: Any, ulps: int | None = None, backend: str = "numpy"
+) -> Report:
+    """Run a function or a module on a back end, on eager JAX and under `jax.jit`, and report the differences.
 
     `ulps=0` demands the same bits, and `ulps=n` at most n steps between floats. By default, rounding may differ.
     """
@@ -23,13 +26,14 @@ def compare(fn_or_module: Callable[..., Any] | Module, *args: Any, ulps: int | N
         raise BadType(f"`ulps` is a whole number or None, not {ulps!r}")
     if ulps is not None and ulps < 0:
         raise BadValue(f"`ulps` is 0 or more, not {ulps}")
+    backend_named(backend)
     if handler.get() is not compute:
         raise BadValue("compare needs concrete arrays: call it outside the traced function")
     from . import programs, verdict  # these load JAX
 
     with np.errstate(all="ignore"):
         if isinstance(fn_or_module, Module):
-            program = programs.of_module(fn_or_module, args)
+            subject = programs.of_module(fn_or_module, args, backend)
         else:
-            program = programs.of_function(fn_or_module, args)
-        return verdict.judge(program, None if ulps is None else int(ulps))
+            subject = programs.of_function(fn_or_module, args, backend)
+        return verdict.judge(subject, None if ulps is None else int(ulps))

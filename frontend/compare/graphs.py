@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ...ir import ops
-from ...ir.core.graph import Computation, Instruction, cone, walk
-from ...ir.module import Module
+from ...ir.core.graph import Computation, Instruction, backward_slice, walk
+from ...ir.program.program import Program
 from ...ir.program.trace import add_parameter, emit
 from ...ir.support.errors import NOWHERE, Error, Unsupported
 from ...ir.types.convert import convert
@@ -24,12 +24,12 @@ from .closeness import is_inexact
 _READS_BITS = ("bitcast-convert", "bitcast", "nextafter")
 
 
-def as_written(module: Module, arguments: Sequence[Any]) -> Module:
+def as_written(program: Program, arguments: Sequence[Any]) -> Program:
     """The module for these arguments' sizes, with no calls, and with a flat tuple for its result."""
-    module = specialized(module, map(shape_of, arguments))
-    entry = module._entry
-    inline(module)
-    expand(module)
+    program = specialized(program, map(shape_of, arguments))
+    entry = program.entry
+    inline(program)
+    expand(program)
     for x in walk(entry):
         if not x.shape.is_static:
             raise Unsupported(f"JAX needs every size, and the shape rule of {x.op.name} gives {x.shape}", x.location)
@@ -44,8 +44,8 @@ def _leaves(entry: Computation, value: Instruction) -> list[Instruction]:
     return [leaf for part in (value.operands if value.op is ops.tuple_ else parts) for leaf in _leaves(entry, part)]
 
 
-def require_repeatable(module: Module) -> None:
-    for x in walk(module._entry):
+def require_repeatable(program: Program) -> None:
+    for x in walk(program.entry):
         if x.op.stateful:
             raise Unsupported(f"compare runs a program several times, and {x.op.name} has effects", x.location)
 
@@ -54,35 +54,35 @@ def has_two_meanings(x: Instruction) -> bool:
     return not x.op.builtin and x.op.kernel is not None and x.op.expand is not None
 
 
-def by_expansions(module: Module) -> Module:
+def by_expansions(program: Program) -> Program:
     """Each op that has both a kernel and an expansion becomes the expansion, which then checks the kernel."""
-    while any(map(has_two_meanings, walk(module._entry))):
-        module = module._clone()
-        for x in filter(has_two_meanings, walk(module._entry)):
+    while any(map(has_two_meanings, walk(program.entry))):
+        program = program.clone()
+        for x in filter(has_two_meanings, walk(program.entry)):
             x.op = dataclasses.replace(x.op, kernel=None)
-        expand(module)
-    return module
+        expand(program)
+    return program
 
 
-def _giving(entry: Computation, outputs: Sequence[Instruction]) -> Module:
+def _giving(entry: Computation, outputs: Sequence[Instruction]) -> Program:
     entry.root = emit(entry, ops.tuple_, outputs, {}, NOWHERE)
-    return Module(entry)
+    return Program(entry)
 
 
-def up_to(outputs: Sequence[Instruction]) -> Module:
+def up_to(outputs: Sequence[Instruction]) -> Program:
     """Their computation, cut down to these values."""
     source, entry = outputs[0].parent, Computation()
     assert source is not None
     copies = {x: add_parameter(entry, x.shape, x.location) for x in source.parameters}
-    entry.copy_in(cone(outputs), copies)
+    entry.copy_in(backward_slice(outputs), copies)
     return _giving(entry, [copies[x] for x in outputs])
 
 
-def alone(instruction: Instruction, constants: Sequence[Instruction] = ()) -> Module:
+def alone(instruction: Instruction, constants: Sequence[Instruction] = ()) -> Program:
     """One op, with a parameter for each operand. Those among `constants` it computes for itself."""
     entry, copies = Computation(), {}
     parameters = [add_parameter(entry, x.shape, x.location) for x in instruction.operands]
-    entry.copy_in(cone(constants), copies)
+    entry.copy_in(backward_slice(constants), copies)
     operands = list(map(copies.get, instruction.operands, parameters))
     return _giving(entry, [entry.insert(instruction.clone(operands))])
 
@@ -101,12 +101,12 @@ def wider(value: Any, floor: DType) -> Any:
     return tuple(wider(part, floor) for part in value) if type(value) is tuple else value
 
 
-def widened(module: Module, floor: DType) -> Module:
-    entry = module._entry.clone()
+def widened(program: Program, floor: DType) -> Program:
+    entry = program.entry.clone()
     for x in walk(entry):
         x.shape = wider(x.shape, floor)
         x.attrs = {name: wider(value, floor) for name, value in x.attrs.items()}
-    return Module(entry)
+    return Program(entry)
 
 
 def has_f64_meaning(x: Instruction) -> bool:

@@ -11,7 +11,8 @@ import jax
 import numpy as np
 import optree
 
-from ...ir.module import Module
+from ...ir.module import Module, program_of
+from ...ir.program.program import Program
 from ...ir.support.errors import BadType, Error
 from ...ir.types.dtypes import real_type
 from ...ir.types.shape import Shape
@@ -20,16 +21,17 @@ from ...ir.values.arrays import as_array_like
 from ..arrays.dispatch import Watcher
 from ..jax_bridge.interop import from_jax
 from ..jit.executable import Executable, argument_leaves
-from ..jit.jitted import Jitted, positions
+from ..jit.jitted import Jitted, without_static
 from ..jit.tracing import WEAK, WrittenForJax, argument_array, name_of, trace
 from . import graphs, sides
 from .sides import EAGER, JIT, Side
 
 
 @dataclass(frozen=True)
-class Program:
-    written: Module  # static, with a flat tuple of results, and before any pass
+class Subject:
+    written: Program  # static, with a flat tuple of results, and before any pass
     history: tuple[Any, ...]  # the lists of passes that it has been through
+    backend: str
     arguments: tuple[Any, ...]
     paths: list[str]
     ours: list[np.ndarray]
@@ -38,11 +40,12 @@ class Program:
     watch_calls: Callable[[Watcher], Any] = lambda _: None  # runs a function on eager JAX again
 
 
-def of_module(module: Module, args: Sequence[Any]) -> Program:
+def of_module(module: Module, args: Sequence[Any], backend: str) -> Subject:
     """An optimized module would hand a rule's mistake to JAX as well, so JAX gets the module that it came from."""
-    origin, history = module._origin or (module, ())
+    program = program_of(module)
+    origin, history = program.origin or (program, ())
     graphs.require_repeatable(origin)
-    ours = leaves_of(sides.on_numpy(module)(*args))
+    ours = leaves_of(sides.ours(program, backend=backend)(*args))
     shapes = Shape.tuple_of(module.parameter_shapes)
     arguments = nest(
         shapes, map(as_array_like, argument_leaves(args, shapes), (leaf.dtype for leaf in shapes.leaves()))
@@ -51,36 +54,28 @@ def of_module(module: Module, args: Sequence[Any]) -> Program:
     jitted = list(sides.jitted(written)(*arguments))
     theirs = {EAGER: list(op_by_op(written)(*arguments)), JIT: jitted}
     paths = [f"[{at}]" if len(ours) > 1 else "" for at in range(len(ours))]
-    return Program(written, history, arguments, paths, ours, theirs, op_by_op)
+    return Subject(written, history, backend, arguments, paths, ours, theirs, op_by_op)
 
 
-def of_function(function: Callable[..., Any], args: Sequence[Any]) -> Program:
+def of_function(function: Callable[..., Any], args: Sequence[Any], backend: str) -> Subject:
     if isinstance(function, Executable):
         raise BadType("compare takes a function or a module: pass the executable's `.module`")
     name_of(function)
     if isinstance(function, Jitted):
-        function, args = _without_static(function, args)
+        function, args = without_static(function, args)
     args = optree.tree_map(_concrete, tuple(args))  # pyright: ignore[reportArgumentType, reportAssignmentType]
-    module, x64 = _graph_of(function, args)
-    graphs.require_repeatable(module)
+    program, x64 = _graph_of(function, args)
+    graphs.require_repeatable(program)
     with jax.enable_x64(x64):
         arguments = tuple(sides.host_leaves(args))
-        written = graphs.as_written(module, arguments)
-        ours, eagerly = list(sides.on_numpy(written)(*arguments)), functools.partial(sides.on_jax, function, args, x64)
+        written = graphs.as_written(program, arguments)
+        ours = list(sides.ours(written, backend=backend)(*arguments))
+        eagerly = functools.partial(sides.on_jax, function, args, x64)
         fresh = jax.jit(lambda *args: function(*args))  # JAX may hold a trace of `function` from other settings
         trees = {EAGER: eagerly(), JIT: sides.on_jax(fresh, args, x64)}
         theirs = {name: sides.host_leaves(tree) for name, tree in trees.items()}
     paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(trees[JIT])]
-    return Program(written, (), arguments, paths, ours, theirs, sides.OpByOp(), eagerly)
-
-
-def _without_static(function: Jitted, args: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
-    static = positions(function._static, tuple(args))
-
-    def call(*dynamic: Any) -> Any:
-        return function._fn(*(args[at] if at in static else x for at, x in enumerate(dynamic)))
-
-    return call, [None if at in static else x for at, x in enumerate(args)]
+    return Subject(written, (), backend, arguments, paths, ours, theirs, sides.OpByOp(), eagerly)
 
 
 def _concrete(leaf: Any) -> Any:
@@ -90,17 +85,17 @@ def _concrete(leaf: Any) -> Any:
     return leaf if type(leaf) in WEAK else array
 
 
-def _graph_of(function: Callable[..., Any], args: Sequence[Any]) -> tuple[Module, bool]:
+def _graph_of(function: Callable[..., Any], args: Sequence[Any]) -> tuple[Program, bool]:
     """The function's graph, and whether JAX needs 64-bit types for it. One that we cannot trace may be JAX's own."""
     try:
         with jax.enable_x64():
-            return trace(function, *args), True
+            return program_of(trace(function, *args)), True
     except Exception as our_error:
         types = [x.dtype for x in jax.tree.leaves(args) if isinstance(x, np.ndarray)]
         x64 = jax.enable_x64.value or any(real_type(dtype).itemsize == 8 for dtype in types)
         try:
             with jax.enable_x64(x64):
-                return from_jax(function, *args), x64
+                return program_of(from_jax(function, *args)), x64
         except Exception:
             if isinstance(our_error, Error) and not isinstance(our_error, WrittenForJax):
                 raise our_error from None

@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from ...ir import ops
-from ...ir.core.graph import Computation, Instruction, cone
+from ...ir.core.graph import Computation, Instruction, backward_slice
 from ...ir.core.interpreter import run
-from ...ir.module import Module
 from ...ir.ops.control import branch_number
+from ...ir.program.program import Program
 from ...ir.types.tuples import leaves_of
 from . import graphs
 from .closeness import Tolerance, relative_tolerances
@@ -90,7 +90,7 @@ class Search:
 
     def _bisect(self, found: Finding, targets: Sequence[Instruction]) -> Finding:
         """Short prefixes come first: they compile quickly, and most differences start early."""
-        order = [x for x in cone(targets) if x.op not in _GIVEN]
+        order = [x for x in backward_slice(targets) if x.op not in _GIVEN]
         position = {x: at for at, x in enumerate(order)}
         last_use = {operand: position[x] for x in order for operand in x.operands} | dict.fromkeys(targets, len(order))
         agreeing = 0
@@ -119,7 +119,7 @@ class Search:
         if self._probes_left < 0:
             return None
         probe = graphs.up_to(outputs)
-        relative, ends = relative_tolerances(probe._entry), probe._entry.root.operands
+        relative, ends = relative_tolerances(probe.entry), probe.entry.root.operands
         ours, theirs = self._ours(probe)(*arguments), self._theirs(probe)(*arguments)
         for at, output in enumerate(outputs):
             if judged is not None and output not in judged:
@@ -161,7 +161,7 @@ class Search:
             state = after
 
 
-def _output(probe: Module, arguments: Sequence[Any], at: int, side: Side) -> Any:
+def _output(probe: Program, arguments: Sequence[Any], at: int, side: Side) -> Any:
     return side(probe)(*arguments)[at]
 
 

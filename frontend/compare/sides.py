@@ -16,7 +16,8 @@ from ...ir.core.graph import Instruction
 from ...ir.core.interpreter import evaluate, run
 from ...ir.core.registry import Attrs, Op, handler
 from ...ir.module import Module
-from ...ir.program.cse_keys import meaning
+from ...ir.program.cse_keys import cse_key
+from ...ir.program.program import Program
 from ...ir.program.trace import Trace
 from ...ir.support.context import setting
 from ...ir.types.shape import Shape
@@ -28,25 +29,26 @@ from ..jit.executable import compile
 from ..optimizing.optimize import optimize
 from . import graphs
 
-Side = Callable[[Module], Callable[..., Any]]
+Side = Callable[[Program], Callable[..., Any]]
 EAGER, JIT = "eager JAX", "jax.jit"
 _NOT_COMPUTED = (ops.constant, ops.tuple_, ops.get_tuple_element)
 
 
-def on_numpy(module: Module, history: Sequence[Any] = ()) -> Callable[..., Any]:
+def ours(program: Program, history: Sequence[Any] = (), backend: str = "numpy") -> Callable[..., Any]:
     """Our side, after the lists of passes that the compared module went through."""
+    module = Module(program)
     for passes in history:
         module = optimize(module, passes)
-    return compile(module, "numpy")
+    return compile(module, backend)
 
 
-def as_specified(module: Module) -> Callable[..., Any]:
+def as_specified(program: Program) -> Callable[..., Any]:
     """Our side with none of the user's rules, and none of the user's kernels that an expansion can stand for."""
-    return on_numpy(graphs.by_expansions(module))
+    return ours(graphs.by_expansions(program))
 
 
-def jitted(module: Module, **options: Any) -> Callable[..., Any]:
-    function = jax.jit(to_jax(graphs.by_expansions(module)), compiler_options=options or None)
+def jitted(program: Program, **options: Any) -> Callable[..., Any]:
+    function = jax.jit(to_jax(Module(graphs.by_expansions(program))), compiler_options=options or None)
 
     def call(*arguments: Any) -> Any:
         with jax_errors("XLA cannot run this module"), jax.enable_x64():
@@ -61,14 +63,14 @@ class OpByOp:
     def __init__(self) -> None:
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
 
-    def __call__(self, module: Module) -> Callable[..., Any]:
-        entry = graphs.by_expansions(module)._entry
+    def __call__(self, program: Program) -> Callable[..., Any]:
+        entry = graphs.by_expansions(program).entry
         return lambda *arguments: evaluate(entry, arguments, self._step)
 
     def _step(self, instruction: Instruction, operands: list[Any]) -> Any:
         if instruction.op in _NOT_COMPUTED:
             return run(instruction, operands)
-        key = meaning(instruction), *(operand.shape for operand in instruction.operands)
+        key = cse_key(instruction), *(operand.shape for operand in instruction.operands)
         if key not in self._compiled:
             self._compiled[key] = jitted(graphs.alone(instruction))
         return self._compiled[key](*operands)[0]
@@ -92,7 +94,7 @@ def _call_op(op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
     arrays = [jax.numpy.asarray(x) for x in operands]
     with Trace().active() as trace:
         entry = trace.finish(trace(op, [trace.parameter(Shape(x.dtype, x.shape)) for x in arrays], attrs))
-    result = to_jax(graphs.by_expansions(Module(entry)))(*arrays)
+    result = to_jax(Module(graphs.by_expansions(Program(entry))))(*arrays)
     return result if op.builtin or isinstance(result, tuple) else (result,)  # a user's op unpacks it
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...ir import ops
-from ...ir.core.graph import Instruction, cone, walk
+from ...ir.core.graph import Instruction, backward_slice, walk
 from ...ir.core.interpreter import evaluate, work_limit
 from ...ir.types.convert import widen
 from ...ir.types.dtypes import F64
@@ -18,7 +18,7 @@ from ...passes.cleanup.trip_counts import trip_count
 from . import graphs, sides
 from .closeness import Tolerance, is_inexact, largest, precise, relative_tolerances, ulp_errors
 from .divergence import first_divergence
-from .programs import Program
+from .programs import Subject
 from .report import Report, Result, Row
 from .search import first_index
 from .sides import EAGER, JIT
@@ -26,23 +26,23 @@ from .sides import EAGER, JIT
 _F64_WORK = 1 << 29  # elements; a loop that waits for a float may never end in another precision
 
 
-def judge(program: Program, ulps: int | None) -> Report:
-    entry = graphs.by_expansions(program.written)._entry
-    relative, exact = relative_tolerances(entry), _in_f64(entry.root.operands, program.arguments)
+def judge(subject: Subject, ulps: int | None) -> Report:
+    entry = graphs.by_expansions(subject.written).entry
+    relative, exact = relative_tolerances(entry), _in_f64(entry.root.operands, subject.arguments)
     results, indices = [], []
-    for at, (path, output, ours) in enumerate(zip(program.paths, entry.root.operands, program.ours)):
-        theirs = {name: values[at] for name, values in program.theirs.items()}
+    for at, (path, output, ours) in enumerate(zip(subject.paths, entry.root.operands, subject.ours)):
+        theirs = {name: values[at] for name, values in subject.theirs.items()}
         indices.append(_disagreements(ours, theirs, exact.get(output), ulps, relative[output]))
         rows = [_row("minormajor", ours, ours, True, exact.get(output))]
         rows += [_row(name, x, ours, indices[-1][name] is None, exact.get(output)) for name, x in theirs.items()]
         results.append(Result(path, shape_of(ours), tuple(rows)))
     wrong = {name: {at: x[name] for at, x in enumerate(indices) if x[name] is not None} for name in (JIT, EAGER)}
-    return Report(tuple(results), first_divergence(program, ulps, wrong) if any(wrong.values()) else None, ulps)
+    return Report(tuple(results), first_divergence(subject, ulps, wrong) if any(wrong.values()) else None, ulps)
 
 
 def _in_f64(outputs: Sequence[Instruction], arguments: tuple[Any, ...]) -> dict[Instruction, np.ndarray]:
     """The same program in f64, for each result to which that means something."""
-    members, tainted = cone(outputs), set()
+    members, tainted = backward_slice(outputs), set()
     for x in members:
         if not tainted.isdisjoint(x.operands) or not all(map(graphs.has_f64_meaning, walk([x]))):
             tainted.add(x)
@@ -50,10 +50,10 @@ def _in_f64(outputs: Sequence[Instruction], arguments: tuple[Any, ...]) -> dict[
         return {}
     module, arguments = graphs.widened(graphs.up_to(outputs), F64), graphs.wider(arguments, F64)
     with contextlib.suppress(Exception):  # a user's kernel may fail on f64, in any way
-        if all(trip_count(x) is not None for x in walk(module._entry) if x.op is ops.while_):
-            return dict(zip(outputs, sides.on_numpy(module)(*arguments)))
+        if all(trip_count(x) is not None for x in walk(module.entry) if x.op is ops.while_):
+            return dict(zip(outputs, sides.ours(module)(*arguments)))
         with work_limit(_F64_WORK):
-            return dict(zip(outputs, evaluate(module._entry, arguments)))
+            return dict(zip(outputs, evaluate(module.entry, arguments)))
     return {}
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ...ir import ops
 from ...ir.core.graph import CONTROL_FLOW, Instruction, walk
-from ...ir.module import Module
+from ...ir.program.program import Program
 from ...ir.support.errors import NOWHERE, Location, printable
 from ...ir.types.layout import Layout
 from ...ir.types.shape import Shape, order_of, physical_order
@@ -57,8 +57,8 @@ def layout_name(shape: Shape) -> str:
     return "column-major" if order == tuple(sorted(order)) else f"in the layout {shape.layout}"
 
 
-def _clashes(module: Module) -> list[Clash]:
-    return [note for _, note in module._notes if isinstance(note, Clash)]
+def _clashes(program: Program) -> list[Clash]:
+    return [note for _, note in program.notes if isinstance(note, Clash)]
 
 
 def _bytes(clashes: list[Clash]) -> tuple[int, int]:
@@ -69,9 +69,9 @@ def _bytes(clashes: list[Clash]) -> tuple[int, int]:
 class Advisor:
     """Assigns layouts to a module that is ready for it, and tries what would happen without one pin or another."""
 
-    def __init__(self, ready: Module) -> None:
-        self._ready, self.assigned = ready, ready._clone()
-        self._positions = {instruction: at for at, instruction in enumerate(walk(self.assigned._entry, CONTROL_FLOW))}
+    def __init__(self, ready: Program) -> None:
+        self._ready, self.assigned = ready, ready.clone()
+        self._positions = {instruction: at for at, instruction in enumerate(walk(self.assigned.entry, CONTROL_FLOW))}
         assign_layouts(self.assigned)
         self.clashes = _clashes(self.assigned)
         self._bytes = _bytes(self.clashes)
@@ -80,7 +80,7 @@ class Advisor:
         self.gave_up = False  # on checking further fixes
         self._arguments = [
             self._argument_name(parameter, leaf)
-            for parameter in ready._entry.parameters
+            for parameter in ready.entry.parameters
             for leaf in range(len(parameter.shape.leaves()))
         ]
 
@@ -92,12 +92,12 @@ class Advisor:
     def _edge_name(self, side: str, number: int) -> str:
         if side == "parameter":
             return self._arguments[number]
-        return "the result" if len(self._ready._result_pins) == 1 else f"result {number}"
+        return "the result" if len(self._ready.result_pins) == 1 else f"result {number}"
 
     def hints(self) -> list[Hint]:
         """There are none if following them would cost a copy."""
-        trial, hints, number = self._ready._clone(), [], 0
-        for parameter in self.assigned._entry.parameters:
+        trial, hints, number = self._ready.clone(), [], 0
+        for parameter in self.assigned.entry.parameters:
             if dot := _dot_that_reads_across(parameter):
                 shape = parameter.shape.with_layout(layout := Layout(order_of(parameter.shape)[::-1]))
                 action = self._pin(trial, ("parameter", number), shape)
@@ -160,8 +160,8 @@ class Advisor:
     def _try(self, node: Node, shape: Shape) -> Fix | None:
         if node.edge:
             return self._try_edges({node.edge: shape})
-        trial = self._ready._clone()
-        if (pinning := walk(trial._entry, CONTROL_FLOW)[self._positions[node.instruction]]).op is ops.infeed:
+        trial = self._ready.clone()
+        if (pinning := walk(trial.entry, CONTROL_FLOW)[self._positions[node.instruction]]).op is ops.infeed:
             pinning.attrs = {"shape": pinning.attrs["shape"].without_layout()}
             action = f"leave out the layout_vector of the infeed at {pinning.location}"
         else:
@@ -170,30 +170,30 @@ class Advisor:
             action = f"remove the with_layout at {pinning.location}"
         return self._checked(trial, action)
 
-    def _pin(self, trial: Module, edge: Edge, shape: Shape) -> str:
+    def _pin(self, trial: Program, edge: Edge, shape: Shape) -> str:
         """Give an argument or a result this layout, and say how a user would."""
         side, number = edge
         verb, option = ("pass", "in_layouts") if side == "parameter" else ("return", "out_layouts")
-        pins: list[Layout | None] = [None] * len(self._arguments if side == "parameter" else trial._result_pins)
+        pins: list[Layout | None] = [None] * len(self._arguments if side == "parameter" else trial.result_pins)
         pins[number] = shape.layout
         pin_layouts(trial, *((pins, None) if side == "parameter" else (None, pins)))
         return f"{verb} {self._edge_name(*edge)} {layout_name(shape)}, with {option}[{number}] = {order_of(shape)}"
 
     def _try_edges(self, changes: dict[Edge, Shape]) -> Fix | None:
-        trial = self._ready._clone()
+        trial = self._ready.clone()
         actions = [self._pin(trial, edge, shape) for edge, shape in changes.items()]
         fix = self._checked(trial, ", and ".join(actions))
         if fix is None and len(changes) == 1 and (result := _result_tied_to(next(iter(changes)), trial)):
             return self._try_edges(changes | result)
         return fix
 
-    def _checked(self, trial: Module, action: str) -> Fix | None:
+    def _checked(self, trial: Program, action: str) -> Fix | None:
         assign_layouts(trial)
         weighted, plain = (old - new for old, new in zip(self._bytes, _bytes(_clashes(trial))))
         return Fix(action, plain) if weighted > 0 and plain > 0 else None
 
 
-def _result_tied_to(edge: Edge, assigned: Module) -> dict[Edge, Shape]:
+def _result_tied_to(edge: Edge, assigned: Program) -> dict[Edge, Shape]:
     """A result that clashes with this argument. State that is passed in and returned must change on both sides."""
     for clash in _clashes(assigned):
         made, wanted = clash.demands()

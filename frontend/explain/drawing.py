@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ...ir import ops
 from ...ir.core.graph import CONTROL_FLOW, Computation, Instruction
-from ...ir.module import Module
+from ...ir.program.program import Program
 from ...ir.support.errors import BadValue, TooLarge, Unsupported, printable
 from ...ir.support.files import FilePath, accessing, write_whole
 from ...ir.syntax.printer import instruction_names
@@ -34,8 +34,8 @@ class _Edge(NamedTuple):
 class _Graph:
     """The ops that work on whole arrays. Edges run straight into and out of fusions."""
 
-    def __init__(self, module: Module) -> None:
-        self.entry = module._entry
+    def __init__(self, program: Program) -> None:
+        self.entry = program.entry
         self.names: dict[Instruction, str] = {}
         self.edges: list[_Edge] = []
         self._sources: dict[Instruction, Instruction] = {}  # for a fusion's parameters and results
@@ -70,14 +70,14 @@ class _Graph:
 def _roles(instruction: Instruction) -> Iterator[tuple[str, Computation]]:
     if instruction.op is ops.while_:
         yield from ((role, instruction.attrs[role]) for role in ("condition", "body"))
-    elif instruction.op.name in CONTROL_FLOW:
+    elif instruction.has(CONTROL_FLOW):
         yield from ((f"branch{number}", region) for number, region in enumerate(instruction.regions))
 
 
-def to_networkx(module: Module) -> Any:
+def to_networkx(program: Program) -> Any:
     import networkx
 
-    graph, result = _Graph(module), networkx.MultiDiGraph(name=module._name)
+    graph, result = _Graph(program), networkx.MultiDiGraph(name=program.name)
     for x, name in graph.names.items():
         facts = {"op": x.op.name, "shape": str(x.shape), "location": str(x.location), "bytes_copied": moved_bytes(x)}
         result.add_node(name, **facts)
@@ -118,10 +118,10 @@ def _node_style(x: Instruction) -> dict[str, str]:
     return {"label": _label(title, line), "fillcolor": _FILLS.get(x.op.name, "#fdf6e3"), **free}
 
 
-def _digraph(module: Module) -> tuple[Any, int]:
+def _digraph(program: Program) -> tuple[Any, int]:
     import graphviz
 
-    graph = _Graph(module)
+    graph = _Graph(program)
     shown = {x: f"n{number}" for number, x in enumerate(graph.names) if x is graph.result or not _is_clutter(x)}
     font = {"fontname": "Helvetica", "fontsize": "10"}
     picture = graphviz.Digraph(
@@ -150,22 +150,22 @@ def _digraph(module: Module) -> tuple[Any, int]:
                 look |= {"color": _RED, "fontcolor": _RED, "penwidth": "2"}
             picture.edge(shown[source], shown[user], **look)
     picture.node("result", fillcolor=_FILLS["parameter"])
-    picture.edge(shown[graph.result], "result", label=_label(f" {_shape_text(module.result_shape)}"))
+    picture.edge(shown[graph.result], "result", label=_label(f" {_shape_text(program.result_shape)}"))
     return picture, len(shown)
 
 
-def to_dot(module: Module) -> str:
-    return _digraph(module)[0].source
+def to_dot(program: Program) -> str:
+    return _digraph(program)[0].source
 
 
-def draw(module: Module, path: FilePath) -> None:
+def draw(program: Program, path: FilePath) -> None:
     import graphviz
 
     with accessing(path, "write") as given:
         suffix = given.suffix.lower()
     if suffix not in (".dot", ".gv", *_RENDERED):
         raise BadValue(f"cannot draw {Path(path).name!r}: the name must end in .dot, .svg, .png or .pdf")
-    picture, count = _digraph(module)
+    picture, count = _digraph(program)
     if suffix in _RENDERED and count > _MAX_RENDERED_OPS:
         raise TooLarge(f"{count:,} ops are too many to lay out (the limit is {_MAX_RENDERED_OPS:,}): draw a .dot file")
     try:

@@ -8,43 +8,56 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from ...ir import ops
-from ...ir.core.graph import CALLERS, CONTROL_FLOW, Instruction, walk
-from ...ir.module import Module
+from ...ir.core.graph import CALLS, Instruction, walk
+from ...ir.module import Module, program_of
 from ...ir.plan.buffers import Buffer
+from ...ir.plan.steps import Plan
+from ...ir.support.errors import BadValue
 from ...ir.types.shape import Shape, physical_order
 from ...passes.cleanup.fold import Folding
 from ...passes.layouts.clashes import moved_bytes
-from ...passes.pipeline import AFTER_LAYOUTS, Pipeline
-from ...runtime.numpy.kernels import scratch_bytes
-from ..optimizing.optimize import optimize, require_module
+from ...passes.pipeline import AFTER_LAYOUTS, BEFORE_LAYOUTS, Pipeline
+from ..jit.backends import PlanningBackend, backend_named
 from .advice import Advisor
 from .report import Allocation, Copy, Fusion, Report
 
 
-def explain(module: Module) -> Report:
-    """Optimize a module, and report each copy with its cause and its fix, the folding, the fusions and the memory."""
-    ready = require_module(module)._clone()
-    Pipeline(ready).run_before_layouts()
+def explain(module: Module, *, backend: str = "native") -> Report:
+    """Plan a module for a back end. Report each copy with its cause and fix, the folding, fusions and memory."""
+    given = program_of(module)
+    planner = _planner(backend)
+    ready = given.clone()
+    ready.target = planner.target
+    Pipeline(ready).run(BEFORE_LAYOUTS)
     advisor = Advisor(ready)
-    final = optimize(advisor.assigned, passes=AFTER_LAYOUTS)
-    everything = walk(final._entry, CALLERS)
+    final = advisor.assigned.clone()
+    Pipeline(final).run(AFTER_LAYOUTS)
+    everything = walk(final.entry, CALLS)
     copies, remarks = _explained_copies(everything, advisor), []
     if advisor.gave_up:
         remarks.append("Fixes were looked for only for the largest copies.")
     if not all(x.shape.is_static for x in everything):
         remarks.append("Some sizes are unknown, and those arrays are left out: explain a module with known sizes.")
-    scratch = (_allocation(scratch_bytes(x), x, x.shape) for x in everything if _has_sizes(x))
+    scratch = (_allocation(planner.scratch_bytes(x), x, x.shape) for x in everything if _has_sizes(x))
     return Report(
         copies,
-        _largest_first(_copy(x, nbytes) for x in walk(module._entry, CALLERS) if (nbytes := _given_bytes(x))),
+        _largest_first(_copy(x, nbytes) for x in walk(given.entry, CALLS) if (nbytes := _given_bytes(x))),
         _largest_first(advisor.hints()),
         _largest_first(allocation for allocation in scratch if allocation.nbytes),
-        tuple(note for _, note in ready._notes if isinstance(note, Folding)),
+        tuple(note for _, note in ready.notes if isinstance(note, Folding)),
         tuple(_fusion(x) for x in everything if x.op is ops.fusion),
-        _largest_first(_live_at_peak(final)),
+        _largest_first(_live_at_peak(final.plan) if final.plan else ()),
         final,
         tuple(remarks),
     )
+
+
+def _planner(name: str) -> PlanningBackend:
+    """`auto` is described by the code that it ends on."""
+    backend = backend_named(name).final
+    if not isinstance(backend, PlanningBackend):
+        raise BadValue(f"the {name} back end takes no plan of ours, so there is none to explain: use native or numpy")
+    return backend
 
 
 def _has_sizes(instruction: Instruction) -> bool:
@@ -92,13 +105,13 @@ def _allocation(nbytes: int, maker: Instruction, shape: Shape) -> Allocation:
     return Allocation(nbytes, maker.op.name, shape, maker.location)
 
 
-def _live_at_peak(module: Module) -> list[Allocation]:
+def _live_at_peak(plan: Plan) -> list[Allocation]:
     makers: dict[Buffer, Instruction] = {}
-    for instruction in walk(module._entry, CONTROL_FLOW):
-        for buffer in instruction.buffers:
-            makers.setdefault(buffer.whole or buffer, instruction)
-    for buffer in module._result_buffers:
-        makers.setdefault(buffer, module._entry.root)
+    for instruction, buffers in plan.buffers.items():
+        for buffer in buffers:
+            makers.setdefault(buffer.owner, instruction)
+    for buffer in plan.results:
+        makers.setdefault(buffer, plan.entry.root)
     buffers = [buffer for buffer in makers if buffer.kind in ("arena", "result", "own") and buffer.donor is None]
     growth: Counter[int] = Counter()
     for buffer in buffers:

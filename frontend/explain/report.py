@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ...ir.module import Module
+from ...ir.program.program import Program
 from ...ir.support.errors import Location, printable
 from ...ir.support.files import FilePath
 from ...ir.types.shape import Shape
@@ -60,7 +60,7 @@ class Report(Printable):
     folding: tuple[Folding, ...]
     fusions: tuple[Fusion, ...]
     live_at_peak: tuple[Allocation, ...]  # results and intermediate values; arguments and constants are not counted
-    _module: Module
+    _program: Program
     _remarks: tuple[str, ...]
 
     @property
@@ -82,15 +82,15 @@ class Report(Printable):
 
     def to_dot(self) -> str:
         """The optimized graph in Graphviz's language, with layouts on the edges and copies in red."""
-        return drawing.to_dot(self._module)
+        return drawing.to_dot(self._program)
 
     def draw(self, path: FilePath) -> None:
         """Write `to_dot()` to a .dot file; or, where Graphviz is installed, render it as .svg, .png or .pdf."""
-        drawing.draw(self._module, path)
+        drawing.draw(self._program, path)
 
     def to_networkx(self) -> Any:
         """The optimized graph as a `networkx.MultiDiGraph`."""
-        return drawing.to_networkx(self._module)
+        return drawing.to_networkx(self._program)
 
     def __repr__(self) -> str:
         return f"<Report: {counted(len(self.copies), 'copy', 'copies')}, {self.bytes_copied:,} bytes copied>"

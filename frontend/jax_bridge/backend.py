@@ -7,22 +7,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from ...ir.module import Module
+from ...ir.program.program import Program
 from ...ir.values.memory import copy_of, require_fits
 from .functions import JaxFunction
 from .sources import jax_errors
 
 
-class XlaProgram:
-    def __init__(self, module: Module) -> None:
-        require_fits(module.result_shape.nbytes or 0, module.result_shape)
-        self._compiled = JaxFunction(module)
+class XlaRunner:
+    def __init__(self, program: Program) -> None:
+        require_fits(program.result_shape.nbytes or 0, program.result_shape)
+        self._compiled = JaxFunction(program)
 
     @property
     def source(self) -> str:
-        return self._compiled.program.text()
+        return self._compiled.stablehlo.text()
 
-    def __call__(self, *leaves: Any) -> list[np.ndarray]:
+    def run(self, *leaves: Any) -> list[np.ndarray]:
         """JAX reads NumPy's strides on the way in. On the way out, one copy gives each result its layout."""
         with jax_errors("XLA cannot run this module"), jax.enable_x64():
             values = self._compiled.function(*leaves)

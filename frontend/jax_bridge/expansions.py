@@ -13,8 +13,9 @@ import numpy as np
 from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.core.interpreter import run
+from ...ir.core.registry import op_serving
 from ...ir.program.custom_calls import custom_call
-from ...ir.program.trace import Value, trace_region, type_of
+from ...ir.program.trace import Value, instruction_of, trace_region, type_of
 from ...ir.support.errors import require
 from ...ir.types.convert import convert
 from ...ir.types.tuples import one_or_tuple
@@ -28,7 +29,7 @@ from .internals import Operation
 def _folded(sizes: Value) -> tuple[int, ...]:
     """The numbers in an operand that depends on constants alone."""
     known: dict[Instruction, Any] = {}
-    stack = [sizes._instruction]
+    stack = [instruction_of(sizes)]
     while stack:
         top = stack[-1]
         if top.op is ops.parameter or top.has_effects:
@@ -38,7 +39,7 @@ def _folded(sizes: Value) -> tuple[int, ...]:
         elif stack.pop() not in known:
             with np.errstate(all="ignore"):
                 known[top] = run(top, [known[x] for x in top.operands])
-    return tuple(known[sizes._instruction].ravel().tolist())
+    return tuple(known[instruction_of(sizes)].ravel().tolist())
 
 
 @rule("dynamic_broadcast_in_dim", "dynamic_iota", "dynamic_reshape")
@@ -181,7 +182,7 @@ def _custom_call(importer: Importer, op: Operation, *operands: Value) -> Value:
     if target == "LayoutConstraint":
         require(len(op.attrs.get("result_layouts", ())) == 1, "LayoutConstraint needs one result layout")
         return ops.layout_constraint(*operands, order=op.attrs["result_layouts"][0].tolist())
-    if isinstance(config, str) and config.startswith("{") and (ours := importer.registry._serving(target)):
+    if isinstance(config, str) and config.startswith("{") and (ours := op_serving(importer.registry, target)):
         return ours(*operands, **ours.signature.decode_attrs(json.loads(config)))
     config = config if isinstance(config, dict) and config else op.attrs.get("mhlo.attributes", {})
     return custom_call(target, operands, one_or_tuple(op.shapes), config, importer.registry)

@@ -12,8 +12,8 @@ import numpy as np
 
 from ...ir.core.graph import Computation, Instruction, walk
 from ...ir.core.interpreter import run
-from ...ir.module import Module
 from ...ir.ops.lapack import typed_config
+from ...ir.program.program import Program
 from ...ir.program.trace import Trace, Value
 from ...ir.support.errors import NOWHERE, Error, Unsupported, blame
 from ...ir.types.convert import bits_of
@@ -47,11 +47,11 @@ class Exporter:
     Users' stateful kernels hand a dummy value on, which keeps them in order. It is then one more result.
     """
 
-    def __init__(self, module: Module, for_xla: bool) -> None:
+    def __init__(self, program: Program, for_xla: bool) -> None:
         self.kernels: list[Instruction] = []
         self._for_xla, self._lines, self._numbers, self._location = for_xla, [], itertools.count(), NOWHERE
-        entry = module._entry
-        inputs, outputs = Shape.tuple_of(module.parameter_shapes), module.result_shape.leaves()
+        entry = program.entry
+        inputs, outputs = Shape.tuple_of(program.parameter_shapes), program.result_shape.leaves()
         self.is_ordered = for_xla and any(x.op.stateful and not x.op.builtin for x in walk(entry))
         self._order: Ref | None = None
         outputs += (ORDER,) * self.is_ordered
@@ -67,7 +67,7 @@ class Exporter:
             "arg_attrs": _layout_modes(inputs.leaves()),
             "res_attrs": _layout_modes(outputs),
         }
-        self.text = f'module @{_quote(module._name)} {{\n"func.func"() ({body}) {_dictionary(attrs)} : () -> ()\n}}'
+        self.text = f'module @{_quote(program.name)} {{\n"func.func"() ({body}) {_dictionary(attrs)} : () -> ()\n}}'
 
     def _emit(
         self,

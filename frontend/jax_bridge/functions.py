@@ -13,54 +13,54 @@ import numpy as np
 
 from ...ir.core.graph import Instruction, leaves_in
 from ...ir.core.interpreter import run
-from ...ir.module import Module
+from ...ir.module import Module, program_of
+from ...ir.program.program import Program
 from ...ir.support.errors import BadShape, Unsupported
 from ...ir.types import dtypes
 from ...ir.types.shape import Shape, shape_of
 from ...ir.types.tuples import leaves_of, nest
 from ...ir.values.arrays import as_array, as_array_like
 from ...passes.cleanup.infer import expand, specialized
-from ..optimizing.optimize import require_module
 from . import internals
 from .exporter import ORDER, Exporter
 from .sources import jax_errors
 
 
-def _expanded(module: Module, shapes: Sequence[Shape]) -> Module:
-    module = specialized(module, shapes)
-    expand(module)
-    return module
+def _expanded(program: Program, shapes: Sequence[Shape]) -> Program:
+    program = specialized(program, shapes)
+    expand(program)
+    return program
 
 
 def to_stablehlo(module: Module) -> str:
-    require_module(module)
-    return internals.parse(Exporter(_expanded(module, ()), for_xla=False).text.encode()).text()
+    program = program_of(module)
+    return internals.parse(Exporter(_expanded(program, ()), for_xla=False).text.encode()).text()
 
 
 class JaxFunction:
     """A static, expanded module as a jitted function from leaves to leaves."""
 
-    def __init__(self, module: Module) -> None:
-        self.result_shape, results = module.result_shape, module.result_shape.leaves()
-        for leaf in (*leaves_in(module._entry.parameters), *results):
+    def __init__(self, program: Program) -> None:
+        self.result_shape, results = program.result_shape, program.result_shape.leaves()
+        for leaf in (*leaves_in(program.entry.parameters), *results):
             if not leaf.is_static or dtypes.KIND[leaf.dtype] == "o" or dtypes.BITS[leaf.dtype] == 6:
                 raise Unsupported(f"a JAX function cannot take or give {leaf}")
-        exporter = Exporter(module, for_xla=True)
-        self.program = internals.parse(exporter.text.encode())
+        exporter = Exporter(program, for_xla=True)
+        self.stablehlo = internals.parse(exporter.text.encode())
         callbacks = [functools.partial(_call_back, instruction) for instruction in exporter.kernels]
         self.is_ordered = exporter.is_ordered
-        self.function = internals.jitted(self.program, results + (ORDER,) * self.is_ordered, callbacks)
+        self.function = internals.jitted(self.stablehlo, results + (ORDER,) * self.is_ordered, callbacks)
 
 
 def to_jax(module: Module) -> Callable[..., Any]:
-    require_module(module)
-    wanted = Shape.tuple_of(module.parameter_shapes)
+    program = program_of(module)
+    wanted = Shape.tuple_of(program.parameter_shapes)
 
     @functools.lru_cache(maxsize=32)
     def compiled_for(given: Shape) -> JaxFunction:
         if not wanted.is_compatible_with(given):
             raise BadShape(f"the module takes {wanted.without_layout()}, not {given}{_hint(wanted, given)}")
-        return JaxFunction(_expanded(module, given.elements))
+        return JaxFunction(_expanded(program, given.elements))
 
     def function(*arguments: Any) -> Any:
         with jax_errors("XLA cannot run this module"):

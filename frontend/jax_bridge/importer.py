@@ -13,13 +13,13 @@ from ...ir.core.graph import Computation, walk
 from ...ir.core.registry import DEFAULT, Registry
 from ...ir.ops.control import branch_number
 from ...ir.program import control_flow
-from ...ir.program.trace import Trace, Value, current_trace, trace_region, type_of, unpack
+from ...ir.program.trace import Trace, Value, current_trace, instruction_of, trace_of, trace_region, type_of, unpack
 from ...ir.support.errors import NOWHERE, BadValue, Error, Location, TooLarge, Unsupported, user_location
 from ...ir.types import dtypes
 from ...ir.types.tuples import one_or_tuple, pack
 from ...ir.values.literal import Literal, borrow, values_of
 from . import spelling
-from .internals import Block, Operation, Program
+from .internals import Block, Operation, StableHlo
 
 MAX_INSTRUCTIONS = 1_000_000  # copied by inlining, which can double a program at each level of calls
 
@@ -44,7 +44,7 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 
 
 class Importer:
-    def __init__(self, program: Program, registry: Registry, keeps_locations: bool = True) -> None:
+    def __init__(self, program: StableHlo, registry: Registry, keeps_locations: bool = True) -> None:
         self.program, self.registry = program, registry
         self._values: dict[Any, Value] = {}
         self._imported: dict[Any, tuple[Computation, int] | None] = {}  # with its size; None while it is being read
@@ -78,7 +78,7 @@ class Importer:
 
     def _operand(self, key: Any, trace: Trace) -> Value:
         value = self._values[key]
-        if value._trace is not trace and (literal := _literal(value)):  # a region gets its own copy
+        if trace_of(value) is not trace and (literal := _literal(value)):  # a region gets its own copy
             return ops.constant(value=literal)
         return value
 
@@ -169,7 +169,7 @@ class UnknownSize(Unsupported):
 
 
 def _literal(value: Value) -> Literal | None:
-    return value._instruction.attrs["value"] if value._instruction.op is ops.constant else None
+    return instruction_of(value).attrs["value"] if instruction_of(value).op is ops.constant else None
 
 
 def _within(caller: Location, callee: Location) -> Location:

@@ -37,7 +37,7 @@ _FRAME, _NAME = re.compile(_STRING + r":(\d+):(\d+)"), re.compile(rf"loc\((?:{_S
 _FIELD = re.compile(r"(\w+) = (\[[^\]]*\]|-?\w+)")
 
 
-class Program:
+class StableHlo:
     """A parsed and verified MLIR module."""
 
     def __init__(self, module: Any) -> None:
@@ -52,7 +52,7 @@ class Program:
     def bytecode(self) -> bytes:
         return mlir.module_to_bytecode(self._module)
 
-    def refined(self, shapes: Sequence[Shape]) -> Program:
+    def refined(self, shapes: Sequence[Shape]) -> StableHlo:
         """The static program for arguments of these shapes. JAX's assertions on their sizes are checked."""
         module = parse(self.bytecode())._module
         if shapes:
@@ -117,7 +117,7 @@ class Operation:
         detached = self._op.clone(ip=False)  # or else printing it would number the whole function
         return _read_elements(detached.operation.get_asm(assume_verified=True), shape)
 
-    def expansion(self, operands: Sequence[Shape]) -> Program:
+    def expansion(self, operands: Sequence[Shape]) -> StableHlo:
         """A function that does in plain StableHLO what this CHLO op or deprecated op does."""
         parameters = ", ".join(f"%x{number}: {write_type(shape)}" for number, shape in enumerate(operands))
         with self._op.context, ir.Location.unknown():
@@ -133,7 +133,7 @@ class Operation:
             types = [x.type for x in block.arguments], [x.type for x in twin.results]
             function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
             _run_passes(module, _EXPANSION)
-        return Program(module)
+        return StableHlo(module)
 
 
 def _shape(mlir_type: Any) -> Shape:
@@ -240,15 +240,15 @@ def has_op(name: str) -> bool:
     return hasattr(stablehlo, f"{name.title()}Op")
 
 
-def parse(source: bytes) -> Program:
+def parse(source: bytes) -> StableHlo:
     """Read text, bytecode or a portable artifact."""
     context, is_text = mlir.make_ir_context(), not source.startswith(b"ML\xefR")
     if is_text and _nesting(source) > _MAX_BRACKETS:
         raise TooLarge(f"brackets nest past the limit of {_MAX_BRACKETS}")
     try:
         if not is_text and b"StableHLO_v" in source[:32]:
-            return Program(jax_mlir.deserialize_portable_artifact(source, context))
-        return Program(ir.Module.parse(source.removeprefix(codecs.BOM_UTF8), context))
+            return StableHlo(jax_mlir.deserialize_portable_artifact(source, context))
+        return StableHlo(ir.Module.parse(source.removeprefix(codecs.BOM_UTF8), context))
     except (ir.MLIRError, jax.errors.JaxRuntimeError) as error:
         raise _refusal("invalid StableHLO", error) from None
 
@@ -260,7 +260,7 @@ def _nesting(text: bytes) -> int:
     return int(np.cumsum(np.where(np.isin(brackets, list(b"([{<")), 1, -1)).max(initial=0))
 
 
-def lower(function: Callable[..., Any], arguments: Sequence[Any], pass_from: int) -> tuple[Program, list[np.ndarray]]:
+def lower(function: Callable[..., Any], arguments: Sequence[Any], pass_from: int) -> tuple[StableHlo, list[np.ndarray]]:
     """What JAX makes of a function for the CPU. Its parameters are these constants, then every argument."""
     traced = jax.jit(function, keep_unused=True).trace(*arguments)
     closed, large = traced.jaxpr, {}
@@ -278,7 +278,7 @@ def lower(function: Callable[..., Any], arguments: Sequence[Any], pass_from: int
         traced = jax.jit(opened, keep_unused=True).trace(large, jax.tree.leaves(arguments))
     lowered = traced.lower(lowering_platforms=("cpu",))
     constants = [*lowered._lowering.const_args, *large.values()]  # JAX 0.12 takes those of inner functions out too
-    return Program(lowered.compiler_ir("stablehlo")), [np.asarray(stored(x)) for x in constants]
+    return StableHlo(lowered.compiler_ir("stablehlo")), [np.asarray(stored(x)) for x in constants]
 
 
 def stored(x: Any) -> Any:
@@ -298,7 +298,7 @@ class _Call:
         return f"<module giving {Shape.tuple_of(self.results)}>"
 
 
-def jitted(program: Program, results: Sequence[Shape], callbacks: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
+def jitted(program: StableHlo, results: Sequence[Shape], callbacks: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
     """A JAX function whose lowering is the body of `program`, so that XLA fuses and shards it with its caller."""
     call = _Call(program.bytecode(), results, callbacks)
 

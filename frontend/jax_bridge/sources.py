@@ -13,7 +13,8 @@ import numpy as np
 
 from ...ir.core.graph import Computation
 from ...ir.core.registry import DEFAULT, Registry
-from ...ir.module import Module
+from ...ir.module import Module, program_of
+from ...ir.program.program import Program
 from ...ir.program.trace import Trace, Value, unpack
 from ...ir.support.collector import collector_paused
 from ...ir.support.errors import BadType, BadValue, Error, Unsupported, require
@@ -22,7 +23,7 @@ from ...ir.types.shape import Shape
 from ...ir.types.tuples import one_or_tuple, pack
 from . import expansions, internals  # noqa: F401 (`expansions` registers its rules)
 from .importer import Importer, UnknownSize
-from .internals import Operation, Program
+from .internals import Operation, StableHlo
 
 _PASS_FROM = 1 << 12  # bytes; a larger constant reaches the graph without going through MLIR
 
@@ -33,21 +34,21 @@ def from_stablehlo(source: Any, registry: Registry | None) -> Module:
     if not isinstance(source, str | bytes | bytearray | memoryview):
         raise BadType(f"from_stablehlo takes text, bytes or a jax.export.Exported, not {type(source).__name__}")
     with jax_errors("invalid StableHLO"):
-        program = internals.parse(source.encode() if isinstance(source, str) else bytes(source))
-        main = _entry(program)
-        return _module(program, registry, _pinned(main.regions[0].shapes, main.attrs.get("arg_attrs", ())))
+        code = internals.parse(source.encode() if isinstance(source, str) else bytes(source))
+        main = _entry(code)
+        return _module(code, registry, _pinned(main.regions[0].shapes, main.attrs.get("arg_attrs", ())))
 
 
 def _from_exported(exported: jax.export.Exported, registry: Registry | None) -> Module:
     """An export drops its unused parameters, and takes the platform's number first if it has several."""
     if exported.ordered_effects:
         raise Unsupported(f"the effects of {exported.fun_name} are not supported")
-    program, platforms, first = internals.parse(bytes(exported.mlir_module_serialized)), exported.platforms, []
+    code, platforms, first = internals.parse(bytes(exported.mlir_module_serialized)), exported.platforms, []
     if len(platforms) > 1:
         number = platforms.index("cpu") if "cpu" in platforms else 0
-        first = [np.array(number, _entry(program).regions[0].shapes[0].dtype)]
+        first = [np.array(number, _entry(code).regions[0].shapes[0].dtype)]
     shapes = [_stored_shape(aval) for aval in exported.in_avals]
-    return _module(program, registry, shapes, lambda *xs: [*first, *(xs[at] for at in exported.module_kept_var_idx)])
+    return _module(code, registry, shapes, lambda *xs: [*first, *(xs[at] for at in exported.module_kept_var_idx)])
 
 
 def _stored_shape(aval: Any) -> Shape:
@@ -62,8 +63,8 @@ def from_jax(function: Callable[..., Any], args: Sequence[Any], registry: Regist
         raise BadType(f"from_jax takes a function, not {type(function).__name__}")
     leaves, tree = jax.tree.flatten(tuple(args))
     with jax_errors("JAX cannot trace this function"):
-        program, constants = internals.lower(function, tree.unflatten(_abstract(leaves)), _PASS_FROM)
-    main = _entry(program)
+        code, constants = internals.lower(function, tree.unflatten(_abstract(leaves)), _PASS_FROM)
+    main = _entry(code)
     shapes = _pinned(main.regions[0].shapes, main.attrs.get("arg_attrs", ()))
     if len(shapes) > len(constants) + len(leaves):
         raise Unsupported("a JAX function with ordered effects, such as a callback or a print, is not supported")
@@ -71,7 +72,7 @@ def from_jax(function: Callable[..., Any], args: Sequence[Any], registry: Regist
         shape.with_layout(leaf.layout) if isinstance(leaf, Shape) and leaf.layout else shape
         for shape, leaf in zip(shapes[len(constants) :], leaves)
     ]
-    return _module(program, registry, shapes, lambda *parameters: [*constants, *parameters])
+    return _module(code, registry, shapes, lambda *parameters: [*constants, *parameters])
 
 
 def _abstract(leaves: Sequence[Any]) -> list[Any]:
@@ -95,12 +96,12 @@ def jax_errors(what: str) -> Iterator[None]:
         raise BadValue(f"{what}: {error}") from error
 
 
-def _entry(program: Program) -> Operation:
+def _entry(code: StableHlo) -> Operation:
     """`main`, or else the only public function."""
-    public = [f for f in program.functions.values() if f.attrs.get("sym_visibility", "public") == "public"]
-    if "main" not in program.functions and len(public) != 1:
+    public = [f for f in code.functions.values() if f.attrs.get("sym_visibility", "public") == "public"]
+    if "main" not in code.functions and len(public) != 1:
         raise BadValue(f"this StableHLO has no function called main, and {len(public)} public ones")
-    return program.functions.get("main") or public[0]
+    return code.functions.get("main") or public[0]
 
 
 def _pinned(shapes: Sequence[Shape], attrs: Sequence[dict[str, Any]]) -> list[Shape]:
@@ -113,39 +114,39 @@ def _pinned(shapes: Sequence[Shape], attrs: Sequence[dict[str, Any]]) -> list[Sh
 
 
 def _module(
-    program: Program,
+    code: StableHlo,
     registry: Registry | None,
     shapes: Sequence[Shape],
     arguments: Callable[..., Sequence[Value]] = lambda *parameters: parameters,
 ) -> Module:
     """The program as a module with parameters of these shapes, of which `arguments` makes the entry's."""
-    main = _entry(program)
+    main = _entry(code)
     inputs, results = main.regions[0].shapes, main.function_results
 
     def graph(body: Callable[..., Sequence[Value]]) -> Computation:
         with collector_paused(), Trace(location=main.location).active() as trace:
             return trace.finish(pack(body(*arguments(*map(trace.parameter, shapes)))))
 
-    def imported(program: Program) -> Computation:
-        return graph(Importer(program, DEFAULT if registry is None else registry).function(_entry(program).regions[0]))
+    def imported(code: StableHlo) -> Computation:
+        return graph(Importer(code, DEFAULT if registry is None else registry).function(_entry(code).regions[0]))
 
     def deferred(*operands: Value) -> list[Value]:
-        call = DEFAULT["stablehlo-call"](*operands, code=program.text(locations=True), result=one_or_tuple(results))
+        call = DEFAULT["stablehlo-call"](*operands, code=code.text(locations=True), result=one_or_tuple(results))
         return [call] if len(results) == 1 else unpack(call)
 
     entry = None
-    if all(shape.is_static for shape in inputs) or not program.attrs.get("jax.uses_shape_polymorphism"):
+    if all(shape.is_static for shape in inputs) or not code.attrs.get("jax.uses_shape_polymorphism"):
         with contextlib.suppress(UnknownSize):
-            entry = imported(program)
+            entry = imported(code)
     if entry is None:
-        entry = imported(program.refined(inputs)) if all(shape.is_static for shape in inputs) else graph(deferred)
-    module = Module(entry, program.attrs.get("sym_name", "main"), registry)
+        entry = imported(code.refined(inputs)) if all(shape.is_static for shape in inputs) else graph(deferred)
+    program = Program(entry, code.attrs.get("sym_name", "main"), registry)
     pinned = _pinned(results, main.attrs.get("res_attrs", ()))
-    module._result_pins = tuple(leaf.layout for shape in pinned for leaf in shape.leaves())
-    return module
+    program.result_pins = tuple(leaf.layout for shape in pinned for leaf in shape.leaves())
+    return Module(program)
 
 
 @functools.lru_cache(maxsize=32)
 def specialized(code: str, shapes: tuple[Shape, ...]) -> Computation:
     """The graph of a shape-polymorphic program for arguments of these shapes."""
-    return _module(internals.parse(code.encode()).refined(shapes), None, shapes)._entry
+    return program_of(_module(internals.parse(code.encode()).refined(shapes), None, shapes)).entry

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from ...ir.core.graph import leaves_in
-from ...ir.module import Module
+from ...ir.module import Module, program_of
+from ...ir.program.program import Program
 from ...ir.support.errors import BadShape, BadType
 from ...ir.types import dtypes
 from ...ir.types.convert import convert
@@ -21,56 +22,59 @@ from ...ir.values.tensor import Tensor, as_argument, may_reuse
 from ...passes.cleanup.infer import specialized
 from ...passes.pipeline import Pipeline
 from ...runtime.host.feeds import Feeds, uses_feeds
-from ..optimizing.optimize import require_module
-from .backends import Compiled, check_name
+from .backends import Backend, Compiled, backend_named
 from .cache import Cache
 from .tracing import argument_array, describe
 
 
 def compile(module: Module, backend: str = "auto", passes: Sequence[Any] | None = None) -> Executable:
     """Optimize a module and make it callable. `passes=()` runs it as written, which is the interpreter's default."""
-    return Executable(require_module(module)._successor(passes), check_name(backend), passes)
+    return Executable(program_of(module).successor(passes), backend_named(backend), passes)
 
 
 class Executable:
     """Takes one argument for each parameter. Gives one array, or a tuple for several results."""
 
-    def __init__(self, module: Module, backend: str, passes: Sequence[Any] | None = None) -> None:
-        self._backend, self._passes, self._parameters = backend, passes, module.parameter_shapes
-        self._leaves = leaves_in(module._entry.parameters)
-        self._general: Module | None = None
+    def __init__(self, program: Program, backend: Backend, passes: Sequence[Any] | None = None) -> None:
+        self._backend = backend
+        self._passes = passes
+        self._parameters = program.parameter_shapes
+        self._leaves = leaves_in(program.entry.parameters)
+        self._general: Program | None = None
         self._specialized: Cache[Compiled] = Cache()
         self._latest: Compiled | None = None
         if all(leaf.is_static for leaf in self._leaves):
-            self._latest = Compiled(module, backend, passes)
+            self._latest = backend.compile(program, passes)
         else:
-            self._general, module = module, module._clone()
-            Pipeline(module).run(passes or () if backend == "interpreter" else passes)
-        self._module, self._result_shape = module, module.result_shape
-        self._feeds = Feeds(module) if uses_feeds(module) else None
+            self._general = program
+            program = program.clone()
+            Pipeline(program).run(backend.default_passes if passes is None else passes)
+        self._program = program
+        self._result_shape = program.result_shape
+        self._feeds = Feeds(program) if uses_feeds(program) else None
 
     @property
     def module(self) -> Module:
         """The final graph; for a module with unknown sizes, as the latest call specialized it."""
-        return self._latest.module if self._latest else self._module
+        return Module(self._latest.build.program if self._latest else self._program)
 
     @property
     def source(self) -> str:
         """The generated Python or LLVM IR. It is empty until the sizes are known."""
-        return self._latest.program.source if self._latest else ""
+        return self._latest.build.runner.source if self._latest else ""
 
     @property
     def backend(self) -> str:
         """What runs now."""
-        return self._latest.backend if self._latest else "numpy" if self._backend == "auto" else self._backend
+        return (self._latest.build.backend if self._latest else self._backend.first).name
 
     @property
     def infeed(self) -> Any:
-        return (self._feeds or Feeds(self._module)).infeed
+        return (self._feeds or Feeds(self._program)).infeed
 
     @property
     def outfeed(self) -> Any:
-        return (self._feeds or Feeds(self._module)).outfeed
+        return (self._feeds or Feeds(self._program)).outfeed
 
     def __repr__(self) -> str:
         return f"<Executable on {self.backend}: {self.module!r}>"
@@ -91,19 +95,19 @@ class Executable:
     def _run(self, leaves: Sequence[Any], reusable: frozenset[int] = frozenset()) -> Sequence[np.ndarray]:
         """`reusable` numbers the donated leaves that the caller has the right to give away."""
         arrays = [self._checked(at, leaf) for at, leaf in enumerate(leaves)]
-        compiled = self._compiled_for(arrays)
-        module = compiled.module
-        if compiled.backend in ("numpy", "native"):
-            shapes = leaves_in(module._entry.parameters)
-            protected = module._donated and module._donated - (reusable - overlapping(arrays))
+        build = self._compiled_for(arrays).build
+        program = build.program
+        if build.backend.takes_layouts:
+            shapes = leaves_in(program.entry.parameters)
+            protected = program.donated and program.donated - (reusable - overlapping(arrays))
             for at, (array, shape) in enumerate(zip(arrays, shapes)):
                 if at in protected or not is_ready(array, shape):
                     arrays[at] = copy_of(array, shape)
-        return compiled.run(*arrays)
+        return build.run(*arrays)
 
     def _checked(self, number: int, leaf: Any) -> Any:
         wanted = self._leaves[number]
-        if self._backend == "xla" and hasattr(leaf, "sharding"):  # it stays on its devices
+        if self._backend.takes_devices and hasattr(leaf, "sharding"):  # it stays on its devices
             array, given = leaf, describe(leaf)
         else:
             array = as_argument(leaf) if isinstance(leaf, Tensor) else argument_array(leaf)
@@ -124,9 +128,9 @@ class Executable:
         compiled = self._specialized.get(key)
         if compiled is None:
             given = with_leaves(Shape.tuple_of(self._parameters), map(describe, arrays))
-            module = specialized(self._general, given.elements)
-            Pipeline(module).run(["infer-shapes"])
-            compiled = self._specialized.put(key, Compiled(module, self._backend, self._passes))
+            program = specialized(self._general, given.elements)
+            Pipeline(program).run(["infer-shapes"])
+            compiled = self._specialized.put(key, self._backend.compile(program, self._passes))
         self._latest = compiled
         return compiled
 

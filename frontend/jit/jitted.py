@@ -20,7 +20,7 @@ from ...ir.types.shape import Shape
 from ...ir.values.memory import is_ready
 from ..numpy import asarray
 from ..optimizing.optimize import pin_layouts
-from .backends import Compiled, check_name
+from .backends import Backend, Compiled, backend_named
 from .cache import Cache
 from .executable import Executable, may_donate, overlapping
 from .tracing import WEAK, argument_array, describe, flattened, name_of, rebuilt, trace_flat
@@ -51,7 +51,7 @@ class _Shortcut(NamedTuple):
             arrays[at] = np.array(leaves[at]) if type(leaves[at]) is float else argument_array(leaves[at])
         if donated and (not all(may_donate(arrays[at]) for at in donated) or donated & overlapping(arrays)):
             return None
-        return compiled.run(*arrays)
+        return compiled.build.run(*arrays)
 
 
 def _memory(leaves: list[Any]) -> tuple[Hashable, ...]:
@@ -67,7 +67,7 @@ def jit(
     out_layouts: Any = None,
 ) -> Any:
     """`fn`, compiled at its first call with each set of argument shapes and static values. Also a decorator."""
-    options = check_name(backend), _numbers(static_argnums), _numbers(donate_argnums), in_layouts, out_layouts
+    options = backend_named(backend), _numbers(static_argnums), _numbers(donate_argnums), in_layouts, out_layouts
     return (lambda fn: Jitted(fn, *options)) if fn is None else Jitted(fn, *options)
 
 
@@ -100,7 +100,7 @@ class Jitted:
     def __init__(
         self,
         fn: Callable[..., Any],
-        backend: str,
+        backend: Backend,
         static: tuple[int, ...],
         donated: tuple[int, ...],
         in_layouts: Any,
@@ -143,7 +143,7 @@ class Jitted:
         except (KeyError, AttributeError, TypeError):
             pass
         else:
-            return rebuild(compiled.run(*args))
+            return rebuild(compiled.build.run(*args))
         return self._call(args, kwargs)
 
     def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Static, Any]:
@@ -171,7 +171,7 @@ class Jitted:
         entry = self._entries.get(key) or self._entries.put(key, self._compile(args, static, leaves, tree))
         results = entry.executable._run(leaves, frozenset(at for at in entry.donated if may_donate(leaves[at])))
         compiled = entry.executable._latest
-        if compiled is not None and all(map(_needs_no_check, leaves, compiled.module.parameter_shapes)):
+        if compiled is not None and all(map(_needs_no_check, leaves, compiled.build.program.parameter_shapes)):
             scalars = [at for at, leaf in enumerate(leaves) if type(leaf) is not np.ndarray]
             flat = not kwargs and not static and all(map(operator.is_, args, leaves)) and len(args) == len(leaves)
             if flat and not scalars and not entry.donated:
@@ -184,19 +184,19 @@ class Jitted:
         def call(*tracers: Any) -> Any:
             return self._apply(static, rebuilt(tree, tracers))
 
-        module, result_tree = trace_flat(call, leaves, self._name, borrows=True)
+        program, result_tree = trace_flat(call, leaves, self._name, borrows=True)
         self._matches &= "OrderedDict" not in repr(tree)  # matching overlooks the order of its keys
-        pin_layouts(module, *self._layouts)
+        pin_layouts(program, *self._layouts)
         donated = positions(self._donated, args)
         if both := set(donated).intersection(static):
             raise BadValue(f"argument {min(both)} cannot be both static and donated")
         owners = [at for at, child in enumerate(tree.child(0).children()) for _ in range(child.num_leaves)]
-        module._donated = frozenset(leaf for leaf, at in enumerate(owners) if at in donated)
+        program.donated = frozenset(leaf for leaf, at in enumerate(owners) if at in donated)
         rebuild = operator.itemgetter(0) if result_tree.is_leaf() else result_tree.unflatten
-        executable = Executable(module, self._backend)
+        executable = Executable(program, self._backend)
         if executable._feeds is not None:
             raise BadValue("a jit function has no queues to feed: use the executable of `mm.compile(mm.trace(...))`")
-        return _Entry(executable, rebuild, module._donated)
+        return _Entry(executable, rebuild, program.donated)
 
 
 def positions(argnums: tuple[int, ...], args: Sequence[Any]) -> list[int]:
@@ -232,3 +232,13 @@ def _static_key(value: Any) -> Hashable:
     except TypeError:
         raise BadType(f"a static argument must be hashable, and a {type(value).__name__} is not") from None
     return type(value), value
+
+
+def without_static(function: Jitted, args: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
+    """The plain function with its static arguments fixed, and the arguments with None in their places."""
+    static = positions(function._static, tuple(args))
+
+    def call(*dynamic: Any) -> Any:
+        return function._fn(*(args[at] if at in static else x for at, x in enumerate(dynamic)))
+
+    return call, [None if at in static else x for at, x in enumerate(args)]

@@ -10,9 +10,10 @@ import numpy as np
 import optree
 
 from ...ir.core.graph import walk
-from ...ir.core.registry import DEFAULT, Registry
+from ...ir.core.registry import DEFAULT, Registry, add_op
 from ...ir.module import Module
-from ...ir.program.trace import Trace, Tracer, Value, asked_metadata, unpack_all
+from ...ir.program.program import Program
+from ...ir.program.trace import Trace, Tracer, Value, asked_metadata, refuse_traced, unpack_all
 from ...ir.support.collector import collector_paused
 from ...ir.support.context import setting
 from ...ir.support.errors import BadType, BadValue, Error, TooLarge
@@ -34,10 +35,10 @@ def trace(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Module:
         traced_args, traced_kwargs = rebuilt(tree, tracers)
         return fn(*traced_args, **traced_kwargs)
 
-    module = trace_flat(call, leaves, name_of(fn))[0]
-    for parameter, name in zip(module._entry.parameters, _leaf_names(fn, args, kwargs)):
+    program = trace_flat(call, leaves, name_of(fn))[0]
+    for parameter, name in zip(program.entry.parameters, _leaf_names(fn, args, kwargs)):
         parameter.name = name
-    return module
+    return Module(program)
 
 
 def flattened(tree: Any) -> tuple[list[Any], optree.PyTreeSpec]:
@@ -76,8 +77,8 @@ def name_of(fn: Callable[..., Any]) -> str:
 @collector_paused()
 def trace_flat(
     call: Callable[..., Any], leaves: Sequence[Any], name: str, borrows: bool = False
-) -> tuple[Module, optree.PyTreeSpec]:
-    """The module, and the structure of what `call` returned."""
+) -> tuple[Program, optree.PyTreeSpec]:
+    """The program, and the structure of what `call` returned."""
     with Trace(borrows=borrows).active() as recording:
         parameters = [recording.parameter(describe(leaf), type(leaf) in WEAK) for leaf in leaves]
         results, tree = flattened(_called(call, parameters))
@@ -85,9 +86,9 @@ def trace_flat(
             entry = recording.finish(pack(results))
         except BadType as error:
             raise BadType(f"the function must return a pytree of arrays: {error.cause}") from None
-    module = Module(entry, name)
-    module._registry = _registry_of(module)
-    return module, tree
+    program = Program(entry, name)
+    program.registry = _registry_of(program)
+    return program, tree
 
 
 class WrittenForJax(BadType):
@@ -108,15 +109,15 @@ def _called(call: Callable[..., Any], parameters: Sequence[Tracer]) -> Any:
         raise BadType(f"the arguments do not fit the function: {error}") from error
 
 
-def _registry_of(module: Module) -> Registry:
+def _registry_of(program: Program) -> Registry:
     """A registry that knows the module's ops, which may come from private ones."""
-    used = {x.op for x in walk(module._entry) if not x.op.builtin}
+    used = {x.op for x in walk(program.entry) if not x.op.builtin}
     if all(DEFAULT.get(op.name) is op for op in used):
         return DEFAULT
     registry = Registry()
     for op in used:
         if op.name not in registry:
-            registry._add(op)
+            add_op(registry, op)
     return registry
 
 
@@ -125,7 +126,7 @@ def describe(leaf: Any) -> Shape:
     if isinstance(leaf, Shape):
         return leaf
     if isinstance(leaf, Tracer):
-        leaf._refuse("compiling a function", "call the function itself")
+        refuse_traced(leaf, "compiling a function", "call the function itself")
     if isinstance(shape := getattr(leaf, "shape", None), Shape):
         return shape.without_layout()
     if isinstance(shape, tuple) and hasattr(leaf, "dtype") and not isinstance(leaf, np.ndarray):
@@ -142,7 +143,7 @@ def argument_array(leaf: Any) -> np.ndarray:
         cure = "a jit function can take it in static_argnums, and mm.trace takes an mm.Shape, not its text"
         raise BadType(f"the argument {leaf!r} is not an array; {cure}")
     if isinstance(leaf, Tracer):
-        leaf._refuse("an executable", "call the traced function itself, or its mm.jit")
+        refuse_traced(leaf, "an executable", "call the traced function itself, or its mm.jit")
     return as_array(leaf)
 
 

@@ -10,7 +10,7 @@ import optree
 
 from ...ir import ops
 from ...ir.program import control_flow
-from ...ir.program.trace import Tracer, Value, trace_closure, type_of, unpack
+from ...ir.program.trace import Value, trace_closure, type_of, unpack, with_weak_type
 from ...ir.support.errors import BadShape, require
 from ...ir.types.dtypes import KIND, PRED, S32, S64
 from ...ir.types.shape import Shape
@@ -30,7 +30,7 @@ def _flatten(tree: Any) -> tuple[list[Value], Any]:
 
 
 def _weakened(values: Sequence[Value], weak: Sequence[bool]) -> list[Value]:
-    return [Tracer(x._trace, x._instruction, flag) for x, flag in zip(values, weak)]
+    return [with_weak_type(x, flag) for x, flag in zip(values, weak)]
 
 
 def _conformed(values: Sequence[Value], models: Sequence[Value], complaint: str) -> list[Value]:

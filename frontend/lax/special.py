@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...ir.core.graph import Computation
+from ...ir.module import program_of
 from ...ir.program.control_flow import inline
 from ...ir.program.trace import Value, type_of
 from ...ir.support.errors import require
@@ -25,7 +26,7 @@ def _expansion(function: str, shape: Shape) -> Computation:
     import jax
 
     with jax.enable_x64(True):
-        return from_jax(getattr(jax.lax, function), *[shape] * _ARITIES[function])._entry
+        return program_of(from_jax(getattr(jax.lax, function), *[shape] * _ARITIES[function])).entry
 
 
 def _special_shape(*operands: Shape, function: str) -> Shape:

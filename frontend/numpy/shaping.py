@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...ir import ops
-from ...ir.program.trace import Node, Tracer, Value, type_of
+from ...ir.program.trace import Node, Tracer, Value, instruction_of, type_of
 from ...ir.support.errors import require
 from ...ir.types.dtypes import S64, as_dtype
 from ...ir.types.shape import Ints, Shape
@@ -26,7 +26,7 @@ from ..lax.movement import expanded_shape, without_axes
 
 @polymorphic
 def shape(a: Any) -> Any:
-    return a._instruction.shape.dims if isinstance(a, Tracer | Node) else np.shape(a)
+    return instruction_of(a).shape.dims if isinstance(a, Tracer | Node) else np.shape(a)
 
 
 @polymorphic

@@ -9,13 +9,15 @@ from typing import Any
 
 from ...ir.core.graph import Instruction, leaves_in
 from ...ir.core.registry import DEFAULT, Op
-from ...ir.module import Module, Pin
-from ...ir.program.trace import Node, trace_before
+from ...ir.module import Module, program_of
+from ...ir.plan.target import CPU
+from ...ir.program.program import Pin, Program
+from ...ir.program.trace import Node, node_for, trace_before
 from ...ir.support.errors import BadType, BadValue, Error
 from ...ir.types.layout import Layout, row_major
 from ...ir.types.shape import Shape
 from ...passes.cleanup.rewriting import apply_rules
-from ...passes.pipeline import Pipeline, UserPass
+from ...passes.pipeline import Pass, Pipeline
 
 
 def optimize(
@@ -26,28 +28,23 @@ def optimize(
     dump_to: str | os.PathLike[str] | None = None,
 ) -> Module:
     """A new module: this one after `passes` (names and rewrite rules), or by default after all of ours."""
-    result = require_module(module)._successor(passes)
+    result = program_of(module).successor(passes)
+    result.target = CPU
     pin_layouts(result, in_layouts, out_layouts)
     pipeline = Pipeline(result, dump_to)
     if passes is None:
         pipeline.run_until_finished()
     else:
         pipeline.run(passes)
-    return result
+    return Module(result)
 
 
-def require_module(module: Any) -> Module:
-    if not isinstance(module, Module):
-        raise BadType(f"expected a Module, not {type(module).__name__}: make a module with mm.trace or mm.parse")
-    return module
-
-
-def pin_layouts(module: Module, in_layouts: Any, out_layouts: Any) -> None:
+def pin_layouts(program: Program, in_layouts: Any, out_layouts: Any) -> None:
     if in_layouts is not None:
-        parameters = module._entry.parameters
+        parameters = program.entry.parameters
         pins = _pins(in_layouts, leaves_in(parameters), "in_layouts")
-        kept = {at for at in module._auto_parameters if pins[at] is None}
-        module._auto_parameters = frozenset(kept | {at for at, pin in enumerate(pins) if pin == "auto"})
+        kept = {at for at in program.auto_parameters if pins[at] is None}
+        program.auto_parameters = frozenset(kept | {at for at, pin in enumerate(pins) if pin == "auto"})
         remaining = iter(pins)
 
         def pinned(leaf: Shape) -> Shape:
@@ -57,8 +54,8 @@ def pin_layouts(module: Module, in_layouts: Any, out_layouts: Any) -> None:
         for parameter in parameters:
             parameter.shape = parameter.shape.map_leaves(pinned)
     if out_layouts is not None:
-        pins = _pins(out_layouts, module.result_shape.leaves(), "out_layouts")
-        module._result_pins = tuple(new or old for new, old in zip(pins, module._result_pins))
+        pins = _pins(out_layouts, program.result_shape.leaves(), "out_layouts")
+        program.result_pins = tuple(new or old for new, old in zip(pins, program.result_pins))
 
 
 def _pins(layouts: Any, leaves: Sequence[Shape], what: str) -> list[Pin]:
@@ -80,23 +77,23 @@ def _pins(layouts: Any, leaves: Sequence[Shape], what: str) -> list[Pin]:
     return pins
 
 
-def rewrite(op: str | Op) -> Callable[[Callable[[Node], Any]], UserPass]:
+def rewrite(op: str | Op) -> Callable[[Callable[[Node], Any]], Pass]:
     """Make a pass of a function that gets each node of this op, and returns a value to replace it, or None."""
     if not isinstance(op, str | Op):
         raise BadType(f'name the op to match, as in @mm.rewrite("transpose"), not {op!r}')
     # A built-in op's name is checked. A user's, which starts with a capital, may be in any registry.
     matched = op.name if isinstance(op, Op) else DEFAULT[op].name if op[:1].islower() else op
 
-    def decorate(function: Callable[[Node], Any]) -> UserPass:
+    def decorate(function: Callable[[Node], Any]) -> Pass:
         def rule(instruction: Instruction) -> Instruction | None:
             with trace_before(instruction) as trace:
-                value = function(Node._of(instruction, {}))
+                value = function(node_for(instruction, {}))
                 try:
                     return None if value is None else trace.lift(value)
                 except Error as error:
                     raise BadValue(f"the rule {name!r} broke the graph: {error.cause}", instruction.location) from None
 
         name = rule.__name__ = getattr(function, "__name__", "rule")
-        return UserPass(name, lambda module: apply_rules(module, {matched: [rule]}, name))
+        return Pass(name, lambda program: apply_rules(program, {matched: [rule]}, name), is_users=True)
 
     return decorate

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ...ir.core.registry import DEFAULT, Op, Registry
+from ...ir.core.registry import DEFAULT, Op, Registry, add_op
 from ...ir.signatures.signature import Signature
 from ...ir.support.errors import BadType, BadValue, Error, about
 from .calls import UserOp
@@ -66,7 +66,7 @@ def register_op(
         doc=getattr(kernel or expand, "__doc__", None) or "",
         _registry=registry,
     )
-    registry._add(op)
+    add_op(registry, op)
     return op
 
 

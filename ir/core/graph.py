@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..signatures.attributes import Region
 from ..support.errors import NOWHERE, Location
 from ..types.shape import Shape
 from ..values.literal import Literal
 from .registry import Attrs, Op
+from .traits import AxisMap, IndexMap, Trait
 
-if TYPE_CHECKING:
-    from ..plan.buffers import Buffer, Move
-    from ..plan.tiling import Tiling
-
-CONTROL_FLOW = frozenset({"while", "conditional", "call"})
-CALLERS = CONTROL_FLOW | {"fusion"}  # their regions take whole arrays; all others take scalars
+CALLS = Trait.CALLS
+CONTROL_FLOW = Trait.CONTROL_FLOW
 
 
 class Instruction:
@@ -28,7 +25,6 @@ class Instruction:
 
     __slots__ = (
         "attrs",
-        "buffers",
         "location",
         "name",
         "next",
@@ -49,7 +45,6 @@ class Instruction:
         self.operands = list(operands)
         self.uses: dict[tuple[Instruction, int], None] = {}  # a dict, so that the order repeats from run to run
         self.name = ""  # only what a text called it
-        self.buffers: tuple[Buffer, ...] = ()  # where each leaf lives, once buffers are planned
         self.parent: Computation | None = None
         for slot, operand in enumerate(operands):
             operand.uses[self, slot] = None
@@ -74,7 +69,7 @@ class Instruction:
         return [region for value in values for region in (value if isinstance(value, tuple) else (value,))]
 
     def calls(self) -> list[tuple[Computation, list[Instruction]]]:
-        """Each region, and the operands that it is given: whole, if this is one of the `CALLERS`."""
+        """Each region, and the operands that it is given: whole, if this op has the trait `CALLS`."""
         if self.op.name == "conditional":
             return [(branch, [operand]) for branch, operand in zip(self.regions, self.operands[1:])]
         return [(region, self.operands) for region in self.regions]
@@ -85,10 +80,17 @@ class Instruction:
             return self.op.stateful
         return any(inner.has_effects for region in self.regions for inner in region)
 
-    def axis_maps(self) -> Sequence[tuple[int | None, ...]]:
-        """For each axis of each operand, the axis of the result that it runs along, or None."""
-        op, shapes = self.op, tuple([operand.shape for operand in self.operands])
-        return (_axis_maps if op.region_attrs else _cached_axis_maps)(op, shapes, *self.attrs.items())
+    def has(self, trait: Trait) -> bool:
+        return trait in self.op.traits
+
+    def index_maps(self) -> Sequence[IndexMap]:
+        """For each operand, which of its elements an element of the result reads."""
+        shapes = tuple([operand.shape for operand in self.operands])
+        compute = _index_maps if self.op.region_attrs else _cached_index_maps  # a cache would keep the regions alive
+        return compute(self.op, shapes, *self.attrs.items())
+
+    def axis_maps(self) -> Sequence[AxisMap]:
+        return [index_map.along for index_map in self.index_maps()]
 
     def set_operand(self, slot: int, value: Instruction) -> None:
         del self.operands[slot].uses[self, slot]
@@ -146,12 +148,12 @@ class Instruction:
         return twin
 
 
-def _axis_maps(op: Op, shapes: tuple[Shape, ...], *attrs: tuple[str, Any]) -> Sequence[tuple[int | None, ...]]:
-    assert op.axes is not None
-    return tuple(op.axes(*shapes, **dict(attrs)))
+def _index_maps(op: Op, shapes: tuple[Shape, ...], *attrs: tuple[str, Any]) -> Sequence[IndexMap]:
+    assert op.index_maps is not None, f"{op.name} has no index maps"
+    return tuple(op.index_maps(*shapes, **dict(attrs)))
 
 
-_cached_axis_maps = functools.lru_cache(maxsize=4096)(_axis_maps)
+_cached_index_maps = functools.lru_cache(maxsize=4096)(_index_maps)
 
 
 def _clone_regions(value: Any) -> Any:
@@ -162,9 +164,6 @@ class Computation(Region):
     """Instructions in the order in which they run. A walk sees what is inserted after its position, and not before."""
 
     root: Instruction
-    tiling: Tiling | None = None  # of a fusion's body
-    moves_in: Sequence[Move] = ()  # before a loop first runs this body, once buffers are planned
-    moves_out: Sequence[Move] = ()  # each time that it ends
 
     def __init__(self, name: str = "") -> None:
         self.name = name
@@ -231,27 +230,27 @@ class Computation(Region):
                     found += instruction.regions
         return found
 
-    def programs(self, callers: frozenset[str] = CONTROL_FLOW) -> list[Computation]:
+    def array_regions(self, callers: Trait = CONTROL_FLOW) -> list[Computation]:
         """This computation and the bodies and branches below it: those that work on whole arrays in buffers."""
         found: list[Computation] = [self]
         for computation in found:
             for instruction in computation:
-                if instruction.op.name in callers:
+                if callers in instruction.op.traits:
                     found += instruction.regions
         return found
 
 
-def walk(instructions: Iterable[Instruction], callers: frozenset[str] | None = None) -> list[Instruction]:
-    """These instructions and all that lie below them, outermost first; or only what lies below `callers`."""
+def walk(instructions: Iterable[Instruction], callers: Trait | None = None) -> list[Instruction]:
+    """These instructions and all that lie below them, outermost first; or only what lies below ops of one trait."""
     found = list(instructions)
     for instruction in found:
-        if instruction.op.region_attrs and (callers is None or instruction.op.name in callers):
+        if instruction.op.region_attrs and (callers is None or callers in instruction.op.traits):
             for region in instruction.regions:
                 found += region
     return found
 
 
-def cone(outputs: Collection[Instruction]) -> list[Instruction]:
+def backward_slice(outputs: Collection[Instruction]) -> list[Instruction]:
     """These values of one computation, and all that they are computed from, in its order."""
     needed = set(outputs)
     order = list(next(iter(outputs)).parent or ()) if outputs else []

@@ -15,7 +15,7 @@ import numpy as np
 from ..types.convert import convert, total_order_key, widen
 from ..types.dtypes import BITS, KIND, PRED, integer_range
 from ..values.literal import values_of
-from .graph import Computation, Instruction, cone
+from .graph import Computation, Instruction, backward_slice
 from .interpreter import evaluate_mapped
 from .registry import Attrs, Op, apply
 
@@ -198,7 +198,7 @@ def _mirrored_comparisons(region: Computation) -> dict[Instruction, tuple[tuple[
 def _sort_key(region: Computation, value: Instruction, descending: bool, total_order: bool) -> SortKey:
     if (source := _float_behind(value)) is not None:
         value, total_order = source, True
-    function, needed = Computation(), cone([value])
+    function, needed = Computation(), backward_slice([value])
     copies: dict[Instruction, Instruction] = {}
     function.copy_in([*region.parameters, *needed], copies)
     function.parameters, function.root = [copies[x] for x in region.parameters], copies[value]

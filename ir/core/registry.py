@@ -24,9 +24,9 @@ from ..support.errors import BadValue, Error, Unsupported, about, require, user_
 from ..types.shape import Shape, shape_of
 from ..values.arrays import as_array
 from ..values.memory import require_fits
+from .traits import IndexMap, Trait
 
 Attrs = Mapping[str, Any]
-AxisMap = tuple[int | None, ...]
 
 
 class Layouts(enum.Enum):
@@ -56,8 +56,8 @@ class Op:
     expand: Callable[..., Any] | None = None  # the meaning as other ops
     # Or a function from operand shapes to (operand orders, result orders), each minor to major or None for any.
     layouts: Layouts | Callable[..., Any] = Layouts.ROW_MAJOR
-    # For each operand, for each of its axes: the result axis that it runs along, or None.
-    axes: Callable[..., Sequence[AxisMap]] | None = None
+    index_maps: Callable[..., Sequence[IndexMap]] | None = None  # from operand shapes: one for each operand
+    traits: frozenset[Trait] = frozenset()
     # For each operand and then each result, as far as it cares: the axes that it likes minor, best first.
     minor_axes: Callable[..., Sequence[Sequence[int]]] | None = None
     target: str | None = None  # the custom call that it prints as; None for HLO's own ops
@@ -172,18 +172,20 @@ class Registry(Mapping[str, Op]):
     def __len__(self) -> int:
         return len(_BUILTIN) + len(self._ops)
 
-    def _add(self, op: Op) -> None:
-        with self._lock:
-            if op.name in self:
-                raise BadValue(f"an op called {op.name!r} is already registered")
-            if op.target and (other := self._serving(op.target)):
-                raise BadValue(f"{op.name}: the op {other.name} already serves the custom call {op.target!r}")
-            self._ops[op.name] = op
-            self._targets[op.target] = op
 
-    def _serving(self, target: str) -> Op | None:
-        """The op behind a custom call."""
-        return self._targets.get(target) or _BUILTIN_TARGETS.get(target)
+def add_op(registry: Registry, op: Op) -> None:
+    with registry._lock:
+        if op.name in registry:
+            raise BadValue(f"an op called {op.name!r} is already registered")
+        if op.target and (other := op_serving(registry, op.target)):
+            raise BadValue(f"{op.name}: the op {other.name} already serves the custom call {op.target!r}")
+        registry._ops[op.name] = op
+        registry._targets[op.target] = op
+
+
+def op_serving(registry: Registry, target: str) -> Op | None:
+    """The op behind a custom call."""
+    return registry._targets.get(target) or _BUILTIN_TARGETS.get(target)
 
 
 def check_deprecation(op: Op, op_version: int) -> None:
@@ -224,6 +226,7 @@ def define(name: str, form: str, *attrs: str, **fields: Any) -> Callable[[Callab
         if word not in declared
     ]
     signature = Signature(inputs, [spec for spec in outputs if ":" in spec], [*implied, *attrs])
+    fields["traits"] = frozenset(fields.get("traits", ()))
     role = "expand" if fields.pop("expands", False) else "kernel"
 
     def register(meaning: Callable[..., Any]) -> Op:

@@ -9,6 +9,7 @@ import numpy as np
 from ..core.graph import Computation
 from ..core.interpreter import evaluate
 from ..core.registry import Layouts, define
+from ..core.traits import Trait
 from ..support.errors import BadValue, require
 from ..types.dtypes import PRED, S32
 from ..types.shape import Shape, array_shape
@@ -19,13 +20,19 @@ def _no_rule(**_: Any) -> Shape:
     raise BadValue("a parameter has the shape that its computation declares")
 
 
-@define("parameter", "-> y", "number: int", shape=_no_rule, layouts=Layouts.PASS)
+@define("parameter", "-> y", "number: int", shape=_no_rule, layouts=Layouts.PASS, traits=[Trait.NAMES_MEMORY])
 def parameter(*, number: int) -> Any:
     """One argument of its computation."""
     raise BadValue(f"parameter {number} has no value outside its computation")
 
 
-@define("tuple", "elements: Ts -> y", shape=lambda *elements: Shape.tuple_of(elements), layouts=Layouts.PASS)
+@define(
+    "tuple",
+    "elements: Ts -> y",
+    shape=lambda *elements: Shape.tuple_of(elements),
+    layouts=Layouts.PASS,
+    traits=[Trait.NAMES_MEMORY],
+)
 def tuple_(*elements: Any) -> tuple[Any, ...]:
     return elements
 
@@ -35,12 +42,19 @@ def _element_shape(whole: Shape, *, index: int) -> Shape:
     return whole.elements[index]
 
 
-@define("get-tuple-element", "whole: T -> y", "index: int", shape=_element_shape, layouts=Layouts.PASS)
+@define(
+    "get-tuple-element",
+    "whole: T -> y",
+    "index: int",
+    shape=_element_shape,
+    layouts=Layouts.PASS,
+    traits=[Trait.NAMES_MEMORY],
+)
 def get_tuple_element(whole: tuple[Any, ...], *, index: int) -> Any:
     return whole[index]
 
 
-@define("opt-barrier", "x: T -> y: T", shape=lambda x: x, layouts=Layouts.PASS)
+@define("opt-barrier", "x: T -> y: T", shape=lambda x: x, layouts=Layouts.PASS, traits=[Trait.NAMES_MEMORY])
 def opt_barrier(x: Any) -> Any:
     """The same value, which no pass sees through."""
     return x
@@ -50,7 +64,14 @@ def _call_shape(*arguments: Shape, to_apply: Computation) -> Shape:
     return result_of(to_apply, arguments, "the computation")
 
 
-@define("call", "arguments: Ts -> y", "to_apply: func", shape=_call_shape, layouts=Layouts.PASS)
+@define(
+    "call",
+    "arguments: Ts -> y",
+    "to_apply: func",
+    shape=_call_shape,
+    layouts=Layouts.PASS,
+    traits=[Trait.CALLS, Trait.CONTROL_FLOW],
+)
 def call(*arguments: Any, to_apply: Computation) -> Any:
     return evaluate(to_apply, arguments)
 
@@ -62,6 +83,7 @@ def call(*arguments: Any, to_apply: Computation) -> Any:
     "kind: string = 'kLoop'",
     layouts=Layouts.PASS,
     shape=lambda *arguments, calls, kind: _call_shape(*arguments, to_apply=calls),
+    traits=[Trait.CALLS],
 )
 def fusion(*arguments: Any, calls: Computation, kind: str) -> Any:
     """A call whose intermediate values need no buffers."""
@@ -75,7 +97,15 @@ def _while_shape(state: Shape, *, condition: Computation, body: Computation) -> 
     return state
 
 
-@define("while", "state: T -> y: T", "condition: func", "body: func", shape=_while_shape, layouts=Layouts.PASS)
+@define(
+    "while",
+    "state: T -> y: T",
+    "condition: func",
+    "body: func",
+    shape=_while_shape,
+    layouts=Layouts.PASS,
+    traits=[Trait.CALLS, Trait.CONTROL_FLOW],
+)
 def while_(state: Any, *, condition: Computation, body: Computation) -> Any:
     while evaluate(condition, [state]):
         state = evaluate(body, [state])
@@ -105,6 +135,7 @@ def branch_number(index: Any, count: int) -> int:
     "branch_computations: list(func)",
     shape=_conditional_shape,
     layouts=Layouts.PASS,
+    traits=[Trait.CALLS, Trait.CONTROL_FLOW],
 )
 def conditional(index: np.ndarray, *inputs: Any, branch_computations: tuple[Computation, ...]) -> Any:
     number = branch_number(index, len(inputs))

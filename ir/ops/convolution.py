@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core.registry import AxisMap, Layouts, define
+from ..core.registry import Layouts, define
+from ..core.traits import IndexMap
 from ..support.errors import require
 from ..types.convert import convert
 from ..types.dtypes import Array, DType
@@ -59,11 +60,12 @@ def _convolution_shape(
     return out.with_dims(dims[at] for at in inverse(out_spec))
 
 
-def _convolution_axis_maps(
+def _convolution_index_maps(
     lhs: Shape, rhs: Shape, *, lhs_spec: Ints, rhs_spec: Ints, out_spec: Ints, **_: Any
-) -> list[AxisMap]:
+) -> list[IndexMap]:
     along = dict(zip(lhs_spec, out_spec))
-    return [tuple(map(along.get, range(lhs.rank))), tuple(map({rhs_spec[0]: out_spec[1]}.get, range(rhs.rank)))]
+    of_input = IndexMap(tuple(map(along.get, range(lhs.rank))), (None,) * lhs.rank, (None,) * lhs.rank, once=False)
+    return [of_input, IndexMap.following(map({rhs_spec[0]: out_spec[1]}.get, range(rhs.rank)), once=False)]
 
 
 @define(
@@ -79,7 +81,7 @@ def _convolution_axis_maps(
     "batch_group_count: int = 1",
     shape=_convolution_shape,
     layouts=Layouts.FREE,
-    axes=_convolution_axis_maps,
+    index_maps=_convolution_index_maps,
     minor_axes=lambda *_, lhs_spec, rhs_spec, out_spec, **__: (lhs_spec[1:2], rhs_spec[:2], out_spec[1:2]),
 )
 def convolution(lhs: Array, rhs: Array, *, dtype: DType, **attrs: Any) -> Array:

@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from ..core.registry import Layouts, Op, define
+from ..core.traits import Trait
 from ..support.errors import require
 from ..types import convert as conversions
 from ..types.convert import bits_of, total_order_key, widen
@@ -34,11 +35,11 @@ from ..types.dtypes import (
     working_type,
 )
 from ..types.shape import Shape
-from .rules import require_kind, same_axes
+from .rules import require_kind, same_positions
 
 
 def _define(name: str, form: str, *attrs: str, **fields: Any) -> Callable[[Callable[..., Any]], Op]:
-    return define(name, form, *attrs, elementwise=True, layouts=Layouts.ALONG, axes=same_axes, **fields)
+    return define(name, form, *attrs, elementwise=True, layouts=Layouts.ALONG, index_maps=same_positions, **fields)
 
 
 def _rule(kinds: str, result: Callable[[DType], DType] = lambda dtype: dtype) -> Callable[..., Shape]:
@@ -57,7 +58,7 @@ def _arithmetic(
     *,
     precise: bool = False,
     real: bool = False,
-    **flags: bool,
+    **flags: Any,
 ) -> Op:
     """An op that is `function` on widened operands; on f64 if it is `precise`. Complex operands go as c128."""
     result = real_type if real else lambda dtype: dtype
@@ -151,13 +152,17 @@ def _cbrt(x: Array) -> Array:
     return np.power(x, 1 / 3) if x.dtype.kind == "c" else np.cbrt(x)
 
 
-add = _arithmetic("add", 2, "biufc", np.add, commutative=True)
+add = _arithmetic("add", 2, "biufc", np.add, commutative=True, traits=[Trait.ASSOCIATIVE])
 subtract = _arithmetic("subtract", 2, "iufc", np.subtract)
-multiply = _arithmetic("multiply", 2, "biufc", _multiply, commutative=True)
+multiply = _arithmetic("multiply", 2, "biufc", _multiply, commutative=True, traits=[Trait.ASSOCIATIVE])
 divide = _arithmetic("divide", 2, "iufc", _divide)
 remainder = _arithmetic("remainder", 2, "iuf", _remainder)
-maximum = _arithmetic("maximum", 2, "biufc", _extremum(np.maximum, operator.gt, np.bitwise_and))
-minimum = _arithmetic("minimum", 2, "biufc", _extremum(np.minimum, operator.lt, np.bitwise_or))
+maximum = _arithmetic(
+    "maximum", 2, "biufc", _extremum(np.maximum, operator.gt, np.bitwise_and), traits=[Trait.ASSOCIATIVE]
+)
+minimum = _arithmetic(
+    "minimum", 2, "biufc", _extremum(np.minimum, operator.lt, np.bitwise_or), traits=[Trait.ASSOCIATIVE]
+)
 negate = _arithmetic("negate", 1, "iufc", np.negative)
 abs_ = _arithmetic("abs", 1, "iufc", np.abs, real=True)
 sign = _arithmetic("sign", 1, "iufc", _sign)
@@ -168,9 +173,9 @@ round_nearest_afz = _arithmetic("round-nearest-afz", 1, "f", _round_away)
 sqrt = _arithmetic("sqrt", 1, "fc", np.sqrt)
 real = _arithmetic("real", 1, "fc", np.real, real=True)
 imag = _arithmetic("imag", 1, "fc", np.imag, real=True)
-and_ = _arithmetic("and", 2, "biu", np.bitwise_and, commutative=True)
-or_ = _arithmetic("or", 2, "biu", np.bitwise_or, commutative=True)
-xor = _arithmetic("xor", 2, "biu", np.bitwise_xor, commutative=True)
+and_ = _arithmetic("and", 2, "biu", np.bitwise_and, commutative=True, traits=[Trait.ASSOCIATIVE])
+or_ = _arithmetic("or", 2, "biu", np.bitwise_or, commutative=True, traits=[Trait.ASSOCIATIVE])
+xor = _arithmetic("xor", 2, "biu", np.bitwise_xor, commutative=True, traits=[Trait.ASSOCIATIVE])
 not_ = _arithmetic("not", 1, "biu", np.invert)
 
 exponential = _arithmetic("exponential", 1, "fc", np.exp, precise=True)
@@ -216,7 +221,12 @@ def _special(target: str, function: str, at_minus_infinity: float) -> Op:
         result = np.where(wide == -np.inf, at_minus_infinity, getattr(special, function)(wide))
         return conversions.convert(result, x.dtype)
 
-    fields = {"shape": _rule("f"), "layouts": Layouts.ALONG, "axes": same_axes, "doc": f"`scipy.special.{function}`."}
+    fields = {
+        "shape": _rule("f"),
+        "layouts": Layouts.ALONG,
+        "index_maps": same_positions,
+        "doc": f"`scipy.special.{function}`.",
+    }
     return define(target, "x: T -> z: T", target=target, **fields)(kernel)
 
 

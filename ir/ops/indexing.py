@@ -12,7 +12,8 @@ from numpy.lib.stride_tricks import as_strided
 from ..core import regions
 from ..core.graph import Computation
 from ..core.interpreter import evaluate_mapped
-from ..core.registry import Attrs, AxisMap, Layouts, define
+from ..core.registry import Attrs, Layouts, define
+from ..core.traits import IndexMap, Trait
 from ..support.errors import require
 from ..types.convert import convert, widen
 from ..types.dtypes import KIND, Array, unsigned_type
@@ -61,6 +62,16 @@ class IndexAxes(NamedTuple):
         """For each axis of the indices that lists windows, the windows' axis that does."""
         listed = [axis for axis in range(index_rank) if axis != self.vector]
         return dict(zip(listed, (axis for axis in range(len(listed) + len(self.window)) if axis not in self.window)))
+
+    def index_maps(self, rank: int, index_rank: int) -> list[IndexMap]:
+        """Which elements of the operand, and of the indices, an element of the windows stands for."""
+        listing = self.listing(index_rank)
+        along: dict[int, int | None] = dict(zip(self.spanned(rank), self.window))
+        along.update(zip(self.batching, map(listing.get, self.index_batching)))
+        operand = IndexMap.following(map(along.get, range(rank)), once=False)
+        starts = tuple(None if axis in self.indexed else 0 for axis in range(rank))
+        indices = IndexMap.following(map(listing.get, range(index_rank)))
+        return [operand._replace(starts=starts, jumps=tuple(listing.values())), indices]
 
 
 def _attr_specs(names: Sequence[str]) -> list[str]:
@@ -119,12 +130,8 @@ def _gather_shape(x: Shape, indices: Shape, *, slice_sizes: Ints, **attrs: Any) 
     return result
 
 
-def _gather_axis_maps(x: Shape, indices: Shape, **attrs: Any) -> list[AxisMap]:
-    axes = IndexAxes.of(attrs)
-    listing = axes.listing(indices.rank)
-    along: dict[int, int | None] = dict(zip(axes.spanned(x.rank), axes.window))
-    along.update(zip(axes.batching, map(listing.get, axes.index_batching)))
-    return [tuple(map(along.get, range(x.rank))), tuple(map(listing.get, range(indices.rank)))]
+def _gather_index_maps(x: Shape, indices: Shape, **attrs: Any) -> list[IndexMap]:
+    return IndexAxes.of(attrs).index_maps(x.rank, indices.rank)
 
 
 def _gather_minor_axes(x: Shape, indices: Shape, *, slice_sizes: Ints, **attrs: Any) -> list[Sequence[int]]:
@@ -139,8 +146,9 @@ def _gather_minor_axes(x: Shape, indices: Shape, *, slice_sizes: Ints, **attrs: 
     "slice_sizes: list(int)",
     shape=_gather_shape,
     layouts=Layouts.NEAR,
-    axes=_gather_axis_maps,
+    index_maps=_gather_index_maps,
     minor_axes=_gather_minor_axes,
+    traits=[Trait.MOVES],
 )
 def gather(x: Array, indices: Array, *, slice_sizes: Ints, **attrs: Any) -> Array:
     """One window for each index vector, moved back to where it fits."""
@@ -183,13 +191,14 @@ def _scatter_shape(*operands: Shape, to_apply: Computation, **attrs: Any) -> Sha
     return one_or_tuple([x.with_dtype(dtype) for dtype in types])
 
 
-def _scatter_axis_maps(*operands: Shape, **attrs: Any) -> list[AxisMap]:
+def _scatter_index_maps(*operands: Shape, **attrs: Any) -> list[IndexMap]:
     (xs, indices, updates), axes = _scatter_operands(operands), IndexAxes.of(attrs)
     batch = dict(zip(axes.index_batching, axes.batching))
     along = dict(zip(axes.window, axes.spanned(xs[0].rank)))
     along |= {at: batch.get(axis) for axis, at in axes.listing(indices.rank).items()}
-    of_update = tuple(map(along.get, range(updates[0].rank)))
-    return [*(tuple(range(x.rank)) for x in xs), tuple(map(batch.get, range(indices.rank))), *[of_update] * len(xs)]
+    of_update = IndexMap.following(map(along.get, range(updates[0].rank)))._replace(starts=(None,) * updates[0].rank)
+    of_indices = IndexMap.following(map(batch.get, range(indices.rank)), once=False)
+    return [*(IndexMap.following(range(x.rank)) for x in xs), of_indices, *[of_update] * len(xs)]
 
 
 def _scatter_minor_axes(*operands: Shape, **attrs: Any) -> list[Sequence[int]]:
@@ -204,8 +213,9 @@ def _scatter_minor_axes(*operands: Shape, **attrs: Any) -> list[Sequence[int]]:
     "to_apply: func",
     shape=_scatter_shape,
     layouts=Layouts.NEAR,
-    axes=_scatter_axis_maps,
+    index_maps=_scatter_index_maps,
     minor_axes=_scatter_minor_axes,
+    traits=[Trait.UPDATES],
 )
 def scatter(*operands: Array, to_apply: Computation, **attrs: Any) -> Any:
     """Apply the updates in their row-major order. As in JAX, a window that is partly out of bounds is dropped whole."""

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ..core.registry import AxisMap, Layouts, define
+from ..core.registry import Layouts, define
+from ..core.traits import SCALAR, IndexMap, Trait
 from ..support.errors import BadValue, require
 from ..types import convert as conversions
 from ..types.convert import bits_of
@@ -16,10 +18,20 @@ from ..types.dtypes import BITS, KIND, U8, Array, DType, unsigned_type
 from ..types.layout import Layout, dense_strides, flatten, inverse, unflatten
 from ..types.shape import Ints, Shape, array_shape
 from ..values.literal import Literal, values_of
-from .rules import ranked, require_axes, require_inside, require_kind, same_axes, static
+from .rules import ranked, require_axes, require_inside, require_kind, same_positions, static
+
+_VIEW = (Trait.VIEW, Trait.MOVES)
 
 
-@define("constant", "-> y", "value: tensor", shape=lambda *, value: value.shape, layouts=Layouts.FREE)
+@define(
+    "constant",
+    "-> y",
+    "value: tensor",
+    shape=lambda *, value: value.shape,
+    layouts=Layouts.FREE,
+    index_maps=same_positions,
+    traits=[*_VIEW, Trait.NAMES_MEMORY],
+)
 def constant(*, value: Literal) -> Array:
     return values_of(value)
 
@@ -56,7 +68,8 @@ def _iota_shape(*, dtype: DType, dims: Ints, iota_dimension: int) -> Shape:
     "iota_dimension: int",
     shape=_iota_shape,
     layouts=Layouts.FREE,
-    axes=same_axes,
+    index_maps=same_positions,
+    traits=[Trait.VIEW],
 )
 def iota(*, dtype: DType, dims: Ints, iota_dimension: int) -> Array:
     counts = conversions.convert(np.arange(dims[iota_dimension] if math.prod(dims) else 0), dtype)
@@ -73,8 +86,9 @@ def _broadcast_shape(x: Shape, *, dims: Ints, dimensions: Ints) -> Shape:
     return result
 
 
-def _broadcast_axes(x: Shape, *, dims: Ints, dimensions: Ints) -> list[AxisMap]:
-    return [tuple(axis if size == dims[axis] else None for size, axis in zip(x.dims, dimensions))]
+def _broadcast_index_maps(x: Shape, *, dims: Ints, dimensions: Ints) -> list[IndexMap]:
+    along = (axis if size == dims[axis] else None for size, axis in zip(x.dims, dimensions))
+    return [IndexMap.following(along, once=x.size is not None and math.prod(dims) <= x.size)]
 
 
 @define(
@@ -84,7 +98,8 @@ def _broadcast_axes(x: Shape, *, dims: Ints, dimensions: Ints) -> list[AxisMap]:
     "dimensions: list(int)",
     shape=_broadcast_shape,
     layouts=Layouts.NEAR,
-    axes=_broadcast_axes,
+    index_maps=_broadcast_index_maps,
+    traits=_VIEW,
 )
 def broadcast(x: Array, *, dims: Ints, dimensions: Ints) -> Array:
     """Operand axis i becomes axis `dimensions[i]`, and stretches if its size is 1."""
@@ -115,7 +130,8 @@ def _transpose_shape(x: Shape, *, dimensions: Ints) -> Shape:
     "dimensions: list(int)",
     shape=_transpose_shape,
     layouts=Layouts.BITCAST,
-    axes=lambda x, *, dimensions: [inverse(dimensions)],
+    index_maps=lambda x, *, dimensions: [IndexMap.following(inverse(dimensions))],
+    traits=_VIEW,
 )
 def transpose(x: Array, *, dimensions: Ints) -> Array:
     return x.transpose(dimensions)
@@ -130,11 +146,11 @@ def _bitcast_shape(x: Shape, *, dtype: DType, dims: Ints, operand_order: Ints, o
     return result
 
 
-def _bitcast_axes(x: Shape, *, dtype: DType, dims: Ints, operand_order: Ints, order: Ints) -> list[AxisMap]:
+def _bitcast_index_maps(x: Shape, *, dtype: DType, dims: Ints, operand_order: Ints, order: Ints) -> list[IndexMap]:
     """An axis lives on where one of the result has its size and its stride."""
     targets = {key: axis for axis, key in enumerate(zip(dims, dense_strides(dims, order))) if key[0] != 1}
     keys = zip(x.dims, dense_strides(x.dims, operand_order))
-    return [tuple(targets.get(key) if dtype == x.dtype else None for key in keys)]
+    return [IndexMap.following(targets.get(key) if dtype == x.dtype else None for key in keys)]
 
 
 @define(
@@ -146,7 +162,8 @@ def _bitcast_axes(x: Shape, *, dtype: DType, dims: Ints, operand_order: Ints, or
     "order: list(int)",
     shape=_bitcast_shape,
     layouts=Layouts.DECLARED,
-    axes=_bitcast_axes,
+    index_maps=_bitcast_index_maps,
+    traits=_VIEW,
 )
 def bitcast(x: Array, *, dtype: DType, dims: Ints, operand_order: Ints, order: Ints) -> Array:
     """The same bytes under another shape. The two orders are the layouts that text shows on its operand and result."""
@@ -166,8 +183,8 @@ def _bitcast_convert_shape(x: Shape, *, dtype: DType) -> Shape:
     return array_shape(dtype, x.dims[:-1])
 
 
-def _bitcast_convert_axes(x: Shape, *, dtype: DType) -> list[AxisMap]:
-    return [(*range(x.rank - 1), None) if BITS[dtype] > BITS[x.dtype] else tuple(range(x.rank))]
+def _bitcast_convert_index_maps(x: Shape, *, dtype: DType) -> list[IndexMap]:
+    return [IndexMap.following((*range(x.rank - 1), None) if BITS[dtype] > BITS[x.dtype] else range(x.rank))]
 
 
 @define(
@@ -176,7 +193,8 @@ def _bitcast_convert_axes(x: Shape, *, dtype: DType) -> list[AxisMap]:
     "dtype: type",
     shape=_bitcast_convert_shape,
     layouts=Layouts.ALONG,
-    axes=_bitcast_convert_axes,
+    index_maps=_bitcast_convert_index_maps,
+    traits=[Trait.MOVES],
 )
 def bitcast_convert(x: Array, *, dtype: DType) -> Array:
     """Each element's bits as another type. Between widths, a last axis holds the parts, the lowest bits first."""
@@ -193,7 +211,9 @@ def bitcast_convert(x: Array, *, dtype: DType) -> Array:
     return np.asarray(np.bitwise_or.reduce(bits_of(x).astype(wide) << shifts, axis=-1)).view(dtype)
 
 
-@define("copy", "x: T -> y: T", shape=lambda x: x, layouts=Layouts.FREE, axes=same_axes)
+@define(
+    "copy", "x: T -> y: T", shape=lambda x: x, layouts=Layouts.FREE, index_maps=same_positions, traits=[Trait.MOVES]
+)
 def copy(x: Array) -> Array:
     """The same values in another buffer: the only op that changes a layout."""
     return x
@@ -228,7 +248,8 @@ def _slice_shape(x: Shape, *, starts: Ints, limits: Ints, strides: Ints) -> Shap
     "strides: list(int)",
     shape=_slice_shape,
     layouts=Layouts.ALONG,
-    axes=same_axes,
+    index_maps=lambda x, *, starts, limits, strides: [IndexMap.shifting(starts, strides)],
+    traits=_VIEW,
 )
 def slice_(x: Array, *, starts: Ints, limits: Ints, strides: Ints) -> Array:
     return x[(*map(slice, starts, limits, strides), ...)]
@@ -259,7 +280,8 @@ def _dynamic_slice_shape(x: Shape, *starts: Shape, dynamic_slice_sizes: Ints) ->
     "dynamic_slice_sizes: list(int)",
     shape=_dynamic_slice_shape,
     layouts=Layouts.ALONG,
-    axes=same_axes,
+    index_maps=lambda x, *starts, **_: [IndexMap.shifting([None] * x.rank), *[SCALAR] * len(starts)],
+    traits=_VIEW,
 )
 def dynamic_slice(x: Array, *starts: Array, dynamic_slice_sizes: Ints) -> Array:
     return x[clamped_window(x.shape, dynamic_slice_sizes, starts)]
@@ -270,13 +292,18 @@ def _dynamic_update_slice_shape(x: Shape, update: Shape, *starts: Shape) -> Shap
     return x
 
 
+def _update_index_maps(x: Shape, update: Shape, *starts: Shape) -> list[IndexMap]:
+    return [IndexMap.following(range(x.rank)), IndexMap.shifting([None] * update.rank), *[SCALAR] * len(starts)]
+
+
 @define(
     "dynamic-update-slice",
     "x: T, update: T, starts: N * I -> y: T",
     "I: type = DT_INT32",  # a scalar has no starts to infer it from
     shape=_dynamic_update_slice_shape,
     layouts=Layouts.ALONG,
-    axes=same_axes,
+    index_maps=_update_index_maps,
+    traits=[Trait.UPDATES],
 )
 def dynamic_update_slice(x: Array, update: Array, *starts: Array) -> Array:
     result = x.copy()
@@ -295,13 +322,21 @@ def _concatenate_shape(*parts: Shape, dimension: int) -> Shape:
     return rest.with_dims(total if axis == dimension else size for axis, size in enumerate(rest.dims))
 
 
+def _concatenate_index_maps(*parts: Shape, dimension: int) -> list[IndexMap]:
+    """Each part is read where its position is in bounds."""
+    offsets = itertools.accumulate((part.dims[dimension] or 0 for part in parts), initial=0)
+    axes = range(parts[0].rank)
+    return [IndexMap.shifting(-offset * (axis == dimension) for axis in axes) for _, offset in zip(parts, offsets)]
+
+
 @define(
     "concatenate",
     "parts: N * T -> y: T",
     "dimension: int",
     shape=_concatenate_shape,
     layouts=Layouts.ALONG,
-    axes=same_axes,
+    index_maps=_concatenate_index_maps,
+    traits=[Trait.MOVES],
 )
 def concatenate(*parts: Array, dimension: int) -> Array:
     return np.concatenate(parts, dimension)
@@ -333,6 +368,11 @@ def pad_slices(dims: Ints, low: Ints, high: Ints, interior: Ints) -> tuple[tuple
     return tuple(kept), tuple(placed)
 
 
+def _pad_index_maps(x: Shape, value: Shape, *, low: Ints, high: Ints, interior: Ints) -> list[IndexMap]:
+    starts = (None if gap else -before for before, gap in zip(low, interior))
+    return [IndexMap.shifting(starts, (None if gap else 1 for gap in interior)), SCALAR]
+
+
 @define(
     "pad",
     "x: T, value: T -> y: T",
@@ -341,7 +381,8 @@ def pad_slices(dims: Ints, low: Ints, high: Ints, interior: Ints) -> tuple[tuple
     "interior: list(int)",
     shape=_pad_shape,
     layouts=Layouts.ALONG,
-    axes=same_axes,
+    index_maps=_pad_index_maps,
+    traits=[Trait.MOVES],
 )
 def pad(x: Array, value: Array, *, low: Ints, high: Ints, interior: Ints) -> Array:
     result = np.full(tuple(map(padded_size, x.shape, low, high, interior)), value, x.dtype)
@@ -355,6 +396,19 @@ def _reverse_shape(x: Shape, *, dimensions: Ints) -> Shape:
     return x
 
 
-@define("reverse", "x: T -> y: T", "dimensions: list(int)", shape=_reverse_shape, layouts=Layouts.ALONG, axes=same_axes)
+def _reverse_index_maps(x: Shape, *, dimensions: Ints) -> list[IndexMap]:
+    starts = ((size and size - 1) if axis in dimensions else 0 for axis, size in enumerate(x.dims))
+    return [IndexMap.shifting(starts, (-1 if axis in dimensions else 1 for axis in range(x.rank)))]
+
+
+@define(
+    "reverse",
+    "x: T -> y: T",
+    "dimensions: list(int)",
+    shape=_reverse_shape,
+    layouts=Layouts.ALONG,
+    index_maps=_reverse_index_maps,
+    traits=_VIEW,
+)
 def reverse(x: Array, *, dimensions: Ints) -> Array:
     return np.flip(x, dimensions) if dimensions else x

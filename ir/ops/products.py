@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.registry import Attrs, AxisMap, Layouts, define
+from ..core.registry import Attrs, Layouts, define
+from ..core.traits import IndexMap
 from ..support.errors import require
 from ..types.convert import convert
 from ..types.dtypes import F32, KIND, DType, working_type
@@ -48,12 +49,16 @@ def _dot_shape(lhs: Shape, rhs: Shape, *, dtype: DType, **attrs: Any) -> Shape:
     return array_shape(dtype, [*batch, *(lhs.dims[a] for a in left.free), *(rhs.dims[a] for a in right.free)])
 
 
-def _dot_axis_maps(lhs: Shape, rhs: Shape, **attrs: Any) -> list[AxisMap]:
+def _dot_index_maps(lhs: Shape, rhs: Shape, **attrs: Any) -> list[IndexMap]:
     left, right = dot_axes("lhs", lhs.rank, attrs), dot_axes("rhs", rhs.rank, attrs)
     ours = {axis: at for at, axis in enumerate(left.batch + left.free)}
     theirs = {axis: at for at, axis in enumerate(right.batch)}
     theirs |= {axis: at for at, axis in enumerate(right.free, len(ours))}
-    return [tuple(map(ours.get, range(lhs.rank))), tuple(map(theirs.get, range(rhs.rank)))]
+    terms = math.prod(lhs.dims[axis] or 0 for axis in left.contracting)
+    return [
+        IndexMap.following(map(along.get, range(x.rank)), terms, once=False)
+        for along, x in ((ours, lhs), (theirs, rhs))
+    ]
 
 
 @define(
@@ -66,7 +71,7 @@ def _dot_axis_maps(lhs: Shape, rhs: Shape, **attrs: Any) -> list[AxisMap]:
     "rhs_contracting_dims: list(int) = []",
     shape=_dot_shape,
     layouts=Layouts.MATRIX,
-    axes=_dot_axis_maps,
+    index_maps=_dot_index_maps,
 )
 def dot(lhs: np.ndarray, rhs: np.ndarray, *, dtype: DType, **attrs: Any) -> np.ndarray:
     left, right = dot_axes("lhs", lhs.ndim, attrs), dot_axes("rhs", rhs.ndim, attrs)

@@ -12,13 +12,14 @@ import numpy as np
 from ..core import regions
 from ..core.graph import Computation
 from ..core.interpreter import evaluate_mapped
-from ..core.registry import AxisMap, Layouts, define
+from ..core.registry import Layouts, define
+from ..core.traits import SCALAR, IndexMap
 from ..support.errors import require
 from ..types.convert import convert, widen
 from ..types.dtypes import KIND, Array, DType, integer_range
 from ..types.shape import Ints, Shape, array_shape
 from ..types.tuples import one_or_tuple
-from .rules import common_sizes, ranked, require_axes, require_body, same_axes
+from .rules import common_sizes, ranked, require_axes, require_body, same_positions
 
 Combine = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 
@@ -92,10 +93,12 @@ def _reduce_shape(*operands: Shape, dimensions: Ints, to_apply: Computation) -> 
     )
 
 
-def _reduce_axes(*operands: Shape, dimensions: Ints, **_: Any) -> list[AxisMap]:
+def _reduce_index_maps(*operands: Shape, dimensions: Ints, **_: Any) -> list[IndexMap]:
     axes = range(operands[0].rank)
     kept = {axis: at for at, axis in enumerate(axis for axis in axes if axis not in dimensions)}
-    return [tuple(map(kept.get, axes))] * (len(operands) // 2) + [()] * (len(operands) // 2)
+    terms = math.prod(operands[0].dims[axis] or 0 for axis in dimensions)
+    count = len(operands) // 2
+    return [IndexMap.following(map(kept.get, axes), terms)] * count + [SCALAR] * count
 
 
 @define(
@@ -105,7 +108,7 @@ def _reduce_axes(*operands: Shape, dimensions: Ints, **_: Any) -> list[AxisMap]:
     "to_apply: func",
     shape=_reduce_shape,
     layouts=Layouts.NEAR,
-    axes=_reduce_axes,
+    index_maps=_reduce_index_maps,
 )
 def reduce(*operands: Array, dimensions: Ints, to_apply: Computation) -> Any:
     """Combine the initial values, once and first, with the elements along `dimensions`."""
@@ -153,7 +156,7 @@ def _map_shape(*xs: Shape, to_apply: Computation) -> Shape:
     return sizes.with_dtype(result.dtype)
 
 
-@define("map", "xs: Ts -> y", "to_apply: func", shape=_map_shape, layouts=Layouts.ALONG, axes=same_axes)
+@define("map", "xs: Ts -> y", "to_apply: func", shape=_map_shape, layouts=Layouts.ALONG, index_maps=same_positions)
 def map_(*xs: Array, to_apply: Computation) -> Array:
     """Apply a function on scalars at each position."""
     return evaluate_mapped(to_apply, xs)[0]

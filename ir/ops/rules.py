@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..core.graph import Computation
-from ..core.registry import AxisMap
+from ..core.traits import IndexMap
 from ..support.errors import require
 from ..types.dtypes import KIND, DType
 from ..types.shape import Shape, array_shape
@@ -63,6 +63,11 @@ def require_body(region: Computation, takes: Sequence[DType], gives: Sequence[DT
     require(result.is_compatible_with(wanted), "{} must give {}, not {}", what, wanted, result)
 
 
-def same_axes(*operands: Shape, **_: Any) -> list[AxisMap]:
-    """The `axes` of an op whose operands run along its result, axis for axis."""
-    return [tuple(range(operand.rank)) for operand in operands]
+def same_positions(*operands: Shape, **_: Any) -> list[IndexMap]:
+    """The index maps of an op that reads each operand at the result's own position."""
+    return [IndexMap.following(range(operand.rank)) for operand in operands]
+
+
+def same_axes(*operands: Shape, **_: Any) -> list[IndexMap]:
+    """The index maps of an op whose operands run along its result axis for axis, but may be read anywhere on them."""
+    return [IndexMap.shifting([None] * operand.rank)._replace(once=False) for operand in operands]

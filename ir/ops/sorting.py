@@ -39,7 +39,7 @@ def _sort_shape(*xs: Shape, dimension: int, is_stable: bool, to_apply: Computati
     "to_apply: func",
     shape=_sort_shape,
     layouts=Layouts.ALONG,
-    axes=same_axes,
+    index_maps=same_axes,
     minor_axes=lambda *xs, dimension, **_: [(dimension,)],
 )
 def sort(*xs: Array, dimension: int, is_stable: bool, to_apply: Computation) -> Any:
@@ -152,7 +152,7 @@ def _topk_shape(x: Shape, *, k: int, largest: bool) -> Shape:
     "largest: bool = true",
     shape=_topk_shape,
     layouts=Layouts.ALONG,
-    axes=same_axes,
+    index_maps=same_axes,
     minor_axes=lambda x, **_: [(x.rank - 1,)],
 )
 def topk(x: Array, *, k: int, largest: bool) -> tuple[Array, Array]:

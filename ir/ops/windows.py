@@ -13,6 +13,7 @@ from ..core import regions
 from ..core.graph import Computation
 from ..core.interpreter import evaluate_mapped
 from ..core.registry import Attrs, Layouts, apply, define
+from ..core.traits import SCALAR, IndexMap
 from ..support.errors import require
 from ..types.convert import convert, extremes, widen
 from ..types.dtypes import PRED, Array
@@ -99,6 +100,13 @@ def _reduce_window_shape(*operands: Shape, to_apply: Computation, **window: Ints
     return one_or_tuple([array_shape(dtype, dims) for dtype in types])
 
 
+def _reduce_window_index_maps(*operands: Shape, window_size: Ints, window_stride: Ints, **_: Any) -> list[IndexMap]:
+    apart = all(size <= stride for size, stride in zip(window_size, window_stride))
+    sliding = IndexMap.shifting([None] * len(window_size), window_stride)
+    count = len(operands) // 2
+    return [sliding._replace(terms=math.prod(window_size), once=apart)] * count + [SCALAR] * count
+
+
 @define(
     "reduce-window",
     "xs: Ts, inits: Us -> y",
@@ -106,7 +114,7 @@ def _reduce_window_shape(*operands: Shape, to_apply: Computation, **window: Ints
     "to_apply: func",
     shape=_reduce_window_shape,
     layouts=Layouts.ALONG,
-    axes=same_axes,
+    index_maps=_reduce_window_index_maps,
 )
 def reduce_window(*operands: Array, to_apply: Computation, **attrs: Ints) -> Any:
     """Combine the initial values, once and first, with each window's elements. As in XLA, padding is skipped."""
@@ -203,7 +211,7 @@ def _select_and_scatter_shape(
     "scatter: func",
     shape=_select_and_scatter_shape,
     layouts=Layouts.ALONG,
-    axes=same_axes,
+    index_maps=same_axes,
 )
 def select_and_scatter(
     x: Array, source: Array, init: Array, *, select: Computation, scatter: Computation, **attrs: Ints

@@ -1,4 +1,4 @@
-"""Where values live. The buffer planner writes these on the graph, and back ends read them."""
+"""Where values live."""
 
 from __future__ import annotations
 
@@ -22,11 +22,21 @@ class Buffer:
     index: int = 0  # of the argument's or the result's leaf; in the arena or of a part, the offset in bytes
     donor: int | None = None  # the argument leaf whose memory this result takes
     whole: Buffer | None = None  # what a part is a part of
-    live: tuple[int, int] = (0, 0)  # the first and the last step that need it
+    live: tuple[int, int] = (0, 0)  # the first and the last moment at which it is needed
 
     @property
     def nbytes(self) -> int:
         return self.shape.nbytes
+
+    @property
+    def owner(self) -> Buffer:
+        """The buffer whose memory this is: itself, unless it is a part."""
+        return self.whole or self
+
+    @property
+    def offset(self) -> int:
+        """Where it starts in its owner, in bytes."""
+        return self.index if self.whole else 0
 
 
 class Move(NamedTuple):

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
+from .. import ops
 from ..core.graph import Instruction
-from ..core.regions import cumulative, single_op
-from ..ops.indexing import IndexAxes
+from ..core.regions import single_op
+from ..core.traits import Trait
 from ..types.dtypes import BITS, KIND
-from ..types.shape import Shape, physical_order
-
-# Ops that only pick other indices into their operand, or have none. A fusion copies them in rather than share them.
-VIEWS = frozenset({"broadcast", "slice", "reverse", "bitcast", "transpose", "dynamic-slice", "iota", "constant"})
-REDUCERS = frozenset({"add", "multiply", "maximum", "minimum", "and", "or", "xor"})
-SMALL_DOT = 1 << 13  # multiplications
+from ..types.shape import Shape, physical_order, strides_of
 
 
 class Tiling(NamedTuple):
@@ -22,13 +17,16 @@ class Tiling(NamedTuple):
 
     `axes` gives each member's own axis for each of these; a reduce's count on its operand. A member that it omits is a
     view of an input, or is computed only at the indices that one user asks for. Only an output reduces a tiled axis.
+
+    For `x / x.sum(1, keepdims=True)` on f32[500,64], `sizes` is (500,) and every member has the axes (0,):
+    a tile is some whole rows.
     """
 
     sizes: tuple[int, ...]
     axes: dict[Instruction, tuple[int, ...]]
 
 
-class Kernel(NamedTuple):
+class Fusion(NamedTuple):
     """A fusion, or a lone instruction seen as a fusion of one."""
 
     members: list[Instruction]
@@ -37,87 +35,66 @@ class Kernel(NamedTuple):
     tiling: Tiling
 
     @staticmethod
-    def of(instruction: Instruction) -> Kernel:
-        if instruction.op.name != "fusion":
+    def of(instruction: Instruction, tiling: Tiling | None = None) -> Fusion:
+        """`tiling` is the one that a fusion instruction was made with."""
+        if instruction.op is not ops.fusion:
             space = space_of(instruction)
             axes = physical_order(space)[::-1] if is_tileable(instruction) else ()
             tiling = Tiling(tuple(space.dims[axis] for axis in axes), {instruction: axes})
-            return Kernel([instruction], {x: x for x in instruction.operands}, [instruction], tiling)
+            return Fusion([instruction], {x: x for x in instruction.operands}, [instruction], tiling)
+        assert tiling is not None
         (body,) = instruction.regions
-        assert body.tiling is not None
-        members = [member for member in body if member.op.name not in ("parameter", "tuple")]
-        outputs = body.root.operands if body.root.op.name == "tuple" else [body.root]
-        return Kernel(members, dict(zip(body.parameters, instruction.operands)), outputs, body.tiling)
+        members = [member for member in body if member.op not in (ops.parameter, ops.tuple_)]
+        outputs = body.root.operands if body.root.op is ops.tuple_ else [body.root]
+        return Fusion(members, dict(zip(body.parameters, instruction.operands)), outputs, tiling)
 
 
 def space_of(instruction: Instruction) -> Shape:
     """The array that an instruction loops over."""
-    return instruction.operands[0].shape if instruction.op.name == "reduce" else instruction.shape
+    return instruction.operands[0].shape if instruction.op is ops.reduce else instruction.shape
 
 
 def is_plain_reduction(instruction: Instruction) -> bool:
     """Whether this reduces one array of real numbers with one associative op."""
-    if instruction.op.name not in ("reduce", "reduce-window") or len(instruction.operands) != 2:
+    if instruction.op not in (ops.reduce, ops.reduce_window) or len(instruction.operands) != 2:
         return False
     op = single_op(instruction.regions[0])
-    dtype = instruction.shape.dtype
-    if op is None or op.name not in REDUCERS:
+    if op is None or Trait.ASSOCIATIVE not in op.traits:
         return False
+    dtype = instruction.shape.dtype
     return KIND[dtype] in "bf" or (KIND[dtype] in "iu" and BITS[dtype] >= 8)
 
 
 def is_view(instruction: Instruction) -> bool:
-    name = instruction.op.name
-    if name == "bitcast":  # one that splits or joins axes is free only on a dense buffer
+    """Whether it costs nothing to compute where it is read. A fusion copies such an op in, rather than share it."""
+    op = instruction.op
+    if op is ops.bitcast:  # one that splits or joins axes is free only on a dense buffer
         operand = instruction.operands[0].shape
-        kept = zip(operand.dims, instruction.axis_maps()[0])
+        kept = zip(operand.dims, instruction.index_maps()[0].along)
         return operand.dtype == instruction.shape.dtype and all(axis is not None or size == 1 for size, axis in kept)
-    return name in VIEWS and (name != "constant" or instruction.shape.size == 1)
+    return Trait.VIEW in op.traits and (op is not ops.constant or instruction.shape.size == 1)
 
 
-def only_names_memory(instruction: Instruction) -> bool:
-    """Whether, in a planned graph, its value is in buffers that it does not write."""
-    if instruction.op.name == "bitcast":
-        return instruction.shape.dtype == instruction.operands[0].shape.dtype
-    if instruction.op.name in ("slice", "iota"):
-        return instruction.buffers[0].kind in ("part", "none")
-    return instruction.op.name in ("parameter", "constant", "tuple", "get-tuple-element", "opt-barrier")
+def reads_in_step(instruction: Instruction) -> bool:
+    """Whether each element of it is computed from its operands' elements at the same position, and from scalars."""
+    op = instruction.op
+    if op is ops.bitcast_convert:
+        return instruction.shape.dims == instruction.operands[0].shape.dims
+    return op.elementwise or (op is ops.copy and not instruction.shape.is_tuple)
 
 
 def is_tileable(instruction: Instruction) -> bool:
     """Whether a tile of it can be computed from tiles or views of its operands."""
-    op = instruction.op
-    if op.name == "reduce":
+    if instruction.op is ops.reduce:
         return is_plain_reduction(instruction)
-    if op.name == "bitcast-convert":
-        return instruction.shape.dims == instruction.operands[0].shape.dims
-    return op.elementwise or (op.name == "copy" and not instruction.shape.is_tuple) or is_view(instruction)
+    return reads_in_step(instruction) or is_view(instruction)
 
 
-def is_indexed(x: Instruction) -> bool:
-    """Whether native code computes this op element by element, though NumPy cannot do so tile by tile."""
-    name = x.op.name
-    if name == "dot":
-        dims = x.operands[0].shape.dims
-        length = math.prod(dims[axis] for axis in x.attrs["lhs_contracting_dims"])
-        batch = math.prod(dims[axis] for axis in x.attrs["lhs_batch_dims"])
-        # Packed matrices pay only where each element is used several times.
-        return x.shape.size * length <= SMALL_DOT or length <= 4 or x.shape.size == batch > 1
-    if name == "reduce-window":
-        undilated = set(x.attrs["lhs_dilate"]) <= {1}
-        return is_plain_reduction(x) and undilated and not cumulative(x.operands[0].shape.dims, x.attrs)
-    if name == "scatter":
-        return all(map(_is_real_scalar_op, x.regions[0])) and _applies_window_by_window(x)
-    return name in ("pad", "gather", "dynamic-update-slice")
-
-
-def _is_real_scalar_op(x: Instruction) -> bool:
-    simple = x.op.elementwise or x.op.name in ("parameter", "constant")
-    return simple and not x.shape.is_tuple and x.shape.dims == () and KIND[x.shape.dtype] in "biuf"
-
-
-def _applies_window_by_window(scatter: Instruction) -> bool:
-    """Whether that is the updates' row-major order, wherever two of them can meet."""
-    axes, dims = IndexAxes.of(scatter.attrs), scatter.operands[2].shape.dims
-    sliding = [at for at, axis in zip(axes.window, axes.spanned(scatter.shape.rank)) if axis in axes.indexed]
-    return not any(dims[at] > 1 and later not in axes.window for at in sliding for later in range(at, len(dims)))
+def contiguous_offset(x: Instruction) -> int | None:
+    """Where in its operand's bytes a slice starts, if it is one stretch of them."""
+    if x.op is not ops.slice_ or not x.shape.size or x.shape.dtype.hasobject:
+        return None
+    steps = strides_of(x.operands[0].shape)
+    if any(strides_of(x.shape)[axis] != steps[axis] * x.attrs["strides"][axis] for axis in physical_order(x.shape)):
+        return None
+    return sum(start * step for start, step in zip(x.attrs["starts"], steps)) * x.shape.dtype.itemsize

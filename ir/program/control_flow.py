@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from .. import ops
 from ..core.graph import Computation, Instruction
 from ..types.shape import Shape
-from .trace import Trace, Value, current_trace, emit, trace_closure, type_of, unpack
+from .trace import Trace, Value, current_trace, emit, instruction_of, trace_closure, trace_of, type_of, unpack
 
 Closure = tuple[Computation, list[Value]]
 
@@ -42,15 +42,15 @@ def inline(computation: Computation, arguments: Sequence[Value]) -> Value:
 def inline_results(computation: Computation, arguments: Sequence[Value]) -> list[Value]:
     """Copy a computation whose root is a `tuple` into the trace, less that root. Gives its elements."""
     whole = inline(computation, arguments)
-    root = whole._instruction
-    results = list(map(whole._trace.wrap, root.operands))
+    root = instruction_of(whole)
+    results = list(map(trace_of(whole).wrap, root.operands))
     root.set_operands(())
     root.unlink()
     return results
 
 
 def _with_captures(values: Sequence[Value], closures: Sequence[Closure]) -> tuple[Value, ...]:
-    captured = {value._instruction: value for _, outer in closures for value in outer}
+    captured = {instruction_of(value): value for _, outer in closures for value in outer}
     return (*values, *captured.values())
 
 
@@ -58,16 +58,16 @@ def _on_tuple(closure: Closure, state: tuple[Value, ...], carries: int | None = 
     """The closure as HLO wants it, with one tuple for a parameter. A loop body hands on what it does not carry."""
     computation, captured = closure
     explicit = len(computation.parameters) - len(captured)
-    slots = {value._instruction: slot for slot, value in enumerate(state) if slot >= explicit}
+    slots = {instruction_of(value): slot for slot, value in enumerate(state) if slot >= explicit}
     old, location = computation.parameters, computation.root.location
     computation.parameters = []
-    whole = Trace(computation, location=location).parameter(Shape.tuple_of(map(type_of, state)))._instruction
+    whole = instruction_of(Trace(computation, location=location).parameter(Shape.tuple_of(map(type_of, state))))
     first = whole.next
     elements: list[Instruction] = [
         emit(computation, ops.get_tuple_element, [whole], {"index": slot}, location, first)
         for slot in range(len(state))
     ]
-    for parameter, slot in zip(old, [*range(explicit), *(slots[value._instruction] for value in captured)]):
+    for parameter, slot in zip(old, [*range(explicit), *(slots[instruction_of(value)] for value in captured)]):
         parameter.replace_with(elements[slot])
         parameter.erase()
     if carries is not None:

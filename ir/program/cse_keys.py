@@ -10,7 +10,7 @@ from ..core.graph import Computation, Instruction
 from ..values.literal import values_of
 
 
-def meaning(instruction: Instruction) -> Hashable:
+def cse_key(instruction: Instruction) -> Hashable:
     op, attrs = instruction.op, instruction.attrs
     if op is ops.constant:
         values = values_of(attrs["value"])
@@ -31,4 +31,4 @@ def _attribute(value: Any) -> Hashable:
     if not isinstance(value, Computation):
         return tuple(map(_attribute, value)) if type(value) is tuple else value
     numbers = {instruction: number for number, instruction in enumerate(value)}
-    return numbers[value.root], *((meaning(x), *map(numbers.get, x.operands)) for x in numbers)
+    return numbers[value.root], *((cse_key(x), *map(numbers.get, x.operands)) for x in numbers)

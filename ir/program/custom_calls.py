@@ -9,12 +9,12 @@ import numpy as np
 
 from .. import ops
 from ..core import regions
-from ..core.registry import Attrs, Registry
+from ..core.registry import Attrs, Registry, op_serving
 from ..ops.lapack import ROUTINES
 from ..support.errors import Unsupported, require
 from ..types.convert import widen
 from ..types.shape import Shape, order_of
-from .trace import Tracer, Value, type_of, unpack
+from .trace import Tracer, Value, instruction_of, type_of, unpack
 
 # These say where a value should live, or what may be assumed of it. On one device they change nothing.
 _PLACEMENTS = ("MoveToDevice", "MoveToHost", "Sharding", "annotate_device_placement", "xla.sdy.FuncResultSharding")
@@ -46,7 +46,7 @@ def _dispatch(
     leaves, first = result.leaves(), type_of(operands[0]) if operands else None
     if target == "LayoutConstraint" and "order" not in config and not result.is_tuple and result.dims is not None:
         return ops.layout_constraint(*operands, order=order_of(result))
-    if op := registry._serving(target):
+    if op := op_serving(registry, target):
         return op(*operands, **config)
     if target in _ANNOTATIONS and first:
         return operands[0] if len(operands) == 1 else ops.tuple_(*operands)
@@ -72,8 +72,8 @@ def _dispatch(
 def _approximate_top_k(operands: Sequence[Value], result: Shape, axis: int) -> Value:
     """The exact answer, as on XLA's CPU. The initial value, which loses to every element, tells which end is wanted."""
     x, positions, worst, _ = operands
-    init = regions.scalar_constant(worst._instruction) if isinstance(worst, Tracer) else worst
-    if init is None or not isinstance(positions, Tracer) or regions.iota_axis(positions._instruction) != axis:
+    init = regions.scalar_constant(instruction_of(worst)) if isinstance(worst, Tracer) else worst
+    if init is None or not isinstance(positions, Tracer) or regions.iota_axis(instruction_of(positions)) != axis:
         raise Unsupported("the custom call 'ApproxTopK' needs an iota for its indices, and a constant initial value")
     swap = list(range(type_of(x).rank))
     swap[axis], swap[-1] = swap[-1], swap[axis]

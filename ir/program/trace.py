@@ -56,22 +56,18 @@ class Tracer:
     def __deepcopy__(self, memo: Any) -> Tracer:
         return self
 
-    def _refuse(self, use: str, cure: str) -> NoReturn:
-        if self._trace.closed:
-            raise _escaped(self)
-        made = self._instruction.location
-        raise BadType(f"{use} needs a concrete value, but {self!r} (made at {made}) is traced: {cure}")
-
     def __bool__(self) -> NoReturn:
-        self._refuse("`if`, `while` or `bool()`", "use lax.cond, lax.while_loop or mnp.where")
+        refuse_traced(self, "`if`, `while` or `bool()`", "use lax.cond, lax.while_loop or mnp.where")
 
     def __index__(self) -> NoReturn:
-        self._refuse("a Python number", "list the argument in static_argnums, or keep it an array")
+        refuse_traced(self, "a Python number", "list the argument in static_argnums, or keep it an array")
 
     __int__ = __float__ = __complex__ = __index__
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
-        self._refuse("NumPy", "use minormajor.numpy inside a trace, and index a NumPy array as `mnp.asarray(x)[i]`")
+        refuse_traced(
+            self, "NumPy", "use minormajor.numpy inside a trace, and index a NumPy array as `mnp.asarray(x)[i]`"
+        )
 
 
 def _escaped(tracer: Tracer) -> Error:
@@ -179,18 +175,13 @@ class Node:
     def __init__(self, instruction: Instruction, nodes: dict[Instruction, Node]) -> None:
         self._instruction, self._nodes = instruction, nodes
 
-    @staticmethod
-    def _of(instruction: Instruction, nodes: dict[Instruction, Node]) -> Node:
-        """One node for each instruction, so that `is` tells whether two operands are one value."""
-        return nodes.get(instruction) or nodes.setdefault(instruction, Node(instruction, nodes))
-
     @property
     def op(self) -> Op:
         return self._instruction.op
 
     @property
     def operands(self) -> tuple[Node, ...]:
-        return tuple(Node._of(operand, self._nodes) for operand in self._instruction.operands)
+        return tuple(node_for(operand, self._nodes) for operand in self._instruction.operands)
 
     @property
     def attrs(self) -> Attrs:
@@ -199,7 +190,7 @@ class Node:
 
     def _shown(self, value: Any) -> Any:
         if isinstance(value, Computation):
-            return tuple(Node._of(instruction, self._nodes) for instruction in value)
+            return tuple(node_for(instruction, self._nodes) for instruction in value)
         return tuple(map(self._shown, value)) if type(value) is tuple else value
 
     @property
@@ -217,6 +208,31 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.shape} {self.op.name} at {self.location}>"
+
+
+def node_for(instruction: Instruction, nodes: dict[Instruction, Node]) -> Node:
+    """One node for each instruction, so that `is` tells whether two operands are one value."""
+    return nodes.get(instruction) or nodes.setdefault(instruction, Node(instruction, nodes))
+
+
+def instruction_of(value: Tracer | Node) -> Instruction:
+    return value._instruction
+
+
+def trace_of(tracer: Tracer) -> Trace:
+    return tracer._trace
+
+
+def with_weak_type(tracer: Tracer, weak_type: bool) -> Tracer:
+    return Tracer(tracer._trace, tracer._instruction, weak_type)
+
+
+def refuse_traced(tracer: Tracer, use: str, cure: str) -> NoReturn:
+    """Say that this `use` needs a concrete value."""
+    if tracer._trace.closed:
+        raise _escaped(tracer)
+    made = tracer._instruction.location
+    raise BadType(f"{use} needs a concrete value, but {tracer!r} (made at {made}) is traced: {cure}")
 
 
 def current_trace() -> Trace | None:

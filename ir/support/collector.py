@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import os
 from collections.abc import Iterator
+
+from .platform import at_fork
 
 _pauses: list[None] = []  # one for each thread that stopped the collector, and so will start it again
 
@@ -35,5 +36,4 @@ def _resume_in_child() -> None:
         gc.enable()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_resume_in_child)
+at_fork(after_in_child=_resume_in_child)

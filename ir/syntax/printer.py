@@ -7,9 +7,9 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING
 
 from ..core.graph import Computation, Instruction
+from ..program.program import Program
 from ..support.errors import Location, printable
 from ..support.files import FilePath, write_whole
 from ..types import dtypes
@@ -19,20 +19,17 @@ from ..values.literal import values_of
 from .attributes import BITCAST_ORDERS, FORMAT, TextLocation, fields_of, implied_attrs, kernel_window, with_layouts_of
 from .literals import ELIDED, quote, write_literal
 
-if TYPE_CHECKING:
-    from ..module import Module
-
 # XLA takes none of these for a name.
 _KEYWORDS = {*dtypes.BY_NAME, "s1", "u1", "opaque", "ENTRY", "HloModule", "ROOT", "false", "true", "inf", "nan"}
 _KEYWORDS |= {"manual", "maximal", "replicated", "unknown", "unreduced"}
 
 
-def print_module(module: Module, notes: Mapping[Instruction, str] = MappingProxyType({}), header: str = "") -> str:
+def print_program(program: Program, notes: Mapping[Instruction, str] = MappingProxyType({}), header: str = "") -> str:
     """Each note is a comment beneath its instruction. `header` is more attributes for the first line."""
-    printer, name = Printer(module._entry), _identifier(module._name)
-    lines = [f"HloModule {name}, entry_computation_layout={_entry_layout(module)}{header}"]
+    printer, name = Printer(program.entry), _identifier(program.name)
+    lines = [f"HloModule {name}, entry_computation_layout={_entry_layout(program)}{header}"]
     for computation, label in printer.computations.items():
-        lines += ["", f"{'ENTRY ' * (computation is module._entry)}%{label} {{"]
+        lines += ["", f"{'ENTRY ' * (computation is program.entry)}%{label} {{"]
         for instruction in computation:
             lines.append(f"  {printer.line(instruction)}{_metadata(instruction.location)}")
             if instruction in notes:
@@ -41,10 +38,10 @@ def print_module(module: Module, notes: Mapping[Instruction, str] = MappingProxy
     return "\n".join(lines) + "\n"
 
 
-def save(module: Module, path: FilePath, remark: str = "") -> None:
-    versions = f', frontend_attributes={{mm_format="{FORMAT}", mm_op_version="{module._registry.op_version}"}}'
+def save(program: Program, path: FilePath, remark: str = "") -> None:
+    versions = f', frontend_attributes={{mm_format="{FORMAT}", mm_op_version="{program.registry.op_version}"}}'
     comment = f"\n// {printable(remark)}\n" if remark else ""
-    write_whole(path, (print_module(module, header=versions) + comment).encode())
+    write_whole(path, (print_program(program, header=versions) + comment).encode())
 
 
 def instruction_names(computation: Computation) -> dict[Instruction, str]:
@@ -149,14 +146,14 @@ def _unique(wishes: Sequence[tuple[str, str]]) -> list[str]:
 _shape = functools.lru_cache(maxsize=1024)(str)
 
 
-def _entry_layout(module: Module) -> str:
-    pins = iter(module._result_pins)
+def _entry_layout(program: Program) -> str:
+    pins = iter(program.result_pins)
 
     def pinned(leaf: Shape) -> Shape:
         pin = next(pins, None)
         return leaf if pin == "auto" or leaf.dims is None else leaf.with_layout(pin)
 
-    return f"{{{Shape.tuple_of(module.parameter_shapes)}->{module._entry.root.shape.map_leaves(pinned)}}}"
+    return f"{{{Shape.tuple_of(program.parameter_shapes)}->{program.entry.root.shape.map_leaves(pinned)}}}"
 
 
 @functools.lru_cache(maxsize=1024, typed=True)

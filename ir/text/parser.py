@@ -12,9 +12,10 @@ import numpy as np
 
 from .. import ops
 from ..core.graph import Computation, Instruction
-from ..core.registry import DEFAULT, Op, Registry, check_deprecation
+from ..core.registry import DEFAULT, Op, Registry, check_deprecation, op_serving
 from ..module import Module
 from ..program.custom_calls import custom_call
+from ..program.program import Program
 from ..program.trace import Trace, Value, emit
 from ..support.collector import collector_paused
 from ..support.errors import BadShape, BadType, BadValue, Error, Location, TooLarge, Unsupported
@@ -115,11 +116,11 @@ class _Parser:
         if built.size > MAX_COPIES + sum(len(block.statements) for block in self._blocks.values()):
             cause = f"a copy of each computation for each caller is past the limit of {MAX_COPIES:,} instructions"
             raise reader.error(cause, entry.name.at, TooLarge)
-        module = Module(built.computation.clone() if self._shares else built.computation, reader.name, self.registry)
+        program = Program(built.computation.clone() if self._shares else built.computation, reader.name, self.registry)
         if layouts := reader.header.get("entry_computation_layout"):
             with reader.blaming(layouts.at):
-                _pin_entry(module, layouts.text)
-        return module
+                _pin_entry(program, layouts.text)
+        return Module(program)
 
     def callee(self, name: str) -> _Built:
         if name not in self._blocks:
@@ -152,17 +153,17 @@ def _read_versions(reader: Reader, op_version: int) -> int:
     return saved.get("mm_op_version", op_version)
 
 
-def _pin_entry(module: Module, text: str) -> None:
+def _pin_entry(program: Program, text: str) -> None:
     """Apply `{(parameters)->result}`. Its layouts override those on the parameters' own lines."""
     parameters, end = read_shape(text, 1)
     arrow = re.compile(r"\s*->").match(text, end)
     if not arrow:
         raise BadValue("expected {(parameters)->result}")
     result = read_shape(text, arrow.end())[0]
-    _check_signature(module._entry, parameters, result)
-    for parameter, declared in zip(module._entry.parameters, parameters.elements):
+    _check_signature(program.entry, parameters, result)
+    for parameter, declared in zip(program.entry.parameters, parameters.elements):
         parameter.shape = with_layouts_of(declared, parameter.shape)
-    module._result_pins = tuple(leaf.layout for leaf in result.leaves())
+    program.result_pins = tuple(leaf.layout for leaf in result.leaves())
 
 
 def _check_signature(computation: Computation, parameters: Shape, result: Shape) -> None:
@@ -311,7 +312,7 @@ class _Builder:
         if "custom_call_target" not in statement.attrs:
             raise BadValue("custom-call needs the attribute custom_call_target")
         target, registry = unquote(statement.attrs["custom_call_target"].text), self._parser.registry
-        config, op = config_text(statement.attrs.get("backend_config")), registry._serving(target)
+        config, op = config_text(statement.attrs.get("backend_config")), op_serving(registry, target)
         attrs = read_config(config)
         if op is not None and is_json(config) and "api_version" not in statement.attrs:  # as we print it
             check_deprecation(op, self._parser.op_version)

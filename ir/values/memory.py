@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 
 import numpy as np
 
 from ..support.errors import TooLarge
+from ..support.platform import PHYSICAL_MEMORY, at_fork
 from ..types.layout import ceil_div, has_layout, unflatten
 from ..types.shape import Shape, order_of, strides_of
 
 ALIGNMENT = 64
-PHYSICAL_MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 1 << 40
 # Fresh pages cost more to touch than most kernels cost to run, so a few blocks are kept for the next call.
 _KEEP_BLOCKS, _KEEP_BYTES = 32, 1 << 27
 
@@ -30,12 +29,12 @@ def aligned_size(nbytes: int) -> int:
 
 class Allocator:
     def __init__(self) -> None:
-        self._reset_lock()
+        self.reset_lock()
         self._live = self._peak = 0
         self._spare: list[np.ndarray] = []
         self._lent: dict[int, tuple[object, np.ndarray]] = {}  # by the id of the weak reference that watches each
 
-    def _reset_lock(self) -> None:
+    def reset_lock(self) -> None:
         self._lock = threading.RLock()  # the collector may release a block in the middle of `allocate`
 
     def allocate(self, nbytes: int) -> np.ndarray:
@@ -83,8 +82,7 @@ def _aligned(nbytes: int) -> np.ndarray:
 
 
 ALLOCATOR = Allocator()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=ALLOCATOR._reset_lock)
+at_fork(after_in_child=ALLOCATOR.reset_lock)
 
 
 def empty(shape: Shape) -> np.ndarray:

@@ -4,6 +4,6 @@ Loops and branches are laid out on one timeline. Each value starts with a buffer
 saves a move or a write to fresh memory and their lives allow it; those that are left share one arena.
 """
 
-from .planner import contiguous_offset, plan_buffers
+from .planner import plan_buffers
 
-__all__ = ["contiguous_offset", "plan_buffers"]
+__all__ = ["plan_buffers"]

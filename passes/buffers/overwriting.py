@@ -6,17 +6,17 @@ from collections.abc import Iterator
 
 from ...ir import ops
 from ...ir.core.graph import Instruction
-from ...ir.plan.tiling import Kernel, Tiling, is_view
+from ...ir.core.traits import Trait
+from ...ir.plan.tiling import Fusion, Tiling, is_view
 
 
-def overwritable(x: Instruction) -> Iterator[tuple[Instruction, int, bool]]:
+def overwritable(x: Instruction, tiling: Tiling | None) -> Iterator[tuple[Instruction, int, bool]]:
     """Each operand that an output may be written over, that output's number, and whether it is an update of it."""
-    ours = x.op is ops.fusion and x.regions[0].tiling is not None  # one that came from text has none
-    if not (ours or x.op.elementwise or x.op.name in ("dynamic-update-slice", "scatter")):
+    if not (tiling or x.op.elementwise or x.has(Trait.UPDATES)):  # a fusion that came from text has no tiling
         return
-    members, inputs, outputs, tiling = Kernel.of(x)
+    members, inputs, outputs, tiling = Fusion.of(x, tiling)
     last = outputs[-1]
-    if last.op.name in ("dynamic-update-slice", "scatter"):
+    if last.has(Trait.UPDATES):
         base = last.operands[0]
         if base in inputs and base.shape == x.shape and (x is last or len(base.uses) == 1):
             yield inputs[base], 0, True

@@ -1,16 +1,18 @@
-"""The timeline: a buffer for each value, the steps that need it, and the moves round loops and out of branches."""
+"""The timeline: a buffer for each value, the moments that need it, and the moves round loops and out of branches."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from ...ir import ops
 from ...ir.core.graph import CONTROL_FLOW, Computation, Instruction, leaves_in, walk
 from ...ir.core.regions import arg_reduction
-from ...ir.module import Module
 from ...ir.plan.buffers import Buffer, Kind, Move
-from ...ir.plan.tiling import only_names_memory
-from ...ir.types.shape import Shape, physical_order, strides_of
+from ...ir.plan.steps import Block, Plan, Step
+from ...ir.plan.tiling import contiguous_offset
+from ...ir.program.program import Program
+from ...ir.types.shape import Shape
 from ...ir.types.tuples import element_leaves
 from ...ir.values.memory import require_fits
 from .arena import place_in_arena
@@ -18,63 +20,63 @@ from .overwriting import overwritable
 from .sharing import Pair, Sharing
 
 
-def plan_buffers(module: Module) -> bool:
-    """Writes the plan beside the graph, which stays as it is."""
-    if all(x.shape.is_static for x in walk(module._entry, CONTROL_FLOW)):
-        _Planner(module).plan()
+def plan_buffers(program: Program) -> bool:
+    """Gives the program its plan, if every size is known. The graph stays as it is."""
+    if all(x.shape.is_static for x in walk(program.entry, CONTROL_FLOW)):
+        program.plan = _Planner(program).plan()
     return False
-
-
-def contiguous_offset(x: Instruction) -> int | None:
-    """Where in its operand's bytes a slice starts, if it is one stretch of them."""
-    if x.op is not ops.slice_ or not x.shape.size or x.shape.dtype.hasobject:
-        return None
-    steps = strides_of(x.operands[0].shape)
-    if any(strides_of(x.shape)[axis] != steps[axis] * x.attrs["strides"][axis] for axis in physical_order(x.shape)):
-        return None
-    return sum(start * step for start, step in zip(x.attrs["starts"], steps)) * x.shape.dtype.itemsize
 
 
 def _only_counts_for_argmax(iota: Instruction) -> bool:
     return not iota.is_root and iota.shape.size > 0 and all(at == 1 and arg_reduction(user) for user, at in iota.uses)
 
 
-def _whole(buffer: Buffer) -> Buffer:
-    return buffer.whole or buffer
-
-
 class _Planner:
-    def __init__(self, module: Module) -> None:
-        self.module, self.time = module, 0
-        self.buffers: list[Buffer] = []
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.time = 0
+        self.all_buffers: list[Buffer] = []
+        self.buffers: dict[Instruction, tuple[Buffer, ...]] = {}
+        self.working: set[Instruction] = set()  # those that take a step
+        self.entering: dict[Instruction, list[Move]] = {}  # by loop
+        self.leaving: dict[Computation, list[Move]] = {}
+        # Pairs of buffers that could be one, or must be.
         self.in_place: dict[Pair, None] = {}  # (read, written): one step may do both in the same memory
         self.updates: list[Pair] = []  # to merge these saves the most
         self.moves: list[Pair] = []
         self.same: list[Pair] = []  # a loop's state before and after, a result in each branch: one buffer by force
+        self.step_numbers = itertools.count()
+        self._nesting = {ops.while_: self._loop, ops.conditional: self._branches}
 
-    def plan(self) -> None:
-        module, entry = self.module, self.module._entry
+    def plan(self) -> Plan:
+        program = self.program
+        entry = program.entry
         arguments = [self._new(leaf, "argument", index) for index, leaf in enumerate(leaves_in(entry.parameters))]
         remaining = iter(arguments)
         self._walk(entry, [[next(remaining) for _ in parameter.shape.leaves()] for parameter in entry.parameters])
         self.time += 1
-        results = [self._new(leaf, "result", index) for index, leaf in enumerate(module.result_shape.leaves())]
-        entry.moves_out = self._move(entry.root.buffers, results, module.result_shape)
-        sharing = self._shared([arguments[index] for index in sorted(module._donated)], results)
-        module._result_buffers = tuple(map(sharing.find, results))
-        module._arena_bytes = place_in_arena([x for x in self.buffers if x.kind == "arena" and sharing.find(x) is x])
-        require_fits(module._arena_bytes + module.result_shape.nbytes, "the program")
-        for buffer in self.buffers:
+        results = [self._new(leaf, "result", index) for index, leaf in enumerate(program.result_shape.leaves())]
+        self.leaving[entry] = self._move(self.buffers[entry.root], results, program.result_shape)
+
+        sharing = self._shared([arguments[index] for index in sorted(program.donated)], results)
+        arena_bytes = place_in_arena([x for x in self.all_buffers if x.kind == "arena" and sharing.find(x) is x])
+        require_fits(arena_bytes + program.result_shape.nbytes, "the program")
+        for buffer in self.all_buffers:
             buffer.whole = buffer.whole and sharing.find(buffer.whole)
-        for computation in entry.programs():
-            for instruction in computation:
-                instruction.buffers = tuple(map(sharing.find, instruction.buffers))
-            computation.moves_in = sharing.needed(computation.moves_in)
-            computation.moves_out = sharing.needed(computation.moves_out)
+        self.buffers = {x: tuple(map(sharing.find, buffers)) for x, buffers in self.buffers.items()}
+        return Plan(
+            program.target,
+            self._block(entry, sharing),
+            arguments=tuple(map(sharing.find, arguments)),
+            results=tuple(map(sharing.find, results)),
+            constants={buffers[0]: x for x, buffers in self.buffers.items() if x.op is ops.constant},
+            buffers=self.buffers,
+            arena_bytes=arena_bytes,
+        )
 
     def _shared(self, donated: list[Buffer], results: list[Buffer]) -> Sharing:
         """Merge what must be one buffer, and then what may be, the largest savings first."""
-        sharing = Sharing(self.buffers, self.in_place)
+        sharing = Sharing(self.all_buffers, self.in_place)
         for a, b in self.same:
             sharing.unite(a, b)
         for a, b in [*self.updates, *self.moves]:
@@ -85,98 +87,125 @@ class _Planner:
                 sharing.unite_if_possible(a, b)
         return sharing
 
+    def _block(self, computation: Computation, sharing: Sharing) -> Block:
+        steps = [
+            Step(
+                next(self.step_numbers),
+                x,
+                reads=self._read_by(x),
+                writes=self.buffers[x],
+                tiling=self.program.tilings.get(x),
+                blocks=tuple(self._block(region, sharing) for region in x.regions if x.op in self._nesting),
+                entering=sharing.needed(self.entering.get(x, ())),
+            )
+            for x in computation
+            if x in self.working
+        ]
+        return Block(steps, computation.root, sharing.needed(self.leaving.get(computation, ())))
+
     def _new(self, shape: Shape, kind: Kind = "arena", index: int = 0) -> Buffer:
         kind = "own" if kind == "arena" and shape.dtype.hasobject else kind
-        self.buffers.append(Buffer(kind, shape, index, live=(self.time, self.time)))
-        return self.buffers[-1]
+        self.all_buffers.append(Buffer(kind, shape, index, live=(self.time, self.time)))
+        return self.all_buffers[-1]
+
+    def _read_by(self, x: Instruction) -> tuple[Buffer, ...]:
+        return tuple([buffer for operand in x.operands for buffer in self.buffers[operand]])
 
     def _use(self, buffers: Sequence[Buffer]) -> None:
-        for buffer in map(_whole, buffers):
-            buffer.live = buffer.live[0], self.time
+        for buffer in buffers:
+            buffer.owner.live = buffer.owner.live[0], self.time
 
     def _move(self, sources: Sequence[Buffer], targets: Sequence[Buffer], shape: Shape) -> list[Move]:
         self._use(sources)
         moves = [move for move in map(Move, sources, targets, shape.leaves()) if move.source is not move.target]
-        self.moves += [move[:2] for move in moves]
-        self.in_place.update(dict.fromkeys(move[:2] for move in moves))
+        pairs = [(move.source, move.target) for move in moves]
+        self.moves += pairs
+        self.in_place.update(dict.fromkeys(pairs))
         return moves
 
     def _walk(self, computation: Computation, arguments: Sequence[Sequence[Buffer]]) -> None:
-        computation.moves_in = computation.moves_out = ()
         for x in computation:
-            op, operands = x.op, x.operands
-            if op is ops.parameter:
-                x.buffers = tuple(arguments[x.attrs["number"]])
-            elif op is ops.get_tuple_element:
-                x.buffers = operands[0].buffers[element_leaves(operands[0].shape, x.attrs["index"])]
-            elif op is ops.tuple_ or op is ops.opt_barrier or (op is ops.bitcast and only_names_memory(x)):
-                x.buffers = tuple(buffer for operand in operands for buffer in operand.buffers)
-            elif op is ops.constant:
-                x.buffers = (self._new(x.shape, "constant"),)
-            elif op is ops.iota and _only_counts_for_argmax(x):
-                x.buffers = (self._new(x.shape, "none"),)
-            elif (offset := contiguous_offset(x)) is not None:
-                (source,) = operands[0].buffers
-                part = self._new(x.shape, "part", offset + (source.index if source.whole else 0))
-                part.whole, x.buffers = _whole(source), (part,)
-            elif op is ops.while_:
-                self._loop(x)
-            elif op is ops.conditional:
-                self._branches(x)
-            else:
-                self._step(x)
+            buffers = self._named_by(x, arguments)
+            if buffers is None:
+                self.working.add(x)
+                buffers = self._nesting.get(x.op, self._step)(x)
+            self.buffers[x] = tuple(buffers)
 
-    def _step(self, x: Instruction) -> None:
+    def _named_by(self, x: Instruction, arguments: Sequence[Sequence[Buffer]]) -> Sequence[Buffer] | None:
+        """The buffers of a value that takes no step to make."""
+        op = x.op
+        if op is ops.parameter:
+            return arguments[x.attrs["number"]]
+        if op is ops.get_tuple_element:
+            return self.buffers[x.operands[0]][element_leaves(x.operands[0].shape, x.attrs["index"])]
+        if op in (ops.tuple_, ops.opt_barrier) or (op is ops.bitcast and x.shape.dtype == x.operands[0].shape.dtype):
+            return self._read_by(x)
+        if op is ops.constant:
+            return [self._new(x.shape, "constant")]
+        if op is ops.iota and _only_counts_for_argmax(x):
+            return [self._new(x.shape, "none")]
+        if (offset := contiguous_offset(x)) is None:
+            return None
+        (source,) = self._read_by(x)
+        part = self._new(x.shape, "part", source.offset + offset)
+        part.whole = source.owner
+        return [part]
+
+    def _step(self, x: Instruction) -> list[Buffer]:
         self.time += 1
-        for operand in x.operands:
-            self._use(operand.buffers)
-        x.buffers = tuple(self._new(leaf, "own" if x.op.name == "infeed" else "arena") for leaf in x.shape.leaves())
-        for operand, output, is_update in overwritable(x):
-            (source,) = operand.buffers
-            reads = sum(_whole(buffer) is source for other in x.operands for buffer in other.buffers)
-            if reads == (1 if is_update else x.operands.count(operand)):  # or else it reads that memory otherwise too
-                self.in_place[source, x.buffers[output]] = None
+        reads = self._read_by(x)
+        self._use(reads)
+        results = [self._new(leaf, "own" if x.op is ops.infeed else "arena") for leaf in x.shape.leaves()]
+        for operand, output, is_update in overwritable(x, self.program.tilings.get(x)):
+            (source,) = self.buffers[operand]
+            count = sum(buffer.owner is source for buffer in reads)
+            if count == (1 if is_update else x.operands.count(operand)):  # or else it reads that memory otherwise too
+                self.in_place[source, results[output]] = None
                 if is_update:
-                    self.updates.append((source, x.buffers[output]))
+                    self.updates.append((source, results[output]))
+        return results
 
-    def _loop(self, loop: Instruction) -> None:
+    def _loop(self, loop: Instruction) -> list[Buffer]:
         condition, body = loop.regions
-        initial, leaves = loop.operands[0].buffers, loop.shape.leaves()
+        initial = self._read_by(loop)
+        leaves = loop.shape.leaves()
         fixed = _unchanged_leaves(body)
         self.time += 1
         state = [old if at in fixed else self._new(leaf) for at, (old, leaf) in enumerate(zip(initial, leaves))]
-        entering = self._move(initial, state, loop.shape)
+        self.entering[loop] = self._move(initial, state, loop.shape)
         self._walk(condition, [state])
         self.time += 1
-        self._use(condition.root.buffers)
+        self._use(self.buffers[condition.root])
         self._use(state)  # the loop may end here
         self._walk(body, [state])
         self.time += 1
         # A value that comes straight from another part of the state waits aside while that part is overwritten.
-        sources, aside, changing = list(body.root.buffers), [], set(state) - set(initial)
+        sources = list(self.buffers[body.root])
+        changing = set(state) - set(initial)
+        aside = []
         for at, source in enumerate(sources):
-            if source is not state[at] and _whole(source) in changing:
+            if source is not state[at] and source.owner in changing:
                 self._use([source])
                 sources[at] = self._new(leaves[at])
                 aside.append(Move(source, sources[at], leaves[at]))
         self.time += 1
         final = [old if at in fixed else self._new(leaf) for at, (old, leaf) in enumerate(zip(state, leaves))]
-        body.moves_in, body.moves_out = entering, aside + self._move(sources, final, loop.shape)
+        self.leaving[body] = aside + self._move(sources, final, loop.shape)
         self.same += [(old, new) for old, new in zip(state, final) if old is not new]
         self._use([state[at] for at in fixed])
-        loop.buffers = tuple(final)
+        return final
 
-    def _branches(self, x: Instruction) -> None:
+    def _branches(self, x: Instruction) -> list[Buffer]:
         self.time += 1
-        self._use(x.operands[0].buffers)
+        self._use(self.buffers[x.operands[0]])
         ends = []
         for branch, operand in zip(x.regions, x.operands[1:]):
-            self._walk(branch, [operand.buffers])
+            self._walk(branch, [self.buffers[operand]])
             self.time += 1
-            x.buffers = tuple(map(self._new, x.shape.leaves()))
-            branch.moves_out = self._move(branch.root.buffers, x.buffers, x.shape)
-            ends.append(x.buffers)
-        self.same += [pair for end in ends[:-1] for pair in zip(end, x.buffers)]
+            ends.append(list(map(self._new, x.shape.leaves())))
+            self.leaving[branch] = self._move(self.buffers[branch.root], ends[-1], x.shape)
+        self.same += [pair for end in ends[:-1] for pair in zip(end, ends[-1])]
+        return ends[-1]
 
 
 def _unchanged_leaves(body: Computation) -> set[int]:

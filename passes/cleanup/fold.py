@@ -10,7 +10,7 @@ import numpy as np
 from ...ir import ops
 from ...ir.core.graph import Computation, Instruction, walk
 from ...ir.core.interpreter import OverBudget, run, work_limit
-from ...ir.module import Module
+from ...ir.program.program import Program
 from ...ir.support.errors import Location
 from ...ir.types.dtypes import KIND
 from ...ir.types.shape import Shape
@@ -42,13 +42,13 @@ class _Known(NamedTuple):
     work: int  # elements to compute to get it
 
 
-def fold(module: Module) -> bool:
+def fold(program: Program) -> bool:
     decisions: list[Folding] = []
     with np.errstate(all="ignore"):
-        for computation in reversed(module._entry.programs()):
+        for computation in reversed(program.entry.array_regions()):
             _fold(computation, decisions)
-    noted = {note for name, note in module._notes if name == "fold" and isinstance(note, Folding)}
-    module._notes += [("fold", decision) for decision in decisions if not (decision.declined and decision in noted)]
+    noted = {note for name, note in program.notes if name == "fold" and isinstance(note, Folding)}
+    program.notes += [("fold", decision) for decision in decisions if not (decision.declined and decision in noted)]
     return any(not decision.declined for decision in decisions)
 
 

@@ -4,28 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ...ir.core.graph import CALLERS, Computation, Instruction
-from ...ir.module import Module
+from ...ir.core.graph import CALLS, Computation, Instruction
+from ...ir.program.program import Program
 from ...ir.program.trace import trace_before
 from ...ir.support.errors import BadShape, Error, blame, require
 from ...ir.types.shape import MAX_NESTING, Shape
 
 
-def infer_shapes(module: Module) -> bool:
-    return _infer(module._entry, expanding=False)
+def infer_shapes(program: Program) -> bool:
+    return _infer(program.entry, expanding=False)
 
 
-def expand(module: Module) -> bool:
+def expand(program: Program) -> bool:
     """An expansion may tell more than its op's rule did, so this infers as it goes."""
-    return _infer(module._entry, expanding=True)
+    return _infer(program.entry, expanding=True)
 
 
-def specialized(module: Module, shapes: Iterable[Shape]) -> Module:
+def specialized(program: Program, shapes: Iterable[Shape]) -> Program:
     """A clone whose parameters also know what `shapes` tell. Inference has yet to spread that."""
-    module = module._clone()
-    for parameter, shape in zip(module._entry.parameters, shapes):
+    program = program.clone()
+    for parameter, shape in zip(program.entry.parameters, shapes):
         parameter.shape = _refined(parameter.shape, shape)
-    return module
+    return program
 
 
 def _refined(shape: Shape, news: Shape) -> Shape:
@@ -78,7 +78,7 @@ def _infer_regions(instruction: Instruction, expanding: bool) -> bool:
     changed = False
     for region, arguments in instruction.calls():
         learned = False
-        if instruction.op.name in CALLERS:
+        if instruction.has(CALLS):
             for parameter, argument in zip(region.parameters, arguments):
                 learned |= _learn(parameter, argument.shape.without_layout())
         changed |= learned | _infer(region, expanding, learned)

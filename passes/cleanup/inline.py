@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from ...ir.core.graph import Computation, Instruction
-from ...ir.module import Module
+from ...ir.program.program import Program
 
 
-def inline(module: Module) -> bool:
-    return _inline_within(module._entry)
+def inline(program: Program) -> bool:
+    return _inline_within(program.entry)
 
 
 def _inline_within(computation: Computation) -> bool:

@@ -5,19 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...ir import ops
-from ...ir.core.graph import CALLERS, Computation, Instruction
-from ...ir.module import Module
-from ...ir.plan.tiling import VIEWS
+from ...ir.core.graph import CALLS, Computation, Instruction
+from ...ir.core.traits import Trait
+from ...ir.program.program import Program
 from ...ir.program.trace import emit, emit_before
 from ...ir.types.shape import Shape
 
-_CHEAP = VIEWS | {"reshape", "bitcast-convert"}  # to move these out would only give them a buffer
-_STAY = CALLERS | {"tuple", "opt-barrier"}
 
-
-def simplify_loops(module: Module) -> bool:
+def simplify_loops(program: Program) -> bool:
     changed = False
-    for computation in reversed(module._entry.programs()):
+    for computation in reversed(program.entry.array_regions()):
         for loop in computation:
             if loop.op is ops.while_ and _is_plain(loop):
                 changed |= _forward_fixed(loop) | _hoist(loop) | _drop_unread(loop)
@@ -69,7 +66,8 @@ def _read_constant(element: Instruction, constant: Instruction, except_for: tupl
 
 def _may_move(x: Instruction) -> bool:
     """Whether it is harmless to run this even if the loop never does."""
-    return x.op.builtin and x.op.name not in _STAY and x.shape.is_static and not x.has_effects
+    stays = x.has(CALLS) or x.op in (ops.tuple_, ops.opt_barrier)
+    return x.op.builtin and not stays and x.shape.is_static and not x.has_effects
 
 
 def _hoist(loop: Instruction) -> bool:
@@ -84,7 +82,7 @@ def _hoist(loop: Instruction) -> bool:
     worth = [
         x
         for x, size in sizes.items()
-        if x not in outside and x.op.name not in _CHEAP and x.shape.nbytes <= size and not x.shape.is_tuple
+        if x not in outside and not _is_free(x) and x.shape.nbytes <= size and not x.shape.is_tuple
     ]
     if not worth or loop.parent is None:
         return False
@@ -144,3 +142,8 @@ def _set_state(loop: Instruction, kept: Sequence[int], added: list[Instruction])
 def _element(body: Computation, slot: int) -> Instruction:
     (state,) = body.parameters
     return emit(body, ops.get_tuple_element, [state], {"index": slot}, state.location, state.next)
+
+
+def _is_free(x: Instruction) -> bool:
+    """To move such an op out would only give it a buffer."""
+    return x.has(Trait.VIEW) or x.op in (ops.reshape, ops.bitcast_convert)

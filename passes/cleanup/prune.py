@@ -6,29 +6,29 @@ from collections.abc import Callable, Hashable
 
 from ...ir import ops
 from ...ir.core.graph import Instruction
-from ...ir.module import Module
-from ...ir.plan.tiling import VIEWS
-from ...ir.program.cse_keys import meaning
+from ...ir.core.traits import Trait
+from ...ir.program.cse_keys import cse_key
+from ...ir.program.program import Program
 
 
-def cse(module: Module) -> bool:
-    return _merge_twins(module, lambda x: x.op is not ops.parameter and not x.has_effects)
+def cse(program: Program) -> bool:
+    return _merge_twins(program, lambda x: x.op is not ops.parameter and not x.has_effects)
 
 
-def merge_views(module: Module) -> bool:
+def merge_views(program: Program) -> bool:
     """Make one of each view that was copied into several fusions."""
-    return _merge_twins(module, lambda x: x.op.name in VIEWS)
+    return _merge_twins(program, lambda x: x.has(Trait.VIEW))
 
 
-def _merge_twins(module: Module, may_merge: Callable[[Instruction], bool]) -> bool:
+def _merge_twins(program: Program, may_merge: Callable[[Instruction], bool]) -> bool:
     changed = False
-    for computation in module._entry.programs():
+    for computation in program.entry.array_regions():
         first: dict[Hashable, Instruction] = {}
         for instruction in filter(may_merge, computation):
             operands = instruction.operands
             if instruction.op.commutative and all(x.shape.dtype == operands[0].shape.dtype for x in operands):
                 operands = sorted(operands, key=id)
-            twin = first.setdefault((meaning(instruction), *operands), instruction)
+            twin = first.setdefault((cse_key(instruction), *operands), instruction)
             if twin is not instruction:
                 instruction.replace_with(twin)
                 instruction.erase()
@@ -36,9 +36,9 @@ def _merge_twins(module: Module, may_merge: Callable[[Instruction], bool]) -> bo
     return changed
 
 
-def dce(module: Module) -> bool:
+def dce(program: Program) -> bool:
     changed = False
-    for computation in module._entry.programs():
+    for computation in program.entry.array_regions():
         for x in reversed(computation):
             if not (x.uses or x is computation.root or x.op is ops.parameter or x.has_effects):
                 x.erase()

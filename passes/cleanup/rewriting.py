@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
-from ...ir.core.graph import CALLERS, Instruction
-from ...ir.module import Module
+from ...ir.core.graph import CALLS, Instruction
+from ...ir.program.program import Program
 from ...ir.support.errors import BadValue
 
 Rule = Callable[[Instruction], Instruction | None]
 _MAX_DEPTH = 1000  # rewrites of what rewrites made, starting from one instruction
 
 
-def apply_rules(module: Module, rules: Mapping[str, Sequence[Rule]], name: str) -> bool:
+def apply_rules(program: Program, rules: Mapping[str, Sequence[Rule]], name: str) -> bool:
     """Rules look only at operands, so one walk that also visits what they build leaves nothing to match."""
     fired: Counter[str] = Counter()
-    for computation in reversed(module._entry.programs(CALLERS)):
+    for computation in reversed(program.entry.array_regions(CALLS)):
         for written in computation:
             if written.op.name not in rules:
                 continue
@@ -31,7 +31,7 @@ def apply_rules(module: Module, rules: Mapping[str, Sequence[Rule]], name: str) 
                             raise BadValue(f"the rule {rule.__name__!r} never settles", written.location)
                         break
     if fired:
-        module._notes.append((name, fired))
+        program.notes.append((name, fired))
     return bool(fired)
 
 

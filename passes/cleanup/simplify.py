@@ -12,10 +12,10 @@ from typing import Any
 from ...ir import ops
 from ...ir.core.graph import Instruction, constant_behind
 from ...ir.core.registry import DEFAULT, Op
-from ...ir.module import Module
 from ...ir.ops.control import branch_number
 from ...ir.ops.movement import clamped_window
 from ...ir.ops.products import accumulator_type
+from ...ir.program.program import Program
 from ...ir.program.trace import emit_before
 from ...ir.types.convert import widen
 from ...ir.types.dtypes import BF16, F32, KIND, is_narrow_float
@@ -26,8 +26,8 @@ RULES: defaultdict[str, list[Rule]] = defaultdict(list)
 _MOST_MOVES = 4  # that a rule looks through, so that the pass stays linear
 
 
-def simplify(module: Module) -> bool:
-    return apply_rules(module, RULES, "simplify")
+def simplify(program: Program) -> bool:
+    return apply_rules(program, RULES, "simplify")
 
 
 def rule(*matched: Op) -> Callable[[Rule], Rule]:

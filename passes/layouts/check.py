@@ -7,21 +7,21 @@ from collections.abc import Iterable, Iterator
 from ...ir import ops
 from ...ir.core.graph import Instruction, leaves_in
 from ...ir.core.registry import Layouts
-from ...ir.module import Module
+from ...ir.program.program import Program
 from ...ir.types.layout import Layout
 from ...ir.types.shape import Shape, physical_order
 from ...ir.verifier import InvalidModule
 from .rules import pins_of
 
 
-def check_layouts(module: Module) -> None:
-    if problems := list(layout_problems(module)):
+def check_layouts(program: Program) -> None:
+    if problems := list(layout_problems(program)):
         lines = [f"  {at.shape} {at.op.name}, from {at.location}: {why}" for at, why in problems[:20]]
         raise InvalidModule("\n".join(["the layouts are invalid:", *lines]), problems[0][0].location)
 
 
-def layout_problems(module: Module) -> Iterator[tuple[Instruction, str]]:
-    computations = [module._entry]
+def layout_problems(program: Program) -> Iterator[tuple[Instruction, str]]:
+    computations = [program.entry]
     for computation in computations:
         for instruction in computation:
             if any(leaf.dims and leaf.layout is None for leaf in instruction.shape.leaves()):
@@ -32,8 +32,8 @@ def layout_problems(module: Module) -> Iterator[tuple[Instruction, str]]:
                     yield instruction, "a value changes its layout on the way through it"
             elif instruction.shape.is_static and all(x.shape.is_static for x in instruction.operands):
                 yield from ((instruction, why) for why in _op_problems(instruction))
-    root = module._entry.root
-    for leaf, pin in zip(root.shape.leaves(), module._result_pins):
+    root = program.entry.root
+    for leaf, pin in zip(root.shape.leaves(), program.result_pins):
         if not isinstance(pin, str) and leaf.is_static and not _agree([leaf], [leaf.with_layout(pin)]):
             yield root, f"the result {leaf} is pinned to {pin or 'row-major'}"
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ...ir import ops
 from ...ir.core.graph import Computation, Instruction, leaves_in
 from ...ir.core.registry import Layouts, Op
-from ...ir.module import Module
+from ...ir.program.program import Program
 from ...ir.types.layout import Layout, inverse, memory_order, row_major
 from ...ir.types.shape import Shape
 from ...ir.types.tuples import element_leaves
@@ -99,7 +99,7 @@ def _long_sizes(shape: Shape) -> list[int]:
 class Problem:
     """Lists hold one entry for each leaf, and None for a leaf whose layouts are all alike."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, program: Program) -> None:
         self.nodes: list[Node] = []
         self.arrays: list[Array] = []
         self.views: dict[Instruction, Sequence[View | None]] = {}
@@ -109,23 +109,23 @@ class Problem:
         self.copies: dict[tuple[Array, Order], Instruction] = {}  # those that are there; in the end, those chosen
         self.written_cost = 0  # of those that are there
         self._infeeds: dict[Shape, list[Node | None]] = {}
-        self._add_entry(module)
+        self._add_entry(program)
 
     def copy_cost(self) -> int:
         return sum(array.cost() for array in self.arrays if not array.remade)
 
-    def _add_entry(self, module: Module) -> None:
-        entry, numbers = module._entry, itertools.count()
+    def _add_entry(self, program: Program) -> None:
+        entry, numbers = program.entry, itertools.count()
         self.weights[entry] = 1
         for parameter in entry.parameters:
             nodes = []
             for leaf, number in zip(parameter.shape.leaves(), numbers):
-                pin = None if number in module._auto_parameters else leaf.layout or row_major(leaf.rank or 0)
+                pin = None if number in program.auto_parameters else leaf.layout or row_major(leaf.rank or 0)
                 nodes.append(self._single(parameter, leaf, pin, ("parameter", number)))
             self._give(parameter, nodes)
         self._add_computation(entry)
         nodes = []
-        for number, (leaf, pin) in enumerate(zip(entry.root.shape.leaves(), module._result_pins)):
+        for number, (leaf, pin) in enumerate(zip(entry.root.shape.leaves(), program.result_pins)):
             pin = None if isinstance(pin, str) else pin or row_major(leaf.rank or 0)
             nodes.append(self._single(entry.root, leaf, pin, ("result", number)))
         self._need(entry, [entry.root], nodes)

@@ -13,7 +13,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ...ir import ops
 from ...ir.core.graph import Instruction, leaves_in
-from ...ir.core.registry import AxisMap, Layouts, Op
+from ...ir.core.registry import Layouts, Op
+from ...ir.core.traits import AxisMap
 from ...ir.ops.products import DotAxes, dot_axes
 from ...ir.types.layout import Layout, layout_of, row_major
 from ...ir.types.shape import Ints, Shape, physical_order

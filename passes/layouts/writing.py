@@ -10,7 +10,7 @@ from typing import Any
 from ...ir import ops
 from ...ir.core.graph import Computation, Instruction, leaves_in
 from ...ir.core.registry import Layouts, Op
-from ...ir.module import Module
+from ...ir.program.program import Program
 from ...ir.program.trace import emit
 from ...ir.types.layout import Layout
 from ...ir.types.shape import Shape, order_of
@@ -58,17 +58,17 @@ class _Writer(abc.ABC):
     def needs(self, instruction: Instruction) -> Wanted | None: ...
 
     @abc.abstractmethod
-    def result_needs(self, module: Module) -> Wanted: ...
+    def result_needs(self, program: Program) -> Wanted: ...
 
     @abc.abstractmethod
     def shape_for(self, instruction: Instruction) -> Shape: ...
 
-    def write_module(self, module: Module) -> None:
-        entry, numbers = module._entry, itertools.count()
-        wanted = self.result_needs(module)
+    def write_program(self, program: Program) -> None:
+        entry, numbers = program.entry, itertools.count()
+        wanted = self.result_needs(program)
         for parameter in entry.parameters:
             leaves = zip(parameter.shape.leaves(), numbers)
-            pins = [None if number in module._auto_parameters else leaf.layout for leaf, number in leaves]
+            pins = [None if number in program.auto_parameters else leaf.layout for leaf, number in leaves]
             self.set_shape(parameter, _with_layouts(self.shape_for(parameter), pins))
         self.write(entry, wanted)
         for instruction in self.bypassed:
@@ -185,8 +185,8 @@ class Assigner(_Writer):
         ports = self.problem.needs.get(instruction)
         return [port and port.chosen for port in ports] if ports else None
 
-    def result_needs(self, module: Module) -> Wanted:
-        return self.needs(module._entry) or ()
+    def result_needs(self, program: Program) -> Wanted:
+        return self.needs(program.entry) or ()
 
     def shape_for(self, instruction: Instruction) -> Shape:
         shape, views = instruction.shape, self.problem.views.get(instruction, ())
@@ -248,8 +248,8 @@ class Completer(_Writer):
             return [pin and _pinned(leaf, pin) for leaf, pin in zip(leaves_in(instruction.operands), pins[0])]
         return None
 
-    def result_needs(self, module: Module) -> Wanted:
-        leaves = zip(module._entry.root.shape.leaves(), module._result_pins)
+    def result_needs(self, program: Program) -> Wanted:
+        leaves = zip(program.entry.root.shape.leaves(), program.result_pins)
         return [None if isinstance(pin, str) else _pinned(leaf, pin) for leaf, pin in leaves]
 
     def shape_for(self, instruction: Instruction) -> Shape:

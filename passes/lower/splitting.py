@@ -8,7 +8,7 @@ from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.core.regions import arg_reduction
 from ...ir.core.registry import Op
-from ...ir.module import Module
+from ...ir.program.program import Program
 from ...ir.program.trace import Trace, Value, trace_before, trace_region
 from ...ir.types.dtypes import BITS, F32, F64, KIND, S32, S64
 from ...ir.types.shape import array_shape
@@ -17,8 +17,8 @@ from ..cleanup.rewriting import apply_rules
 _LONG_SUM, _FEW_RESULTS = 1 << 13, 1 << 12
 
 
-def split_reductions(module: Module) -> bool:
-    return apply_rules(module, {"get-tuple-element": [first_of_extremum], "dot": [sum_of_dots]}, "split-reductions")
+def split_reductions(program: Program) -> bool:
+    return apply_rules(program, {"get-tuple-element": [first_of_extremum], "dot": [sum_of_dots]}, "split-reductions")
 
 
 def _reduced(op: Op, x: Value, initial: Value, axis: int) -> Value:

@@ -15,8 +15,8 @@ import numpy as np
 
 from ...ir import ops
 from ...ir.core.graph import walk
-from ...ir.module import Module
 from ...ir.ops.feeds import host
+from ...ir.program.program import Program
 from ...ir.support.context import setting
 from ...ir.support.errors import BadShape, BadValue, Error
 from ...ir.types.shape import Shape, order_of, shape_of
@@ -140,9 +140,9 @@ class Outfeed:
 class Feeds:
     """Both queues of one laid-out module. They outlive its runs."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, program: Program) -> None:
         self._incoming, self._outgoing = _Queue(), _Queue()
-        instructions = walk(module._entry)
+        instructions = walk(program.entry)
         shapes: dict[Shape, Shape] = {}
         for instruction in instructions:
             if instruction.op is ops.infeed:
@@ -181,8 +181,8 @@ class Feeds:
             queue.push(copy)
 
 
-def uses_feeds(module: Module) -> bool:
-    return any(instruction.op in (ops.infeed, ops.outfeed) for instruction in walk(module._entry))
+def uses_feeds(program: Program) -> bool:
+    return any(instruction.op in (ops.infeed, ops.outfeed) for instruction in walk(program.entry))
 
 
 def _read_like(x: Any, shape: Shape) -> Any:

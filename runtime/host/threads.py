@@ -1,4 +1,4 @@
-"""One pool of threads for every back end, and the truce with BLAS's own."""
+"""The number of threads, the pool that NumPy's kernels run on, and the truce with BLAS's own threads."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ import numpy as np
 import threadpoolctl
 
 from ...ir.support.errors import require
+from ...ir.support.platform import at_fork, usable_cpus
 
 Task = Callable[[int, int], object]
 
@@ -24,7 +25,7 @@ def _worker_count() -> int:
         valid = setting.isdecimal() and len(setting) < 5 and int(setting) > 0
         require(valid, "MINORMAJOR_THREADS must be a count from 1 to 9999, not {!r}", setting)
         return int(setting)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return usable_cpus()
 
 
 WORKERS = _worker_count()
@@ -177,5 +178,4 @@ def _after_fork() -> None:
     serial_blas.forget_other_threads()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+at_fork(after_in_child=_after_fork)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from ...ir.core.graph import Instruction
 from ...ir.core.regions import cumulative
+from ...ir.plan.steps import Step
 from ...ir.plan.tiling import is_plain_reduction
+from ...ir.program.cse_keys import cse_key
 from ...ir.types.shape import physical_order, strides_of
 from ..llvm.conversions import decode, encode, rounded
 from ..llvm.pool import TASK
@@ -16,17 +19,24 @@ from ..loops.accesses import Array
 from ..loops.elementwise import combine
 from ..loops.indices import Index, Lanes, first_lanes
 from ..loops.kernel import PARALLEL_WORK, Task
+from ..loops.launcher import Launcher
 from ..loops.reducers import identity, reducer
 
 
-def is_cumulative(x: Instruction) -> bool:
-    if x.op.name != "reduce-window" or not is_plain_reduction(x) or not x.shape.size:
+def applies(x: Instruction) -> bool:
+    if not is_plain_reduction(x) or not x.shape.size:
         return False
     operand = x.operands[0].shape
     return bool(cumulative(operand.dims, x.attrs)) and physical_order(operand) == physical_order(x.shape)
 
 
-def write_task(unit: Unit, x: Instruction) -> Task:
+def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
+    x = step.instruction
+    task = launcher.once((cse_key(x), x.operands[0].shape), lambda: _write_task(launcher.unit, x))
+    launcher.launch(task.name, [*operands, *results], task.tiles, task.parallel)
+
+
+def _write_task(unit: Unit, x: Instruction) -> Task:
     """Its arguments are the operand, the initial value and the result, seen as [outer, axis, inner]."""
     f, op, dtype = Function(unit, "cumulative", TASK), reducer(x), x.shape.dtype
     axis, backwards = cumulative(x.shape.dims, x.attrs) or (0, False)

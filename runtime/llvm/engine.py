@@ -10,7 +10,7 @@ import llvmlite.binding as llvm
 
 # LLVM's targets and contexts are not shared safely. llvmlite takes this lock for every call, its finalizers' too,
 # so a fork must wait for it: the child would have no thread to release it.
-_lock = llvm.ffi.lib._lock
+_lock = llvm.ffi.lib._lock  # noqa: SLF001
 os.register_at_fork(before=_lock.__enter__, after_in_parent=_lock.__exit__, after_in_child=_lock.__exit__)
 
 

@@ -11,10 +11,11 @@ import numpy as np
 
 from ...ir import ops
 from ...ir.core.graph import Instruction
+from ...ir.core.registry import Op
+from ...ir.core.traits import Trait
 from ...ir.ops.indexing import IndexAxes
 from ...ir.ops.products import accumulator_type
 from ...ir.ops.windows import window_axes
-from ...ir.plan.tiling import VIEWS
 from ...ir.types.dtypes import KIND, S64, U64, working_type
 from ..llvm.conversions import convert, decode, encode, register_type, rounded, storage_type
 from ..llvm.writer import Function, Value, forgetting
@@ -25,14 +26,27 @@ from .indices import ZERO, Index, Lanes, Position, first_lanes
 from .reducers import constant, horizontal, reducer
 
 UNROLLED = 9  # steps of a window that are written out
-_PICKS = (VIEWS - {"iota"}) | {"copy", "bitcast-convert", "pad", "concatenate", "gather"}
 
 
 class Elements:
     """`arrays` holds the values that are loaded rather than computed. With `short_axes`, indices fit in 32 bits."""
 
     def __init__(self, f: Function, stored: dict[Instruction, Array], inline: bool, short_axes: bool) -> None:
-        self.f, self.arrays, self.inline, self.short_axes = f, stored, inline, short_axes
+        self.f = f
+        self.arrays = stored
+        self.inline = inline
+        self.short_axes = short_axes
+        # How to find an op's element. Ops that have no entry are elementwise, or follow their index map.
+        self._rules: dict[Op, Callable[[Instruction, Position, Lanes], Value]] = {
+            ops.constant: lambda x, *_: constant(f, x),
+            ops.iota: self._iota,
+            ops.select: self._select,
+            ops.pad: self._pad,
+            ops.concatenate: self._concatenate,
+            ops.gather: self._gather,
+            ops.dot: self._dot,
+            ops.reduce_window: self._window,
+        }
         self.blocks: dict[Value, Block] = {}
         self._known: dict[tuple[object, ...], Value] = {}
 
@@ -51,7 +65,7 @@ class Elements:
         dtype = x.shape.dtype
         if x in self.arrays:
             return self.arrays[x].dtype == dtype
-        return x.op.name in _PICKS or (x.op is ops.select and working_type(dtype) != dtype)
+        return x.has(Trait.MOVES) or (x.op is ops.select and working_type(dtype) != dtype)
 
     def value(self, x: Instruction, position: Position, lanes: Lanes) -> Value:
         """In its register type. It is a scalar if every lane has the same."""
@@ -70,53 +84,59 @@ class Elements:
                 found = arrays.load(self.arrays[x], position, lanes, self.blocks)
                 found = rounded(found, x.shape.dtype) if x.op is ops.reduce else found
             else:
-                found = self._picked(x, position, lanes) if self._is_moved(x) else self._computed(x, position, lanes)
+                rule = self._rules.get(x.op, self._elementwise if x.op.elementwise else self._moved)
+                found = rule(x, position, lanes)
             self._known[key] = found
         return self._known[key]
 
     def _at(self, operand: Instruction, position: Position) -> Position:
         return position if operand.shape.dims else ()
 
-    def _computed(self, x: Instruction, position: Position, lanes: Lanes) -> Value:
-        if x.op is ops.iota:
-            small = x.shape.dims[x.attrs["iota_dimension"]] < 2**31 - lanes.width
-            counts = position[x.attrs["iota_dimension"]].value(self.f, lanes.width, "i32" if small else "i64")
-            return convert(counts, np.dtype("i4") if small else S64, x.shape.dtype)
-        if x.op is ops.dot:
-            return self._dot(x, position, lanes)
-        if x.op is ops.reduce_window:
-            return self._window(x, position, lanes)
+    def _iota(self, x: Instruction, position: Position, lanes: Lanes) -> Value:
+        axis = x.attrs["iota_dimension"]
+        small = x.shape.dims[axis] < 2**31 - lanes.width
+        counts = position[axis].value(self.f, lanes.width, "i32" if small else "i64")
+        return convert(counts, np.dtype("i4") if small else S64, x.shape.dtype)
+
+    def _elementwise(self, x: Instruction, position: Position, lanes: Lanes) -> Value:
         operands = [self.value(operand, self._at(operand, position), lanes) for operand in x.operands]
         self.f.hint = x.op.name.replace("-", "_")
         value = elementwise.apply(x, operands, self.inline)
         self.f.hint = "t"
         return value
 
-    def _picked(self, x: Instruction, position: Position, lanes: Lanes) -> Value:
-        name, element = x.op.name, storage_type(x.shape.dtype)
-        if name == "constant":
-            return constant(self.f, x)
-        if name == "select":
-            picked = self.value(x.operands[0], self._at(x.operands[0], position), lanes)
-            return picked.select(*(self.raw(operand, position, lanes) for operand in x.operands[1:]))
-        if name in ("pad", "concatenate"):
-            return self._joined(x, position, lanes)
-        source = self.gather_position(x, position, lanes) if name == "gather" else self._moved(x, position)
-        raw = self.raw(x.operands[0], source, lanes)
-        if name == "bitcast-convert" and working_type(x.operands[0].shape.dtype).kind in "iu":
-            raw = encode(decode(raw, x.operands[0].shape.dtype), x.operands[0].shape.dtype)
-        return raw.cast("bitcast", element)
+    def _select(self, x: Instruction, position: Position, lanes: Lanes) -> Value:
+        if not self._is_moved(x):
+            return self._elementwise(x, position, lanes)
+        picked = self.value(x.operands[0], self._at(x.operands[0], position), lanes)
+        return picked.select(*(self.raw(operand, position, lanes) for operand in x.operands[1:]))
 
-    def _moved(self, x: Instruction, position: Position) -> Position:
-        name, dims = x.op.name, x.operands[0].shape.dims
-        if name == "slice":
-            return tuple(i.times(n).plus(start) for i, start, n in zip(position, x.attrs["starts"], x.attrs["strides"]))
-        if name == "reverse":
-            flipped = x.attrs["dimensions"]
-            return tuple(i.times(-1).plus(dims[a] - 1) if a in flipped else i for a, i in enumerate(position))
-        if name == "dynamic-slice":
-            return tuple(map(Index.plus, position, self.corner(x.operands[1:], dims, x.shape.dims)))
-        return tuple(ZERO if axis is None else position[axis] for axis in x.axis_maps()[0])
+    def _moved(self, x: Instruction, position: Position, lanes: Lanes) -> Value:
+        """The element of the first operand that the op's index map names."""
+        operand = x.operands[0]
+        source_type = operand.shape.dtype
+        raw = self.raw(operand, self._source(x, 0, position, lanes), lanes)
+        if x.op is ops.bitcast_convert and working_type(source_type).kind in "iu":
+            raw = encode(decode(raw, source_type), source_type)  # clears the spare bits of a type narrower than a byte
+        return raw.cast("bitcast", storage_type(x.shape.dtype))
+
+    def _source(self, x: Instruction, slot: int, position: Position, lanes: Lanes) -> Position:
+        """Where an operand is read for this position. A pad's or a concatenate's may be out of bounds."""
+        index_map = x.index_maps()[slot]
+        starts: Sequence[Index | int | None] = index_map.starts
+        if x.op is ops.dynamic_slice:
+            starts = self.corner(x.operands[1:], x.operands[0].shape.dims, x.shape.dims)
+        source = []
+        for axis, step, start in zip(index_map.along, index_map.steps, starts):
+            if axis is None:
+                source.append(ZERO)
+            elif step is None or start is None:  # interior padding
+                source.append(
+                    self._undilated(position[axis].plus(-x.attrs["low"][axis]), x.attrs["interior"][axis] + 1, lanes)
+                )
+            else:
+                source.append(position[axis].times(step).plus(start))
+        return tuple(source)
 
     def corner(self, starts: Sequence[Instruction], dims: Sequence[int], sizes: Sequence[int]) -> Position:
         """Where a window starts, moved back to where it fits."""
@@ -149,12 +169,12 @@ class Elements:
             starts[axis] = self.integer(indices, at, lanes)
         return starts, rest
 
-    def gather_position(self, x: Instruction, position: Position, lanes: Lanes) -> Position:
+    def _gather(self, x: Instruction, position: Position, lanes: Lanes) -> Value:
         starts, rest = self.window_starts(x, position, lanes)
         for axis, start in starts.items():
             most = x.operands[0].shape.dims[axis] - max(x.attrs["slice_sizes"][axis], 1)
             rest[axis] = rest[axis].plus(self._clamped(start, most))
-        return tuple(rest)
+        return self.raw(x.operands[0], tuple(rest), lanes)
 
     def _inside(
         self,
@@ -198,27 +218,24 @@ class Elements:
             branch.carried = [chosen().spread(count)]
         return branch.carried[0]
 
-    def _joined(self, x: Instruction, position: Position, lanes: Lanes) -> Value:
-        if x.op is ops.pad:
-            operand, source, dims = x.operands[0], [], []
-            padding = zip(x.attrs["low"], x.attrs["high"], x.attrs["interior"])
-            for index, size, (low, high, gap) in zip(position, operand.shape.dims, padding):
-                source.append(self._undilated(index.plus(-low), gap + 1, lanes))
-                dims.append(size if max(low, high, gap) > 0 else None)
-            filler = self.raw(x.operands[1], (), Lanes())
-            return self._inside(tuple(source), dims, lanes, filler, functools.partial(self.raw, operand, tuple(source)))
-        axis, start, result = x.attrs["dimension"], 0, self.f.value(storage_type(x.shape.dtype), 0)
-        for operand in x.operands:
-            part = tuple(index.plus(-start) if at == axis else index for at, index in enumerate(position))
-            sizes = [size if at == axis else None for at, size in enumerate(operand.shape.dims)]
-            result = self._inside(part, sizes, lanes, result, functools.partial(self.raw, operand, part), skips=True)
-            start += operand.shape.dims[axis]
+    def _pad(self, x: Instruction, position: Position, lanes: Lanes) -> Value:
+        operand, filler = x.operands
+        source = self._source(x, 0, position, lanes)
+        padding = zip(x.attrs["low"], x.attrs["high"], x.attrs["interior"])
+        bounds = [size if max(amounts) > 0 else None for size, amounts in zip(operand.shape.dims, padding)]
+        outside = self.raw(filler, (), Lanes())
+        return self._inside(source, bounds, lanes, outside, functools.partial(self.raw, operand, source))
+
+    def _concatenate(self, x: Instruction, position: Position, lanes: Lanes) -> Value:
+        result = self.f.value(storage_type(x.shape.dtype), 0)
+        for slot, part in enumerate(x.operands):
+            source = self._source(x, slot, position, lanes)
+            bounds = [size if axis == x.attrs["dimension"] else None for axis, size in enumerate(part.shape.dims)]
+            result = self._inside(source, bounds, lanes, result, functools.partial(self.raw, part, source), skips=True)
         return result
 
     def _undilated(self, index: Index, spacing: int, lanes: Lanes) -> Index:
         """index / spacing, or -1 in a gap."""
-        if spacing == 1:
-            return index
         if index.is_constant:
             return Index(-1 if index.constant % spacing else index.constant // spacing)
         value = index.value(self.f, lanes.width)

@@ -1,4 +1,8 @@
-"""The elementwise ops on values in registers. All but the elementary functions give the interpreter's bits."""
+"""The elementwise ops on values in registers. All but the elementary functions give the interpreter's bits.
+
+An op's rule is one entry in the table that fits it: `_ELEMENTARY`, `_ON_FLOATS`, `_ON_INTEGERS` or `_ON_ANY_TYPE`.
+A rule on floats gets f32 or f64 values, and its result is rounded to the op's own type afterwards.
+"""
 
 from __future__ import annotations
 
@@ -57,11 +61,14 @@ _COSTS = {op: count for op, (_, count) in _ELEMENTARY.items()} | {
 }
 
 
-def supports(instruction: Instruction) -> bool:
-    if not (instruction.op.elementwise and instruction.op.builtin):
+def has_rule(instruction: Instruction) -> bool:
+    """Whether `apply` can compute this. What it cannot is not fused, and runs its reference kernel."""
+    op = instruction.op
+    if not op.elementwise or any(KIND[x.shape.dtype] not in "biuf" for x in (instruction, *instruction.operands)):
         return False
-    known = any(instruction.op in table for table in (_ELEMENTARY, _ON_FLOATS, _ON_INTEGERS, _ON_ANY_TYPE))
-    return known and all(KIND[x.shape.dtype] in "biuf" for x in (instruction, *instruction.operands))
+    if KIND[instruction.operands[-1].shape.dtype] == "f":
+        return op in _ON_ANY_TYPE or op in _ON_FLOATS or op in _ELEMENTARY
+    return op in _ON_ANY_TYPE or op in _ON_INTEGERS
 
 
 def cost(instruction: Instruction) -> int:
@@ -130,7 +137,10 @@ _ON_FLOATS: dict[Op, Callable[..., Value]] = {
     ops.real: lambda x: x,
     ops.imag: lambda x: x.like(0),
 }
-_EXACT_IN_16_BITS = set(_ON_FLOATS) - {ops.add, ops.subtract, ops.multiply, ops.divide, ops.sqrt}
+_EXACT_IN_16_BITS = {  # so their results need no rounding
+    *(ops.remainder, ops.negate, ops.abs_, ops.sign, ops.real, ops.imag),
+    *(ops.floor, ops.ceil, ops.round_nearest_even, ops.round_nearest_afz),
+}
 
 
 def _quotient(dtype: DType, x: Value, y: Value) -> Value:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...ir import ops
 from ...ir.core.graph import Instruction
+from ...ir.core.traits import Trait
 from ...ir.plan.tiling import Tiling
 from ...ir.types.dtypes import DType, is_narrow_float, working_type
 from ...ir.types.layout import ceil_div
@@ -29,7 +30,6 @@ STREAMED_TILE = 1 << 14
 PARALLEL_WORK = 1 << 17  # elements times their cost, from which a second thread pays
 PREFETCH_FROM = 1 << 22  # bytes of an array
 MAX_PARTIALS = 16
-_MOVERS = (ops.copy, ops.select, ops.concatenate, ops.pad, ops.gather, ops.bitcast_convert)
 
 
 class Job(NamedTuple):
@@ -259,7 +259,11 @@ class TaskWriter:
 
 def _held_type(x: Instruction) -> DType:
     """A narrow float waits in f32, unless it was only moved and so must keep its very bits."""
-    return working_type(x.shape.dtype) if is_narrow_float(x.shape.dtype) and x.op not in _MOVERS else x.shape.dtype
+    return (
+        working_type(x.shape.dtype)
+        if is_narrow_float(x.shape.dtype) and not (x.has(Trait.MOVES) or x.op is ops.select)
+        else x.shape.dtype
+    )
 
 
 def _owned_axis(stage: Stage) -> int | None:

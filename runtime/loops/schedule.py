@@ -94,20 +94,16 @@ def _followed(motions: Sequence[Motion], x: Instruction, slot: int) -> list[Moti
 
 def _operand_moves(x: Instruction, slot: int) -> Mapping[int, Motion]:
     """By axis of `x`, or of a scatter's updates."""
-    if x.op in (ops.gather, ops.scatter):
-        axes = IndexAxes.of(x.attrs)
-        listing = axes.listing(x.operands[1].shape.rank)
-        if slot == 1:
-            return {ours: (theirs, 1) for theirs, ours in listing.items()}
-        spanned = {ours: (theirs, 1) for ours, theirs in zip(axes.window, axes.spanned(x.operands[0].shape.rank))}
-        return {**spanned, **dict.fromkeys(listing.values(), (0, None))}
-    steps: Sequence[int | None] = x.attrs.get("strides") or x.attrs.get("window_stride") or (1,) * x.shape.rank
-    if x.op is ops.reverse:
-        steps = [-1 if axis in x.attrs["dimensions"] else 1 for axis in range(x.shape.rank)]
-    elif x.op is ops.pad:
-        steps = [None if gap else 1 for gap in x.attrs["interior"]]
-    targets = range(x.shape.rank) if x.op is ops.reduce_window else x.axis_maps()[slot]
-    return {ours: (theirs, steps[ours]) for theirs, ours in enumerate(targets) if ours is not None}
+    if x.op is ops.scatter:
+        index_map = IndexAxes.of(x.attrs).index_maps(x.shape.rank, x.operands[1].shape.rank)[slot]
+    else:
+        index_map = x.index_maps()[slot]
+    moves = {
+        ours: (theirs, step)
+        for theirs, (ours, step) in enumerate(zip(index_map.along, index_map.steps))
+        if ours is not None
+    }
+    return moves | dict.fromkeys(index_map.jumps, (0, None))
 
 
 class Scheduler:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -49,9 +48,7 @@ class Stage(NamedTuple):
 
 def repeats(x: Instruction) -> int:
     """How many elements of an operand go into one of the result's."""
-    if x.op is ops.dot:
-        return math.prod(x.operands[0].shape.dims[axis] for axis in x.attrs["lhs_contracting_dims"])
-    return math.prod(x.attrs["window_size"]) if x.op is ops.reduce_window else 1
+    return x.index_maps()[0].terms if x.op in (ops.dot, ops.reduce_window) else 1
 
 
 def own_cost(x: Instruction) -> int:

@@ -13,21 +13,24 @@ from typing import Any
 import numpy as np
 
 from ...ir import ops
-from ...ir.core.graph import Computation, Instruction
-from ...ir.module import Module
+from ...ir.core.graph import leaves_in
 from ...ir.plan.buffers import Buffer, Move
-from ...ir.plan.tiling import Kernel, only_names_memory, space_of
+from ...ir.plan.steps import Block, Plan, Step
+from ...ir.plan.tiling import space_of
 from ...ir.types.dtypes import PRED
 from ...ir.types.layout import ceil_div, laid_out
 from ...ir.types.shape import order_of
 from ...ir.values.literal import values_of
 from ...ir.values.memory import empty
+from ..host.walk import PlanWalker
 from ..llvm import pool as threads
+from ..llvm.abi import ARENA, CALLBACK, OBJECTS, SLOTS, WORK
 from ..llvm.engine import MachineCode, host_features, provide
 from ..llvm.writer import Function, Unit, Value
-from ..loops.launcher import Launcher, has_kernel
-from ..products import dots as products
-from .workspace import ARENA, CALLBACK, OBJECTS, SLOTS, WORK, Needs, Workspace
+from ..loops.fusions import copy_bytes
+from ..loops.launcher import Launcher
+from .lowerings import lowering_for
+from .workspace import Needs, Workspace
 
 _TUPLE_ITEMS, _ARRAY_DATA = tuple.__basicsize__, object.__basicsize__  # where CPython and NumPy keep them
 _TINY = 64  # elements
@@ -37,17 +40,17 @@ _KEEP_GIL_BELOW = 1 << 15
 _Entry = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object)
 
 
-class NativeProgram:
+class NativeRunner:
     """Each call borrows a workspace, so that threads may call one program at once."""
 
-    def __init__(self, module: Module) -> None:
-        writer = _Writer(module)
+    def __init__(self, plan: Plan) -> None:
+        writer = _Writer(plan)
         self.source = str(writer.unit)
         self._code = MachineCode(self.source, writer.unit.features)
         self._entry = _Entry(self._code.address("main"))
         launcher = writer.launcher
-        self._threaded, self._makers = launcher.threaded, [_maker(buffer) for buffer in module._result_buffers]
-        sizes = module._arena_bytes or 0, launcher.scratch_bytes, launcher.shared_bytes
+        self._threaded, self._makers = launcher.threaded, [_maker(buffer) for buffer in plan.results]
+        sizes = plan.arena_bytes, launcher.scratch_bytes, launcher.shared_bytes
         self._needs = Needs(*sizes, writer.slots, writer.constants, writer.callbacks)
         self._idle: list[Workspace] = []
 
@@ -64,8 +67,6 @@ class NativeProgram:
             self._idle.append(workspace)
         return results
 
-    __call__ = run
-
 
 def _maker(result: Buffer) -> Callable[[Sequence[np.ndarray]], np.ndarray]:
     shape, dims, dtype = result.shape, result.shape.dims, result.shape.dtype
@@ -76,23 +77,28 @@ def _maker(result: Buffer) -> Callable[[Sequence[np.ndarray]], np.ndarray]:
     return lambda _: empty(shape)
 
 
-class _Writer:
+class _Writer(PlanWalker):
     """Every function of the program takes the frame, and gives whether it was stopped by a Python exception."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, plan: Plan) -> None:
         self.unit = Unit(host_features())
         self.launcher = Launcher(self.unit)
-        self.constants: dict[Buffer, np.ndarray] = {}
-        self.callbacks: list[Instruction] = []
+        self.buffers = plan.buffers
+        self.callbacks: list[Step] = []
         self.work, self.polls = 0, False
         self.locals: dict[Buffer, Value] = {}  # buffers that the current loop keeps on the stack
-        arguments = sum(len(shape.leaves()) for shape in module.parameter_shapes)
-        self.slots = {buffer: arguments + buffer.index for buffer in module._result_buffers}
-        self.slots |= {b: b.index for x in module._entry.parameters for b in x.buffers if b.kind == "argument"}
-        self.objects = arguments + len(module._result_buffers)
-        self._further_slots = itertools.count(self.objects)
+        self._exits: list[str] = []
+        self.slots = {buffer: buffer.index for buffer in plan.arguments if buffer.kind == "argument"}
+        self.slots |= {buffer: len(plan.arguments) + buffer.index for buffer in plan.results}
+        self.objects = len(plan.arguments) + len(plan.results)
+        fed = [buffer for step in plan.entry.all_steps() for buffer in step.writes if buffer.kind == "own"]
+        self.slots |= dict(zip(dict.fromkeys([*plan.constants, *fed]), itertools.count(self.objects)))
+        self.constants = {
+            buffer: np.require(laid_out(values_of(x.attrs["value"]), order_of(x.shape)), requirements=["ALIGNED"])
+            for buffer, x in plan.constants.items()
+        }
         self.launcher.f = main = Function(self.unit, "main", {"frame": "ptr", "objects": "ptr"}, flags="")
-        program = self._function("program", lambda: self._computation(module._entry))
+        program = self._function("program", lambda: self.block(plan.entry))
         frame, objects = main.parameters
         main.store(frame.offset(8 * OBJECTS), objects)
         with main.loop(0, self.objects, name="object") as loop:
@@ -138,26 +144,18 @@ class _Writer:
             return self.launcher.word(ARENA).offset(whole.index + offset)
         return self.launcher.word(SLOTS + self.slots[whole]).offset(offset)
 
-    def _move(self, moves: Sequence[Move]) -> None:
+    def moves(self, moves: Sequence[Move]) -> None:
         def copy(move: Move) -> None:
-            self.launcher.copy(self._pointer(move.source), self._pointer(move.target), move.shape.nbytes)
+            copy_bytes(self.launcher, self._pointer(move.source), self._pointer(move.target), move.shape.nbytes)
             self.work += move.shape.size
 
         self._each(moves, copy)
 
-    def _computation(self, computation: Computation) -> None:
-        steps = []
-        for x in computation:
-            if x.op is ops.constant:
-                values = laid_out(values_of(x.attrs["value"]), order_of(x.shape))
-                self.constants[x.buffers[0]] = np.require(values, requirements=["ALIGNED"])
-            elif not only_names_memory(x):
-                steps.append(x)
-            for buffer in x.buffers if x.op in (ops.constant, ops.infeed) else ():
-                if buffer.kind != "arena":
-                    self.slots.setdefault(buffer, next(self._further_slots))
-        self._each(steps, self._step)
-        self._move(computation.moves_out)
+    def steps(self, steps: Sequence[Step]) -> None:
+        self._each(steps, lambda step: PlanWalker.steps(self, [step]))
+
+    def comment(self, text: str) -> None:
+        self.f.comment(text)
 
     def _each(self, steps: Sequence[Any], write: Callable[[Any], None]) -> None:
         """Many steps are spread over functions, since LLVM's time on one grows faster than its length."""
@@ -169,22 +167,23 @@ class _Writer:
         for start in range(0, len(steps), size):
             self._call("steps", functools.partial(self._each, steps[start : start + size], write))
 
-    def _step(self, x: Instruction) -> None:
-        self.f.comment(f"{x.shape} {x.op.name}, {x.location}")
-        if x.op is ops.conditional and self.locals:
-            return self._branches(x)
-        if x.op in (ops.while_, ops.conditional):
-            return self._call(x.op.name, functools.partial(self._loop if x.op is ops.while_ else self._branches, x))
-        self.work += 16 + sum(leaf.size for y in (x, *x.operands) for leaf in y.shape.leaves())
-        operands = [self._pointer(buffer) for operand in x.operands for buffer in operand.buffers]
-        results = [self._pointer(buffer) for buffer in x.buffers]
-        if has_kernel(x):
-            touches_locals = any(buffer in self.locals for y in (x, *x.operands) for buffer in y.buffers)
-            self.launcher.inlining = touches_locals and _is_tiny(x)
-            self.launcher.kernel(x, operands, results)
-            self.launcher.inlining = False
-        elif not products.emit(self.launcher, x, operands, results):
-            self._call_back(x)
+    def nest(self, step: Step, write: Callable[[Step], None]) -> None:
+        if self.locals:
+            write(step)
+        else:
+            self._call(step.instruction.op.name, functools.partial(write, step))
+
+    def compute(self, step: Step) -> None:
+        x = step.instruction
+        self.work += 16 + sum(leaf.size for leaf in leaves_in([x, *x.operands]))
+        operands = list(map(self._pointer, step.reads))
+        results = list(map(self._pointer, step.writes))
+        if (lowering := lowering_for(x)) is None:
+            return self._call_back(step)
+        touches_locals = any(buffer in self.locals for buffer in (*step.writes, *step.reads))
+        self.launcher.inlining = touches_locals and _is_tiny(step)
+        lowering.emit(self.launcher, step, operands, results)
+        self.launcher.inlining = False
 
     @contextlib.contextmanager
     def _holding_gil(self) -> Iterator[None]:
@@ -192,7 +191,7 @@ class _Writer:
         yield
         self._python("PyGILState_Release", "void", state)
 
-    def _call_back(self, x: Instruction) -> None:
+    def _call_back(self, step: Step) -> None:
         f = self.f
         with self._holding_gil():
             number = self._python("PyLong_FromLongLong", "ptr", f.value("i64", len(self.callbacks)))
@@ -202,31 +201,36 @@ class _Writer:
             none = self._python("PyObject_Vectorcall", "ptr", self.launcher.word(CALLBACK), arguments, count, keywords)
             self._python("Py_DecRef", "void", number)
             self._python("Py_DecRef", "void", none)
-        self.callbacks.append(x)
+        self.callbacks.append(step)
         self._stop_if(none.equals(0))
 
-    def _loop(self, x: Instruction) -> None:
-        f, (condition, body), before = self.f, x.regions, self.work
-        self._move(body.moves_in)
-        local = {buffer: f.alloca(buffer.nbytes) for buffer in _small_buffers(x)}
-        state = [(self._pointer(buffer), local[buffer], buffer.nbytes) for buffer in x.buffers if buffer in local]
+    @contextlib.contextmanager
+    def repeating(self, step: Step) -> Iterator[None]:
+        f = self.f
+        before = self.work
+        local = {buffer: f.alloca(buffer.nbytes) for buffer in _small_buffers(step)}
+        state = [(self._pointer(buffer), local[buffer], buffer.nbytes) for buffer in step.writes if buffer in local]
         for home, pointer, nbytes in state:
-            self.launcher.copy(home, pointer, nbytes)
+            copy_bytes(self.launcher, home, pointer, nbytes)
         self.locals = local
-        test, repeat, done = f.label("test"), f.label("repeat"), f.label("done")
+        test = f.label("test")
+        self._exits.append(f.label("done"))
         f.jump(test)
         f.begin(test)
-        self._computation(condition)
-        f.branch(f.load(self._pointer(condition.root.buffers[0]), "i8").equals(0), done, repeat)
-        f.begin(repeat)
         with f.scope():
-            self._computation(body)
+            yield
             self._poll(self.work - before + 16)
         f.jump(test)
-        f.begin(done)
+        f.begin(self._exits.pop())
         self.locals = {}
         for home, pointer, nbytes in state:
-            self.launcher.copy(pointer, home, nbytes)
+            copy_bytes(self.launcher, pointer, home, nbytes)
+
+    def leave_unless(self, condition: Block) -> None:
+        f = self.f
+        repeat = f.label("repeat")
+        f.branch(f.load(self._pointer(self.buffers[condition.root][0]), "i8").equals(0), self._exits[-1], repeat)
+        f.begin(repeat)
 
     def _poll(self, work: int) -> None:
         """Count one round's work, and now and then let Python handle its signals."""
@@ -238,28 +242,34 @@ class _Writer:
                 status = self._python("PyErr_CheckSignals", "i32")
             self._stop_if(status < 0)
 
-    def _branches(self, x: Instruction) -> None:
-        f, by_pred, last = self.f, x.operands[0].shape.dtype == PRED, len(x.regions) - 1
-        index = f.load(self._pointer(x.operands[0].buffers[0]), "i8" if by_pred else "i32")
-        number = index.equals(0).resize("i32") if by_pred else f.intrinsic("umin", index, last)
-        for at, branch in enumerate(x.regions):
-            with f.when(number.equals(at)):
-                self._computation(branch)
+    def choices(self, step: Step) -> Iterator[contextlib.AbstractContextManager[object]]:
+        f = self.f
+        by_pred = step.instruction.operands[0].shape.dtype == PRED
+        index = f.load(self._pointer(step.reads[0]), "i8" if by_pred else "i32")
+        number = index.equals(0).resize("i32") if by_pred else f.intrinsic("umin", index, len(step.blocks) - 1)
+        return (f.when(number.equals(at)) for at in range(len(step.blocks)))
 
 
-def _is_tiny(x: Instruction) -> bool:
-    spaces = (y.operands[1].shape if y.op is ops.dynamic_update_slice else space_of(y) for y in Kernel.of(x).members)
+def _is_tiny(step: Step) -> bool:
+    spaces = (y.operands[1].shape if y.op is ops.dynamic_update_slice else space_of(y) for y in step.fusion.members)
     return all(space.size <= _TINY for space in spaces)
 
 
-def _small_buffers(loop: Instruction) -> list[Buffer]:
+def _inlines(step: Step) -> bool:
+    if step.blocks:
+        return step.instruction.op is ops.conditional
+    lowering = lowering_for(step.instruction)
+    return lowering is not None and lowering.inlines
+
+
+def _small_buffers(loop: Step) -> list[Buffer]:
     """What a loop writes and could keep in registers, if it is nothing but a few kernels."""
-    parts = [part for region in loop.regions for part in region.programs()]
-    steps = [x for part in parts for x in part if not only_names_memory(x)]
-    if len(steps) > _STEPS_PER_FUNCTION or not all(has_kernel(x) or x.op is ops.conditional for x in steps):
+    blocks = [inner for block in loop.blocks for inner in block.all_blocks()]
+    steps = [step for block in blocks for step in block.steps]
+    if len(steps) > _STEPS_PER_FUNCTION or not all(map(_inlines, steps)):
         return []
     written = [
-        *(buffer for x in steps for buffer in x.buffers),
-        *(move.target for part in parts for move in part.moves_out),
+        *(buffer for step in steps for buffer in step.writes),
+        *(move.target for block in blocks for move in block.leaving),
     ]
     return [buffer for buffer in dict.fromkeys(written) if 0 < buffer.shape.size <= _TINY]

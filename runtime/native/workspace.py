@@ -7,20 +7,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...ir.core.graph import Instruction
+from ...ir.core.graph import Instruction, leaves_in
 from ...ir.plan.buffers import Buffer
+from ...ir.plan.steps import Step
 from ...ir.types.dtypes import KIND
 from ...ir.types.layout import flatten, laid_out, unflatten
 from ...ir.types.shape import Shape, order_of
 from ...ir.values.memory import ALLOCATOR, aligned_size
+from ..host.reference import reference_leaves
 from ..host.threads import WORKERS
+from ..llvm.abi import ARENA, CALLBACK, SCRATCH, SHARED, SLOTS, STRIDE
 from ..numpy.kernels import kernel_for
-from ..numpy.program import reference_leaves
 
 # A call's frame is an array of words. Each thread's scratch lies STRIDE bytes after the last one's. OBJECTS is the
 # tuple of arguments and results, and WORK counts towards the next look for Ctrl-C. From SLOTS on come the addresses
 # of the buffers outside the arena, those of OBJECTS first.
-ARENA, SCRATCH, STRIDE, SHARED, CALLBACK, OBJECTS, WORK, SLOTS = range(8)
 _KEPT_BELOW = 1 << 26  # bytes; a larger workspace is given back after each call
 
 
@@ -30,7 +31,7 @@ class Needs(NamedTuple):
     shared_bytes: int
     slots: dict[Buffer, int]
     constants: dict[Buffer, np.ndarray]
-    callbacks: Sequence[Instruction]
+    callbacks: Sequence[Step]
 
 
 class Workspace:
@@ -48,9 +49,10 @@ class Workspace:
 
     def __call__(self, number: int, objects: Sequence[np.ndarray]) -> None:
         """Run one instruction on the NumPy path, on the very buffers that native code uses."""
-        x = self._needs.callbacks[number]
-        read = [leaf for operand in x.operands for leaf in zip(operand.buffers, operand.shape.leaves())]
-        written = list(zip(x.buffers, x.shape.leaves()))
+        step = self._needs.callbacks[number]
+        x = step.instruction
+        read = list(zip(step.reads, leaves_in(x.operands)))
+        written = list(zip(step.writes, x.shape.leaves()))
         # One view for each, so that a kernel can tell when it works in place.
         views = {
             leaf: self._view(*leaf, objects) for leaf in (*read, *(leaf for leaf in written if leaf[0].kind != "own"))

@@ -15,7 +15,7 @@ import numpy as np
 from ...ir.core.graph import Instruction, constant_behind
 from ...ir.core.registry import apply
 from ...ir.ops.reductions import ufunc_of
-from ...ir.plan.tiling import Kernel, is_view
+from ...ir.plan.tiling import Fusion, is_view
 from ...ir.types.convert import convert
 from ...ir.types.dtypes import F32, DType, is_narrow_float
 from ...ir.types.layout import laid_out
@@ -34,14 +34,14 @@ from .views import crosses_layout, view
 class FusionWriter:
     """`inputs` are the values of the kernel's inputs; `outputs` are arrays to fill, or variables for scalars."""
 
-    def __init__(self, source: Source, kernel: Kernel, inputs: dict[Instruction, Val], outputs: Sequence[Val]) -> None:
-        self.source, self.tiles, self.values = source, Tiles(source, kernel), dict(inputs)
-        self.outputs = dict(zip(kernel.outputs, outputs))
-        self.chains = chains_in(kernel)
+    def __init__(self, source: Source, fusion: Fusion, inputs: dict[Instruction, Val], outputs: Sequence[Val]) -> None:
+        self.source, self.tiles, self.values = source, Tiles(source, fusion), dict(inputs)
+        self.outputs = dict(zip(fusion.outputs, outputs))
+        self.chains = chains_in(fusion)
         self.reads: dict[Instruction, Sequence[Instruction]] = {}  # for each member that is needed, last first
         self.unread: Counter[Instruction] = Counter()  # how many reads of each value are still to come
         self.computed_with: set[Instruction] = set()  # values that something other than a lookup reads
-        for x in reversed(kernel.members):
+        for x in reversed(fusion.members):
             if x in self.outputs or x in self.unread:
                 self.reads[x] = [self.chains[x].start] if x in self.chains else x.operands
                 self.unread.update(self.reads[x])

@@ -1,10 +1,12 @@
-"""The ops that have a kernel of their own on this back end, because a benchmark showed the need."""
+"""The lowering table: the ops that fuse with nothing and have a kernel here, because a benchmark showed the need."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
+from ...ir import ops
 from ...ir.core.graph import Instruction
+from ...ir.core.registry import Op
 from .blocks import Kernel
 from .convolution import convolution_kernel, convolution_scratch
 from .indexing import gather_kernel, scatter_kernel
@@ -12,19 +14,19 @@ from .movement import pad_kernel
 from .products import dot_kernel, dot_scratch
 from .rows import argmax_kernel, sort_kernel, window_kernel
 
-_KERNELS: dict[str, Callable[[Instruction], Kernel | None]] = {
-    "convolution": convolution_kernel,
-    "dot": dot_kernel,
-    "gather": gather_kernel,
-    "pad": pad_kernel,
-    "reduce": argmax_kernel,
-    "reduce-window": window_kernel,
-    "scatter": scatter_kernel,
-    "select-and-scatter": window_kernel,
-    "sort": sort_kernel,
-    "topk": sort_kernel,
+_KERNELS: dict[Op, Callable[[Instruction], Kernel | None]] = {
+    ops.convolution: convolution_kernel,
+    ops.dot: dot_kernel,
+    ops.gather: gather_kernel,
+    ops.pad: pad_kernel,
+    ops.reduce: argmax_kernel,
+    ops.reduce_window: window_kernel,
+    ops.scatter: scatter_kernel,
+    ops.select_and_scatter: window_kernel,
+    ops.sort: sort_kernel,
+    ops.topk: sort_kernel,
 }
-_SCRATCH = {"convolution": convolution_scratch, "dot": dot_scratch}
+_SCRATCH = {ops.convolution: convolution_scratch, ops.dot: dot_scratch}
 
 
 def kernel_for(instruction: Instruction) -> Kernel | None:
@@ -32,11 +34,11 @@ def kernel_for(instruction: Instruction) -> Kernel | None:
 
     Every array is dense in the layout of its shape. The caller silences NumPy's warnings.
     """
-    choose = _KERNELS.get(instruction.op.name)
+    choose = _KERNELS.get(instruction.op)
     return choose(instruction) if choose else None
 
 
 def scratch_bytes(instruction: Instruction) -> int:
     """The memory for copies that a kernel makes of its operands and results, so that BLAS can take them."""
-    measure = _SCRATCH.get(instruction.op.name)
+    measure = _SCRATCH.get(instruction.op)
     return measure(instruction) if measure else 0

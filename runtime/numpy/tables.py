@@ -9,7 +9,7 @@ import numpy as np
 
 from ...ir.core.graph import Instruction, constant_behind
 from ...ir.core.registry import Op, apply
-from ...ir.plan.tiling import Kernel
+from ...ir.plan.tiling import Fusion
 from ...ir.types.convert import convert
 from ...ir.types.dtypes import DType, is_narrow_float
 from ...ir.values.literal import values_of
@@ -39,17 +39,17 @@ class Chain(NamedTuple):
         return functools.partial(look_up, _table(self.start.shape.dtype, recipe, held))
 
 
-def chains_in(kernel: Kernel) -> dict[Instruction, Chain]:
+def chains_in(fusion: Fusion) -> dict[Instruction, Chain]:
     """The members that are quicker to look up than to compute."""
     chains: dict[Instruction, Chain] = {}
-    for x in kernel.members:
+    for x in fusion.members:
         if not x.op.elementwise or x.shape.size < _WORTH_A_TABLE or x.shape.dtype.itemsize > 8:
             continue
         feeding = [chains.get(y) or Chain(y, {}) for y in x.operands if constant_behind(y) is None]
         starts, steps = {chain.start for chain in feeding}, {step: None for chain in feeding for step in chain.steps}
         if len(starts) == 1 and is_narrow_float((start := starts.pop()).shape.dtype) and len(steps) < _MAX_STEPS:
             # A lookup reads an input later than the buffer plan expects: by then, another output may lie there.
-            safe = start not in kernel.inputs or len(kernel.outputs) == 1
+            safe = start not in fusion.inputs or len(fusion.outputs) == 1
             chains |= {x: Chain(start, {**steps, x: None})} if safe and start.shape.dims == x.shape.dims else {}
     return {x: chain for x, chain in chains.items() if sum(_cost(step) for step in chain.steps) > 1}
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ...ir.core.graph import Instruction
-from ...ir.plan.tiling import Kernel, space_of
+from ...ir.plan.tiling import Fusion, space_of
 from ...ir.types.dtypes import DType
 from ...ir.types.layout import ceil_div, dense_strides
 from ...ir.types.shape import physical_order
@@ -25,15 +25,15 @@ Cuts = dict[int, int]  # a value's axes that are cut, and the number of each in 
 _LEAST_ROW, _LEAST_ACROSS = 1024, 32  # elements
 
 
-def _tile_extents(kernel: Kernel) -> list[int]:
+def _tile_extents(fusion: Fusion) -> list[int]:
     """Cut the major axes first, until the largest member's tile is small enough."""
-    extents, size = list(kernel.tiling.sizes), max(space_of(member).size for member in kernel.tiling.axes)
+    extents, size = list(fusion.tiling.sizes), max(space_of(member).size for member in fusion.tiling.axes)
     limit = min(TILE, max(TILE // 4, size // 2))
     floors = [([len(extents) - 1], _LEAST_ROW)]
-    for x, axes in kernel.tiling.axes.items():
+    for x, axes in fusion.tiling.axes.items():
         floors.append(([at for at, axis in enumerate(axes) if axis in _read_across(x)], _LEAST_ACROSS))
     for kept in (floors, ()):  # they give way if the tile stays too large
-        for at, whole in enumerate(kernel.tiling.sizes):
+        for at, whole in enumerate(fusion.tiling.sizes):
             if size > limit * 3 // 2:
                 shares = [least / math.prod(extents[a] for a in axes) for axes, least in kept if at in axes]
                 wanted = max(1, int(extents[at] * max([limit / size, *shares])))
@@ -52,9 +52,9 @@ def _read_across(x: Instruction) -> Sequence[int]:
 class Tiles:
     """In the generated code, `i0` is the tile's slice along the tiling's axis 0, and `n0` is that slice's length."""
 
-    def __init__(self, source: Source, kernel: Kernel) -> None:
-        self.source, self.tiling, self.extents = source, kernel.tiling, _tile_extents(kernel)
-        self.cut = [at for at, size in enumerate(kernel.tiling.sizes) if self.extents[at] < size]
+    def __init__(self, source: Source, fusion: Fusion) -> None:
+        self.source, self.tiling, self.extents = source, fusion.tiling, _tile_extents(fusion)
+        self.cut = [at for at, size in enumerate(fusion.tiling.sizes) if self.extents[at] < size]
         self.before: list[str] = []  # lines that run once, ahead of the tiles
         self._slots: dict[str, tuple[int, int]] = {}  # the scratch that a name holds: (offset, bytes)
         self._holders: Counter[tuple[int, int]] = Counter()

@@ -5,12 +5,15 @@ The patches are never unfolded, since strides alone describe them. Padding and h
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from ...ir.core.graph import Instruction
 from ...ir.ops.windows import WindowAxis, window_axes
+from ...ir.plan.steps import Step
 from ...ir.types.dtypes import DType
 from ...ir.types.layout import dense_strides
+from ..llvm.writer import Value
 from ..loops.launcher import Launcher
 from . import gemm, gemm_tasks
 from .gemm import View, extent, in_order
@@ -21,29 +24,64 @@ _MOST_GROWTH = 64  # a copy that is this many times its operand and result is ne
 _CLEARED_ALONE = 1 << 18
 
 
-def convolve(launcher: Launcher, x: Instruction, wide: DType, lhs: View, rhs: View, out: View) -> bool:
+def _window(x: Instruction) -> list[WindowAxis]:
+    sizes = [x.operands[1].shape.dims[axis] for axis in x.attrs["rhs_spec"][2:]]
+    return window_axes({"window_size": sizes, **x.attrs})
+
+
+def _is_depthwise(x: Instruction) -> bool:
+    outputs, inputs = (x.operands[1].shape.dims[axis] for axis in x.attrs["rhs_spec"][:2])
+    groups = x.attrs["feature_group_count"]
+    return inputs == 1 and outputs // (groups * x.attrs["batch_group_count"]) <= 2 < groups
+
+
+def _growth(x: Instruction) -> list[WindowAxis] | None:
+    """How each axis of the input grows in its copy; None if it is read where it lies."""
+    window = _window(x)
+    padded = any(w.low > 0 or w.high > 0 or w.lhs_dilate > 1 for w in window)
+    if not (padded or _is_depthwise(x) or x.operands[0].shape.dtype != gemm.summed_type(x)):
+        return None
+    return [_WHOLE, _WHOLE, *(w._replace(low=max(w.low, 0), high=max(w.high, 0)) for w in window)]
+
+
+def _copied_elements(x: Instruction) -> int:
+    dims = [x.operands[0].shape.dims[axis] for axis in x.attrs["lhs_spec"]]
+    return math.prod(map(WindowAxis.padded, growth, dims)) if (growth := _growth(x)) else 0
+
+
+def applies(x: Instruction) -> bool:
+    most = _MOST_GROWTH * (x.operands[0].shape.size + x.shape.size)
+    return gemm.summed_type(x) is not None and _copied_elements(x) <= most
+
+
+def scratch_bytes(x: Instruction) -> int:
+    wide = gemm.summed_type(x)
+    return 0 if wide is None else _copied_elements(x) * wide.itemsize
+
+
+def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
+    x = step.instruction
     attrs = x.attrs
-    lhs, rhs, out = (v._replace(axes=v.at(attrs[f"{n}_spec"])) for v, n in ((lhs, "lhs"), (rhs, "rhs"), (out, "out")))
+    wide = gemm.summed_type(x)
+    assert wide is not None
+    views = map(View.dense, [*operands, *results], [y.shape for y in (*x.operands, x)])
+    lhs, rhs, out = (v._replace(axes=v.at(attrs[f"{side}_spec"])) for v, side in zip(views, ("lhs", "rhs", "out")))
     (outputs, output_step), inputs, *taps = rhs.axes
-    window = window_axes({"window_size": [size for size, _ in taps], **attrs})
+    window = _window(x)
     groups = attrs["feature_group_count"] * attrs["batch_group_count"]
     per_group = outputs // groups
-    depthwise = inputs[0] == 1 and per_group <= 2 < attrs["feature_group_count"]
+    depthwise = _is_depthwise(x)
 
-    if depthwise or lhs.dtype != wide or any(w.low > 0 or w.high > 0 or w.lhs_dilate > 1 for w in window):
-        grown = [_WHOLE, _WHOLE, *(w._replace(low=max(w.low, 0), high=max(w.high, 0)) for w in window)]
-        padded = [(w.padded(size), step) for w, (size, step) in zip(grown, lhs.axes)]
-        if extent(padded) > _MOST_GROWTH * (extent(lhs.axes) + extent(out.axes)):
-            return False
-        lhs = _padded_copy(launcher, lhs, wide, grown, features_minor=depthwise)
+    if growth := _growth(x):
+        lhs = _padded_copy(launcher, lhs, wide, growth, features_minor=depthwise)
     (_, image_step), (_, feature_step), *space = lhs.axes
-    lhs = lhs.shifted(sum(max(-w.low, 0) * step for w, (_, step) in zip(window, space)))
-    rhs = rhs.shifted(sum((size - 1) * step for (size, step), flips in zip(taps, attrs["rhs_reversal"]) if flips))
-    taps = [(size, -step if flips else step) for (size, step), flips in zip(taps, attrs["rhs_reversal"])]
+    lhs = lhs.shifted(sum(max(-w.low, 0) * stride for w, (_, stride) in zip(window, space)))
+    rhs = rhs.shifted(sum((size - 1) * stride for (size, stride), flips in zip(taps, attrs["rhs_reversal"]) if flips))
+    taps = [(size, -stride if flips else stride) for (size, stride), flips in zip(taps, attrs["rhs_reversal"])]
 
     images, (_, out_feature_step), *positions = out.axes
-    slides = [(count, w.stride * step) for (count, _), w, (_, step) in zip(positions, window, space)]
-    reaches = [(w.size, w.rhs_dilate * step) for w, (_, step) in zip(window, space)]
+    slides = [(count, w.stride * stride) for (count, _), w, (_, stride) in zip(positions, window, space)]
+    reaches = [(w.size, w.rhs_dilate * stride) for w, (_, stride) in zip(window, space)]
     c_rows, a_rows = in_order([images, *positions], [(images[0], image_step), *slides])
     b_rows, a_columns = in_order([inputs, *taps], [(inputs[0], feature_step), *reaches])
     group_step = images[0] * image_step if attrs["batch_group_count"] > 1 else inputs[0] * feature_step
@@ -54,7 +92,6 @@ def convolve(launcher: Launcher, x: Instruction, wide: DType, lhs: View, rhs: Vi
         a = a._replace(batch=((per_group, 0),))
         b, c = (array._replace(batch=array.columns, columns=array.batch) for array in (b, c))
     gemm.multiply(launcher, wide, a, b, c, lanewise=depthwise)
-    return True
 
 
 def _padded_copy(launcher: Launcher, x: View, wide: DType, window: Sequence[WindowAxis], features_minor: bool) -> View:
@@ -65,7 +102,7 @@ def _padded_copy(launcher: Launcher, x: View, wide: DType, window: Sequence[Wind
     copy = View(launcher.shared_scratch(nbytes), wide, axes)
     if extent(axes) > extent(x.axes):
         launcher.launch(linked(launcher.unit, gemm_tasks.clear), [copy.pointer], nbytes, nbytes > _CLEARED_ALONE)
-    inside = [(size, w.lhs_dilate * step) for w, (size, _), (_, step) in zip(window, x.axes, axes)]
-    corner = sum(w.low * step for w, (_, step) in zip(window, axes))
+    inside = [(size, w.lhs_dilate * stride) for w, (size, _), (_, stride) in zip(window, x.axes, axes)]
+    corner = sum(w.low * stride for w, (_, stride) in zip(window, axes))
     gemm.copy(launcher, x, copy.shifted(corner)._replace(axes=inside))
     return copy

@@ -1,4 +1,4 @@
-"""Dots and convolutions that are too large for the loop emitter, as matrix products."""
+"""Dots that are too large for a loop nest, as matrix products."""
 
 from __future__ import annotations
 
@@ -6,35 +6,28 @@ from collections.abc import Sequence
 
 import ml_dtypes
 
-from ...ir import ops
 from ...ir.core.graph import Instruction
-from ...ir.ops.products import accumulator_type, dot_axes
-from ...ir.types.dtypes import BF16, F32, KIND, S32, S64, DType
+from ...ir.ops.products import dot_axes
+from ...ir.plan.steps import Step
+from ...ir.types.dtypes import BF16, F32, KIND, DType
 from ..llvm.writer import Unit, Value
 from ..loops.launcher import Launcher
 from . import gemm, gemm_tasks
-from .convolution import convolve
 from .gemm_kernels import linked
 
 _LEAST_PAIRED = 1 << 18  # multiply-adds in one matrix product
 _SEARCHED_ALONE = 1 << 16  # elements
 
 
-def emit(launcher: Launcher, x: Instruction, operands: Sequence[Value], results: Sequence[Value]) -> bool:
-    """Launch the tasks of a dot or a convolution of real numbers. False leaves the instruction to NumPy."""
-    if x.op not in (ops.dot, ops.convolution):
-        return False
-    shapes = [y.shape for y in (*x.operands, x)]
-    wide = accumulator_type(*(shape.dtype for shape in shapes))
-    if KIND[wide] in "bc" or not all(shape.size for shape in shapes):
-        return False
-    if KIND[wide] != "f":  # sums wrap, so neither more bits nor a sign changes the ones that are kept
-        wide = S64 if wide.itemsize == 8 else S32
-    views = list(map(gemm.View.dense, [*operands, *results], shapes))
-    return (_dot if x.op is ops.dot else convolve)(launcher, x, wide, *views)
+def applies(x: Instruction) -> bool:
+    return gemm.summed_type(x) is not None
 
 
-def _dot(launcher: Launcher, x: Instruction, wide: DType, lhs: gemm.View, rhs: gemm.View, out: gemm.View) -> bool:
+def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
+    x = step.instruction
+    wide = gemm.summed_type(x)
+    assert wide is not None
+    lhs, rhs, out = map(gemm.View.dense, [*operands, *results], [y.shape for y in (*x.operands, x)])
     left, right = dot_axes("lhs", len(lhs.axes), x.attrs), dot_axes("rhs", len(rhs.axes), x.attrs)
     columns_from = len(left.batch + left.free)
     out_batch, a_batch, b_batch = gemm.in_order(out.axes[: len(left.batch)], lhs.at(left.batch), rhs.at(right.batch))
@@ -45,16 +38,15 @@ def _dot(launcher: Launcher, x: Instruction, wide: DType, lhs: gemm.View, rhs: g
     c = out.matrices(out_batch, out_rows, out_columns)
     if wide != F32 or not _pays_in_pairs(launcher.unit, a, b):
         gemm.multiply(launcher, wide, a, b, c)
-        return True
+        return
     pairs = a.transposed.with_paired_rows().transposed, b.with_paired_rows()
     if BF16 not in (a.dtype, b.dtype):
         gemm.multiply(launcher, wide, *pairs, c)
-        return True
+        return
     tiny = _any_is_tiny(launcher, [view for view in (lhs, rhs) if view.dtype == BF16])
-    for operands, condition in ((pairs, ~tiny), ((a, b), tiny)):
+    for factors, condition in ((pairs, ~tiny), ((a, b), tiny)):
         with launcher.f.when(condition):
-            gemm.multiply(launcher, wide, *operands, c)
-    return True
+            gemm.multiply(launcher, wide, *factors, c)
 
 
 def _pays_in_pairs(unit: Unit, a: gemm.Matrices, b: gemm.Matrices) -> bool:

@@ -10,7 +10,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ...ir.types.dtypes import BF16, DType
+from ...ir.core.graph import Instruction
+from ...ir.ops.products import accumulator_type
+from ...ir.types.dtypes import BF16, KIND, S32, S64, DType
 from ...ir.types.layout import ceil_div
 from ...ir.types.shape import Shape, strides_of
 from ..host.threads import WORKERS
@@ -86,6 +88,17 @@ class View(NamedTuple):
 
     def matrices(self, batch: Iterable[Axis], rows: Iterable[Axis], columns: Iterable[Axis]) -> Matrices:
         return Matrices(self.pointer, self.dtype, _merged(batch), _merged(rows), _merged(columns))
+
+
+def summed_type(x: Instruction) -> DType | None:
+    """What a dot or a convolution is summed in; None if it is empty, or not on real numbers."""
+    shapes = [y.shape for y in (*x.operands, x)]
+    wide = accumulator_type(*(shape.dtype for shape in shapes))
+    if KIND[wide] in "bc" or not all(shape.size for shape in shapes):
+        return None
+    if KIND[wide] == "f":
+        return wide
+    return S64 if wide.itemsize == 8 else S32  # sums wrap, so neither more bits nor a sign changes those that are kept
 
 
 def in_order(leader: Sequence[Axis], *others: Sequence[Axis]) -> list[list[Axis]]:

@@ -18,6 +18,7 @@ from programs import random_array
 from properties import assert_results, interpret
 
 import minormajor as mm
+from minormajor.ir.module import program_of
 from minormajor.passes.cleanup.simplify import RULES
 
 
@@ -59,5 +60,5 @@ def test_case(case, tmp_path):
 
 def test_each_rule_fires_in_some_case():
     modules = [mm.optimize(mm.parse(case.text), ["simplify"]) for case in CASES if case.passes == ["simplify"]]
-    fired = {rule for module in modules for _, counts in module._notes for rule in counts}
+    fired = {rule for module in modules for _, counts in program_of(module).notes for rule in counts}
     assert fired == {rule.__name__ for rules in RULES.values() for rule in rules}

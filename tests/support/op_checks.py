@@ -51,8 +51,8 @@ def run(op, *operands, **attrs):
     attrs, shape = op.infer(shapes, attrs)
     result = registry.compute(op, operands, attrs)
     assert shape_of(result) == shape
-    if op.axes:
-        maps = op.axes(*shapes, **attrs)
+    if op.index_maps:
+        maps = op.index_maps(*shapes, **attrs)
         assert [len(axes) for axes in maps] == [x.ndim for x in operands]
         assert all(axis is None or axis < shape.leaves()[0].rank for axes in maps for axis in axes)
     return result

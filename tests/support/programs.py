@@ -14,6 +14,7 @@ import numpy as np
 import minormajor as mm
 from minormajor import lax
 from minormajor.ir import ops
+from minormajor.ir.module import program_of
 from minormajor.ir.program import control_flow
 from minormajor.ir.program.trace import Trace, trace_region, unpack
 from minormajor.ir.types.convert import convert
@@ -55,7 +56,7 @@ class Program(NamedTuple):
 
     def function(self, *arguments):
         """The program, for `mm.jit`."""
-        return unpack(control_flow.inline(self.module._entry, arguments))
+        return unpack(control_flow.inline(program_of(self.module).entry, arguments))
 
 
 def random_program(seed, large=False, steps=None):

@@ -15,6 +15,7 @@ from minormajor import lax
 from minormajor import numpy as mnp
 from minormajor.frontend.jit import backends
 from minormajor.frontend.jit.cache import CAPACITY
+from minormajor.ir.module import program_of
 
 on_our_backends = pytest.mark.parametrize("backend", ["interpreter", "numpy", "native"])
 compiled = pytest.mark.parametrize("backend", ["numpy", "native"])
@@ -65,7 +66,7 @@ def test_each_instruction_keeps_its_users_line_through_the_passes():
 
     first = function.__code__.co_firstlineno
     module = mm.optimize(mm.trace(function, X), out_layouts=[(0, 1)])
-    working = [x for part in module._entry.nested() for x in part if x.op.name != "parameter"]
+    working = [x for part in program_of(module).entry.nested() for x in part if x.op.name != "parameter"]
     assert {(x.location.file, x.location.line) for x in working} == {(__file__, first + 1), (__file__, first + 2)}
 
 
@@ -267,20 +268,6 @@ def test_auto_moves_to_native_by_counted_work_and_keeps_its_layouts(monkeypatch)
         assert (executable.module.parameter_shapes, executable.module.result_shape) == shapes
         histories.append(len(history))
     assert histories[0] == histories[1] > 1
-
-
-def test_without_llvm_auto_stays_on_numpy_and_native_says_why(monkeypatch):
-    def fail(*_):
-        raise ImportError("libLLVM is missing")
-
-    monkeypatch.setattr(backends.importlib, "import_module", fail)
-    monkeypatch.setattr(backends, "COMPILE_COST", -(10**12))
-    executable = mm.compile(module := mm.trace(lambda x: x + 1, X))
-    for _ in range(3):
-        assert_same(executable(X), X + 1)
-    assert executable.backend == "numpy"
-    with pytest.raises(mm.Error, match="libLLVM is missing"):
-        mm.compile(module, "native")
 
 
 def leak():

@@ -7,13 +7,14 @@ from properties import assert_same
 import minormajor as mm
 from minormajor import lax
 from minormajor import numpy as mnp
+from minormajor.ir.module import program_of
 from minormajor.passes import pipeline
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
 def names(module):
-    return [x.op.name for computation in module._entry.nested() for x in computation]
+    return [x.op.name for computation in program_of(module).entry.nested() for x in computation]
 
 
 @mm.rewrite("multiply")
@@ -182,7 +183,9 @@ def test_dumps_are_one_parseable_file_for_each_pass_that_changed_something(tmp_p
 
 
 def test_a_pass_that_misreports_is_caught_in_tests(monkeypatch):
-    monkeypatch.setitem(pipeline.PASSES, "fold", lambda module, fold=pipeline.fold: fold(module) and False)
+    monkeypatch.setitem(
+        pipeline.PASSES, "fold", pipeline.Pass("fold", lambda program: pipeline.fold(program) and False)
+    )
     with pytest.raises(AssertionError, match="did not say so"):
         mm.optimize(mm.trace(lambda: mnp.negative(1.0)), ["fold"])
 

@@ -14,6 +14,7 @@ import minormajor as mm
 from minormajor.ir import ops
 from minormajor.ir.core.interpreter import evaluate
 from minormajor.ir.core.registry import Registry
+from minormajor.ir.module import program_of
 from minormajor.ir.ops.lapack import ROUTINES
 from minormajor.ir.program.custom_calls import custom_call
 from minormajor.ir.types.dtypes import BF16, C64, C128, F32, F64, KIND, PRED, S32, U64
@@ -126,7 +127,9 @@ def decompositions(square, tall, vector):
 def check_against_jax(function, *arguments, atol=0.0):
     with jax.enable_x64():
         wanted, module = jax.tree.leaves(jax.jit(function)(*arguments)), mm.from_jax(function, *arguments)
-    for number, (ours, theirs) in enumerate(zip(leaves_of(evaluate(module._entry, arguments)), wanted, strict=True)):
+    for number, (ours, theirs) in enumerate(
+        zip(leaves_of(evaluate(program_of(module).entry, arguments)), wanted, strict=True)
+    ):
         np.testing.assert_allclose(ours, np.asarray(theirs), atol=atol, err_msg=f"result {number}", strict=True)
     return module
 
@@ -144,7 +147,7 @@ def test_bad_matrices_give_nans_in_silence(capfd):
 
     for bad in (np.nan, np.inf):
         a = np.array([[1, 2], [3, bad]], F32)
-        assert all(np.isnan(x).all() for x in evaluate(mm.from_jax(program, a)._entry, [a]))
+        assert all(np.isnan(x).all() for x in evaluate(program_of(mm.from_jax(program, a)).entry, [a]))
     assert capfd.readouterr() == ("", "")
 
 

@@ -12,6 +12,7 @@ import minormajor as mm
 from minormajor.ir import ops
 from minormajor.ir.core import regions
 from minormajor.ir.core.interpreter import evaluate
+from minormajor.ir.module import program_of
 from minormajor.ir.types.convert import total_order_key, widen
 from minormajor.ir.types.dtypes import BF16, F32, F64, KIND, PRED, S32
 from minormajor.ir.types.tuples import leaves_of
@@ -97,7 +98,9 @@ def test_refusals():
 
 
 def find(module, name):
-    return [inner for computation in module._entry.nested() for inner in computation if inner.op.name == name]
+    return [
+        inner for computation in program_of(module).entry.nested() for inner in computation if inner.op.name == name
+    ]
 
 
 def test_the_spellings_of_jax_and_of_xla_are_recognized():
@@ -115,7 +118,7 @@ def test_the_spellings_of_jax_and_of_xla_are_recognized():
         assert sorted(keys) == [[0], [0, 1]]
         assert sorted(regions.arg_extremum(x.attrs["to_apply"]) for x in find(module, "reduce")) == ["argmax", "argmin"]
         assert [regions.cumulative(x.shape.dims, x.attrs) for x in find(module, "reduce-window")] == [(0, True)]
-        assert_same(evaluate(module._entry, arguments), jax.tree.leaves(compiled(*arguments)))
+        assert_same(evaluate(program_of(module).entry, arguments), jax.tree.leaves(compiled(*arguments)))
     for module in (imported, simplified):
         assert sorted(map(regions.arg_reduction, find(module, "reduce"))) == ["argmax", "argmin"]
 

@@ -9,6 +9,7 @@ from hlo_text import FORMAT_1, entry, format_1_arguments, format_1_registry, rou
 
 import minormajor as mm
 from minormajor.ir.core.interpreter import OverBudget, work_limit
+from minormajor.ir.module import program_of
 from minormajor.ir.verifier import verify
 
 X = "x = f32[2,3] parameter(0)"
@@ -112,7 +113,7 @@ def calls(levels, width):
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_limits_on_calls(order):
-    assert len(round_trip(mm.parse("\n".join(calls(64, 1)[::order])))._entry.nested()) == 65
+    assert len(program_of(round_trip(mm.parse("\n".join(calls(64, 1)[::order])))).entry.nested()) == 65
     for levels in (65, 1000):
         assert "nest past the limit of 64" in refusal("\n".join(calls(levels, 1)[::order])).cause
     assert "limit of 1,000,000" in refusal("\n".join(calls(60, 2)[::order])).cause
@@ -163,7 +164,7 @@ def fuzz(seeds, backends):
             assert error.location.file == "<text>" and "malformed" not in error.cause, seed
             continue
         accepted += 1
-        verify(module)
+        verify(program_of(module))
         round_trip(module, registry)
         try:
             with work_limit(10**7):  # a mutant's loop may not end

@@ -10,9 +10,10 @@ from hlo_text import FORMAT_1, entry, format_1_arguments, format_1_registry, rou
 
 import minormajor as mm
 from minormajor.ir import ops
+from minormajor.ir.module import program_of
 from minormajor.ir.program.trace import Trace
 from minormajor.ir.support.errors import Location
-from minormajor.ir.syntax.printer import instruction_names, print_module
+from minormajor.ir.syntax.printer import instruction_names, print_program
 from minormajor.ir.types import dtypes
 from minormajor.ir.verifier import verify
 
@@ -138,12 +139,12 @@ def test_an_infeed_keeps_its_pins():
 
 def test_names_are_kept_where_they_are_unique():
     module = mm.parse(entry("%négatif = f32[] parameter(0)", "add.2 = f32[] negate(négatif)", "z = f32[] abs(add.2)"))
-    *_, last = module._entry
+    *_, last = program_of(module).entry
     last.op, last.name = ops.add, ""
     last.set_operands(last.operands * 2)
-    assert list(instruction_names(module._entry).values()) == ["n_gatif", "add.2", "add.2.1"]
+    assert list(instruction_names(program_of(module).entry).values()) == ["n_gatif", "add.2", "add.2.1"]
     last.name = "add.2"
-    assert len(set(instruction_names(round_trip(module)._entry).values())) == 3
+    assert len(set(instruction_names(program_of(round_trip(module)).entry).values())) == 3
 
 
 def test_passes_give_the_same_text_after_a_trip_through_it():
@@ -153,8 +154,8 @@ def test_passes_give_the_same_text_after_a_trip_through_it():
 
 def test_hostile_names_and_notes_stay_text():
     module = build(ops.negate, "f32[]")
-    module._name = module._entry.name = module._entry.root.name = 'x"\n} \x1b[2J'
-    text = print_module(module, {module._entry.root: "look\nROOT y = \x1b"})
+    program_of(module).name = program_of(module).entry.name = program_of(module).entry.root.name = 'x"\n} \x1b[2J'
+    text = print_program(program_of(module), {program_of(module).entry.root: "look\nROOT y = \x1b"})
     assert "\x1b" not in text and "  // ^ look\n" in text
     assert str(mm.parse(text)) == str(module)
 
@@ -188,8 +189,8 @@ def test_an_operand_may_name_an_element_of_a_tuple():
 def test_each_caller_gets_its_own_computation():
     lines = "x = f32[] parameter(0)", "y = f32[] call(x, x), to_apply=add", "z = f32[] call(y, x), to_apply=add"
     module = round_trip(mm.parse(entry(*lines, before=ADD)))
-    verify(module)
-    assert len(module._entry.nested()) == 3 and run(module, np.float32(2)) == 6
+    verify(program_of(module))
+    assert len(program_of(module).entry.nested()) == 3 and run(module, np.float32(2)) == 6
 
 
 def test_an_elided_constant_can_be_studied_and_cannot_run():
@@ -303,11 +304,11 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
 
 def test_the_verifier_puts_complaints_under_their_instruction():
     module = mm.parse(entry("x = f32[2] parameter(0)", "y = f32[2] negate(x)", "z = f32[2] abs(y)"))
-    x, y, z = module._entry
+    x, y, z = program_of(module).entry
     z.shape = mm.Shape.parse("f32[3]")
     x.unlink()
     with pytest.raises(mm.Error) as caught:
-        verify(module, blame="mine")
+        verify(program_of(module), blame="mine")
     lines = str(caught.value).splitlines()
     assert "'mine'" in lines[0] and "%y = f32[2] negate(%?)" in lines[1] and "^ operand 0 is not defined" in lines[2]
     assert "%z = f32[3] abs(%y)" in lines[3] and "  ^ its operands give f32[2]" in lines[4:]

@@ -11,6 +11,7 @@ from workloads import WORKLOADS
 import minormajor as mm
 from minormajor import lax
 from minormajor import numpy as mnp
+from minormajor.ir.module import program_of
 
 
 def in_full(xla_module):
@@ -26,7 +27,9 @@ def through_xla(module):
 
 def meaning(module):
     """Every op, shape and attribute, without the layouts that XLA fills in."""
-    instructions = {x.name.partition(".")[0]: x for x in module._entry}  # XLA numbers names that other computations use
+    instructions = {
+        x.name.partition(".")[0]: x for x in program_of(module).entry
+    }  # XLA numbers names that other computations use
     names = {x: name for name, x in instructions.items()}
     return {
         name: (x.op, x.shape.without_layout(), [names[y] for y in x.operands], plain_attrs(x))

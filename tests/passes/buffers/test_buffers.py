@@ -6,55 +6,56 @@ from workloads import WORKLOADS
 import minormajor as mm
 from minormajor import lax
 from minormajor import numpy as mnp
+from minormajor.ir.module import program_of
 from minormajor.passes.pipeline import Pipeline
 
 X = np.ones((256, 256), np.float32)
 
 
 def planned(function, *arguments, donated=(), passes=None):
-    module = mm.trace(function, *arguments)
-    module._donated = frozenset(donated)
-    Pipeline(module).run(passes)
-    return module
+    program = program_of(mm.trace(function, *arguments))
+    program.donated = frozenset(donated)
+    Pipeline(program).run(passes)
+    return program
 
 
 def test_a_chain_of_products_takes_turns_between_two_buffers():
-    module = planned(lambda x: x @ x @ x @ x @ x @ x @ x, X)
-    assert module._arena_bytes == 2 * X.nbytes
+    program = planned(lambda x: x @ x @ x @ x @ x @ x @ x, X)
+    assert program.plan.arena_bytes == 2 * X.nbytes
 
 
 def test_elementwise_ops_follow_each_other_in_the_result():
-    assert planned(lambda x: mnp.floor(mnp.abs(-x) * x), X, passes=["plan-buffers"])._arena_bytes == 0
+    assert planned(lambda x: mnp.floor(mnp.abs(-x) * x), X, passes=["plan-buffers"]).plan.arena_bytes == 0
 
 
 def test_a_row_wise_chain_writes_over_its_input_unless_it_turns_it():
-    assert planned(lambda x: x / x.sum(1, keepdims=True), X, donated=[0])._result_buffers[0].donor == 0
-    assert planned(lambda x: (-x)[:, ::-1] / x.sum(1, keepdims=True), X, donated=[0])._result_buffers[0].donor is None
+    assert planned(lambda x: x / x.sum(1, keepdims=True), X, donated=[0]).plan.results[0].donor == 0
+    assert planned(lambda x: (-x)[:, ::-1] / x.sum(1, keepdims=True), X, donated=[0]).plan.results[0].donor is None
 
 
 def test_an_argmax_needs_no_iota_in_memory():
-    assert planned(lambda x: x.argmax(1), X)._arena_bytes <= X[0].nbytes
+    assert planned(lambda x: x.argmax(1), X).plan.arena_bytes <= X[0].nbytes
 
 
 def test_a_loop_updates_its_state_in_place():
-    module = planned(lambda x: lax.fori_loop(0, 9, lambda i, y: y.at[i].set(y[i + 1] * 2), x), X, donated=[0])
-    assert module._arena_bytes < X.nbytes // 10
-    assert not any(part.moves_out for part in module._entry.programs() if part is module._entry)
-    assert module._result_buffers[0].donor == 0
+    program = planned(lambda x: lax.fori_loop(0, 9, lambda i, y: y.at[i].set(y[i + 1] * 2), x), X, donated=[0])
+    assert program.plan.arena_bytes < X.nbytes // 10
+    assert not program.plan.entry.leaving
+    assert program.plan.results[0].donor == 0
 
 
 def test_each_donated_argument_finds_a_result():
-    module = planned(lambda *xs: [x + 1 for x in reversed(xs)], *[X] * 5, donated=range(5))
-    assert [buffer.donor for buffer in module._result_buffers] == [4, 3, 2, 1, 0]
+    program = planned(lambda *xs: [x + 1 for x in reversed(xs)], *[X] * 5, donated=range(5))
+    assert [buffer.donor for buffer in program.plan.results] == [4, 3, 2, 1, 0]
 
 
 def test_an_argument_that_is_read_later_is_not_written_over():
-    module = planned(lambda x: x[::-1] + x, X, donated=[0])
-    assert module._result_buffers[0].donor is None
+    program = planned(lambda x: x[::-1] + x, X, donated=[0])
+    assert program.plan.results[0].donor is None
 
 
 def test_a_transformer_block_needs_under_half_of_all_its_intermediates():
     function, arguments = WORKLOADS["transformer_f32"](mnp, lax)
-    module = planned(function, *arguments)
-    computed = [x for x in module._entry if x.op.name not in ("parameter", "constant", "bitcast", "get-tuple-element")]
-    assert module._arena_bytes + module.result_shape.nbytes <= sum(x.shape.nbytes for x in computed) / 2
+    program = planned(function, *arguments)
+    computed = [x for x in program.entry if x.op.name not in ("parameter", "constant", "bitcast", "get-tuple-element")]
+    assert program.plan.arena_bytes + program.result_shape.nbytes <= sum(x.shape.nbytes for x in computed) / 2

@@ -8,6 +8,7 @@ import minormajor as mm
 from minormajor import lax
 from minormajor import numpy as mnp
 from minormajor.ir import ops
+from minormajor.ir.module import program_of
 from minormajor.ir.types.shape import physical_order
 from minormajor.ir.verifier import verify
 from minormajor.passes.cleanup.trip_counts import trip_count
@@ -25,8 +26,8 @@ def assigned(function, *shapes, passes=PASSES, **layouts):
     """The module after the pass, which must be valid, settled, and compute what it did before."""
     module = traced(function, *shapes)
     result = mm.optimize(module, passes=passes, **layouts)
-    check_layouts(result)
-    assert not assign_layouts(result._clone())
+    check_layouts(program_of(result))
+    assert not assign_layouts(program_of(result).clone())
     if all(shape.is_static and shape.size < 10_000 for shape in module.parameter_shapes) and shapes:
         rng = np.random.default_rng(0)
         arguments = [rng.integers(-4, 5, shape.dims).astype(shape.dtype) for shape in module.parameter_shapes]
@@ -36,7 +37,7 @@ def assigned(function, *shapes, passes=PASSES, **layouts):
 
 
 def find(module, name):
-    return [x for computation in module._entry.programs() for x in computation if x.op.name == name]
+    return [x for computation in program_of(module).entry.array_regions() for x in computation if x.op.name == name]
 
 
 def copied(module):
@@ -76,7 +77,7 @@ def test_auto_parameters_and_results_are_chosen_and_then_pinned():
     )
     assert not copied(module)
     assert [shape.layout for shape in module.parameter_shapes] == [COLUMNS, ROWS]
-    assert module._result_pins == (COLUMNS,) and not module._auto_parameters
+    assert program_of(module).result_pins == (COLUMNS,) and not program_of(module).auto_parameters
 
 
 def test_axes_of_size_one_and_empty_arrays_match_any_layout():
@@ -157,7 +158,7 @@ def test_copies_leave_a_loop_even_if_that_makes_more_of_them():
         return lax.fori_loop(0, 10, lambda _, x: x + w.T, x)
 
     module = assigned(f, "f32[4,6]", "f32[6,4]")
-    assert [x.parent for x in find(module, "copy")] == [module._entry]
+    assert [x.parent for x in find(module, "copy")] == [program_of(module).entry]
 
     def g(x, trips):
         return lax.fori_loop(0, trips, lambda _, x: lax.with_layout(x.astype(np.int8), (0, 1)).astype(x.dtype), x)
@@ -196,7 +197,7 @@ def test_branches_agree_on_their_result():
 def test_a_tuple_parameter_is_taken_apart_to_copy_one_leaf():
     text = "HloModule m\nENTRY e {\n ROOT p = (f32[2,3]{0,1}, f32[2,3]{1,0}) parameter(0)\n}"
     module = mm.optimize(mm.parse(text), passes=["assign-layouts"], out_layouts=[ROWS, ROWS])
-    check_layouts(module)
+    check_layouts(program_of(module))
     assert copied(module) == [24]
 
 
@@ -226,7 +227,7 @@ def test_a_users_op_gets_the_layouts_that_it_declares(layouts, copies):
 def workload(name):
     function, arguments = WORKLOADS[name](mnp, lax)
     module = mm.optimize(mm.trace(function, *arguments), passes=PASSES)
-    check_layouts(module)
+    check_layouts(program_of(module))
     return module
 
 
@@ -257,9 +258,9 @@ def test_existing_copies_are_decided_afresh():
         "c = f32[2,3]{0,1} negate(b)",
         "ROOT d = f32[2,3]{1,0} copy(c)",
     ]
-    module = mm.parse("HloModule m\nENTRY e {\n" + "\n".join(lines) + "\n}")._clone()
-    assert not complete_layouts(module) and len(copied(module)) == 2
-    assert assign_layouts(module) and not copied(module)
+    module = mm.parse("HloModule m\nENTRY e {\n" + "\n".join(lines) + "\n}")
+    assert not complete_layouts(program_of(module)) and len(copied(module)) == 2
+    assert assign_layouts(program_of(module)) and not copied(module)
 
 
 def test_partial_shapes_keep_their_ops_and_pins():
@@ -273,11 +274,11 @@ def test_completing_copies_only_for_pins_and_loops():
     def f(x, y):
         return lax.fori_loop(0, 2, lambda _, z: z + 1, x), lax.with_layout(y.T + 1, (0, 1)) * x
 
-    module = traced(f, "f32[4,6]{0,1}", "f32[6,4]{0,1}")._clone()
-    assert complete_layouts(module)
-    verify(module)
+    module = traced(f, "f32[4,6]{0,1}", "f32[6,4]{0,1}")
+    assert complete_layouts(program_of(module))
+    verify(program_of(module))
     assert len(copied(module)) == 2 and find(module, "transpose") and not find(module, "layout-constraint")
-    assert find(module, "multiply")[0].shape.layout == ROWS and not complete_layouts(module)
+    assert find(module, "multiply")[0].shape.layout == ROWS and not complete_layouts(program_of(module))
 
 
 @pytest.mark.parametrize(
@@ -285,11 +286,11 @@ def test_completing_copies_only_for_pins_and_loops():
     [("add", "changes the layout"), ("while", "on the way through"), ("bitcast", "it needs"), ("tanh", "is pinned")],
 )
 def test_the_check_catches_a_wrong_layout(name, problem):
-    module = assigned(lambda x: mnp.tanh(lax.fori_loop(0, 2, lambda _, z: z * z, x.T + x.T)), "f32[4,6]{0,1}")._clone()
+    module = assigned(lambda x: mnp.tanh(lax.fori_loop(0, 2, lambda _, z: z * z, x.T + x.T)), "f32[4,6]{0,1}")
     victim = find(module, name)[0]
     victim.shape = victim.shape.map_leaves(lambda leaf: leaf.with_layout(COLUMNS) if leaf.rank == 2 else leaf)
     with pytest.raises(mm.Error, match=problem):
-        check_layouts(module)
+        check_layouts(program_of(module))
 
 
 def test_a_long_chain_is_turned_round_as_a_whole():
@@ -347,4 +348,8 @@ def test_infeeds_of_one_shape_get_one_layout():
 @pytest.mark.parametrize("run_pass", [assign_layouts, complete_layouts])
 def test_settling_an_auto_result_counts_as_a_change(run_pass):
     module = mm.optimize(traced(lambda x: x, "f32[2,3]{0,1}"), passes=(), out_layouts=["auto"])
-    assert run_pass(module) and module._result_pins == (COLUMNS,) and not run_pass(module)
+    assert (
+        run_pass(program_of(module))
+        and program_of(module).result_pins == (COLUMNS,)
+        and not run_pass(program_of(module))
+    )

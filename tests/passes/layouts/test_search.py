@@ -11,9 +11,11 @@ import pytest
 import minormajor as mm
 from minormajor.ir import ops
 from minormajor.ir.core.interpreter import evaluate
-from minormajor.ir.module import Module
+from minormajor.ir.module import program_of
 from minormajor.ir.program import control_flow
+from minormajor.ir.program.program import Program
 from minormajor.ir.program.trace import Trace, trace_region, type_of
+from minormajor.ir.syntax.printer import print_program
 from minormajor.ir.types.layout import flatten
 from minormajor.ir.types.shape import physical_order
 from minormajor.ir.verifier import verify
@@ -110,7 +112,7 @@ def any_op_or_control_flow(rng, values):
     return any_op(rng, values)
 
 
-def random_module(seed, next_op, steps, sizes=((4, 4), (4, 6), (3, 3, 3), (2, 4, 4), (2, 3, 4))):
+def random_program(seed, next_op, steps, sizes=((4, 4), (4, 6), (3, 3, 3), (2, 4, 4), (2, 3, 4))):
     rng = random.Random(seed)
     dims = rng.choice(sizes)
     with Trace().active() as trace:
@@ -119,18 +121,18 @@ def random_module(seed, next_op, steps, sizes=((4, 4), (4, 6), (3, 3, 3), (2, 4,
         for _ in range(steps):
             values.append(next_op(rng, values))
         results = (values[-1], *rng.sample(values[3:-1], 2))
-        module = Module(trace.finish(results))
-    dce(module)
-    module._auto_parameters = frozenset(number for number in range(3) if rng.random() < 0.2)
-    module._result_pins = tuple(rng.choice(["auto", None, mm.Layout(permutation(rng, x.ndim))]) for x in results)
-    return module
+        program = Program(trace.finish(results))
+    dce(program)
+    program.auto_parameters = frozenset(number for number in range(3) if rng.random() < 0.2)
+    program.result_pins = tuple(rng.choice(["auto", None, mm.Layout(permutation(rng, x.ndim))]) for x in results)
+    return program
 
 
-def choices_of(module, instruction):
+def choices_of(program, instruction):
     """Each way to run an instruction: the order of each operand, and of the result."""
     name, dims = instruction.op.name, instruction.shape.dims
     orders = list(itertools.permutations(range(len(dims))))
-    if name == "parameter" and instruction.attrs["number"] not in module._auto_parameters:
+    if name == "parameter" and instruction.attrs["number"] not in program.auto_parameters:
         orders = [instruction.shape.layout.minor_to_major]
     if name == "layout-constraint":
         orders = [instruction.attrs["order"]]
@@ -141,17 +143,17 @@ def choices_of(module, instruction):
     return [([a], b) for a, b in pairs if np.array_equal(flatten(x, a), flatten(x.reshape(dims), b))]
 
 
-def fewest_bytes(module, at_most):
+def fewest_bytes(program, at_most):
     """Branch and bound over every choice of every op. A value and its transposes share their copies."""
-    root, sources, steps = module._entry.root, {}, []
-    for instruction in list(module._entry)[:-1]:
+    root, sources, steps = program.entry.root, {}, []
+    for instruction in list(program.entry)[:-1]:
         sources[instruction] = instruction, range(instruction.shape.rank)
         if instruction.op is ops.transpose:
             source, axes = sources[instruction.operands[0]]
             sources[instruction] = source, [axes[axis] for axis in instruction.attrs["dimensions"]]
         else:
-            steps.append((instruction, instruction.operands, choices_of(module, instruction)))
-    for result, pin in zip(root.operands, module._result_pins):
+            steps.append((instruction, instruction.operands, choices_of(program, instruction)))
+    for result, pin in zip(root.operands, program.result_pins):
         if pin != "auto":
             steps.append((None, [result], [([physical_order(result.shape.with_layout(pin))], None)]))
 
@@ -169,18 +171,18 @@ def fewest_bytes(module, at_most):
     return search(0, frozenset(), 0, at_most + 1)
 
 
-def copied_bytes(module):
-    return sum(x.shape.nbytes for x in module._entry if x.op is ops.copy)
+def copied_bytes(program):
+    return sum(x.shape.nbytes for x in program.entry if x.op is ops.copy)
 
 
 def test_the_solver_is_nearly_always_optimal_and_never_worse_than_propagation():
     optimal, trials, beats_propagation = 0, 300, 0
     for seed in range(trials):
-        module = random_module(seed, simple_op, steps=6)
-        propagate(problem := Problem(module))
-        assign_layouts(assigned := module._clone())
+        program = random_program(seed, simple_op, steps=6)
+        propagate(problem := Problem(program))
+        assign_layouts(assigned := program.clone())
         ours, propagated = copied_bytes(assigned), problem.copy_cost() // COPIED_BYTE
-        best = fewest_bytes(module, ours)
+        best = fewest_bytes(program, ours)
         assert best <= ours <= propagated, seed
         optimal += ours == best
         beats_propagation += ours < propagated
@@ -193,19 +195,19 @@ def test_the_solver_is_nearly_always_optimal_and_never_worse_than_propagation():
 def test_the_bits_stay_and_a_second_run_changes_nothing(run_pass):
     for seed in range(200):
         large = {"sizes": [(40, 3, 36), (2, 2100)]} if seed % 10 == 0 else {}  # these have costs for strides too
-        module = random_module(seed, any_op_or_control_flow, steps=12, **large)
+        program = random_program(seed, any_op_or_control_flow, steps=12, **large)
         rng = np.random.default_rng(seed)
-        arguments = [rng.integers(-3, 4, shape.dims).astype(F32) for shape in module.parameter_shapes]
-        expected = evaluate(module._entry, arguments)
-        run_pass(module)
-        verify(module)
+        arguments = [rng.integers(-3, 4, shape.dims).astype(F32) for shape in program.parameter_shapes]
+        expected = evaluate(program.entry, arguments)
+        run_pass(program)
+        verify(program)
         if run_pass is assign_layouts:
-            check_layouts(module)
-        for ours, theirs in zip(evaluate(module._entry, arguments), expected):
+            check_layouts(program)
+        for ours, theirs in zip(evaluate(program.entry, arguments), expected):
             assert type_of(ours) == type_of(theirs) and ours.tobytes() == theirs.tobytes(), seed
-        text = str(module)
-        assert not run_pass(module) and str(module) == text, seed
-        assert not run_pass(parsed := mm.parse(text)) and str(parsed) == text, seed
+        text = print_program(program)
+        assert not run_pass(program) and print_program(program) == text, seed
+        assert not run_pass(parsed := program_of(mm.parse(text))) and print_program(parsed) == text, seed
 
 
 def test_the_dots_that_the_pass_leaves_need_no_scratch():
@@ -223,9 +225,9 @@ def test_the_dots_that_the_pass_leaves_need_no_scratch():
         )
         subscripts = "{},{}->{}".format(*map("".join, (lhs, rhs, out)))
         shapes = [mm.Shape(F32, [sizes[letter] for letter in side]) for side in (lhs, rhs)]
-        module = mm.trace(functools.partial(mm.numpy.einsum, subscripts), *shapes)._clone()
-        assign_layouts(module)
-        assert not any(map(scratch_bytes, module._entry)), (subscripts, sizes)
+        program = program_of(mm.trace(functools.partial(mm.numpy.einsum, subscripts), *shapes))
+        assign_layouts(program)
+        assert not any(map(scratch_bytes, program.entry)), (subscripts, sizes)
 
 
 def test_the_cut_agrees_with_networkx():

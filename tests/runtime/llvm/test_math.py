@@ -69,7 +69,7 @@ def instruction(op, operands, **attrs):
 
 def body(op, operands, inline=True, **attrs):
     node = instruction(op, operands, **attrs)
-    assert elementwise.supports(node) and elementwise.cost(node) > 0
+    assert elementwise.has_rule(node) and elementwise.cost(node) > 0
     return lambda *values: elementwise.apply(node, values[: len(operands)], inline), node.shape.dtype
 
 
@@ -192,8 +192,8 @@ def test_combine_leaves_narrow_sums_unrounded():
 
 def test_complex_ops_are_unsupported():
     x = np.zeros(2, F32)
-    assert not elementwise.supports(instruction(ops.complex_, [x, x]))
-    assert not elementwise.supports(instruction(ops.abs_, [x.astype("c8")]))
+    assert not elementwise.has_rule(instruction(ops.complex_, [x, x]))
+    assert not elementwise.has_rule(instruction(ops.abs_, [x.astype("c8")]))
 
 
 @pytest.mark.parametrize("dtype", [F32, F64], ids=NAME.get)

@@ -24,7 +24,7 @@ from minormajor.ir.types.layout import has_layout
 from minormajor.ir.types.shape import order_of
 from minormajor.ir.types.tuples import leaves_of
 from minormajor.ir.values.memory import ALLOCATOR
-from minormajor.runtime.numpy import elementwise, movement, narrow, program, reductions, tables, tiles
+from minormajor.runtime.numpy import elementwise, movement, narrow, reductions, runner, tables, tiles
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 3.0, -7.0, 1e-40, 3e38, np.inf, -np.inf, np.nan]
 
@@ -148,7 +148,7 @@ def test_sums_of_small_integers_that_may_wrap_are_exact():
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (2, 1, 0), (1, 2, 0)])
 def test_results_and_buffers_have_the_strides_of_their_layouts(monkeypatch, order):
-    seen, kernel_for = [], program.kernel_for
+    seen, kernel_for = [], runner.kernel_for
 
     def spying(x):
         def spy(*arrays):
@@ -160,7 +160,7 @@ def test_results_and_buffers_have_the_strides_of_their_layouts(monkeypatch, orde
     def function(xp, x):
         return xp.pad(xp.pad(x * 2, 1) + 1, 1) - 3
 
-    monkeypatch.setattr(program, "kernel_for", spying)
+    monkeypatch.setattr(runner, "kernel_for", spying)
     x = drawn(range(5), (3, 4, 5))
     result = mm.jit(lambda x: function(mnp, x), "numpy", in_layouts=[order], out_layouts=[order])(x)
     assert_same(result, function(np, x))

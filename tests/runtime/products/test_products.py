@@ -6,6 +6,7 @@ import pytest
 
 import minormajor as mm
 from minormajor.ir import ops
+from minormajor.ir.module import program_of
 from minormajor.ir.types.convert import convert
 from minormajor.ir.types.dtypes import BF16, C64, F16, F32, F64, PRED, S8, S32, S64, U8
 from minormajor.runtime.native import program
@@ -31,7 +32,7 @@ def check(op, operands, rng, any_layout=True, native=True, **attrs):
     expected = op(*operands, **attrs)
     *ins, out = (tuple(rng.permutation(x.ndim).tolist()) if any_layout else None for x in (*operands, expected))
     module = mm.trace(lambda *xs: op(*xs, **attrs), *operands)
-    for x, layout in zip(module._entry, [*ins, out]):
+    for x, layout in zip(program_of(module).entry, [*ins, out]):
         x.shape = x.shape.with_layout(layout or tuple(reversed(range(x.shape.rank))))
     executable = mm.compile(module, backend="native", passes=())
     assert ("gemm.product" in executable.source) == native, str(module)

@@ -1,50 +1,55 @@
-"""A planned module as straight-line Python."""
+"""A plan as straight-line Python."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ...ir import ops
-from ...ir.core.graph import Computation, Instruction, leaves_in
-from ...ir.core.interpreter import run
-from ...ir.module import Module
+from ...ir.core.graph import Instruction, leaves_in
 from ...ir.plan.buffers import Buffer, Move
-from ...ir.plan.tiling import Kernel, is_tileable, is_view, only_names_memory, space_of
+from ...ir.plan.steps import Block, Plan, Step
+from ...ir.plan.target import CPU
+from ...ir.plan.tiling import is_view, space_of
 from ...ir.support.errors import printable
 from ...ir.types.dtypes import KIND, PRED
 from ...ir.types.layout import inverse, laid_out
 from ...ir.types.shape import Shape, order_of, strides_of
-from ...ir.types.tuples import leaves_of, nest
 from ...ir.values.literal import values_of
-from ...ir.values.memory import ALLOCATOR, empty
+from ...ir.values.memory import aligned_size, empty
+from ..host.reference import reference_leaves
+from ..host.walk import PlanWalker
+from ..host.workspaces import Workspaces
 from .fusion import FusionWriter
 from .kernels import kernel_for
 from .source import Source, Val, subscript
 from .views import first_index, window
 
 Run = Callable[..., Sequence[np.ndarray]]
-STEP_WORK, ELEMENTS_PER_WORK = 500, 4  # what a call costs, in nanoseconds of a typical machine
-_KEEP_WORKSPACE = 1 << 26  # bytes; a larger one is given back after each call
+STEP_WORK = 500  # what a call of NumPy costs, in nanoseconds of a typical machine
+ELEMENTS_PER_WORK = 4
 _MAX_DEPTH = 12  # Python refuses more than 20 nested blocks, so deeper control flow goes in a function of its own
 _COUNTED_FROM = 1 << 12  # bytes; a smaller result comes from NumPy's own allocator, which is quicker
 
 
-class NumpyProgram:
-    """Each call borrows a workspace, so that threads may call one program at once."""
-
-    def __init__(self, module: Module) -> None:
-        writer = _Writer(module)
+class NumpyRunner:
+    def __init__(self, plan: Plan) -> None:
+        writer = _Writer(plan)
         self.source = writer.text()
         namespace = writer.source.namespace
         self._work = namespace["work"] = [0]
         exec(compile(self.source, "<minormajor>", "exec"), namespace)
-        self._instantiate = namespace.pop("instantiate")  # or it and its globals would keep each other alive
-        self._sizes = module._arena_bytes or 0, writer.source.scratch_bytes
-        self._idle: list[Run] = []
+        instantiate = namespace.pop("instantiate")  # or it and its globals would keep each other alive
+        arena_bytes = aligned_size(plan.arena_bytes)
+        self._workspaces: Workspaces[Run] = Workspaces(
+            arena_bytes + writer.source.scratch_bytes,
+            lambda memory: instantiate(memory[:arena_bytes], memory[arena_bytes:]),
+        )
 
     @property
     def work(self) -> int:
@@ -53,31 +58,33 @@ class NumpyProgram:
 
     @np.errstate(all="ignore")
     def run(self, *leaves: np.ndarray) -> Sequence[np.ndarray]:
+        idle = self._workspaces.idle
         try:
-            function = self._idle.pop()
+            function = idle.pop()
         except IndexError:
-            function = self._instantiate(*map(ALLOCATOR.allocate, self._sizes))
+            return self._workspaces.run(operator.call, *leaves)
         results = function(*leaves)
-        if self._sizes[0] <= _KEEP_WORKSPACE:
-            self._idle.append(function)
+        idle.append(function)
         return results
 
-    __call__ = run
 
-
-class _Writer:
-    def __init__(self, module: Module) -> None:
-        self.module, self.source = module, Source()
+class _Writer(PlanWalker):
+    def __init__(self, plan: Plan) -> None:
+        self.buffers = plan.buffers
+        self.source = Source()
         self.homes: dict[Buffer, Val] = {}  # arguments, constants, results and own memory, in the buffer's shape
         self.variables: dict[Buffer, Val] = {}  # a buffer of one element is a variable that holds a NumPy scalar
         self.prologue: list[str] = []
         self.views: dict[tuple[Buffer, Shape], Val] = {}
         self._has_inner_functions = False
-        entry = module._entry
-        arguments = [buffer for parameter in entry.parameters for buffer in parameter.buffers]
-        self.parameters = [f"p{number}" for number in range(len(arguments))]
-        self._computation(entry)
-        self.results = [self._home(buffer).name for buffer in module._result_buffers]
+        self._work = 0  # of the current block, without those inside it
+        self._conditions = {step.blocks[0] for step in plan.entry.all_steps() if step.instruction.op is ops.while_}
+        self.parameters = [f"p{number}" for number in range(len(plan.arguments))]
+        for buffer, x in plan.constants.items():
+            values = laid_out(values_of(x.attrs["value"]), order_of(x.shape))
+            self.homes[buffer] = Val(self.source.refer(values, "constant"), x.shape.dtype, x.shape.dims, True)
+        self.block(plan.entry)
+        self.results = [self._home(buffer).name for buffer in plan.results]
 
     def text(self) -> str:
         source = self.source
@@ -122,7 +129,7 @@ class _Writer:
 
     def _value(self, buffer: Buffer, shape: Shape) -> Val:
         """The buffer as an array of this shape, or as a scalar."""
-        whole, offset = (buffer.whole, buffer.index) if buffer.whole else (buffer, 0)
+        whole, offset = buffer.owner, buffer.offset
         variable = self._variable(whole)
         if variable is not None:
             if variable.dims is None:
@@ -146,7 +153,7 @@ class _Writer:
 
     def _input(self, x: Instruction) -> Val:
         """An operand of generated code. One element of a larger array is read as a scalar, with no view."""
-        (buffer,) = x.buffers
+        (buffer,) = self.buffers[x]
         if buffer.whole and x.shape.size == 1 and buffer.whole.shape.size > 1 and not x.shape.dtype.hasobject:
             whole = buffer.whole.shape
             offset = buffer.index // whole.dtype.itemsize
@@ -162,7 +169,7 @@ class _Writer:
         value = self._value(buffer, shape)
         if value.dims is not None:
             return value
-        array = self._array(buffer.whole or buffer, 0, shape)
+        array = self._array(buffer.owner, 0, shape)
         if filled:
             self.source.line(f"{self.source.scalar(array).name} = {value.name}")
         return array
@@ -179,47 +186,46 @@ class _Writer:
                 f"{target.name} = {kept}.copy(order='K')" if shape.dtype.hasobject else f"{target.name} = {kept}"
             )
 
-    def _move(self, moves: Sequence[Move]) -> None:
+    def moves(self, moves: Sequence[Move]) -> None:
         for source, target, shape in moves:
             self._assign(target, shape, self._value(source, shape))
 
-    # Instructions.
+    # Steps.
 
-    def _computation(self, computation: Computation, counted: bool = True) -> None:
-        work = 0
-        for x in computation:
-            if x.op is ops.constant:
-                values = laid_out(values_of(x.attrs["value"]), order_of(x.shape))
-                self.homes[x.buffers[0]] = Val(self.source.refer(values, "constant"), x.shape.dtype, x.shape.dims, True)
-            elif not only_names_memory(x):
-                self.source.line(f"# {printable(f'{x.shape} {x.op.name}, {x.location}')}")
-                work += self._instruction(x)
-        self._move(computation.moves_out)
-        if counted:
-            self.source.line(f"work[0] += {max(work, STEP_WORK)}")
+    def comment(self, text: str) -> None:
+        self.source.line(f"# {printable(text)}")
 
-    def _instruction(self, x: Instruction) -> int:
-        """Write one step, and give a count of its work."""
+    def block(self, block: Block) -> None:
+        outer_work = self._work
+        self._work = 0
+        super().block(block)
+        if block not in self._conditions:
+            self.source.line(f"work[0] += {max(self._work, STEP_WORK)}")
+        self._work = outer_work
+
+    def compute(self, step: Step) -> None:
+        x = step.instruction
         shapes = leaves_in([x, *x.operands])
         numeric = all(leaf.size and KIND[leaf.dtype] != "o" for leaf in shapes)
-        if x.op in (ops.while_, ops.conditional):
-            self._control_flow(x)
-            return STEP_WORK
-        if x.op is ops.fusion or (numeric and (is_tileable(x) or x.op is ops.concatenate)):
-            kernel = Kernel.of(x)
-            inputs = {inner: self._input(outer) for inner, outer in kernel.inputs.items()}
-            FusionWriter(self.source, kernel, inputs, list(map(self._value, x.buffers, x.shape.leaves()))).write()
-            return sum(_work_of(space_of(member).size) for member in kernel.members if not is_view(member))
-        if numeric and x.op is ops.dynamic_update_slice and x.shape.size > 1:
-            self._update(x)
-            return STEP_WORK
-        self._kernel(x, kernel_for(x) if numeric else None)
-        return STEP_WORK + sum(leaf.size for leaf in shapes)
+        if step.tiling or (numeric and (CPU.abilities.fuses(x) or x.op is ops.concatenate)):
+            fusion = step.fusion
+            inputs = {inner: self._input(outer) for inner, outer in fusion.inputs.items()}
+            FusionWriter(self.source, fusion, inputs, list(map(self._value, step.writes, x.shape.leaves()))).write()
+            self._work += sum(_work_of(space_of(member).size) for member in fusion.members if not is_view(member))
+        elif numeric and x.op is ops.dynamic_update_slice and x.shape.size > 1:
+            self._update(step)
+            self._work += STEP_WORK
+        else:
+            self._kernel(step, kernel_for(x) if numeric else None)
+            self._work += STEP_WORK + sum(leaf.size for leaf in shapes)
 
-    def _update(self, x: Instruction) -> None:
-        (base, update, *starts), result = x.operands, self._value(x.buffers[0], x.shape)
-        if base.buffers != x.buffers:
-            self._assign(x.buffers[0], x.shape, self._input(base))
+    def _update(self, step: Step) -> None:
+        x = step.instruction
+        base, update, *starts = x.operands
+        (target,) = step.writes
+        result = self._value(target, x.shape)
+        if step.reads[0] is not target:
+            self._assign(target, x.shape, self._input(base))
         parts = [
             window(self.source, self._input(start), *sizes)
             for start, *sizes in zip(starts, update.shape.dims, x.shape.dims)
@@ -231,9 +237,11 @@ class _Writer:
             parts[0], value = first_index(parts[0]), self.source.derive(value, "[0]", update.shape.dims[1:])
         self.source.line(f"{result.name}{subscript(parts) or '[...]'} = {value.name}")
 
-    def _kernel(self, x: Instruction, kernel: Callable[..., Any] | None) -> None:
-        source, results = self.source, list(zip(x.buffers, x.shape.leaves()))
-        operands = [self._in_memory(*leaf, True).name for y in x.operands for leaf in zip(y.buffers, y.shape.leaves())]
+    def _kernel(self, step: Step, kernel: Callable[..., Any] | None) -> None:
+        x = step.instruction
+        source = self.source
+        results = list(zip(step.writes, x.shape.leaves()))
+        operands = [self._in_memory(*leaf, True).name for leaf in zip(step.reads, leaves_in(x.operands))]
         if kernel is None:
             names = [source.fresh("y") for _ in results]
             callee = source.refer(functools.partial(reference_leaves, x), x.op.name if x.op.builtin else "kernel")
@@ -248,32 +256,35 @@ class _Writer:
             if self._variable(buffer):
                 self._assign(buffer, leaf, output)
 
-    def _control_flow(self, x: Instruction) -> None:
+    # Control flow.
+
+    def nest(self, step: Step, write: Callable[[Step], None]) -> None:
         source = self.source
+        self._work += STEP_WORK
         if source.depth % _MAX_DEPTH != _MAX_DEPTH - 1:
-            return self._loop(x) if x.op is ops.while_ else self._branches(x)
-        name, self._has_inner_functions = source.fresh("nested"), True
+            return write(step)
+        name = source.fresh("nested")
+        self._has_inner_functions = True
         with source.block(f"def {name}():"):
             first = len(source.lines)
-            self._control_flow(x)
+            write(step)
             if self.variables:
                 source.line(f"nonlocal {', '.join(v.name for v in self.variables.values())}", at=first)
         source.line(f"{name}()")
 
-    def _loop(self, x: Instruction) -> None:
-        source, (condition, body) = self.source, x.regions
-        self._move(body.moves_in)
-        with source.block("while True:"):
-            self._computation(condition, counted=False)
-            source.line(f"if not {self._input(condition.root).name}: break")
-            self._computation(body)
+    def repeating(self, step: Step) -> contextlib.AbstractContextManager[None]:
+        return self.source.block("while True:")
 
-    def _branches(self, x: Instruction) -> None:
-        source, index, last = self.source, self._input(x.operands[0]), len(x.regions) - 1
-        number = source.let("branch", f"int({'not ' * (index.dtype == PRED)}{index.name})")
-        for at, branch in enumerate(x.regions):  # no elif, which Python's compiler nests
-            with source.block(f"if {number} == {at}:" if at < last else f"if not 0 <= {number} < {last}:"):
-                self._computation(branch)
+    def leave_unless(self, condition: Block) -> None:
+        self.source.line(f"if not {self._input(condition.root).name}: break")
+
+    def choices(self, step: Step) -> list[contextlib.AbstractContextManager[None]]:
+        """There is no `elif`, which Python's compiler nests."""
+        index = self._input(step.instruction.operands[0])
+        last = len(step.blocks) - 1
+        number = self.source.let("branch", f"int({'not ' * (index.dtype == PRED)}{index.name})")
+        tests = [*(f"{number} == {at}" for at in range(last)), f"not 0 <= {number} < {last}"]
+        return [self.source.block(f"if {test}:") for test in tests]
 
 
 def _work_of(elements: int) -> int:
@@ -291,9 +302,3 @@ def _reshaped(old: Shape, offset: int, new: Shape) -> str:
         text += f".reshape(-1)[{start}:{start + new.size}]"
     text += f".reshape({tuple(new.dims[axis] for axis in after)})"
     return text if after == tuple(range(new.rank)) else f"{text}.transpose({inverse(after)})"
-
-
-def reference_leaves(x: Instruction, *leaves: np.ndarray) -> list[np.ndarray]:
-    """The reference kernel, from flat operands to flat results."""
-    remaining = iter(leaves)
-    return leaves_of(run(x, [nest(operand.shape, remaining) for operand in x.operands]))

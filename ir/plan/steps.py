@@ -1,0 +1,66 @@
+"""The plan: all that a back end gets. Numbered steps, in the order in which they run, on planned buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from .. import ops
+from ..core.graph import Instruction
+from ..support.errors import Location
+from .buffers import Buffer, Move
+from .target import Target
+from .tiling import Fusion, Tiling
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One instruction that does work. Those that only name memory, such as tuples and bitcasts, take no step."""
+
+    number: int
+    instruction: Instruction
+    reads: tuple[Buffer, ...]  # one for each leaf of the operands
+    writes: tuple[Buffer, ...]  # and of the result
+    tiling: Tiling | None = None  # of a fusion
+    blocks: tuple[Block, ...] = ()  # a loop's condition and body, or the branches
+    entering: Sequence[Move] = ()  # what brings a loop its first state
+
+    @property
+    def fusion(self) -> Fusion:
+        return Fusion.of(self.instruction, self.tiling)
+
+    @property
+    def locations(self) -> list[Location]:
+        """The source lines whose work it does."""
+        members = self.fusion.members if self.tiling else [self.instruction]
+        return list(dict.fromkeys(x.location for x in members if x.op is not ops.constant))
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Steps that run one after another: the entry, a loop's condition or body, or a branch."""
+
+    steps: Sequence[Step]
+    root: Instruction
+    leaving: Sequence[Move]  # what hands its values on, each time that it ends
+
+    def all_steps(self) -> Iterator[Step]:
+        """Its steps and those nested in them, by number."""
+        for step in self.steps:
+            yield step
+            for block in step.blocks:
+                yield from block.all_steps()
+
+    def all_blocks(self) -> list[Block]:
+        return [self, *(block for step in self.all_steps() for block in step.blocks)]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    target: Target
+    entry: Block
+    arguments: tuple[Buffer, ...]  # one for each leaf of the parameters
+    results: tuple[Buffer, ...]
+    constants: Mapping[Buffer, Instruction]
+    buffers: Mapping[Instruction, tuple[Buffer, ...]]  # where each leaf of each value lives
+    arena_bytes: int

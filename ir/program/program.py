@@ -1,0 +1,66 @@
+"""A whole program, as the passes edit it."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Literal
+
+from ..core.graph import Computation, Instruction
+from ..core.registry import DEFAULT, Registry
+from ..plan.steps import Plan
+from ..plan.target import CPU, Target
+from ..plan.tiling import Tiling
+from ..support.collector import collector_paused
+from ..types.layout import Layout
+from ..types.shape import Shape
+from ..types.tuples import with_leaves
+
+Pin = Layout | Literal["auto"] | None
+
+
+class Program:
+    """A graph and what is asked of it. One that a `Module` holds is never edited: passes get a clone."""
+
+    def __init__(self, entry: Computation, name: str = "main", registry: Registry | None = None) -> None:
+        self.entry = entry
+        self.name = name
+        self.registry = DEFAULT if registry is None else registry
+        # The layout that each result leaf must have. It outlives whichever instruction is the root.
+        self.result_pins: tuple[Pin, ...] = tuple(leaf.layout for leaf in entry.root.shape.leaves())
+        self.auto_parameters: frozenset[int] = frozenset()  # leaves whose layout the compiler may choose
+        self.donated: frozenset[int] = frozenset()  # parameter leaves whose memory results may take
+        self.target: Target = CPU
+        self.tilings: dict[Instruction, Tiling] = {}  # of the fusions that were made for that target
+        self.plan: Plan | None = None  # until a pass changes the graph again
+        self.notes: list[tuple[str, object]] = []  # (pass name, what it decided), for `explain`
+        # For `compare`: the program before any pass ran, and each list of passes since (None stands for all of ours).
+        self.origin: tuple[Program, tuple[Any, ...]] | None = None
+
+    @property
+    def parameter_shapes(self) -> tuple[Shape, ...]:
+        return tuple(parameter.shape for parameter in self.entry.parameters)
+
+    @property
+    def result_shape(self) -> Shape:
+        def pinned(leaf: Shape, pin: Pin) -> Shape:
+            return leaf.with_layout(pin) if isinstance(pin, Layout) and leaf.dims is not None else leaf
+
+        shape = self.entry.root.shape
+        return with_leaves(shape, map(pinned, shape.leaves(), self.result_pins))
+
+    @collector_paused()
+    def clone(self) -> Program:
+        """The same graph and demands, without what the passes decided beside the graph."""
+        twin = copy.copy(self)
+        twin.entry = self.entry.clone()
+        twin.tilings = {}
+        twin.plan = None
+        twin.notes = []
+        return twin
+
+    def successor(self, passes: Any) -> Program:
+        """A clone for `passes` to edit, which remembers where it came from."""
+        first, earlier = self.origin or (self, ())
+        twin = self.clone()
+        twin.origin = first, (*earlier, tuple(passes) if isinstance(passes, list) else passes)
+        return twin

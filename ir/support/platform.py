@@ -1,0 +1,31 @@
+"""Every call into the operating system that differs between Linux, macOS and Windows."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Callable
+
+_UNKNOWN_MEMORY = 1 << 40  # bytes: where the system does not say, a failed allocation tells
+PHYSICAL_MEMORY = (
+    os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else _UNKNOWN_MEMORY
+)
+
+
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def at_fork(**hooks: Callable[[], object]) -> None:
+    """`os.register_at_fork`, where processes can fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)
+
+
+def yield_address() -> int | None:
+    """Of a C function that offers this thread's core to another; None if there is none to be had."""
+    try:
+        function = ctypes.CDLL("kernel32").SwitchToThread if os.name == "nt" else ctypes.CDLL(None).sched_yield
+    except (OSError, TypeError, AttributeError):
+        return None
+    return ctypes.cast(function, ctypes.c_void_p).value

@@ -1,0 +1,113 @@
+"""A fusion, a lone op or a copy as the tasks that run it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...ir import ops
+from ...ir.core.graph import Instruction
+from ...ir.core.traits import Trait
+from ...ir.plan.steps import Step
+from ...ir.plan.tiling import Fusion, Tiling, is_view
+from ...ir.program.cse_keys import cse_key
+from ...ir.types.dtypes import KIND, U8, U64
+from ...ir.types.shape import Shape, array_shape, physical_order, strides_of
+from ..llvm.writer import Value
+from .kernel import Job, TaskWriter
+from .launcher import Launcher
+
+_UNTILED = Tiling((), {})
+_THREADED_COPY = 1 << 18  # bytes: about what one core's second-level cache holds of a source and a target
+
+
+def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
+    x = step.instruction
+    # Loops know an input by its shape alone, whatever made it.
+    alone = Instruction(x.op, [_stand_in(operand.shape) for operand in x.operands], x.attrs, x.shape)
+    members, inputs, outputs, tiling = Fusion.of(alone, step.tiling)
+    job = Job(members, list(inputs), outputs, x.shape.leaves(), tiling)
+    last = outputs[-1]
+    if last.has(Trait.UPDATES):
+        base = last.operands[0]
+        in_place = base in inputs and step.reads[job.inputs.index(base)] is step.writes[0]
+        if not in_place:
+            _run(launcher, "fill", job._replace(members=_needed(members, [base]), outputs=[base]), operands, results)
+        job = job._replace(members=[*_needed(members, last.operands[1:]), last])
+    _run(launcher, last.op.name, job, operands, results)
+
+
+def joins_numbers(x: Instruction) -> bool:
+    return all(y.shape.size for y in x.operands) and KIND[x.shape.dtype] not in "co"
+
+
+def emit_concatenate(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
+    """One copy for each part."""
+    x = step.instruction
+    axis = x.attrs["dimension"]
+    (corner,) = results
+    for operand, pointer in zip(x.operands, operands):
+        copy_into(launcher, operand.shape, pointer, x.shape, corner)
+        corner = corner.offset(operand.shape.dims[axis] * strides_of(x.shape)[axis] * x.shape.dtype.itemsize)
+
+
+def copy_bytes(launcher: Launcher, source: Value, target: Value, nbytes: int) -> None:
+    f = launcher.f
+    if nbytes > _THREADED_COPY:
+        whole = array_shape(U8, (nbytes,)) if nbytes % 8 else array_shape(U64, (nbytes // 8,))
+        copy_into(launcher, whole, source, whole, target)
+    elif nbytes:
+        f.call("llvm.memmove.p0.p0.i64", "void", target, source, f.value("i64", nbytes), f.value("i1", 0))
+
+
+def copy_into(launcher: Launcher, shape: Shape, source: Value, whole: Shape, corner: Value) -> None:
+    """Copy a dense array into a part of another, whose shape is `whole`, in any layouts."""
+    part = _stand_in(shape)
+    _run(launcher, "copy", Job([], [part], [part], [whole], _UNTILED), [source], [corner])
+
+
+def _run(
+    launcher: Launcher, name: str, job: Job, operands: Sequence[Value], results: Sequence[Value], taken: int = 0
+) -> None:
+    """`taken` bytes of the shared scratch are in use."""
+    numbers = {x: number for number, x in enumerate([*job.inputs, *job.members])}
+    members = ((cse_key(x), job.tiling.axes.get(x), *map(numbers.get, x.operands)) for x in job.members)
+    key = *(x.shape for x in job.inputs), job.tiling.sizes, *members, *map(numbers.get, job.outputs), *job.shapes
+    task = launcher.once(key, lambda: TaskWriter(launcher.unit, name, job).write())
+    shared = launcher.shared_scratch(taken + task.shared_bytes).offset(taken)
+    launcher.launch(task.name, [*operands, *results, shared], task.tiles, task.parallel, task.scratch_bytes)
+    for output, shape, offset in task.partials:
+        finish = _finishing(job, job.outputs[output], _stand_in(shape))
+        inputs = [*operands, shared.offset(offset)]
+        _run(launcher, "finish", finish, inputs, [results[output]], taken + task.shared_bytes)
+
+
+def _finishing(job: Job, x: Instruction, parts: Instruction) -> Job:
+    """Combine a reduction's partial results with its initial value, and round once."""
+    wide = parts.shape.dtype
+    start = _needed(job.members, x.operands[1:])
+    inputs = [_stand_in(y.shape) for y in job.inputs]
+    twins = dict(zip(job.inputs, inputs))
+    for member in start:
+        twins[member] = member.clone([twins[operand] for operand in member.operands])
+    initial = Instruction(ops.convert, [twins[x.operands[1]]], {"dtype": wide}, array_shape(wide))
+    total = Instruction(ops.reduce, [parts, initial], x.attrs, x.shape.with_dtype(wide))
+    members = [*map(twins.__getitem__, start), initial, total]
+    if wide != x.shape.dtype:
+        members.append(Instruction(ops.convert, [total], {"dtype": x.shape.dtype}, x.shape))
+    tiling = Tiling((), dict.fromkeys(members, ()))
+    if all(map(is_view, start)):
+        axes = physical_order(x.shape)[::-1]
+        on_parts = tuple(total.axis_maps()[0].index(axis) for axis in axes)
+        tiling = Tiling(tuple(x.shape.dims[axis] for axis in axes), {members[-1]: axes, total: on_parts})
+    return Job(members, [*inputs, parts], members[-1:], [x.shape], tiling)
+
+
+def _stand_in(shape: Shape) -> Instruction:
+    return Instruction(ops.parameter, (), {}, shape)
+
+
+def _needed(members: Sequence[Instruction], values: Sequence[Instruction]) -> list[Instruction]:
+    needed = set(values)
+    for member in reversed(members):
+        needed.update(member.operands if member in needed else ())
+    return [member for member in members if member in needed]

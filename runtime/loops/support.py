@@ -1,0 +1,71 @@
+"""Which instructions a loop nest can compute, and so which may be fused for native code."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from ...ir import ops
+from ...ir.core.graph import Instruction
+from ...ir.core.regions import cumulative
+from ...ir.core.registry import Op
+from ...ir.ops.indexing import IndexAxes
+from ...ir.plan.tiling import is_plain_reduction, is_tileable
+from ...ir.types.dtypes import KIND
+from . import elementwise
+
+# Multiplications up to which a dot's own loops beat the matrix product's set-up, on the `kinematics` workload.
+_SMALL_DOT = 1 << 13
+_SHORT_DOT = 4  # terms. Packing pays only where each element is used several times.
+_MOST_JOINED = 16  # operands of a fused concatenate, each of which is one more test for every vector
+
+
+def computes(x: Instruction) -> bool:
+    for shape in (x.shape, *[operand.shape for operand in x.operands]):
+        if shape.is_tuple or not shape.size or KIND[shape.dtype] in "co":
+            return False
+    if x.op.elementwise:
+        return elementwise.has_rule(x)
+    return STRUCTURED.get(x.op, is_tileable)(x)
+
+
+def _is_small_dot(x: Instruction) -> bool:
+    terms = x.index_maps()[0].terms
+    batch = math.prod(x.operands[0].shape.dims[axis] for axis in x.attrs["lhs_batch_dims"])
+    has_no_matrices = x.shape.size == batch > 1
+    return x.shape.size * terms <= _SMALL_DOT or terms <= _SHORT_DOT or has_no_matrices
+
+
+def _is_plain_window(x: Instruction) -> bool:
+    undilated = set(x.attrs["lhs_dilate"]) <= {1}
+    return is_plain_reduction(x) and undilated and not cumulative(x.operands[0].shape.dims, x.attrs)
+
+
+def _is_plain_scatter(x: Instruction) -> bool:
+    return all(map(_is_real_scalar_op, x.regions[0])) and _applies_window_by_window(x)
+
+
+def _is_real_scalar_op(x: Instruction) -> bool:
+    if x.shape.is_tuple or x.shape.dims != () or KIND[x.shape.dtype] not in "biuf":
+        return False
+    return x.op in (ops.parameter, ops.constant) or elementwise.has_rule(x)
+
+
+def _applies_window_by_window(scatter: Instruction) -> bool:
+    """Whether that is the updates' row-major order, wherever two of them can meet."""
+    axes = IndexAxes.of(scatter.attrs)
+    dims = scatter.operands[2].shape.dims
+    sliding = [at for at, axis in zip(axes.window, axes.spanned(scatter.shape.rank)) if axis in axes.indexed]
+    return not any(dims[at] > 1 and later not in axes.window for at in sliding for later in range(at, len(dims)))
+
+
+# Beside these, a nest computes whatever NumPy can cut into tiles: views, copies and plain reductions.
+STRUCTURED: dict[Op, Callable[[Instruction], bool]] = {
+    ops.concatenate: lambda x: len(x.operands) <= _MOST_JOINED,
+    ops.dot: _is_small_dot,
+    ops.dynamic_update_slice: lambda x: True,
+    ops.gather: lambda x: True,
+    ops.pad: lambda x: True,
+    ops.reduce_window: _is_plain_window,
+    ops.scatter: _is_plain_scatter,
+}

@@ -1,0 +1,56 @@
+"""The lowering table: how native code runs each op. It also tells the passes what native code can do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ...ir import ops
+from ...ir.core.graph import Instruction
+from ...ir.core.registry import Op
+from ...ir.plan.steps import Step
+from ...ir.plan.target import Abilities, Rewrite, Target
+from ..library import cumulative
+from ..llvm.writer import Value
+from ..loops import fusions, support
+from ..loops.launcher import Launcher
+from ..products import convolution, dots
+
+
+class Lowering(NamedTuple):
+    applies: Callable[[Instruction], bool]
+    # Launches a step's tasks, given a pointer for each leaf of its operands, and then of its result.
+    emit: Callable[[Launcher, Step, Sequence[Value], Sequence[Value]], None]
+    scratch_bytes: Callable[[Instruction], int] = lambda x: 0  # of the copies that it makes for itself
+    inlines: bool = False  # a tiny one may be inlined, so that a loop keeps its operands in registers
+
+
+IN_LOOPS = Lowering(support.computes, fusions.emit, inlines=True)
+
+# The first that applies is taken. An op with no entry has `IN_LOOPS` alone.
+LOWERINGS: dict[Op, Sequence[Lowering]] = {
+    ops.fusion: [IN_LOOPS._replace(applies=lambda x: True)],
+    ops.concatenate: [Lowering(fusions.joins_numbers, fusions.emit_concatenate, inlines=True)],
+    ops.convolution: [Lowering(convolution.applies, convolution.emit, convolution.scratch_bytes)],
+    ops.dot: [IN_LOOPS, Lowering(dots.applies, dots.emit)],
+    ops.reduce_window: [IN_LOOPS, Lowering(cumulative.applies, cumulative.emit, inlines=True)],
+}
+
+TARGET = Target(
+    "cpu",
+    Abilities(
+        fuses=support.computes,
+        cuts=lambda x: True,  # any element can be computed alone
+        rewrites=frozenset(Rewrite),
+    ),
+)
+
+
+def lowering_for(x: Instruction) -> Lowering | None:
+    """None if native code must call back into Python for the op's reference kernel."""
+    return next((lowering for lowering in LOWERINGS.get(x.op, [IN_LOOPS]) if lowering.applies(x)), None)
+
+
+def scratch_bytes(x: Instruction) -> int:
+    lowering = lowering_for(x)
+    return lowering.scratch_bytes(x) if lowering else 0
