@@ -13,7 +13,7 @@ from ...ir.plan.steps import Plan
 from ...ir.plan.target import CPU, Target
 from ...ir.program.program import Program
 from ...ir.support.collector import collector_paused
-from ...ir.support.errors import BadValue, Unsupported
+from ...ir.support.errors import BadValue, Error, Unsupported
 from ...passes.pipeline import Pipeline
 from ...runtime.host.reference import InterpreterRunner
 from ...runtime.numpy import kernels
@@ -164,10 +164,14 @@ class _Native(PlanningBackend):
 
     def runner(self, plan: Plan) -> Runner:
         try:
-            from ...runtime.native.program import NativeRunner
-        except (ImportError, OSError) as error:
-            raise Unsupported(f"the native back end needs llvmlite, which did not load: {error}") from error
-        return NativeRunner(plan)
+            from ...runtime.native.emitter import emit
+            from ...runtime.native.loader import NativeRunner
+
+            return NativeRunner(emit(plan), plan)
+        except Error:
+            raise
+        except Exception as error:  # no llvmlite, no executable memory, a system that lacks a call: all end alike
+            raise Unsupported(f"native code did not load on this machine: {type(error).__name__}: {error}") from error
 
     def scratch_bytes(self, x: Instruction) -> int:
         from ...runtime.native.lowerings import scratch_bytes

@@ -11,16 +11,18 @@ from ...ir.plan.steps import Step
 from ...ir.plan.tiling import is_plain_reduction
 from ...ir.program.cse_keys import cse_key
 from ...ir.types.shape import physical_order, strides_of
+from ..llvm.abi import TASK
 from ..llvm.conversions import decode, encode, rounded
-from ..llvm.pool import TASK
 from ..llvm.writer import Function, Unit, Value
 from ..loops import accesses as arrays
 from ..loops.accesses import Array
 from ..loops.elementwise import combine
 from ..loops.indices import Index, Lanes, first_lanes
-from ..loops.kernel import PARALLEL_WORK, Task
+from ..loops.kernel import Task
 from ..loops.launcher import Launcher
 from ..loops.reducers import identity, reducer
+
+_COST = 4  # machine instructions for a vector
 
 
 def applies(x: Instruction) -> bool:
@@ -33,7 +35,7 @@ def applies(x: Instruction) -> bool:
 def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
     x = step.instruction
     task = launcher.once((cse_key(x), x.operands[0].shape), lambda: _write_task(launcher.unit, x))
-    launcher.launch(task.name, [*operands, *results], task.tiles, task.parallel)
+    launcher.launch(task.name, [*operands, *results], task.tiles, task.parallel, work=task.work)
 
 
 def _write_task(unit: Unit, x: Instruction) -> Task:
@@ -76,4 +78,4 @@ def _write_task(unit: Unit, x: Instruction) -> Task:
                 across = Index.of(first)._replace(step=1)
                 loop.carried = [step(outer, Index.of(loop.index), across, lanes, loop.carried[0])]
     f.do("ret void")
-    return Task(f.name, x.shape.size // (length * inner) * columns, 4 * x.shape.size >= PARALLEL_WORK)
+    return Task(f.name, x.shape.size // (length * inner) * columns, _COST * x.shape.size)

@@ -11,6 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from .machine import Machine
+
+_TAKEN_NAMES = ("true", "sin", "cos", "tan", "pow", "fmod", "fma")  # intrinsics become calls of these in libm
 FLOATS = {"half": 16, "float": 32, "double": 64}
 
 
@@ -48,6 +51,13 @@ class Value:
         if text.startswith("0x"):
             return struct.unpack(">d", bytes.fromhex(text[2:]))[0]
         return int(text) if text.lstrip("-").isdigit() else None
+
+    @property
+    def set_lanes(self) -> list[int] | None:
+        """Those of a mask, if it is known now."""
+        if not self.ref.startswith("<i1 "):
+            return None
+        return [lane for lane, item in enumerate(self.ref[1:-1].split(", ")) if item == "i1 1"]
 
     @property
     def bits(self) -> Value:
@@ -259,7 +269,7 @@ class Function:
 
     def call(self, callee: str | Value, result: str, *arguments: Value, pure: bool = False) -> Any:
         """Call a pointer, or a function by name; one that the unit does not define is declared."""
-        if isinstance(callee, str) and callee not in self.unit.names:
+        if isinstance(callee, str) and callee not in self.unit.names and callee not in self.unit.linked:
             self.unit.declarations[callee] = f"declare {result} @{callee}({', '.join(x.type for x in arguments)})"
         text = (
             f"call {result} {f'@{callee}' if isinstance(callee, str) else callee.ref}({', '.join(map(str, arguments))})"
@@ -289,27 +299,44 @@ class Function:
         return pointer
 
     def load(self, pointer: Value, element: str, lanes: int = 1, mask: Value | None = None) -> Value:
-        """Consecutive elements, or one at each of a vector of pointers. Lanes outside `mask` are 0, and not read."""
+        """Consecutive elements, or one at each of a vector of pointers.
+
+        Lanes outside `mask` are 0. No memory is read before the first lane inside it, or after the last.
+        """
         kind = vector_type(element, lanes)
         if mask is None and pointer.lanes == 1:
             return self.emit(element, lanes, f"load {kind}, {pointer}, align 1", pure=False)
         zero = self.value(element, 0, lanes)
-        return self.call(*self._masked("load", "gather", zero, pointer), kind, *self._masking(pointer, mask), zero)
+        if pointer.lanes == 1 and mask is not None and (chosen := mask.set_lanes):
+            first = chosen[0]
+            run = self.load(pointer.offset(first, element), element, chosen[-1] - first + 1)
+            picks = [lane - first if lane in chosen else run.lanes for lane in range(lanes)]
+            return mask.select(run, zero) if run.lanes == 1 else run.shuffle(picks, run.like(0))
+        name = "load" if pointer.lanes == 1 else "gather"
+        return self.call(
+            f"llvm.masked.{name}.{mangled(zero)}.{mangled(pointer)}", kind, *self._masked(pointer, mask), zero
+        )
 
     def store(self, pointer: Value, value: Value, mask: Value | None = None) -> None:
+        chosen = mask.set_lanes if mask is not None and pointer.lanes == 1 else None
         if mask is None and pointer.lanes == 1:
             self.do(f"store {value}, {pointer}, align 1")
+        elif chosen and chosen[-1] - chosen[0] < len(chosen):  # a plain store of a run is far quicker, on AMD's CPUs
+            self.store(pointer.offset(chosen[0], value.element), value.shuffle(chosen))
         else:
-            if mask is not None and not value.is_float:
-                # LLVM 22 writes the wide type when a narrowing store's mask is a constant of one lane. So hide it.
-                mask = mask & self.emit("i1", 1, "load i1, ptr @true, !invariant.load !{}")
-            self.call(*self._masked("store", "scatter", value, pointer), "void", value, *self._masking(pointer, mask))
+            name = "store" if pointer.lanes == 1 else "scatter"
+            self.call(
+                f"llvm.masked.{name}.{mangled(value)}.{mangled(pointer)}", "void", value, *self._masked(pointer, mask)
+            )
 
-    def _masked(self, consecutive: str, scattered: str, value: Value, pointer: Value) -> tuple[str]:
-        return (f"llvm.masked.{consecutive if pointer.lanes == 1 else scattered}.{mangled(value)}.{mangled(pointer)}",)
+    def _masked(self, pointer: Value, mask: Value | None) -> list[Value]:
+        """The pointer, the alignment and the mask. LLVM must not learn that a mask is constant.
 
-    def _masking(self, pointer: Value, mask: Value | None) -> list[Value]:
-        return [pointer, self.value("i32", 1), self.value("i1", 1, pointer.lanes) if mask is None else mask]
+        LLVM 22 then merges a load and a shuffle into an unmasked `vpermps`, and narrows a store to the wrong type.
+        """
+        if mask is None:
+            return [pointer, self.value("i32", 1), self.value("i1", 1, pointer.lanes)]
+        return [pointer, self.value("i32", 1), mask & self.emit("i1", 1, "load i1, ptr @true, !invariant.load !{}")]
 
     # Control flow.
 
@@ -377,21 +404,30 @@ class Function:
 
 
 class Unit:
-    """One LLVM module, for a CPU with these features (LLVM's names: "avx512f", "avx2", "fma", "f16c", "neon")."""
+    """One LLVM module."""
 
-    def __init__(self, features: frozenset[str]) -> None:
-        self.features = features
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.features = machine.features
+        self.vector_bytes = machine.vector_bytes
         self.functions: list[Function] = []
         self.declarations: dict[str, str] = {}
         self.outlined: dict[str, Function] = {}
+        self.linked: dict[str, Callable[[Unit], None]] = {}  # shared functions that it uses, and what defines each
+        self.imports: set[str] = set()  # functions of other libraries, which the loader finds
         self.globals = ["@true = internal global i1 1"]
-        self.names = Counter(
-            ["true", "sin", "cos", "tan", "pow", "fmod", "fma"]
-        )  # intrinsics become calls of these in libm
+        self.names: Counter[str] = Counter(_TAKEN_NAMES)
 
-    @property
-    def vector_bytes(self) -> int:
-        return 64 if "avx512f" in self.features else 32 if "avx2" in self.features else 16
+    def link(self, write: Callable[..., None], *variant: Any) -> str:
+        """The symbol of the function that `write(unit, name, *variant)` defines, which this unit may now refer to.
+
+        Such a function lives in a unit of its own, which is compiled once in a process, and shared by all programs.
+        """
+        words = (getattr(part, "name", str(part)).lower() for part in variant)
+        symbol = ".".join([write.__module__.rpartition(".")[2], write.__name__, *words])
+        self.linked[symbol] = lambda own: write(own, symbol, *variant)
+        self.declarations[symbol] = f"declare void @{symbol}()"
+        return symbol
 
     def unique(self, hint: str) -> str:
         name = hint = re.sub(r"[^A-Za-z0-9_.]", "_", hint)
@@ -410,7 +446,8 @@ class Unit:
 
     def __str__(self) -> str:
         bits = 8 * self.vector_bytes
-        attributes = f'attributes #0 = {{ nounwind "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}'
+        tuning = f'"tune-cpu"="{self.machine.model}" "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+        attributes = f"attributes #0 = {{ nounwind {tuning} }}"
         return "\n\n".join(
             [*self.globals, *map(str, self.functions), "\n".join(self.declarations.values()), attributes]
         )
@@ -439,7 +476,8 @@ def _split(kind: str) -> tuple[str, int]:
 
 def _constant(element: str, number: float) -> str:
     if element == "ptr":
-        return f"inttoptr (i64 {number} to ptr)" if number else "null"
+        assert not number, "generated code holds no address"
+        return "null"
     if element in FLOATS:
         with np.errstate(all="ignore"):
             rounded = float(np.dtype(f"f{FLOATS[element] // 8}").type(number))

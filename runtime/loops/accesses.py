@@ -105,9 +105,11 @@ def _near(f: Function, step: int, lanes: Lanes) -> tuple[int, list[int], Value |
     low = min(step, 0) * (lanes.width - 1)
     picks = [lane * step - low for lane in range(lanes.width)]
     owners = _owners(picks, lanes.width)
-    if lanes.mask is not None:
-        return low, picks, lanes.mask.shuffle(owners, f.value("i1", 0, lanes.width))
-    return low, picks, None if step == -1 else f.vector("i1", [owner < lanes.width for owner in owners])
+    if lanes.mask is None:
+        return low, picks, None if step == -1 else f.vector("i1", [owner < lanes.width for owner in owners])
+    if (real := lanes.mask.set_lanes) is not None:
+        return low, picks, f.vector("i1", [owner in real for owner in owners])
+    return low, picks, lanes.mask.shuffle(owners, f.value("i1", 0, lanes.width))
 
 
 def _owners(picks: Sequence[int], nobody: int) -> list[int]:

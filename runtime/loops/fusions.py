@@ -74,7 +74,7 @@ def _run(
     key = *(x.shape for x in job.inputs), job.tiling.sizes, *members, *map(numbers.get, job.outputs), *job.shapes
     task = launcher.once(key, lambda: TaskWriter(launcher.unit, name, job).write())
     shared = launcher.shared_scratch(taken + task.shared_bytes).offset(taken)
-    launcher.launch(task.name, [*operands, *results, shared], task.tiles, task.parallel, task.scratch_bytes)
+    launcher.launch(task.name, [*operands, *results, shared], task.tiles, task.parallel, task.scratch_bytes, task.work)
     for output, shape, offset in task.partials:
         finish = _finishing(job, job.outputs[output], _stand_in(shape))
         inputs = [*operands, shared.offset(offset)]

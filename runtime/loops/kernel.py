@@ -15,7 +15,7 @@ from ...ir.types.layout import ceil_div
 from ...ir.types.shape import Shape, order_of, physical_order
 from ...ir.values.memory import aligned_size
 from ..host.threads import WORKERS
-from ..llvm.pool import TASK
+from ..llvm.abi import TASK
 from ..llvm.writer import Function, Unit, Value
 from .accesses import Array
 from .elements import Elements
@@ -55,10 +55,14 @@ class Task(NamedTuple):
 
     name: str
     tiles: int
-    parallel: bool
+    work: int  # elements, times the machine instructions for each
     scratch_bytes: int = 0
     shared_bytes: int = 0
     partials: Sequence[Partial] = ()
+
+    @property
+    def parallel(self) -> bool:
+        return self.work >= PARALLEL_WORK
 
 
 class _Cut(NamedTuple):
@@ -120,7 +124,7 @@ class TaskWriter:
                 self._tile(elements, loop.index, owned)
         f.do("ret void")
         partials = list(self.partials.values())
-        return Task(f.name, count, work >= PARALLEL_WORK, self.scratch_bytes, self.shared_bytes, partials)
+        return Task(f.name, count, work, self.scratch_bytes, self.shared_bytes, partials)
 
     # Planning.
 

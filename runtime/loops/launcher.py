@@ -5,57 +5,100 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
+from ...ir.types.layout import ceil_div
 from ..host.threads import WORKERS
-from ..llvm import pool as threads
-from ..llvm.abi import SCRATCH, SHARED, STRIDE
+from ..llvm import abi
 from ..llvm.writer import Function, Unit, Value
 
 T = TypeVar("T")
 
+# Work is counted in elements times the machine instructions for each. This much takes about a tenth of a second.
+_WORK_BETWEEN_POLLS = 1 << 31
+_MOST_ON_STACK = 1024  # bytes of scratch for a task that is inlined
+
 
 class Launcher:
-    """What the code of a step may ask of its program. `f` is the function that is being written."""
+    """What the code of a step may ask of its program.
+
+    `f` is the function that is being written. It takes the frame, and gives whether a service stopped it.
+    """
 
     f: Function
 
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
-        self.scratch_bytes = self.shared_bytes = 0
-        self.threaded = self.inlining = False
+        self.scratch_bytes = 0  # for each thread
+        self.shared_bytes = 0
+        self.threaded = False
+        self.inlining = False  # set while a tiny step is written, whose operands may be in registers
         self._written: dict[Hashable, Any] = {}
+        self._unpolled = 0  # work
+
+    @property
+    def frame(self) -> Value:
+        return self.f.parameters[0]
 
     def word(self, number: int, element: str = "ptr") -> Value:
-        """One word of the call's frame, which is the first parameter of each function of a program."""
-        return self.f.load(self.f.parameters[0].offset(8 * number), element)
-
-    def launch(
-        self, task: str | int, arguments: Sequence[Value], count: int, parallel: bool, scratch_bytes: int = 0
-    ) -> None:
-        """Run a task (see `threads`), by name or by address, over range(count). Each argument takes 8 bytes."""
-        f = self.f
-        self.scratch_bytes = max(self.scratch_bytes, scratch_bytes)
-        block = f.alloca(8 * len(arguments))
-        callee = Value(f, "ptr", 1, f"@{task}") if isinstance(task, str) else f.value("ptr", task)
-        for number, argument in enumerate(arguments):
-            f.store(block.offset(8 * number), argument)
-        if parallel and WORKERS > 1 and count > 1:
-            self.threaded = True
-            entry, pool = (f.value("ptr", address) for address in threads.addresses())
-            f.call(
-                entry, "void", pool, callee, block, f.value("i64", count), self.word(SCRATCH), self.word(STRIDE, "i64")
-            )
-        elif self.inlining and scratch_bytes <= 1024:
-            f.do(f"call void {callee.ref}({block}, i64 0, i64 {count}, {f.alloca(scratch_bytes)}) alwaysinline")
-        else:
-            f.call(callee, "void", block, f.value("i64", 0), f.value("i64", count), self.word(SCRATCH))
-
-    def shared_scratch(self, nbytes: int) -> Value:
-        """Memory that all the tasks of one step see."""
-        self.shared_bytes = max(self.shared_bytes, nbytes)
-        return self.word(SHARED) if nbytes else self.f.value("ptr", 0)
+        """One field of the frame."""
+        return self.f.load(self.frame.offset(abi.WORD * number), element)
 
     def once(self, key: Hashable, write: Callable[[], T]) -> T:
         """A model's layers, or an unrolled loop's rounds, share their code."""
         if key not in self._written:
             self._written[key] = write()
         return self._written[key]
+
+    def shared_scratch(self, nbytes: int) -> Value:
+        """Memory that all the tasks of one step see."""
+        self.shared_bytes = max(self.shared_bytes, nbytes)
+        return self.word(abi.SHARED) if nbytes else self.f.value("ptr", 0)
+
+    def launch(
+        self, task: str, arguments: Sequence[Value], count: int, parallel: bool, scratch_bytes: int = 0, work: int = 0
+    ) -> None:
+        """Run a task (see `abi`) over range(count). Each argument takes 8 bytes.
+
+        A long task runs in slices, so that Ctrl-C need not wait for all of its `work`.
+        """
+        f = self.f
+        self.scratch_bytes = max(self.scratch_bytes, scratch_bytes)
+        callee = Value(f, "ptr", 1, f"@{task}")
+        block = f.alloca(abi.WORD * len(arguments))
+        for number, argument in enumerate(arguments):
+            f.store(block.offset(abi.WORD * number), argument)
+        parallel = parallel and WORKERS > 1 and count > 1
+        per_slice = ceil_div(count * _WORK_BETWEEN_POLLS, max(work, 1) * WORKERS) * WORKERS
+        if per_slice < count:
+            with f.loop(0, count, per_slice, name="slice") as loop:
+                self._call(callee, block, loop.index, f.intrinsic("smin", loop.index + per_slice, count), parallel)
+                self.poll()
+        elif self.inlining and not parallel and scratch_bytes <= _MOST_ON_STACK:
+            f.do(f"call void {callee.ref}({block}, i64 0, i64 {count}, {f.alloca(scratch_bytes)}) alwaysinline")
+        else:
+            self._call(callee, block, f.value("i64", 0), f.value("i64", count), parallel)
+            self._unpolled += work
+            if self._unpolled >= _WORK_BETWEEN_POLLS:
+                self.poll()
+
+    def _call(self, task: Value, block: Value, start: Value, stop: Value, parallel: bool) -> None:
+        scratch = self.word(abi.SCRATCH)
+        if not parallel:
+            self.f.call(task, "void", block, start, stop, scratch)
+            return
+        self.threaded = True
+        stride = self.word(abi.STRIDE, "i64")
+        self.f.call(self.word(abi.PARALLEL), "void", self.word(abi.POOL), task, block, start, stop, scratch, stride)
+
+    def poll(self) -> None:
+        """Let the host stop the program."""
+        self._unpolled = 0
+        self.stop_if(self.f.call(self.word(abi.POLL), "i32", self.frame).compare("ne", 0))
+
+    def stop_if(self, failed: Value) -> None:
+        f = self.f
+        stop = f.label("stop")
+        go_on = f.label("go_on")
+        f.branch(failed, stop, go_on, rarely=True)
+        f.begin(stop)
+        f.do("ret i1 1")
+        f.begin(go_on)

@@ -17,7 +17,6 @@ from ..llvm.writer import Value
 from ..loops.launcher import Launcher
 from . import gemm, gemm_tasks
 from .gemm import View, extent, in_order
-from .gemm_kernels import linked
 
 _WHOLE = WindowAxis(1, 1, 0, 0)
 _MOST_GROWTH = 64  # a copy that is this many times its operand and result is nearly all padding, and may not fit
@@ -101,7 +100,7 @@ def _padded_copy(launcher: Launcher, x: View, wide: DType, window: Sequence[Wind
     nbytes = extent(axes) * wide.itemsize + 4 * launcher.unit.vector_bytes  # a depthwise tile reads whole vectors
     copy = View(launcher.shared_scratch(nbytes), wide, axes)
     if extent(axes) > extent(x.axes):
-        launcher.launch(linked(launcher.unit, gemm_tasks.clear), [copy.pointer], nbytes, nbytes > _CLEARED_ALONE)
+        launcher.launch(launcher.unit.link(gemm_tasks.clear), [copy.pointer], nbytes, nbytes > _CLEARED_ALONE)
     inside = [(size, w.lhs_dilate * stride) for w, (size, _), (_, stride) in zip(window, x.axes, axes)]
     corner = sum(w.low * stride for w, (_, stride) in zip(window, axes))
     gemm.copy(launcher, x, copy.shifted(corner)._replace(axes=inside))

@@ -13,7 +13,6 @@ from ...ir.types.dtypes import BF16, F32, KIND, DType
 from ..llvm.writer import Unit, Value
 from ..loops.launcher import Launcher
 from . import gemm, gemm_tasks
-from .gemm_kernels import linked
 
 _LEAST_PAIRED = 1 << 18  # multiply-adds in one matrix product
 _SEARCHED_ALONE = 1 << 16  # elements
@@ -64,7 +63,7 @@ def _fits_bf16(dtype: DType) -> bool:
 
 def _any_is_tiny(launcher: Launcher, views: Sequence[gemm.View]) -> Value:
     """Whether a product in pairs might meet a subnormal, and flush it."""
-    f, search = launcher.f, linked(launcher.unit, gemm_tasks.find_tiny)
+    f, search = launcher.f, launcher.unit.link(gemm_tasks.find_tiny)
     f.store(found := f.alloca(1), f.value("i8", 0))
     for view in views:
         size = gemm.extent(view.axes)

@@ -20,7 +20,7 @@ from ..llvm.writer import Unit, Value
 from ..loops.launcher import Launcher
 from . import gemm_kernels as kernels
 from . import gemm_tasks as tasks
-from .gemm_kernels import Copying, Pairing, Reading, linked
+from .gemm_kernels import Copying, Pairing, Reading
 from .gemm_tasks import STRIP, TABLE_ENTRIES, TABLES_BYTES, Axes, Axis
 
 FEW_ROWS = 16  # of a, for which packing b does not pay
@@ -28,6 +28,7 @@ _PANEL_DEPTH, _BLOCK = 64, 8192  # of packed b, in vectors: CPUs with wider ones
 _STREAMS = 16  # rows of an unpacked b that are read side by side: about what a prefetcher follows
 _MOST_ROWS, _MOST_COLUMNS = 528, 512  # of one task
 _WORK_PER_TASK, _COPIED_PER_TASK = 1 << 18, 1 << 15  # the multiply-adds, or elements, that are worth another thread
+_MULTIPLY_ADDS_PER_WORK = 2  # a core starts two vectors of them in a cycle
 _ENDLESS = 1 << 40
 
 
@@ -54,7 +55,7 @@ class Matrices(NamedTuple):
         return self._replace(rows=_merged([(size // 2, 2 * stride), *rest]), partner=stride)
 
     def packer(self, unit: Unit, wide: DType, lanes: int) -> str:
-        return linked(unit, kernels.copy, self.dtype, wide, lanes, self.copying(lanes), self.pairing)
+        return unit.link(kernels.copy, self.dtype, wide, lanes, self.copying(lanes), self.pairing)
 
     def adjacent(self, axes: Axes, count: int) -> bool:
         """Whether each group of `count` indices along `axes` lies side by side."""
@@ -156,18 +157,19 @@ def _choose_tile(unit: Unit, wide: DType, b: Matrices, m: int, lanewise: bool) -
     in_place = _streams(b, m, lanes) and not lanewise
     if in_place and not _streams_along_rows(b, m, lanes):
         height = _least_wasteful(m, (4, 2, 1) if roomy else (2, 1), 1)
-        width = 4 if n % 4 == 0 or n > max(lanes, 4) else 1  # a lone block has no room to step back
-        kernel = linked(unit, kernels.inner_tile, wide, b.dtype, height, width)
+        widest = min(4, lanes)  # the sums of a row leave in one vector
+        width = widest if n % widest == 0 or n > max(lanes, 4) else 1  # a lone block has no room to step back
+        kernel = unit.link(kernels.inner_tile, wide, b.dtype, height, width)
         return _Tile(kernel, height, width, TABLE_ENTRIES, b_in_place=True, is_inner=True)
     widths = [4 * lanes, 3 * lanes] if roomy else []
     widths += [width for width in (2 * lanes, lanes, lanes // 2, lanes // 4) if width > 1]
     width = widths[0] if in_place else _least_wasteful(n, widths, lanes)
     height = _least_wasteful(m, (8 if width <= widths[0] // 2 else 6, 4, 1), 1)
     if in_place:
-        kernel = linked(unit, kernels.outer_tile, wide, b.dtype, height, width, Reading.STREAMED)
+        kernel = unit.link(kernels.outer_tile, wide, b.dtype, height, width, Reading.STREAMED)
         return _Tile(kernel, height, width, _STREAMS // 2 if height == 1 else _STREAMS, b_in_place=True)
     way = Reading.LANEWISE if lanewise else Reading.PAIRED if b.partner else Reading.PACKED
-    kernel = linked(unit, kernels.outer_tile, wide, wide, height, width, way)
+    kernel = unit.link(kernels.outer_tile, wide, wide, height, width, way)
     return _Tile(kernel, height, width, _PANEL_DEPTH * lanes)
 
 
@@ -240,11 +242,11 @@ def multiply(launcher: Launcher, wide: DType, a: Matrices, b: Matrices, c: Matri
     c_in_place = c.dtype == wide and c.adjacent(c.columns, tile.width)
     has_sums = not c_in_place or n % tile.width != 0
     plan = tasks.ProductPlan(
-        linked(unit, kernels.offsets),
+        unit.link(kernels.offsets),
         tile.kernel,
         packs_a and a.packer(unit, wide, lanes),
         not tile.b_in_place and b.packer(unit, wide, b_lanes),
-        has_sums and linked(unit, kernels.copy, wide, c.dtype, b_lanes, c.copying(b_lanes), Pairing.SINGLE),
+        has_sums and unit.link(kernels.copy, wide, c.dtype, b_lanes, c.copying(b_lanes), Pairing.SINGLE),
         *sizes,
         *blocks,
         *(axes for x in (a, b, c) for axes in (x.batch, x.rows, x.columns)),
@@ -269,10 +271,11 @@ def multiply(launcher: Launcher, wide: DType, a: Matrices, b: Matrices, c: Matri
         b_partner=b.partner,
     )
     launcher.launch(
-        linked(unit, tasks.product),
+        unit.link(tasks.product),
         [tasks.in_memory(launcher.f, plan), a.pointer, b.pointer, c.pointer],
         count=math.prod(map(ceil_div, sizes[:3], blocks)),
         parallel=_work(sizes, lanes) >= 2 * _WORK_PER_TASK,
+        work=_work(sizes, lanes) // _MULTIPLY_ADDS_PER_WORK,
         scratch_bytes=sums_start + has_sums * unfinished_strips * STRIP * sums_pitch,
     )
 
@@ -287,8 +290,8 @@ def copy(launcher: Launcher, source: View, target: View) -> None:
     way = a.copying(lanes) if b.adjacent(b.columns, lanes) else Copying.SCATTERED
     n_block = min(n, _MOST_COLUMNS)
     m_block = min(_even_block(_COPIED_PER_TASK, n_block, lanes), TABLE_ENTRIES)
-    functions = linked(unit, kernels.offsets), linked(unit, kernels.copy, a.dtype, b.dtype, lanes, way, Pairing.SINGLE)
+    functions = unit.link(kernels.offsets), unit.link(kernels.copy, a.dtype, b.dtype, lanes, way, Pairing.SINGLE)
     plan = tasks.CopyPlan(*functions, m, n, m_block, n_block, a.rows, a.columns, b.rows, b.columns)
     arguments = [tasks.in_memory(launcher.f, plan), a.pointer, b.pointer]
     count = ceil_div(m, m_block) * ceil_div(n, n_block)
-    launcher.launch(linked(unit, tasks.relayout), arguments, count, m * n > _COPIED_PER_TASK, TABLES_BYTES)
+    launcher.launch(unit.link(tasks.relayout), arguments, count, m * n > _COPIED_PER_TASK, TABLES_BYTES)

@@ -10,30 +10,14 @@ import enum
 import functools
 import itertools
 import operator
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ...ir.types.dtypes import BF16, F32, NAME, DType
+from ...ir.types.dtypes import BF16, F32, DType
 from ..llvm.conversions import convert, decode, encode, register_type, storage_type
-from ..llvm.engine import MachineCode, provide
-from ..llvm.primitives import fma
 from ..llvm.writer import Function, Unit, Value, vector_type
 from ..loops.accesses import prefetch_bytes, transposed
 
 TABLE_SLACK = 8  # entries that filling a table may write past its end
-_compiled: dict[str, MachineCode] = {}  # a few for each element type, which programs call for as long as they live
-
-
-def linked(unit: Unit, write: Callable[..., None], *variant: Any) -> str:
-    """The symbol of the function that `write(unit, name, *variant)` defines, which `unit` may now refer to."""
-    words = (NAME.get(part) or getattr(part, "name", str(part)).lower() for part in variant)
-    name = ".".join(["gemm", write.__name__, *words, f"v{8 * unit.vector_bytes}"])
-    if name not in _compiled:
-        write(own := Unit(unit.features), name, *variant)
-        _compiled.setdefault(name, MachineCode(str(own), unit.features))
-    provide(name, _compiled[name].address(name))
-    unit.declarations[name] = f"declare void @{name}()"
-    return name
 
 
 def entry(table: Value, index: Value | int) -> Value:
@@ -175,7 +159,8 @@ class Reading(enum.Enum):
 
 
 def _multiply_add(x: Value, y: Value, total: Value) -> Value:
-    return fma(x, y, total) if total.is_float else x * y + total
+    """Fused only where the CPU has that: the C library's exact `fma` is a hundred times slower."""
+    return total.function.intrinsic("fmuladd", x, y, total) if total.is_float else x * y + total
 
 
 def _paired_fma(x: Value, y: Value, total: Value) -> Value:

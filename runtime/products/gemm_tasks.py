@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ...ir.types.dtypes import BF16
-from ..llvm.pool import TASK
+from ..llvm.abi import TASK
 from ..llvm.writer import Function, Unit, Value
 from .gemm_kernels import TABLE_SLACK, Matrix, entry, lesser
 

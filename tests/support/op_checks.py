@@ -52,7 +52,7 @@ def run(op, *operands, **attrs):
     result = registry.compute(op, operands, attrs)
     assert shape_of(result) == shape
     if op.index_maps:
-        maps = op.index_maps(*shapes, **attrs)
+        maps = [index_map.along for index_map in op.index_maps(*shapes, **attrs)]
         assert [len(axes) for axes in maps] == [x.ndim for x in operands]
         assert all(axis is None or axis < shape.leaves()[0].rank for axes in maps for axis in axes)
     return result

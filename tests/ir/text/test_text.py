@@ -11,6 +11,7 @@ from hlo_text import FORMAT_1, entry, format_1_arguments, format_1_registry, rou
 import minormajor as mm
 from minormajor.ir import ops
 from minormajor.ir.module import program_of
+from minormajor.ir.program.program import Program
 from minormajor.ir.program.trace import Trace
 from minormajor.ir.support.errors import Location
 from minormajor.ir.syntax.printer import instruction_names, print_program
@@ -23,7 +24,7 @@ X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 def build(function, *shapes, location=None):
     with Trace(location=location).active() as trace:
-        return mm.Module(trace.finish(function(*(trace.parameter(mm.Shape.parse(shape)) for shape in shapes))))
+        return mm.Module(Program(trace.finish(function(*(trace.parameter(mm.Shape.parse(shape)) for shape in shapes)))))
 
 
 def constant_after_round_trip(array):

@@ -27,23 +27,24 @@ from minormajor.ir.types.dtypes import (
 )
 from minormajor.ir.types.shape import shape_of
 from minormajor.runtime.llvm import conversions
-from minormajor.runtime.llvm.engine import MachineCode, host_features
+from minormajor.runtime.llvm.engine import LoadedCode, compile_to_object, host_machine
 from minormajor.runtime.llvm.writer import Function, Unit
 from minormajor.runtime.loops import elementwise
 
 REAL = [dtype for dtype in NUMERIC if KIND[dtype] != "c"]
 NARROW = [dtype for dtype in REAL if is_narrow_float(dtype)]
-HOST = host_features()
-PORTABLE = frozenset(name for name in HOST if not name.startswith(("avx512", "avx10", "amx", "evex", "avxn", "f16c")))
+HOST = host_machine()
+AVX2 = HOST.held_to("avx2")
+PORTABLE = AVX2._replace(features=AVX2.features - {"f16c"})
 EXACT = [op for op in DEFAULT.values() if op.elementwise and op.builtin and op.name not in ulps.REFERENCES]
 
 
-def run(bodies, operands, lanes=16, features=HOST):
+def run(bodies, operands, lanes=16, machine=HOST):
     """Each (function of register values, result type) over the operands."""
     size = operands[0].size
     padded = [np.resize(x, -(-size // lanes) * lanes) for x in operands]
     results = [np.zeros(padded[0].size, dtype) for _, dtype in bodies]
-    unit = Unit(features)
+    unit = Unit(machine)
     function = Function(unit, "main", {f"p{i}": "ptr" for i in range(len(padded + results))}, flags="")
     with function.loop(0, size, lanes) as loop:
         places = [p.offset(loop.index * x.itemsize) for p, x in zip(function.parameters, padded + results)]
@@ -56,7 +57,7 @@ def run(bodies, operands, lanes=16, features=HOST):
             assert result.element == conversions.register_type(dtype)
             function.store(place, conversions.encode(result, dtype))
     function.do("ret void")
-    code = MachineCode(str(unit), features)
+    code = LoadedCode([compile_to_object(str(unit), machine)], machine, {})
     pointers = [ctypes.c_void_p(x.ctypes.data) for x in padded + results]
     ctypes.CFUNCTYPE(None)(code.address("main"))(*pointers)
     return [result[:size] for result in results]
@@ -143,10 +144,10 @@ def exact_cases(operands):
                 yield op, operands[: len(op.inputs)], attrs
 
 
-def check_exact_ops(dtype, lanes, features):
+def check_exact_ops(dtype, lanes, machine):
     operands = pairs(dtype)
     cases = list(exact_cases(operands))
-    results = run([body(op, xs, **attrs) for op, xs, attrs in cases], operands, lanes, features)
+    results = run([body(op, xs, **attrs) for op, xs, attrs in cases], operands, lanes, machine)
     for (op, xs, attrs), actual in zip(cases, results):
         keep = np.ones(actual.size, bool)
         if attrs.get("total_order") and is_narrow_float(dtype):  # a register does not keep a narrow NaN's payload

@@ -88,7 +88,7 @@ def check(name, dtype):
     x = whole_numbers(dims, dtype)
     module = mm.trace(function, x)
     expected, executable = leaves_of(mm.compile(module, "interpreter")(x)), mm.compile(module, "native")
-    assert "PyObject_Vectorcall" not in executable.source, "it went back to NumPy"
+    assert "left to the host" not in executable.source, "it went back to NumPy"
     for at_end in (False, True):
         assert_results(leaves_of(executable(fenced(x, at_end))), expected)
 

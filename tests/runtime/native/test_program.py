@@ -21,7 +21,7 @@ def test_what_the_emitter_lacks_runs_on_numpy_in_the_same_loop():
 
     executable = mm.compile(mm.trace(f, X), "native")
     assert executable.backend == "native"
-    assert executable.source.count("call ptr @PyObject_Vectorcall") >= 2
+    assert executable.source.count("left to the host") >= 2
     np.testing.assert_array_equal(executable(X), mm.jit(f, "interpreter")(X))
 
 
@@ -66,11 +66,15 @@ def test_auto_stays_on_numpy_for_little_work():
 
 
 def test_without_llvm_auto_stays_on_numpy_and_native_says_why(monkeypatch):
-    for name in [name for name in sys.modules if name.startswith("minormajor.runtime.native.")]:
+    for name in [
+        name
+        for name in sys.modules
+        if name.startswith(("minormajor.runtime.native.", "minormajor.runtime.llvm.engine"))
+    ]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
     monkeypatch.setattr(backends, "COMPILE_COST", 0)
     module = mm.trace(lambda x: x * 2 + 1, X[:30])
     assert calls_until_native(mm.compile(module), X[:30]) is None
-    with pytest.raises(mm.Error, match="needs llvmlite"):
+    with pytest.raises(mm.Error, match=r"did not load.*llvmlite"):
         mm.compile(module, "native")

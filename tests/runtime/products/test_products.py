@@ -9,7 +9,7 @@ from minormajor.ir import ops
 from minormajor.ir.module import program_of
 from minormajor.ir.types.convert import convert
 from minormajor.ir.types.dtypes import BF16, C64, F16, F32, F64, PRED, S8, S32, S64, U8
-from minormajor.runtime.native import program
+from minormajor.runtime.native import lowerings
 
 F8 = np.dtype(ml_dtypes.float8_e4m3fn)
 TYPES = [(F32, F32, F32)] * 4 + [(F64, F64, F64), (BF16, BF16, BF16), (F8, F8, F32), (F32, F16, F16), (S8, BF16, F32)]
@@ -24,8 +24,7 @@ def cpu(request, monkeypatch):
 @pytest.fixture
 def no_loop_emitter(monkeypatch):
     """Small dots take the general path too, so that every edge of it is cheap to reach."""
-    has_kernel = program.has_kernel
-    monkeypatch.setattr(program, "has_kernel", lambda x: x.op is not ops.dot and has_kernel(x))
+    monkeypatch.setitem(lowerings.LOWERINGS, ops.dot, lowerings.LOWERINGS[ops.dot][1:])
 
 
 def check(op, operands, rng, any_layout=True, native=True, **attrs):

@@ -1,0 +1,32 @@
+"""The CPU that code is generated for."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+_BASELINE = ("64bit", "cmov", "cx8", "cx16", "fxsr", "mmx", "popcnt", "sahf", "sse", "sse2", "sse3", "ssse3")
+_SSE4 = frozenset({*_BASELINE, "sse4.1", "sse4.2"})
+_AFTER_AVX2 = ("avx512", "avx10", "amx", "evex", "avxn", "avxvnni", "avxifma")
+
+
+class Machine(NamedTuple):
+    triple: str
+    model: str  # it only tunes the code: a virtual machine may lack features that its model's name implies
+    features: frozenset[str]  # by LLVM's names: "avx512f", "avx2", "fma", "f16c", "neon"
+    absent: frozenset[str] = frozenset()  # named outright, so that no feature above can imply one of these
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if "avx512f" in self.features else 32 if "avx2" in self.features else 16
+
+    def held_to(self, level: str | None) -> Machine:
+        """As an older x86 CPU would be, for "avx2" or "sse4". Anything else leaves it as it is."""
+        if level == "avx2":
+            kept = frozenset(name for name in self.features if not name.startswith(_AFTER_AVX2))
+        else:
+            kept = self.features & _SSE4 if level == "sse4" and self.is_x86 else self.features
+        return self._replace(features=kept, absent=self.absent | (self.features - kept))

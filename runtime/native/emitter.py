@@ -1,0 +1,215 @@
+"""From a plan to an artifact: the whole program as one native function, loops and branches included."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from ...ir import ops
+from ...ir.core.graph import leaves_in
+from ...ir.plan.buffers import Buffer, Move
+from ...ir.plan.steps import Block, Plan, Step
+from ...ir.plan.tiling import space_of
+from ...ir.types.dtypes import PRED
+from ...ir.types.layout import ceil_div
+from ...ir.values.literal import values_of
+from ..host.walk import PlanWalker
+from ..llvm import abi
+from ..llvm.engine import compile_to_object, host_machine
+from ..llvm.writer import Function, Unit, Value
+from ..loops.fusions import copy_bytes
+from ..loops.launcher import Launcher
+from .artifact import Artifact, Manifest, Result
+from .host_steps import bytes_of
+from .linking import needs_of, shared_functions
+from .lowerings import lowering_for
+from .slots import fed_buffers, slots_of
+
+_TINY = 64  # elements of a buffer that a loop may keep in registers
+_STEPS_PER_FUNCTION = 64  # LLVM's time on one function grows faster than its length
+# Work is counted here in the elements that a step touches, and a few more for the step itself.
+_STEP_WORK = 16
+_POLL_EVERY = 1 << 25  # some tens of milliseconds
+_BRIEF_BELOW = 1 << 15  # a few microseconds: less than it may cost to win the GIL back
+
+
+def emit(plan: Plan) -> Artifact:
+    unit = Unit(host_machine())
+    writer = _Writer(plan, unit)
+    launcher = writer.launcher
+    manifest = Manifest(
+        unit.machine,
+        needs_of(unit),
+        arguments=len(plan.arguments),
+        results=tuple(Result(buffer.shape, buffer.donor) for buffer in plan.results),
+        fed_slots=len(fed_buffers(plan)),
+        arena_bytes=plan.arena_bytes,
+        scratch_bytes=launcher.scratch_bytes,
+        shared_bytes=launcher.shared_bytes,
+        host_steps=tuple(writer.host_steps),
+        is_threaded=launcher.threaded,
+        is_brief=not writer.has_loops and writer.work < _BRIEF_BELOW,
+    )
+    source = str(unit)
+    constants = [bytes_of(values_of(x.attrs["value"]), x.shape) for x in plan.constants.values()]
+    return Artifact(manifest, source, [compile_to_object(source, unit.machine)], shared_functions(unit), constants)
+
+
+class _Writer(PlanWalker):
+    def __init__(self, plan: Plan, unit: Unit) -> None:
+        self.unit = unit
+        self.launcher = Launcher(unit)
+        self.buffers = plan.buffers
+        self.slots = slots_of(plan)
+        self.host_steps: list[int] = []
+        self.work = 0
+        self.has_loops = False
+        self.locals: dict[Buffer, Value] = {}  # buffers that the current loop keeps on the stack
+        self._exits: list[str] = []  # the label after each loop that is being written
+        self.launcher.f = main = Function(unit, abi.ENTRY, {"frame": "ptr"}, "i32", flags="")
+        program = self._function("program", lambda: self.block(plan.entry))
+        main.do(f"ret {main.call(program, 'i1', self.launcher.frame).resize('i32')}")
+
+    @property
+    def f(self) -> Function:
+        return self.launcher.f
+
+    def _function(self, name: str, write: Callable[[], None]) -> str:
+        outer = self.f
+        inner = self.launcher.f = Function(self.unit, name, {"frame": "ptr"}, "i1")
+        write()
+        inner.do("ret i1 0")
+        self.launcher.f = outer
+        return inner.name
+
+    def _call(self, name: str, write: Callable[[], None]) -> None:
+        callee = self._function(name, write)
+        self.launcher.stop_if(self.f.call(callee, "i1", self.launcher.frame))
+
+    def _pointer(self, buffer: Buffer) -> Value:
+        owner = buffer.owner
+        if owner in self.locals:
+            return self.locals[owner].offset(buffer.offset)
+        if owner.kind in ("arena", "none"):
+            return self.launcher.word(abi.ARENA).offset(owner.index + buffer.offset)
+        return self.launcher.word(abi.SLOTS + self.slots[owner]).offset(buffer.offset)
+
+    def moves(self, moves: Sequence[Move]) -> None:
+        def copy(move: Move) -> None:
+            copy_bytes(self.launcher, self._pointer(move.source), self._pointer(move.target), move.shape.nbytes)
+            self.work += move.shape.size
+
+        self._each(moves, copy)
+
+    def steps(self, steps: Sequence[Step]) -> None:
+        self._each(steps, lambda step: PlanWalker.steps(self, [step]))
+
+    def comment(self, text: str) -> None:
+        self.f.comment(text)
+
+    def _each(self, steps: Sequence[Any], write: Callable[[Any], None]) -> None:
+        """Many steps are spread over functions, since LLVM's time on one grows faster than its length."""
+        if len(steps) <= _STEPS_PER_FUNCTION or self.locals:
+            for step in steps:
+                write(step)
+            return
+        size = max(ceil_div(len(steps), _STEPS_PER_FUNCTION), _STEPS_PER_FUNCTION)
+        for start in range(0, len(steps), size):
+            self._call("steps", functools.partial(self._each, steps[start : start + size], write))
+
+    def nest(self, step: Step, write: Callable[[Step], None]) -> None:
+        if self.locals:
+            write(step)
+        else:
+            self._call(step.instruction.op.name, functools.partial(write, step))
+
+    def compute(self, step: Step) -> None:
+        x = step.instruction
+        self.work += _STEP_WORK + sum(leaf.size for leaf in leaves_in([x, *x.operands]))
+        if (lowering := lowering_for(x)) is None:
+            return self._leave_to_host(step)
+        operands = list(map(self._pointer, step.reads))
+        results = list(map(self._pointer, step.writes))
+        touches_locals = any(buffer in self.locals for buffer in (*step.writes, *step.reads))
+        self.launcher.inlining = touches_locals and _is_tiny(step)
+        lowering.emit(self.launcher, step, operands, results)
+        self.launcher.inlining = False
+
+    def _leave_to_host(self, step: Step) -> None:
+        launcher = self.launcher
+        self.host_steps.append(step.number)
+        self.comment("left to the host")
+        status = self.f.call(launcher.word(abi.HOST_STEP), "i32", launcher.frame, self.f.value("i64", step.number))
+        launcher.stop_if(status.compare("ne", 0))
+
+    @contextlib.contextmanager
+    def repeating(self, step: Step) -> Iterator[None]:
+        f = self.f
+        before = self.work
+        self.has_loops = True
+        local = {buffer: f.alloca(buffer.nbytes) for buffer in _small_buffers(step)}
+        state = [(self._pointer(buffer), local[buffer], buffer.nbytes) for buffer in step.writes if buffer in local]
+        for home, pointer, nbytes in state:
+            copy_bytes(self.launcher, home, pointer, nbytes)
+        self.locals = local
+        test = f.label("test")
+        self._exits.append(f.label("done"))
+        f.jump(test)
+        f.begin(test)
+        with f.scope():
+            yield
+            self._poll(self.work - before + _STEP_WORK)
+        f.jump(test)
+        f.begin(self._exits.pop())
+        self.locals = {}
+        for home, pointer, nbytes in state:
+            copy_bytes(self.launcher, pointer, home, nbytes)
+
+    def leave_unless(self, condition: Block) -> None:
+        f = self.f
+        repeat = f.label("repeat")
+        f.branch(f.load(self._pointer(self.buffers[condition.root][0]), "i8").equals(0), self._exits[-1], repeat)
+        f.begin(repeat)
+
+    def _poll(self, work: int) -> None:
+        """Count one trip's work, and now and then let the host handle its signals."""
+        f = self.f
+        counter = self.launcher.frame.offset(abi.WORD * abi.WORK)
+        f.store(counter, total := f.load(counter, "i64") + work)
+        with f.when(total > _POLL_EVERY, rarely=True):
+            f.store(counter, f.value("i64", 0))
+            self.launcher.poll()
+
+    def choices(self, step: Step) -> Iterator[contextlib.AbstractContextManager[object]]:
+        f = self.f
+        by_pred = step.instruction.operands[0].shape.dtype == PRED
+        index = f.load(self._pointer(step.reads[0]), "i8" if by_pred else "i32")
+        number = index.equals(0).resize("i32") if by_pred else f.intrinsic("umin", index, len(step.blocks) - 1)
+        return (f.when(number.equals(at)) for at in range(len(step.blocks)))
+
+
+def _is_tiny(step: Step) -> bool:
+    spaces = (y.operands[1].shape if y.op is ops.dynamic_update_slice else space_of(y) for y in step.fusion.members)
+    return all(space.size <= _TINY for space in spaces)
+
+
+def _inlines(step: Step) -> bool:
+    if step.blocks:
+        return step.instruction.op is ops.conditional
+    lowering = lowering_for(step.instruction)
+    return lowering is not None and lowering.inlines
+
+
+def _small_buffers(loop: Step) -> list[Buffer]:
+    """What a loop writes and could keep in registers, if it is nothing but a few kernels."""
+    blocks = [inner for block in loop.blocks for inner in block.all_blocks()]
+    steps = [step for block in blocks for step in block.steps]
+    if len(steps) > _STEPS_PER_FUNCTION or not all(map(_inlines, steps)):
+        return []
+    written = [
+        *(buffer for step in steps for buffer in step.writes),
+        *(move.target for block in blocks for move in block.leaving),
+    ]
+    return [buffer for buffer in dict.fromkeys(written) if 0 < buffer.shape.size <= _TINY]

@@ -1,0 +1,68 @@
+"""Code that all programs share, compiled and loaded once in a process, and the symbols of other libraries."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from ..llvm.engine import LoadedCode, compile_to_object, host_machine
+from ..llvm.machine import Machine
+from ..llvm.writer import Unit
+
+# For each prefix of an imported symbol, as in "lapack.dgetrf": what finds the address of the rest.
+LIBRARIES: dict[str, Callable[[str], int]] = {}
+
+
+class SharedFunction(NamedTuple):
+    code: bytes
+    needs: tuple[str, ...]  # the shared functions and the imported symbols that it calls
+
+
+_compiled: dict[tuple[Machine, str], dict[str, SharedFunction]] = {}  # a few for each element type
+_loaded: dict[tuple[Machine, str], LoadedCode] = {}
+_permanent: list[LoadedCode] = []
+
+
+def needs_of(unit: Unit) -> tuple[str, ...]:
+    return (*unit.linked, *sorted(unit.imports))
+
+
+def shared_functions(unit: Unit) -> dict[str, SharedFunction]:
+    """Those that a unit links, and those that they link in turn."""
+    found: dict[str, SharedFunction] = {}
+    for symbol, write in unit.linked.items():
+        key = unit.machine, symbol
+        if key not in _compiled:
+            write(own := Unit(unit.machine))
+            function = SharedFunction(compile_to_object(str(own), own.machine), needs_of(own))
+            _compiled[key] = shared_functions(own) | {symbol: function}
+        found |= _compiled[key]
+    return found
+
+
+def resolve(symbols: tuple[str, ...], shared: Mapping[str, SharedFunction], machine: Machine) -> dict[str, int]:
+    """The address of each symbol. A shared function is loaded when the first program needs it."""
+    addresses = {}
+    for symbol in symbols:
+        if symbol not in shared:
+            library, _, name = symbol.partition(".")
+            addresses[symbol] = LIBRARIES[library](name)
+            continue
+        if (machine, symbol) not in _loaded:
+            code, needs = shared[symbol]
+            _loaded.setdefault((machine, symbol), LoadedCode([code], machine, resolve(needs, shared, machine)))
+        addresses[symbol] = _loaded[machine, symbol].address(symbol)
+    return addresses
+
+
+def load_for_good(write: Callable[[Unit], None], imports: Mapping[str, int]) -> LoadedCode:
+    """A little code that serves the programs of this process. It does no real work, so it is compiled in haste."""
+    write(unit := Unit(host_machine()))
+    code = LoadedCode([compile_to_object(str(unit), unit.machine, effort=0)], unit.machine, imports)
+    _permanent.append(code)
+    return code
+
+
+def python_symbols(*names: str) -> dict[str, int]:
+    return {name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0 for name in names}
