@@ -16,7 +16,7 @@ from minormajor import lax
 from minormajor.ir import ops
 from minormajor.ir.module import program_of
 from minormajor.ir.program import control_flow
-from minormajor.ir.program.program import Program
+from minormajor.ir.program import program as ir_program
 from minormajor.ir.program.trace import Trace, trace_region, unpack
 from minormajor.ir.types.convert import convert
 from minormajor.ir.types.dtypes import BITS, BY_NAME, F32, F64, KIND, NUMERIC, PRED, S32, integer_range
@@ -72,7 +72,7 @@ def random_program(seed, large=False, steps=None):
         floats = [x for x in builder.pool if KIND[x.dtype] == "f" and BITS[x.dtype] >= 16]
         loose = [rng.choice(ELEMENTARY)(rng.choice(floats))] if floats and rng.random() < 0.25 else []
         outputs = results + loose
-        module = mm.Module(Program(trace.finish(outputs[0] if len(outputs) == 1 else tuple(outputs))))
+        module = mm.Module(ir_program.Program(trace.finish(outputs[0] if len(outputs) == 1 else tuple(outputs))))
     arguments, share = builder.arguments, rng.choice((0, 0.3, 0.8))
     pins = [
         [rng.choice(["auto", *[builder.order(x.ndim)] * 4]) if rng.random() < share else None for x in values]
