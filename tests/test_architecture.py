@@ -17,7 +17,7 @@ LAYERS = {
     "ir": "support; types; values; signatures; core; ops; plan; program; syntax; module verifier; text",
     "passes": "cleanup dumps; lower layouts fusion buffers; pipeline",
     "runtime": "host; numpy llvm; loops; products; library; native",
-    "frontend": "arrays optimizing reports; user_ops jax_bridge; lax; numpy; jit; compare explain; cli",
+    "frontend": "arrays optimizing reports; user_ops jax_bridge; lax; numpy; jit; subjects; compare explain; cli",
 }
 MOST_ENTRIES = 18
 LOADED_ON_FIRST_USE = {"jax", "jaxlib", "llvmlite", "scipy", "networkx", "rich", "graphviz"}

@@ -281,6 +281,12 @@ def lower(function: Callable[..., Any], arguments: Sequence[Any], pass_from: int
     return StableHlo(lowered.compiler_ir("stablehlo")), [np.asarray(stored(x)) for x in constants]
 
 
+def jit_options(function: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """The static and the donated positions of a function that `jax.jit` made; None for any other."""
+    info = getattr(function, "_jit_info", None)
+    return info and (tuple(info.static_argnums), tuple(info.donate_argnums))
+
+
 def stored(x: Any) -> Any:
     """A JAX array as a program sees it: a PRNG key is its bits."""
     return jax.random.key_data(x) if jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key) else x

@@ -21,6 +21,7 @@ from ...ir.support.errors import BadType, BadValue, Error, Unsupported, require
 from ...ir.types.dtypes import PRED
 from ...ir.types.shape import Shape
 from ...ir.types.tuples import one_or_tuple, pack
+from ..arrays.argument_names import argument_names
 from . import expansions, internals  # noqa: F401 (`expansions` registers its rules)
 from .importer import Importer, UnknownSize
 from .internals import Operation, StableHlo
@@ -72,7 +73,10 @@ def from_jax(function: Callable[..., Any], args: Sequence[Any], registry: Regist
         shape.with_layout(leaf.layout) if isinstance(leaf, Shape) and leaf.layout else shape
         for shape, leaf in zip(shapes[len(constants) :], leaves)
     ]
-    return _module(code, registry, shapes, lambda *parameters: [*constants, *parameters])
+    module = _module(code, registry, shapes, lambda *parameters: [*constants, *parameters])
+    paths = [(path[0].idx, jax.tree_util.keystr(path[1:])) for path, _ in jax.tree.leaves_with_path(tuple(args))]
+    program_of(module).argument_names = argument_names(function, paths)
+    return module
 
 
 def _abstract(leaves: Sequence[Any]) -> list[Any]:

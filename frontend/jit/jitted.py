@@ -242,3 +242,8 @@ def without_static(function: Jitted, args: Sequence[Any]) -> tuple[Callable[...,
         return function._fn(*(args[at] if at in static else x for at, x in enumerate(dynamic)))
 
     return call, [None if at in static else x for at, x in enumerate(args)]
+
+
+def demands_of(function: Jitted) -> tuple[Callable[..., Any], tuple[int, ...], tuple[int, ...], tuple[Any, Any]]:
+    """The plain function, its static and its donated positions, and its `in_layouts` and `out_layouts`."""
+    return function._fn, function._static, function._donated, function._layouts

@@ -22,6 +22,7 @@ from ...ir.types.shape import Shape, shape_of
 from ...ir.types.tuples import pack
 from ...ir.values.arrays import as_array
 from ...ir.values.literal import Literal
+from ..arrays.argument_names import argument_names
 from ..arrays.dispatch import from_users_code
 
 WEAK = {int: dtypes.S64, float: dtypes.F64, complex: dtypes.C128}
@@ -38,6 +39,8 @@ def trace(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Module:
     program = trace_flat(call, leaves, name_of(fn))[0]
     for parameter, name in zip(program.entry.parameters, _leaf_names(fn, args, kwargs)):
         parameter.name = name
+    accessors = optree.tree_accessors((args, kwargs))  # pyright: ignore[reportArgumentType]
+    program.argument_names = argument_names(fn, ((path[1].entry, path[2:].codify("")) for path in accessors))
     return Module(program)
 
 

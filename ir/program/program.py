@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from ..core.graph import Computation, Instruction
 from ..core.registry import DEFAULT, Registry
@@ -18,6 +18,13 @@ from ..types.tuples import with_leaves
 Pin = Layout | Literal["auto"] | None
 
 
+class ArgumentName(NamedTuple):
+    """One array among a function's arguments."""
+
+    text: str  # as the user would write it: `params["w"]`
+    argument: int | str  # the position or the keyword of the argument that holds it
+
+
 class Program:
     """A graph and what is asked of it. One that a `Module` holds is never edited: passes get a clone."""
 
@@ -29,6 +36,7 @@ class Program:
         self.result_pins: tuple[Pin, ...] = tuple(leaf.layout for leaf in entry.root.shape.leaves())
         self.auto_parameters: frozenset[int] = frozenset()  # leaves whose layout the compiler may choose
         self.donated: frozenset[int] = frozenset()  # parameter leaves whose memory results may take
+        self.argument_names: tuple[ArgumentName, ...] = ()  # one for each parameter leaf, if a function was traced
         self.target: Target = CPU
         self.tilings: dict[Instruction, Tiling] = {}  # of the fusions that were made for that target
         self.plan: Plan | None = None  # until a pass changes the graph again
