@@ -8,11 +8,9 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..ir.core.graph import Computation
-from ..ir.plan.steps import Plan
 from ..ir.program.program import Program
 from ..ir.support.errors import BadType
-from ..ir.support.files import accessing, write_whole
+from ..ir.support.files import accessing
 from ..ir.syntax import printer
 from ..ir.syntax.plans import print_plan
 
@@ -24,15 +22,15 @@ class Dumps:
         self._folder = Path(folder)
         self._count = 0
 
-    def write_graph(self, program: Program, pass_name: str, notes: Sequence[object]) -> None:
+    def write(self, program: Program, pass_name: str, notes: Sequence[object]) -> None:
+        """The rules that fired, and the plan if there is one, follow the graph as comments."""
         firings = [note for note in notes if isinstance(note, Counter)]
         fired = ", ".join(f"{rule} ({count})" for counts in firings for rule, count in counts.items())
+        remarks = [f"fired: {fired}"] if fired else []
+        if program.plan:
+            remarks += print_plan(program.plan, program.entry).splitlines()
         self._count += 1
-        name = f"{self._count:02}-{re.sub(r'[^A-Za-z0-9_-]', '_', pass_name)}.hlo"
-        printer.save(program, self._path(name), fired and f"fired: {fired}")
-
-    def write_plan(self, plan: Plan, entry: Computation) -> None:
-        write_whole(self._path("plan.txt"), print_plan(plan, entry).encode())
+        printer.save(program, self._path(f"{self._count:02}-{re.sub(r'[^A-Za-z0-9_-]', '_', pass_name)}.hlo"), remarks)
 
     def _path(self, name: str) -> Path:
         with accessing(self._folder, "make"):

@@ -176,10 +176,8 @@ class Pipeline:
             assert changed or before == _snapshot(program), f"{current.name} changed the program and did not say so"
             if current.run is assign_layouts:
                 check_layouts(program)
-        if self._dumps and changed:
-            self._dumps.write_graph(program, current.name, [note for _, note in program.notes[first_note:]])
-        if self._dumps and program.plan:
-            self._dumps.write_plan(program.plan, program.entry)
+        if self._dumps and (changed or program.plan):
+            self._dumps.write(program, current.name, [note for _, note in program.notes[first_note:]])
         return changed
 
 

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -52,7 +51,7 @@ def test_native_matches_the_interpreter_with_avx2_alone():
     """
     if not np._core._multiarray_umath.__cpu_features__.get("AVX2"):
         pytest.skip("this machine has no AVX2")
-    environment = {**os.environ, "MINORMAJOR_CPU": "avx2", "PYTHONPATH": str(Path(__file__).with_name("support"))}
+    environment = {**os.environ, "MINORMAJOR_CPU": "avx2", "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
 
 

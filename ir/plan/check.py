@@ -29,8 +29,6 @@ def _step_problems(step: Step) -> Iterator[str]:
         yield "its buffers do not hold its operands and results"
     if not step.blocks and any(buffer.owner.kind in ("argument", "constant") for buffer in step.writes):
         yield "it writes memory that the program may only read"
-    if x.op is ops.fusion and step.tiling is None:
-        yield "it has no tiling"
     if step.tiling and any(len(axes) != len(step.tiling.sizes) for axes in step.tiling.axes.values()):
         yield "a member's axes do not match its tiling"
 

@@ -38,9 +38,9 @@ def print_program(program: Program, notes: Mapping[Instruction, str] = MappingPr
     return "\n".join(lines) + "\n"
 
 
-def save(program: Program, path: FilePath, remark: str = "") -> None:
+def save(program: Program, path: FilePath, remarks: Sequence[str] = ()) -> None:
     versions = f', frontend_attributes={{mm_format="{FORMAT}", mm_op_version="{program.registry.op_version}"}}'
-    comment = f"\n// {printable(remark)}\n" if remark else ""
+    comment = "".join(f"// {printable(remark)}\n" for remark in remarks)
     write_whole(path, (print_program(program, header=versions) + comment).encode())
 
 

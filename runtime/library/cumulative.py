@@ -18,9 +18,9 @@ from ..loops import accesses as arrays
 from ..loops.accesses import Array
 from ..loops.elementwise import combine
 from ..loops.indices import Index, Lanes, first_lanes
-from ..loops.kernel import Task
 from ..loops.launcher import Launcher
 from ..loops.reducers import identity, reducer
+from ..loops.tasks import Task
 
 _COST = 4  # machine instructions for a vector
 

@@ -26,6 +26,7 @@ from .indices import ZERO, Index, Lanes, Position, first_lanes
 from .reducers import constant, horizontal, reducer
 
 UNROLLED = 9  # steps of a window that are written out
+LANES_ALONG_SUM_FROM = 8  # terms of a dot that is computed one result at a time
 
 
 class Elements:
@@ -292,7 +293,7 @@ class Elements:
         add = functools.partial(elementwise.combine, ops.add, wide)
         sizes = [lhs.shape.dims[axis] for axis in x.attrs["lhs_contracting_dims"]]
         count, tail = self._width(position, lanes), 0
-        along_sum = count == 1 and bool(sizes) and sizes[-1] >= 8  # for one result at a time, the lanes run that way
+        along_sum = count == 1 and bool(sizes) and sizes[-1] >= LANES_ALONG_SUM_FROM
         if along_sum:
             count = min(f.unit.vector_bytes // max(wide.itemsize, 4), 1 << (sizes[-1].bit_length() - 1))
             lanes, (sizes[-1], tail) = Lanes(count), divmod(sizes[-1], count)

@@ -13,8 +13,8 @@ from ...ir.program.cse_keys import cse_key
 from ...ir.types.dtypes import KIND, U8, U64
 from ...ir.types.shape import Shape, array_shape, physical_order, strides_of
 from ..llvm.writer import Value
-from .kernel import Job, TaskWriter
 from .launcher import Launcher
+from .tasks import Job, TaskWriter
 
 _UNTILED = Tiling((), {})
 _THREADED_COPY = 1 << 18  # bytes: about what one core's second-level cache holds of a source and a target

@@ -16,7 +16,7 @@ from .elements import Elements
 from .elementwise import combine
 from .indices import ZERO, Index, Lanes, Position, first_lanes
 from .reducers import call_region, horizontal, identity, reducer
-from .schedule import CHEAP, TINY, Schedule
+from .schedule import CHEAP, TINY, UNROLLABLE, Schedule
 from .stages import Root, Stage
 
 Totals = dict[Root, Value]  # the reductions that are in registers
@@ -113,7 +113,7 @@ class Nest:
     def _writes_out(self, depth: int, rounds: int) -> bool:
         vector, cost = self.schedule.vector, self.schedule.cost
         if vector is None and self.stage.space.size <= TINY:
-            return rounds <= 1 or cost <= 40
+            return rounds <= 1 or cost <= UNROLLABLE
         innermost = depth == len(self.loops) - 1 and self.loops[depth] != vector
         return rounds <= (4 if innermost and cost <= 3 * CHEAP else 1)
 

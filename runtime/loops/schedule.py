@@ -1,109 +1,49 @@
-"""How one nest runs: the order of its loops, and the axis that its vectors lie along, chosen by what it reads."""
+"""How one nest runs: the order of its loops, and the axis that its vectors lie along, chosen by what it reads.
+
+Take `(x * y).sum(2)` on row-major f32[100,50,3], with 8 lanes. Axes 0 and 1 follow each other in every array, so they
+are joined into one of 5,000. Lanes along axis 2 would be mostly idle, and need a sum across them for each result. Lanes
+along the joined axis lie 3 apart, which one wide load and a shuffle can serve. So that is the vector axis, and the
+short sum runs inside it, in a register.
+
+Costs are in machine instructions. The constants were tuned on `benchmarks/families.py`, with AVX-512 and AVX2.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ...ir import ops
 from ...ir.core.graph import Instruction
-from ...ir.ops.indexing import IndexAxes
-from ...ir.plan.tiling import is_view
 from ...ir.types.layout import ceil_div
 from ...ir.types.shape import order_of
 from .accesses import NEAR, Array
-from .stages import Stage, own_cost, repeats
+from .elements import LANES_ALONG_SUM_FROM
+from .stages import Stage
+from .survey import Access, Survey
 
 TINY = 16  # elements of a nest that may be written out one by one
-CHEAP = 12  # machine instructions of a body that may be written several times over
-_SHORT_SUM = 32
-_HORIZONTAL, _TRANSPOSED = 12, 8  # machine instructions to sum a vector's lanes, and to get one by transposing
-
-# How a value's position moves with one axis of the nest: along which of its own axes, and by how much (None: anyhow).
-Motion = tuple[int, int | None] | None
+CHEAP = 12  # the cost of a body that may be written several times over
+UNROLLABLE = 40  # and of one that a tiny nest may write out for each element
+_WHOLE_VECTORS = (4, 8, 16)  # sizes that need no mask
+_SHORT_SUM = 32  # terms that may be summed inside the vector loop
+_SUM_ACROSS_LANES = 12
+_TRANSPOSING = 8  # to get one vector out of a transposed square
+_PER_LANE = 2  # to load or store a lane by itself
+_MOST_BLOCKED = 2  # axes
+_NARROWEST = 4  # bytes that a lane is counted as: narrower types are computed in registers of this width
+_UNROLLED_FROM = 64  # elements for each register that a cheap body takes at once
+_UNROLLED_WITH_TAIL_FROM = 1024  # the same, if a masked end is left over
 
 
 class Schedule(NamedTuple):
     dims: list[int]  # the stage's, once axes that follow each other in all memory have been joined
     order: list[int]  # of the loops, from the outside in
-    cost: int  # machine instructions for one round of the body
-    vector: int | None = None
+    cost: int  # of one round of the body
+    vector: int | None = None  # the axis that the lanes lie along
     lanes: int = 1
     blocked: Sequence[int] = ()  # axes along which an operand that disagrees with the vector's is consecutive
-
-
-class _Access(NamedTuple):
-    strides: tuple[int | None, ...]  # for each axis of the nest; None where it jumps about
-    weight: int  # how many times it happens for one element; 0 if only once for a whole sum
-    stores: bool
-    transposable: bool
-
-
-class _Survey:
-    """What one nest reads and writes, found by following each of its axes back through the members."""
-
-    def __init__(self, stage: Stage, stored: Mapping[Instruction, Array], targets: Sequence[Array]) -> None:
-        self.stored = stored
-        self.accesses: list[_Access] = []
-        self.cost, self.widest, self.picks = 0, max(target.dtype.itemsize for target in targets), False
-        self.counted: set[int] = set()  # axes whose index is used for more than an offset
-        self._seen: set[Hashable] = set()
-        own: list[Motion] = [(axis, 1) if size > 1 else None for axis, size in enumerate(stage.space.dims)]
-        for root, target in zip(stage.roots, targets):
-            place = _followed(own, stage.scatter, 0) if stage.scatter else own
-            self._note(target, place, int(not root.reduces), stores=True)
-            self._visit(root.looped, own, 1, direct=not stage.scatter)
-        if stage.scatter:
-            self.counted = set(range(stage.space.rank))
-
-    def _visit(self, x: Instruction, motions: Sequence[Motion], weight: int, direct: bool) -> None:
-        if (key := (x, *motions)) in self._seen:
-            return
-        self._seen.add(key)
-        self.widest = max(self.widest, x.shape.dtype.itemsize if any(motions) else 1)
-        if x in self.stored:
-            return self._note(self.stored[x], motions, weight, transposable=direct)
-        self.cost += own_cost(x) * weight
-        if x.op is ops.iota or not (x.op.elementwise or is_view(x) or x.op in (ops.copy, ops.bitcast_convert)):
-            self.counted |= {axis for axis, motion in enumerate(motions) if motion}
-            self.picks |= x.op in (ops.concatenate, ops.pad)
-            direct = False
-        for slot, operand in enumerate(x.operands):
-            self._visit(operand, _followed(motions, x, slot), weight * repeats(x), direct)
-
-    def _note(
-        self, array: Array, motions: Sequence[Motion], weight: int, stores: bool = False, transposable: bool = False
-    ) -> None:
-        strides = (_times(array.strides[motion[0]], motion[1]) if motion else 0 for motion in motions)
-        self.accesses.append(_Access(tuple(strides), weight, stores, transposable))
-
-
-def _times(a: int | None, b: int | None) -> int | None:
-    return None if a is None or b is None else a * b
-
-
-def _followed(motions: Sequence[Motion], x: Instruction, slot: int) -> list[Motion]:
-    """The motions of `x`, as those of one of its operands."""
-    moves = _operand_moves(x, slot) if x.operands[slot].shape.dims else {}
-    return [
-        (move[0], _times(move[1], motion[1])) if motion and (move := moves.get(motion[0])) else None
-        for motion in motions
-    ]
-
-
-def _operand_moves(x: Instruction, slot: int) -> Mapping[int, Motion]:
-    """By axis of `x`, or of a scatter's updates."""
-    if x.op is ops.scatter:
-        index_map = IndexAxes.of(x.attrs).index_maps(x.shape.rank, x.operands[1].shape.rank)[slot]
-    else:
-        index_map = x.index_maps()[slot]
-    moves = {
-        ours: (theirs, step)
-        for theirs, (ours, step) in enumerate(zip(index_map.along, index_map.steps))
-        if ours is not None
-    }
-    return moves | dict.fromkeys(index_map.jumps, (0, None))
 
 
 class Scheduler:
@@ -117,59 +57,81 @@ class Scheduler:
         extents: Mapping[int, int],
         vector_bytes: int,
     ) -> None:
-        self.stage, self.survey = stage, _Survey(stage, stored, targets)
+        self.stage = stage
+        self.survey = Survey(stage, stored, targets)
         self.sums = [set(root.reduced) for root in stage.roots if root.reduces]
-        self.lanes = vector_bytes // max(self.survey.widest, 4)
+        self.lanes = vector_bytes // max(self.survey.widest, _NARROWEST)
         self.dims = list(stage.space.dims)
-        order = self._join([axis for axis in order_of(stage.space) if self.dims[axis] > 1], set(extents))
-        self.sizes = {axis: extents.get(axis, self.dims[axis]) for axis in order}  # minor to major
+        long_axes = [axis for axis in order_of(stage.space) if self.dims[axis] > 1]
+        loops = self._join(long_axes, cut=set(extents))
+        self.sizes = {axis: extents.get(axis, self.dims[axis]) for axis in loops}  # minor to major
 
     def _join(self, order: list[int], cut: set[int]) -> list[int]:
         """Run on from one axis into the next, where every array does."""
-        joined, accesses = order[:1], self.survey.accesses
+        joined = order[:1]
         for major in order[1:]:
             minor = joined[-1]
-            steps = [(access.strides[minor], access.strides[major]) for access in accesses]
-            follows = all(inner is not None and outer == inner * self.dims[minor] for inner, outer in steps)
-            alike = all((minor in axes) == (major in axes) for axes in self.sums)
-            if follows and alike and not {minor, major} & (cut | self.survey.counted):
-                self.dims[minor], self.dims[major] = self.dims[minor] * self.dims[major], 1
+            strides = [(access.strides[minor], access.strides[major]) for access in self.survey.accesses]
+            follows = all(inner is not None and outer == inner * self.dims[minor] for inner, outer in strides)
+            summed_alike = all((minor in axes) == (major in axes) for axes in self.sums)
+            if follows and summed_alike and not {minor, major} & (cut | self.survey.counted):
+                self.dims[minor] *= self.dims[major]
+                self.dims[major] = 1
             else:
                 joined.append(major)
         return joined
 
     def schedule(self) -> Schedule:
-        survey, sizes, scatter, size = self.survey, self.sizes, self.stage.scatter, self.stage.space.size
-        cost, order, candidates = survey.cost + len(survey.accesses), list(sizes)[::-1], list(sizes)
-        if scatter:  # window by window; only the elements of one window are sure to land apart
-            candidates = [axis for axis in sizes if axis in scatter.attrs["update_window_dims"]]
+        cost = self.survey.cost + len(self.survey.accesses)
+        order = list(reversed(self.sizes))
+        candidates = list(self.sizes)
+        if scatter := self.stage.scatter:  # window by window; only the elements of one window are sure to land apart
+            candidates = [axis for axis in self.sizes if axis in scatter.attrs["update_window_dims"]]
             order.sort(key=lambda axis: (axis in candidates, axis))
-        vector = min(candidates, key=self._time, default=None)
-        # On a few elements, masks cost more than they save: a load must wait for a masked store to finish.
-        written_out = size <= TINY and (survey.picks or (size not in (4, 8, 16) and cost <= 40))
-        if vector is None or written_out or self._time(vector) >= self._scalar_time():
+        vector = min(candidates, key=self._vector_time, default=None)
+        if vector is None or self._is_written_out(cost) or self._vector_time(vector) >= self._scalar_time():
             return Schedule(self.dims, order, cost)
-        lanes = min(self.lanes, 1 << (sizes[vector] - 1).bit_length())
-        across = [self._consecutive_axis(access, vector) for access in survey.accesses]
-        blocked = [axis for axis in dict.fromkeys(across) if axis is not None and lanes == self.lanes][:2]
-        # A short sum goes inside the vector loop, to stay in registers. A long one keeps the order of memory.
-        inner = [axis for axis in order if self.sums and all(axis in axes and vector not in axes for axes in self.sums)]
-        if math.prod(sizes[axis] for axis in inner) > _SHORT_SUM or blocked:
-            inner = []
-        minor = order[order.index(vector) + 1 :]
-        if not (self.sums or blocked or scatter) and math.prod(sizes[axis] for axis in minor) <= NEAR:
-            inner = minor  # so that each cache line is finished in one visit
-        order = [*(axis for axis in order if axis != vector and axis not in inner), vector, *inner]
-        return Schedule(self.dims, order, cost, vector, lanes * self._registers(vector, cost), blocked)
+
+        lanes = min(self.lanes, _power_of_two_from(self.sizes[vector]))
+        blocked = self._blocked_axes(vector) if lanes == self.lanes else []
+        inner = [] if blocked else self._inside_vector_loop(order, vector)
+        outer = [axis for axis in order if axis != vector and axis not in inner]
+        return Schedule(
+            self.dims, [*outer, vector, *inner], cost, vector, lanes * self._registers(vector, cost), blocked
+        )
+
+    def _is_written_out(self, cost: int) -> bool:
+        """On a few elements, masks cost more than they save: a load must wait for a masked store to finish."""
+        size = self.stage.space.size
+        return size <= TINY and (self.survey.tests_positions or (size not in _WHOLE_VECTORS and cost <= UNROLLABLE))
+
+    def _blocked_axes(self, vector: int) -> list[int]:
+        across = dict.fromkeys(self._consecutive_axis(access, vector) for access in self.survey.accesses)
+        return [axis for axis in across if axis is not None][:_MOST_BLOCKED]
+
+    def _inside_vector_loop(self, order: list[int], vector: int) -> list[int]:
+        if self.sums:  # A short sum stays in registers. A long one keeps the order of memory.
+            summed = [axis for axis in order if all(axis in axes and vector not in axes for axes in self.sums)]
+            return summed if self._volume(summed) <= _SHORT_SUM else []
+        minor = order[order.index(vector) + 1 :]  # a few of these, so that each cache line is finished in one visit
+        return minor if self._volume(minor) <= NEAR and not self.stage.scatter else []
+
+    def _volume(self, axes: Sequence[int]) -> int:
+        return math.prod(self.sizes[axis] for axis in axes)
 
     def _registers(self, vector: int, cost: int) -> int:
         """A cheap body takes several registers at once, which keeps several sums in flight."""
-        size, survey = self.sizes[vector], self.survey
-        if cost > CHEAP or survey.counted or any(access.strides[vector] not in (0, 1) for access in survey.accesses):
+        is_dense = all(access.strides[vector] in (0, 1) for access in self.survey.accesses)
+        if cost > CHEAP or self.survey.counted or not is_dense:
             return 1
-        return next((n for n in (4, 2) if size >= (64 if size % (n * self.lanes) == 0 else 1024) * n), 1)
+        size = self.sizes[vector]
+        for count in (4, 2):
+            least = _UNROLLED_WITH_TAIL_FROM if size % (count * self.lanes) else _UNROLLED_FROM
+            if size >= least * count:
+                return count
+        return 1
 
-    def _consecutive_axis(self, access: _Access, vector: int) -> int | None:
+    def _consecutive_axis(self, access: Access, vector: int) -> int | None:
         """The axis along which to load a square of an operand whose lanes lie far apart."""
         stride = access.strides[vector]
         if not access.transposable or stride is None or abs(stride) <= NEAR:
@@ -177,25 +139,37 @@ class Scheduler:
         long = (axis for axis, size in self.sizes.items() if size >= self.lanes // 2)
         return next((axis for axis in long if access.strides[axis] == 1), None)
 
-    def _time(self, axis: int) -> float:
-        """Machine instructions for one element, if the lanes run along `axis`."""
+    def _vector_time(self, axis: int) -> float:
+        """The cost of one element, if the lanes run along `axis`."""
         size = self.sizes[axis]
-        vectors, time = ceil_div(size, self.lanes), self.survey.cost
-        for access in self.survey.accesses:
-            stride = access.strides[axis]
-            if stride in (0, 1):
-                each = 1
-            elif stride is not None and abs(stride) <= NEAR:
-                each = abs(stride) * (1 + access.stores) + 1
-            else:
-                each = 2 * min(self.lanes, size) if self._consecutive_axis(access, axis) is None else _TRANSPOSED
-            time += each * (access.weight or 1 / vectors)
-        return (time * vectors + _HORIZONTAL * sum(axis in axes for axes in self.sums)) / size
+        vectors = ceil_div(size, self.lanes)
+        per_vector = self.survey.cost + sum(
+            self._access_time(access, axis) * (access.weight or 1 / vectors) for access in self.survey.accesses
+        )
+        sums_across = sum(axis in axes for axes in self.sums)
+        return (per_vector * vectors + _SUM_ACROSS_LANES * sums_across) / size
+
+    def _access_time(self, access: Access, axis: int) -> int:
+        stride = access.strides[axis]
+        if stride in (0, 1):
+            return 1
+        if stride is not None and abs(stride) <= NEAR:  # whole vectors, and a shuffle
+            return abs(stride) * (2 if access.stores else 1) + 1
+        if self._consecutive_axis(access, axis) is not None:
+            return _TRANSPOSING
+        return _PER_LANE * min(self.lanes, self.sizes[axis])
 
     def _scalar_time(self) -> float:
-        x, time = self.stage.roots[0].value, self.survey.cost + sum(a.weight for a in self.survey.accesses) + 1
+        """The cost of one element with no vector axis."""
+        loop_overhead = 1
+        time = self.survey.cost + sum(access.weight for access in self.survey.accesses) + loop_overhead
+        x = self.stage.roots[0].value
         if x.op is ops.dot and (summed := x.attrs["lhs_contracting_dims"]):
             length = x.operands[0].shape.dims[summed[-1]]
-            if length >= 8:  # then the lanes run along the sum
-                return time / min(length, self.lanes) + _HORIZONTAL
+            if length >= LANES_ALONG_SUM_FROM:
+                return time / min(length, self.lanes) + _SUM_ACROSS_LANES
         return time
+
+
+def _power_of_two_from(size: int) -> int:
+    return 1 << (size - 1).bit_length()

@@ -1,4 +1,12 @@
-"""A fusion as a sequence of loop nests: which members are kept in scratch, and which share a nest."""
+"""A fusion as a sequence of loop nests, its stages: which members are kept in scratch, and which share a nest.
+
+A nest computes each element from the inputs by recursion, so a member needs memory only if that would be wrong or
+wasteful. A softmax, `e = exp(x - x.max(1)); e / e.sum(1)`, takes three stages over each tile of rows:
+
+1. The maximum is kept, since no element of `e` can be computed before its row's is complete.
+2. The sum is kept for the same reason. So is `e`, which two stages need and which is too costly to compute twice.
+3. The quotient is written to the output.
+"""
 
 from __future__ import annotations
 
@@ -7,26 +15,32 @@ from typing import NamedTuple
 
 from ...ir import ops
 from ...ir.core.graph import Instruction
-from ...ir.plan.tiling import Tiling, is_view, space_of
+from ...ir.core.traits import Trait
+from ...ir.plan.tiling import Tiling, is_view, reads_in_step, space_of
 from ...ir.types.shape import Shape
 from . import elementwise
 
-WORTH_KEEPING = 8  # machine instructions: anything cheaper is computed again wherever it is needed
+# Machine instructions. Anything cheaper is computed again wherever it is needed: a store and a load cost about as much.
+_WORTH_KEEPING = 8
+_MOST_COST = 1 << 20  # costs are summed along every path, which can grow exponentially
+_STEP_COST = 2  # of one term of a dot or a window, or of one test of a position
 
 
 class Root(NamedTuple):
     """Something that a nest writes."""
 
     value: Instruction
-    output: int | None  # None for scratch
-    reduces: bool = False
+    output: int | None  # which of the fusion's outputs it is; None if it is kept in scratch
+    reduces: bool = False  # the nest runs over the value's operand, and sums it up
 
     @property
     def looped(self) -> Instruction:
         """The value that the nest computes at each of its positions."""
         x = self.value
-        if x.op in (ops.dynamic_update_slice, ops.scatter):
-            return x.operands[1 if x.op is ops.dynamic_update_slice else 2]
+        if x.op is ops.dynamic_update_slice:
+            return x.operands[1]
+        if x.op is ops.scatter:
+            return x.operands[2]
         return x.operands[0] if self.reduces else x
 
     @property
@@ -38,7 +52,7 @@ class Stage(NamedTuple):
     """One loop nest."""
 
     roots: list[Root]
-    space: Shape
+    space: Shape  # what it loops over
     tiled: tuple[int, ...]  # its axis for each axis of the tiling
 
     @property
@@ -46,8 +60,8 @@ class Stage(NamedTuple):
         return self.roots[0].value if self.roots[0].value.op is ops.scatter else None
 
 
-def repeats(x: Instruction) -> int:
-    """How many elements of an operand go into one of the result's."""
+def terms_of(x: Instruction) -> int:
+    """How many elements of an operand a nest reads for one element of `x`."""
     return x.index_maps()[0].terms if x.op in (ops.dot, ops.reduce_window) else 1
 
 
@@ -55,73 +69,88 @@ def own_cost(x: Instruction) -> int:
     """Machine instructions for one vector of results, without those of its operands."""
     if x.op.elementwise:
         return elementwise.cost(x)
-    return 0 if is_view(x) or x.op is ops.copy else 2 * repeats(x)
+    return 0 if is_view(x) or x.op is ops.copy else _STEP_COST * terms_of(x)
 
 
 def plan_stages(members: Sequence[Instruction], outputs: Sequence[Instruction], tiling: Tiling) -> list[Stage]:
     read = {operand for member in members for operand in member.operands}
-    kept = {x for x in members if x.op in (ops.reduce, ops.dot) and x in read}
+    kept = {x for x in members if _has_own_nest(x) and x in read}
     kept |= _worth_keeping(members, _stages(members, outputs, tiling, kept), kept, tiling)
     return _stages(members, outputs, tiling, kept)
 
 
+def _has_own_nest(x: Instruction) -> bool:
+    """A sum must be complete before it is read, and a dot wants its lanes along another axis than its readers may."""
+    return x.op is ops.reduce or (x.op is ops.dot and terms_of(x) > 1)
+
+
 def _in_step(x: Instruction, operand: Instruction) -> bool:
     """Whether `x` reads this operand at its own position in the nest."""
-    same = x.op.elementwise or x.op in (ops.copy, ops.bitcast_convert, ops.reduce)
-    return same and operand.shape.dims == space_of(x).dims
+    return (reads_in_step(x) or x.op is ops.reduce) and operand.shape.dims == space_of(x).dims
 
 
 def _stages(
     members: Sequence[Instruction], outputs: Sequence[Instruction], tiling: Tiling, kept: set[Instruction]
 ) -> list[Stage]:
     """Each root runs at the first level that has what it reads. Roots of one level and one space share a nest."""
-    here: dict[Instruction, int] = {}  # the first level that can have a member's value at its own position
+    here: dict[Instruction, int] = {}  # the first level that can have a member's value at the nest's own position
     anywhere: dict[Instruction, int] = {}  # and at any position
-    found: dict[Hashable, tuple[int, Stage]] = {}
+    found: dict[tuple[int, Hashable], Stage] = {}
 
     def add(root: Root, level: int) -> None:
-        x, space, tiled = root.value, root.looped.shape, tiling.axes.get(root.value, ())
-        if x.op is ops.reduce and not root.reduces:
-            tiled = tuple(x.axis_maps()[0][axis] or 0 for axis in tiled)
-        alone = x if x.op in (ops.dot, ops.scatter, ops.dynamic_update_slice) else None
-        found.setdefault((level, space.dims, tiled, alone), (level, Stage([], space, tiled)))[1].roots.append(root)
+        x = root.value
+        space = root.looped.shape
+        tiled = tiling.axes.get(x, ())
+        if (
+            x.op is ops.reduce and not root.reduces
+        ):  # it is copied from scratch, and the tiling names its operand's axes
+            along = x.index_maps()[0].along
+            tiled = tuple(along[axis] or 0 for axis in tiled)
+        alone = x if x.op is ops.dot or x.has(Trait.UPDATES) else None
+        found.setdefault((level, (space.dims, tiled, alone)), Stage([], space, tiled)).roots.append(root)
 
     for x in members:
-        here[x] = max([(here if _in_step(x, y) else anywhere).get(y, 0) for y in x.operands], default=0)
-        anywhere[x] = max([anywhere.get(y, 0) for y in x.operands], default=0)
+        ready = (here.get(y, 0) if _in_step(x, y) else anywhere.get(y, 0) for y in x.operands)
+        here[x] = max(ready, default=0)
+        anywhere[x] = max((anywhere.get(y, 0) for y in x.operands), default=0)
         if x in kept:
-            add(Root(x, None, x.op is ops.reduce), here[x])
+            add(Root(x, output=None, reduces=x.op is ops.reduce), here[x])
             anywhere[x] = here[x] + 1
-            here[x] += x.op in (ops.reduce, ops.dot)
+            if _has_own_nest(x):
+                here[x] += 1
     for number, x in enumerate(outputs):
-        add(Root(x, number, x.op is ops.reduce and x not in kept), here.get(x, 0))
-    return [stage for _, stage in sorted(found.values(), key=lambda entry: entry[0])]
+        add(Root(x, number, reduces=x.op is ops.reduce and x not in kept), here.get(x, 0))
+    return [found[key] for key in sorted(found, key=lambda key: key[0])]
 
 
 def _worth_keeping(
     members: Sequence[Instruction], stages: list[Stage], kept: set[Instruction], tiling: Tiling
 ) -> set[Instruction]:
-    """Members that are dear, and would otherwise be computed several times."""
-    costs: dict[Instruction, int] = {}
+    """Members that are costly, and would otherwise be computed several times."""
+    costs: dict[Instruction, int] = {}  # of a member and all that is computed for it
     for x in members:
-        costs[x] = min(own_cost(x) + sum(costs.get(y, 0) for y in set(x.operands) - kept), 1 << 20)
-    sites: dict[Instruction, set[Hashable]] = {x: set() for x in members}  # where each is computed
+        costs[x] = min(own_cost(x) + sum(costs.get(y, 0) for y in set(x.operands) - kept), _MOST_COST)
+    sites: dict[Instruction, set[Hashable]] = {x: set() for x in members}  # the places in the code that compute each
     for number, stage in enumerate(stages):
         for root in stage.roots:
             if root.value in sites and (root.output is None or root.value not in kept):
                 sites[root.value].add(number)
-    repeated: set[Instruction] = set()  # behind a broadcast
+    broadcast: set[Instruction] = set()  # each of their elements is computed many times at one site
     more: set[Instruction] = set()
     for x in reversed(members):
-        if x in tiling.axes and x not in kept and not is_view(x) and x.op is not ops.reduce:
-            dear = costs[x] >= WORTH_KEEPING or (x in repeated and costs[x] > 1 and x.shape.size > 1)
-            if dear and (len(sites[x]) > 1 or x in repeated):
-                more.add(x)
-                sites[x] = {x}
-                repeated.discard(x)
+        may_keep = x in tiling.axes and x not in kept and not is_view(x) and x.op is not ops.reduce
+        if x in broadcast:
+            pays = costs[x] >= _WORTH_KEEPING or (costs[x] > 1 and x.shape.size > 1)
+        else:
+            pays = costs[x] >= _WORTH_KEEPING and len(sites[x]) > 1
+        if may_keep and pays:
+            more.add(x)
+            sites[x] = {x}
+            broadcast.discard(x)
         for operand in sites.keys() & set(x.operands) - kept:
-            same = _in_step(x, operand) or operand.shape.size == 1
-            sites[operand] |= sites[x] if same else {(x, site) for site in sites[x]}
-            if x in repeated or (x.shape.size > operand.shape.size and x.op not in (ops.concatenate, ops.pad)):
-                repeated.add(operand)
+            shares_site = _in_step(x, operand) or operand.shape.size == 1
+            sites[operand] |= sites[x] if shares_site else {(x, site) for site in sites[x]}
+            spreads = x.shape.size > operand.shape.size and x.op not in (ops.concatenate, ops.pad)
+            if x in broadcast or spreads:
+                broadcast.add(operand)
     return more

@@ -127,7 +127,7 @@ def test_folding_fusions_scratch_and_peak_memory():
         hidden = mnp.tanh(x @ w) * small[0]
         return (hidden @ hidden).astype(np.float32) + large.reshape(256, 256)
 
-    report = mm.explain(traced(f, "bf16[256,256]", "bf16[256,256]"))
+    report = mm.explain(traced(f, "bf16[256,256]", "bf16[256,256]"), backend="numpy")
     assert any(x.op == "exponential" and not x.declined for x in report.folding)
     assert any(x.op == "sine" and "262,144 bytes" in x.declined for x in report.folding)
     assert any({"tanh", "multiply"} <= set(fusion.ops) for fusion in report.fusions)

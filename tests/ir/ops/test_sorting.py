@@ -112,7 +112,7 @@ def test_the_spellings_of_jax_and_of_xla_are_recognized():
     compiled = jax.jit(program).lower(*arguments).compile()
     imported, simplified = (mm.from_jax(program, *arguments) for _ in range(2))
     for step in (inline, fold, simplify, cse, dce):
-        step(simplified)
+        step(program_of(simplified))
     for module in (imported, simplified, mm.parse(compiled.as_text())):
         keys = [[key.operand for key in regions.sort_keys(x.attrs["to_apply"])] for x in find(module, "sort")]
         assert sorted(keys) == [[0], [0, 1]]

@@ -34,7 +34,7 @@ def check(op, operands, rng, any_layout=True, native=True, **attrs):
     for x, layout in zip(program_of(module).entry, [*ins, out]):
         x.shape = x.shape.with_layout(layout or tuple(reversed(range(x.shape.rank))))
     executable = mm.compile(module, backend="native", passes=())
-    assert ("gemm.product" in executable.source) == native, str(module)
+    assert ("gemm_tasks.product" in executable.source) == native, str(module)
     assert np.array_equal(executable(*operands), expected), str(module)
 
 

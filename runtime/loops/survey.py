@@ -1,0 +1,106 @@
+"""What one nest reads and writes, found by following each of its axes back through the members' index maps.
+
+For a nest over `(i, j)` that computes `x.T[::2] + b[j]` on a row-major x of f32[8,6], the access to x has the strides
+(2, 6), and the access to b (0, 1).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from ...ir import ops
+from ...ir.core.graph import Instruction
+from ...ir.core.traits import IndexMap
+from ...ir.ops.indexing import IndexAxes
+from ...ir.plan.tiling import is_view, reads_in_step
+from .accesses import Array
+from .stages import Stage, own_cost, terms_of
+
+
+class AffineStep(NamedTuple):
+    """How a value's position moves when one axis of the nest moves by 1."""
+
+    axis: int  # the value's own
+    distance: int | None  # None if it jumps about
+
+
+Steps = Sequence[AffineStep | None]  # for each axis of the nest; None where the position does not move
+
+
+class Access(NamedTuple):
+    strides: tuple[int | None, ...]  # in elements, for each axis of the nest; None where it jumps about
+    weight: int  # how many times it happens for one element; 0 if only once for a whole sum
+    stores: bool = False
+    transposable: bool = False  # it may be loaded a square at a time
+
+
+class Survey:
+    """`stored` holds the values that are loaded, and `targets` the memory of each root, by the nest's axes."""
+
+    def __init__(self, stage: Stage, stored: Mapping[Instruction, Array], targets: Sequence[Array]) -> None:
+        self.accesses: list[Access] = []
+        self.cost = 0  # machine instructions for one vector, beside the accesses
+        self.widest = max(target.dtype.itemsize for target in targets)  # element that differs from lane to lane
+        self.tests_positions = False  # as a pad does, to choose between operands
+        self.counted: set[int] = set()  # axes whose index is used for more than an offset, and so cannot be joined
+        self._stored = stored
+        self._seen: set[Hashable] = set()
+
+        own = [AffineStep(axis, 1) if size > 1 else None for axis, size in enumerate(stage.space.dims)]
+        for root, target in zip(stage.roots, targets):
+            place = _followed(own, _scattered(stage.scatter)) if stage.scatter else own
+            self.accesses.append(Access(_strides(target, place), weight=0 if root.reduces else 1, stores=True))
+            self._visit(root.looped, own, weight=1, transposable=not stage.scatter)
+        if stage.scatter:
+            self.counted = set(range(stage.space.rank))
+
+    def _visit(self, x: Instruction, steps: Steps, weight: int, transposable: bool) -> None:
+        if (x, *steps) in self._seen:
+            return
+        self._seen.add((x, *steps))
+        if any(steps):
+            self.widest = max(self.widest, x.shape.dtype.itemsize)
+        if x in self._stored:
+            self.accesses.append(Access(_strides(self._stored[x], steps), weight, transposable=transposable))
+            return
+        self.cost += own_cost(x) * weight
+        if reads_in_step(x):
+            for operand in x.operands:
+                self._visit(operand, steps if operand.shape.dims else [None] * len(steps), weight, transposable)
+            return
+        if x.op is ops.iota or not is_view(x):
+            self.counted |= {axis for axis, step in enumerate(steps) if step}
+            self.tests_positions |= x.op in (ops.concatenate, ops.pad)
+            transposable = False
+        for operand, index_map in zip(x.operands, x.index_maps()):
+            self._visit(operand, _followed(steps, index_map), weight * terms_of(x), transposable)
+
+
+def _strides(array: Array, steps: Steps) -> tuple[int | None, ...]:
+    return tuple([_times(array.strides[step.axis], step.distance) if step else 0 for step in steps])
+
+
+def _times(a: int | None, b: int | None) -> int | None:
+    return None if a is None or b is None else a * b
+
+
+def _scattered(scatter: Instruction) -> IndexMap:
+    """A scatter's nest runs over its updates. This is where in the result each of them lands."""
+    return IndexAxes.of(scatter.attrs).index_maps(scatter.shape.rank, scatter.operands[1].shape.rank)[0]
+
+
+def _followed(steps: Steps, index_map: IndexMap) -> Steps:
+    """The steps of a value, as those of the operand that it reads by this map."""
+    moves = {
+        ours: AffineStep(theirs, distance)
+        for theirs, (ours, distance) in enumerate(zip(index_map.along, index_map.steps))
+        if ours is not None
+    }
+    if index_map.along:
+        moves |= dict.fromkeys(index_map.jumps, AffineStep(0, None))
+    followed = []
+    for step in steps:
+        move = step and moves.get(step.axis)
+        followed.append(AffineStep(move.axis, _times(move.distance, step.distance)) if step and move else None)
+    return followed
