@@ -15,7 +15,7 @@ import numpy as np
 from ..support.errors import BadIndex, BadShape, BadType, BadValue, Error, TooLarge, require
 from . import dtypes
 from .dtypes import DType
-from .layout import Layout, dense_strides, layout_of, row_major
+from .layout import Layout, ceil_div, dense_strides, layout_of, padded_size, row_major, suffix_of, written_layout
 
 Dim = int | None
 Ints = tuple[int, ...]  # sizes, axes or strides
@@ -54,7 +54,7 @@ class Shape:
             layout = Layout(layout)
         if layout is not None and (sizes is None or len(layout.minor_to_major) != len(sizes)):
             raise BadValue(f"invalid layout {layout} for {Shape(dtype, sizes)}: it must name each axis once")
-        if sizes == () and layout is not None and not layout._tiling:
+        if sizes == () and layout is not None and not suffix_of(layout):
             layout = None
         if _bounds is not None and all(bound is None for bound in _bounds):
             _bounds = None
@@ -137,6 +137,14 @@ class Shape:
     @property
     def nbytes(self) -> Any:
         return math.prod(self.dims) * self.dtype.itemsize if self._static else None
+
+    @property
+    def padded_nbytes(self) -> Any:
+        """The size on a device that follows the layout's tiles and element size. Our back ends use `nbytes`."""
+        if self.layout is None or not self._static:
+            return self.nbytes
+        bits = self.layout.element_bits or 8 * self.dtype.itemsize
+        return ceil_div(padded_size(self.dims, self.layout) * bits, 8)
 
     @property
     def bounds(self) -> tuple[Dim, ...]:
@@ -329,6 +337,10 @@ class TupleShape(Shape):
     def nbytes(self) -> Any:
         return sum(leaf.nbytes for leaf in self._leaves) if self._static else None
 
+    @property
+    def padded_nbytes(self) -> Any:
+        return sum(leaf.padded_nbytes for leaf in self._leaves) if self._static else None
+
     def leaves(self) -> tuple[Shape, ...]:
         return self._leaves
 
@@ -417,7 +429,9 @@ def shape_of(value: Any) -> Shape:
 
 
 _SPACE = r"(?:\s|/\*[^*]*\*/)*"
-_ARRAY = re.compile(_SPACE + r"([a-z]\w*)\[([^\]\[\n]*)\](?:\{([0-9,\s]*)(?::([\w\s(),*#+~-]*))?\})?", re.ASCII)
+_IN_SUFFIX = r"[\w\s(),:*#+~\[\]-]"
+_SUFFIX = rf"(?:{_IN_SUFFIX}|\{{{_IN_SUFFIX}*\}})*"  # the inner braces are those of a physical shape, P(...)
+_ARRAY = re.compile(_SPACE + r"([a-z]\w*)\[([^\]\[\n]*)\](?:\{([0-9,\s]*)(?::(" + _SUFFIX + r"))?\})?", re.ASCII)
 _SIZE = re.compile(r"\s*(?:\?|(<=)?\s*([0-9]{1,19}))\s*")
 _MARK = re.compile(_SPACE + r"([(),])")
 
@@ -444,12 +458,12 @@ def read_shape(text: str, start: int, depth: int = 0) -> tuple[Shape, int]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _read_array(name: str, sizes: str, order: str | None, tiling: str | None) -> Shape:
+def _read_array(name: str, sizes: str, order: str | None, suffix: str | None) -> Shape:
     if name not in dtypes.BY_NAME:
         raise BadValue(f"unknown element type {name!r}")
     if order is not None and not re.fullmatch(r"\s*([0-9]{1,3}\s*(,\s*[0-9]{1,3}\s*)*)?", order):
         raise BadValue(f"invalid layout {{{order[:40]}}}")
-    layout = None if order is None else Layout(map(int, re.findall(r"[0-9]+", order)), tiling or "")
+    layout = None if order is None else written_layout(map(int, re.findall(r"[0-9]+", order)), suffix or "")
     if sizes.strip() == "*":
         return Shape(name, None, layout)
     dims, bounds = [], []
