@@ -24,6 +24,7 @@ from .cleanup.simplify import simplify
 from .dumps import Dumps
 from .fusion.fuse import fuse
 from .layouts import assign_layouts, check_layouts, complete_layouts, layout_problems
+from .lower.rare_ops import lower_rare_ops
 from .lower.splitting import split_reductions
 
 
@@ -74,6 +75,7 @@ PASSES = {  # those that users may name
     )
 }
 LOWERINGS = {  # in the order in which they run
+    Rewrite.RARE_OPS: lower_rare_ops,
     Rewrite.REDUCTIONS: split_reductions,
 }
 _COMPLETE_LAYOUTS = Pass("complete-layouts", complete_layouts)

@@ -20,6 +20,7 @@ from ...ir.types.tuples import one_or_tuple, pack
 from ...ir.values.literal import Literal, borrow, values_of
 from . import spelling
 from .internals import Block, Operation, StableHlo
+from .threefry import as_threefry
 
 MAX_INSTRUCTIONS = 1_000_000  # copied by inlining, which can double a program at each level of calls
 
@@ -99,7 +100,8 @@ class Importer:
         def body(*parameters: Value) -> list[Value]:
             return self.block(function.regions[0], [fixed.get(at, x) for at, x in enumerate(parameters)])
 
-        return self._inline(name, (*fixed.items(),), body, arguments)
+        random_bits = as_threefry(self.program, name, arguments, body)
+        return random_bits or self._inline(name, (*fixed.items(),), body, arguments)
 
     def expand(self, op: Operation, arguments: Sequence[Value]) -> list[Value]:
         """Import jaxlib's expansion of an op."""

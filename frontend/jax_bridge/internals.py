@@ -107,6 +107,9 @@ class Operation:
     def function_results(self) -> list[Shape]:
         return [_shape(result) for result in self._op.attributes["function_type"].value.results]
 
+    def text(self) -> str:
+        return self._op.get_asm(assume_verified=True, use_local_scope=True)
+
     def constant(self) -> np.ndarray:
         """A constant's elements; a scalar if they are all the same."""
         shape = self.shapes[0]

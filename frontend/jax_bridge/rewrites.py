@@ -21,6 +21,7 @@ from ...ir.types.layout import inverse
 from ...ir.types.tuples import pack
 from .importer import as_type
 from .internals import has_op
+from .threefry import in_plain_ops
 
 # XLA runs these on types of part of a byte. Many others abort its process there.
 _SAFE_BELOW_A_BYTE = {"constant", "convert", "bitcast-convert", "rng-bit-generator"}
@@ -70,6 +71,8 @@ def plainer(instruction: Instruction) -> Callable[..., Value] | None:
     """The instruction as other ops, if StableHLO lacks it or XLA refuses it on these types."""
     name, types = instruction.op.name, [x.shape.dtype for x in instruction.operands]
     result = instruction.shape.dtype
+    if name == "threefry":
+        return in_plain_ops
     if name == "bitcast":
         return _bitcast
     if name in _NEWER and not has_op(name):

@@ -85,7 +85,7 @@ from .movement import (
     transpose,
 )
 from .products import dot
-from .random import rng, rng_bit_generator, rng_get_and_update_state
+from .random import rng, rng_bit_generator, rng_get_and_update_state, threefry
 from .reductions import map_, reduce
 from .sorting import sort, topk
 from .windows import reduce_window, select_and_scatter

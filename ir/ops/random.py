@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -11,38 +13,78 @@ from ..support.errors import require
 from ..types.convert import bits_of, convert, total_order_key, widen
 from ..types.dtypes import BITS, KIND, U32, U64, Array, DType, unsigned_type
 from ..types.shape import Ints, Shape, array_shape
-from .rules import require_kind
+from .rules import require_kind, same_positions
 
 _STATE_SIZES = {"rng_default": (2, 3), "rng_philox": (2, 3), "rng_three_fry": (2,)}
-_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+THREEFRY_GROUPS = 5  # of four rounds
+THREEFRY_PARITY = 0x1BD11BDA
+THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+PHILOX_ROUNDS = 10
+PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+PHILOX_FACTORS = (0xD2511F53, 0xCD9E8D57)
 _LOW = 2**32 - 1
+
+Word = Any
 
 
 def _halves(x: Array) -> tuple[Array, Array]:
     return x.astype(U32), (x >> 32).astype(U32)
 
 
-def _threefry(key: int, counters: Array) -> Array:
-    """Threefry-2x32 with 20 rounds: two words for each 64-bit counter, on a new last axis."""
-    keys = key & _LOW, key >> 32, (key ^ key >> 32 ^ 0x1BD11BDA) & _LOW
-    x, y = (half + word for half, word in zip(_halves(counters), keys))
-    for group in range(1, 6):
-        for distance in _ROTATIONS[(group - 1) % 2]:
-            x += y
+def threefry_rounds(key_low: Word, key_high: Word, x: Word, y: Word) -> tuple[Word, Word]:
+    """Threefry-2x32 with 20 rounds, on anything that has the operators of a 32-bit unsigned integer."""
+    keys = key_low, key_high, key_low ^ key_high ^ THREEFRY_PARITY
+    x = x + keys[0]
+    y = y + keys[1]
+    for group in range(1, THREEFRY_GROUPS + 1):
+        for distance in THREEFRY_ROTATIONS[(group - 1) % 2]:
+            x = x + y
             y = (y << distance | y >> 32 - distance) ^ x
-        x += keys[group % 3]
-        y += (keys[(group + 1) % 3] + group) & _LOW
-    return np.stack([x, y], -1)
+        x = x + keys[group % 3]
+        y = y + (keys[(group + 1) % 3] + group)
+    return x, y
+
+
+def _threefry_shape(*words: Shape) -> Shape:
+    return functools.reduce(Shape.merge, words).with_dtype(U64)
+
+
+@define(
+    "threefry",
+    "key_low: uint32, key_high: uint32, x: uint32, y: uint32 -> bits: uint64",
+    shape=_threefry_shape,
+    target="minormajor.threefry",
+    elementwise=True,
+    layouts=Layouts.ALONG,
+    index_maps=same_positions,
+)
+def threefry(key_low: Array, key_high: Array, x: Array, y: Array) -> Array:
+    """The hash behind `jax.random`: Threefry-2x32 of a pair of words. Its first word is the result's low half."""
+    low, high = threefry_rounds(key_low, key_high, x, y)
+    return np.asarray(high).astype(U64) << np.uint64(32) | low
+
+
+def _threefry(key: int, counters: Array) -> Array:
+    """Two words for each 64-bit counter, on a new last axis."""
+    return np.stack(threefry_rounds(*_halves(np.array(key, U64)), *_halves(counters)), -1)
 
 
 def _philox(key: int, low: Array, high: Array) -> Array:
     """Philox-4x32 with 10 rounds: four words for each 128-bit counter, on a new last axis."""
     a, b, c, d = *_halves(low), *_halves(high)
-    for number in range(10):
-        keys = (key + number * 0x9E3779B9) & _LOW, ((key >> 32) + number * 0xBB67AE85) & _LOW
-        (a_low, a_high), (c_low, c_high) = _halves(a.astype(U64) * 0xD2511F53), _halves(c.astype(U64) * 0xCD9E8D57)
+    for number in range(PHILOX_ROUNDS):
+        keys = (key + number * PHILOX_KEY_STEPS[0]) & _LOW, ((key >> 32) + number * PHILOX_KEY_STEPS[1]) & _LOW
+        a_low, a_high = _halves(a.astype(U64) * PHILOX_FACTORS[0])
+        c_low, c_high = _halves(c.astype(U64) * PHILOX_FACTORS[1])
         a, b, c, d = c_high ^ b ^ keys[0], c_low, a_high ^ d ^ keys[1], a_low
     return np.stack([a, b, c, d], -1)
+
+
+def threefry_pairing(dims: Ints) -> tuple[int, int, int]:
+    """Sizes before, of and after the axis that a counter's two words lie along: the first even one, or the longest."""
+    sizes = dims or (1,)
+    axis = next((axis for axis, size in enumerate(sizes) if size % 2 == 0), sizes.index(max(sizes)))
+    return math.prod(sizes[:axis]), sizes[axis], math.prod(sizes[axis + 1 :])
 
 
 def _threefry_bits(state: list[int], word: DType, dims: Ints) -> tuple[list[int], Array]:
@@ -50,13 +92,11 @@ def _threefry_bits(state: list[int], word: DType, dims: Ints) -> tuple[list[int]
     if word == U64:
         count = math.prod(dims)
         return [key, counter + count], _threefry(key, np.arange(count, dtype=U64) + counter).view(U64).reshape(dims)
-    # A counter's two words lie next to each other along the first axis of even size, or else along the longest.
-    sizes = dims or (1,)
-    axis = next((axis for axis, size in enumerate(sizes) if size % 2 == 0), sizes.index(max(sizes)))
-    before, pairs, after = math.prod(sizes[:axis]), (sizes[axis] + 1) // 2, math.prod(sizes[axis + 1 :])
+    before, size, after = threefry_pairing(dims)
+    pairs = (size + 1) // 2
     count = before * pairs * after
     words = _threefry(key, np.arange(count, dtype=U64) + counter).reshape(before, pairs, after, 2).swapaxes(2, 3)
-    return [key, counter + count], words.reshape(before, 2 * pairs, after)[:, : sizes[axis]].reshape(dims)
+    return [key, counter + count], words.reshape(before, 2 * pairs, after)[:, :size].reshape(dims)
 
 
 def _philox_bits(state: list[int], word: DType, dims: Ints) -> tuple[list[int], Array]:

@@ -7,22 +7,17 @@ import numpy as np
 from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.core.regions import arg_reduction
-from ...ir.core.registry import Op
 from ...ir.program.program import Program
-from ...ir.program.trace import Trace, Value, trace_before, trace_region
+from ...ir.program.trace import Trace, trace_before
 from ...ir.types.dtypes import BITS, F32, F64, KIND, S32, S64
-from ...ir.types.shape import array_shape
 from ..cleanup.rewriting import apply_rules
+from .building import reduced
 
 _LONG_SUM, _FEW_RESULTS = 1 << 13, 1 << 12
 
 
 def split_reductions(program: Program) -> bool:
     return apply_rules(program, {"get-tuple-element": [first_of_extremum], "dot": [sum_of_dots]}, "split-reductions")
-
-
-def _reduced(op: Op, x: Value, initial: Value, axis: int) -> Value:
-    return ops.reduce(x, initial, dimensions=(axis,), to_apply=trace_region(op, [array_shape(x.dtype)] * 2))
 
 
 def sum_of_dots(dot: Instruction) -> Instruction | None:
@@ -43,7 +38,7 @@ def sum_of_dots(dot: Instruction) -> Instruction | None:
         ]
         axes = {f"{side}_batch_dims": (axis,) for side, axis in zip(("lhs", "rhs"), summed)}
         axes |= {f"{side}_contracting_dims": (axis + 1,) for side, axis in zip(("lhs", "rhs"), summed)}
-        return trace.lift(_reduced(ops.add, ops.dot(*split, dtype=dtype, **axes), dtype.type(0), 0))
+        return trace.lift(reduced(ops.add, ops.dot(*split, dtype=dtype, **axes), dtype.type(0), 0))
 
 
 def first_of_extremum(element: Instruction) -> Instruction | None:
@@ -58,7 +53,7 @@ def first_of_extremum(element: Instruction) -> Instruction | None:
 
     with Trace(element.parent, before=element, location=reduce.location).active() as trace:
         x, worst = trace.wrap(reduce.operands[0]), trace.wrap(reduce.operands[2])
-        best = _reduced(ops.maximum if name == "argmax" else ops.minimum, x, worst, axis)
+        best = reduced(ops.maximum if name == "argmax" else ops.minimum, x, worst, axis)
         kept = tuple(other for other in range(len(dims)) if other != axis)
         found = ops.compare(x, ops.broadcast(best, dims=dims, dimensions=kept), direction="EQ")
         if KIND[shape.dtype] == "f":
@@ -66,5 +61,5 @@ def first_of_extremum(element: Instruction) -> Instruction | None:
         last = np.array(dims[axis] - 1, S32 if dims[axis] < 2**31 else S64)
         counts = ops.iota(dtype=last.dtype, dims=dims, iota_dimension=axis)
         candidates = ops.select(found, counts, ops.broadcast(last, dims=dims, dimensions=()))
-        first = _reduced(ops.minimum, candidates, last, axis)
+        first = reduced(ops.minimum, candidates, last, axis)
         return trace.lift(ops.convert(first, dtype=element.shape.dtype))

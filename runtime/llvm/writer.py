@@ -14,6 +14,7 @@ import numpy as np
 from .machine import Machine
 
 _TAKEN_NAMES = ("true", "sin", "cos", "tan", "pow", "fmod", "fma")  # intrinsics become calls of these in libm
+FOREVER = 2**63 - 1  # as the end of a loop
 FLOATS = {"half": 16, "float": 32, "double": 64}
 
 

@@ -158,7 +158,9 @@ class Elements:
 
     def window_starts(self, x: Instruction, position: Position, lanes: Lanes) -> tuple[dict[int, Value], list[Index]]:
         """For a gather or a scatter: its indices by operand axis, and the rest of the operand's position."""
-        axes, (operand, indices) = IndexAxes.of(x.attrs), x.operands[:2]
+        axes = IndexAxes.of(x.attrs)
+        operand = x.operands[0]
+        indices = x.operands[len(x.operands) // 2]
         listing, rest = axes.listing(indices.shape.rank), [ZERO] * operand.shape.rank
         for ours, theirs in zip(axes.spanned(operand.shape.rank), axes.window):
             rest[ours] = position[theirs]

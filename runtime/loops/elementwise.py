@@ -16,11 +16,12 @@ import ml_dtypes
 from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.core.registry import Op
+from ...ir.ops.random import threefry_rounds
 from ...ir.types.dtypes import BF16, BITS, F16, F32, F64, KIND, NAME, PRED, DType, is_narrow_float
 from ..llvm import elementary
 from ..llvm.conversions import convert, decode, encode, integer_to_float, is_nan, register_type, rounded, wrapped
 from ..llvm.primitives import extremum, fma, lane_by_lane, patched
-from ..llvm.writer import Value, width
+from ..llvm.writer import Function, Unit, Value, width
 
 # Each with a rough count of its machine instructions in f32.
 _ELEMENTARY: dict[Op, tuple[Callable[..., Value], int]] = {
@@ -58,6 +59,7 @@ _COSTS = {op: count for op, (_, count) in _ELEMENTARY.items()} | {
     ops.sign: 3,
     ops.convert: 2,
     ops.reduce_precision: 10,
+    ops.threefry: 110,
 }
 
 
@@ -181,12 +183,34 @@ def _upper_product(dtype: DType, x: Value, y: Value) -> Value:
     return (a * b >> BITS[dtype]).resize(x.element)
 
 
+def _threefry(dtype: DType, *words: Value) -> Value:
+    """A call of a shared function, since a program may draw in hundreds of places. Words travel through memory."""
+    f = words[0].function
+    lanes = words[0].lanes
+    block = f.alloca(4 * lanes * len(words))
+    for at, word in enumerate(words):
+        f.store(block.offset(at * lanes, "i32"), word)
+    f.call(f.unit.link(threefry, lanes), "void", block)
+    low, high = (f.load(block.offset(at * lanes, "i32"), "i32", lanes).resize("i64") for at in range(2))
+    return high << 32 | low
+
+
+def threefry(unit: Unit, name: str, lanes: int) -> None:
+    """Replaces the first two of the four vectors that its argument points at."""
+    f = Function(unit, name, {"words": "ptr"}, flags="")
+    places = [f.parameters[0].offset(at * lanes, "i32") for at in range(4)]
+    for place, word in zip(places, threefry_rounds(*(f.load(place, "i32", lanes) for place in places))):
+        f.store(place, word)
+    f.do("ret void")
+
+
 _ON_INTEGERS: dict[Op, Callable[..., Value]] = {
     ops.add: lambda dtype, x, y: x | y if dtype == PRED else x + y,
     ops.subtract: lambda _, x, y: x - y,
     ops.multiply: lambda dtype, x, y: x & y if dtype == PRED else x * y,
     ops.divide: lambda dtype, x, y: y.equals(0).select(-1, _quotient(dtype, x, y)),
     ops.remainder: lambda dtype, x, y: x - _quotient(dtype, x, y) * y,
+    ops.threefry: _threefry,
     ops.mulhi: _upper_product,
     ops.power: _integer_power,
     ops.negate: lambda _, x: -x,

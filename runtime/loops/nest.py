@@ -187,4 +187,6 @@ class Nest:
         with f.when(inside), self.elements.scope():
             update = self.elements.value(root.looped, position, lanes)
             old = decode(arrays.load(target, tuple(place), lanes, {}), target.dtype)
-            arrays.store(target, tuple(place), lanes, encode(call_region(x.regions[0], [old, update]), target.dtype))
+            arrays.store(
+                target, tuple(place), lanes, encode(call_region(f, x.regions[0], [old, update])[0], target.dtype)
+            )

@@ -13,6 +13,7 @@ from ...ir.ops.indexing import IndexAxes
 from ...ir.plan.tiling import is_plain_reduction, is_tileable
 from ...ir.types.dtypes import KIND
 from . import elementwise
+from .reducers import can_call, is_straight
 
 # Multiplications up to which a dot's own loops beat the matrix product's set-up, on the `kinematics` workload.
 _SMALL_DOT = 1 << 13
@@ -42,13 +43,8 @@ def _is_plain_window(x: Instruction) -> bool:
 
 
 def _is_plain_scatter(x: Instruction) -> bool:
-    return all(map(_is_real_scalar_op, x.regions[0])) and _applies_window_by_window(x)
-
-
-def _is_real_scalar_op(x: Instruction) -> bool:
-    if x.shape.is_tuple or x.shape.dims != () or KIND[x.shape.dtype] not in "biuf":
-        return False
-    return x.op in (ops.parameter, ops.constant) or elementwise.has_rule(x)
+    (body,) = x.regions
+    return can_call(body) and is_straight(body) and _applies_window_by_window(x)
 
 
 def _applies_window_by_window(scatter: Instruction) -> bool:

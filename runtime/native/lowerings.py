@@ -10,7 +10,7 @@ from ...ir.core.graph import Instruction
 from ...ir.core.registry import Op
 from ...ir.plan.steps import Step
 from ...ir.plan.target import Abilities, Rewrite, Target
-from ..library import cumulative
+from ..library import cumulative, folds, plumbing, sorting, sweeps
 from ..llvm.writer import Value
 from ..loops import fusions, support
 from ..loops.launcher import Launcher
@@ -26,6 +26,7 @@ class Lowering(NamedTuple):
 
 
 IN_LOOPS = Lowering(support.computes, fusions.emit, inlines=True)
+_NOTHING = Lowering(plumbing.writes_nothing, plumbing.emit_nothing, inlines=True)
 
 # The first that applies is taken. An op with no entry has `IN_LOOPS` alone.
 LOWERINGS: dict[Op, Sequence[Lowering]] = {
@@ -33,7 +34,21 @@ LOWERINGS: dict[Op, Sequence[Lowering]] = {
     ops.concatenate: [Lowering(fusions.joins_numbers, fusions.emit_concatenate, inlines=True)],
     ops.convolution: [Lowering(convolution.applies, convolution.emit, convolution.scratch_bytes)],
     ops.dot: [IN_LOOPS, Lowering(dots.applies, dots.emit)],
-    ops.reduce_window: [IN_LOOPS, Lowering(cumulative.applies, cumulative.emit, inlines=True)],
+    ops.reduce_window: [
+        IN_LOOPS,
+        Lowering(cumulative.applies, cumulative.emit, inlines=True),
+        Lowering(sweeps.applies, folds.emit_reduce_window),
+    ],
+    ops.reduce: [IN_LOOPS, Lowering(sweeps.applies, folds.emit_reduce, inlines=True)],
+    ops.scatter: [IN_LOOPS, Lowering(sweeps.applies, folds.emit_scatter)],
+    ops.select_and_scatter: [Lowering(sweeps.applies, folds.emit_select_and_scatter)],
+    ops.sort: [Lowering(sorting.sort_applies, sorting.emit_sort, inlines=True)],
+    ops.topk: [Lowering(sorting.top_k_applies, sorting.emit_top_k, inlines=True)],
+    ops.bitcast: [IN_LOOPS, Lowering(plumbing.holds_no_objects, plumbing.emit_same_bytes, inlines=True)],
+    ops.reshape: [Lowering(plumbing.is_row_major_reshape, plumbing.emit_same_bytes, inlines=True)],
+    ops.copy: [IN_LOOPS, Lowering(plumbing.holds_no_objects, plumbing.emit_each_leaf)],
+    ops.after_all: [_NOTHING._replace(applies=lambda x: True)],
+    ops.rng_get_and_update_state: [Lowering(lambda x: True, plumbing.emit_fresh_state, inlines=True)],
 }
 
 TARGET = Target(
@@ -48,7 +63,7 @@ TARGET = Target(
 
 def lowering_for(x: Instruction) -> Lowering | None:
     """None if native code must call back into Python for the op's reference kernel."""
-    return next((lowering for lowering in LOWERINGS.get(x.op, [IN_LOOPS]) if lowering.applies(x)), None)
+    return next((lowering for lowering in (_NOTHING, *LOWERINGS.get(x.op, [IN_LOOPS])) if lowering.applies(x)), None)
 
 
 def scratch_bytes(x: Instruction) -> int:

@@ -14,7 +14,7 @@ import numpy as np
 
 from ...ir.support.platform import at_fork, yield_address
 from ..host.threads import WORKERS
-from ..llvm.writer import Function, Unit, Value
+from ..llvm.writer import FOREVER, Function, Unit, Value
 from .linking import load_for_good, python_symbols
 
 _LINE = 128  # bytes: fields that different threads write lie this far apart
@@ -26,7 +26,6 @@ _TAKEN, _ASLEEP, _LOCK, _OWN_POOL, _NUMBER = (8 * n for n in range(5))
 _GRAINS = 16  # pieces of a share, which is how finely the threads can even out their work
 _SPINS = 300  # rounds of a microsecond or two, before a thread sleeps
 _PAUSES = 32  # in one round
-_FOREVER = 2**63 - 1
 
 
 def _read(pointer: Value) -> Value:
@@ -109,7 +108,7 @@ def _define_worker(unit: Unit, work: Function) -> None:
     pool = f.load(line.offset(_OWN_POOL), "ptr")
     me = f.load(line.offset(_NUMBER), "i64")
     epoch = pool.offset(_EPOCH)
-    with f.loop(0, _FOREVER, carried=[f.value("i64", 0)], name="job") as job:
+    with f.loop(0, FOREVER, carried=[f.value("i64", 0)], name="job") as job:
         (seen,) = job.carried
         _spin_until(epoch, "ne", seen, _SPINS)
         with f.when(_read(epoch).equals(seen)):
@@ -142,7 +141,7 @@ def _define_parallel(unit: Unit, work: Function) -> None:
     _wake_followers(pool, f.value("i64", 0))
     f.call(work.name, "void", pool, f.value("i64", 0))
     _update("xchg", pool.offset(_OPEN), 0)
-    _spin_until(pool.offset(_ACTIVE), "eq", 0, _FOREVER)
+    _spin_until(pool.offset(_ACTIVE), "eq", 0, FOREVER)
     _update("xchg", pool.offset(_BUSY), 0)
     f.do("ret void")
 

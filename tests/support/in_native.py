@@ -1,0 +1,24 @@
+"""Checking that native code gives the interpreter's bits with no help from Python."""
+
+from properties import assert_results, interpret
+
+import minormajor as mm
+from minormajor.ir.module import program_of
+from minormajor.ir.types.tuples import leaves_of
+from minormajor.runtime.native.lowerings import lowering_for
+
+
+def left_to_the_host(executable):
+    """The ops of the steps that go back to Python."""
+    steps = program_of(executable.module).plan.entry.all_steps()
+    return [step.instruction.op.name for step in steps if not step.blocks and not lowering_for(step.instruction)]
+
+
+def check_native(function, *arguments, ulps=None, **layouts):
+    """`function` may be a module too. Gives the executable."""
+    module = function if isinstance(function, mm.Module) else mm.trace(function, *arguments)
+    executable = mm.compile(mm.optimize(module, (), **layouts), "native")
+    assert not left_to_the_host(executable)
+    expected = interpret(module, arguments)
+    assert_results(leaves_of(executable(*arguments)), expected, ulps and [ulps] * len(expected), "native")
+    return executable
