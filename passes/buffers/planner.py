@@ -16,6 +16,7 @@ from ...ir.types.shape import Shape
 from ...ir.types.tuples import element_leaves
 from ...ir.values.memory import require_fits
 from .arena import place_in_arena
+from .lives import Timeline
 from .overwriting import overwritable
 from .sharing import Pair, Sharing
 
@@ -34,7 +35,7 @@ def _only_counts_for_argmax(iota: Instruction) -> bool:
 class _Planner:
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.time = 0
+        self.timeline = Timeline()
         self.all_buffers: list[Buffer] = []
         self.buffers: dict[Instruction, tuple[Buffer, ...]] = {}
         self.working: set[Instruction] = set()  # those that take a step
@@ -54,7 +55,7 @@ class _Planner:
         arguments = [self._new(leaf, "argument", index) for index, leaf in enumerate(leaves_in(entry.parameters))]
         remaining = iter(arguments)
         self._walk(entry, [[next(remaining) for _ in parameter.shape.leaves()] for parameter in entry.parameters])
-        self.time += 1
+        self.timeline.tick()
         results = [self._new(leaf, "result", index) for index, leaf in enumerate(program.result_shape.leaves())]
         self.leaving[entry] = self._move(self.buffers[entry.root], results, program.result_shape)
 
@@ -76,7 +77,7 @@ class _Planner:
 
     def _shared(self, donated: list[Buffer], results: list[Buffer]) -> Sharing:
         """Merge what must be one buffer, and then what may be, the largest savings first."""
-        sharing = Sharing(self.all_buffers, self.in_place)
+        sharing = Sharing(self.all_buffers, self.timeline, self.in_place)
         for a, b in self.same:
             sharing.unite(a, b)
         for a, b in [*self.updates, *self.moves]:
@@ -105,7 +106,7 @@ class _Planner:
 
     def _new(self, shape: Shape, kind: Kind = "arena", index: int = 0) -> Buffer:
         kind = "own" if kind == "arena" and shape.dtype.hasobject else kind
-        self.all_buffers.append(Buffer(kind, shape, index, live=(self.time, self.time)))
+        self.all_buffers.append(Buffer(kind, shape, index, live=(self.timeline.now, self.timeline.now)))
         return self.all_buffers[-1]
 
     def _read_by(self, x: Instruction) -> tuple[Buffer, ...]:
@@ -113,7 +114,7 @@ class _Planner:
 
     def _use(self, buffers: Sequence[Buffer]) -> None:
         for buffer in buffers:
-            buffer.owner.live = buffer.owner.live[0], self.time
+            self.timeline.use(buffer.owner)
 
     def _move(self, sources: Sequence[Buffer], targets: Sequence[Buffer], shape: Shape) -> list[Move]:
         self._use(sources)
@@ -152,7 +153,7 @@ class _Planner:
         return [part]
 
     def _step(self, x: Instruction) -> list[Buffer]:
-        self.time += 1
+        self.timeline.tick()
         reads = self._read_by(x)
         self._use(reads)
         results = [self._new(leaf, "own" if x.op is ops.infeed else "arena") for leaf in x.shape.leaves()]
@@ -170,15 +171,15 @@ class _Planner:
         initial = self._read_by(loop)
         leaves = loop.shape.leaves()
         fixed = _unchanged_leaves(body)
-        self.time += 1
+        self.timeline.tick()
         state = [old if at in fixed else self._new(leaf) for at, (old, leaf) in enumerate(zip(initial, leaves))]
         self.entering[loop] = self._move(initial, state, loop.shape)
         self._walk(condition, [state])
-        self.time += 1
+        self.timeline.tick()
         self._use(self.buffers[condition.root])
         self._use(state)  # the loop may end here
         self._walk(body, [state])
-        self.time += 1
+        self.timeline.tick()
         # A value that comes straight from another part of the state waits aside while that part is overwritten.
         sources = list(self.buffers[body.root])
         changing = set(state) - set(initial)
@@ -188,7 +189,7 @@ class _Planner:
                 self._use([source])
                 sources[at] = self._new(leaves[at])
                 aside.append(Move(source, sources[at], leaves[at]))
-        self.time += 1
+        self.timeline.tick()
         final = [old if at in fixed else self._new(leaf) for at, (old, leaf) in enumerate(zip(state, leaves))]
         self.leaving[body] = aside + self._move(sources, final, loop.shape)
         self.same += [(old, new) for old, new in zip(state, final) if old is not new]
@@ -196,14 +197,15 @@ class _Planner:
         return final
 
     def _branches(self, x: Instruction) -> list[Buffer]:
-        self.time += 1
+        fork = self.timeline.tick()
         self._use(self.buffers[x.operands[0]])
         ends = []
         for branch, operand in zip(x.regions, x.operands[1:]):
-            self._walk(branch, [self.buffers[operand]])
-            self.time += 1
-            ends.append(list(map(self._new, x.shape.leaves())))
-            self.leaving[branch] = self._move(self.buffers[branch.root], ends[-1], x.shape)
+            with self.timeline.branch(fork):
+                self._walk(branch, [self.buffers[operand]])
+                self.timeline.tick()
+                ends.append(list(map(self._new, x.shape.leaves())))
+                self.leaving[branch] = self._move(self.buffers[branch.root], ends[-1], x.shape)
         self.same += [pair for end in ends[:-1] for pair in zip(end, ends[-1])]
         return ends[-1]
 

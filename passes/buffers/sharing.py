@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ...ir.plan.buffers import Buffer, Move
 from ...ir.types.shape import Shape
+from .lives import Timeline
 
 Pair = tuple[Buffer, Buffer]
 
@@ -22,8 +23,10 @@ class _Life(NamedTuple):
 class Sharing:
     """Sets of buffers that have become one. `in_place` holds each (read, written) that may meet at one step."""
 
-    def __init__(self, buffers: list[Buffer], in_place: Container[Pair]) -> None:
-        self._buffers, self._in_place = buffers, in_place
+    def __init__(self, buffers: list[Buffer], timeline: Timeline, in_place: Container[Pair]) -> None:
+        self._buffers = buffers
+        self._timeline = timeline
+        self._in_place = in_place
         self._numbers = {buffer: number for number, buffer in enumerate(buffers)}
         self._merged: dict[Buffer, Buffer] = {}
         self._lives: dict[Buffer, list[_Life]] = {}  # sorted
@@ -71,7 +74,9 @@ class Sharing:
 
     def _lives_of(self, buffer: Buffer) -> list[_Life]:
         if buffer not in self._lives:
-            self._lives[buffer] = [_Life(*buffer.live, self._numbers[buffer])]
+            self._lives[buffer] = [
+                _Life(*stretch, self._numbers[buffer]) for stretch in self._timeline.stretches(buffer)
+            ]
         return self._lives[buffer]
 
     def _may_share(self, a: Buffer, b: Buffer) -> bool:

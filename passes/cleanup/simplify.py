@@ -20,6 +20,7 @@ from ...ir.program.trace import emit_before
 from ...ir.types.convert import widen
 from ...ir.types.dtypes import BF16, F32, KIND, is_narrow_float
 from ...ir.values.literal import values_of
+from .guarded_updates import select_inside_update
 from .rewriting import Rule, apply_rules
 
 RULES: defaultdict[str, list[Rule]] = defaultdict(list)
@@ -294,9 +295,21 @@ def widen_inside_dot(x: Instruction) -> Instruction | None:
 
 @rule(ops.select)
 def select_known(x: Instruction) -> Instruction | None:
-    """select(true, a, b) -> a"""
-    picked = _splat(x.operands[0])
+    """select(true, a, b) and select(p, a, a) -> a"""
+    picked = x.operands[1] is x.operands[2] or _splat(x.operands[0])
     return None if picked is None or not x.shape.is_static else x.operands[1 if picked else 2]
+
+
+rule(ops.select)(select_inside_update)
+
+
+@rule(ops.dynamic_slice, ops.gather)
+def pick_from_splat(x: Instruction) -> Instruction | None:
+    """broadcast(scalar)[indices] -> broadcast(scalar)"""
+    whole = x.operands[0]
+    if whole.op is not ops.broadcast or whole.operands[0].shape.dims != () or not x.shape.is_static:
+        return None
+    return emit_before(x, ops.broadcast, whole.operands[0], dims=x.shape.dims, dimensions=())
 
 
 @rule(ops.dynamic_slice)

@@ -22,6 +22,7 @@ from ...ir.program.program import Program
 from ...ir.types.dtypes import KIND
 from ...ir.types.shape import physical_order
 from .building import build_fusion
+from .early_reads import read_before_updates
 from .groups import MAX_MEMBERS, NEVER, TILE_LIMIT, WHOLE, Demand, Group, Repeatedly, TiledAxes, behind_views
 
 _MAX_WITH_VIEWS = 3 * MAX_MEMBERS // 2  # a full group still takes the views that its members read
@@ -31,18 +32,29 @@ _MAX_VIEWS_IN_A_ROW = 8  # after them comes a buffer, or each reader of a long c
 def fuse(program: Program) -> bool:
     read_only = set() if program.donated else set(program.entry.parameters)
     program.tilings = {}
+    reordered = False
     for computation in program.entry.array_regions():
         if all(x.shape.is_static for x in computation):
-            program.tilings |= _Fuser(computation, program.target.abilities, read_only).run()
-    return bool(program.tilings)
+            early_reads, moved = read_before_updates(computation)
+            reordered |= moved
+            program.tilings |= _Fuser(computation, program.target.abilities, read_only, early_reads).run()
+    return reordered or bool(program.tilings)
 
 
 class _Fuser:
-    def __init__(self, computation: Computation, abilities: Abilities, read_only: set[Instruction]) -> None:
+    def __init__(
+        self,
+        computation: Computation,
+        abilities: Abilities,
+        read_only: set[Instruction],
+        early_reads: dict[Instruction, Instruction],
+    ) -> None:
         self.computation = computation
         self.abilities = abilities
         self.read_only = read_only
         self.positions = {instruction: position for position, instruction in enumerate(computation)}
+        # The position that a read must come before, since what it reads is overwritten there.
+        self.deadlines = {read: self.positions[update] for read, update in early_reads.items()}
         self.demands: dict[Instruction, dict[Group, Demand]] = {x: {} for x in self.positions}
         # For each value, the first position at which something needs it in a buffer.
         self.stored_by: dict[Instruction, float] = {computation.root: len(self.positions)}
@@ -60,19 +72,27 @@ class _Fuser:
                 self._place_view(x)
             else:
                 self._place_producer(x)
-        fused = sorted((group for group in self.groups if len(group.members) > 1), key=lambda group: -group.position)
+        fused = sorted((group for group in self.groups if self._is_fusion(group)), key=lambda group: -group.position)
         tilings = dict(build_fusion(group, self.positions) for group in fused)
         for x in reversed(self.computation) if fused else ():
             if self.demands.get(x) and not x.uses:  # a view that every reader has copied
                 x.erase_if_dead()
         return tilings
 
+    def _is_fusion(self, group: Group) -> bool:
+        """A slice that must be a copy is a fusion even by itself, or the planner would make it an offset."""
+        return len(group.members) > 1 or self._is_copied_slice(group.anchor)
+
+    def _is_copied_slice(self, x: Instruction) -> bool:
+        return x.op is ops.slice_ and x in self.deadlines
+
     def _is_fusible(self, x: Instruction) -> bool:
         for shape in (x.shape, *[operand.shape for operand in x.operands]):
             if shape.is_tuple or KIND[shape.dtype] == "o" or 0 in shape.dims:
                 return False
-        if x.op is ops.slice_ and x.operands[0].has(Trait.NAMES_MEMORY) and contiguous_offset(x) is not None:
-            return False  # a mere offset, so fusions that differ in no more can share their code
+        is_offset = contiguous_offset(x) is not None and not self._is_copied_slice(x)
+        if is_offset and x.operands[0].has(Trait.NAMES_MEMORY):
+            return False  # so that fusions that differ in no more than that can share their code
         return self.abilities.fuses(x)
 
     def _place_alone(self, x: Instruction) -> None:
@@ -84,12 +104,14 @@ class _Fuser:
     def _place_view(self, x: Instruction) -> None:
         ends_a_chain = self.views_in_a_row.get(x) == _MAX_VIEWS_IN_A_ROW
         for group, demand in self.demands[x].items():
-            if ends_a_chain or len(group.members) >= _MAX_WITH_VIEWS or group.writes_over(x):
+            is_full = len(group.members) >= _MAX_WITH_VIEWS
+            if ends_a_chain or is_full or group.writes_over(x) or self._comes_too_late(group, x):
                 self._store(x, group.position)
             else:
                 self._add(group, x, demand)
         if x in self.stored_by or not self.demands[x]:
-            if x.op is ops.bitcast or contiguous_offset(x) is not None:  # it needs no buffer of its own
+            names_memory = x.op is ops.bitcast or contiguous_offset(x) is not None
+            if names_memory and not self._is_copied_slice(x):
                 self._store(x.operands[0], self.positions[x])
             elif x.op is not ops.constant:
                 self._start_group(x)
@@ -100,6 +122,9 @@ class _Fuser:
         earliest = min(self.demands[x], key=lambda group: group.position, default=None)
         if earliest is None or not self._join(earliest, x):
             self._start_group(x)
+
+    def _comes_too_late(self, group: Group, x: Instruction) -> bool:
+        return group.position > self.deadlines.get(x, NEVER)
 
     def _store(self, x: Instruction, position: float) -> None:
         self.stored_by[x] = min(self.stored_by.get(x, NEVER), position)
@@ -123,6 +148,8 @@ class _Fuser:
         other_use = self._first_use(x, outside=group)
         is_output = other_use < NEVER
         if other_use <= group.position or len(group.members) >= MAX_MEMBERS or x.has(Trait.UPDATES):
+            return False
+        if self._comes_too_late(group, x):
             return False
         # An update writes in place: it has one output, and nothing in it reads what it writes.
         if group.anchor.has(Trait.UPDATES) and (is_output or group.updated in [*map(behind_views, x.operands)]):
@@ -152,6 +179,7 @@ class _Fuser:
     def _add(self, group: Group, x: Instruction, demand: Demand) -> None:
         """Make `x` a member, and pass the demand on to its operands."""
         group.members[x] = demand.axes if demand.picker is None else None
+        group.deadline = min(group.deadline, self.deadlines.get(x, NEVER))
         is_cut = self.abilities.cuts(x)
         for slot, operand in enumerate(x.operands):
             self._demand(group, operand, demand.on_operand(x, slot) if is_cut else WHOLE)
@@ -173,7 +201,8 @@ class _Fuser:
         ]
         alike.sort(key=lambda group: group.position)
         for early, late in itertools.pairwise(alike):
-            if early.first_use > late.position and len(early.members) + len(late.members) <= MAX_MEMBERS:
+            may_wait = min(early.first_use, early.deadline) > late.position
+            if may_wait and len(early.members) + len(late.members) <= MAX_MEMBERS:
                 late_names = {axis: name for name, axis in demands[late].axes.items() if name in late.sizes}
                 self._absorb(late, early, {name: late_names[demands[early].axes[name]] for name in early.sizes})
 
@@ -191,4 +220,5 @@ class _Fuser:
         late.read |= early.read
         late.outputs += early.outputs
         late.first_use = min(late.first_use, early.first_use)
+        late.deadline = min(late.deadline, early.deadline)
         del self.groups[early]

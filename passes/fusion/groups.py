@@ -82,14 +82,17 @@ class Group:
         self.outputs: list[Instruction] = []
         self.read: set[Instruction] = set()
         self.first_use = NEVER  # of any output, outside the group
+        self.deadline = NEVER  # the position at which something that it reads is overwritten
         self.largest = 1 if anchor.has(Trait.UPDATES) else space.size  # in elements, of any member
         self.minor = next(reversed(self.sizes), None)  # that member's minor axis
         # What it may write in place, and so must not read meanwhile.
         self.updated = behind_views(anchor.operands[0]) if anchor.has(Trait.UPDATES) else None
 
     def writes_over(self, view: Instruction) -> bool:
-        """Whether this is a second view of what the group updates in place."""
-        return self.updated is not None and self.updated is behind_views(view) and view is not self.anchor.operands[0]
+        """Whether this view of what the group updates must stay outside it, for the update to be made in place."""
+        if self.updated is None or self.updated is not behind_views(view):
+            return False
+        return view is not self.anchor.operands[0] or view.op is ops.bitcast
 
     def narrow_for(self, x: Instruction, axes: TiledAxes) -> bool:
         """Give up the axes that `x` cannot be cut along, unless tiles would then no longer stay in cache."""

@@ -60,7 +60,7 @@ def map_as_elementwise(x: Instruction, *operands: Value) -> Value | None:
     """map(f, xs) -> f's own ops on whole arrays, or else a window of one element whose body ignores its total"""
     (body,) = x.regions
     dims = x.shape.dims
-    if not all(y.shape.dims == () and (y.op.elementwise or y.op in (ops.parameter, ops.constant)) for y in body):
+    if not all((y.op.elementwise or y.op in (ops.parameter, ops.constant)) and y.shape.dims == () for y in body):
         return _map_as_window(x, operands)
     values = dict(zip(body.parameters, operands))
     for y in body:

@@ -69,7 +69,12 @@ def test_select_and_scatter_with_overlap_padding_and_ties(layout, dtype):
 def test_a_scatter_of_two_arrays_with_sliding_windows():
     def f(a, b, indices, c, d):
         body = trace_region(lambda *xs: composed(xs[:2], xs[2:]), [type_of(a).with_dims(())] * 4)
-        axes = {"update_window_dims": (0,), "scatter_dims_to_operand_dims": (0,), "index_vector_dim": 1}
+        axes = {
+            "update_window_dims": (0,),
+            "inserted_window_dims": (),
+            "scatter_dims_to_operand_dims": (0,),
+            "index_vector_dim": 1,
+        }
         return unpack(ops.scatter(a, b, indices, c, d, **axes, to_apply=body))
 
     check_native(f, numbers(9), numbers(9, seed=1), np.int32([0, 7, 1, -1, 6, 1]), numbers(3, 6) | 1, numbers(3, 6))

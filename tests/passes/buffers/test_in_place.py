@@ -1,0 +1,93 @@
+"""A loop's large buffer is updated where it lies: no trip reads or writes the whole of it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from properties import assert_results, interpret
+
+import minormajor as mm
+from minormajor.ir.core.traits import Trait
+from minormajor.ir.module import program_of
+
+X = np.random.default_rng(0).standard_normal((96, 8)).astype(np.float32)
+
+
+def put(x, i):
+    return x.at[i].set(x[i - 1] * 2)
+
+
+def shift(x, i):
+    return lax.dynamic_update_slice(x, lax.dynamic_slice(x, (i + 1, 0), (2, 8)), (i, 0))
+
+
+def swap(x, i):
+    return x.at[i].set(x[-i]).at[-i].set(x[i])
+
+
+def flat(x, i):
+    return x.reshape(-1).at[i].add(1).reshape(x.shape)
+
+
+def nested_branches(x, i):
+    inner = [lambda: x, lambda: lax.cond(i % 2 == 0, lambda: x, lambda: shift(x, i)), lambda: put(x, i)]
+    return lax.switch(i % 3, inner), x[i, 1]
+
+
+def batched_branch(x, i):
+    def row(x):
+        return lax.cond(x[i] > 0, lambda: x.at[jnp.argmax(x[:3]) + i].add(1), lambda: x)
+
+    return jax.vmap(row, 1, 1)(x), 0
+
+
+TRIPS = {
+    "where": lambda x, i: (jnp.where(x[i, 0] > 0, put(x, i), x), 0),
+    "where not": lambda x, i: (jnp.where(x[i, 0] > 0, x, shift(x, i)), 0),
+    "where of two": lambda x, i: (jnp.where(x[i, 0] > 0, swap(x, i), shift(x, i)), 0),
+    "where by column": lambda x, i: (jnp.where(x[i] > 0, shift(x, i), x), 0),
+    "branch": lambda x, i: (lax.cond(x[i, 0] > 0, lambda: put(x, i), lambda: x), 0),
+    "both branches": lambda x, i: (lax.cond(x[i, 0] > 0, put, shift, x, i), 0),
+    "nested branches": nested_branches,
+    "batched branch": batched_branch,
+    "later read": lambda x, i: (shift(x, i), x[i] + 1),
+    "later static read": lambda x, i: (put(x, i), x[3]),
+    "later maximum": lambda x, i: (put(x, i), x[:4].max()),
+    "old and new": lambda x, i: (y := put(x, i), y[i] - x[i]),
+    "swap": lambda x, i: (swap(x, i), 0),
+    "through a reshape": lambda x, i: (flat(x, i), x[0, i]),
+    "inner loop": lambda x, i: (lax.fori_loop(0, i, lambda j, x: put(x, j), x), x[i]),
+}
+
+
+def whole_passes(loop):
+    """What touches as many bytes as the buffer has, on each trip."""
+    for block in (inner for outer in loop.blocks for inner in outer.all_blocks()):
+        moves = [*block.leaving, *(move for step in block.steps for move in step.entering)]
+        yield from (move for move in moves if move.shape.nbytes >= X.nbytes)
+        for step in block.steps:
+            if not step.blocks and any(buffer.nbytes >= X.nbytes for buffer in step.writes):
+                is_update = step.fusion.outputs[-1].has(Trait.UPDATES)
+                if not (is_update and step.writes[0] in step.reads):
+                    yield step.instruction
+
+
+@pytest.mark.parametrize("name", TRIPS)
+def test_no_trip_copies_the_buffer(name):
+    module = mm.from_jax(lambda x: lax.scan(TRIPS[name], x, jnp.arange(1, 8)), X)
+    for backend in ("numpy", "native"):
+        executable = mm.compile(module, backend)
+        assert_results(executable(X), interpret(module, [X]), what=backend)
+        (loop,) = (step for step in program_of(executable.module).plan.entry.steps if step.blocks)
+        assert not list(whole_passes(loop)), backend
+
+
+def test_a_branch_does_not_write_over_what_is_read_after_it():
+    def f(x, i):
+        y = x * 2
+        return lax.cond(i > 0, lambda: y, lambda: put(y, i)) - y
+
+    module = mm.from_jax(f, X, np.int32(0))
+    for i in np.int32([0, 1]):
+        assert_results([mm.compile(module, "native")(X, i)], interpret(module, [X, i]))
