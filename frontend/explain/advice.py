@@ -12,8 +12,8 @@ from ...ir.types.layout import Layout
 from ...ir.types.shape import Shape, order_of, physical_order
 from ...passes.layouts import assign_layouts
 from ...passes.layouts.clashes import Clash, Pressure
-from ...passes.layouts.problem import Edge, Node, Port
-from ...passes.layouts.rules import with_order
+from ...passes.layouts.model import Access, Decision, Edge
+from ...passes.layouts.orders import with_order
 from ..optimizing.optimize import pin_layouts
 
 _CHECKED_OPS, _FEWEST_CHECKS, _MOST_CHECKS = 100_000, 2, 64  # each check runs the pass on the whole module
@@ -110,58 +110,58 @@ class Advisor:
     def advise(self, clash: Clash) -> tuple[tuple[Demand, ...], tuple[Fix, ...]]:
         traced = clash.demands()
         source = clash.copy.operands[0]
-        transpose = source if clash.askers[0].view.axes else None
+        transpose = source if clash.askers[0].alias.axes else None
         demands = self._demand(traced[0], source.shape, transpose), self._demand(traced[1], clash.copy.shape, None)
         fixes = dict.fromkeys(filter(None, map(self._fix, traced)))
         return demands, tuple(sorted(fixes, key=lambda fix: -fix.saves))
 
     def _demand(self, found: Pressure, shape: Shape, transpose: Instruction | None) -> Demand:
-        node = found.port.node
-        op, location = self._op_name(node), NOWHERE if node.edge else node.instruction.location
+        decision = found.access.decision
+        op, location = self._op_name(decision), NOWHERE if decision.edge else decision.instruction.location
         if transpose:
             op, location = f"a transpose of {op}", transpose.location
         reason = self._reason(found.origin) if found.refused else "the array meets a transpose of itself"
-        origin = NOWHERE if found.origin.node.edge else found.origin.node.instruction.location
+        origin = NOWHERE if found.origin.decision.edge else found.origin.decision.instruction.location
         return Demand(Layout(order_of(shape)), op, location, reason, origin)
 
-    def _op_name(self, node: Node) -> str:
-        if node.edge:
-            return self._edge_name(*node.edge)
+    def _op_name(self, decision: Decision) -> str:
+        if decision.edge:
+            return self._edge_name(*decision.edge)
         names = {ops.while_: "the loop's state", ops.layout_constraint: "with_layout"}
-        return names.get(node.op) or printable(node.op.name)
+        return names.get(decision.op) or printable(decision.op.name)
 
-    def _reason(self, port: Port) -> str:
-        node, shape = port.node, with_order(port.shape.without_layout(), port.chosen)
-        name, layout = self._op_name(node), layout_name(shape)
-        if node.edge:
-            return f"{name} is {'passed' if node.edge[0] == 'parameter' else 'returned'} {layout}"
-        if node.op is ops.reshape:
-            sizes = (list(x.shape.dims) for x in (node.instruction.operands[0], node.instruction))
+    def _reason(self, access: Access) -> str:
+        decision, shape = access.decision, with_order(access.shape.without_layout(), access.chosen)
+        name, layout = self._op_name(decision), layout_name(shape)
+        if decision.edge:
+            return f"{name} is {'passed' if decision.edge[0] == 'parameter' else 'returned'} {layout}"
+        if decision.op is ops.reshape:
+            sizes = (list(x.shape.dims) for x in (decision.instruction.operands[0], decision.instruction))
             return "a reshape from {} to {} needs its axes in order".format(*sizes)
-        if node.op is ops.dot:
+        if decision.op is ops.dot:
             return f"a dot needs {shape.without_layout()} as matrices that BLAS can take"
-        if node.op is ops.layout_constraint or node.op is ops.bitcast:
-            return f"{'a bitcast' if node.op is ops.bitcast else name} pins {shape}"
-        return f"{name} {'gives' if port is port.view.array.ports[0] else 'takes'} {shape.without_layout()} {layout}"
+        if decision.op is ops.layout_constraint or decision.op is ops.bitcast:
+            return f"{'a bitcast' if decision.op is ops.bitcast else name} pins {shape}"
+        return f"{name} {'gives' if access is access.family.made else 'takes'} {shape.without_layout()} {layout}"
 
     def _fix(self, found: Pressure) -> Fix | None:
         """Change the pin behind a demand, if it is the user's to change, and see what that saves."""
-        node = found.origin.node
-        if found.refused is None or not (node.edge or node.op in (ops.layout_constraint, ops.infeed)):
+        decision = found.origin.decision
+        if found.refused is None or not (decision.edge or decision.op in (ops.layout_constraint, ops.infeed)):
             return None
-        key = (node.edge, found.refused) if node.edge else node.instruction
+        key = (decision.edge, found.refused) if decision.edge else decision.instruction
         if key not in self._tried:
             if len(self._tried) == self._checks:
                 self.gave_up = True
                 return None
-            self._tried[key] = self._try(node, with_order(found.origin.shape, found.refused))
+            self._tried[key] = self._try(decision, with_order(found.origin.shape, found.refused))
         return self._tried[key]
 
-    def _try(self, node: Node, shape: Shape) -> Fix | None:
-        if node.edge:
-            return self._try_edges({node.edge: shape})
+    def _try(self, decision: Decision, shape: Shape) -> Fix | None:
+        if decision.edge:
+            return self._try_edges({decision.edge: shape})
         trial = self._ready.clone()
-        if (pinning := walk(trial.entry, CONTROL_FLOW)[self._positions[node.instruction]]).op is ops.infeed:
+        if (pinning := walk(trial.entry, CONTROL_FLOW)[self._positions[decision.instruction]]).op is ops.infeed:
             pinning.attrs = {"shape": pinning.attrs["shape"].without_layout()}
             action = f"leave out the layout_vector of the infeed at {pinning.location}"
         else:
@@ -197,8 +197,8 @@ def _result_tied_to(edge: Edge, assigned: Program) -> dict[Edge, Shape]:
     """A result that clashes with this argument. State that is passed in and returned must change on both sides."""
     for clash in _clashes(assigned):
         made, wanted = clash.demands()
-        other = wanted.origin.node.edge
-        if made.origin.node.edge == edge and other and other[0] == "result" and wanted.refused:
+        other = wanted.origin.decision.edge
+        if made.origin.decision.edge == edge and other and other[0] == "result" and wanted.refused:
             return {other: with_order(wanted.origin.shape, wanted.refused)}
     return {}
 

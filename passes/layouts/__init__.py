@@ -1,7 +1,9 @@
 """Layout assignment. docs/layouts.md tells the method.
 
-`problem` states a module as choices under each op's `rules`, `solver` makes them with `min_cut`, and `writing` puts
-them on the graph. `check` tests the outcome, and `clashes` says why each copy is there.
+- What an op allows and prefers is a `constraint`: one of `along`, `reshapes` and `dots`, as `demands` picks.
+- `problem` states a program in the terms of `model`, at the prices of `costs`.
+- `solver` chooses, with `moves`, `min_cut` and `exhaustive`.
+- `writing` puts the outcome on the graph, `check` tests it, and `clashes` says why each copy is there.
 """
 
 from .assignment import assign_layouts, complete_layouts

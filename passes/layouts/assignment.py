@@ -6,7 +6,7 @@ from ...ir.program.program import Program
 from .check import layout_problems
 from .clashes import Clash
 from .problem import Problem
-from .solver import adopt_written, improve, restore, solve
+from .solver import adopt_written, improve, solve
 from .writing import Assigner, Completer
 
 _MAX_FURTHER_ROUNDS = 4
@@ -28,11 +28,12 @@ def assign_layouts(program: Program) -> bool:
 def _assign(program: Program) -> tuple[bool, list[Clash]]:
     problem = Problem(program)
     if next(layout_problems(program), None) is None and adopt_written(problem):
-        written, cost = [node.choice for node in problem.nodes], problem.copy_cost()
+        written = problem.choices()
+        cost = problem.copy_cost()
         if cost:
             improve(problem)
         if problem.copy_cost() == cost:  # only fewer bytes are a reason to change a finished module
-            restore(problem, written)
+            problem.restore(written)
         changed = problem.copy_cost() < problem.written_cost
     else:
         solve(problem)

@@ -11,7 +11,7 @@ from ...ir.program.program import Program
 from ...ir.types.layout import Layout
 from ...ir.types.shape import Shape, physical_order
 from ...ir.verifier import InvalidModule
-from .rules import pins_of
+from .demands import pins_of
 
 
 def check_layouts(program: Program) -> None:
@@ -43,7 +43,9 @@ def _agree(ours: Iterable[Shape], theirs: Iterable[Shape]) -> bool:
 
 
 def _handed_on(instruction: Instruction) -> Iterator[tuple[Shape, Shape]]:
-    op, shape, operands = instruction.op, instruction.shape, [x.shape for x in instruction.operands]
+    op = instruction.op
+    shape = instruction.shape
+    operands = [x.shape for x in instruction.operands]
     if op is ops.tuple_:
         yield from zip(operands, shape.elements)
     elif op is ops.get_tuple_element:
@@ -57,14 +59,15 @@ def _handed_on(instruction: Instruction) -> Iterator[tuple[Shape, Shape]]:
 
 
 def _op_problems(instruction: Instruction) -> Iterator[str]:
-    op, results = instruction.op, instruction.shape.leaves()
+    op = instruction.op
+    results = instruction.shape.leaves()
     if op.layouts is Layouts.BITCAST or op is ops.layout_constraint:
         yield "it has not become a bitcast"
     elif op is ops.infeed:
         if instruction.attrs["shape"] != instruction.shape.elements[0]:
             yield "it declares other layouts than it gives"
     elif pins := pins_of(instruction):
-        for leaf, pin in zip([*leaves_in(instruction.operands), *results], [*pins[0], *pins[1]]):
+        for leaf, pin in zip([*leaves_in(instruction.operands), *results], [*pins.operands, *pins.results]):
             if isinstance(pin, Layout) and not _agree([leaf], [leaf.with_layout(pin)]):
                 yield f"it needs {pin}, not {leaf}"
     elif op.layouts is Layouts.ALONG:
@@ -76,9 +79,11 @@ def _op_problems(instruction: Instruction) -> Iterator[str]:
             if shared != [axis for axis in order if axis in shared]:
                 yield f"it changes the layout of {operand.shape}"
     elif op.layouts is Layouts.MATRIX and all(x.shape.size for x in (instruction, *instruction.operands)):
-        inner, has_matrices = [], instruction.shape.rank > len(instruction.attrs["lhs_batch_dims"])
+        inner = []
+        has_matrices = instruction.shape.rank > len(instruction.attrs["lhs_batch_dims"])
         for side, operand in zip(("lhs", "rhs"), instruction.operands):
-            order, contracted = physical_order(operand.shape), instruction.attrs[f"{side}_contracting_dims"]
+            order = physical_order(operand.shape)
+            contracted = instruction.attrs[f"{side}_contracting_dims"]
             places = [at for at, axis in enumerate(order) if axis in contracted]
             inner.append([contracted.index(order[at]) for at in places])
             if has_matrices and places and places[-1] - places[0] >= len(places):

@@ -9,8 +9,11 @@ from typing import NamedTuple
 from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.types.shape import physical_order
-from .problem import COPIED_BYTE, Array, Node, Port, Problem
-from .rules import Order, fit
+from .constraint import fit
+from .costs import COPIED_BYTE
+from .model import Access, Decision, Family
+from .orders import Order
+from .problem import Problem
 
 _SEARCH_LIMIT = 500  # ops, for each demand
 
@@ -26,8 +29,8 @@ def moved_bytes(instruction: Instruction) -> int:
 class Pressure(NamedTuple):
     """One of the two demands on a copied array."""
 
-    port: Port  # at that array
-    origin: Port  # of the nearest op behind it that could not take the other order; or else `port` itself
+    access: Access  # at that family
+    origin: Access  # of the nearest op behind it that could not take the other order; or else `access` itself
     refused: Order | None  # the order that it could not take; None if the array meets its own transpose
 
 
@@ -36,51 +39,54 @@ class Clash:
     """One copy: `made` has the array in one order, and `askers` want it in another."""
 
     copy: Instruction
-    array: Array
-    made: Port
-    askers: list[Port]
+    family: Family
+    made: Access
+    askers: list[Access]
 
     @staticmethod
     def all_in(problem: Problem) -> Iterator[Clash]:
-        for array in problem.arrays:
-            if array.cost() and not array.remade:
-                made, *users = array.ports
-                by_order: dict[Order, list[Port]] = {}
-                for port in users:
-                    by_order.setdefault(port.order, []).append(port)
+        for family in problem.families:
+            if family.cost() and not family.remade:
+                made, *users = family.accesses
+                by_order: dict[Order, list[Access]] = {}
+                for access in users:
+                    by_order.setdefault(access.order, []).append(access)
                 for order, askers in by_order.items():
-                    if order != made.order and (copy := problem.copies.get((array, order))):
-                        yield Clash(copy, array, made, askers)
+                    if order != made.order and (copy := problem.copies.get((family, order))):
+                        yield Clash(copy, family, made, askers)
 
     @property
     def runs(self) -> int:
-        return self.array.price // (COPIED_BYTE * self.made.shape.nbytes)
+        return self.family.price // (COPIED_BYTE * self.made.shape.nbytes)
 
     def demands(self) -> tuple[Pressure, Pressure]:
-        made, wanted = self._trace([self.made], self.askers[0].order), self._trace(self.askers, self.made.order)
+        made = self._trace([self.made], self.askers[0].order)
+        wanted = self._trace(self.askers, self.made.order)
         if wanted.origin is made.origin:  # both lead to one pin, so the graph has a cycle that turns the axes
-            return made, Pressure(wanted.port, wanted.port, None)
+            return made, Pressure(wanted.access, wanted.access, None)
         return made, wanted
 
-    def _trace(self, ports: list[Port], other: Order) -> Pressure:
-        """Push `other` through these ports, and on through all ops that agree with them, until one refuses."""
-        queue = [(port, port, other) for port in ports]
-        arrays, nodes = {self.array}, set[Node]()
-        for start, port, order in queue:
-            node = port.node
-            if node in nodes or len(nodes) > _SEARCH_LIMIT:
+    def _trace(self, accesses: list[Access], other: Order) -> Pressure:
+        """Push `other` through these accesses, and on through all ops that agree with them, until one refuses."""
+        queue = [(access, access, other) for access in accesses]
+        families = {self.family}
+        decisions: set[Decision] = set()
+        for start, access, order in queue:
+            decision = access.decision
+            if decision in decisions or len(decisions) > _SEARCH_LIMIT:
                 continue
-            nodes.add(node)
-            asked = port.view.from_array(order)
-            if (new := fit(node.rule, node.choice, port.role, asked, False)) is None:
-                return Pressure(start, port, asked)
-            for ours in node.ports:
-                array, changes = ours.view.array, new[ours.role] != ours.chosen
-                if changes and array is self.array and ours.order == other:  # the copy would only move there
+            decisions.add(decision)
+            asked = access.alias.from_family(order)
+            if (new := fit(decision.constraint, decision.choice, access.role, asked, False)) is None:
+                return Pressure(start, access, asked)
+            for ours in decision.accesses:
+                family = ours.family
+                changes = new[ours.role] != ours.chosen
+                if changes and family is self.family and ours.order == other:  # the copy would only move there
                     return Pressure(start, start, None)
-                if changes and array not in arrays and not array.remade:
-                    arrays.add(array)
-                    pushed = ours.view.to_array(new[ours.role])
-                    agreeing = (theirs for theirs in array.ports[:_SEARCH_LIMIT] if theirs.order == ours.order)
+                if changes and family not in families and not family.remade:
+                    families.add(family)
+                    pushed = ours.alias.to_family(new[ours.role])
+                    agreeing = (theirs for theirs in family.accesses[:_SEARCH_LIMIT] if theirs.order == ours.order)
                     queue += [(start, theirs, pushed) for theirs in agreeing]
-        return Pressure(ports[0], ports[0], None)
+        return Pressure(accesses[0], accesses[0], None)

@@ -15,8 +15,10 @@ from ...ir.program.trace import emit
 from ...ir.types.layout import Layout
 from ...ir.types.shape import Shape, order_of
 from ...ir.types.tuples import with_leaves
-from .problem import Array, Problem, View, only_renames_axes
-from .rules import Order, order_in, pins_of, with_order
+from .demands import Pins, pins_of
+from .model import Alias, Family
+from .orders import Order, order_in, with_order
+from .problem import Problem, only_renames_axes
 
 Wanted = Sequence[Order | None]  # for each leaf; None, or (), means any
 
@@ -64,7 +66,8 @@ class _Writer(abc.ABC):
     def shape_for(self, instruction: Instruction) -> Shape: ...
 
     def write_program(self, program: Program) -> None:
-        entry, numbers = program.entry, itertools.count()
+        entry = program.entry
+        numbers = itertools.count()
         wanted = self.result_needs(program)
         for parameter in entry.parameters:
             leaves = zip(parameter.shape.leaves(), numbers)
@@ -82,7 +85,8 @@ class _Writer(abc.ABC):
             computation.root = self.provide(computation.root, iter(result), None)
 
     def write_instruction(self, instruction: Instruction) -> None:
-        op, operands = instruction.op, instruction.operands
+        op = instruction.op
+        operands = instruction.operands
         if wanted := self.needs(instruction):
             orders = iter(wanted)
             for slot, operand in enumerate(operands):
@@ -93,14 +97,15 @@ class _Writer(abc.ABC):
             return
         self.set_shape(instruction, self.shape_for(instruction))
         if op.layouts is Layouts.DECLARED and (pins := pins_of(instruction)):
-            self.set_shape(instruction, _with_layouts(instruction.shape, pins[1]))
+            self.set_shape(instruction, _with_layouts(instruction.shape, pins.results))
             if op is ops.infeed:
                 instruction.attrs = {"shape": instruction.shape.elements[0]}
             elif operands[0].shape.is_static:
                 self.make_bitcast(instruction)
 
     def write_structure(self, instruction: Instruction) -> None:
-        op, operands = instruction.op, instruction.operands
+        op = instruction.op
+        operands = instruction.operands
         if op is ops.tuple_:
             shape = _like(instruction.shape, Shape.tuple_of([x.shape for x in operands]))
         elif op is ops.get_tuple_element:
@@ -122,7 +127,8 @@ class _Writer(abc.ABC):
 
     def make_bitcast(self, instruction: Instruction) -> None:
         self.changed |= instruction.op is not ops.bitcast
-        instruction.op, instruction.attrs = ops.bitcast, _bitcast_attrs(instruction.operands[0], instruction.shape)
+        instruction.op = ops.bitcast
+        instruction.attrs = _bitcast_attrs(instruction.operands[0], instruction.shape)
 
     def provide(self, value: Instruction, orders: Iterator[Order | None], user: Instruction | None) -> Instruction:
         """`value` with each leaf in the next of `orders`, for `user` or else for the computation's result."""
@@ -179,18 +185,19 @@ class Assigner(_Writer):
     def __init__(self, problem: Problem) -> None:
         super().__init__()
         self.problem = problem
-        self._others: dict[tuple[Array, Order], tuple[Instruction, View]] = {}  # each array's further orders
+        self._others: dict[tuple[Family, Order], tuple[Instruction, Alias]] = {}  # each family's further orders
 
     def needs(self, instruction: Instruction | Computation) -> Wanted | None:
-        ports = self.problem.needs.get(instruction)
-        return [port and port.chosen for port in ports] if ports else None
+        accesses = self.problem.needs.get(instruction)
+        return [access and access.chosen for access in accesses] if accesses else None
 
     def result_needs(self, program: Program) -> Wanted:
         return self.needs(program.entry) or ()
 
     def shape_for(self, instruction: Instruction) -> Shape:
-        shape, views = instruction.shape, self.problem.views.get(instruction, ())
-        orders = [view.from_array(view.array.ports[0].order) if view else () for view in views]
+        shape = instruction.shape
+        aliases = self.problem.aliases.get(instruction, ())
+        orders = [alias.from_family(alias.family.made.order) if alias else () for alias in aliases]
         return with_leaves(shape, map(with_order, shape.leaves(), orders or itertools.repeat(())))
 
     def write_instruction(self, instruction: Instruction) -> None:
@@ -214,22 +221,24 @@ class Assigner(_Writer):
         return parts
 
     def relaid(self, value: Instruction, order: Order, user: Instruction | None) -> Instruction:
-        view = self.problem.views[value][0]
-        assert view is not None and value.parent is not None
-        array, physical = view.array, view.to_array(order)
-        if (array, physical) not in self._others and array.remade:
-            twin = value.parent.insert(array.remade.clone(array.remade.operands), user)
+        alias = self.problem.aliases[value][0]
+        assert alias is not None and value.parent is not None
+        family = alias.family
+        physical = alias.to_family(order)
+        if (family, physical) not in self._others and family.remade:
+            twin = value.parent.insert(family.remade.clone(family.remade.operands), user)
             twin.shape = with_order(twin.shape, physical)
-            self._others[array, physical] = twin, View(array)
-        elif (array, physical) not in self._others:
-            copy = self.problem.copies[array, physical] = super().relaid(value, order, user)
-            self._others[array, physical] = copy, view
-        other, its_view = self._others[array, physical]
+            self._others[family, physical] = twin, Alias(family)
+        elif (family, physical) not in self._others:
+            copy = self.problem.copies[family, physical] = super().relaid(value, order, user)
+            self._others[family, physical] = copy, alias
+        other, its_alias = self._others[family, physical]
         shape = with_order(value.shape, order)
-        if its_view == view and other.shape == shape:
+        if its_alias == alias and other.shape == shape:
             return other
         bitcast = self.add(value, user, ops.bitcast, [other], **_bitcast_attrs(other, shape))
-        bitcast.shape, bitcast.location = shape, value.location
+        bitcast.shape = shape
+        bitcast.location = value.location
         return bitcast
 
 
@@ -245,7 +254,7 @@ class Completer(_Writer):
             written = [leaf.layout and order_in(leaf) for leaf in parameters]
             return [None, *written] if op is ops.conditional else written
         if pins := self._binding_pins(instruction):
-            return [pin and _pinned(leaf, pin) for leaf, pin in zip(leaves_in(instruction.operands), pins[0])]
+            return [pin and _pinned(leaf, pin) for leaf, pin in zip(leaves_in(instruction.operands), pins.operands)]
         return None
 
     def result_needs(self, program: Program) -> Wanted:
@@ -254,10 +263,10 @@ class Completer(_Writer):
 
     def shape_for(self, instruction: Instruction) -> Shape:
         pins = self._binding_pins(instruction)
-        return _with_layouts(instruction.shape, pins[1]) if pins else _filled(instruction.shape)
+        return _with_layouts(instruction.shape, pins.results) if pins else _filled(instruction.shape)
 
     @staticmethod
-    def _binding_pins(instruction: Instruction) -> Any:
+    def _binding_pins(instruction: Instruction) -> Pins | None:
         """Built-in kernels read through strides, so only bitcasts, feeds and users' kernels must have their way."""
         op = instruction.op
         return pins_of(instruction) if op.layouts is Layouts.DECLARED or not op.builtin else None

@@ -21,8 +21,9 @@ from minormajor.ir.types.shape import physical_order
 from minormajor.ir.verifier import verify
 from minormajor.passes.cleanup.prune import dce
 from minormajor.passes.layouts import assign_layouts, check_layouts, complete_layouts
+from minormajor.passes.layouts.costs import COPIED_BYTE
 from minormajor.passes.layouts.min_cut import Cut
-from minormajor.passes.layouts.problem import COPIED_BYTE, Problem
+from minormajor.passes.layouts.problem import Problem
 from minormajor.passes.layouts.solver import propagate
 from minormajor.runtime.numpy.kernels import scratch_bytes
 

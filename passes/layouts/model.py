@@ -1,0 +1,84 @@
+"""The parts of a layout problem: decisions choose orders, and a family pays for each further order asked of it.
+
+In `y = tanh(x); z = y + y.T`, the values `y` and `y.T` are two aliases of one family. The tanh's decision writes it,
+and the add's decision reads it twice, through the two aliases. Whatever the add chooses, those two accesses differ in
+the family's own axes, so the family is held in two orders, and pays for one copy.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ...ir.core.graph import Instruction
+from ...ir.core.registry import Op
+from ...ir.types.shape import Shape
+from .constraint import Choice, Constraint
+from .orders import Order
+
+Edge = tuple[str, int]  # "parameter" or "result", and the number of the leaf
+
+
+@dataclass(eq=False, slots=True)
+class Family:
+    """A value and its transposes, which share their memory and their copies."""
+
+    price: int  # of having it in one more order
+    remade: Instruction | None  # an op that can simply run again in another order
+    accesses: list[Access] = field(default_factory=list)
+
+    @property
+    def made(self) -> Access:
+        """The access of the op that writes it."""
+        return self.accesses[0]
+
+    def cost(self) -> int:
+        return self.price * (len({access.order for access in self.accesses}) - 1)
+
+
+class Alias(NamedTuple):
+    """A family under one value's names for its axes."""
+
+    family: Family
+    axes: Order | None = None  # the family's axis for each of ours; None if they are the same
+
+    def to_family(self, order: Order) -> Order:
+        return order if self.axes is None else tuple([self.axes[at] for at in order])
+
+    def from_family(self, order: Order) -> Order:
+        return order if self.axes is None else tuple(map(self.axes.index, order))
+
+
+@dataclass(eq=False, slots=True)
+class Decision:
+    """That of an op, of one leaf of a loop's state, or of a pin."""
+
+    constraint: Constraint
+    choice: Choice
+    instruction: Instruction
+    op: Op  # the instruction's, before the pass made it a bitcast
+    runs: int  # in one call of the program
+    edge: Edge | None  # if it stands at the module's edge
+    accesses: list[Access] = field(default_factory=list)
+
+    def choose(self, choice: Choice) -> None:
+        self.choice = choice
+        for access in self.accesses:
+            access.order = access.alias.to_family(choice[access.role])
+
+
+@dataclass(eq=False, slots=True)
+class Access:
+    """Where a decision reads or writes a family."""
+
+    decision: Decision
+    role: int
+    alias: Alias
+    family: Family  # the alias's
+    shape: Shape  # as it was written before the pass
+    order: Order  # in the family's own axes
+
+    @property
+    def chosen(self) -> Order:
+        """Its order in the alias's axes."""
+        return self.decision.choice[self.role]
