@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 import threading
 import weakref
 
@@ -13,8 +15,10 @@ from ..types.layout import ceil_div, has_layout, unflatten
 from ..types.shape import Shape, order_of, strides_of
 
 ALIGNMENT = 64
-# Fresh pages cost more to touch than most kernels cost to run, so a few blocks are kept for the next call.
-_KEEP_BLOCKS, _KEEP_BYTES = 32, 1 << 27
+# Fresh pages cost more to touch than most kernels cost to run, so freed blocks are kept for the next call.
+_KEPT_FROM = 1 << 12  # bytes: a page
+_MOST_SPARE = 1 << 27
+_FREELY_SPARE = 1 << 25  # beyond it, spare blocks make way for each new one, so their sum follows the largest call
 
 
 def require_fits(nbytes: int, what: object) -> None:
@@ -30,37 +34,61 @@ def aligned_size(nbytes: int) -> int:
 class Allocator:
     def __init__(self) -> None:
         self.reset_lock()
-        self._live = self._peak = 0
-        self._spare: list[np.ndarray] = []
-        self._lent: dict[int, tuple[object, np.ndarray]] = {}  # by the id of the weak reference that watches each
+        self._live = 0
+        self._peak = 0
+        self._spare: dict[int, list[np.ndarray]] = {}  # by size, the oldest size first
+        self._spare_bytes = 0
+        self._lent: dict[int, tuple[object, np.ndarray]] = {}  # by a handle's id: its watcher and its block
+        self._is_exiting = sys.is_finalizing  # by then this module's names may be gone
 
     def reset_lock(self) -> None:
-        self._lock = threading.RLock()  # the collector may release a block in the middle of `allocate`
+        self._lock = threading.RLock()  # the collector may release a block in the middle of any method
 
     def allocate(self, nbytes: int) -> np.ndarray:
         """Uninitialized bytes. They count as live until the last view of them dies."""
         with self._lock:
-            spare, self._spare = self._spare, []
-            at = next((at for at in reversed(range(len(spare))) if spare[at].size == nbytes), None)
-            block = None if at is None else spare.pop(at)
-            self._spare[:0] = spare
+            block = self._take_spare(nbytes)
             if block is None:
+                self.trim(max(_FREELY_SPARE, self._spare_bytes - nbytes))
                 block = _aligned(nbytes)
             self._live += nbytes
             self._peak = max(self._peak, self._live)
         handle = np.frombuffer(block.data, np.uint8) if nbytes else block[:]  # the base of every view
-        watcher = weakref.ref(handle, self._release)
-        self._lent[id(watcher)] = watcher, block
+        self._lent[id(handle)] = weakref.ref(handle, functools.partial(self._release, id(handle))), block
         return handle
 
-    def _release(self, watcher: object) -> None:
-        _, block = self._lent.pop(id(watcher))
+    def has_lent(self, array: np.ndarray) -> bool:
+        """Whether `allocate` gave this very array."""
+        return id(array) in self._lent
+
+    def trim(self, limit: int = _FREELY_SPARE) -> None:
+        """Give spare blocks back to the system, until no more than this many bytes are left."""
+        with self._lock:
+            for size in list(self._spare) if self._spare_bytes > limit else ():
+                while self._spare_bytes > limit and self._take_spare(size) is not None:
+                    pass
+
+    def _take_spare(self, nbytes: int) -> np.ndarray | None:
+        blocks = self._spare.get(nbytes)
+        if not blocks:
+            return None
+        block = blocks.pop()
+        self._spare_bytes -= nbytes
+        if not blocks:
+            self._spare.pop(nbytes, None)
+        return block
+
+    def _release(self, handle_id: int, _watcher: object) -> None:
+        if self._is_exiting():
+            return
+        _, block = self._lent.pop(handle_id)
         with self._lock:
             self._live -= block.size
-            if block.size <= _KEEP_BYTES:
-                self._spare.append(block)
-            while len(self._spare) > _KEEP_BLOCKS or sum(map(len, self._spare)) > _KEEP_BYTES:
-                del self._spare[0]
+            if _KEPT_FROM <= block.size <= _MOST_SPARE:
+                self._spare.setdefault(block.size, []).append(block)
+                self._spare_bytes += block.size
+                if self._spare_bytes > _MOST_SPARE:
+                    self.trim(_MOST_SPARE)
 
     def usage(self, reset_peak: bool = False) -> tuple[int, int]:
         """Live bytes, and the most that were live since the peak was last reset."""

@@ -35,19 +35,19 @@ class Workspaces(Generic[Setup]):
 
     def __init__(self, nbytes: int, set_up: Callable[[np.ndarray], Setup]) -> None:
         self.idle: list[Setup] = []  # private ones. The hot path takes and returns these by itself.
-        self._nbytes = nbytes
+        self.nbytes = nbytes
         self._set_up = set_up
         if nbytes > _PRIVATE_UP_TO:
             weakref.finalize(self, _drop_unused_blocks).atexit = False
 
     def run(self, call: Callable[..., Any], *arguments: Any) -> Any:
         """`call(setup, *arguments)`, when no private workspace is idle."""
-        if self._nbytes <= _PRIVATE_UP_TO:
-            setup = self._set_up(ALLOCATOR.allocate(self._nbytes))
+        if self.nbytes <= _PRIVATE_UP_TO:
+            setup = self._set_up(ALLOCATOR.allocate(self.nbytes))
             results = call(setup, *arguments)
             self.idle.append(setup)
             return results
-        block = _take_block(self._nbytes)
+        block = _take_block(self.nbytes)
         if self not in block.setups:
             block.setups[self] = self._set_up(block.memory)
         results = call(block.setups[self], *arguments)
@@ -69,10 +69,16 @@ def _take_block(nbytes: int) -> _Block:
 
 
 def _drop_unused_blocks() -> None:
+    """When a program dies, so do the blocks that no other program needs half of."""
     for _ in range(len(_idle_blocks)):
-        try:
-            block = _idle_blocks.pop(0)
-        except IndexError:  # another thread took it
-            return
-        if list(block.setups):
-            _idle_blocks.append(block)
+        _keep_if_needed()
+    ALLOCATOR.trim()
+
+
+def _keep_if_needed() -> None:
+    try:
+        block = _idle_blocks.pop(0)
+    except IndexError:  # another thread took it
+        return
+    if any(2 * user.nbytes >= block.memory.size for user in list(block.setups)):
+        _idle_blocks.append(block)
