@@ -11,18 +11,20 @@ import numpy as np
 
 import minormajor as mm
 
+CALLS_TIMED = 2000
 X = np.ones(8, np.float32)
 CALLS = {
     "one array": (lambda x: x + 1, [X]),
     "five arrays, two results": (lambda a, b, c, d, e: (a * b + c, d - e), [X] * 5),
     "an array and a Python float": (lambda x, scale: x * scale, [X, 0.5]),
     "a dict of three arrays": (lambda p: {"y": p["w"] * p["x"] + p["b"]}, [{"w": X, "x": X, "b": X}]),
+    "a pytree of 100 arrays": (lambda layers: sum(p["w"] * p["b"] for p in layers), [[{"w": X, "b": X}] * 50]),
 }
 
 
 def microseconds(function, arguments):
     function(*arguments)
-    return min(timeit.repeat(lambda: function(*arguments), number=2000, repeat=5)) / 2000 * 1e6
+    return min(timeit.repeat(lambda: function(*arguments), number=CALLS_TIMED, repeat=5)) / CALLS_TIMED * 1e6
 
 
 def main(backend="native"):

@@ -158,5 +158,5 @@ def test_weights_are_not_copied_on_numpy_nor_on_the_move_to_native(monkeypatch, 
     next_token = mm.jit(lambda passed, *rest: model.next_token(passed or weights, *rest), donate_argnums=1)
     tokens = generate(next_token, None if closed_over else weights, cache, [0], 3)
     assert most_memory(lambda: list(tokens)) < table.nbytes / 2
-    assert [entry.executable.backend for entry in next_token._entries.values()] == ["native"]
+    assert [x.compiled.build.backend.name for x in next_token._dispatcher.specializations.values()] == ["native"]
     assert all(array.astype(np.float32).any(axis=(0, 2)).all() for array in cache[0])  # it was written in place

@@ -21,6 +21,7 @@ import optree
 
 from ...ir.core.interpreter import evaluate
 from ...ir.core.registry import handler
+from ...ir.program.constants import Constants
 from ...ir.program.trace import Node, Trace, Tracer, instruction_of
 from ...ir.support.context import setting
 from ...ir.support.errors import BadIndex, BadType, BadValue, Error, TooLarge, Unsupported
@@ -95,11 +96,18 @@ def traced_or_at_once(function: Callable[..., Any], /, *args: Any, **kwargs: Any
     """Call a function on tracers. Outside a trace it gets one of its own, and its results are new arrays."""
     if isinstance(handler.get(), Trace):
         return function(*args, **kwargs)
-    with Trace(borrows=True).active() as trace:
+    constants = Constants(borrows=True, watches=any(map(_calls_back, (*args, *kwargs.values()))))
+    with Trace(constants=constants).active() as trace:
         leaves, tree = optree.tree_flatten(function(*args, **kwargs))
         computation = trace.finish(tuple(leaf for leaf in leaves if isinstance(leaf, Tracer)))
     arrays = (np.array(value, order="C") for value in evaluate(computation, ()))
     return tree.unflatten(next(arrays) if isinstance(leaf, Tracer) else leaf for leaf in leaves)
+
+
+def _calls_back(argument: Any) -> bool:
+    """Whether it is a function or a list with one, through which the user's code may write to an array in mid-trace."""
+    parts = argument if isinstance(argument, tuple | list) else [argument]
+    return any(callable(part) and not isinstance(part, type) for part in parts)
 
 
 def _require_static(function: Callable[..., Any], values: Iterable[Any]) -> None:

@@ -76,6 +76,8 @@ def from_jax(function: Callable[..., Any], args: Sequence[Any], registry: Regist
     module = _module(code, registry, shapes, lambda *parameters: [*constants, *parameters])
     paths = [(path[0].idx, jax.tree_util.keystr(path[1:])) for path, _ in jax.tree.leaves_with_path(tuple(args))]
     program_of(module).argument_names = argument_names(function, paths)
+    given = [getattr(leaf, "dtype", type(leaf)) for leaf in leaves]
+    program_of(module).narrowed = frozenset(at for at, shape in enumerate(shapes) if given[at] != shape.dtype)
     return module
 
 

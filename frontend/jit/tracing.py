@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import builtins
+import collections
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,6 +14,7 @@ import optree
 from ...ir.core.graph import walk
 from ...ir.core.registry import DEFAULT, Registry, add_op
 from ...ir.module import Module
+from ...ir.program.constants import Constants
 from ...ir.program.program import Program
 from ...ir.program.trace import Trace, Tracer, Value, asked_metadata, refuse_traced, unpack_all
 from ...ir.support.collector import collector_paused
@@ -26,6 +29,7 @@ from ..arrays.argument_names import argument_names
 from ..arrays.dispatch import from_users_code
 
 WEAK = {int: dtypes.S64, float: dtypes.F64, complex: dtypes.C128}
+_SORTED_DICTS: Any = (dict, getattr(builtins, "frozendict", dict))  # the second came with Python 3.15
 
 
 def trace(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Module:
@@ -56,7 +60,12 @@ def rebuilt(tree: optree.PyTreeSpec, leaves: Sequence[Any]) -> Any:
     one_level: Any = optree.tree_flatten_one_level
 
     def in_order(node: Any) -> Any:
-        return {key: node[key] for key in one_level(node).entries} if type(node) is dict else node
+        if type(node) not in (*_SORTED_DICTS, collections.defaultdict):
+            return node
+        items = [(key, node[key]) for key in one_level(node).entries]
+        if type(node) in _SORTED_DICTS:
+            return type(node)(items)
+        return collections.defaultdict(node.default_factory, items)
 
     return tree.traverse(leaves, in_order)
 
@@ -79,10 +88,10 @@ def name_of(fn: Callable[..., Any]) -> str:
 
 @collector_paused()
 def trace_flat(
-    call: Callable[..., Any], leaves: Sequence[Any], name: str, borrows: bool = False
+    call: Callable[..., Any], leaves: Sequence[Any], name: str, constants: Constants | None = None
 ) -> tuple[Program, optree.PyTreeSpec]:
     """The program, and the structure of what `call` returned."""
-    with Trace(borrows=borrows).active() as recording:
+    with Trace(constants=constants).active() as recording:
         parameters = [recording.parameter(describe(leaf), type(leaf) in WEAK) for leaf in leaves]
         results, tree = flattened(_called(call, parameters))
         try:

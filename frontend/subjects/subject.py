@@ -19,8 +19,9 @@ from ...ir.values.arrays import array_from, as_array_like
 from ...passes.cleanup.infer import infer_shapes, specialized
 from ..arrays.argument_names import double_quoted
 from ..jax_bridge.interop import from_jax
+from ..jit.argnums import positions
 from ..jit.executable import Executable, argument_leaves
-from ..jit.jitted import Jitted, demands_of, positions
+from ..jit.jitted import Jitted, demands_of
 from ..jit.tracing import WEAK, WrittenForJax, describe, flattened, trace
 from ..optimizing.optimize import pin_layouts
 
@@ -95,7 +96,7 @@ def _of_program(program: Program, args: Sequence[Any]) -> Subject:
 def _of_function(function: Callable[..., Any], args: Sequence[Any]) -> Subject:
     plain, static, donated, layouts = (function, (), (), (None, None))
     if isinstance(function, Jitted):
-        plain, static, donated, layouts = demands_of(function)
+        plain, static, donated, layouts = demands_of(function, len(args))
     call, dynamic = _without(static, plain, args)
     program = program_of(trace(call, *dynamic))
     pin_layouts(program, *layouts)

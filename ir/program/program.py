@@ -37,6 +37,7 @@ class Program:
         self.auto_parameters: frozenset[int] = frozenset()  # leaves whose layout the compiler may choose
         self.donated: frozenset[int] = frozenset()  # parameter leaves whose memory results may take
         self.argument_names: tuple[ArgumentName, ...] = ()  # one for each parameter leaf, if a function was traced
+        self.narrowed: frozenset[int] = frozenset()  # parameter leaves that JAX was given in 64 bits, and traced in 32
         self.target: Target = CPU
         self.tilings: dict[Instruction, Tiling] = {}  # of the fusions that were made for that target
         self.plan: Plan | None = None  # until a pass changes the graph again

@@ -16,10 +16,10 @@ from ..core.registry import Attrs, Op, handler
 from ..support.errors import BadType, BadValue, Error, Location, TooLarge, blame, user_location
 from ..types.shape import MAX_NESTING, Shape, shape_of
 from ..values.arrays import as_array
-from ..values.literal import Literal, borrow
+from ..values.literal import Literal
+from .constants import Constants
 
 Value = Any  # a tracer inside a trace, and a NumPy array outside
-_BORROW_FROM = 1 << 20  # bytes
 
 # The (op_type, op_name, file, line) that the user asked for, on top of the line that we find.
 asked_metadata: ContextVar[dict[str, Any] | None] = ContextVar("metadata", default=None)
@@ -90,15 +90,14 @@ class Trace:
         parent: Trace | None = None,
         before: Instruction | None = None,
         location: Location | None = None,
-        borrows: bool = False,
+        constants: Constants | None = None,
     ) -> None:
         self.computation = computation or Computation()
         self.parent, self.before, self.closed = parent, before, False
         self.location = location or (parent.location if parent else None)
-        self.borrows = borrows or bool(parent and parent.borrows)  # large arrays become constants with no copy
         self.depth: int = parent.depth + 1 if parent else 0
         self.captures: dict[Instruction, Instruction] = {}  # the parent's value, and our parameter for it
-        self._constants: dict[int, tuple[Any, Literal]] = parent._constants if parent else {}
+        self.constants: Constants = parent.constants if parent else constants or Constants()
         if self.depth > MAX_NESTING:
             raise TooLarge(f"control flow nests past the limit of {MAX_NESTING}")
 
@@ -149,21 +148,15 @@ class Trace:
                     raise BadValue(f"{value!r} belongs to another graph")
                 return self.lift(self.parent.wrap(self.parent.lift(value)))
             return value._instruction
-        literal = value if isinstance(value, Literal) else self._literal(value)
-        constant = Instruction(ops.constant, (), {"value": literal}, literal.shape, location or self._here())
+        location = location or self._here()
+        literal = value if isinstance(value, Literal) else self.constants.literal(value, location)
+        constant = Instruction(ops.constant, (), {"value": literal}, literal.shape, location)
         return self.computation.insert(constant, self.before)
-
-    def _literal(self, value: Any) -> Literal:
-        array = as_array(value)
-        if array.nbytes < _BORROW_FROM:
-            return borrow(array.copy())
-        if id(value) not in self._constants:  # holding `value` keeps its id from being reused
-            frozen = not any(x.flags.writeable for x in (array, array.base) if isinstance(x, np.ndarray))
-            self._constants[id(value)] = value, borrow(array if self.borrows or frozen else array.copy(order="K"))
-        return self._constants[id(value)][1]
 
     def finish(self, result: Value) -> Computation:
         self.computation.root = self.lift(result)
+        if self.parent is None:
+            self.constants.finish()
         return self.computation
 
 

@@ -15,6 +15,7 @@ from ...ir.support.errors import Location
 from ...ir.types.dtypes import KIND
 from ...ir.types.shape import Shape
 from ...ir.values.literal import borrow, values_of
+from ...ir.values.sharing import constant_copy
 
 SMALL = 1024  # elements that a constant may always have
 MAX_WIDENED = 1 << 22  # bytes that a constant may have if it has more than its sources
@@ -135,7 +136,7 @@ def _constant(value: Any, shape: Shape, anchor: Instruction, known: dict[Instruc
         array = np.asarray(value)
         # A large view shares the user's weights. A small one must not keep a large intermediate alive.
         shares = array.nbytes >= 1 << 20 and not array.flags.writeable
-        literal = borrow(array if shares else array.copy())
+        literal = borrow(array if shares else constant_copy(array))
         constant = Instruction(ops.constant, (), {"value": literal}, shape, anchor.location)
     known[constant] = _Known(sum(leaf.size for leaf in shape.leaves()), shape.nbytes, 0)
     return anchor.parent.insert(constant, anchor)

@@ -7,14 +7,18 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from ...ir import ops
-from ...ir.core.graph import leaves_in
+from ...ir.core.graph import Instruction, leaves_in
 from ...ir.plan.buffers import Buffer, Move
 from ...ir.plan.steps import Block, Plan, Step
 from ...ir.plan.tiling import space_of
 from ...ir.types.dtypes import PRED
 from ...ir.types.layout import ceil_div
+from ...ir.types.shape import order_of
 from ...ir.values.literal import values_of
+from ...ir.values.sharing import constant_in_layout
 from ..host.walk import PlanWalker
 from ..llvm import abi
 from ..llvm.engine import compile_to_object, host_machine
@@ -53,8 +57,12 @@ def emit(plan: Plan) -> Artifact:
         is_brief=not writer.has_loops and writer.work < _BRIEF_BELOW,
     )
     source = str(unit)
-    constants = [bytes_of(values_of(x.attrs["value"]), x.shape) for x in plan.constants.values()]
+    constants = list(map(_constant_bytes, plan.constants.values()))
     return Artifact(manifest, source, [compile_to_object(source, unit.machine)], shared_functions(unit), constants)
+
+
+def _constant_bytes(x: Instruction) -> np.ndarray:
+    return bytes_of(constant_in_layout(values_of(x.attrs["value"]), order_of(x.shape)), x.shape)
 
 
 class _Writer(PlanWalker):

@@ -22,6 +22,7 @@ from ...ir.types.layout import inverse, laid_out
 from ...ir.types.shape import Shape, order_of, strides_of
 from ...ir.values.literal import values_of
 from ...ir.values.memory import aligned_size, empty
+from ...ir.values.sharing import constant_in_layout
 from ..host.reference import reference_leaves
 from ..host.walk import PlanWalker
 from ..host.workspaces import Workspaces
@@ -81,7 +82,7 @@ class _Writer(PlanWalker):
         self._conditions = {step.blocks[0] for step in plan.entry.all_steps() if step.instruction.op is ops.while_}
         self.parameters = [f"p{number}" for number in range(len(plan.arguments))]
         for buffer, x in plan.constants.items():
-            values = laid_out(values_of(x.attrs["value"]), order_of(x.shape))
+            values = constant_in_layout(values_of(x.attrs["value"]), order_of(x.shape))
             self.homes[buffer] = Val(self.source.refer(values, "constant"), x.shape.dtype, x.shape.dims, True)
         self.block(plan.entry)
         self.results = [self._home(buffer).name for buffer in plan.results]

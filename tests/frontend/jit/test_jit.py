@@ -160,7 +160,7 @@ def test_the_caches_are_bounded():
     executable = mm.compile(mm.trace(lambda x: x, mm.Shape.parse("f64[?]")), "interpreter")
     for size in range(CAPACITY + 5):
         assert function(np.ones(size)).size == executable(np.ones(size)).size == size
-    assert max(map(len, (function._entries, function._direct, executable._specialized))) == CAPACITY
+    assert len(function._dispatcher.specializations) == len(executable._dispatcher.specializations) == CAPACITY
 
 
 def awkward_arrays():
