@@ -24,6 +24,7 @@ from .cleanup.simplify import simplify
 from .dumps import Dumps
 from .fusion.fuse import fuse
 from .layouts import assign_layouts, check_layouts, complete_layouts, layout_problems
+from .lower.linear_algebra import lower_linear_algebra
 from .lower.rare_ops import lower_rare_ops
 from .lower.splitting import split_reductions
 
@@ -75,6 +76,7 @@ PASSES = {  # those that users may name
     )
 }
 LOWERINGS = {  # in the order in which they run
+    Rewrite.LINEAR_ALGEBRA: lower_linear_algebra,
     Rewrite.RARE_OPS: lower_rare_ops,
     Rewrite.REDUCTIONS: split_reductions,
 }

@@ -16,7 +16,7 @@ MAY_IMPORT = {"ir": set(), "passes": {"ir"}, "runtime": {"ir"}, "frontend": {"ir
 LAYERS = {
     "ir": "support; types; values; signatures; core; ops; plan; program; syntax; module verifier; text",
     "passes": "cleanup dumps; lower layouts fusion buffers; pipeline",
-    "runtime": "host; numpy llvm; loops; products; library; native",
+    "runtime": "host; numpy llvm; loops; products; library linalg; native",
     "frontend": "arrays optimizing reports; user_ops jax_bridge; lax; numpy; jit; subjects; compare explain; cli",
 }
 MOST_ENTRIES = 18

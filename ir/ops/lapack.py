@@ -24,7 +24,7 @@ Routine = Callable[..., Sequence[Any]]
 ROUTINES: dict[tuple[str, DType], Op] = {}
 _PREFIXES = {F32: "s", F64: "d", C64: "c", C128: "z"}
 _COMPLEX_NAMES = {"orgqr": "ungqr", "ormqr": "unmqr", "syevd": "heevd", "sytrd": "hetrd"}
-_NOT_FINITE = -4  # the `info` for input that an iteration would never finish on
+NOT_FINITE = -4  # the `info` for input that an iteration would never finish on
 _BLOCK = 64  # workspace is asked for in multiples of LAPACK's largest block size
 
 
@@ -37,13 +37,14 @@ class _Library:
     def __getattr__(self, name: str) -> Any:
         from scipy.linalg import blas, lapack
 
-        full = _full_name(name, self.dtype)
+        full = full_name(name, self.dtype)
         routine = getattr(blas if name == "trsm" else lapack, full)
         setattr(self, name, routine)
         return routine
 
 
-def _full_name(name: str, dtype: DType) -> str:
+def full_name(name: str, dtype: DType) -> str:
+    """As in "zheevd" for "syevd"."""
     return _PREFIXES[dtype] + (_COMPLEX_NAMES.get(name, name) if KIND[dtype] == "c" else name)
 
 
@@ -111,7 +112,7 @@ def _routine(
             return pack(results)
 
         kernel.__doc__ = function.__doc__
-        targets = {f"lapack_{_full_name(name, dtype)}_ffi": [dtype] for dtype in _PREFIXES}
+        targets = {f"lapack_{full_name(name, dtype)}_ffi": [dtype] for dtype in _PREFIXES}
         for called, types in ({target: list(_PREFIXES)} if target else targets).items():
             rule = functools.partial(shape, types)
             op = define(called, f"{inputs} -> y", *specs, shape=rule, layouts=layouts, target=called)(kernel)
@@ -189,7 +190,7 @@ def _reflect(lapack: _Library, a: Array, taus: Array, c: Array, left: bool, tran
 
 def _svd(name: str, lapack: _Library, a: Array, mode: str) -> Sequence[Any]:
     if not np.isfinite(a).all():
-        return a, np.nan, np.nan, np.nan, _NOT_FINITE
+        return a, np.nan, np.nan, np.nan, NOT_FINITE
     options = {"compute_uv": mode != "N", "full_matrices": mode == "A"}
     work, _ = getattr(lapack, f"{name}_lwork")(*a.shape, **options)
     u, s, vt, info = getattr(lapack, name)(a, lwork=int(np.real(work) * 1.001) + 1, **options)
@@ -213,7 +214,7 @@ def _eigh(lapack: _Library, a: Array, mode: str, uplo: str) -> Sequence[Any]:
 def _eig(lapack: _Library, a: Array, compute_left: str, compute_right: str) -> Sequence[Any]:
     """Eigenvalues (for a real matrix, their two parts), and left and right eigenvectors."""
     if not np.isfinite(a).all():
-        return *[np.nan] * (3 if a.dtype.kind == "c" else 4), _NOT_FINITE
+        return *[np.nan] * (3 if a.dtype.kind == "c" else 4), NOT_FINITE
     wanted = compute_left == "V", compute_right == "V"
     *values, left, right, info = lapack.geev(a, *wanted, lwork=2 * _BLOCK * len(a))
 
@@ -235,7 +236,7 @@ def _paired(packed: Array, imaginary: Array) -> Array:
 def _schur(lapack: _Library, a: Array, mode: str, sort: str) -> Sequence[Any]:
     """The Schur form, its vectors, and the eigenvalues."""
     if not np.isfinite(a).all():
-        return *[np.nan] * (3 if a.dtype.kind == "c" else 4), 0, _NOT_FINITE
+        return *[np.nan] * (3 if a.dtype.kind == "c" else 4), 0, NOT_FINITE
     form, count, *values, vectors, _, info = lapack.gees(lambda *_: 0, a, mode == "V", lwork=2 * _BLOCK * len(a))
     return form, vectors if mode == "V" else 0, *values, count, info
 
@@ -249,14 +250,16 @@ def _hessenberg(lapack: _Library, a: Array, low: int, high: int) -> Sequence[Any
 @_routine("sytrd", "nn -> nn r:n r:j j i:", uplo="LU")
 def _tridiagonal(lapack: _Library, a: Array, uplo: str) -> Sequence[Any]:
     """The tridiagonal form of a Hermitian matrix, and the reflectors that lead to it."""
-    return lapack.sytrd(a, lower=uplo == "L", lwork=_BLOCK * len(a)) if len(a) > 1 else [a, np.real(a[0])]
+    return lapack.sytrd(a, lower=uplo == "L", lwork=_BLOCK * len(a)) if len(a) > 1 else [a.real, a.real[0]]
 
 
 @_routine("gtsv", "n n n nq -> n n n nq i:")
 def _tridiagonal_solve(lapack: _Library, below: Array, diagonal: Array, above: Array, b: Array) -> Sequence[Any]:
     """The solution of a tridiagonal system, as the fourth result."""
-    if len(b) == 1 or not b.size:
-        return below, diagonal, above, b / diagonal[0], diagonal[0] == 0
+    if not b.size:
+        return below, diagonal, above
+    if len(b) == 1:  # SciPy refuses it
+        return (below, diagonal, above, b, 1) if diagonal[0] == 0 else (below, diagonal, above, b / diagonal[0])
     return below, diagonal, above, *lapack.gtsv(below[1:], diagonal, above[:-1], b)[3:]
 
 

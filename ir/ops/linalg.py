@@ -7,7 +7,7 @@ import numpy as np
 from ..core.registry import Layouts, apply, define
 from ..support.errors import BadIndex, require
 from ..types.convert import convert, widen
-from ..types.dtypes import C64, C128, F32, F64, KIND, Array, real_type
+from ..types.dtypes import C64, C128, F32, F64, KIND, Array, DType, real_type
 from ..types.shape import Ints, Shape, array_shape
 from .lapack import ROUTINES
 from .rules import ranked, require_kind, static
@@ -54,6 +54,17 @@ def _triangular_solve_shape(a: Shape, b: Shape, *, left_side: bool, transpose_a:
     return b.merge(wanted)
 
 
+def solve_letters(*, left_side: bool, lower: bool, unit_diagonal: bool, transpose_a: str) -> dict[str, int]:
+    """The attributes of a triangular solve, as BLAS's routine takes them."""
+    letters = {
+        "side": "RL"[left_side],
+        "uplo": "UL"[lower],
+        "diag": "NU"[unit_diagonal],
+        "trans_x": _TRANSPOSES[transpose_a],
+    }
+    return {name: ord(letter) for name, letter in letters.items()}
+
+
 @define(
     "triangular-solve",
     "a: T, b: T -> x: T",
@@ -68,14 +79,14 @@ def triangular_solve(
     a: Array, b: Array, *, left_side: bool, lower: bool, unit_diagonal: bool, transpose_a: str
 ) -> Array:
     """The x for which op(a) x = b, or x op(a) = b. It reads one triangle of `a`."""
-    letters = {
-        "side": "RL"[left_side],
-        "uplo": "UL"[lower],
-        "diag": "NU"[unit_diagonal],
-        "trans_x": _TRANSPOSES[transpose_a],
-    }
+    letters = solve_letters(left_side=left_side, lower=lower, unit_diagonal=unit_diagonal, transpose_a=transpose_a)
     wide = [widen(a), widen(b)]
-    return convert(apply(ROUTINES["trsm", wide[0].dtype], wide, {k: ord(v) for k, v in letters.items()}), a.dtype)
+    return convert(apply(ROUTINES["trsm", wide[0].dtype], wide, letters), a.dtype)
+
+
+def not_positive_definite(dtype: DType) -> np.generic:
+    """Each element of the factor of such a matrix."""
+    return dtype.type(complex(np.nan, np.nan) if KIND[dtype] == "c" else np.nan)
 
 
 @define("cholesky", "a: T -> y: T", "lower: bool = false", shape=lambda a, *, lower: _square(a), layouts=Layouts.FREE)
@@ -83,7 +94,7 @@ def cholesky(a: Array, *, lower: bool) -> Array:
     """The triangular factor of one triangle of `a`; all NaN for a matrix that is not positive definite."""
     wide = widen(a)
     factor, info = apply(ROUTINES["potrf", wide.dtype], [wide], {"uplo": ord("UL"[lower])})
-    failure = complex(np.nan, np.nan) if KIND[a.dtype] == "c" else np.nan
+    failure = not_positive_definite(wide.dtype)
     return convert(np.where(info[..., None, None] == 0, (np.tril if lower else np.triu)(factor), failure), a.dtype)
 
 

@@ -16,6 +16,7 @@ _MOST_JOINED_BY_TILES = 64  # operands of a fused concatenate
 class Rewrite(enum.Enum):
     """What a back end may ask to have lowered to other ops. Each value names the pass that does so."""
 
+    LINEAR_ALGEBRA = "lower-linear-algebra"
     RARE_OPS = "lower-rare-ops"
     REDUCTIONS = "split-reductions"
 

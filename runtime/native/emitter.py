@@ -200,7 +200,7 @@ class _Writer(PlanWalker):
 
 def _is_tiny(step: Step) -> bool:
     spaces = (y.operands[1].shape if y.op is ops.dynamic_update_slice else space_of(y) for y in step.fusion.members)
-    return all(space.size <= _TINY for space in spaces)
+    return all(leaf.size <= _TINY for space in spaces for leaf in space.leaves())
 
 
 def _inlines(step: Step) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ..library.plumbing import entropy_address
+from ..linalg import symbols as lapack
 from ..llvm.engine import LoadedCode, compile_to_object, host_machine
 from ..llvm.machine import Machine
 from ..llvm.writer import Unit
@@ -14,6 +15,7 @@ from ..llvm.writer import Unit
 # For each prefix of an imported symbol, as in "lapack.dgetrf": what finds the address of the rest.
 LIBRARIES: dict[str, Callable[[str], int]] = {
     "entropy": entropy_address,
+    "lapack": lapack.address_of,
 }
 
 

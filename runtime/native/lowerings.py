@@ -11,6 +11,8 @@ from ...ir.core.registry import Op
 from ...ir.plan.steps import Step
 from ...ir.plan.target import Abilities, Rewrite, Target
 from ..library import cumulative, folds, plumbing, sorting, sweeps
+from ..linalg import lowering as linalg
+from ..linalg.problems import NAMES as LAPACK_OPS
 from ..llvm.writer import Value
 from ..loops import fusions, support
 from ..loops.launcher import Launcher
@@ -27,6 +29,7 @@ class Lowering(NamedTuple):
 
 IN_LOOPS = Lowering(support.computes, fusions.emit, inlines=True)
 _NOTHING = Lowering(plumbing.writes_nothing, plumbing.emit_nothing, inlines=True)
+_LAPACK = [Lowering(linalg.is_tiny, linalg.emit, inlines=True), Lowering(lambda x: True, linalg.emit)]
 
 # The first that applies is taken. An op with no entry has `IN_LOOPS` alone.
 LOWERINGS: dict[Op, Sequence[Lowering]] = {
@@ -49,6 +52,7 @@ LOWERINGS: dict[Op, Sequence[Lowering]] = {
     ops.copy: [IN_LOOPS, Lowering(plumbing.holds_no_objects, plumbing.emit_each_leaf)],
     ops.after_all: [_NOTHING._replace(applies=lambda x: True)],
     ops.rng_get_and_update_state: [Lowering(lambda x: True, plumbing.emit_fresh_state, inlines=True)],
+    **dict.fromkeys(LAPACK_OPS, _LAPACK),
 }
 
 TARGET = Target(

@@ -1,0 +1,82 @@
+"""Linear algebra for a back end that runs LAPACK's routines itself."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...ir import ops
+from ...ir.core.graph import Instruction
+from ...ir.core.regions import scalar_constant
+from ...ir.ops.lapack import ROUTINES
+from ...ir.ops.linalg import not_positive_definite, solve_letters
+from ...ir.program.program import Program
+from ...ir.program.trace import Value, trace_before, type_of, unpack
+from ...ir.types.dtypes import F32, S32, is_narrow_float
+from ..cleanup.rewriting import apply_rules
+
+_LU = {op for (name, _), op in ROUTINES.items() if name == "getrf"}
+
+
+def lower_linear_algebra(program: Program) -> bool:
+    rules = {
+        "cholesky": [cholesky_by_lapack],
+        "triangular-solve": [solve_by_blas],
+        "compare": [lu_never_fails],
+    }
+    return apply_rules(program, rules, "lower-linear-algebra")
+
+
+def _widened(x: Value) -> Value:
+    return ops.convert(x, dtype=F32) if is_narrow_float(type_of(x).dtype) else x
+
+
+def _filled(value: np.generic, dims: tuple[int, ...]) -> Value:
+    return ops.broadcast(value, dims=dims, dimensions=())
+
+
+def solve_by_blas(x: Instruction) -> Instruction | None:
+    """triangular-solve(a, b) -> trsm(a, b)"""
+    if not all(operand.shape.is_static for operand in x.operands):
+        return None
+    with trace_before(x) as trace:
+        a, b = (_widened(trace.wrap(operand)) for operand in x.operands)
+        solution = ROUTINES["trsm", type_of(a).dtype](a, b, **solve_letters(**x.attrs))
+        return trace.lift(ops.convert(solution, dtype=x.shape.dtype))
+
+
+def cholesky_by_lapack(x: Instruction) -> Instruction | None:
+    """cholesky(a) -> where(info == 0, the triangle of potrf(a), NaN)"""
+    if not x.shape.is_static:
+        return None
+    dims = x.shape.dims
+    lower = x.attrs["lower"]
+    with trace_before(x) as trace:
+        a = _widened(trace.wrap(x.operands[0]))
+        dtype = type_of(a).dtype
+        factor, info = unpack(ROUTINES["potrf", dtype](a, uplo=ord("UL"[lower])))
+        rows, columns = (ops.iota(dtype=S32, dims=dims, iota_dimension=len(dims) - back) for back in (2, 1))
+        inside = ops.compare(rows, columns, direction="GE" if lower else "LE")
+        triangle = ops.select(inside, factor, _filled(dtype.type(0), dims))
+        succeeded = ops.compare(info, _filled(np.int32(0), dims[:-2]), direction="EQ")
+        everywhere = ops.broadcast(succeeded, dims=dims, dimensions=tuple(range(len(dims) - 2)))
+        result = ops.select(everywhere, triangle, _filled(not_positive_definite(dtype), dims))
+        return trace.lift(ops.convert(result, dtype=x.shape.dtype))
+
+
+def lu_never_fails(x: Instruction) -> Instruction | None:
+    """info >= 0 -> true. Only a wrong size would make it negative, and JAX spends a pass over the factors on that."""
+    info, zero = x.operands
+    if x.attrs["direction"] != "GE" or not _is_of_lu(info, 2) or _constant(zero) != 0:
+        return None
+    with trace_before(x) as trace:
+        return trace.lift(_filled(np.True_, x.shape.dims))
+
+
+def _is_of_lu(x: Instruction, index: int) -> bool:
+    return x.op is ops.get_tuple_element and x.attrs["index"] == index and x.operands[0].op in _LU
+
+
+def _constant(x: Instruction) -> int | None:
+    """The integer that all of it is."""
+    known = scalar_constant(x.operands[0] if x.op is ops.broadcast else x)
+    return None if known is None else int(known)

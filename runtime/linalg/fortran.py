@@ -1,0 +1,95 @@
+"""Writing calls of Fortran routines: every argument by its address, and work arrays of the sizes that they ask for."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...ir.ops.lapack import full_name
+from ...ir.types.dtypes import DType
+from ...ir.values.memory import aligned_size
+from ..llvm.writer import Function, Value
+from .symbols import address_of
+
+_INTEGER_BYTES = 4
+_MOST_ELEMENTS = 2**31 - 1
+_ROUNDING = 1.001  # a size that is given as an f32 may have been rounded down
+
+
+class Work(NamedTuple):
+    """Stands for two arguments: a work array, and its length."""
+
+    dtype: DType
+
+
+Argument = Value | int | str | Work  # a pointer, an integer (known now or not), or a letter
+
+
+class Caller:
+    """Calls routines of one element type from a function, and deals out its scratch."""
+
+    def __init__(self, f: Function, dtype: DType, scratch: Value) -> None:
+        self.f = f
+        self.scratch_bytes = 0
+        self._dtype = dtype
+        self._scratch = scratch
+
+    def array(self, dtype: DType, count: int) -> Value:
+        pointer = self._scratch.offset(self.scratch_bytes)
+        self.scratch_bytes += aligned_size(max(count, 1) * dtype.itemsize)
+        return pointer
+
+    def scalar(self, number: float) -> Value:
+        """The address of a real number, in the routines' type."""
+        return self.f.unit.table(self.f, "scalar", np.array(number, self._dtype).tobytes())
+
+    def ignored(self) -> Value:
+        """The address of an integer that nothing reads."""
+        return self.f.alloca(_INTEGER_BYTES)
+
+    def __call__(self, name: str, *arguments: Argument) -> None:
+        """`name` is that of the real routine, without its type's letter. With `Work`, all sizes must be known now."""
+        f = self.f
+        routine = full_name(name, self._dtype)
+        lengths = iter(_work_lengths(routine, arguments))
+        plain: list[Value | int | str] = []
+        for argument in arguments:
+            if isinstance(argument, Work):
+                plain += [self.array(argument.dtype, length := next(lengths)), length]
+            else:
+                plain.append(argument)
+        known = [ord(x) if isinstance(x, str) else x if isinstance(x, int) else 0 for x in plain]
+        constants = f.unit.table(f, routine, np.array(known, np.int32).tobytes())
+        pointers = [
+            self._address(x) if isinstance(x, Value) else constants.offset(number * _INTEGER_BYTES)
+            for number, x in enumerate(plain)
+        ]
+        f.unit.imports.add(f"lapack.{routine}")
+        f.call(f"lapack.{routine}", "void", *pointers)
+
+    def _address(self, value: Value) -> Value:
+        if value.element == "ptr":
+            return value
+        self.f.store(place := self.f.alloca(_INTEGER_BYTES), value.resize("i32"))
+        return place
+
+
+def _work_lengths(routine: str, arguments: Sequence[Argument]) -> list[int]:
+    """Given a length of -1, a routine only writes the length that it would like into the work array."""
+    answers = []
+    arrays = []
+    for argument in arguments:
+        if isinstance(argument, Work):
+            answers.append(np.zeros(1, argument.dtype))
+            arrays += [answers[-1], np.array(-1, np.int32)]
+        elif isinstance(argument, Value):
+            arrays.append(np.zeros(1, np.complex128))
+        else:
+            arrays.append(np.array(ord(argument) if isinstance(argument, str) else argument, np.int32))
+    if answers:
+        prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(arrays))
+        prototype(address_of(routine))(*(array.ctypes.data for array in arrays))
+    return [min(int(float(answer[0].real) * _ROUNDING) + 1, _MOST_ELEMENTS) for answer in answers]

@@ -1,0 +1,105 @@
+"""A LAPACK op as native code sees it: one routine, on each of a batch of dense column-major matrices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...ir import ops
+from ...ir.core.graph import Instruction
+from ...ir.ops.lapack import ROUTINES
+from ...ir.types.dtypes import KIND, DType, real_type
+from ...ir.types.shape import Shape
+from ..llvm.abi import WORD
+from ..llvm.writer import Value
+
+NAMES = {op: name for (name, _), op in ROUTINES.items()}
+
+
+class Part(NamedTuple):
+    """What one member of the batch has of an operand or a result. A vector is one column."""
+
+    dtype: DType
+    rows: int
+    columns: int = 1
+    is_read: bool = True  # a result that nothing reads may be left as it is
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+class Problem(NamedTuple):
+    """Equal problems share their code."""
+
+    name: str  # of the real routine, without its type's letter
+    batch: int  # how many members it has
+    operands: tuple[Part, ...]
+    results: tuple[Part, ...]
+    attrs: tuple[tuple[str, int], ...]
+
+    @staticmethod
+    def of(x: Instruction) -> Problem:
+        batch_rank = max(operand.shape.rank for operand in x.operands) - 2
+
+        def part(shape: Shape, is_read: bool = True) -> Part:
+            rows, columns = (*shape.dims[batch_rank:], 1, 1)[:2]
+            return Part(shape.dtype, rows, columns, is_read)
+
+        operands = tuple(part(operand.shape) for operand in x.operands)
+        results = tuple(part(leaf, _is_read(x, number)) for number, leaf in enumerate(x.shape.leaves()))
+        batch = math.prod(x.operands[0].shape.dims[:batch_rank])
+        return Problem(NAMES[x.op], batch, operands, results, tuple(x.attrs.items()))
+
+    @property
+    def dtype(self) -> DType:
+        return self.operands[0].dtype
+
+    @property
+    def real(self) -> DType:
+        return real_type(self.dtype)
+
+    @property
+    def is_complex(self) -> bool:
+        return KIND[self.dtype] == "c"
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return self.operands + self.results
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """Of the first operand."""
+        return self.operands[0].rows, self.operands[0].columns
+
+    @property
+    def work(self) -> int:
+        """Roughly the multiply-adds for one member of the batch."""
+        if self.name in ("gtsv", "perturbed"):
+            terms = 4
+        else:
+            terms = min(self.sizes) * (8 if self.name in ("syevd", "gesdd", "gesvd", "geev", "gees") else 1)
+        return terms * max(part.size for part in self.parts if part.is_read) * (4 if self.is_complex else 1)
+
+    def letter(self, name: str) -> str:
+        return chr(self.number(name))
+
+    def number(self, name: str) -> int:
+        return dict(self.attrs)[name]
+
+    def pointers(self, arguments: Value) -> list[Value]:
+        """Those of a task whose arguments are the operands and then the results."""
+        return [arguments.function.load(arguments.offset(WORD * number), "ptr") for number in range(len(self.parts))]
+
+    def member(self, pointers: Sequence[Value], index: Value | int) -> list[Value]:
+        """Where each part of one member of the batch lies."""
+        return [pointer.offset(index * part.nbytes) for pointer, part in zip(pointers, self.parts)]
+
+
+def _is_read(x: Instruction, number: int) -> bool:
+    return x.is_root or any(user.op is not ops.get_tuple_element or user.attrs["index"] == number for user in x.users)

@@ -1,0 +1,123 @@
+"""Tasks that run our own algorithms: which problems they take, with how many lanes, and how far unrolled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ...ir.types.layout import ceil_div
+from ...ir.values.memory import aligned_size
+from ..llvm.abi import TASK
+from ..llvm.writer import Function, Unit, Value
+from . import factorizations, jacobi
+from .groups import Group
+from .matrices import Loops, copy
+from .problems import Problem
+from .routines import write_routine
+from .symbols import serial_blas
+
+_MOST_UNROLLED = 200  # of `Problem.work`: LLVM then takes some ten milliseconds
+_LEAST_GROUP = 3  # matrices, for which vectors beat one at a time
+_MOST_PACKED = 1 << 19  # bytes of a group, which must stay in the second-level cache
+
+
+class _Algorithm(NamedTuple):
+    write: Callable[[Group], None]
+    # The `Problem.work` up to which it beats OpenBLAS.
+    alone: int
+    in_groups: int
+
+
+_ALGORITHMS = {
+    "getrf": _Algorithm(factorizations.lu, 12**3, 48**3),
+    "potrf": _Algorithm(factorizations.cholesky, 16**3, 64**3),
+    "trsm": _Algorithm(factorizations.triangular_solve, 10**3, 32**3),
+    "geqrf": _Algorithm(factorizations.qr, 12**3, 48**3),
+    "orgqr": _Algorithm(factorizations.householder_product, 12**3, 48**3),
+    "gtsv": _Algorithm(factorizations.tridiagonal_solve, 32, 1 << 20),
+    "syevd": _Algorithm(jacobi.eigh, 8 * 4**3, 8 * 16**3),
+    "gesdd": _Algorithm(jacobi.singular_values, 8 * 3**3, 8 * 12**3),
+    "gesvd": _Algorithm(jacobi.singular_values, 8 * 3**3, 8 * 12**3),
+}
+
+
+class SmallTask(NamedTuple):
+    """Its arguments are the operands and the results."""
+
+    name: str
+    groups: int
+    scratch_bytes: int
+
+
+def lanes_for(unit: Unit, problem: Problem) -> int | None:
+    """None if LAPACK does better."""
+    algorithm = _ALGORITHMS.get(problem.name)
+    if algorithm is None or not all(part.size for part in problem.parts) or not _gives_all_that_is_read(problem):
+        return None
+    lanes = unit.vector_bytes // problem.real.itemsize
+    lanes = max(lanes, 4)  # so that pivots fill a vector too
+    packed_bytes = lanes * sum(part.nbytes for part in problem.operands)
+    share = min(problem.batch, lanes) / lanes
+    if (
+        problem.batch >= _LEAST_GROUP
+        and problem.work <= algorithm.in_groups * share**3
+        and packed_bytes <= _MOST_PACKED
+    ):
+        return lanes
+    return 1 if problem.work <= algorithm.alone else None
+
+
+def _gives_all_that_is_read(problem: Problem) -> bool:
+    """The signs of singular vectors must be LAPACK's, and so must what is left where none were asked for."""
+    if problem.name in ("gesdd", "gesvd"):
+        return not any(part.is_read for part in problem.results[2:4])
+    return problem.name != "syevd" or problem.letter("mode") == "V" or not problem.results[0].is_read
+
+
+def is_unrolled(problem: Problem) -> bool:
+    sweeps = 3 if problem.name in ("syevd", "gesdd", "gesvd") else 1  # their code is that of one sweep
+    return problem.work <= _MOST_UNROLLED * sweeps
+
+
+def write_task(unit: Unit, problem: Problem, lanes: int) -> SmallTask:
+    f = Function(unit, problem.name, TASK)
+    arguments, start, stop, scratch = f.parameters
+    pointers = problem.pointers(arguments)
+    groups = ceil_div(problem.batch, lanes)
+    loops = Loops(f, is_unrolled(problem))
+    scratch_bytes = 0
+    for index in Loops(f).span(start, stop) if groups > 1 else [0]:
+        first = problem.member(pointers, index * lanes)
+        count = f.value("i64", loops.least(problem.batch - index * lanes, lanes))
+        group = Group(problem, loops, lanes, first, count, scratch)
+        _ALGORITHMS[problem.name].write(group)
+        scratch_bytes = group.scratch_bytes
+        if (unsure := group.finish()) is not None:
+            with f.when(unsure.any(), rarely=True):
+                scratch_bytes += _redo(problem, first, unsure, count, scratch.offset(scratch_bytes))
+    f.do("ret void")
+    return SmallTask(f.name, groups, scratch_bytes)
+
+
+def _redo(problem: Problem, first: Sequence[Value], unsure: Value, count: Value, scratch: Value) -> int:
+    """By LAPACK. Gives the bytes of scratch that this takes."""
+    f = scratch.function
+    routine = write_routine(f.unit, problem)
+    with serial_blas(f):
+        if unsure.lanes > 1:
+            for lane in Loops(f).span(0, count):
+                with f.when(f.emit("i1", 1, f"extractelement {unsure}, {lane}")):
+                    f.call(routine.name, "void", *problem.member(first, lane), scratch)
+            return routine.scratch_bytes
+        if not is_unrolled(problem):
+            f.call(routine.name, "void", *first, scratch)
+            return routine.scratch_bytes
+        # What has its address taken cannot stay in registers, so LAPACK gets copies.
+        copies = [f.alloca(aligned_size(part.nbytes)) for part in problem.parts]
+        inputs = len(problem.operands)
+        for part, own, spare in zip(problem.operands, first, copies):
+            copy(own, spare, part.nbytes)
+        f.call(routine.name, "void", *copies, f.alloca(routine.scratch_bytes))
+        for part, own, spare in zip(problem.results, first[inputs:], copies[inputs:]):
+            copy(spare, own, part.nbytes)
+        return 0

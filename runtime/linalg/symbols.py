@@ -1,0 +1,114 @@
+"""The addresses of SciPy's LAPACK and BLAS, and the truce with the threads that they would start."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import threadpoolctl
+
+from ...ir.support.errors import Unsupported
+from ...ir.support.platform import at_fork
+from ..llvm.writer import Function, Unit, Value
+
+_THREAD_CONTROLS = (  # the getter and the setter: in SciPy's wheels, in other builds of OpenBLAS, and in MKL
+    ("scipy_openblas_get_num_threads", "scipy_openblas_set_num_threads"),
+    ("openblas_get_num_threads", "openblas_set_num_threads"),
+    ("MKL_Get_Max_Threads", "MKL_Set_Num_Threads"),
+)
+_TRUCE = "truce"
+
+
+class _Truce(ctypes.Structure):
+    """What native code keeps of BLAS's threads. `saved` is their number before the first caller came inside."""
+
+    _fields_ = tuple((name, ctypes.c_int64) for name in ("lock", "inside", "saved", "getter", "setter"))
+
+    def forget_other_threads(self) -> None:
+        if self.inside and self.saved > 1:
+            ctypes.CFUNCTYPE(None, ctypes.c_int)(self.setter)(self.saved)
+        self.lock = self.inside = 0
+
+
+def address_of(name: str) -> int:
+    """Of a routine such as "dgetrf". Its arguments are Fortran's, without the lengths of strings."""
+    cython_blas, cython_lapack = (importlib.import_module(f"scipy.linalg.cython_{kind}") for kind in ("blas", "lapack"))
+    if name == _TRUCE:
+        return ctypes.addressof(_truces.get(None) or _truces.setdefault(None, _new_truce(cython_lapack)))
+    module = cython_lapack if name in vars(cython_lapack)["__pyx_capi__"] else cython_blas
+    signature, address = exported(module, name)
+    if "int *" not in signature:
+        raise Unsupported("native code needs a SciPy whose LAPACK takes 32-bit integers")
+    return address
+
+
+def exported(module: Any, name: str) -> tuple[str, int]:
+    """The C signature and the address of a function that a Cython module offers to others."""
+    capsule = vars(module)["__pyx_capi__"][name]
+    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+    opener = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    signature = name_of(capsule)
+    return signature.decode(), opener(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, signature)
+
+
+_truces: dict[None, _Truce] = {}
+
+
+def _new_truce(extension: Any) -> _Truce:
+    """With no getter, if the library offers no control of its threads."""
+    for library in _libraries_behind(extension.__file__):
+        for names in _THREAD_CONTROLS:
+            if all(hasattr(library, name) for name in names):
+                getter, setter = (ctypes.cast(getattr(library, name), ctypes.c_void_p).value for name in names)
+                truce = _Truce(getter=getter, setter=setter)
+                at_fork(after_in_child=truce.forget_other_threads)
+                return truce
+    return _Truce()
+
+
+def _libraries_behind(extension: str) -> Iterator[ctypes.CDLL]:
+    yield ctypes.CDLL(extension)  # a search in it goes on in what it links, except on Windows
+    for found in threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers:
+        yield found.dynlib
+
+
+@contextmanager
+def serial_blas(f: Function) -> Iterator[None]:
+    """Code whose calls of BLAS stay on its own thread.
+
+    OpenBLAS's threads spin long after a call, on the cores that ours need next, and their number changes its sums.
+    """
+    count = functools.partial(f.call, f.unit.link(count_callers), "void")
+    count(f.value("i64", 1))
+    yield
+    count(f.value("i64", -1))
+
+
+def count_callers(unit: Unit, name: str) -> None:
+    """The number of threads is one setting for the whole process: the first in sets it, and the last out resets it."""
+    f = Function(unit, name, {"change": "i64"}, flags="")
+    (change,) = f.parameters
+    symbol = f"lapack.{_TRUCE}"
+    unit.imports.add(symbol)
+    unit.globals.append(f"@{symbol} = external global i8")
+    truce = Value(f, "ptr", 1, f"@{symbol}")
+    lock, inside, saved, getter, setter = (truce.offset(getattr(_Truce, field[0]).offset) for field in _Truce._fields_)
+    with f.when(f.load(getter, "i64").compare("ne", 0)):
+        wait, locked = map(f.label, ("wait", "locked"))
+        f.jump(wait)
+        f.begin(wait)
+        f.branch(f.emit("i64", 1, f"atomicrmw xchg {lock}, i64 1 acquire", pure=False).equals(0), locked, wait)
+        f.begin(locked)
+        before = f.load(inside, "i64")
+        f.store(inside, after := before + change)
+        with f.when(before.equals(0)):
+            f.store(saved, f.call(f.load(getter, "ptr"), "i32").resize("i64"))
+        threads = f.load(saved, "i64")
+        with f.when((before * after).equals(0) & (threads > 1)):
+            f.call(f.load(setter, "ptr"), "void", after.equals(0).select(threads, 1).resize("i32"))
+        f.do(f"store atomic i64 0, {lock} release, align 8")
+    f.do("ret void")

@@ -1,0 +1,217 @@
+"""Native code against the reference kernels, which are LAPACK itself."""
+
+import itertools
+import re
+
+import numpy as np
+import pytest
+import threadpoolctl
+
+import minormajor as mm
+from minormajor.ir import ops
+from minormajor.ir.ops.lapack import ROUTINES
+from minormajor.ir.program.trace import unpack
+from minormajor.ir.types.dtypes import BF16, C64, C128, F32, F64, KIND
+
+slow = pytest.mark.slow
+TYPES = [F32, pytest.param(F64, marks=slow), pytest.param(C64, marks=slow), C128]
+# The batch and the size: unrolled and in loops, alone and in vectors with a last group that is not full, and LAPACK's.
+WAYS = [
+    ((), 2),
+    ((11,), 3),
+    ((), 7),
+    ((3, 7), 9),
+    pytest.param((2,), 70, marks=slow),
+    pytest.param((9,), 1, marks=slow),
+]
+
+
+def normal(dtype, *dims, seed=0):
+    real, imaginary = np.random.default_rng(seed).standard_normal((2, *dims))
+    return (real + 1j * imaginary if KIND[dtype] == "c" else real).astype(dtype)
+
+
+def adjoint(a):
+    return a.conj().swapaxes(-1, -2)
+
+
+def call(name, *operands, **attrs):
+    codes = {key: ord(value) if isinstance(value, str) else value for key, value in attrs.items()}
+    return unpack(ROUTINES[name, operands[0].dtype](*operands, **codes))
+
+
+def native(function, *arguments):
+    executable = mm.compile(mm.trace(function, *arguments), backend="native")
+    assert not re.search("lapack.*\n *; left to the host", executable.source)
+    return executable
+
+
+def assert_close(found, wanted, roundings=500):
+    """Each matrix is held to its own magnitude."""
+    for x, y in zip(found, wanted, strict=True):
+        if KIND[y.dtype] == "i":
+            np.testing.assert_array_equal(x, y)
+            continue
+        scale = np.abs(np.where(np.isfinite(y), y, 0)).max(tuple(range(1, y.ndim)), initial=1e-30, keepdims=True)
+        np.testing.assert_allclose(x / scale, y / scale, rtol=0, atol=roundings * np.finfo(y.dtype).eps)
+
+
+def check(function, *arguments):
+    with np.errstate(all="ignore"):
+        assert_close(native(function, *arguments)(*arguments), function(*arguments))
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.parametrize(("batch", "n"), WAYS, ids=str)
+def test_factorizations(dtype, batch, n):
+    def factors(a, positive, b):
+        return (
+            *call("getrf", a),
+            *call("potrf", positive, uplo="LU"[n % 2]),
+            *(reflectors := call("geqrf", a)),
+            *call("orgqr", *reflectors),
+            *call("trsm", positive, b, side="L", uplo="U", trans_x="C", diag="N"),
+        )
+
+    a = normal(dtype, *batch, n, n)
+    check(factors, a, a @ adjoint(a) + n * np.eye(n, dtype=dtype), normal(dtype, *batch, n, 2))
+
+
+@pytest.mark.parametrize(("m", "n"), [(4, 2), (2, 3), pytest.param(9, 6, marks=slow), pytest.param(5, 8, marks=slow)])
+@pytest.mark.parametrize("batch", [pytest.param((), marks=slow), (9,)], ids=str)
+def test_matrices_that_are_not_square(batch, m, n):
+    def factors(a, square):
+        product = call("orgqr", square, call("geqrf", square[..., : min(m, n) - 1])[1])
+        return *call("getrf", a), *call("geqrf", a), call("gesdd", a, mode="A")[1], *product
+
+    check(factors, normal(F64, *batch, m, n), normal(F64, *batch, m, m))
+
+
+@pytest.mark.parametrize(
+    ("batch", "n", "others"),
+    [((), 2, 2), *(pytest.param(*way, marks=slow) for way in [((9,), 6, 3), ((), 20, 19), ((), 100, 150)])],
+    ids=str,
+)
+def test_every_triangular_solve(batch, n, others):
+    def solutions(a, left, right):
+        return tuple(
+            call("trsm", a, left if side == "L" else right, side=side, uplo=uplo, trans_x=trans, diag=diag)[0]
+            for side, uplo, trans, diag in itertools.product("LR", "LU", "NTC", "NU")
+        )
+
+    a = normal(C64, *batch, n, n) / n + 2 * np.eye(n, dtype=C64)
+    check(solutions, a, normal(C64, *batch, n, others), normal(C64, *batch, others, n))
+
+
+def awkward(dtype, n):
+    """Small integers tie for pivots and are often singular. The last few are huge, tiny or not finite."""
+    a = np.random.default_rng(n).integers(-2, 4, (120, n, n)).astype(dtype)
+    a[:3] = np.array([0, 1, 0.1]).reshape(3, 1, 1)
+    a[3] = np.eye(n)
+    a[4] = np.arange(n * n).reshape(n, n)
+    for at, (i, j, value) in enumerate(itertools.product((0, -1), (0, -1), (np.nan, np.inf)), 1):
+        a[-at, i, j] = value
+    a[-9] *= np.finfo(dtype).max / 100
+    a[-10] *= np.finfo(dtype).tiny * 100
+    return a
+
+
+@pytest.mark.parametrize(
+    ("dtype", "n", "alone"),
+    [(F32, 3, False), (F64, 3, True), *(pytest.param(*way, marks=slow) for way in [(F32, 7, True), (C128, 5, False)])],
+    ids=str,
+)
+def test_awkward_matrices_give_what_lapack_gives(dtype, n, alone):
+    def factors(a):
+        tridiagonal = call("gtsv", a[..., 0], a[..., 1], a[..., 2], a)
+        values = call("syevd", a, mode="V", uplo="L")[1:], call("gesdd", a, mode="N")[1::3]
+        return *call("getrf", a), *call("potrf", a, uplo="L"), *call("geqrf", a), *tridiagonal, *values[0], *values[1]
+
+    a = awkward(dtype, n)
+    executable = native(factors, a[0] if alone else a)
+    with np.errstate(all="ignore"):
+        found = map(np.stack, zip(*map(executable, a))) if alone else executable(a)
+        assert_close(found, factors(a))
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.parametrize(("batch", "n"), WAYS, ids=str)
+def test_eigenvectors(dtype, batch, n):
+    a = normal(dtype, *batch, n, n)
+    a[..., 0, :] *= 1e-3
+    uplo = "LU"[n % 2]
+    vectors, values, info = native(lambda a: tuple(call("syevd", a, mode="V", uplo=uplo)), a)(a)
+    half = np.tril(a, -1) if uplo == "L" else np.triu(a, 1)
+    whole = half + adjoint(half) + (a * np.eye(n)).real
+    tolerance = 20 * n * np.finfo(dtype).eps
+    np.testing.assert_allclose(values, np.linalg.eigvalsh(whole), atol=tolerance)
+    np.testing.assert_allclose(whole @ vectors, vectors * values[..., None, :], atol=tolerance)
+    np.testing.assert_allclose(adjoint(vectors) @ vectors - np.eye(n), 0, atol=tolerance)
+    assert not info.any()
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.parametrize("n", [pytest.param(1, marks=slow), 5])
+def test_the_other_routines(dtype, n, capfd):
+    def results(a, tall, spoiled, marks):
+        reflectors = call("geqrf", tall)
+        diagonals = a[..., 0], a[..., -1], a[..., 0, :]
+        return (
+            *call("geqp3", tall, marks),
+            *call("ormqr", *reflectors, tall, left=True, transpose=True),
+            *call("gesdd", spoiled, mode="A"),
+            *call("gesvd", tall, mode="S"),
+            *call("gesdd", tall, mode="N"),
+            *call("geev", spoiled, compute_left="V", compute_right="V"),
+            *call("geev", a, compute_left="N", compute_right="V"),
+            *call("gees", spoiled, mode="V", sort="N"),
+            *call("gehrd", a, low=1, high=n),
+            *call("sytrd", a, uplo="U"),
+            *call("gtsv", *diagonals, a),
+            *call("perturbed", *diagonals, a),
+        )
+
+    a = normal(dtype, 3, n, n)
+    a[0, :, 0] = a[0, 0, -1] = 0
+    spoiled = a.copy()
+    spoiled[1, 0, 0] = np.nan
+    check(results, a, normal(dtype, 3, n + 2, n), spoiled, np.eye(3, n, 2, np.int32))
+    assert capfd.readouterr() == ("", "")
+
+
+def test_empty_problems():
+    def results(none, flat):
+        return *call("getrf", none), *call("getrf", flat), *call("gesdd", flat, mode="A"), *call("geqrf", flat)
+
+    check(results, np.zeros((0, 3, 3), F32), np.zeros((2, 0, 3), F32))
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_the_ops_of_hlo(dtype):
+    def results(a):
+        factor = ops.cholesky(a, lower=True)
+        return factor, ops.triangular_solve(factor, a, lower=True, transpose_a="TRANSPOSE"), ops.cholesky(a)
+
+    a = np.array([[[4, 2], [2, 5]], [[1, 2], [2, 1]]], dtype)
+    for found, wanted in zip(native(results, a)(a), results(a)):
+        np.testing.assert_array_equal(found.astype(F32), wanted.astype(F32))
+
+
+@pytest.mark.parametrize("dtype", [F64, pytest.param(C64, marks=slow)], ids=str)
+def test_large_matrices_do_not_depend_on_the_threads_of_blas(dtype):
+    def factors(a, positive):
+        lower, upper = (call("potrf", positive, uplo=uplo) for uplo in "LU")
+        return *call("getrf", a), *lower, *upper, *call("geqrf", a)
+
+    n = 333
+    a = normal(dtype, n, n)
+    positive = a @ adjoint(a) + n * np.eye(n, dtype=dtype)
+    executable = native(factors, a, positive)
+    wanted = factors(a, positive)
+    with threadpoolctl.threadpool_limits(1):
+        alone = executable(a, positive)
+    with threadpoolctl.threadpool_limits(2):
+        together = executable(a, positive)
+        assert {found["num_threads"] for found in threadpoolctl.threadpool_info()} <= {2}
+    assert_close(alone, wanted, roundings=5000)
+    assert_close(together, alone, roundings=0)
