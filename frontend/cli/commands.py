@@ -23,6 +23,7 @@ from ...ir.support.errors import BadValue, Error, Location, printable, user_loca
 from ...ir.support.files import accessing, write_whole
 from ...ir.syntax.attributes import TextLocation
 from ...ir.text.parser import parse_named
+from ...ir.text.pasted import decoded, unwrapped
 from ...ir.types.convert import widen
 from ...ir.types.shape import shape_of
 from ...ir.types.tuples import leaves_of
@@ -149,7 +150,7 @@ def _read(path: str) -> Module:
         raise BadValue("there is no module to read: name a file, or pipe one in")
     with accessing(path, "read") as file:
         data = sys.stdin.buffer.read() if path == "-" else file.read_bytes()
-        source = data if data.startswith(_MLIR_BYTECODE) else data.decode("utf-8-sig")
+        source = data if data.startswith(_MLIR_BYTECODE) else unwrapped(decoded(data))
     name = "<stdin>" if path == "-" else path
     with _progress(f"reading {printable(name)}"):
         if isinstance(source, str) and not _MLIR_TEXT.match(source):

@@ -13,6 +13,7 @@ import numpy as np
 from ...ir.core.graph import Computation, Instruction, walk
 from ...ir.core.interpreter import run
 from ...ir.ops.lapack import typed_config
+from ...ir.ops.opaque import refuse_opaque
 from ...ir.program.program import Program
 from ...ir.program.trace import Trace, Value
 from ...ir.support.errors import NOWHERE, Error, Unsupported, blame
@@ -166,6 +167,8 @@ class Exporter:
             inputs += self._constant(np.array(attrs["dims"], np.int64))
             distribution = f"#stablehlo<rng_distribution {attrs['distribution'].removeprefix('rng_').upper()}>"
             return self._emit(name, inputs, results, {"rng_distribution": distribution})
+        if name == "opaque":
+            refuse_opaque([instruction])
         if name == "elided-constant":
             run(instruction, [])  # refuses, with the cure
         if instruction.op.stateful and self._for_xla and not order:

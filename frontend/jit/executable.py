@@ -9,6 +9,7 @@ from typing import Any
 
 from ...ir.core.graph import leaves_in
 from ...ir.module import Module, program_of
+from ...ir.ops.opaque import refuse_opaque
 from ...ir.program.program import Program
 from ...ir.support.errors import BadType
 from ...ir.types.shape import Shape
@@ -33,6 +34,7 @@ class Executable:
 
     def __init__(self, module: Module, backend: str, passes: Passes) -> None:
         program = program_of(module).successor(passes)
+        refuse_opaque(program.entry)
         self._given = module
         self._backend = backend_named(backend)
         self._passes = passes
@@ -128,6 +130,7 @@ class Executable:
         return self._compile(program)
 
     def _compile(self, program: Program) -> Specialization:
+        program.donated = frozenset()  # a dump's are not this caller's to give
         compiled = self._backend.compile(program, self._passes)
         return Specialization(compiled, _nesting(program.result_shape), Intake(compiled, donates=False))
 

@@ -76,7 +76,7 @@ class Instruction:
 
     @property
     def has_effects(self) -> bool:
-        if not self.op.region_attrs:
+        if self.op.stateful or not self.op.region_attrs:
             return self.op.stateful
         return any(inner.has_effects for region in self.regions for inner in region)
 

@@ -38,6 +38,7 @@ class Program:
         self.donated: frozenset[int] = frozenset()  # parameter leaves whose memory results may take
         self.argument_names: tuple[ArgumentName, ...] = ()  # one for each parameter leaf, if a function was traced
         self.narrowed: frozenset[int] = frozenset()  # parameter leaves that JAX was given in 64 bits, and traced in 32
+        self.marks: dict[str, str] = {}  # from a dump's first line, such as `is_scheduled`. Replace it, never edit it.
         self.target: Target = CPU
         self.tilings: dict[Instruction, Tiling] = {}  # of the fusions that were made for that target
         self.plan: Plan | None = None  # until a pass changes the graph again
@@ -71,5 +72,6 @@ class Program:
         """A clone for `passes` to edit, which remembers where it came from."""
         first, earlier = self.origin or (self, ())
         twin = self.clone()
+        twin.marks = {key: text for key, text in self.marks.items() if key != "is_scheduled"}
         twin.origin = first, (*earlier, tuple(passes) if isinstance(passes, list) else passes)
         return twin

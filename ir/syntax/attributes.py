@@ -206,6 +206,10 @@ def implied_attrs(op: Op, result: Shape, operands: Sequence[Shape]) -> dict[str,
     return {attr.name: _FROM_SHAPES[attr.name](result, operands) for attr in op.attrs if attr.name in _FROM_SHAPES}
 
 
+def needs_result_shape(op: Op) -> bool:
+    return any(attr.name in _FROM_SHAPES for attr in op.attrs)
+
+
 def kernel_window(attrs: Attrs, operands: Sequence[Shape]) -> Ints:
     """A convolution's text repeats its kernel's sizes. An unknown one shows as 0."""
     return tuple(operands[1].dim(axis) or 0 for axis in attrs["rhs_spec"][2:])

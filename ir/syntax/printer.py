@@ -8,13 +8,16 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 
+from .. import ops
 from ..core.graph import Computation, Instruction
+from ..core.registry import Attrs
 from ..program.program import Program
 from ..support.errors import Location, printable
 from ..support.files import FilePath, write_whole
 from ..types import dtypes
 from ..types.layout import Layout
 from ..types.shape import TOKEN, Shape
+from ..types.tuples import leaf_paths
 from ..values.literal import values_of
 from .attributes import BITCAST_ORDERS, FORMAT, TextLocation, fields_of, implied_attrs, kernel_window, with_layouts_of
 from .literals import ELIDED, quote, write_literal
@@ -27,7 +30,7 @@ _KEYWORDS |= {"manual", "maximal", "replicated", "unknown", "unreduced"}
 def print_program(program: Program, notes: Mapping[Instruction, str] = MappingProxyType({}), header: str = "") -> str:
     """Each note is a comment beneath its instruction. `header` is more attributes for the first line."""
     printer, name = Printer(program.entry), _identifier(program.name)
-    lines = [f"HloModule {name}, entry_computation_layout={_entry_layout(program)}{header}"]
+    lines = [f"HloModule {name}{_marks(program)}, entry_computation_layout={_entry_layout(program)}{header}"]
     for computation, label in printer.computations.items():
         lines += ["", f"{'ENTRY ' * (computation is program.entry)}%{label} {{"]
         for instruction in computation:
@@ -78,6 +81,9 @@ class Printer:
 
     def _attributes(self, instruction: Instruction) -> Iterator[str]:
         op, attrs = instruction.op, dict(instruction.attrs)
+        if op is ops.opaque:
+            yield from self._as_written(attrs)
+            return
         for name in op.region_attrs:
             if isinstance(attrs[name], tuple):
                 attrs[name] = [f"%{self.computations[region]}" for region in attrs[name]]
@@ -101,6 +107,21 @@ class Printer:
                 orders = (f'mm_{name}="{Layout(attrs[name])}"' for name in hidden)
                 yield f"frontend_attributes={{{','.join(orders)}}}"
 
+    def _as_written(self, attrs: Attrs) -> Iterator[str]:
+        for key, text in zip(attrs["keys"], attrs["texts"]):
+            callees = (callee for callee, owner in zip(attrs["callees"], attrs["callee_keys"]) if owner == key)
+            names = ", ".join(f"%{self.computations[callee]}" for callee in callees)
+            yield f"{key}={text or (f'{{{names}}}' if key.endswith('computations') else names)}"
+
+
+def _marks(program: Program) -> str:
+    marks = dict(program.marks)
+    if program.donated:
+        paths = leaf_paths(Shape.tuple_of(program.parameter_shapes))
+        donors = (f"({paths[at][0]}, {{{','.join(map(str, paths[at][1:]))}}})" for at in sorted(program.donated))
+        marks["buffer_donor"] = f"{{ {', '.join(donors)} }}"
+    return "".join(f", {key}={text}" for key, text in marks.items())
+
 
 def _custom_call(instruction: Instruction) -> Iterator[str]:
     op = instruction.op
@@ -111,7 +132,7 @@ def _custom_call(instruction: Instruction) -> Iterator[str]:
 
 
 def opcode_of(instruction: Instruction) -> str:
-    return instruction.op.name.removeprefix("elided-")
+    return instruction.attrs["opcode"] if instruction.op is ops.opaque else instruction.op.name.removeprefix("elided-")
 
 
 def _callees(computation: Computation) -> Iterator[tuple[Computation, str]]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
+import functools
+import itertools
 import os
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,29 +20,31 @@ from ..program.custom_calls import custom_call
 from ..program.program import Program
 from ..program.trace import Trace, Value, emit
 from ..support.collector import collector_paused
-from ..support.errors import BadShape, BadType, BadValue, Error, Location, TooLarge, Unsupported
+from ..support.errors import BadShape, BadType, BadValue, Error, Location, TooLarge
 from ..support.files import accessing
 from ..syntax.attributes import (
     BITCAST_ORDERS,
-    FORMAT,
     fields_of,
     implied_attrs,
     kernel_window,
+    needs_result_shape,
     read_int,
     read_ints,
-    with_layouts_of,
 )
 from ..syntax.literals import read_literal, unquote
 from ..syntax.printer import opcode_of
 from ..types.dtypes import U32
-from ..types.shape import MAX_NESTING, Shape, read_shape
+from ..types.shape import MAX_NESTING, Shape
 from ..values.literal import Literal
 from .annotations import Sources, config_text, is_json, read_config, read_record
-from .reader import Block, Reader, Statement, Word
+from .header import apply_header, check_signature, check_written, read_versions
+from .memory_reports import is_memory_report, report_block
+from .pasted import completed, decoded, unwrapped
+from .reader import CALLEE_KEYS, LOOSE, Block, Reader, Statement, Word
+from .unknown import callee_names, excuse, in_f32, is_marked, marked, may_mix_precisions, opaque_attrs, why_unknown
 
 MAX_COPIES = 1_000_000  # instructions made by giving each caller of a shared computation its own copy
 
-_COLLECTIVE = re.compile(r"(ragged-)?all-|collective-|reduce-scatter|(send|recv)(-done)?$|(partition|replica)-id")
 # Hints, and facts about devices and schedules: none of them changes a value.
 _DROPPED = frozenset(
     """algorithm backend_config control-predecessors cross_program_prefetch_index execution_thread frontend_attributes
@@ -48,7 +52,13 @@ _DROPPED = frozenset(
     outfeed_config outfeed_shape output_to_operand_aliasing parameter_replication result_accuracy sharding statistics
     unique_indices""".split()  # noqa: SIM905
 )
-_DROPPED_BY_OP = {"convolution": "convolution_kind", "map": "dimensions", "topk": "is_stable"}
+_OTHER_KEYS = {  # dropped too, or respelt
+    "compare": ("order",),
+    "conditional": ("true_computation", "false_computation"),
+    "convolution": ("convolution_kind",),
+    "map": ("dimensions",),
+    "topk": ("is_stable",),
+}
 # XLA's bookkeeping, as ops of ours. Each function takes the operands.
 _BOOKKEEPING = {
     "add-dependency": lambda x, token: x,
@@ -62,7 +72,7 @@ def parse(text: str, registry: Registry | None = None) -> Module:
     """Read and verify HLO text. Custom calls are looked up in `registry`."""
     if not isinstance(text, str):
         raise BadType(f"parse takes HLO text, not {type(text).__name__}: for a file, use `load`")
-    return parse_named(text.removeprefix("\ufeff"), "<text>", registry)
+    return parse_named(text, "<text>", registry)
 
 
 copyreg.pickle(Module, lambda module: (parse, (str(module),)))  # a module is pickled as its text
@@ -71,15 +81,22 @@ copyreg.pickle(Module, lambda module: (parse, (str(module),)))  # a module is pi
 def load(path: str | os.PathLike[str], registry: Registry | None = None) -> Module:
     """Read a module that `Module.save` wrote or that XLA dumped."""
     with accessing(path, "read") as file:
-        text = file.read_text(encoding="utf-8-sig")
+        text = decoded(file.read_bytes())
     return parse_named(text, os.fspath(path), registry)
 
 
 def parse_named(text: str, file: str, registry: Registry | None = None) -> Module:
     if not isinstance(registry, Registry | None):
         raise BadType(f"registry must be an mm.Registry, not {type(registry).__name__}")
+    text = unwrapped(text)
     with collector_paused():
-        return _Parser(Reader(text, file), DEFAULT if registry is None else registry).module()
+        reader = Reader(text, file)
+        if is_memory_report(text):
+            reader.header["mm_memory_report"] = Word("true", 0)
+            blocks = [report_block(reader, text)]
+        else:
+            blocks = reader.blocks()
+        return _Parser(reader, DEFAULT if registry is None else registry).module(blocks)
 
 
 class _Built(NamedTuple):
@@ -93,23 +110,17 @@ class _Parser:
 
     def __init__(self, reader: Reader, registry: Registry) -> None:
         self.reader, self.registry, self.sources = reader, registry, Sources(reader)
-        self.op_version = _read_versions(reader, registry.op_version)
+        self.op_version = read_versions(reader, registry.op_version)
+        self.is_scheduled = reader.header.get("is_scheduled", Word("", 0)).text == "true"
         self._blocks: dict[str, Block] = {}
         self._built: dict[str, _Built] = {}
         self._building: list[str] = []
         self._called: set[str] = set()
         self._shares = False
 
-    def module(self) -> Module:
-        reader, entry = self.reader, None
-        for block in reader.blocks():
-            if self._blocks.setdefault(block.name.text, block) is not block:
-                raise reader.error(f"the computation {block.name.text} is defined twice", block.name.at)
-            if block.is_entry and entry:
-                raise reader.error("a module has only one ENTRY computation", block.name.at)
-            entry = block if block.is_entry else entry
-        if entry is None:
-            raise reader.error("the text has no ENTRY computation: is it empty, or cut short?", reader.end)
+    def module(self, blocks: Iterable[Block]) -> Module:
+        reader = self.reader
+        entry = self._gather(blocks)
         for block in self._blocks.values():
             self._build(block)
         built = self._built[entry.name.text]
@@ -117,10 +128,32 @@ class _Parser:
             cause = f"a copy of each computation for each caller is past the limit of {MAX_COPIES:,} instructions"
             raise reader.error(cause, entry.name.at, TooLarge)
         program = Program(built.computation.clone() if self._shares else built.computation, reader.name, self.registry)
-        if layouts := reader.header.get("entry_computation_layout"):
-            with reader.blaming(layouts.at):
-                _pin_entry(program, layouts.text)
+        apply_header(reader, program)
         return Module(program)
+
+    def _gather(self, blocks: Iterable[Block]) -> Block:
+        """Gives the entry. Without a header it need not be marked, and is the last computation, as in XLA."""
+        reader = self.reader
+        entry = None
+        last = None
+        for block in blocks:
+            is_loose = block.name.text == LOOSE
+            if is_loose and entry:
+                raise reader.error("this instruction lies outside any computation", block.name.at)
+            last = completed(block) if is_loose else block
+            if self._blocks.setdefault(block.name.text, last) is not last:
+                raise reader.error(f"the computation {block.name.text} is defined twice", block.name.at)
+            if block.is_entry and entry:
+                raise reader.error("a module has only one ENTRY computation", block.name.at)
+            entry = block if block.is_entry else entry
+        self._blocks |= {block.name.text: block for block in reader.inline_blocks}
+        entry = entry if entry or reader.has_header else last
+        if entry is None:
+            raise reader.error("the text has no ENTRY computation: is it empty, or cut short?", reader.end)
+        return entry
+
+    def lacks(self, name: str) -> bool:
+        return name not in self._blocks
 
     def callee(self, name: str) -> _Built:
         if name not in self._blocks:
@@ -130,9 +163,11 @@ class _Parser:
         built = self._build(self._blocks[name]) if len(self._building) <= MAX_NESTING else None
         if built is None or built.height >= MAX_NESTING:
             raise TooLarge(f"computations nest past the limit of {MAX_NESTING}")
+        return built
+
+    def count_call(self, name: str) -> None:
         self._shares |= name in self._called
         self._called.add(name)
-        return built
 
     def _build(self, block: Block) -> _Built:
         name = block.name.text
@@ -143,46 +178,12 @@ class _Parser:
         return self._built[name]
 
 
-def _read_versions(reader: Reader, op_version: int) -> int:
-    """Refuse a format that we do not know. Gives the op version that the file was saved at, or else this one."""
-    word = reader.header.get("frontend_attributes")
-    with reader.blaming(word.at if word else 0):
-        saved = {key: read_int(unquote(text)) for key, text in read_record(word).items() if key.startswith("mm_")}
-        if not 1 <= saved.get("mm_format", FORMAT) <= FORMAT:
-            raise Unsupported(f"this file has format {saved['mm_format']}, and the newest that we read is {FORMAT}")
-    return saved.get("mm_op_version", op_version)
-
-
-def _pin_entry(program: Program, text: str) -> None:
-    """Apply `{(parameters)->result}`. Its layouts override those on the parameters' own lines."""
-    parameters, end = read_shape(text, 1)
-    arrow = re.compile(r"\s*->").match(text, end)
-    if not arrow:
-        raise BadValue("expected {(parameters)->result}")
-    result = read_shape(text, arrow.end())[0]
-    _check_signature(program.entry, parameters, result)
-    for parameter, declared in zip(program.entry.parameters, parameters.elements):
-        parameter.shape = with_layouts_of(declared, parameter.shape)
-    program.result_pins = tuple(leaf.layout for leaf in result.leaves())
-
-
-def _check_signature(computation: Computation, parameters: Shape, result: Shape) -> None:
-    own = Shape.tuple_of(parameter.shape for parameter in computation.parameters)
-    _check_written(parameters, own, "the parameters")
-    _check_written(result, computation.root.shape, "the result")
-
-
-def _check_written(written: Shape, actual: Shape, what: str) -> None:
-    if written.without_layout() != actual.without_layout() and not written.is_compatible_with(actual):
-        raise BadShape(f"{what} must have the shape {actual.without_layout()}, not {written.without_layout()}")
-
-
 class _Builder:
     """Turns one block's statements into a computation, checking each against its op."""
 
     def __init__(self, parser: _Parser, block: Block) -> None:
         self._parser, self._reader, self._block = parser, parser.reader, block
-        self._computation = Computation(block.name.text)
+        self._computation = Computation("" if block.name.text == LOOSE else block.name.text)
         self._values: dict[str, tuple[Instruction, Shape]] = {}  # with the shape as it was written
         self._parameters: dict[int, Instruction] = {}
         self._size, self._height = len(block.statements), 0
@@ -203,7 +204,7 @@ class _Builder:
                 raise BadValue(f"{block.name.text} has no parameter({min(missing)}): they are numbered from 0")
             computation.parameters = [self._parameters[number] for number in range(len(self._parameters))]
             if block.signature:
-                _check_signature(computation, *block.signature)
+                check_signature(computation, *block.signature)
         self._forget_generated_names()
         return _Built(computation, self._size, self._height)
 
@@ -215,35 +216,132 @@ class _Builder:
                 instruction.name = ""
 
     def _add(self, statement: Statement) -> None:
-        name, opcode, shape = statement.name.text, statement.opcode.text, statement.shape
+        name = statement.name.text
         if name in self._values:
             raise self._reader.error(f"{name} is defined twice", statement.name.at)
         location = self._parser.sources.of(statement)
         found = [self._operand(*operand, location) for operand in statement.operands]
         operands = [instruction for instruction, _ in found]
-        if opcode == "parameter":
-            value = self._parameter(statement, location)
-        elif opcode == "constant":
-            value = self._constant(shape, iter(statement.inside), location)
-        elif opcode == "custom-call":
-            value = self._custom_call(statement, operands, location)
-        elif opcode in _BOOKKEEPING:
-            value = self._traced(_BOOKKEEPING[opcode], operands, location)
+        shapes = [written for _, written in found]
+        if statement.opcode.text in ("parameter", "constant"):
+            value = self._source(statement, location)
+        elif refusal := self._why_opaque(statement):
+            value = self._opaque(statement, operands, shapes, refusal, location)
         else:
-            op = _hlo_op(opcode)
-            attrs = self._attrs(op, statement, [written for _, written in found])
-            value = emit(self._computation, op, operands, attrs, location)
-        if opcode != "custom-call" and opcode not in _BOOKKEEPING:
-            for key in statement.attrs:
-                if key not in _DROPPED and key != _DROPPED_BY_OP.get(opcode):
-                    raise self._reader.error(f"{opcode} has no attribute {key}", statement.attrs[key].at - len(key) - 1)
-        _check_written(shape, value.shape, f"the result of this {opcode}")
+            value = self._known_or_excused(statement, operands, shapes, location)
+        shape = statement.shape or value.shape
         if not value.name:  # or else it only hands an operand on
             value.name, value.shape = name, shape
         self._values[name] = value, shape
 
+    def _source(self, statement: Statement, location: Location) -> Instruction:
+        assert statement.shape is not None
+        if statement.opcode.text == "constant":
+            return self._constant(statement.shape, iter(statement.inside), location)
+        number = read_int(statement.inside[0].text)
+        if number in self._parameters:
+            raise BadValue(f"parameter({number}) is defined twice")
+        self._parameters[number] = Instruction(ops.parameter, (), {"number": number}, statement.shape, location)
+        return self._computation.insert(self._parameters[number])
+
+    def _why_opaque(self, statement: Statement) -> str | None:
+        """Why this cannot be one of our ops, as far as that shows before it is checked."""
+        opcode = statement.opcode.text
+        op = _hlo_op(opcode)
+        if op is None and opcode != "custom-call" and opcode not in _BOOKKEEPING:
+            return why_unknown(opcode)
+        if is_marked(statement):
+            return f"this {opcode} comes from a report or from part of a dump, or has a form that only XLA runs"
+        for name, _ in statement.operands if self._block.unshaped else ():
+            if name.text in self._block.unshaped:
+                return f"the text does not give the shape of {name.text}"
+        for key, word in statement.attrs.items():
+            if op and key not in _keys_of(op):
+                return f"{opcode} has no attribute {key} that we know of"
+            if not self._reader.has_header and any(map(self._parser.lacks, callee_names(key, word))):
+                return f"the text does not hold the computation {word.text}"
+        return None
+
+    def _known_or_excused(
+        self, statement: Statement, operands: list[Instruction], shapes: list[Shape], location: Location
+    ) -> Instruction:
+        callees = self._callees(statement)  # first, since no fault of theirs is excused here
+        last = next(reversed(self._computation), None)
+        try:
+            return self._known(statement, operands, shapes, location)
+        except Error as error:
+            for made in itertools.takewhile(lambda x: x is not last, reversed(self._computation)):
+                made.set_operands(())
+                made.unlink()
+            refusal = excuse(statement, shapes, error, self._parser.is_scheduled)
+            if not refusal and self._only_mixes_precisions(statement, shapes, callees):
+                refusal = f"this {statement.opcode.text} mixes float types, as only a device's compiler may"
+            if not refusal or statement.shape is None or isinstance(error, TooLarge):
+                raise
+            return self._opaque(statement, operands, shapes, refusal, location)
+
+    def _known(
+        self, statement: Statement, operands: list[Instruction], shapes: list[Shape], location: Location
+    ) -> Instruction:
+        opcode, shape = statement.opcode.text, statement.shape
+        if op := _hlo_op(opcode):
+            value = emit(self._computation, op, operands, self._attrs(op, statement, shapes), location)
+        elif opcode == "custom-call":
+            value = self._custom_call(statement, operands, location)
+        else:
+            value = self._traced(_BOOKKEEPING[opcode], operands, location)
+        if shape:
+            check_written(shape, value.shape, f"the result of this {opcode}")
+        if opcode == "copy-start":  # the copy itself has no line to give it a layout
+            value.operands[0].shape = shape.elements[0] if shape else shapes[0]
+        return value
+
+    def _callees(self, statement: Statement) -> list[Computation]:
+        found = []
+        for key in filter(CALLEE_KEYS.__contains__, statement.attrs):
+            word = statement.attrs[key]
+            with self._reader.blaming(word.at):
+                found += [self._parser.callee(name).computation for name in callee_names(key, word)]
+        return found
+
+    def _only_mixes_precisions(self, statement: Statement, shapes: list[Shape], callees: list[Computation]) -> bool:
+        op = _hlo_op(statement.opcode.text)
+        if op is None or statement.shape is None:
+            return False
+        inner = [x.shape for callee in callees for x in (*callee.parameters, callee.root)]
+        if not may_mix_precisions([statement.shape, *shapes, *inner], self._parser.is_scheduled):
+            return False
+        if callees:
+            return op not in (ops.fusion, ops.call) or _fits_in_f32(callees[0], shapes, statement.shape)
+        statement, shapes = statement._replace(shape=in_f32(statement.shape)), list(map(in_f32, shapes))
+        with contextlib.suppress(Error):
+            return op.infer(tuple(shapes), self._attrs(op, statement, shapes))[1].is_compatible_with(statement.shape)
+        return False
+
+    def _opaque(
+        self, statement: Statement, operands: list[Instruction], shapes: list[Shape], refusal: str, location: Location
+    ) -> Instruction:
+        opcode = statement.opcode.text
+        if statement.shape is None:
+            raise BadValue(f"this {opcode} needs its result's shape written, since {refusal}")
+        may_lack = is_marked(statement) or not self._reader.has_header
+        is_incomplete = any(name.text in self._block.unshaped for name, _ in statement.operands)
+
+        def callee(name: Word) -> Computation | None:
+            nonlocal is_incomplete
+            if may_lack and self._parser.lacks(name.text):
+                is_incomplete = True
+                return None
+            with self._reader.blaming(name.at):
+                return self._call(name.text)
+
+        attrs = opaque_attrs(statement, shapes, refusal, callee)
+        if is_incomplete or _hlo_op(opcode) or opcode in _BOOKKEEPING:
+            attrs = marked(attrs)
+        return emit(self._computation, ops.opaque, operands, attrs, location)
+
     def _operand(self, name: Word, written: Shape | None, location: Location) -> tuple[Instruction, Shape]:
-        path, *indices = name.text.split("#")
+        path, *indices = [name.text] if name.text in self._values else name.text.split("#")
         if path not in self._values:
             later = any(statement.name.text == path for statement in self._block.statements)
             why = "is used before its definition, or in a cycle" if later else "is not defined in this computation"
@@ -256,15 +354,8 @@ class _Builder:
                 self._values[path] = element, element.shape
         if written:
             with self._reader.blaming(name.at):
-                _check_written(written, self._values[name.text][1], f"the operand {name.text}")
+                check_written(written, self._values[name.text][1], f"the operand {name.text}")
         return self._values[name.text]
-
-    def _parameter(self, statement: Statement, location: Location) -> Instruction:
-        number = read_int(statement.inside[0].text)
-        if number in self._parameters:
-            raise BadValue(f"parameter({number}) is defined twice")
-        self._parameters[number] = Instruction(ops.parameter, (), {"number": number}, statement.shape, location)
-        return self._computation.insert(self._parameters[number])
 
     def _constant(self, shape: Shape, texts: Iterator[Word], location: Location) -> Instruction:
         if shape.is_tuple:
@@ -278,12 +369,13 @@ class _Builder:
         return self._computation.insert(Instruction(op, operands, attrs, shape, location))
 
     def _attrs(self, op: Op, statement: Statement, operands: list[Shape]) -> dict[str, Any]:
-        """The op's attributes. Their words leave `statement.attrs`."""
-        words = statement.attrs
-        attrs = implied_attrs(op, statement.shape, operands)
+        words = dict(statement.attrs)
+        if statement.shape is None and needs_result_shape(op):
+            raise BadValue(f"{op.name} needs its result's shape written, as in `f32[2,3] {op.name}(...)`")
+        attrs = implied_attrs(op, statement.shape, operands) if statement.shape else {}
         _respell(op, words)
         for field in fields_of(op):
-            word = words.pop(field.key, None)
+            word = words.get(field.key)
             if word is None and field.default is None:
                 raise BadValue(f"{op.name} needs the attribute {field.key}")
             text, at = word or (field.default or "", statement.opcode.at)
@@ -305,23 +397,36 @@ class _Builder:
 
     def _call(self, name: str) -> Computation:
         built = self._parser.callee(name)
+        self._parser.count_call(name)
         self._size, self._height = self._size + built.size, max(self._height, built.height + 1)
         return built.computation
 
     def _custom_call(self, statement: Statement, operands: list[Instruction], location: Location) -> Instruction:
-        if "custom_call_target" not in statement.attrs:
-            raise BadValue("custom-call needs the attribute custom_call_target")
+        shape = statement.shape
+        if "custom_call_target" not in statement.attrs or shape is None:
+            raise BadValue("custom-call needs its result's shape, and the attribute custom_call_target")
         target, registry = unquote(statement.attrs["custom_call_target"].text), self._parser.registry
-        config, op = config_text(statement.attrs.get("backend_config")), op_serving(registry, target)
-        attrs = read_config(config)
+        op = op_serving(registry, target)
+        try:
+            config = config_text(statement.attrs.get("backend_config"))
+            attrs = read_config(config)
+        except Error:
+            if op is not None:
+                raise
+            config, attrs = "", {}  # another library's, in a form of its own
         if op is not None and is_json(config) and "api_version" not in statement.attrs:  # as we print it
             check_deprecation(op, self._parser.op_version)
             return emit(self._computation, op, operands, op.signature.decode_attrs(attrs), location)
-        return self._traced(lambda *xs: custom_call(target, xs, statement.shape, attrs, registry), operands, location)
+        return self._traced(lambda *xs: custom_call(target, xs, shape, attrs, registry), operands, location)
 
     def _traced(self, function: Callable[..., Value], operands: list[Instruction], location: Location) -> Instruction:
         with Trace(self._computation, location=location).active() as trace:
             return trace.lift(function(*map(trace.wrap, operands)))
+
+
+def _fits_in_f32(callee: Computation, operands: list[Shape], result: Shape) -> bool:
+    own = Shape.tuple_of(x.shape for x in (*callee.parameters, callee.root))
+    return in_f32(own).is_compatible_with(in_f32(Shape.tuple_of([*operands, result])))
 
 
 def _respell(op: Op, words: dict[str, Word]) -> None:
@@ -329,16 +434,18 @@ def _respell(op: Op, words: dict[str, Word]) -> None:
     if op is ops.conditional and "true_computation" in words and "false_computation" in words:
         first, second = words.pop("true_computation"), words.pop("false_computation")
         words["branch_computations"] = Word(f"{{{first.text},{second.text}}}", first.at)
+    if op is ops.broadcast:
+        words.setdefault("dimensions", Word("{}", 0))
     if op is ops.compare and (order := words.pop("order", None)):  # since JAX 0.12
         words["type"] = Word({"TOTAL": "TOTALORDER", "PARTIAL": "FLOAT"}.get(order.text, order.text), order.at)
 
 
-def _hlo_op(opcode: str) -> Op:
+def _hlo_op(opcode: str) -> Op | None:
     op = DEFAULT.get(opcode)
-    if op is not None and op.builtin and not op.target and op is not ops.elided_constant:
-        return op
-    if _COLLECTIVE.match(opcode):
-        raise Unsupported(f"{opcode} is a collective, and a module is the program of one device")
-    if "quantize" in opcode:
-        raise Unsupported(f"{opcode} works on quantized types, which are not supported")
-    raise Unsupported(f"the op {opcode} is unknown or not supported")
+    return op if op is not None and op.builtin and not op.target and op is not ops.elided_constant else None
+
+
+@functools.cache
+def _keys_of(op: Op) -> frozenset[str]:
+    """Every attribute that this op may have in text."""
+    return _DROPPED.union((field.key for field in fields_of(op)), _OTHER_KEYS.get(op.name, ()))

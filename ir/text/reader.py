@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..support.errors import BadValue, Error, Unsupported, printable
+from ..support.errors import BadValue, Error, TooLarge, Unsupported, printable
 from ..syntax.attributes import TextLocation
 from ..syntax.literals import QUOTED, literal_end
-from ..types.shape import Shape, read_shape
+from ..types.shape import MAX_NESTING, Shape, read_shape
 
 
 class Word(NamedTuple):
@@ -31,7 +31,7 @@ class Statement(NamedTuple):
 
     name: Word
     is_root: bool
-    shape: Shape
+    shape: Shape | None  # None where it is left to the op's rule
     opcode: Word
     operands: list[Operand]
     inside: list[Word]
@@ -45,13 +45,20 @@ class Block(NamedTuple):
     is_entry: bool
     signature: tuple[Shape, Shape] | None
     statements: list[Statement]
+    unshaped: frozenset[str] = frozenset()  # parameters that stand for operands of which only the name was pasted
 
+
+LOOSE = "pasted lines"  # the name of the block that holds the statements outside any computation
+CALLEE_KEYS = frozenset(
+    """to_apply calls called_computations condition body select scatter branch_computations true_computation
+    false_computation""".split()  # noqa: SIM905
+)
 
 _NAME = r"%?([\w.-]++)"
 _FLAT = rf'\{{(?:[^{{}}"]++|{QUOTED})*+\}}'
 _SPACE = re.compile(r"\s*+")
 _WORD = re.compile(_NAME)
-_MODULE = re.compile(r"HloModule\s++" + _NAME)
+_MODULE = re.compile(r"HloModule\s++%?([^\s,:]++):?")
 _BLOCK = re.compile(r"(ENTRY\s++)?" + _NAME)
 _HEAD = re.compile(rf"(ROOT\s++(?!=))?{_NAME}\s*+=")
 _OPCODE = re.compile(r"([\w-]++)\s*+\(")
@@ -59,6 +66,10 @@ _OPERAND = re.compile(r"%?([\w.-]++(?:#[0-9]++)*+)(?!\[)")  # `%t#1` is an eleme
 _SHAPE_START = re.compile(r"\(|[a-z]\w*+\[")
 _KEY = re.compile(r",\s*+([\w-]++)\s*+=")
 _SIMPLE_VALUE = re.compile(rf"(?:[\w.%>-]++|{_FLAT}|{QUOTED})(?=[\s,}}])")
+# After a space, as in `replica_groups=mesh['x'=2] {'x'}` and `literal=f32[] 1`.
+_VALUE_GOES_ON = re.compile(r"(?<=[\])}])(?:\s++(?=\{)|[ \t]++(?=[-(\w])(?!ROOT\s|[\w.-]++\s*+=))")
+_INLINE_BLOCK = re.compile(rf"\{{\s*+(?={_HEAD.pattern})")
+_LEFT_OUT = re.compile(r"(?:\.{3,}+|…|\}(?!\s*+,))(?=\s|\Z)")  # between loose lines
 _VALUE_PART = re.compile(rf'{QUOTED}|["{{}}\[\](),\s]|\Z')
 _TABLE = re.compile(r"(FileNames|FunctionNames|FileLocations|StackFrames)(?=\s++[^\s{(])")
 _ROW = re.compile(rf"([0-9]++)\s++({QUOTED}|{_FLAT})")
@@ -80,18 +91,28 @@ class Reader:
         self._text = _COMMENT.sub(_blank, text) if "/*" in text or "//" in text else text
         self._at, self.end = 0, len(self._text.rstrip())
         self._move(0)
+        self._nested: list[Statement] = []  # instructions that were written as operands of the one being read
+        self.inline_blocks: list[Block] = []  # computations that were written as attributes
+        self._depth = 0  # of either
         module = self._take(_MODULE)
+        self.has_header = module is not None
         self.name = module[1] if module else "main"
         self.header = self._attributes() if module else {}
         self.tables: dict[str, dict[str, Word]] = {}
-        while table := self._take(_TABLE):
-            rows = self.tables[table[1]] = {}
-            while row := self._take(_ROW):
-                rows[row[1]] = Word(row[2], row.start(2))
 
     def blocks(self) -> Iterator[Block]:
+        loose: list[Statement] = []
         while self._at < len(self._text):
-            yield self._block()
+            if table := self._take(_TABLE):
+                rows = self.tables[table[1]] = {}
+                while row := self._take(_ROW):
+                    rows[row[1]] = Word(row[2], row.start(2))
+            elif not self.has_header and _HEAD.match(self._text, self._at):
+                loose += self._statements()
+            elif self.has_header or not self._take(_LEFT_OUT):
+                yield self._block()
+        if loose:
+            yield Block(Word(LOOSE, loose[0].name.at), False, None, loose)
 
     def location(self, at: int) -> TextLocation:
         line = bisect.bisect_right(self._line_starts, at)
@@ -182,17 +203,41 @@ class Reader:
             self._expect("->")
             signature = Shape.tuple_of(parameters), self._shape()
         self._expect("{")
-        statements = [self._statement()]
-        while not self._skip("}"):
-            statements.append(self._statement())
+        statements = self._body()
         self._attributes()
         return Block(Word(head[2], head.start()), bool(head[1]), signature, statements)
 
-    def _statement(self) -> Statement:
+    def _body(self) -> list[Statement]:
+        statements = self._statements()
+        while not self._skip("}"):
+            if self.has_header or self._text.startswith("}", self._at) or not self._take(_LEFT_OUT):
+                statements += self._statements()
+        return statements
+
+    def _statements(self) -> list[Statement]:
+        """One instruction, after any that are nested in its operands."""
         head = self._need(_HEAD, "an instruction such as `%x = f32[] parameter(0)`")
-        shape, opcode = self._shape(), self._need(_OPCODE, "an op and its operands")
+        outer, self._nested = self._nested, []
+        shape = None if _OPCODE.match(self._text, self._at) else self._shape()
+        statement = self._call(Word(head[2], head.start()), shape)
+        statement = statement._replace(is_root=bool(head[1]), attrs=self._attributes(of_instruction=True))
+        found, self._nested = [*self._nested, statement], outer
+        return found
+
+    @contextlib.contextmanager
+    def _deeper(self) -> Iterator[None]:
+        self._depth += 1
+        if self._depth > MAX_NESTING:
+            raise self.error(f"instructions nest past the limit of {MAX_NESTING}", self._at, TooLarge)
+        yield
+        self._depth -= 1
+
+    def _call(self, name: Word, shape: Shape | None) -> Statement:
+        opcode = self._need(_OPCODE, "an op and its operands")
+        if shape is None and opcode[1] in ("constant", "parameter"):
+            raise self.error(f"a {opcode[1]} needs its shape, as in `f32[2] {opcode[1]}(...)`", opcode.start())
         operands, inside = [], []
-        if opcode[1] == "constant":
+        if shape and opcode[1] == "constant":
             inside = list(self._literal(shape))
             self._expect(")")
         elif opcode[1] == "parameter":
@@ -201,13 +246,15 @@ class Reader:
             self._expect(")")
         else:
             operands = [self._operand() for _ in self._items()]
-        name, op = Word(head[2], head.start()), Word(opcode[1], opcode.start())
-        return Statement(name, bool(head[1]), shape, op, operands, inside, self._attributes())
+        return Statement(name, False, shape, Word(opcode[1], opcode.start()), operands, inside, {})
 
     def _operand(self) -> Operand:
-        if name := self._take(_OPERAND):
-            return Operand(Word(name[1], name.start()), None)
         shape = self._shape() if _SHAPE_START.match(self._text, self._at) else None
+        if opcode := _OPCODE.match(self._text, self._at):
+            with self._deeper():
+                nested = self._call(Word(f"{opcode[1]}.at{self._at}", self._at), shape)
+            self._nested.append(nested)
+            return Operand(nested.name, None)
         name = self._need(_OPERAND, "an operand")
         return Operand(Word(name[1], name.start()), shape)
 
@@ -235,19 +282,32 @@ class Reader:
             self._move(end)
             yield Word(self._text[start:end], start)
 
-    def _attributes(self) -> dict[str, Word]:
+    def _attributes(self, of_instruction: bool = False) -> dict[str, Word]:
         attrs: dict[str, Word] = {}
         while key := self._take(_KEY):
             if key[1] in attrs:
                 raise self.error(f"the attribute {key[1]} is given twice", key.start(1))
-            start = self._at
-            simple = _SIMPLE_VALUE.match(self._text, start)
-            end = simple.end() if simple else self._value_end()
-            if end == start:
-                raise self._expected(f"a value for {key[1]}")
-            attrs[key[1]] = Word(self._text[start:end], start)
-            self._move(end)
+            is_inline = key[1] in CALLEE_KEYS and _INLINE_BLOCK.match(self._text, self._at)
+            attrs[key[1]] = self._inline_block(key[1]) if is_inline else self._value(key[1], of_instruction)
         return attrs
+
+    def _inline_block(self, key: str) -> Word:
+        name = Word(f"{key}.at{self._at}", self._at)
+        self._expect("{")
+        with self._deeper():
+            self.inline_blocks.append(Block(name, False, None, self._body()))
+        return name
+
+    def _value(self, key: str, may_hold_spaces: bool) -> Word:
+        start = self._at
+        while True:
+            simple = _SIMPLE_VALUE.match(self._text, self._at)
+            end = simple.end() if simple else self._value_end()
+            if end == self._at:
+                raise self._expected(f"a value for {key}")
+            self._move(end)
+            if not (may_hold_spaces and _VALUE_GOES_ON.match(self._text, end)):
+                return Word(self._text[start:end], start)
 
     def _value_end(self) -> int:
         """A value runs to the first comma or space outside brackets and quotes."""

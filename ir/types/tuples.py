@@ -44,3 +44,10 @@ def element_leaves(whole: Shape, index: int) -> slice:
 @functools.lru_cache(maxsize=256)
 def _leaf_offsets(whole: Shape) -> list[int]:
     return [0, *itertools.accumulate(len(element.leaves()) for element in whole.elements)]
+
+
+def leaf_paths(shape: Shape) -> list[tuple[int, ...]]:
+    """For each leaf, the indices that lead to it."""
+    if not shape.is_tuple:
+        return [()]
+    return [(at, *path) for at, element in enumerate(shape.elements) for path in leaf_paths(element)]

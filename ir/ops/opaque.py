@@ -1,0 +1,56 @@
+"""The op that stands for all that a dump holds and we cannot run: unknown custom calls, collectives, async pairs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from ..core.graph import Instruction, walk
+from ..core.registry import Op
+from ..signatures.signature import Signature
+from ..support.errors import Unsupported
+from ..types.layout import Layout, row_major
+from ..types.shape import Shape
+
+
+def _pins(*operands: Shape, takes: Shape, gives: Shape, **_: Any) -> tuple[list[Layout], list[Layout]]:
+    """As in XLA, a shape that shows no layout is row-major."""
+    needs, results = ([leaf.layout or row_major(leaf.rank or 0) for leaf in side.leaves()] for side in (takes, gives))
+    return needs, results
+
+
+# It is in no registry, since nobody builds one but a reader.
+opaque = Op(
+    "opaque",
+    Signature(
+        ["operands: Ts"],
+        [],
+        [
+            "Ts: list(type) >= 0",
+            "opcode: string",
+            "keys: list(string)",  # of its attributes in HLO text
+            "texts: list(string)",  # their values as they were written; "" for one that names computations
+            "callees: list(func)",
+            "callee_keys: list(string)",  # the attribute that names each of them
+            "takes: shape",  # the operands, as a tuple
+            "gives: shape",
+            "refusal: string",  # why it cannot run
+        ],
+    ),
+    shape=lambda *operands, gives, **_: gives,
+    layouts=_pins,
+    builtin=True,
+    stateful=True,  # it may be, so no pass drops it or takes two for one
+    doc="An op that is known only by its text. It prints back, and the layouts that it was written with are pins.",
+)
+
+
+def written_attribute(x: Instruction, key: str) -> str:
+    """The text of an opaque op's attribute; "" if it has none."""
+    return dict(zip(x.attrs["keys"], x.attrs["texts"])).get(key, "") if x.op is opaque else ""
+
+
+def refuse_opaque(instructions: Iterable[Instruction]) -> None:
+    for x in walk(instructions):
+        if x.op is opaque:
+            raise Unsupported(f"this module can be studied, but not run: {x.attrs['refusal']}", x.location)
