@@ -18,7 +18,7 @@ from ...ir.support.errors import NOWHERE, BadValue, Error, Location, TooLarge, U
 from ...ir.types import dtypes
 from ...ir.types.tuples import one_or_tuple, pack
 from ...ir.values.literal import Literal, borrow, values_of
-from . import spelling
+from . import spelling, unknown
 from .internals import Block, Operation, StableHlo
 from .threefry import as_threefry
 
@@ -29,6 +29,7 @@ _PER_AXIS = {"window_size": 1, "window_stride": 1, "lhs_dilate": 1, "rhs_dilate"
 _UNWRITTEN = {"index_vector_dim": 0, "dimension": -1, "is_stable": False, "lower": False}
 _DEPRECATED = re.compile(r"stablehlo\.(broadcast|create_token|dot)")
 _COLLECTIVE = re.compile(r"stablehlo\.(all_\w+|collective_\w+|cross-replica-sum|reduce_scatter|send|recv|async_\w+)")
+_OF_OTHER_DEVICES = ("stablehlo.custom_call", "stablehlo.partition_id", "sdy.manual_computation")
 
 Rule = Callable[..., Any]
 _RULES: dict[str, Rule] = {}
@@ -51,6 +52,7 @@ class Importer:
         self._imported: dict[Any, tuple[Computation, int] | None] = {}  # with its size; None while it is being read
         self._inlined = 0
         self._keeps_locations = keeps_locations
+        self.keeps_unknown = False  # as opaque ops, in place of refusing them
 
     def block(self, block: Block, arguments: Sequence[Value]) -> list[Value]:
         """Record a block's ops in the current trace. Gives what it returns."""
@@ -65,7 +67,7 @@ class Importer:
             if op.name.endswith(".return"):
                 return operands
             try:
-                results = _RULES.get(op.name, Importer.by_table)(self, op, *operands)
+                results = self._imported_op(op, operands)
             except Error as error:
                 if here.file and error.location == user_location():  # or else an inner op has placed it
                     error.location = here
@@ -76,6 +78,16 @@ class Importer:
                 results = [results] if len(op.results) == 1 else unpack(results)
             self._values.update(zip(op.results, results))
         raise BadValue("a block must end with a return", outer)
+
+    def _imported_op(self, op: Operation, operands: Sequence[Value]) -> Any:
+        try:
+            return _RULES.get(op.name, Importer.by_table)(self, op, *operands)
+        except Unsupported as error:
+            is_known = op.name in _RULES or op.name in _OUR_NAMES
+            may_be_opaque = not is_known or _COLLECTIVE.fullmatch(op.name) or op.name in _OF_OTHER_DEVICES
+            if not (self.keeps_unknown and may_be_opaque) or isinstance(error, UnknownSize):
+                raise
+            return unknown.opaque(op, operands, list(map(self.region, op.regions)), error.cause)
 
     def _operand(self, key: Any, trace: Trace) -> Value:
         value = self._values[key]
@@ -325,6 +337,8 @@ def _random_bits(importer: Importer, op: Operation, state: Value) -> Value:
 
 @rule("replica_id", "partition_id")
 def _only_device(importer: Importer, op: Operation) -> Value:
+    if op.name.endswith("partition_id") and importer.program.attrs.get("mhlo.num_partitions", 1) > 1:
+        raise Unsupported("partition_id is supported on one device alone")
     return ops.constant(value=borrow(np.zeros((), dtypes.U32)))
 
 

@@ -37,7 +37,9 @@ def from_stablehlo(source: Any, registry: Registry | None) -> Module:
     with jax_errors("invalid StableHLO"):
         code = internals.parse(source.encode() if isinstance(source, str) else bytes(source))
         main = _entry(code)
-        return _module(code, registry, _pinned(main.regions[0].shapes, main.attrs.get("arg_attrs", ())))
+        return _module(
+            code, registry, _pinned(main.regions[0].shapes, main.attrs.get("arg_attrs", ())), keeps_unknown=True
+        )
 
 
 def _from_exported(exported: jax.export.Exported, registry: Registry | None) -> Module:
@@ -49,7 +51,8 @@ def _from_exported(exported: jax.export.Exported, registry: Registry | None) -> 
         number = platforms.index("cpu") if "cpu" in platforms else 0
         first = [np.array(number, _entry(code).regions[0].shapes[0].dtype)]
     shapes = [_stored_shape(aval) for aval in exported.in_avals]
-    return _module(code, registry, shapes, lambda *xs: [*first, *(xs[at] for at in exported.module_kept_var_idx)])
+    kept = exported.module_kept_var_idx
+    return _module(code, registry, shapes, lambda *xs: [*first, *(xs[at] for at in kept)], keeps_unknown=True)
 
 
 def _stored_shape(aval: Any) -> Shape:
@@ -124,6 +127,7 @@ def _module(
     registry: Registry | None,
     shapes: Sequence[Shape],
     arguments: Callable[..., Sequence[Value]] = lambda *parameters: parameters,
+    keeps_unknown: bool = False,
 ) -> Module:
     """The program as a module with parameters of these shapes, of which `arguments` makes the entry's."""
     main = _entry(code)
@@ -134,7 +138,9 @@ def _module(
             return trace.finish(pack(body(*arguments(*map(trace.parameter, shapes)))))
 
     def imported(code: StableHlo) -> Computation:
-        return graph(Importer(code, DEFAULT if registry is None else registry).function(_entry(code).regions[0]))
+        importer = Importer(code, DEFAULT if registry is None else registry)
+        importer.keeps_unknown = keeps_unknown
+        return graph(importer.function(_entry(code).regions[0]))
 
     def deferred(*operands: Value) -> list[Value]:
         call = DEFAULT["stablehlo-call"](*operands, code=code.text(locations=True), result=one_or_tuple(results))

@@ -229,7 +229,7 @@ class _Builder:
             value = self._opaque(statement, operands, shapes, refusal, location)
         else:
             value = self._known_or_excused(statement, operands, shapes, location)
-        shape = statement.shape or value.shape
+        shape = statement.shape or _handed_on(value, shapes)
         if not value.name:  # or else it only hands an operand on
             value.name, value.shape = name, shape
         self._values[name] = value, shape
@@ -313,9 +313,11 @@ class _Builder:
             return False
         if callees:
             return op not in (ops.fusion, ops.call) or _fits_in_f32(callees[0], shapes, statement.shape)
-        statement, shapes = statement._replace(shape=in_f32(statement.shape)), list(map(in_f32, shapes))
+        result = in_f32(statement.shape)
+        operands = list(map(in_f32, shapes))
         with contextlib.suppress(Error):
-            return op.infer(tuple(shapes), self._attrs(op, statement, shapes))[1].is_compatible_with(statement.shape)
+            attrs = self._attrs(op, statement._replace(shape=result), operands)
+            return op.infer(tuple(operands), attrs)[1].is_compatible_with(result)
         return False
 
     def _opaque(
@@ -422,6 +424,15 @@ class _Builder:
     def _traced(self, function: Callable[..., Value], operands: list[Instruction], location: Location) -> Instruction:
         with Trace(self._computation, location=location).active() as trace:
             return trace.lift(function(*map(trace.wrap, operands)))
+
+
+def _handed_on(value: Instruction, operands: list[Shape]) -> Shape:
+    """The shape of a value that has none written. Packing and unpacking keep their operands' layouts."""
+    if value.name:
+        return value.shape
+    if value.op is ops.tuple_ and len(value.operands) == len(operands):
+        return Shape.tuple_of(operands)
+    return value.operands[0].shape.elements[value.attrs["index"]] if value.op is ops.get_tuple_element else value.shape
 
 
 def _fits_in_f32(callee: Computation, operands: list[Shape], result: Shape) -> bool:

@@ -293,7 +293,17 @@ F = "tensor<f32>"
 )
 def test_refusals_name_the_cause_and_the_line(line, cause):
     with pytest.raises(mm.Error, match=rf"(?s){cause}.*<stablehlo>:2:\d+"):
-        mm.from_stablehlo(main(f"%x: {F}", F, line))
+        mm.compile(mm.from_stablehlo(main(f"%x: {F}", F, line)))
+
+
+def test_an_unknown_call_opens_with_its_layouts():
+    array, order = "tensor<2x3xf32>", "[dense<[0, 1]> : tensor<2xindex>]"
+    attrs = f'backend_config = "\\FF", operand_layouts = {order}, result_layouts = {order}'
+    line = f"%y = stablehlo.custom_call @tpu_custom_call(%x) {{{attrs}}} : ({array}) -> {array}"
+    text = str(mm.optimize(mm.from_stablehlo(main(f"%x: {array}", array, line))))
+    assert (
+        "f32[2,3]{0,1} custom-call(%copy" in text and 'backend_config="\\377"' in text and str(mm.parse(text)) == text
+    )
 
 
 @pytest.mark.parametrize(

@@ -291,7 +291,7 @@ def test_text_round_trip(define, registry):
     assert parsed.instructions[-1].attrs == module.instructions[-1].attrs
     np.testing.assert_array_equal(mm.compile(parsed)(X), 3 * X)
     with pytest.raises(mm.Error, match=r"my\.call"):
-        mm.parse(str(module))
+        mm.compile(mm.parse(str(module)))
 
 
 @on_our_backends

@@ -188,7 +188,8 @@ def local(x):
 def f(x):
     return (x @ x.T).sum(0), jax.shard_map(local, mesh=mesh, in_specs=P("a", "b"), out_specs=P("a", "b"))(x)
 lowered = jax.jit(f, in_shardings=NamedSharding(mesh, P("a", "b"))).lower(jnp.ones((8, 8)))
-for module in (*map(mm.parse, (lowered.as_text("hlo"), lowered.compile().as_text())), mm.from_stablehlo(lowered.as_text())):
+dumps = lowered.as_text("hlo"), lowered.compile().as_text()
+for module in (*map(mm.parse, dumps), mm.from_stablehlo(lowered.as_text())):
     assert str(mm.parse(str(module))) == str(module) and "all-to-all(" in str(module) and mm.explain(module).to_dict()
 """
 
