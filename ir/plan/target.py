@@ -31,6 +31,7 @@ class Abilities:
 
     fuses: Callable[[Instruction], bool] = _fuses_by_tiles  # whether this may be a member of a fusion
     cuts: Callable[[Instruction], bool] = is_tileable  # whether a part of this member can be computed alone
+    writes_last: bool = False  # a fusion can hold back its outputs until it has read all that a tile needs
     rewrites: frozenset[Rewrite] = frozenset()
 
 

@@ -157,7 +157,7 @@ class _Planner:
         reads = self._read_by(x)
         self._use(reads)
         results = [self._new(leaf, "own" if x.op is ops.infeed else "arena") for leaf in x.shape.leaves()]
-        for operand, output, is_update in overwritable(x, self.program.tilings.get(x)):
+        for operand, output, is_update in overwritable(x, self.program.tilings.get(x), self.program.target.abilities):
             (source,) = self.buffers[operand]
             count = sum(buffer.owner is source for buffer in reads)
             if count == (1 if is_update else x.operands.count(operand)):  # or else it reads that memory otherwise too

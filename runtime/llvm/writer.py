@@ -227,6 +227,8 @@ class Function:
         self._lines: list[str] = []
         self._block = "entry"
         self._known: dict[str, Value] = {}
+        self._entry_values: dict[str, Value] = {}
+        self._comments = 0
         self.hint = "t"  # what new values are named after
         unit.functions.append(self)
 
@@ -241,7 +243,13 @@ class Function:
         self._lines.append(f"  {text}")
 
     def comment(self, text: str) -> None:
+        self._comments += 1
         self.do(f"; {text.encode('unicode_escape').decode()}")
+
+    @property
+    def length(self) -> int:
+        """In instructions and labels, without those at its entry."""
+        return len(self._lines) - self._comments
 
     def emit(self, element: str, lanes: int, text: str, pure: bool = True) -> Value:
         if pure and text in self._known:
@@ -293,6 +301,13 @@ class Function:
             self.unit.outlined[key] = function
         function = self.unit.outlined[key]
         return self.call(function.name, function.result, *arguments, pure=True)
+
+    def at_entry(self, element: str, text: str) -> Value:
+        """A pure instruction on the parameters, put at the function's start, where it dominates every use."""
+        if text not in self._entry_values:
+            value = self._entry_values[text] = Value(self, element, 1, f"%{self._fresh('base')}")
+            self._allocas.append(f"  {value.ref} = {text}")
+        return self._entry_values[text]
 
     def alloca(self, nbytes: int) -> Value:
         pointer = Value(self, "ptr", 1, f"%{self._fresh('stack')}")
@@ -416,7 +431,7 @@ class Unit:
         self.outlined: dict[str, Function] = {}
         self.linked: dict[str, Callable[[Unit], None]] = {}  # shared functions that it uses, and what defines each
         self.imports: set[str] = set()  # functions of other libraries, which the loader finds
-        self.globals = ["@true = internal global i1 1"]
+        self.globals: list[object] = ["@true = internal global i1 1"]
         self.names: Counter[str] = Counter(_TAKEN_NAMES)
 
     def link(self, write: Callable[..., None], *variant: Any) -> str:
@@ -450,7 +465,7 @@ class Unit:
         tuning = f'"tune-cpu"="{self.machine.model}" "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
         attributes = f"attributes #0 = {{ nounwind {tuning} }}"
         return "\n\n".join(
-            [*self.globals, *map(str, self.functions), "\n".join(self.declarations.values()), attributes]
+            [*map(str, self.globals), *map(str, self.functions), "\n".join(self.declarations.values()), attributes]
         )
 
 

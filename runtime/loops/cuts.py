@@ -78,7 +78,7 @@ def cut_for_cache(stages: Sequence[Stage], sizes: Sequence[int]) -> Cuts:
 def cut_for_threads(stage: Stage, schedule: Schedule) -> Cuts:
     """For a lone stage, which keeps nothing in cache. Axes that nothing reduces are cut first."""
     whole = stage.space.size
-    if whole * schedule.cost < PARALLEL_WORK or stage.scatter:
+    if whole * schedule.work < PARALLEL_WORK or stage.scatter:
         return {}
     reduced = {axis for root in stage.roots for axis in root.reduced}
     tile = min(_STREAMED_TILE, whole // _FEWEST_STREAMED_TILES)

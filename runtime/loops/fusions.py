@@ -25,12 +25,12 @@ def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Seq
     # Loops know an input by its shape alone, whatever made it.
     alone = Instruction(x.op, [_stand_in(operand.shape) for operand in x.operands], x.attrs, x.shape)
     members, inputs, outputs, tiling = Fusion.of(alone, step.tiling)
-    job = Job(members, list(inputs), outputs, x.shape.leaves(), tiling)
+    in_place = frozenset(number for number, buffer in enumerate(step.writes) if buffer in step.reads)
+    job = Job(members, list(inputs), outputs, x.shape.leaves(), tiling, in_place)
     last = outputs[-1]
     if last.has(Trait.UPDATES):
         base = last.operands[0]
-        in_place = base in inputs and step.reads[job.inputs.index(base)] is step.writes[0]
-        if not in_place:
+        if base not in inputs or step.reads[job.inputs.index(base)] is not step.writes[0]:
             _run(launcher, "fill", job._replace(members=_needed(members, [base]), outputs=[base]), operands, results)
         job = job._replace(members=[*_needed(members, last.operands[1:]), last])
     _run(launcher, last.op.name, job, operands, results)
@@ -72,6 +72,8 @@ def _run(
     numbers = {x: number for number, x in enumerate([*job.inputs, *job.members])}
     members = ((cse_key(x), job.tiling.axes.get(x), *map(numbers.get, x.operands)) for x in job.members)
     key = *(x.shape for x in job.inputs), job.tiling.sizes, *members, *map(numbers.get, job.outputs), *job.shapes
+    if len(job.outputs) > 1:  # a lone output is written last anyway
+        key += (job.in_place,)
     task = launcher.once(key, lambda: TaskWriter(launcher.unit, name, job).write())
     shared = launcher.shared_scratch(taken + task.shared_bytes).offset(taken)
     launcher.launch(task.name, [*operands, *results, shared], task.tiles, task.parallel, task.scratch_bytes, task.work)

@@ -9,6 +9,7 @@ from ...ir.types.layout import ceil_div
 from ..host.threads import WORKERS
 from ..llvm import abi
 from ..llvm.writer import Function, Unit, Value
+from .tables import Address, Table, fits_a_table
 
 T = TypeVar("T")
 
@@ -31,6 +32,8 @@ class Launcher:
         self.shared_bytes = 0
         self.threaded = False
         self.inlining = False  # set while a tiny step is written, whose operands may be in registers
+        self.tabulating = False  # set while a long run of steps is written
+        self._table: Table | None = None
         self._written: dict[Hashable, Any] = {}
         self._unpolled = 0  # work
 
@@ -51,7 +54,7 @@ class Launcher:
     def shared_scratch(self, nbytes: int) -> Value:
         """Memory that all the tasks of one step see."""
         self.shared_bytes = max(self.shared_bytes, nbytes)
-        return self.word(abi.SHARED) if nbytes else self.f.value("ptr", 0)
+        return Address(self.f, abi.SHARED) if nbytes else self.f.value("ptr", 0)
 
     def launch(
         self, task: str, arguments: Sequence[Value], count: int, parallel: bool, scratch_bytes: int = 0, work: int = 0
@@ -62,32 +65,42 @@ class Launcher:
         """
         f = self.f
         self.scratch_bytes = max(self.scratch_bytes, scratch_bytes)
-        callee = Value(f, "ptr", 1, f"@{task}")
-        block = f.alloca(abi.WORD * len(arguments))
-        for number, argument in enumerate(arguments):
-            f.store(block.offset(abi.WORD * number), argument)
         parallel = parallel and WORKERS > 1 and count > 1
+        self.threaded |= parallel
         per_slice = ceil_div(count * _WORK_BETWEEN_POLLS, max(work, 1) * WORKERS) * WORKERS
         if per_slice < count:
+            block = self._block_of(arguments)
             with f.loop(0, count, per_slice, name="slice") as loop:
-                self._call(callee, block, loop.index, f.intrinsic("smin", loop.index + per_slice, count), parallel)
+                self._call(task, block, loop.index, f.intrinsic("smin", loop.index + per_slice, count), parallel)
                 self.poll()
-        elif self.inlining and not parallel and scratch_bytes <= _MOST_ON_STACK:
-            f.do(f"call void {callee.ref}({block}, i64 0, i64 {count}, {f.alloca(scratch_bytes)}) alwaysinline")
-        else:
-            self._call(callee, block, f.value("i64", 0), f.value("i64", count), parallel)
-            self._unpolled += work
-            if self._unpolled >= _WORK_BETWEEN_POLLS:
-                self.poll()
-
-    def _call(self, task: Value, block: Value, start: Value, stop: Value, parallel: bool) -> None:
-        scratch = self.word(abi.SCRATCH)
-        if not parallel:
-            self.f.call(task, "void", block, start, stop, scratch)
             return
-        self.threaded = True
-        stride = self.word(abi.STRIDE, "i64")
-        self.f.call(self.word(abi.PARALLEL), "void", self.word(abi.POOL), task, block, start, stop, scratch, stride)
+        if self.inlining and not parallel and scratch_bytes <= _MOST_ON_STACK:
+            block = self._block_of(arguments)
+            f.do(f"call void @{task}({block}, i64 0, i64 {count}, {f.alloca(scratch_bytes)}) alwaysinline")
+        elif self.tabulating and fits_a_table(arguments):
+            if self._table is None or not self._table.is_last_in(f):
+                self._table = Table(f)
+            self._table.add(task, arguments, count, parallel)
+        else:
+            self._call(task, self._block_of(arguments), f.value("i64", 0), f.value("i64", count), parallel)
+        self._unpolled += work
+        if self._unpolled >= _WORK_BETWEEN_POLLS:
+            self.poll()
+
+    def _block_of(self, arguments: Sequence[Value]) -> Value:
+        block = self.f.alloca(abi.WORD * len(arguments))
+        for number, argument in enumerate(arguments):
+            self.f.store(block.offset(abi.WORD * number), argument)
+        return block
+
+    def _call(self, task: str, block: Value, start: Value, stop: Value, parallel: bool) -> None:
+        f = self.f
+        callee = Value(f, "ptr", 1, f"@{task}")
+        work = block, start, stop, Address(f, abi.SCRATCH)
+        if parallel:
+            f.call(self.word(abi.PARALLEL), "void", self.word(abi.POOL), callee, *work, self.word(abi.STRIDE, "i64"))
+        else:
+            f.call(callee, "void", *work)
 
     def poll(self) -> None:
         """Let the host stop the program."""

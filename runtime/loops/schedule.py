@@ -21,7 +21,7 @@ from ...ir.types.shape import order_of
 from .accesses import NEAR, Array
 from .elements import LANES_ALONG_SUM_FROM
 from .stages import Stage
-from .survey import Access, Survey
+from .survey import WIDE, Access, Survey
 
 TINY = 16  # elements of a nest that may be written out one by one
 CHEAP = 12  # the cost of a body that may be written several times over
@@ -31,8 +31,10 @@ _SHORT_SUM = 32  # terms that may be summed inside the vector loop
 _SUM_ACROSS_LANES = 12
 _TRANSPOSING = 8  # to get one vector out of a transposed square
 _PER_LANE = 2  # to load or store a lane by itself
+_USUAL_LANES = 8
 _MOST_BLOCKED = 2  # axes
 _NARROWEST = 4  # bytes that a lane is counted as: narrower types are computed in registers of this width
+_WIDE_SHARE = 0.4  # of the cost. Below it, the few values of 64 bits take two registers each.
 _UNROLLED_FROM = 64  # elements for each register that a cheap body takes at once
 _UNROLLED_WITH_TAIL_FROM = 1024  # the same, if a masked end is left over
 
@@ -44,6 +46,7 @@ class Schedule(NamedTuple):
     vector: int | None = None  # the axis that the lanes lie along
     lanes: int = 1
     blocked: Sequence[int] = ()  # axes along which an operand that disagrees with the vector's is consecutive
+    work: float = 0  # for one element: machine instructions, if each served eight elements
 
 
 class Scheduler:
@@ -60,7 +63,8 @@ class Scheduler:
         self.stage = stage
         self.survey = Survey(stage, stored, targets)
         self.sums = [set(root.reduced) for root in stage.roots if root.reduces]
-        self.lanes = vector_bytes // max(self.survey.widest, _NARROWEST)
+        is_wide = self.survey.wide_cost >= _WIDE_SHARE * (self.survey.cost + len(self.survey.accesses))
+        self.lanes = vector_bytes // (WIDE if is_wide else _NARROWEST)
         self.dims = list(stage.space.dims)
         long_axes = [axis for axis in order_of(stage.space) if self.dims[axis] > 1]
         loops = self._join(long_axes, cut=set(extents))
@@ -90,14 +94,20 @@ class Scheduler:
             order.sort(key=lambda axis: (axis in candidates, axis))
         vector = min(candidates, key=self._vector_time, default=None)
         if vector is None or self._is_written_out(cost) or self._vector_time(vector) >= self._scalar_time():
-            return Schedule(self.dims, order, cost)
+            return Schedule(self.dims, order, cost, work=_USUAL_LANES * self._scalar_time())
 
         lanes = min(self.lanes, _power_of_two_from(self.sizes[vector]))
         blocked = self._blocked_axes(vector) if lanes == self.lanes else []
         inner = [] if blocked else self._inside_vector_loop(order, vector)
         outer = [axis for axis in order if axis != vector and axis not in inner]
         return Schedule(
-            self.dims, [*outer, vector, *inner], cost, vector, lanes * self._registers(vector, cost), blocked
+            self.dims,
+            [*outer, vector, *inner],
+            cost,
+            vector,
+            lanes * self._registers(vector, cost),
+            blocked,
+            _USUAL_LANES * self._vector_time(vector),
         )
 
     def _is_written_out(self, cost: int) -> bool:

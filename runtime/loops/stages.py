@@ -10,7 +10,7 @@ wasteful. A softmax, `e = exp(x - x.max(1)); e / e.sum(1)`, takes three stages o
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Sequence, Set
 from typing import NamedTuple
 
 from ...ir import ops
@@ -72,11 +72,14 @@ def own_cost(x: Instruction) -> int:
     return 0 if is_view(x) or x.op is ops.copy else _STEP_COST * terms_of(x)
 
 
-def plan_stages(members: Sequence[Instruction], outputs: Sequence[Instruction], tiling: Tiling) -> list[Stage]:
+def plan_stages(
+    members: Sequence[Instruction], outputs: Sequence[Instruction], tiling: Tiling, in_place: Set[int]
+) -> list[Stage]:
+    """The outputs that are `in_place` wait for the last nest of their size, which is the last to read their inputs."""
     read = {operand for member in members for operand in member.operands}
     kept = {x for x in members if _has_own_nest(x) and x in read}
-    kept |= _worth_keeping(members, _stages(members, outputs, tiling, kept), kept, tiling)
-    return _stages(members, outputs, tiling, kept)
+    kept |= _worth_keeping(members, _stages(members, outputs, tiling, kept, in_place), kept, tiling)
+    return _stages(members, outputs, tiling, kept, in_place)
 
 
 def _has_own_nest(x: Instruction) -> bool:
@@ -90,7 +93,11 @@ def _in_step(x: Instruction, operand: Instruction) -> bool:
 
 
 def _stages(
-    members: Sequence[Instruction], outputs: Sequence[Instruction], tiling: Tiling, kept: set[Instruction]
+    members: Sequence[Instruction],
+    outputs: Sequence[Instruction],
+    tiling: Tiling,
+    kept: set[Instruction],
+    in_place: Set[int],
 ) -> list[Stage]:
     """Each root runs at the first level that has what it reads. Roots of one level and one space share a nest."""
     here: dict[Instruction, int] = {}  # the first level that can have a member's value at the nest's own position
@@ -118,8 +125,14 @@ def _stages(
             anywhere[x] = here[x] + 1
             if _has_own_nest(x):
                 here[x] += 1
+    last_levels: dict[Hashable, int] = {}  # by size
+    for x in (*outputs, *kept):
+        dims = space_of(x).dims
+        level = here.get(x, 0) - (x in kept and _has_own_nest(x))
+        last_levels[dims] = max(last_levels.get(dims, 0), level)
     for number, x in enumerate(outputs):
-        add(Root(x, number, reduces=x.op is ops.reduce and x not in kept), here.get(x, 0))
+        level = max(here.get(x, 0), last_levels[x.shape.dims]) if number in in_place else here.get(x, 0)
+        add(Root(x, number, reduces=x.op is ops.reduce and x not in kept), level)
     return [found[key] for key in sorted(found, key=lambda key: key[0])]
 
 

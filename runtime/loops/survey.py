@@ -17,6 +17,8 @@ from ...ir.plan.tiling import is_view, reads_in_step
 from .accesses import Array
 from .stages import Stage, own_cost, terms_of
 
+WIDE = 8  # bytes
+
 
 class AffineStep(NamedTuple):
     """How a value's position moves when one axis of the nest moves by 1."""
@@ -41,7 +43,7 @@ class Survey:
     def __init__(self, stage: Stage, stored: Mapping[Instruction, Array], targets: Sequence[Array]) -> None:
         self.accesses: list[Access] = []
         self.cost = 0  # machine instructions for one vector, beside the accesses
-        self.widest = max(target.dtype.itemsize for target in targets)  # element that differs from lane to lane
+        self.wide_cost = 0  # how much of that, and how many of the accesses, are on elements of 64 bits
         self.tests_positions = False  # as a pad does, to choose between operands
         self.counted: set[int] = set()  # axes whose index is used for more than an offset, and so cannot be joined
         self._stored = stored
@@ -51,6 +53,7 @@ class Survey:
         for root, target in zip(stage.roots, targets):
             place = _followed(own, _scattered(stage.scatter)) if stage.scatter else own
             self.accesses.append(Access(_strides(target, place), weight=0 if root.reduces else 1, stores=True))
+            self.wide_cost += target.dtype.itemsize == WIDE
             self._visit(root.looped, own, weight=1, transposable=not stage.scatter)
         if stage.scatter:
             self.counted = set(range(stage.space.rank))
@@ -59,12 +62,14 @@ class Survey:
         if (x, *steps) in self._seen:
             return
         self._seen.add((x, *steps))
-        if any(steps):
-            self.widest = max(self.widest, x.shape.dtype.itemsize)
+        is_wide = any(steps) and any(y.shape.dtype.itemsize == WIDE for y in (x, *x.operands[-1:]))
         if x in self._stored:
+            self.wide_cost += weight if any(steps) and x.shape.dtype.itemsize == WIDE else 0
             self.accesses.append(Access(_strides(self._stored[x], steps), weight, transposable=transposable))
             return
         self.cost += own_cost(x) * weight
+        if is_wide and x.op is not ops.threefry:  # which only packs its result so
+            self.wide_cost += own_cost(x) * weight
         if reads_in_step(x):
             for operand in x.operands:
                 self._visit(operand, steps if operand.shape.dims else [None] * len(steps), weight, transposable)

@@ -45,6 +45,7 @@ class Job(NamedTuple):
     outputs: Sequence[Instruction]
     shapes: Sequence[Shape]
     tiling: Tiling
+    in_place: frozenset[int] = frozenset()  # the outputs that share an input's memory
 
 
 class Partial(NamedTuple):
@@ -79,7 +80,7 @@ class TaskWriter:
         self.job = job
         self.inputs = {x: Array.dense(pointer, x.shape) for x, pointer in zip(job.inputs, pointers)}
         self.outputs = list(map(Array.dense, pointers[len(job.inputs) :], job.shapes))
-        self.stages = plan_stages(job.members, job.outputs, job.tiling)
+        self.stages = plan_stages(job.members, job.outputs, job.tiling, job.in_place)
         self.cuts: Cuts = {}
         self.schedules: list[Schedule] = []  # one for each stage
         self.targets: dict[Root, Array] = {}  # where each root is written, by the axes of its nest
@@ -93,7 +94,7 @@ class TaskWriter:
             self._plan_one_stage()
         else:
             self._plan_several_stages()
-        work = sum(stage.space.size * schedule.cost for stage, schedule in zip(self.stages, self.schedules))
+        work = round(sum(stage.space.size * schedule.work for stage, schedule in zip(self.stages, self.schedules)))
         owned = _owned_axis(self.stages[0]) if work >= PARALLEL_WORK and len(self.stages) == 1 else None
         tiles = math.prod(cut.pieces for cut in self.cuts.values()) if owned is None else WORKERS
         longest = max(max(x.shape.dims, default=0) for x in (*self.job.members, *self.job.inputs))

@@ -11,6 +11,7 @@ import numpy as np
 
 from ...ir import ops
 from ...ir.core.graph import Instruction, leaves_in
+from ...ir.core.traits import Trait
 from ...ir.plan.buffers import Buffer, Move
 from ...ir.plan.steps import Block, Plan, Step
 from ...ir.plan.tiling import space_of
@@ -25,6 +26,8 @@ from ..llvm.engine import compile_to_object, host_machine
 from ..llvm.writer import Function, Unit, Value
 from ..loops.fusions import copy_bytes
 from ..loops.launcher import Launcher
+from ..loops.stages import Root
+from ..loops.tables import Address
 from .artifact import Artifact, Manifest, Result
 from .host_steps import bytes_of
 from .linking import needs_of, shared_functions
@@ -32,6 +35,7 @@ from .lowerings import lowering_for
 from .slots import fed_buffers, slots_of
 
 _TINY = 64  # elements of a buffer that a loop may keep in registers
+_TABLE_FROM = 8  # steps in a row. With fewer, a loop gains more from direct calls than compiling loses.
 _STEPS_PER_FUNCTION = 64  # LLVM's time on one function grows faster than its length
 # Work is counted here in the elements that a step touches, and a few more for the step itself.
 _STEP_WORK = 16
@@ -101,8 +105,11 @@ class _Writer(PlanWalker):
         if owner in self.locals:
             return self.locals[owner].offset(buffer.offset)
         if owner.kind in ("arena", "none"):
-            return self.launcher.word(abi.ARENA).offset(owner.index + buffer.offset)
-        return self.launcher.word(abi.SLOTS + self.slots[owner]).offset(buffer.offset)
+            return Address(self.f, abi.ARENA, owner.index + buffer.offset)
+        slot = abi.SLOTS + self.slots[owner]
+        if owner.kind == "own":  # a host step changes the slot in mid-call
+            return self.launcher.word(slot).offset(buffer.offset)
+        return Address(self.f, slot, buffer.offset)
 
     def moves(self, moves: Sequence[Move]) -> None:
         def copy(move: Move) -> None:
@@ -112,7 +119,10 @@ class _Writer(PlanWalker):
         self._each(moves, copy)
 
     def steps(self, steps: Sequence[Step]) -> None:
+        outer = self.launcher.tabulating
+        self.launcher.tabulating = len(steps) >= _TABLE_FROM or not self._exits
         self._each(steps, lambda step: PlanWalker.steps(self, [step]))
+        self.launcher.tabulating = outer
 
     def comment(self, text: str) -> None:
         self.f.comment(text)
@@ -140,8 +150,7 @@ class _Writer(PlanWalker):
             return self._leave_to_host(step)
         operands = list(map(self._pointer, step.reads))
         results = list(map(self._pointer, step.writes))
-        touches_locals = any(buffer in self.locals for buffer in (*step.writes, *step.reads))
-        self.launcher.inlining = touches_locals and _is_tiny(step)
+        self.launcher.inlining = bool(self.locals) and _is_tiny(step)
         lowering.emit(self.launcher, step, operands, results)
         self.launcher.inlining = False
 
@@ -162,15 +171,20 @@ class _Writer(PlanWalker):
         for home, pointer, nbytes in state:
             copy_bytes(self.launcher, home, pointer, nbytes)
         self.locals = local
+        # Outer loops share the frame's count with this one, but to keep it there would slow each trip.
+        shared_count = self.launcher.frame.offset(abi.WORD * abi.WORK)
+        count = f.alloca(abi.WORD) if local else shared_count
+        f.store(count, f.load(shared_count, "i64"))
         test = f.label("test")
         self._exits.append(f.label("done"))
         f.jump(test)
         f.begin(test)
         with f.scope():
             yield
-            self._poll(self.work - before + _STEP_WORK)
+            self._poll(count, self.work - before + _STEP_WORK)
         f.jump(test)
         f.begin(self._exits.pop())
+        f.store(shared_count, f.load(count, "i64"))
         self.locals = {}
         for home, pointer, nbytes in state:
             copy_bytes(self.launcher, pointer, home, nbytes)
@@ -181,10 +195,9 @@ class _Writer(PlanWalker):
         f.branch(f.load(self._pointer(self.buffers[condition.root][0]), "i8").equals(0), self._exits[-1], repeat)
         f.begin(repeat)
 
-    def _poll(self, work: int) -> None:
+    def _poll(self, counter: Value, work: int) -> None:
         """Count one trip's work, and now and then let the host handle its signals."""
         f = self.f
-        counter = self.launcher.frame.offset(abi.WORD * abi.WORK)
         f.store(counter, total := f.load(counter, "i64") + work)
         with f.when(total > _POLL_EVERY, rarely=True):
             f.store(counter, f.value("i64", 0))
@@ -199,7 +212,8 @@ class _Writer(PlanWalker):
 
 
 def _is_tiny(step: Step) -> bool:
-    spaces = (y.operands[1].shape if y.op is ops.dynamic_update_slice else space_of(y) for y in step.fusion.members)
+    """An update is as large as what it writes."""
+    spaces = (Root(x, None).looped.shape if x.has(Trait.UPDATES) else space_of(x) for x in step.fusion.members)
     return all(leaf.size <= _TINY for space in spaces for leaf in space.leaves())
 
 

@@ -60,6 +60,7 @@ TARGET = Target(
     Abilities(
         fuses=support.computes,
         cuts=lambda x: True,  # any element can be computed alone
+        writes_last=True,
         rewrites=frozenset(Rewrite),
     ),
 )
