@@ -1,8 +1,10 @@
 """A tensor compiler that one person can read, with XLA's semantics. What this file exports is the public API."""
 
-import sys as _sys
+import typing as _typing
 
 from .frontend import lax, numpy
+from .frontend.borrowed.namespaces import install as _install
+from .frontend.borrowed.transforms import grad, jacfwd, jacrev, jvp, value_and_grad, vjp, vmap
 from .frontend.compare.entry import compare
 from .frontend.explain.entry import explain
 from .frontend.jax_bridge.interop import from_jax, from_stablehlo, to_jax, to_stablehlo
@@ -34,7 +36,11 @@ __all__ = [
     "explain",
     "from_jax",
     "from_stablehlo",
+    "grad",
+    "jacfwd",
+    "jacrev",
     "jit",
+    "jvp",
     "lax",
     "load",
     "metadata",
@@ -47,11 +53,20 @@ __all__ = [
     "to_jax",
     "to_stablehlo",
     "trace",
+    "value_and_grad",
+    "vjp",
+    "vmap",
 ]
 
-# No file at the root may be called numpy.py, so `import minormajor.numpy` finds it here.
-_sys.modules.update({f"{__name__}.numpy": numpy, f"{__name__}.lax": lax})
+# No file at the root may be called numpy.py or random.py, so imports find these namespaces by another way.
+# The last three stay out of `__all__`, lest `from minormajor import *` hide their namesakes.
+if _typing.TYPE_CHECKING:
+    from jax import nn as nn
+    from jax import random as random
+    from jax import scipy as scipy
+else:
+    nn, random, scipy = _install()
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "nn", "random", "scipy"]

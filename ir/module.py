@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .core.graph import Instruction
 from .program.program import Program
@@ -40,6 +40,10 @@ class Module:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the module's text, whole or not at all."""
         printer.save(self._program, path)
+
+    if TYPE_CHECKING:  # `frontend.borrowed` supplies it
+
+        def __call__(self, *args: Any) -> Any: ...
 
     def __str__(self) -> str:
         return printer.print_program(self._program)

@@ -17,11 +17,13 @@ LAYERS = {
     "ir": "support; types; values; signatures; core; ops; plan; program; syntax; module verifier; text",
     "passes": "cleanup dumps; lower layouts fusion buffers; pipeline",
     "runtime": "host; numpy llvm; loops; products; library linalg; native",
-    "frontend": "arrays optimizing reports; user_ops jax_bridge; lax; numpy; jit; subjects; compare explain; cli",
+    "frontend": (
+        "arrays optimizing reports; jax_bridge; user_ops; lax; numpy; jit; borrowed subjects; compare explain; cli"
+    ),
 }
 MOST_ENTRIES = 18
 LOADED_ON_FIRST_USE = {"jax", "jaxlib", "llvmlite", "scipy", "networkx", "rich", "graphviz"}
-OURS_THAT_LOAD_THEM = {"jax_bridge", "compare", "native"}
+OURS_THAT_LOAD_THEM = {"jax_bridge", "borrowed", "compare", "native"}
 SOURCES = sorted(path.relative_to(ROOT) for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py"))
 
 

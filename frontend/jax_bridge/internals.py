@@ -12,6 +12,9 @@ from typing import Any, NoReturn
 import jax
 import jax.core
 import numpy as np
+from jax._src import config as _config
+from jax._src import core as _core
+from jax._src import dtypes as _dtypes
 from jax.extend import mlir as jax_mlir
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir as _ir
@@ -293,6 +296,22 @@ def jit_options(function: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None
 def stored(x: Any) -> Any:
     """A JAX array as a program sees it: a PRNG key is its bits."""
     return jax.random.key_data(x) if jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+
+
+def accept_as_array(kind: type, aval_of: Callable[[Any], Any], convert: Callable[[Any], Any]) -> None:
+    """Let JAX's primitives and jitted functions take objects of this class, as what `convert` makes of them."""
+    _core.pytype_aval_mappings[kind] = aval_of
+    _dtypes.register_canonicalize_value_handler(kind, convert)
+
+
+def trace_settings() -> Any:
+    """All of JAX's settings that may change a trace, as a key."""
+    return _config.trace_context()
+
+
+def whole_tracebacks() -> Any:
+    """A context in which JAX leaves its own frames in tracebacks."""
+    return _config.traceback_filtering("off")
 
 
 @dataclass(frozen=True, eq=False, repr=False)

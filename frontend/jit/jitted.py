@@ -18,9 +18,10 @@ import optree
 from ...ir.core.registry import compute, handler
 from ...ir.program.constants import Constants
 from ...ir.program.program import Program
-from ...ir.support.errors import BadValue
+from ...ir.support.errors import BadValue, Error
 from ...ir.values.sharing import Pool
 from ...runtime.host.feeds import uses_feeds
+from ..arrays.dispatch import holds_jax_tracers
 from ..numpy import asarray
 from ..optimizing.optimize import pin_layouts
 from .argnums import Argnums, as_argnums
@@ -89,7 +90,11 @@ class Jitted:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if handler.get() is compute:
-            return self._dispatcher.run(args, kwargs, self._read)
+            try:
+                return self._dispatcher.run(args, kwargs, self._read)
+            except Error:
+                if not holds_jax_tracers(args, kwargs):  # asked only now, so that other calls pay nothing
+                    raise
         static, dynamic = self._split(args, kwargs)
         leaves, tree = flattened(dynamic)
         return self._apply(static, rebuilt(tree, list(map(_as_traced, leaves))))
@@ -126,6 +131,8 @@ class Jitted:
     def _read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         static, dynamic = self._split(args, kwargs)
         leaves, structure = _leaves_and_structure(dynamic)
+        if holds_jax_tracers(leaves):
+            raise BadValue("JAX's tracers have no values to run on")
         leaf_keys = tuple(map(leaf_key, leaves))
         key = structure, leaf_keys, *map(static_key, static.values())
 

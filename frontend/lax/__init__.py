@@ -1,6 +1,11 @@
 """The op set under the names of `jax.lax`: no promotion, and no broadcasting between ranks."""
 
 # ruff: noqa: F403
+import typing as _typing
+
+if _typing.TYPE_CHECKING:  # so that editors see the names that `borrowed` adds on first use
+    from jax.lax import *  # pyright: ignore[reportWildcardImportFromLibrary]
+
 from ..arrays.dispatch import mirror as _mirror
 from . import control, effects, elementwise, linalg, movement, products, reductions, scattering, special
 from .control import *
@@ -23,7 +28,3 @@ __all__ += scattering.__all__
 __all__ += special.__all__
 
 _mirror(__name__, "jax.lax")
-
-
-def __dir__() -> list[str]:
-    return __all__

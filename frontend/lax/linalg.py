@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...ir import ops
 from ...ir.program.trace import Value
@@ -12,6 +12,9 @@ from ..arrays.dispatch import mirror as _mirror
 from ..arrays.dispatch import public
 from ..arrays.promotion import match, reshaped
 from .elementwise import conj
+
+if TYPE_CHECKING:  # so that editors see the names that `borrowed` adds on first use
+    from jax.lax.linalg import *  # noqa: F403  # pyright: ignore[reportWildcardImportFromLibrary]
 
 
 @public
@@ -45,7 +48,3 @@ def triangular_solve(
 __all__ = ["cholesky", "triangular_solve"]
 
 _mirror(__name__, "jax.lax.linalg")
-
-
-def __dir__() -> list[str]:
-    return __all__

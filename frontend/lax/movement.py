@@ -18,9 +18,10 @@ from ...ir.types.layout import Layout
 from ...ir.types.shape import Ints, Shape
 from ..arrays import promotion
 from ..arrays.arguments import axes_of, axis_of, integers, replaced
-from ..arrays.dispatch import polymorphic, public
+from ..arrays.dispatch import jax_traces_for_us, polymorphic, public
 from ..arrays.partial_shapes import numpy_level
 from ..arrays.promotion import apply, common_type, convert, filled, like, match, permuted, reshaped, stretch
+from .under_jax import matching
 
 _array = promotion.operand  # JAX calls most first arguments `operand`
 
@@ -142,7 +143,7 @@ def split(operand: Any, sizes: Sequence[int], axis: int = 0) -> list[Value]:
     return [slice_in_dim(x, start, limit, axis=axis) for start, limit in ends]
 
 
-@polymorphic
+@functools.partial(public, partial=True, under_jax=matching("pad", slice(2)))
 def pad(operand: Any, padding_value: Any, padding_config: Sequence[Sequence[int]]) -> Value:
     x, value = match(operand, padding_value)
     config = [integers(amounts) for amounts in padding_config]
@@ -269,11 +270,25 @@ def dynamic_update_index_in_dim(
     return dynamic_update_slice_in_dim(x, update, index, axis, allow_negative_indices=allow_negative_indices)
 
 
-@functools.partial(public, partial=True, under_jax=lambda x, layout: x)
+def _order(layout: Layout | Sequence[int]) -> Ints:
+    return (layout if isinstance(layout, Layout) else Layout(layout)).minor_to_major
+
+
+def _with_layout_on_jax(x: Any, layout: Layout | Sequence[int]) -> Any:
+    """The pin is for our passes, so XLA gets none. JAX carries it to a gradient, and around a mapped axis."""
+    if not jax_traces_for_us():
+        return x
+    from jax.experimental import layout as theirs
+
+    order = _order(layout)
+    require(len(order) == np.ndim(x), "the layout {} does not fit an array of rank {}", order, np.ndim(x))
+    return theirs.with_layout_constraint(x, theirs.Layout(major_to_minor=order[::-1]))
+
+
+@functools.partial(public, partial=True, under_jax=_with_layout_on_jax)
 def with_layout(x: Any, layout: Layout | Sequence[int]) -> Value:
     """The same value, pinned to a minor-to-major order."""
-    order = (layout if isinstance(layout, Layout) else Layout(layout)).minor_to_major
-    return apply(ops.layout_constraint, _array(x), order=order)
+    return apply(ops.layout_constraint, _array(x), order=_order(layout))
 
 
 __all__ = ["broadcast", "broadcast_in_dim", "broadcasted_iota", "collapse", "concatenate", "dynamic_index_in_dim"]

@@ -1,7 +1,12 @@
 """The functions of `jax.numpy`, with 64-bit types: recorded inside a trace, and computed at once outside one."""
 
 # ruff: noqa: F403
-from numpy import dtype, e, euler_gamma, inf, nan, newaxis, pi
+import typing as _typing
+
+if _typing.TYPE_CHECKING:  # so that editors see the names that `borrowed` adds on first use
+    from jax.numpy import *  # pyright: ignore[reportWildcardImportFromLibrary]
+else:
+    from numpy import dtype, e, euler_gamma, inf, nan, newaxis, pi
 
 from ..arrays.dispatch import mirror as _mirror
 from . import (
@@ -44,7 +49,3 @@ globals().update(scalar_types.BY_NAME)  # with any that a newer ml_dtypes adds
 methods.attach()
 
 _mirror(__name__, "jax.numpy")
-
-
-def __dir__() -> list[str]:
-    return __all__

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array as buffers
 import math
 from collections.abc import Callable
 from typing import Any
@@ -47,6 +48,8 @@ def asarray(a: Any, dtype: Any = None, order: str | None = None, *, copy: bool |
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(a, list | tuple | range):
         return _nested(list(a), dtype)
+    if isinstance(a, buffers.array | bytearray | memoryview):
+        a = np.asarray(memoryview(a))
     if type(a) is int and dtype is not None and KIND[dtype] in "iu":
         low, high = integer_range(dtype)
         require(low <= a <= high, "the integer {} does not fit in {}", a, dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -9,6 +10,7 @@ from ...ir.program.trace import Node, Tracer, Value
 from ...ir.support.errors import BadType, Unsupported
 from ...ir.types.dtypes import BITS, PRED, U8, as_dtype
 from .. import lax
+from ..arrays.dispatch import for_jax
 from ..arrays.promotion import operand
 from . import creation, elementwise, indexing, products, reductions, searching, shaping
 
@@ -71,6 +73,8 @@ def _rows(self: Value) -> Iterator[Value]:
 
 def _view(self: Value, dtype: Any) -> Value:
     """The same bytes as another type. Between widths, the last axis grows or shrinks."""
+    if (theirs := _held(self)) is not None:
+        return theirs.view(dtype)
     x, dtype = operand(self), as_dtype(dtype)
     x = x.astype(U8) if x.dtype == PRED else x
     parts = BITS[dtype] // BITS[x.dtype]
@@ -79,6 +83,19 @@ def _view(self: Value, dtype: Any) -> Value:
     if parts:
         return lax.bitcast_convert_type(x.reshape(*x.shape[:-1], -1, parts), dtype)
     return lax.bitcast_convert_type(x, dtype).reshape(*x.shape[:-1], -1)
+
+
+def _held(self: Value) -> Value | None:
+    """JAX's tracer for ours, inside a function that `mm.grad` or the like has handed to JAX."""
+    return self.__jax_array__() if hasattr(self, "__jax_array__") else None
+
+
+def _get_item(self: Value, index: Any) -> Value:
+    return indexing.get_item(self, index) if (theirs := _held(self)) is None else theirs[for_jax(index)]
+
+
+def _at(self: Value) -> Any:
+    return indexing.At(self) if (theirs := _held(self)) is None else theirs.at
 
 
 def _set_item(self: Value, index: Any, value: Any) -> NoReturn:
@@ -99,18 +116,20 @@ def attach() -> None:
         "__abs__": elementwise.abs,
         "__invert__": elementwise.invert,
         "__round__": elementwise.round,
-        "__getitem__": indexing.get_item,
+        "__getitem__": _get_item,
         "__setitem__": _set_item,
         "__len__": _length,
         "__iter__": _rows,
         "__array_priority__": Tracer.__array_priority__,
-        "at": property(indexing.At),
+        "at": property(_at),
         "T": property(shaping.transpose),
         "mT": property(shaping.matrix_transpose),
         "real": property(elementwise.real),
         "imag": property(elementwise.imag),
         "itemsize": property(lambda self: self._instruction.shape.dtype.itemsize),
         "nbytes": property(lambda self: self._instruction.shape.nbytes),
+        "block_until_ready": lambda self: self,
+        "to_device": lambda self, device, *, stream=None: self,
         "flatten": shaping.ravel,
         "reshape": _reshape,
         "transpose": _transpose,
@@ -119,6 +138,8 @@ def attach() -> None:
     only_tracers = {
         "__eq__": _equality(elementwise.equal),
         "__ne__": _equality(elementwise.not_equal),
+        "__array_namespace__": lambda self, *, api_version=None: sys.modules[__name__.rpartition(".")[0]],
+        "tobytes": Tracer.__index__,
         "item": Tracer.__index__,
         "tolist": Tracer.__index__,
     }

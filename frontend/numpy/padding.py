@@ -14,7 +14,7 @@ from ...ir.types.dtypes import F64, KIND
 from ...ir.types.shape import Ints, Shape
 from .. import lax
 from ..arrays.arguments import integers, one_of
-from ..arrays.dispatch import polymorphic, public
+from ..arrays.dispatch import LeftToJax, polymorphic, public
 from ..arrays.partial_shapes import numpy_level
 from ..arrays.promotion import convert, like, operand, stretch
 from .shaping import broadcast_to, concatenate, flip, moveaxis, ndim
@@ -57,7 +57,9 @@ _PAD_OPTIONS = {
 
 
 @polymorphic
-def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Value:
+def pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Value:
+    if callable(mode) or mode == "median":
+        raise LeftToJax
     x, widths = operand(array), np.atleast_2d(pad_width)
     option = kwargs.pop(_PAD_OPTIONS[one_of(mode, _PAD_OPTIONS, "the mode")] or "", None)
     require(not kwargs, "the mode {} takes no {}", mode, list(kwargs))

@@ -108,7 +108,11 @@ def kron(a: Any, b: Any) -> Value:
 def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None) -> Value:
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
     a, b = moveaxis(a, axisa, -1), moveaxis(b, axisb, -1)
-    require(a.shape[-1] == b.shape[-1] == 3, "cross takes vectors of 3 elements, not {} and {}", a, b)
+    sizes = {a.shape[-1], b.shape[-1]}
+    require(sizes <= {2, 3}, "cross takes vectors of 2 or 3 elements, not {} and {}", a, b)
+    if sizes == {2}:
+        return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
+    a, b = (lax.pad(x, convert(0, x.dtype), [(0, 0, 0)] * (x.ndim - 1) + [(0, 3 - x.shape[-1], 0)]) for x in (a, b))
     return stack([a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))], axisc)
 
 

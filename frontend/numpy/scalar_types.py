@@ -48,10 +48,11 @@ float8_e3m4, float8_e4m3, float8_e4m3b11fnuz = _named("float8_e3m4 float8_e4m3 f
 float8_e4m3fn, float8_e4m3fnuz, float8_e5m2 = _named("float8_e4m3fn float8_e4m3fnuz float8_e5m2")
 float8_e5m2fnuz, float8_e8m0fnu = _named("float8_e5m2fnuz float8_e8m0fnu")
 int_, uint, single, double, float_, complex_ = int64, uint64, float32, float64, float64, complex128
+csingle, cdouble = complex64, complex128
 
 __all__ = ["bfloat16", "bool", "bool_", "complex64", "complex128", "complex_", "complexfloating", "double"]
 __all__ += ["float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz"]
 __all__ += ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16"]
 __all__ += ["float32", "float64", "float_", "floating", "generic", "inexact", "int2", "int4", "int8", "int16", "int32"]
 __all__ += ["int64", "int_", "integer", "number", "signedinteger", "single", "uint", "uint2", "uint4", "uint8"]
-__all__ += ["uint16", "uint32", "uint64", "unsignedinteger"]
+__all__ += ["cdouble", "csingle", "uint16", "uint32", "uint64", "unsignedinteger"]

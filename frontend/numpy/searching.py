@@ -134,6 +134,8 @@ def flatnonzero(a: Any, *, size: int | None = None, fill_value: Any = None) -> V
 
 @public
 def argwhere(a: Any, *, size: int | None = None, fill_value: Any = None) -> Value:
+    if operand(a).ndim == 0:
+        return argwhere(a.reshape(1) if hasattr(a, "reshape") else np.reshape(a, 1), size=size)[:, :0]
     return stack(nonzero(a, size=size, fill_value=fill_value), 1)
 
 

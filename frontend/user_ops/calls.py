@@ -22,6 +22,7 @@ from ...ir.values.arrays import array_from, as_array, weakly_fits
 from ...ir.values.resources import Resource
 from ...ir.values.strings import string_array
 from ...ir.values.tensor import Tensor
+from ..arrays.dispatch import for_jax, goes_to_jax, is_compared, is_jax_tracer, outside_jax
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,13 +37,24 @@ class UserOp(Op):
             flat = _flat_operands(signature, operands, attrs)
         except Error as error:
             raise about(self.name, error) from None
-        result = self._apply(flat, attrs)
+        result = self._on_jax(flat, attrs) if goes_to_jax(flat) else self._apply(flat, attrs)
         results = unpack(result)
         if not any(map(length_attr, signature.outputs)):
             return pack(results)
         groups = signature.group_results(results, signature.bind([Shape(dtype_of(x)) for x in flat], attrs))
         values = tuple(tuple(group) if isinstance(group, list) else group for group in groups)
         return pack(values)
+
+    def _on_jax(self, operands: list[Value], attrs: Attrs) -> Value:
+        """JAX can differentiate and map an expansion. Concrete operands are the kernel's, wherever it is called."""
+        if is_compared():
+            return self._apply(operands, attrs)
+        if self.expand is None and not any(isinstance(x, Tracer | Node) or is_jax_tracer(x) for x in operands):
+            with outside_jax():
+                return self._apply(operands, attrs)
+        from ..jax_bridge.ops_on_jax import op_on_jax
+
+        return op_on_jax(self, operands, attrs)
 
     def _apply(self, operands: list[Value], attrs: Attrs) -> Value:
         if not any(map(_is_uninitialized, operands)):
@@ -89,7 +101,10 @@ def _flat_operands(signature: Signature, operands: Sequence[Any], attrs: dict[st
     for at in sorted(weak, key=lambda at: "ocfiub".index(KIND[weak[at]])):  # of 1 and 2.5, the float decides
         arg, x = slots[at]
         dtype = _type_for_weak(weak[at], signature, arg, types)
-        flat[at] = ops.convert(x, dtype=dtype) if hasattr(x, "dtype") else array_from(x, dtype)
+        if hasattr(x, "dtype"):
+            flat[at] = for_jax(x).astype(dtype) if goes_to_jax(x) else ops.convert(x, dtype=dtype)
+        else:
+            flat[at] = array_from(x, dtype)
         if arg.type_attr:
             types.setdefault(arg.type_attr, dtype)
     for arg in signature.inputs:

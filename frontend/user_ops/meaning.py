@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...ir import ops
-from ...ir.core.registry import Attrs
+from ...ir.core.registry import Attrs, compute, handler
 from ...ir.program.trace import Node, Tracer, Value, type_of
 from ...ir.signatures import attributes
 from ...ir.signatures.signature import Signature, length_attr
@@ -23,6 +24,7 @@ from ...ir.values.arrays import array_from, as_array_like, weakly_fits
 from ...ir.values.memory import copy_of, read_only
 from ...ir.values.resources import require_scalar, resource_in
 from ...ir.values.tensor import Tensor
+from ..arrays.dispatch import is_jax_tracer, outside_jax
 from .calls import dtype_of, is_weak, members, operand_shape
 from .layouts import Orders, read_layouts
 
@@ -78,7 +80,8 @@ class Meaning:
     def kernel(self, /, *operands: Any, **attrs: Any) -> Any:
         assert self._kernel is not None
         plan = self._plan(tuple(map(operand_shape, operands)), tuple(attrs.items()))
-        given = self._flat_results("kernel", self._kernel(list(map(_shown, operands, plan.needs)), attrs), attrs)
+        with outside_jax():
+            given = self._flat_results("kernel", self._kernel(list(map(_shown, operands, plan.needs)), attrs), attrs)
         results = []
         for value, expected, order in zip(given, plan.results, plan.gives):
             array = self._checked("kernel", value, expected)
@@ -87,8 +90,10 @@ class Meaning:
 
     def expand(self, /, *operands: Value, **attrs: Any) -> Value:
         assert self._expand is not None
-        expected = self._plan(tuple(map(type_of, operands)), tuple(attrs.items())).results
-        given = self._flat_results("expansion", self._expand(operands, attrs), attrs)
+        expected = self._plan(tuple(map(_type_of, operands)), tuple(attrs.items())).results
+        on_arrays = handler.get() is compute and all(isinstance(x, np.ndarray) for x in operands)
+        with outside_jax() if on_arrays else contextlib.nullcontext():
+            given = self._flat_results("expansion", self._expand(operands, attrs), attrs)
         results = [self._checked("expansion", *pair) for pair in zip(given, expected)]
         return pack(results)
 
@@ -122,16 +127,23 @@ class Meaning:
             if isinstance(value, Tracer | Node):
                 gives_way = is_weak(value) and weakly_fits(dtype_of(value), expected.dtype)
                 value = ops.convert(value, dtype=expected.dtype) if gives_way else value
+            elif is_jax_tracer(value):
+                gives_way = is_weak(value) and weakly_fits(value.dtype, expected.dtype)
+                value = value.astype(expected.dtype) if gives_way else value
             elif expected.dtype.hasobject:
                 value = array_from(value, expected.dtype)
             else:
                 value = as_array_like(value, expected.dtype)
         except Error as error:
             raise about(f"the {role} of {self._name} gave a bad result", error) from None
-        found = type_of(value)
+        found = _type_of(value)
         if not found.is_compatible_with(expected):
             raise BadShape(f"the {role} of {self._name} gave {found}, but its shape rule says {expected}")
         return value
+
+
+def _type_of(value: Value) -> Shape:
+    return Shape(value.dtype, value.shape) if is_jax_tracer(value) else type_of(value)
 
 
 def _flat_shapes(given: Any) -> list[Shape]:

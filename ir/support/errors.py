@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from types import FrameType
 from typing import NamedTuple
 
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
@@ -34,13 +35,18 @@ class Location(NamedTuple):
 NOWHERE = Location()
 
 
+def is_users_frame(frame: FrameType) -> bool:
+    if frame.f_code.co_filename.startswith(_OURS):
+        return False
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _PLUMBING
+
+
 def user_location() -> Location:
     """The innermost frame that is the user's own."""
     frame = sys._getframe(1)
     while frame is not None:
-        file = frame.f_code.co_filename
-        if not file.startswith(_OURS) and str(frame.f_globals.get("__name__")).partition(".")[0] not in _PLUMBING:
-            return Location(file, frame.f_lineno)
+        if is_users_frame(frame):
+            return Location(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return NOWHERE
 
