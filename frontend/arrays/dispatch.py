@@ -21,8 +21,8 @@ import numpy as np
 import optree
 
 from ...ir.core.interpreter import evaluate
-from ...ir.program.constants import Constants
 from ...ir.core.registry import compute, handler
+from ...ir.program.constants import Constants
 from ...ir.program.trace import Node, Trace, Tracer, instruction_of
 from ...ir.support.context import setting
 from ...ir.support.errors import BadIndex, BadType, BadValue, Error, Location, TooLarge, Unsupported
