@@ -1,7 +1,9 @@
 """A tensor compiler that one person can read, with XLA's semantics. What this file exports is the public API."""
 
+import sys as _sys
 import typing as _typing
 
+from .frontend import jax_jit as _jax_jit
 from .frontend import lax, numpy
 from .frontend.borrowed.namespaces import install as _install
 from .frontend.borrowed.transforms import grad, jacfwd, jacrev, jvp, value_and_grad, vjp, vmap
@@ -59,7 +61,8 @@ __all__ = [
 ]
 
 # No file at the root may be called numpy.py or random.py, so imports find these namespaces by another way.
-# The last three stay out of `__all__`, lest `from minormajor import *` hide their namesakes.
+# These four stay out of `__all__`, lest `from minormajor import *` hide their namesakes.
+jax = _sys.modules[f"{__name__}.jax"] = _jax_jit
 if _typing.TYPE_CHECKING:
     from jax import nn as nn
     from jax import random as random

@@ -18,12 +18,13 @@ LAYERS = {
     "passes": "cleanup dumps; lower layouts fusion buffers; pipeline",
     "runtime": "host; numpy llvm; loops; products; library linalg; native",
     "frontend": (
-        "arrays optimizing reports; jax_bridge; user_ops; lax; numpy; jit; borrowed subjects; compare explain; cli"
+        "arrays optimizing reports; jax_bridge; user_ops; lax; numpy; jit; "
+        "borrowed jax_jit subjects; compare explain; cli"
     ),
 }
 MOST_ENTRIES = 18
 LOADED_ON_FIRST_USE = {"jax", "jaxlib", "llvmlite", "scipy", "networkx", "rich", "graphviz"}
-OURS_THAT_LOAD_THEM = {"jax_bridge", "borrowed", "compare", "native"}
+OURS_THAT_LOAD_THEM = {"jax_bridge", "jax_jit", "borrowed", "compare", "native"}
 SOURCES = sorted(path.relative_to(ROOT) for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py"))
 
 

@@ -28,7 +28,7 @@ from minormajor.passes.pipeline import PASSES
 from minormajor.runtime.host.feeds import Infeed, Outfeed
 
 LISTING = Path(__file__).with_name("public_api.txt")
-NAMESPACES = {"mm": mm, "mnp": mnp, "lax": lax, "lax.linalg": lax.linalg}
+NAMESPACES = {"mm": mm, "mnp": mnp, "lax": lax, "lax.linalg": lax.linalg, "mm.jax": mm.jax}
 # What the passes and the back ends read on objects that users see too. The manual promises none of it.
 INTERNAL = {
     Op: [

@@ -14,15 +14,15 @@ from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.core.interpreter import run
 from ...ir.core.registry import op_serving
-from ...ir.program.custom_calls import custom_call
+from ...ir.program.custom_calls import PYTHON_CALLBACK, custom_call, python_callback
 from ...ir.program.trace import Value, instruction_of, trace_region, type_of
-from ...ir.support.errors import require
+from ...ir.support.errors import Unsupported, require
 from ...ir.types.convert import convert
 from ...ir.types.tuples import one_or_tuple
 from ...ir.values.literal import Literal
 from ..arrays.promotion import choose
 from . import internals
-from .importer import Importer, UnknownSize, rule
+from .importer import Importer, UnknownSize, as_type, rule
 from .internals import Operation
 
 
@@ -174,11 +174,32 @@ def _batch_norm_grad(importer: Importer, op: Operation, x: Value, *operands: Val
     return [ops.multiply(gain, residual), features.total(along), features.total(grad)]
 
 
+@rule("all_reduce", "all_gather", "all_to_all", "reduce_scatter", "collective_broadcast", "collective_permute")
+def _collective(importer: Importer, op: Operation, *operands: Value) -> list[Value]:
+    """A device that is alone gets back what it sent."""
+    groups = op.attrs.get("replica_groups", op.attrs.get("source_target_pairs"))
+    is_alone = isinstance(groups, np.ndarray) and groups.size > 0 and not groups.any()
+    if not is_alone:
+        raise Unsupported(f"the collective {op.name} is supported over one device alone")
+    return [as_type(x, shape.dtype) for x, shape in zip(operands, op.shapes)]
+
+
+@rule("sdy.manual_computation")
+def _on_each_device(importer: Importer, op: Operation, *operands: Value) -> list[Value]:
+    (body,) = op.regions
+    if importer.program.attrs.get("mhlo.num_partitions", 1) > 1 or body.shapes != list(map(type_of, operands)):
+        raise Unsupported(f"{op.name} is supported on one device alone")
+    return importer.block(body, operands)
+
+
 @rule("custom_call")
 def _custom_call(importer: Importer, op: Operation, *operands: Value) -> Value:
     target, config = op.attrs["call_target_name"], op.attrs.get("mhlo.backend_config", op.attrs.get("backend_config"))
     if target.startswith("stablehlo.dynamic_") or target == "shape_assertion":
         raise UnknownSize(f"the custom call {target} needs sizes that fold to constants")
+    if target == PYTHON_CALLBACK and importer.program.callbacks:
+        function = importer.program.callbacks[config["index"]]
+        return python_callback(function, operands, op.shapes, op.attrs.get("has_side_effect", False))
     if target == "LayoutConstraint":
         require(len(op.attrs.get("result_layouts", ())) == 1, "LayoutConstraint needs one result layout")
         return ops.layout_constraint(*operands, order=op.attrs["result_layouts"][0].tolist())

@@ -1,4 +1,7 @@
-"""Every call into JAX's compiler internals, for JAX 0.10 to 0.12. The rest of the bridge sees plain Python values."""
+"""This file and `jit_internals` hold every call into JAX's compiler internals, for JAX 0.10 to 0.12.
+
+The rest of the bridge sees plain Python values.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,7 @@ import numpy as np
 from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import dtypes as _dtypes
+from jax._src import pjit
 from jax.extend import mlir as jax_mlir
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir as _ir
@@ -33,6 +37,9 @@ ir: Any = _ir
 stablehlo: Any = _stablehlo
 stablehlo.register_stablehlo_passes()
 
+# Under these, a function that `minormajor.jax.jit` made is lowered as any other, and not to a call of native code.
+JAX_OWN_RULES: Any = ((pjit.jit_p, pjit._pjit_lowering),)
+
 _EXPANSION = "builtin.module(func.func(chlo-legalize-to-stablehlo,stablehlo-legalize-deprecated-ops))"
 _MAX_BRACKETS = 512
 _STRING = r'"((?:[^"\\]|\\.)*)"'
@@ -41,10 +48,11 @@ _FIELD = re.compile(r"(\w+) = (\[[^\]]*\]|-?\w+)")
 
 
 class StableHlo:
-    """A parsed and verified MLIR module."""
+    """A parsed and verified MLIR module, and the Python functions that its custom calls name by number."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, callbacks: Sequence[Callable[..., Any]] = ()) -> None:
         self._module = module
+        self.callbacks = callbacks
         self.attrs = Operation(module.operation).attrs
         functions = (Operation(op.operation) for op in module.body.operations if op.operation.name == "func.func")
         self.functions = {function.attrs["sym_name"]: function for function in functions}
@@ -76,7 +84,7 @@ class Block:
 
     @property
     def shapes(self) -> list[Shape]:
-        return [_shape(argument.type) for argument in self.arguments]
+        return [shape_of_type(argument.type) for argument in self.arguments]
 
     def __iter__(self) -> Iterator[Operation]:
         return (Operation(op.operation) for op in self._block.operations)
@@ -90,7 +98,7 @@ class Operation:
 
     @property
     def shapes(self) -> list[Shape]:
-        return [_shape(result.type) for result in self.results]
+        return [shape_of_type(result.type) for result in self.results]
 
     @property
     def location(self) -> Location:
@@ -108,7 +116,7 @@ class Operation:
 
     @property
     def function_results(self) -> list[Shape]:
-        return [_shape(result) for result in self._op.attributes["function_type"].value.results]
+        return [shape_of_type(result) for result in self._op.attributes["function_type"].value.results]
 
     def text(self) -> str:
         return self._op.get_asm(assume_verified=True, use_local_scope=True)
@@ -142,9 +150,9 @@ class Operation:
         return StableHlo(module)
 
 
-def _shape(mlir_type: Any) -> Shape:
+def shape_of_type(mlir_type: Any) -> Shape:
     if isinstance(mlir_type, ir.TupleType):
-        return Shape.tuple_of(_shape(mlir_type.get_type(at)) for at in range(mlir_type.num_types))
+        return Shape.tuple_of(shape_of_type(mlir_type.get_type(at)) for at in range(mlir_type.num_types))
     return read_type(str(mlir_type))
 
 
@@ -198,7 +206,7 @@ def _field(text: str) -> Any:
 
 
 def _elements(attribute: Any) -> np.ndarray:
-    shape = _shape(attribute.type)
+    shape = shape_of_type(attribute.type)
     if shape.dtype.isbuiltin != 1 or not shape.size:  # jaxlib has no buffer for the types of ml_dtypes
         return _read_elements(str(attribute), shape)
     view = np.asarray(memoryview(attribute))
@@ -267,7 +275,7 @@ def _nesting(text: bytes) -> int:
 
 
 def lower(function: Callable[..., Any], arguments: Sequence[Any], pass_from: int) -> tuple[StableHlo, list[np.ndarray]]:
-    """What JAX makes of a function for the CPU. Its parameters are these constants, then every argument."""
+    """What JAX makes of a function for the CPU. It takes its effects' tokens, these constants, and every argument."""
     traced = jax.jit(function, keep_unused=True).trace(*arguments)
     closed, large = traced.jaxpr, {}
     for at, constant in enumerate(closed.consts):
@@ -282,9 +290,10 @@ def lower(function: Callable[..., Any], arguments: Sequence[Any], pass_from: int
             return jax.core.eval_jaxpr(closed.jaxpr, [large.get(*entry) for entry in enumerate(closed.consts)], *leaves)
 
         traced = jax.jit(opened, keep_unused=True).trace(large, jax.tree.leaves(arguments))
-    lowered = traced.lower(lowering_platforms=("cpu",))
+    lowered = traced.lower(lowering_platforms=("cpu",), _private_parameters=mlir.LoweringParameters(JAX_OWN_RULES))
     constants = [*lowered._lowering.const_args, *large.values()]  # JAX 0.12 takes those of inner functions out too
-    return StableHlo(lowered.compiler_ir("stablehlo")), [np.asarray(stored(x)) for x in constants]
+    code = StableHlo(lowered.compiler_ir("stablehlo"), lowered._lowering.compile_args["host_callbacks"])
+    return code, [np.asarray(stored(x)) for x in constants]
 
 
 def jit_options(function: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
@@ -357,7 +366,7 @@ def _lower_callbacks(context: Any, op: Any, call: _Call) -> None:
     for inner in [inner.operation for region in op.regions for block in region for inner in block]:
         _lower_callbacks(context, inner, call)
     if op.name == "stablehlo.custom_call":
-        inputs, outputs = ([_aval(_shape(x.type)) for x in values] for values in (op.operands, op.results))
+        inputs, outputs = ([_aval(shape_of_type(x.type)) for x in values] for values in (op.operands, op.results))
         with ir.InsertionPoint(op), jax.enable_x64():
             lowering = mlir.lower_fun(call.callbacks[op.attributes["number"].value], multiple_results=True)
             values = lowering(context.replace(avals_in=inputs, avals_out=outputs), *op.operands)

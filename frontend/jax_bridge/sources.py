@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ...ir import ops
 from ...ir.core.graph import Computation
 from ...ir.core.registry import DEFAULT, Registry
 from ...ir.module import Module, program_of
@@ -70,13 +71,12 @@ def from_jax(function: Callable[..., Any], args: Sequence[Any], registry: Regist
         code, constants = internals.lower(function, tree.unflatten(_abstract(leaves)), _PASS_FROM)
     main = _entry(code)
     shapes = _pinned(main.regions[0].shapes, main.attrs.get("arg_attrs", ()))
-    if len(shapes) > len(constants) + len(leaves):
-        raise Unsupported("a JAX function with ordered effects, such as a callback or a print, is not supported")
+    tokens = len(shapes) - len(constants) - len(leaves)
     shapes = [
         shape.with_layout(leaf.layout) if isinstance(leaf, Shape) and leaf.layout else shape
-        for shape, leaf in zip(shapes[len(constants) :], leaves)
+        for shape, leaf in zip(shapes[tokens + len(constants) :], leaves)
     ]
-    module = _module(code, registry, shapes, lambda *parameters: [*constants, *parameters])
+    module = _module(code, registry, shapes, lambda *parameters: [*constants, *parameters], tokens=tokens)
     paths = [(path[0].idx, jax.tree_util.keystr(path[1:])) for path, _ in jax.tree.leaves_with_path(tuple(args))]
     program_of(module).argument_names = argument_names(function, paths)
     given = [getattr(leaf, "dtype", type(leaf)) for leaf in leaves]
@@ -128,14 +128,19 @@ def _module(
     shapes: Sequence[Shape],
     arguments: Callable[..., Sequence[Value]] = lambda *parameters: parameters,
     keeps_unknown: bool = False,
+    tokens: int = 0,
 ) -> Module:
-    """The program as a module with parameters of these shapes, of which `arguments` makes the entry's."""
+    """The program as a module with parameters of these shapes, of which `arguments` makes the entry's.
+
+    The entry's first parameters and results may be `tokens` that order JAX's effects. The module has none of those.
+    """
     main = _entry(code)
-    inputs, results = main.regions[0].shapes, main.function_results
+    inputs, results = main.regions[0].shapes, main.function_results[tokens:]
 
     def graph(body: Callable[..., Sequence[Value]]) -> Computation:
         with collector_paused(), Trace(location=main.location).active() as trace:
-            return trace.finish(pack(body(*arguments(*map(trace.parameter, shapes)))))
+            operands = arguments(*map(trace.parameter, shapes))
+            return trace.finish(pack(body(*(ops.after_all() for _ in range(tokens)), *operands)[tokens:]))
 
     def imported(code: StableHlo) -> Computation:
         importer = Importer(code, DEFAULT if registry is None else registry)
@@ -153,7 +158,7 @@ def _module(
     if entry is None:
         entry = imported(code.refined(inputs)) if all(shape.is_static for shape in inputs) else graph(deferred)
     program = Program(entry, code.attrs.get("sym_name", "main"), registry)
-    pinned = _pinned(results, main.attrs.get("res_attrs", ()))
+    pinned = _pinned(results, main.attrs.get("res_attrs", ())[tokens:])
     program.result_pins = tuple(leaf.layout for shape in pinned for leaf in shape.leaves())
     return Module(program)
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from .. import ops
 from ..core import regions
-from ..core.registry import Attrs, Registry, op_serving
+from ..core.registry import Attrs, Op, Registry, op_serving
 from ..ops.lapack import ROUTINES
+from ..signatures.signature import Signature
 from ..support.errors import Unsupported, require
 from ..types.convert import widen
-from ..types.shape import Shape, order_of
+from ..types.shape import TOKEN, Shape, order_of
 from .trace import Tracer, Value, instruction_of, type_of, unpack
 
 # These say where a value should live, or what may be assumed of it. On one device they change nothing.
@@ -24,6 +26,9 @@ _ELEMENTWISE = {
     for op in (ops.acos, ops.acosh, ops.asin, ops.asinh, ops.atanh, ops.cosh, ops.erf, ops.sinh, ops.tan)
 }
 _PORTABLE_LAPACK = {"Qr": "geqrf", "ProductOfElementaryHouseholderReflectors": "orgqr"}
+
+PYTHON_CALLBACK = "xla_ffi_python_cpu_callback"
+_ANY_ARRAYS = Signature(["arrays: Ts"], [], ["Ts: list(type) >= 0"])
 
 
 def custom_call(
@@ -64,9 +69,30 @@ def _dispatch(
         return ops.tuple_()
     if "python" in target and "callback" in target:
         raise Unsupported(
-            f"the custom call {target!r} calls back into Python: register an op for that function instead"
+            f"the custom call {target!r} calls a Python function that StableHLO does not hold: use mm.from_jax"
         )
     raise Unsupported(f"no op serves the custom call {target!r}: register one with `target={target!r}`")
+
+
+def python_callback(
+    function: Callable[..., Sequence[Any]], operands: Sequence[Value], results: Sequence[Shape], has_effects: bool
+) -> list[Value]:
+    """Call a function on the host, which may keep its arguments. It takes and gives None for each token.
+
+    Ops with effects run in the program's order, so the op needs no token: each is handed on as it came.
+    """
+    are_tokens = [type_of(x) == TOKEN for x in operands]
+    shape = Shape.tuple_of(result for result in results if result != TOKEN)
+
+    def kernel(*arrays: np.ndarray, **_: Any) -> tuple[np.ndarray, ...]:
+        copies = (np.array(array, order="C") for array in arrays)
+        values = function(*(None if is_token else next(copies) for is_token in are_tokens))
+        return tuple(np.asarray(value) for value, result in zip(values, results) if result != TOKEN)
+
+    op = Op(PYTHON_CALLBACK, _ANY_ARRAYS, lambda *_, **__: shape, kernel, target=PYTHON_CALLBACK, stateful=has_effects)
+    values = iter(unpack(op(*(x for x, is_token in zip(operands, are_tokens) if not is_token))))
+    tokens = itertools.compress(operands, are_tokens)
+    return [next(tokens if result == TOKEN else values) for result in results]
 
 
 def _approximate_top_k(operands: Sequence[Value], result: Shape, axis: int) -> Value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 import os
 from collections.abc import Callable
 
@@ -29,3 +30,8 @@ def yield_address() -> int | None:
     except (OSError, TypeError, AttributeError):
         return None
     return ctypes.cast(function, ctypes.c_void_p).value
+
+
+def huge_page_advice() -> int | None:
+    """What asks `madvise` for huge pages, where there is such a thing."""
+    return getattr(mmap, "MADV_HUGEPAGE", None)

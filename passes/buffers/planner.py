@@ -59,7 +59,7 @@ class _Planner:
         results = [self._new(leaf, "result", index) for index, leaf in enumerate(program.result_shape.leaves())]
         self.leaving[entry] = self._move(self.buffers[entry.root], results, program.result_shape)
 
-        sharing = self._shared([arguments[index] for index in sorted(program.donated)], results)
+        sharing = self._shared(arguments, results)
         arena_bytes = place_in_arena([x for x in self.all_buffers if x.kind == "arena" and sharing.find(x) is x])
         require_fits(arena_bytes + program.result_shape.nbytes, "the program")
         for buffer in self.all_buffers:
@@ -75,14 +75,16 @@ class _Planner:
             arena_bytes=arena_bytes,
         )
 
-    def _shared(self, donated: list[Buffer], results: list[Buffer]) -> Sharing:
+    def _shared(self, arguments: list[Buffer], results: list[Buffer]) -> Sharing:
         """Merge what must be one buffer, and then what may be, the largest savings first."""
         sharing = Sharing(self.all_buffers, self.timeline, self.in_place)
         for a, b in self.same:
             sharing.unite(a, b)
         for a, b in [*self.updates, *self.moves]:
             sharing.unite_if_possible(a, b)
-        sharing.donate(donated, results)
+        for argument, result in self.program.heirs:
+            sharing.donate([arguments[argument]], [results[result]])
+        sharing.donate([arguments[index] for index in sorted(self.program.donated)], results)
         for a, b in self.in_place:
             if b.shape.size > 1:
                 sharing.unite_if_possible(a, b)

@@ -10,6 +10,7 @@ import numpy as np
 from ...ir import ops
 from ...ir.core.graph import Computation, Instruction, walk
 from ...ir.core.interpreter import OverBudget, run, work_limit
+from ...ir.program.custom_calls import PYTHON_CALLBACK
 from ...ir.program.program import Program
 from ...ir.support.errors import Location
 from ...ir.types.dtypes import KIND
@@ -23,7 +24,7 @@ MAX_WORK = 1 << 22  # elements computed on the way to one constant, beyond a few
 MAX_REMEMBERED = 1 << 26  # bytes of values that were computed on the way to constants
 MAX_LOOP_WORK = 1 << 22  # as the interpreter counts it: some 2,000 instructions
 _STAY = frozenset({"broadcast", "iota", "tuple"})  # these are cheaper as they are
-_OPAQUE = frozenset({"parameter", "opt-barrier"})
+_OPAQUE = frozenset({"parameter", "opt-barrier", PYTHON_CALLBACK})
 
 
 class Folding(NamedTuple):

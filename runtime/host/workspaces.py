@@ -12,8 +12,8 @@ from ...ir.values.memory import ALLOCATOR
 
 Setup = TypeVar("Setup")
 
-_PRIVATE_UP_TO = 1 << 18  # bytes. A call on so little is short enough to feel the microsecond that sharing takes.
-_KEPT_UP_TO = 1 << 28  # a larger block is given back after each call
+PRIVATE_UP_TO = 1 << 18  # bytes. A call on so little is short enough to feel the microsecond that sharing takes.
+KEPT_UP_TO = 1 << 28  # a larger block is given back after each call
 
 
 class _Block:
@@ -37,12 +37,12 @@ class Workspaces(Generic[Setup]):
         self.idle: list[Setup] = []  # private ones. The hot path takes and returns these by itself.
         self.nbytes = nbytes
         self._set_up = set_up
-        if nbytes > _PRIVATE_UP_TO:
+        if nbytes > PRIVATE_UP_TO:
             weakref.finalize(self, _drop_unused_blocks).atexit = False
 
     def run(self, call: Callable[..., Any], *arguments: Any) -> Any:
         """`call(setup, *arguments)`, when no private workspace is idle."""
-        if self.nbytes <= _PRIVATE_UP_TO:
+        if self.nbytes <= PRIVATE_UP_TO:
             setup = self._set_up(ALLOCATOR.allocate(self.nbytes))
             results = call(setup, *arguments)
             self.idle.append(setup)
@@ -51,7 +51,7 @@ class Workspaces(Generic[Setup]):
         if self not in block.setups:
             block.setups[self] = self._set_up(block.memory)
         results = call(block.setups[self], *arguments)
-        if block.memory.size <= _KEPT_UP_TO:
+        if block.memory.size <= KEPT_UP_TO:
             _idle_blocks.append(block)
         return results
 

@@ -41,8 +41,9 @@ class NativeRunner:
         self._enter = shim.the_shim().enter
         self._pool = the_pool() if manifest.is_threaded else None
         self._makers = list(map(_maker, manifest.results))
-        set_up = functools.partial(_Frame, artifact, self._code.address(abi.ENTRY), plan)
-        self._workspaces = Workspaces(sum(_memory_sizes(artifact)), set_up)
+        self.main = self._code.address(abi.ENTRY)
+        set_up = functools.partial(_Frame, artifact, self.main, plan)
+        self._workspaces = Workspaces(sum(memory_sizes(artifact)), set_up)
 
     def run(self, *leaves: np.ndarray) -> Sequence[np.ndarray]:
         if self._pool and not self._pool.is_started:
@@ -74,10 +75,26 @@ def _maker(result: Result) -> Callable[[Sequence[np.ndarray]], np.ndarray]:
     return lambda _: np.empty(dims, dtype)
 
 
-def _memory_sizes(artifact: Artifact) -> tuple[int, int, int]:
+def memory_sizes(artifact: Artifact) -> tuple[int, int, int]:
     """Of the arena, all the threads' scratch, and the shared scratch."""
     manifest = artifact.manifest
     return aligned_size(manifest.arena_bytes), aligned_size(manifest.scratch_bytes) * WORKERS, manifest.shared_bytes
+
+
+def frame_fields(artifact: Artifact, memory: int) -> dict[int, int]:
+    """Those that are the same whoever calls, for a workspace at this address."""
+    manifest = artifact.manifest
+    arena_bytes, scratch_bytes, _ = memory_sizes(artifact)
+    fields = {
+        abi.ARENA: memory,
+        abi.SCRATCH: memory + arena_bytes,
+        abi.STRIDE: scratch_bytes // WORKERS,
+        abi.SHARED: memory + arena_bytes + scratch_bytes,
+    }
+    if manifest.is_threaded:
+        fields |= {abi.PARALLEL: the_pool().parallel, abi.POOL: the_pool().address}
+    first = abi.SLOTS + manifest.arguments + len(manifest.results)
+    return fields | {slot: values.ctypes.data for slot, values in enumerate(artifact.constants, first)}
 
 
 class _Frame:
@@ -85,7 +102,6 @@ class _Frame:
 
     def __init__(self, artifact: Artifact, main: int, plan: Plan | None, memory: np.ndarray) -> None:
         manifest = artifact.manifest
-        arena_bytes, scratch_bytes, _ = _memory_sizes(artifact)
         objects = manifest.arguments + len(manifest.results)
         slots = objects + len(artifact.constants) + manifest.fed_slots
         self._memory = memory
@@ -93,20 +109,13 @@ class _Frame:
         frame = self._words[shim.HEADER_WORDS :]
         self.address: int = frame.ctypes.data
         self._host_steps = plan and manifest.host_steps and HostSteps(plan, artifact, memory, frame[abi.SLOTS :])
-        fields = {
+        fields = frame_fields(artifact, memory.ctypes.data) | {
             shim.MAIN: main,
             shim.OBJECT_COUNT: objects,
             shim.RELEASES_GIL: not manifest.is_brief,
             shim.CALLBACK: id(self._host_steps),
-            abi.ARENA: memory.ctypes.data,
-            abi.SCRATCH: memory.ctypes.data + arena_bytes,
-            abi.STRIDE: scratch_bytes // WORKERS,
-            abi.SHARED: memory.ctypes.data + arena_bytes + scratch_bytes,
             abi.POLL: shim.the_shim().poll,
             abi.HOST_STEP: shim.the_shim().host_step,
         }
-        if manifest.is_threaded:
-            fields |= {abi.PARALLEL: the_pool().parallel, abi.POOL: the_pool().address}
-        fields |= {abi.SLOTS + objects + at: values.ctypes.data for at, values in enumerate(artifact.constants)}
         for field, value in fields.items():
             self._words[shim.HEADER_WORDS + field] = value

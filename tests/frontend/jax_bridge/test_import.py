@@ -405,8 +405,6 @@ def test_a_large_constant_is_shared_unless_it_could_change():
         (lambda x: x if x.sum() else -x, X, "boolean"),
         (jnp.sin, "text", "str"),
         (jnp.sin, mm.Shape.parse("f32[?]"), "known sizes"),
-        (lambda x: jax.pure_callback(np.sin, x, x), X, "callback"),
-        (lambda x: jax.debug.print("{}", x, ordered=True), X, "effects"),
     ],
 )
 def test_from_jax_refuses_with_the_cause(function, argument, cause):
