@@ -72,4 +72,4 @@ else:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "nn", "random", "scipy"]
+    return [*__all__, "jax", "nn", "random", "scipy"]

@@ -135,7 +135,7 @@ def test_mnp_names_the_types_of_the_installed_ml_dtypes():
 def test_a_namespace_offers_its_public_names_and_jaxs_alone():
     """JAX's vary with its version, so the listing leaves them out."""
     for prefix, namespace in NAMESPACES.items():
-        borrowed = dir(pkgutil.resolve_name(f"jax.{prefix.replace('mnp', 'numpy')}")) if prefix != "mm" else ()
+        borrowed = dir(pkgutil.resolve_name(f"jax.{prefix.replace('mnp', 'numpy')}")) if prefix[:2] != "mm" else ()
         assert set(dir(namespace)).difference(borrowed) <= set(own_names(namespace)) <= set(dir(namespace))
 
 

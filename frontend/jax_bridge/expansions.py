@@ -174,12 +174,16 @@ def _batch_norm_grad(importer: Importer, op: Operation, x: Value, *operands: Val
     return [ops.multiply(gain, residual), features.total(along), features.total(grad)]
 
 
+def _is_for_one_device(importer: Importer) -> bool:
+    return all(importer.program.attrs.get(f"mhlo.num_{what}", 1) == 1 for what in ("partitions", "replicas"))
+
+
 @rule("all_reduce", "all_gather", "all_to_all", "reduce_scatter", "collective_broadcast", "collective_permute")
 def _collective(importer: Importer, op: Operation, *operands: Value) -> list[Value]:
     """A device that is alone gets back what it sent."""
     groups = op.attrs.get("replica_groups", op.attrs.get("source_target_pairs"))
-    is_alone = isinstance(groups, np.ndarray) and groups.size > 0 and not groups.any()
-    if not is_alone:
+    names_device_0 = isinstance(groups, np.ndarray) and groups.size > 0 and not groups.any()
+    if not (names_device_0 and _is_for_one_device(importer)):
         raise Unsupported(f"the collective {op.name} is supported over one device alone")
     return [as_type(x, shape.dtype) for x, shape in zip(operands, op.shapes)]
 
@@ -187,7 +191,7 @@ def _collective(importer: Importer, op: Operation, *operands: Value) -> list[Val
 @rule("sdy.manual_computation")
 def _on_each_device(importer: Importer, op: Operation, *operands: Value) -> list[Value]:
     (body,) = op.regions
-    if importer.program.attrs.get("mhlo.num_partitions", 1) > 1 or body.shapes != list(map(type_of, operands)):
+    if not _is_for_one_device(importer) or body.shapes != list(map(type_of, operands)):
         raise Unsupported(f"{op.name} is supported on one device alone")
     return importer.block(body, operands)
 
@@ -198,7 +202,7 @@ def _custom_call(importer: Importer, op: Operation, *operands: Value) -> Value:
     if target.startswith("stablehlo.dynamic_") or target == "shape_assertion":
         raise UnknownSize(f"the custom call {target} needs sizes that fold to constants")
     if target == PYTHON_CALLBACK and importer.program.callbacks:
-        function = importer.program.callbacks[config["index"]]
+        function = importer.program.callbacks[op.attrs["mhlo.backend_config"]["index"]]
         return python_callback(function, operands, op.shapes, op.attrs.get("has_side_effect", False))
     if target == "LayoutConstraint":
         require(len(op.attrs.get("result_layouts", ())) == 1, "LayoutConstraint needs one result layout")

@@ -114,7 +114,7 @@ def _called(call: Callable[..., Any], parameters: Sequence[Tracer]) -> Any:
         raise
     except TypeError as error:
         if repr(Tracer) in str(error):  # JAX names the class that it does not know
-            cure = "use minormajor.numpy and minormajor.lax, or bring in a JAX function with mm.from_jax"
+            cure = "use minormajor.numpy and minormajor.lax, or for JAX code minormajor.jax.jit or mm.from_jax"
             raise WrittenForJax(f"a function of another library got a traced array: {cure}") from error
         if from_users_code(error):
             raise

@@ -103,3 +103,12 @@ def blame(error: Error, location: Location) -> None:
 def about(subject: str, error: Error) -> Error:
     """An error of the same kind, whose message starts with what it concerns."""
     return type(error)(f"{subject}: {error.cause}")
+
+
+def hint_for_jax(value: object) -> str:
+    """The end of a message that refuses `value`, if it is a tracer, a key's type or a pytree that only JAX knows."""
+    if (jax := sys.modules.get("jax")) is None:
+        return ""
+    is_jaxs = type(value).__module__.partition(".")[0] in ("jax", "jaxlib")
+    is_pytree = not isinstance(value, tuple | list | dict | None) and not jax.tree_util.all_leaves([value])
+    return "\nFor JAX code, use minormajor.jax.jit in place of mm.jit." if is_jaxs or is_pytree else ""

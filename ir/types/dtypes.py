@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ..support.errors import BadType
+from ..support.errors import BadType, hint_for_jax
 
 Array = np.ndarray[Any, Any]
 DType = np.dtype[Any]
@@ -58,7 +58,7 @@ def as_dtype(like: Any) -> DType:
     try:
         dtype = np.dtype(like)
     except (TypeError, ValueError):
-        raise BadType(f"{like!r} is not an element type") from None
+        raise BadType(f"{like!r} is not an element type{hint_for_jax(like)}") from None
     known = _CANONICAL.get(dtype if dtype.isnative else dtype.newbyteorder("="))
     if known is None:
         raise BadType(f"the dtype {dtype} is not supported")

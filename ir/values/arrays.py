@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..support.errors import BadShape, BadType, BadValue, Error
+from ..support.errors import BadShape, BadType, BadValue, Error, hint_for_jax
 from ..types import dtypes
 from ..types.convert import convert
 from ..types.dtypes import KIND, NAME, DType, as_dtype
@@ -26,11 +26,12 @@ def as_array(value: Any) -> Any:
     except Error:
         raise
     except (TypeError, ValueError) as error:
-        raise BadType(f"cannot read a {type(value).__name__} as an array: {error}") from None
+        raise BadType(f"cannot read a {type(value).__name__} as an array: {error}{hint_for_jax(value)}") from None
     if array.dtype == dtypes.STRING and not all(isinstance(item, bytes) for item in array.flat):
         if isinstance(value, np.ndarray | list):
             raise BadType(f"cannot read this {type(value).__name__} as an array: the dtype object is for `bytes` alone")
-        raise BadType(f"this {type(value).__name__} is neither an array nor a tuple, list or dict of arrays")
+        cause = f"this {type(value).__name__} is neither an array nor a tuple, list or dict of arrays"
+        raise BadType(cause + hint_for_jax(value))
     if array.dtype == dtypes.RESOURCE:
         resource_in(array)
     if array.dtype in NAME:

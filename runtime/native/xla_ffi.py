@@ -15,6 +15,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -334,7 +335,8 @@ _HOST_STEP = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 
 
 def _memory_at(address: int, nbytes: int) -> np.ndarray:
-    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), np.uint8) if nbytes else np.empty(0, np.uint8)
+    memory: Any = (ctypes.c_char * nbytes).from_address(address) if nbytes else bytearray()
+    return np.frombuffer(memory, np.uint8)
 
 
 class _Buffers:

@@ -280,7 +280,8 @@ F = "tensor<f32>"
         (f"%y = stablehlo.custom_call @mystery(%x) : ({F}) -> {F}", "mystery"),
         (f"%y = call @main(%x) : ({F}) -> {F}", "recursion"),
         (
-            f'%y = "stablehlo.collective_broadcast"(%x) {{replica_groups = dense<0> : tensor<1x1xi64>}} : ({F}) -> {F}',
+            f'%y = "stablehlo.collective_broadcast"(%x) {{replica_groups = dense<[[0, 1]]> : tensor<1x2xi64>}} '
+            f": ({F}) -> {F}",
             "collective stablehlo.collective_broadcast",
         ),
         (

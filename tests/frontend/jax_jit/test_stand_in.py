@@ -337,3 +337,16 @@ def test_ctrl_c_stops_an_endless_loop():
         finally:
             str(count(1))
     assert count(2) == 6
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda: mm.jit(jax.nn.relu)(X),
+        lambda: mm.jit(lambda key: key)(jax.random.key(0)),
+        lambda: mm.jit(lambda f: f)(jax.tree_util.Partial(np.add, X)),
+    ],
+)
+def test_the_errors_of_mm_jit_point_here(mistake):
+    with pytest.raises(mm.Error, match=r"minormajor\.jax\.jit"):
+        mistake()
