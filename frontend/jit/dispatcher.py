@@ -1,15 +1,20 @@
-"""The path of every call, of a jit function or an executable: find its specialization, and run that."""
+"""The path of every call, of a jit function or an executable: find its specialization, and run that.
+
+The fast path asks guards: the latest call's, and then those of calls whose arrays had the same sizes. The slow path
+reads the call, and looks its key up in the cache.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from .cache import Cache
+import numpy as np
+
+from .cache import CAPACITY, Cache
 from .specialization import Guard, Specialization
 
-# The guards that are tried before a key is made. One that fails takes some 0.4 µs, and a key at least 2.
-_RECENT = 4
+_CANDIDATES = 4  # guards that are asked before a key is made, which takes as long as five of them
 
 
 class Call(NamedTuple):
@@ -22,6 +27,7 @@ class Call(NamedTuple):
 
 
 Read = Callable[[tuple[Any, ...], dict[str, Any]], Call]
+Found = tuple[Specialization, Sequence[Any]]  # with the arrays to run it on
 
 
 class Dispatcher:
@@ -30,25 +36,36 @@ class Dispatcher:
     def __init__(self) -> None:
         self.specializations: Cache[Specialization] = Cache()
         self.latest: Specialization | None = None
-        self._recent: tuple[tuple[Guard, Specialization], ...] = ()
+        self._candidates: Cache[tuple[Specialization, ...]] = Cache()  # an index into the cache, by sizes
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], read: Read) -> Any:
-        for guard, specialization in self._recent:  # noqa: B007 (it is used after the loop)
-            if (arrays := guard(args, kwargs)) is not None:
-                break
-        else:
-            specialization, arrays = self._look_up(read(args, kwargs), args, kwargs)
-        self.latest = specialization
-        return specialization.rebuild(specialization.compiled.build.run(*arrays))
+        found = self.latest
+        if found is None or (arrays := found.guard(args, kwargs)) is None:
+            found, arrays = self._find(args, kwargs, read)
+            self.latest = found
+        return found.rebuild(found.compiled.build.run(*arrays))
 
-    def _look_up(
-        self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Specialization, Sequence[Any]]:
-        found = self.specializations.get(call.key) or self.specializations.put(call.key, call.specialize())
-        if found.guard is None and found.was_called:
-            found.guard = call.write_guard(found)
-        found.was_called = True
-        if found.guard is not None and (arrays := found.guard(args, kwargs)) is not None:
-            self._recent = ((found.guard, found), *self._recent[: _RECENT - 1])
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any], read: Read) -> Found:
+        sizes = tuple([x.shape for x in args if type(x) is np.ndarray])
+        candidates = self._candidates.get(sizes, ())
+        for candidate in candidates:
+            if (arrays := candidate.guard(args, kwargs)) is not None:
+                return candidate, arrays
+        call = read(args, kwargs)
+        found = self._look_up(call)
+        if found.has_guard and (arrays := found.guard(args, kwargs)) is not None:
+            self._candidates.pop(sizes, None)
+            self._candidates.put(sizes, (found, *candidates[: _CANDIDATES - 1]))
             return found, arrays
         return found, found.intake.arrays(call.leaves, range(len(call.leaves)))
+
+    def _look_up(self, call: Call) -> Specialization:
+        """A guard is written at the second call, so that a function that runs once never pays for it."""
+        found = self.specializations.get(call.key)
+        if found is None:
+            if len(self.specializations) >= CAPACITY:
+                self._candidates.clear()  # or they would keep alive the one that is about to be dropped
+            return self.specializations.put(call.key, call.specialize())
+        if not found.has_guard:
+            found.guard = call.write_guard(found)
+        return found

@@ -14,7 +14,7 @@ from ...ir.types.convert import convert
 from ...ir.types.shape import Shape, shape_of
 from ...ir.values.arrays import weakly_fits
 from ...ir.values.memory import copy_of, is_ready
-from ...ir.values.sharing import is_closed_over, overlapping
+from ...ir.values.sharing import read_elsewhere
 from ...ir.values.tensor import Tensor, as_argument, may_reuse
 from .backends import Compiled
 from .tracing import argument_array, describe
@@ -31,8 +31,15 @@ class Specialization:
         self.compiled = compiled
         self.rebuild = rebuild
         self.intake = intake
-        self.was_called = False
-        self.guard: Guard | None = None  # written at the second call, so a function that runs once never pays for it
+        self.guard: Guard = _knows_no_call
+
+    @property
+    def has_guard(self) -> bool:
+        return self.guard is not _knows_no_call
+
+
+def _knows_no_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    return None
 
 
 class Intake:
@@ -62,9 +69,7 @@ class Intake:
                 spared.discard(at)
             arrays[at] = array
         if self.overwritten:
-            spared |= self.overwritten & overlapping(arrays)
-            spared |= {at for at in self.overwritten if is_closed_over(arrays[at])}
-            for at in spared:
+            for at in spared | read_elsewhere(arrays, self.overwritten):
                 arrays[at] = copy_of(arrays[at], self.shapes[at])
         return arrays
 

@@ -16,7 +16,7 @@ from ..support.errors import BadValue, Location
 from ..types.shape import shape_of
 from ..values.arrays import as_array
 from ..values.literal import Literal, borrow, values_of
-from ..values.sharing import Pool, checksum, close_over, constant_copy, is_frozen
+from ..values.sharing import Pool, checksum, close_over, constant_copy, is_frozen, is_numpys
 
 BORROW_FROM = 1 << 20  # bytes
 # A trace checks every use until it has read this much again, which takes about half a second. From then on it checks
@@ -83,11 +83,12 @@ class Constants:
                 self._earlier.add(values_of(known.literal), known.checksum)
 
     def _first_use(self, source: np.ndarray, array: np.ndarray, location: Location) -> _Large:
-        if not self._watches or is_frozen(source):
+        frozen = is_frozen(source)
+        if not self._watches or (frozen and not is_numpys(source)):  # a mapped file, say, which may be vast
             return _Large(source, borrow(array), None, False, location)
         source = source.view()  # whose shape nobody can assign to
         its_checksum = checksum(source)
-        if not self._borrows or array.dtype != source.dtype:
+        if not (self._borrows or frozen) or array.dtype != source.dtype:
             return _Large(source, borrow(array.copy(order="K")), its_checksum, False, location)
         equal = None if self._earlier is None else self._earlier.equal_to(array, its_checksum)
         return _Large(source, borrow(array if equal is None else equal), its_checksum, True, location)

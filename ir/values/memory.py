@@ -61,7 +61,7 @@ class Allocator:
         """Whether `allocate` gave this very array."""
         return id(array) in self._lent
 
-    def trim(self, limit: int = _FREELY_SPARE) -> None:
+    def trim(self, limit: int) -> None:
         """Give spare blocks back to the system, until no more than this many bytes are left."""
         with self._lock:
             for size in list(self._spare) if self._spare_bytes > limit else ():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 import zlib
 from collections.abc import Hashable, Iterator, Sequence
@@ -17,8 +18,9 @@ _CHUNK = 1 << 16  # elements that are read at a time, so that a buffer for them 
 _POOLED_FROM = 1 << 14  # bytes. A smaller constant weighs less than the graph that holds it.
 
 # The arrays that jit functions close over, by their ids. A foreign one lies in memory that other arrays may alias.
-_closed_over: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
-_closed_over_foreign: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+_Roots = dict[int, weakref.ref[np.ndarray]]
+_closed_over: _Roots = {}
+_closed_over_foreign: _Roots = {}
 
 
 def _root(array: np.ndarray) -> np.ndarray:
@@ -33,11 +35,25 @@ def _is_foreign(root: np.ndarray) -> bool:
     return root.base is not None and not ALLOCATOR.has_lent(root)
 
 
-def overlapping(arrays: Sequence[np.ndarray]) -> set[int]:
-    """The numbers of the arrays that may share memory with another."""
+def close_over(array: np.ndarray) -> None:
+    """Keep calls from writing over this memory, though it be donated. A program or a later trace will read it."""
+    root = _root(array)
+    roots = _closed_over_foreign if _is_foreign(root) else _closed_over
+    roots[id(root)] = weakref.ref(root, functools.partial(roots.pop, id(root)))
+
+
+def read_elsewhere(arrays: Sequence[np.ndarray], numbers: frozenset[int]) -> frozenset[int]:
+    """Which of the arrays with these numbers may share memory with another, or with what a function closes over."""
     roots = list(map(_root, arrays))
-    if len(set(map(id, roots))) == len(roots) and not any(map(_is_foreign, roots)):
-        return set()
+    ids = set(map(id, roots))
+    is_apart = len(ids) == len(roots) and not any(map(_is_foreign, roots))
+    if is_apart and not _closed_over_foreign and _closed_over.keys().isdisjoint(ids):
+        return frozenset()
+    shared = frozenset() if is_apart else numbers & _overlapping(arrays)
+    return shared | {at for at in numbers if _is_closed_over(arrays[at], roots[at])}
+
+
+def _overlapping(arrays: Sequence[np.ndarray]) -> set[int]:
     found: set[int] = set()
     reach = 0  # the highest address so far
     furthest = 0  # the array that reaches it
@@ -50,22 +66,17 @@ def overlapping(arrays: Sequence[np.ndarray]) -> set[int]:
     return found
 
 
-def close_over(array: np.ndarray) -> None:
-    """Keep calls from writing over this memory, though it be donated. A program or a later trace will read it."""
-    root = _root(array)
-    (_closed_over_foreign if _is_foreign(root) else _closed_over)[id(root)] = root
-
-
-def is_closed_over(array: np.ndarray) -> bool:
-    root = _root(array)
-    if _is_foreign(root):
-        return _shares_with(array, _closed_over) or _shares_with(array, _closed_over_foreign)
-    return id(root) in _closed_over or _shares_with(array, _closed_over_foreign)
-
-
-def _shares_with(array: np.ndarray, roots: weakref.WeakValueDictionary[int, np.ndarray]) -> bool:
-    others = (reference() for reference in roots.valuerefs())  # a list, which other threads cannot change
+def _is_closed_over(array: np.ndarray, root: np.ndarray) -> bool:
+    if id(root) in _closed_over:
+        return True
+    references = [*_closed_over_foreign.values(), *(_closed_over.values() if _is_foreign(root) else ())]
+    others = (reference() for reference in references)
     return any(other is not None and np.may_share_memory(array, other) for other in others)
+
+
+def is_numpys(array: np.ndarray) -> bool:
+    """Whether NumPy allocated its memory. Then a read-only flag does not bind earlier views, and can be lifted."""
+    return _root(array).base is None
 
 
 def is_frozen(array: np.ndarray) -> bool:

@@ -72,7 +72,7 @@ def _drop_unused_blocks() -> None:
     """When a program dies, so do the blocks that no other program needs half of."""
     for _ in range(len(_idle_blocks)):
         _keep_if_needed()
-    ALLOCATOR.trim()
+    ALLOCATOR.trim(0)
 
 
 def _keep_if_needed() -> None:

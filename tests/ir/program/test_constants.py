@@ -58,6 +58,21 @@ def test_a_refilled_array_gives_the_eager_values_or_an_error(write, view):
         mm.jit(function)(ZERO)
 
 
+def test_a_write_through_an_earlier_view_of_a_frozen_array_is_refused():
+    buffer = np.ones(LARGE, np.float32)
+    view = buffer[:]
+    buffer.flags.writeable = False
+
+    def function(x):
+        total = x + buffer
+        view[5] += 1
+        return total
+
+    for run in (mm.jit(function), lambda x: mm.trace(function, x)):
+        with pytest.raises(mm.Error, match="was written to"):
+            run(ZERO)
+
+
 def test_an_array_that_jit_must_copy_anyway_may_be_refilled():
     for function in (refilling(fill, lambda x: x[:100]), refilling(fill, lambda x: x, ">f4")):
         assert np.array_equal(mm.jit(function, "interpreter")(ZERO), function(ZERO))
