@@ -20,7 +20,7 @@ from ...ir.types.tuples import leaves_of, nest
 from ...ir.values.arrays import as_array_like
 from ..arrays.dispatch import Watcher
 from ..jax_bridge.interop import from_jax
-from ..jit.executable import Executable, argument_leaves
+from ..jit.executable import Executable, argument_leaves, narrowed_arguments
 from ..jit.jitted import Jitted, without_static
 from ..jit.tracing import WEAK, WrittenForJax, argument_array, name_of, trace
 from . import graphs, sides
@@ -43,6 +43,7 @@ class Subject:
 def of_module(module: Module, args: Sequence[Any], backend: str) -> Subject:
     """An optimized module would hand a rule's mistake to JAX as well, so JAX gets the module that it came from."""
     program = program_of(module)
+    args = narrowed_arguments(program, args)
     origin, history = program.origin or (program, ())
     graphs.require_repeatable(origin)
     ours = leaves_of(sides.ours(program, backend=backend)(*args))

@@ -7,6 +7,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ...ir.core.graph import leaves_in
 from ...ir.module import Module, program_of
 from ...ir.ops.opaque import refuse_opaque
@@ -148,6 +150,16 @@ def _recompiled(module: Module, narrowed: frozenset[int], backend: str, passes: 
     program = program_of(module).clone()
     program.narrowed = narrowed
     return Executable(Module(program), backend, passes)
+
+
+def narrowed_arguments(program: Program, args: Sequence[Any]) -> tuple[Any, ...]:
+    """A call's arguments, with those that JAX traced in 32 bits narrowed as an executable would."""
+    shapes = program.parameter_shapes  # JAX's are no tuples, so each is one leaf
+    narrowed = list(args)
+    for at, x in enumerate(args):
+        if at in program.narrowed and isinstance(x, np.ndarray | np.generic):
+            narrowed[at] = checked(at, x, shapes[at], narrows=True, takes_devices=False)
+    return tuple(narrowed)
 
 
 def argument_leaves(argument: Any, shape: Shape) -> list[Any]:

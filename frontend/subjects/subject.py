@@ -20,7 +20,7 @@ from ...passes.cleanup.infer import infer_shapes, specialized
 from ..arrays.argument_names import double_quoted
 from ..jax_bridge.interop import from_jax
 from ..jit.argnums import positions
-from ..jit.executable import Executable, argument_leaves
+from ..jit.executable import Executable, argument_leaves, narrowed_arguments
 from ..jit.jitted import Jitted, demands_of
 from ..jit.tracing import WEAK, WrittenForJax, describe, flattened, trace
 from ..optimizing.optimize import pin_layouts
@@ -81,7 +81,7 @@ def _of_program(program: Program, args: Sequence[Any]) -> Subject:
         return Subject(program, None if parameters.leaves() else (), _names_in(program))
     if len(args) != len(parameters.elements):
         raise BadType(f"the module takes {len(parameters.elements)} arguments, {parameters}, not {len(args)}")
-    leaves = argument_leaves(tuple(args), parameters)
+    leaves = argument_leaves(narrowed_arguments(program, args), parameters)
     shapes = []
     for number, (leaf, wanted) in enumerate(zip(leaves, parameters.leaves())):
         shapes.append(describe(as_array_like(leaf, wanted.dtype) if type(leaf) in WEAK else leaf))

@@ -84,6 +84,8 @@ def test_an_executable_narrows_what_jax_did():
         executable(wide[0], np.array([0, -(2**31) - 1, 0]), *wide[2:])
     with pytest.raises(mm.Error, match="argument 4 is f64"):
         executable(*wide[:4], np.ones(1))
+    with jax.enable_x64(False):
+        assert mm.compare(mm.from_jax(jax.numpy.negative, wide[0]), wide[0]).ok
 
 
 @compiled
