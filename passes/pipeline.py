@@ -95,6 +95,8 @@ PIPELINE = (
     "fuse",
     "plan-buffers",
 )
+FOR_ANY_TARGET = PIPELINE[: next(at for at, stage in enumerate(PIPELINE) if isinstance(stage, Lower))]
+FOR_ONE_TARGET = PIPELINE[len(FOR_ANY_TARGET) :]
 BEFORE_LAYOUTS = PIPELINE[: PIPELINE.index("assign-layouts")]
 AFTER_LAYOUTS = PIPELINE[PIPELINE.index("assign-layouts") + 1 :]
 

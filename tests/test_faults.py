@@ -17,7 +17,7 @@ from properties import assert_same
 import minormajor as mm
 from minormajor import lax
 from minormajor import numpy as mnp
-from minormajor.frontend.jit import backends
+from minormajor.frontend.jit import auto
 from minormajor.ir.values.memory import ALLOCATOR
 
 compiled = pytest.mark.parametrize("backend", ["numpy", "native"])
@@ -41,8 +41,8 @@ def eager_switches():
 
 @pytest.mark.parametrize("backend", ["numpy", "native", "auto"])
 def test_threads_trace_compile_and_call_at_once(backend, eager_switches, monkeypatch):
-    monkeypatch.setattr(backends, "COMPILE_COST_PER_OP", 0)
-    monkeypatch.setattr(backends, "COMPILE_COST", 2_000_000)  # so that `auto` moves while others call
+    monkeypatch.setattr(auto, "COMPILE_COST_PER_OP", 0)
+    monkeypatch.setattr(auto, "COMPILE_COST", 2_000_000)  # so that `auto` moves while others call
     shared, start = mm.jit(centred, backend), threading.Barrier(4)
     general = mm.compile(mm.trace(lambda x: x.sum(1) * 2, mm.Shape.parse("s32[?,500]")), backend)
 

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import minormajor as mm
 from minormajor.frontend.explain import advice
-from minormajor.frontend.jit import backends
+from minormajor.frontend.jit import auto
 from minormajor.ir.values.memory import ALLOCATOR
 
 CONFIG = Config(n_layer=2, n_head=2, n_embd=16, n_positions=24, layer_norm_epsilon=1e-5)
@@ -148,8 +148,8 @@ def most_memory(run):
     [("f32", True, "C"), ("bf16", False, "C"), ("f8", True, "F")],
 )
 def test_weights_are_not_copied_on_numpy_nor_on_the_move_to_native(monkeypatch, dtype, closed_over, order):
-    monkeypatch.setattr(backends, "COMPILE_COST", 1)
-    monkeypatch.setattr(backends, "COMPILE_COST_PER_OP", 0)
+    monkeypatch.setattr(auto, "COMPILE_COST", 1)
+    monkeypatch.setattr(auto, "COMPILE_COST_PER_OP", 0)
     config = CONFIG._replace(n_layer=1, n_embd=256)
     model, cache = GPT2(mm.numpy, mm.lax, config), config.empty_cache(3, dtype)
     weights = dict(narrowed(np, random_weights(config, 1).items(), dtype))

@@ -19,7 +19,8 @@ from ...ir.types.tuples import nest, with_leaves
 from ...passes.cleanup.infer import specialized
 from ...passes.pipeline import Pipeline
 from ...runtime.host.feeds import Feeds, uses_feeds
-from .backends import Build, Passes, backend_named
+from .backends import backend_named
+from .builds import Build, Passes
 from .dispatcher import Call, Dispatcher
 from .guards import write_guard
 from .specialization import Guard, Intake, Rebuild, Specialization, checked

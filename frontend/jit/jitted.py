@@ -25,7 +25,8 @@ from ..arrays.dispatch import holds_jax_tracers
 from ..numpy import asarray
 from ..optimizing.optimize import pin_layouts
 from .argnums import Argnums, as_argnums
-from .backends import Passes, backend_named
+from .backends import backend_named
+from .builds import Passes
 from .dispatcher import Call, Dispatcher
 from .guards import write_guard
 from .keys import leaf_key, static_key, structure_key

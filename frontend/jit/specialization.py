@@ -16,7 +16,7 @@ from ...ir.values.arrays import weakly_fits
 from ...ir.values.memory import copy_of, is_ready
 from ...ir.values.sharing import read_elsewhere
 from ...ir.values.tensor import Tensor, as_argument, may_reuse
-from .backends import Compiled
+from .builds import Compiled
 from .tracing import argument_array, describe
 
 Rebuild = Callable[[Sequence[np.ndarray]], Any]  # what the caller gets, from the results' leaves

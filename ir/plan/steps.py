@@ -24,6 +24,7 @@ class Step:
     tiling: Tiling | None = None  # of a fusion
     blocks: tuple[Block, ...] = ()  # a loop's condition and body, or the branches
     entering: Sequence[Move] = ()  # what brings a loop its first state
+    trips: int | None = None  # of a loop, if they can be counted
 
     @property
     def fusion(self) -> Fusion:

@@ -32,6 +32,8 @@ class _PlanPrinter:
         yield from self._moves(step.entering)
         yield f"step {step.number}: %{self._names[x]} = {x.shape} {printable(x.op.name)}"
         yield f"  from {', '.join(dict.fromkeys(map(str, step.locations)))}"
+        if step.trips is not None:
+            yield f"  {step.trips} trips"
         if step.tiling:
             yield f"  fuses {', '.join(member.op.name for member in step.fusion.members)}"
             yield f"  tiled along {list(step.tiling.sizes)}"

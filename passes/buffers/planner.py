@@ -15,6 +15,7 @@ from ...ir.program.program import Program
 from ...ir.types.shape import Shape
 from ...ir.types.tuples import element_leaves
 from ...ir.values.memory import require_fits
+from ..cleanup.trip_counts import trip_count
 from .arena import place_in_arena
 from .lives import Timeline
 from .overwriting import overwritable
@@ -100,6 +101,7 @@ class _Planner:
                 tiling=self.program.tilings.get(x),
                 blocks=tuple(self._block(region, sharing) for region in x.regions if x.op in self._nesting),
                 entering=sharing.needed(self.entering.get(x, ())),
+                trips=trip_count(x) if x.op is ops.while_ else None,
             )
             for x in computation
             if x in self.working

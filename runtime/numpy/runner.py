@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +16,6 @@ from ...ir.core.graph import Instruction, leaves_in
 from ...ir.plan.buffers import Buffer, Move
 from ...ir.plan.steps import Block, Plan, Step
 from ...ir.plan.target import CPU
-from ...ir.plan.tiling import is_view, space_of
 from ...ir.support.errors import printable
 from ...ir.types.dtypes import KIND, PRED
 from ...ir.types.layout import inverse, laid_out
@@ -26,24 +26,29 @@ from ...ir.values.sharing import constant_in_layout
 from ..host.reference import reference_leaves
 from ..host.walk import PlanWalker
 from ..host.workspaces import Workspaces
+from . import work
 from .fusion import FusionWriter
 from .kernels import kernel_for
 from .source import Source, Val, subscript
 from .views import first_index, window
 
 Run = Callable[..., Sequence[np.ndarray]]
-STEP_WORK = 500  # what a call of NumPy costs, in nanoseconds of a typical machine
-ELEMENTS_PER_WORK = 4
 _MAX_DEPTH = 12  # Python refuses more than 20 nested blocks, so deeper control flow goes in a function of its own
 _COUNTED_FROM = 1 << 12  # bytes; a smaller result comes from NumPy's own allocator, which is quicker
+
+
+class OutOfWork(BaseException):
+    """A loop went past the runner's limit. It is no `Exception`, so that no kernel can swallow it."""
 
 
 class NumpyRunner:
     def __init__(self, plan: Plan) -> None:
         writer = _Writer(plan)
         self.source = writer.text()
+        self.expected_work = writer.sure_work[plan.entry]  # that a call does at the least
         namespace = writer.source.namespace
-        self._work = namespace["work"] = [0]
+        self._work = namespace["work"] = [0, math.inf]  # so far, and at most
+        namespace["OutOfWork"] = OutOfWork
         exec(compile(self.source, "<minormajor>", "exec"), namespace)
         instantiate = namespace.pop("instantiate")  # or it and its globals would keep each other alive
         arena_bytes = aligned_size(plan.arena_bytes)
@@ -55,7 +60,11 @@ class NumpyRunner:
     @property
     def work(self) -> int:
         """A count of all that calls have done so far, in rough nanoseconds."""
-        return self._work[0]
+        return int(self._work[0])
+
+    def limit_work(self, total: float) -> None:
+        """From now on a loop raises `OutOfWork` once `work` has passed this."""
+        self._work[1] = total
 
     @np.errstate(all="ignore")
     def run(self, *leaves: np.ndarray) -> Sequence[np.ndarray]:
@@ -79,7 +88,7 @@ class _Writer(PlanWalker):
         self.views: dict[tuple[Buffer, Shape], Val] = {}
         self._has_inner_functions = False
         self._work = 0  # of the current block, without those inside it
-        self._conditions = {step.blocks[0] for step in plan.entry.all_steps() if step.instruction.op is ops.while_}
+        self.sure_work: dict[Block, int] = {}  # of each block, with what is sure to be done inside it
         self.parameters = [f"p{number}" for number in range(len(plan.arguments))]
         for buffer, x in plan.constants.items():
             values = constant_in_layout(values_of(x.attrs["value"]), order_of(x.shape))
@@ -190,6 +199,7 @@ class _Writer(PlanWalker):
     def moves(self, moves: Sequence[Move]) -> None:
         for source, target, shape in moves:
             self._assign(target, shape, self._value(source, shape))
+            self._work += work.copy_work(shape.nbytes)
 
     # Steps.
 
@@ -200,9 +210,13 @@ class _Writer(PlanWalker):
         outer_work = self._work
         self._work = 0
         super().block(block)
-        if block not in self._conditions:
-            self.source.line(f"work[0] += {max(self._work, STEP_WORK)}")
+        self.source.line(f"work[0] += {self._work + work.BLOCK}")
+        self.sure_work[block] = self._work + work.BLOCK + sum(map(self._sure_work_inside, block.steps))
         self._work = outer_work
+
+    def _sure_work_inside(self, step: Step) -> int:
+        inside = [self.sure_work[block] for block in step.blocks]
+        return (step.trips or 0) * sum(inside) if step.instruction.op is ops.while_ else min(inside, default=0)
 
     def compute(self, step: Step) -> None:
         x = step.instruction
@@ -212,13 +226,14 @@ class _Writer(PlanWalker):
             fusion = step.fusion
             inputs = {inner: self._input(outer) for inner, outer in fusion.inputs.items()}
             FusionWriter(self.source, fusion, inputs, list(map(self._value, step.writes, x.shape.leaves()))).write()
-            self._work += sum(_work_of(space_of(member).size) for member in fusion.members if not is_view(member))
+            self._work += work.fusion_work(step)
         elif numeric and x.op is ops.dynamic_update_slice and x.shape.size > 1:
             self._update(step)
-            self._work += STEP_WORK
+            self._work += work.CALL + work.copy_work(x.operands[1].shape.nbytes)
         else:
-            self._kernel(step, kernel_for(x) if numeric else None)
-            self._work += STEP_WORK + sum(leaf.size for leaf in shapes)
+            kernel = kernel_for(x) if numeric else None
+            self._kernel(step, kernel)
+            self._work += work.kernel_work(x, is_reference=kernel is None)
 
     def _update(self, step: Step) -> None:
         x = step.instruction
@@ -261,7 +276,6 @@ class _Writer(PlanWalker):
 
     def nest(self, step: Step, write: Callable[[Step], None]) -> None:
         source = self.source
-        self._work += STEP_WORK
         if source.depth % _MAX_DEPTH != _MAX_DEPTH - 1:
             return write(step)
         name = source.fresh("nested")
@@ -278,6 +292,7 @@ class _Writer(PlanWalker):
 
     def leave_unless(self, condition: Block) -> None:
         self.source.line(f"if not {self._input(condition.root).name}: break")
+        self.source.line("if work[0] > work[1]: raise OutOfWork")
 
     def choices(self, step: Step) -> list[contextlib.AbstractContextManager[None]]:
         """There is no `elif`, which Python's compiler nests."""
@@ -286,10 +301,6 @@ class _Writer(PlanWalker):
         number = self.source.let("branch", f"int({'not ' * (index.dtype == PRED)}{index.name})")
         tests = [*(f"{number} == {at}" for at in range(last)), f"not 0 <= {number} < {last}"]
         return [self.source.block(f"if {test}:") for test in tests]
-
-
-def _work_of(elements: int) -> int:
-    return STEP_WORK // 5 if elements == 1 else STEP_WORK + elements // ELEMENTS_PER_WORK
 
 
 def _reshaped(old: Shape, offset: int, new: Shape) -> str:

@@ -13,7 +13,7 @@ from properties import assert_same
 import minormajor as mm
 from minormajor import lax
 from minormajor import numpy as mnp
-from minormajor.frontend.jit import backends
+from minormajor.frontend.jit import auto
 from minormajor.frontend.jit.cache import CAPACITY
 from minormajor.ir.module import program_of
 
@@ -255,8 +255,8 @@ def test_a_module_runs_as_written_with_no_passes(backend):
 
 
 def test_auto_moves_to_native_by_counted_work_and_keeps_its_layouts(monkeypatch):
-    monkeypatch.setattr(backends, "COMPILE_COST", 100_000)
-    monkeypatch.setattr(backends, "COMPILE_COST_PER_OP", 0)
+    monkeypatch.setattr(auto, "COMPILE_COST", 100_000)
+    monkeypatch.setattr(auto, "COMPILE_COST_PER_OP", 0)
     module = mm.trace(lambda x: (x.T * 2, x.T.argmax(1)), X)
     histories = []
     for _ in range(2):

@@ -10,7 +10,7 @@ import pytest
 import minormajor as mm
 from minormajor import lax
 from minormajor import numpy as mnp
-from minormajor.frontend.jit import backends
+from minormajor.frontend.jit import auto
 
 X = np.random.default_rng(0).standard_normal((300, 700), np.float32)
 
@@ -73,7 +73,7 @@ def test_without_llvm_auto_stays_on_numpy_and_native_says_why(monkeypatch):
     ]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
-    monkeypatch.setattr(backends, "COMPILE_COST", 0)
+    monkeypatch.setattr(auto, "COMPILE_COST", 0)
     module = mm.trace(lambda x: x * 2 + 1, X[:30])
     assert calls_until_native(mm.compile(module), X[:30]) is None
     with pytest.raises(mm.Error, match=r"did not load.*llvmlite"):
