@@ -8,8 +8,8 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import threadpoolctl
@@ -36,6 +36,7 @@ class _Job:
     def __init__(self, task: Task, count: int) -> None:
         self.task: Task | None = task  # None once nobody may start another index
         self.errors: list[BaseException] = []
+        self.blas_limits = serial_blas.limits_of_this_thread()  # helpers follow the caller
         self._count, self._indices = count, itertools.count()
 
     def work(self, worker: int) -> None:
@@ -60,6 +61,8 @@ class _Helper(threading.Thread):
         while True:
             job = self.jobs.get()
             with self.working:
+                for limit in job.blas_limits:
+                    limit.write(1)
                 job.work(self._worker)
 
 
@@ -126,10 +129,69 @@ def parallel(task: Task, count: int) -> None:
             pool.in_use.release()
 
 
+class _BlasLimit(NamedTuple):
+    """One library's count of threads."""
+
+    read: Callable[[], int]
+    write: Callable[[int], object]
+    is_per_thread: bool  # or else it is the whole process's
+
+
+def _limit_of(library: Any) -> _BlasLimit:
+    """`library` is one of threadpoolctl's controllers."""
+    if library.internal_api == "openblas" and library.threading_layer != "openmp":
+        # Since 3.8, threadpoolctl lets the first thread that sets this limit own it, and ignores every other.
+        names = (name.replace("_get_", "_set_") for name in library.check_symbols)
+        write = next(getattr(library.dynlib, name) for name in names if hasattr(library.dynlib, name))
+        return _BlasLimit(library.get_num_threads, write, is_per_thread=False)
+    return _BlasLimit(library.get_num_threads, library.set_num_threads, _is_per_thread(library))
+
+
+def _is_per_thread(library: Any) -> bool:
+    """For MKL and OpenMP, that depends on their versions and on threadpoolctl's. So it is tried."""
+    before = library.get_num_threads()
+    other = threading.Thread(target=library.set_num_threads, args=[1 if before != 1 else 2])
+    other.start()
+    other.join()
+    is_unchanged = library.get_num_threads() == before
+    library.set_num_threads(before)
+    return is_unchanged
+
+
 @functools.cache
-def _blas_libraries(with_scipy: bool) -> list[Any]:
+def _blas_limits(with_scipy: bool) -> list[_BlasLimit]:
     """Looking takes milliseconds, so it is done again only when SciPy has brought a BLAS of its own."""
-    return threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
+    return list(map(_limit_of, threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers))
+
+
+class _Hold:
+    """Keeps some limits at 1 from the first `enter` to the last `leave`."""
+
+    def __init__(self) -> None:
+        self.saved: list[tuple[_BlasLimit, int]] = []
+        self._inside = 0
+
+    def enter(self, limits: Iterable[_BlasLimit]) -> None:
+        if not self._inside:
+            self.saved += [(limit, limit.read()) for limit in limits]
+            for limit, _ in self.saved:
+                limit.write(1)
+        self._inside += 1
+
+    def leave(self) -> None:
+        self._inside = max(self._inside - 1, 0)
+        if not self._inside:
+            self.restore()
+
+    def restore(self) -> None:
+        while self.saved:
+            limit, threads = self.saved.pop()
+            if limit.read() == 1:  # or else the user has set it meanwhile
+                limit.write(threads)
+
+
+class _ThreadsHold(_Hold, threading.local):
+    """Each thread sees one of its own."""
 
 
 class _SerialBlas:
@@ -140,32 +202,27 @@ class _SerialBlas:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._inside = 0
-        self._saved: list[tuple[Any, int]] = []
+        self._shared = _Hold()
+        self._own = _ThreadsHold()
 
     def __enter__(self) -> None:
         with self._lock:
-            if not self._inside:
-                libraries = _blas_libraries("scipy.linalg" in sys.modules)
-                self._saved = [(library, library.get_num_threads()) for library in libraries]
-                for library in libraries:
-                    library.set_num_threads(1)
-            self._inside += 1
+            limits = _blas_limits("scipy.linalg" in sys.modules)
+            self._shared.enter(limit for limit in limits if not limit.is_per_thread)
+            self._own.enter(limit for limit in limits if limit.is_per_thread)
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
-            self._inside = max(self._inside - 1, 0)
-            if not self._inside:
-                self._restore()
+            self._own.leave()
+            self._shared.leave()
 
-    def _restore(self) -> None:
-        while self._saved:
-            library, threads = self._saved.pop()
-            library.set_num_threads(threads)
+    def limits_of_this_thread(self) -> list[_BlasLimit]:
+        return [limit for limit, _ in self._own.saved]
 
     def forget_other_threads(self) -> None:
-        self._lock, self._inside = threading.RLock(), 0
-        self._restore()
+        self._shared.restore()
+        self._lock = threading.RLock()
+        self._shared = _Hold()
 
 
 _pool = _Pool()
