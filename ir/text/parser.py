@@ -33,10 +33,10 @@ from ..syntax.attributes import (
 )
 from ..syntax.literals import read_literal, unquote
 from ..syntax.printer import opcode_of
-from ..types.dtypes import U32
+from ..types.dtypes import KIND, U32
 from ..types.shape import MAX_NESTING, Shape
 from ..values.literal import Literal
-from .annotations import Sources, config_text, is_json, read_config, read_record
+from .annotations import Sources, config_text, is_json, operand_type, read_config, read_record, why_unread
 from .header import apply_header, check_signature, check_written, read_versions
 from .memory_reports import is_memory_report, report_block
 from .pasted import completed, decoded, unwrapped
@@ -47,15 +47,16 @@ MAX_COPIES = 1_000_000  # instructions made by giving each caller of a shared co
 
 # Hints, and facts about devices and schedules: none of them changes a value.
 _DROPPED = frozenset(
-    """algorithm backend_config control-predecessors cross_program_prefetch_index execution_thread frontend_attributes
+    """backend_config control-predecessors cross_program_prefetch_index execution_thread frontend_attributes
     indices_are_sorted infeed_config inferred_dimension is_composite operand_precision origin original_value
     outfeed_config outfeed_shape output_to_operand_aliasing parameter_replication result_accuracy sharding statistics
     unique_indices""".split()  # noqa: SIM905
 )
-_OTHER_KEYS = {  # dropped too, or respelt
+_OTHER_KEYS = {  # dropped too, respelt, or made into other ops
     "compare": ("order",),
     "conditional": ("true_computation", "false_computation"),
-    "convolution": ("convolution_kind",),
+    "convolution": ("algorithm", "convolution_kind"),
+    "dot": ("algorithm",),
     "map": ("dimensions",),
     "topk": ("is_stable",),
 }
@@ -258,6 +259,8 @@ class _Builder:
         for key, word in statement.attrs.items():
             if op and key not in _keys_of(op):
                 return f"{opcode} has no attribute {key} that we know of"
+            if op in (ops.dot, ops.convolution) and (refusal := why_unread(key, word.text)):
+                return refusal
             if not self._reader.has_header and any(map(self._parser.lacks, callee_names(key, word))):
                 return f"the text does not hold the computation {word.text}"
         return None
@@ -285,6 +288,8 @@ class _Builder:
     ) -> Instruction:
         opcode, shape = statement.opcode.text, statement.shape
         if op := _hlo_op(opcode):
+            if op in (ops.dot, ops.convolution) and "algorithm" in statement.attrs:
+                operands = [self._rounded_for(statement.attrs["algorithm"], x, location) for x in operands]
             value = emit(self._computation, op, operands, self._attrs(op, statement, shapes), location)
         elif opcode == "custom-call":
             value = self._custom_call(statement, operands, location)
@@ -295,6 +300,12 @@ class _Builder:
         if opcode == "copy-start":  # the copy itself has no line to give it a layout
             value.operands[0].shape = shape.elements[0] if shape else shapes[0]
         return value
+
+    def _rounded_for(self, algorithm: Word, x: Instruction, location: Location) -> Instruction:
+        dtype = operand_type(algorithm.text)
+        if dtype is None or dtype == x.shape.dtype or KIND[x.shape.dtype] == "c":
+            return x
+        return emit(self._computation, ops.convert, [x], {"dtype": dtype}, location)
 
     def _callees(self, statement: Statement) -> list[Computation]:
         found = []

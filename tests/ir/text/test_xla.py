@@ -109,3 +109,28 @@ def test_dumps_run_and_agree(name):
                 np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
     for text in (lowered.as_text("hlo"), compiled.as_text()):
         assert len(round_trip(mm.parse(text)).parameter_shapes) == len(arguments)
+
+
+@pytest.mark.parametrize(
+    "preset", ["BF16_BF16_F32", "BF16_BF16_BF16", "BF16_BF16_F32_X3", "TF32_TF32_F32", "F32_F32_F32"]
+)
+def test_a_dots_algorithm_means_the_same_in_a_dump_as_in_stablehlo(preset):
+    x = np.float32([[1.001, 3.003]])
+    traced = jax.jit(lambda x: jax.lax.dot(x, x.T, precision=jax.lax.DotAlgorithmPreset[preset])).trace(x)
+    lowered = traced.lower(lowering_platforms=("tpu",))
+    product = mm.compile(mm.parse(lowered.as_text("hlo")))(x)
+    assert product == mm.compile(mm.from_stablehlo(lowered.as_text()))(x)
+    assert (product == 10) == (preset in ("BF16_BF16_F32", "BF16_BF16_BF16"))
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("f32[1,1,1,1] dot(x, x), lhs_contracting_dims={0}, rhs_contracting_dims={0}, algorithm=dot_s4", "dot_s4"),
+        ("f32[1,1,1] convolution(x, x), window={size=1}, dim_labels=bf0_oi0->bf0, convolution_kind=dgrad", "dgrad"),
+    ],
+)
+def test_an_attribute_that_would_change_values_is_not_dropped(line, cause):
+    module = mm.parse(f"HloModule m\nENTRY e {{\n x = f32[1,1,1] parameter(0)\n ROOT y = {line}\n}}")
+    with pytest.raises(mm.Error, match=cause):
+        mm.compile(module)(np.ones((1, 1, 1), np.float32))
