@@ -1,4 +1,5 @@
-"""Elementary functions of f32 and f64 vectors. A lane's result depends on no other lane, and not on the CPU.
+"""Elementary functions of f32 and f64 vectors. A lane's result depends on no other lane, and on the CPU only
+for whether it has FMA.
 
 The polynomials are minimax for the relative error of the function that they end up in. They were fitted by Remez's
 exchange on 300 Chebyshev nodes, in 60 digits, and rounded to their type. `benchmarks/ulps.py` measures the results.
@@ -9,7 +10,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from .primitives import at_least, at_most, fma, info, lane_by_lane, patched, polynomial, power_of_two, scaled, split
+from .primitives import (
+    at_least,
+    at_most,
+    cancelling_fma,
+    fma,
+    info,
+    lane_by_lane,
+    patched,
+    polynomial,
+    power_of_two,
+    scaled,
+    split,
+)
 from .writer import Value
 
 Table = dict[str, tuple[float, ...]]
@@ -86,8 +99,9 @@ def _reduced(x: Value, period: Table) -> tuple[Value, Value, Value]:
     shifter = 1.5 * 2.0 ** info(x).nmant
     shifted = fma(x, 1 / math.fsum(period["double"]), shifter)
     n = shifted - shifter
-    for part in period[x.element]:
-        x = fma(n, -part, x)
+    for part in period[x.element][:-1]:
+        x = cancelling_fma(n, -part, x)
+    x = fma(n, -period[x.element][-1], x)
     return x, n, shifted.bits
 
 
@@ -294,8 +308,8 @@ def atan2(y: Value, x: Value) -> Value:
 
 
 def asin(x: Value) -> Value:
-    return atan2(x, _sqrt(fma(-x, x, 1)))
+    return atan2(x, _sqrt(cancelling_fma(-x, x, 1)))
 
 
 def acos(x: Value) -> Value:
-    return atan2(_sqrt(fma(-x, x, 1)), x)
+    return atan2(_sqrt(cancelling_fma(-x, x, 1)), x)

@@ -14,6 +14,7 @@ class Machine(NamedTuple):
     model: str  # it only tunes the code: a virtual machine may lack features that its model's name implies
     features: frozenset[str]  # by LLVM's names: "avx512f", "avx2", "fma", "f16c", "neon"
     absent: frozenset[str] = frozenset()  # named outright, so that no feature above can imply one of these
+    splits_vectors: bool = False  # code is written for 64 bytes, which LLVM cuts to the registers that there are
 
     @property
     def is_x86(self) -> bool:
@@ -21,12 +22,27 @@ class Machine(NamedTuple):
 
     @property
     def vector_bytes(self) -> int:
-        return 64 if "avx512f" in self.features else 32 if "avx2" in self.features else 16
+        if "avx512f" in self.features or self.splits_vectors:
+            return 64
+        return 32 if "avx2" in self.features else 16
+
+    @property
+    def vector_registers(self) -> int:
+        return 32 if self.vector_bytes == 64 or "neon" in self.features else 16
+
+    @property
+    def has_fma(self) -> bool:
+        return "fma" in self.features or not self.is_x86
 
     def held_to(self, level: str | None) -> Machine:
-        """As an older x86 CPU would be, for "avx2" or "sse4". Anything else leaves it as it is."""
+        """As another x86 CPU would be, for "sse4", "avx2" or "avx512". Anything else leaves it as it is.
+
+        No level adds a feature. Without AVX-512, the last gives that CPU's loops and tiles, but not its instructions.
+        """
+        if level == "avx512":
+            return self._replace(splits_vectors=self.is_x86 and "avx512f" not in self.features)
         if level == "avx2":
             kept = frozenset(name for name in self.features if not name.startswith(_AFTER_AVX2))
         else:
             kept = self.features & _SSE4 if level == "sse4" and self.is_x86 else self.features
-        return self._replace(features=kept, absent=self.absent | (self.features - kept))
+        return self._replace(features=kept, absent=self.absent | (self.features - kept), splits_vectors=False)

@@ -1,4 +1,4 @@
-"""Steps on f32 and f64 that some CPUs take in one instruction. Every path gives the same bits."""
+"""Steps on f32 and f64 that some CPUs take in one instruction. Every path gives the same bits, but for `fma`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,31 @@ def info(x: Value) -> np.finfo:
 
 
 def fma(a: Value, b: Operand, c: Operand) -> Value:
-    return a.function.intrinsic("fma", a, b, c)
+    """a b + c. A CPU that cannot fuse them rounds twice, since the C library's `fma` is a hundred times slower."""
+    return a.function.intrinsic("fma", a, b, c) if a.function.unit.machine.has_fma else a * b + c
+
+
+def cancelling_fma(a: Value, b: Operand, c: Operand) -> Value:
+    """a b + c, where the two nearly cancel, so that the product's low bits count on every CPU.
+
+    A result that its type can hold is exact. Near the end of the range it may overflow instead.
+    """
+    a, b, c = a.function.align(a, b, c)
+    if a.function.unit.machine.has_fma:
+        return fma(a, b, c)
+    if a.element == "float":
+        return fma(*(x.cast("fpext", "double") for x in (a, b, c))).cast("fptrunc", "float")
+    product = a * b
+    a_high, a_low = _halves(a)
+    b_high, b_low = _halves(b)
+    lost = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low  # Dekker's exact product
+    return c + product + lost
+
+
+def _halves(x: Value) -> tuple[Value, Value]:
+    """An f64 as the sum of two that have 26 bits each, so that their products are exact."""
+    high = ((x.bits + (1 << 26)) & -(1 << 27)).as_float()
+    return high, x - high
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:

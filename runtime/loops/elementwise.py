@@ -20,7 +20,7 @@ from ...ir.ops.random import threefry_rounds
 from ...ir.types.dtypes import BF16, BITS, F16, F32, F64, KIND, NAME, PRED, DType, is_narrow_float
 from ..llvm import elementary
 from ..llvm.conversions import convert, decode, encode, integer_to_float, is_nan, register_type, rounded, wrapped
-from ..llvm.primitives import extremum, fma, lane_by_lane, patched
+from ..llvm.primitives import cancelling_fma, extremum, lane_by_lane, patched
 from ..llvm.writer import Function, Unit, Value, width
 
 # Each with a rough count of its machine instructions in f32.
@@ -116,9 +116,9 @@ def _intrinsic(name: str) -> Callable[[Value], Value]:
 def _float_remainder(x: Value, y: Value) -> Value:
     """One fused multiply-add is exact while the quotient is a small whole number, which may be one too large."""
     quotient = x.function.intrinsic("trunc", abs(x) / abs(y))
-    rest = fma(-quotient, abs(y), abs(x))
+    rest = cancelling_fma(-quotient, abs(y), abs(x))
     rest = x.function.intrinsic("copysign", (rest < 0).select(rest + abs(y), rest), x)
-    hard = quotient.compare("uge", 2.0 ** (23 if x.element == "float" else 52)) | is_nan(rest)
+    hard = quotient.compare("uge", 2.0 ** (23 if x.element == "float" else 52)) | abs(rest).compare("uge", math.inf)
     return patched(rest, hard, lambda: lane_by_lane("fmod", x, y))
 
 
@@ -275,9 +275,9 @@ def _reduce_precision(dtype: DType, x: Value, *, exponent_bits: int, mantissa_bi
 
 
 def _fused_multiply_add(dtype: DType, x: Value, y: Value, addend: Value) -> Value:
-    if not is_narrow_float(dtype):
-        return fma(x, y, addend)
-    # The product is exact in f64. Rounding the sum to odd there leaves the narrow type's rounding the only one.
+    if dtype == F64 or (dtype == F32 and x.function.unit.machine.has_fma):
+        return x.function.intrinsic("fma", x, y, addend)
+    # The product is exact in f64. Rounding the sum to odd there leaves the result's rounding the only one.
     a, b, c = (operand.cast("fpext", "double") for operand in (x, y, addend))
     total = a * b + c
     part = total - a * b

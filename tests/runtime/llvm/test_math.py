@@ -34,8 +34,7 @@ from minormajor.runtime.loops import elementwise
 REAL = [dtype for dtype in NUMERIC if KIND[dtype] != "c"]
 NARROW = [dtype for dtype in REAL if is_narrow_float(dtype)]
 HOST = host_machine()
-AVX2 = HOST.held_to("avx2")
-PORTABLE = AVX2._replace(features=AVX2.features - {"f16c"})
+OLDEST = HOST.held_to("sse4")  # no FMA, and no f16
 EXACT = [op for op in DEFAULT.values() if op.elementwise and op.builtin and op.name not in ulps.REFERENCES]
 
 
@@ -119,7 +118,7 @@ def test_every_conversion(source):
 @pytest.mark.parametrize("source", [F16, F32, F64, np.dtype("u8"), np.dtype("i4")], ids=NAME.get)
 def test_conversions_without_special_instructions(source, lanes):
     x = values(source)
-    results = run([body(ops.convert, [x], dtype=target) for target in REAL], [x], lanes, PORTABLE)
+    results = run([body(ops.convert, [x], dtype=target) for target in REAL], [x], lanes, OLDEST)
     for target, actual in zip(REAL, results):
         assert_same(actual, reference.convert(x, target), f"{NAME[target]}", [x])
 
@@ -163,7 +162,7 @@ def test_exact_ops(dtype):
 @pytest.mark.parametrize("lanes", [1, 8])
 @pytest.mark.parametrize("dtype", [PRED, F16, F32, F64, np.dtype("i4"), np.dtype("u1")], ids=NAME.get)
 def test_exact_ops_without_special_instructions(dtype, lanes):
-    check_exact_ops(dtype, lanes, PORTABLE)
+    check_exact_ops(dtype, lanes, OLDEST)
 
 
 @pytest.mark.parametrize(
@@ -199,14 +198,34 @@ def test_complex_ops_are_unsupported():
 
 @pytest.mark.parametrize("dtype", [F32, F64], ids=NAME.get)
 @pytest.mark.parametrize("name", ulps.REFERENCES)
-def test_elementary_functions_are_accurate_and_the_same_everywhere(name, dtype):
+def test_elementary_functions_are_accurate_and_the_same_in_every_lane(name, dtype):
     operands = ulps.arguments(name, dtype, 1 << (18 if dtype == F32 else 15))
     (result,) = run([body(DEFAULT[name], operands)], operands, 64 // dtype.itemsize)
     errors = ulps.errors(name, operands, result)
     assert errors.max() <= (4 if name == "tan" else 3), [x[errors.argmax()] for x in operands]
     for lanes, inline in [(1, False), (4, True)]:
-        (other,) = run([body(DEFAULT[name], operands, inline)], operands, lanes, PORTABLE)
+        (other,) = run([body(DEFAULT[name], operands, inline)], operands, lanes, HOST.held_to("avx2"))
         assert_same(other, result, name, operands)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64], ids=NAME.get)
+@pytest.mark.parametrize("name", ulps.REFERENCES)
+def test_elementary_functions_are_accurate_without_fma(name, dtype):
+    operands = ulps.arguments(name, dtype, 1 << 14)
+    (result,) = run([body(DEFAULT[name], operands)], operands, 16 // dtype.itemsize, OLDEST)
+    assert ulps.errors(name, operands, result).max() <= (4 if name == "tan" else 3)
+
+
+@pytest.mark.skipif(OLDEST.has_fma, reason="every such CPU has FMA")
+@pytest.mark.parametrize("dtype", [F32, F64], ids=NAME.get)
+def test_without_fma_the_c_librarys_slow_one_is_not_called(dtype):
+    x = np.ones(1, dtype)
+    unit = Unit(OLDEST)
+    element = conversions.register_type(dtype)
+    value = Function(unit, "f", {"x": element}).parameters[0]
+    for op in [*map(DEFAULT.get, ulps.REFERENCES), ops.remainder]:
+        body(op, [x] * len(op.inputs))[0](value, value)
+    assert "fmul" in str(unit) and "llvm.fma" not in str(unit)
 
 
 @pytest.mark.parametrize("dtype", NARROW, ids=NAME.get)
