@@ -15,7 +15,8 @@ from ..types.convert import convert
 from ..types.dtypes import Array, DType
 from ..types.layout import inverse
 from ..types.shape import Ints, Shape, array_shape
-from .products import accumulator_type
+from .products import accumulator_type, matmul
+from .reductions import running_type
 from .rules import require_axes, require_kind
 from .windows import WINDOW_ATTRS, WindowAxis, padded, window_axes, window_counts, windows_of
 
@@ -108,15 +109,17 @@ def _multiply_patches(patches: Array, kernel: Array, result: Array) -> None:
     """[*taps, batch, *space, group, in] times [group, *taps, in, out], into a zeroed [batch, *space, group * out]."""
     groups, *taps, inputs, outputs = kernel.shape
     if inputs == outputs == 1 and groups > 1:  # depthwise: there is no matrix to multiply by
+        total = result.astype(running_type(result.dtype, math.prod(taps)), copy=False)
         for tap in np.ndindex(*taps):
-            result += patches[tap][..., 0] * kernel[(slice(None), *tap, 0, 0)]
+            total += patches[tap][..., 0] * kernel[(slice(None), *tap, 0, 0)]
+        result[...] = total
         return
     rank, depth = len(taps), math.prod(taps) * inputs
     patches = patches.transpose(2 * rank + 1, *range(rank, 2 * rank + 1), *range(rank), 2 * rank + 2)
     for block in _blocks(result.shape[:-1], max(_LEAST_ROWS, _PATCH_BYTES // (groups * depth * kernel.itemsize))):
         rows = np.ascontiguousarray(patches[:, *block]).reshape(groups, -1, depth)
         out = result[block].reshape(-1, groups, outputs).swapaxes(0, 1)
-        np.matmul(rows, kernel.reshape(groups, depth, outputs), out=out)
+        matmul(rows, kernel.reshape(groups, depth, outputs), out=out)
 
 
 def _blocks(dims: Ints, limit: int) -> Iterator[tuple[Any, ...]]:

@@ -11,9 +11,14 @@ from ..core.registry import Attrs, Layouts, define
 from ..core.traits import IndexMap
 from ..support.errors import require
 from ..types.convert import convert
-from ..types.dtypes import F32, KIND, DType, working_type
+from ..types.dtypes import F32, KIND, Array, DType, working_type
 from ..types.shape import Ints, Shape, array_shape
+from .reductions import LONGEST_RUN, running_type
 from .rules import require_axes, require_kind
+
+_FEWEST_LANES = 4  # totals that BLAS keeps for a sum whose terms are adjacent
+_BLOCKED_FROM = 33  # rows and columns. OpenBLAS has kernels for smaller products that keep one total for all the terms.
+_BLOCKED_RUN = 1 << 17  # terms, which BLAS sums in blocks of some hundreds
 
 
 class DotAxes(NamedTuple):
@@ -34,6 +39,38 @@ def accumulator_type(lhs: DType, rhs: DType, result: DType) -> DType:
     types = [working_type(dtype) for dtype in (lhs, rhs, result)]
     inexact = [dtype for dtype in types if KIND[dtype] in "fc"]
     return np.result_type(F32, *inexact) if inexact else types[2]
+
+
+def _longest_run(a: Array, b: Array) -> int:
+    """How many terms of `a @ b` may be left to BLAS."""
+    side = min(a.shape[-2], b.shape[-1])
+    if side == 1 and a.strides[-1] == b.strides[-2] == a.itemsize:
+        return _FEWEST_LANES * LONGEST_RUN
+    return _BLOCKED_RUN if side >= _BLOCKED_FROM else LONGEST_RUN
+
+
+def is_long_product(a: Array, b: Array) -> bool:
+    terms = a.shape[-1]
+    return running_type(a.dtype, terms) != a.dtype and terms > _longest_run(a, b)
+
+
+def matmul(a: Array, b: Array, out: Array | None = None) -> Array:
+    """`np.matmul` of stacks of matrices. A long sum is cut into runs, whose results are added in a wider type."""
+    if not is_long_product(a, b):
+        return np.matmul(a, b, out=out)
+    terms = a.shape[-1]
+    run = _longest_run(a, b)
+    count = terms // run
+    whole = count * run
+    a_runs = a[..., :whole].reshape(*a.shape[:-1], count, run).swapaxes(-2, -3)
+    b_runs = b[..., :whole, :].reshape(*b.shape[:-2], count, run, b.shape[-1])
+    total = np.matmul(a_runs, b_runs).sum(-3, running_type(a.dtype, terms))
+    if whole < terms:
+        total += a[..., whole:] @ b[..., whole:, :]
+    if out is None:
+        return total.astype(a.dtype)
+    out[...] = total
+    return out
 
 
 def _dot_shape(lhs: Shape, rhs: Shape, *, dtype: DType, **attrs: Any) -> Shape:
@@ -84,4 +121,4 @@ def dot(lhs: np.ndarray, rhs: np.ndarray, *, dtype: DType, **attrs: Any) -> np.n
     a = matrices(lhs, left.batch, left.free, left.contracting)
     b = matrices(rhs, right.batch, right.contracting, right.free)
     dims = [lhs.shape[axis] for axis in left.batch + left.free] + [rhs.shape[axis] for axis in right.free]
-    return convert((a @ b).reshape(dims), dtype)
+    return convert(matmul(a, b).reshape(dims), dtype)

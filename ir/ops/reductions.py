@@ -16,7 +16,7 @@ from ..core.registry import Layouts, define
 from ..core.traits import SCALAR, IndexMap
 from ..support.errors import require
 from ..types.convert import convert, widen
-from ..types.dtypes import KIND, Array, DType, integer_range
+from ..types.dtypes import C64, C128, F32, F64, KIND, Array, DType, integer_range, working_type
 from ..types.shape import Ints, Shape, array_shape
 from ..types.tuples import one_or_tuple
 from .rules import common_sizes, ranked, require_axes, require_body, same_positions
@@ -24,6 +24,9 @@ from .rules import common_sizes, ranked, require_axes, require_body, same_positi
 Combine = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 
 SHORT_RUN = 16  # so few elements are combined strictly left to right, as XLA does
+# Each addition to a running total in f32 may be off by 2**-24 of it, and a sum may be off by 1e-4: that is 1,677
+# additions. This many leave room for the few that join such runs.
+LONGEST_RUN = 1024
 _UFUNCS: dict[str, np.ufunc] = {
     "add": np.add,
     "multiply": np.multiply,
@@ -33,6 +36,12 @@ _UFUNCS: dict[str, np.ufunc] = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
 }
+
+
+def running_type(dtype: DType, additions: int) -> DType:
+    """The type for a total of `dtype`'s values that takes so many additions, one after another."""
+    dtype = working_type(dtype)
+    return {F32: F64, C64: C128}.get(dtype, dtype) if additions > LONGEST_RUN else dtype
 
 
 def reduced_input(operands: Sequence[Shape], body: Computation) -> tuple[Shape, list[DType]]:

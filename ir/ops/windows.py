@@ -30,6 +30,7 @@ from .reductions import (
     halves,
     one_or_several,
     reduced_input,
+    running_type,
     ufunc_of,
     with_zero_signs,
 )
@@ -139,7 +140,12 @@ def reduce_window(*operands: Array, to_apply: Computation, **attrs: Ints) -> Any
 
 def _accumulate(axis: int, backwards: bool, ufunc: np.ufunc, x: Array, init: Array) -> Array:
     flips = (axis,) if backwards else ()
-    result = ufunc.accumulate(np.flip(x, flips), axis, x.dtype)
+    totals = np.flip(x, flips)
+    if ufunc is np.add and (dtype := running_type(x.dtype, x.shape[axis])) != x.dtype:
+        totals = totals.astype(dtype)
+        result = ufunc.accumulate(totals, axis, out=totals)
+    else:
+        result = ufunc.accumulate(totals, axis, x.dtype)
     return np.flip(ufunc(init, result, out=result), flips)
 
 

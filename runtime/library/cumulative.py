@@ -12,14 +12,14 @@ from ...ir.plan.tiling import is_plain_reduction
 from ...ir.program.cse_keys import cse_key
 from ...ir.types.shape import physical_order, strides_of
 from ..llvm.abi import TASK
-from ..llvm.conversions import decode, encode, rounded
+from ..llvm.conversions import convert, decode, encode, rounded
 from ..llvm.writer import Function, Unit, Value
 from ..loops import accesses as arrays
 from ..loops.accesses import Array
 from ..loops.elementwise import combine
 from ..loops.indices import Index, Lanes, first_lanes
 from ..loops.launcher import Launcher
-from ..loops.reducers import identity, reducer
+from ..loops.reducers import identity, reducer, total_type, widened
 from ..loops.tasks import Task
 
 _COST = 4  # machine instructions for a vector
@@ -49,7 +49,8 @@ def _write_task(unit: Unit, x: Instruction) -> Task:
         Array(f.load(f.parameters[0].offset(8 * number), "ptr"), dtype, (length * inner, inner, 1))
         for number in range(3)
     )
-    start = decode(arrays.load(initial, (), Lanes(), {}), dtype).spread(count)
+    wide = total_type(x, length // count if inner == 1 else length)
+    start = widened(decode(arrays.load(initial, (), Lanes(), {}), dtype), wide)
 
     def step(outer: Value, along: Index, across: Index, lanes: Lanes, total: Value) -> Value:
         position = Index.of(outer), along.times(-1).plus(length - 1) if backwards else along, across
@@ -58,9 +59,14 @@ def _write_task(unit: Unit, x: Instruction) -> Task:
             earlier = [lane - shift if lane >= shift else count for lane in range(count)]
             value = combine(op, dtype, value.shuffle(earlier, identity(f, op, dtype).spread(count)), value)
             shift *= 2
-        result = combine(op, dtype, total, value)
-        arrays.store(target, position, lanes, encode(rounded(result, dtype), dtype))
-        return combine(op, dtype, total, value.shuffle([count - 1] * count)) if along.step else result
+        if along.step:  # one total serves all the lanes, so only it need be wide
+            result = rounded(combine(op, dtype, total.cast("fptrunc", value.element), value), dtype)
+            total = combine(op, wide, total, widened(value.shuffle([count - 1]), wide))
+        else:
+            total = combine(op, wide, total, widened(value, wide))
+            result = convert(total, wide, dtype)
+        arrays.store(target, position, lanes, encode(result, dtype))
+        return total
 
     with f.loop(f.parameters[1], f.parameters[2], name="tile") as tile:
         if inner == 1:
@@ -74,7 +80,7 @@ def _write_task(unit: Unit, x: Instruction) -> Task:
         else:
             outer, first = tile.index // columns, tile.index % columns * count
             lanes = first_lanes(count, f.intrinsic("smin", inner - first, count)) if inner % count else Lanes(count)
-            with f.loop(0, length, 1, [start], "along") as loop:
+            with f.loop(0, length, 1, [start.spread(count)], "along") as loop:
                 across = Index.of(first)._replace(step=1)
                 loop.carried = [step(outer, Index.of(loop.index), across, lanes, loop.carried[0])]
     f.do("ret void")

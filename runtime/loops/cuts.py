@@ -10,13 +10,15 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ...ir.ops.reductions import LONGEST_RUN
 from ...ir.types.layout import ceil_div
 from ...ir.types.shape import physical_order
 from ..llvm.writer import Value
 from .indices import Index
 from .nest import Span
+from .reducers import total_type
 from .schedule import Schedule
-from .stages import Stage
+from .stages import Root, Stage
 
 PARALLEL_WORK = 1 << 17  # elements times their cost, from which a second thread pays
 _CACHED_TILE = 1 << 12  # elements of one member, when several stages read a tile
@@ -28,7 +30,10 @@ _ENOUGH_TILES = 8  # with fewer, a sum is cut too. Not by the number of threads,
 _SHORTEST_RUN = 4096  # elements in a row: shorter runs waste the prefetcher
 _MOST_PARTIALS = 16  # pieces of one reduced axis
 _LONGEST_SUM = 1 << 20  # terms along one axis that are left in one piece
+_LARGEST_TILE = 1 << 26  # elements: Ctrl-C is seen only between tiles
+_MOST_SET_ASIDE = 1 << 20  # elements of the partial results that are made only to keep a sum accurate
 _EVEN_CUTS_TRIED = 64
+_CUT_RUN = LONGEST_RUN // 4  # additions in a piece of a long sum. The pieces' results need additions too.
 
 
 class Cut(NamedTuple):
@@ -94,7 +99,23 @@ def cut_for_threads(stage: Stage, schedule: Schedule) -> Cuts:
         if axis in reduced:
             has_enough_tiles = whole // elements >= _ENOUGH_TILES
             wanted = size if has_enough_tiles and size < _LONGEST_SUM else max(wanted, ceil_div(size, _MOST_PARTIALS))
+            wanted = min(wanted, _LARGEST_TILE * size // elements)
         multiple = schedule.lanes if axis in (schedule.vector, *schedule.blocked) else 1
         cuts[axis] = Cut.near(size, wanted, multiple)
         elements = elements // size * cuts[axis].extent
+    for root in stage.roots:
+        if root.reduces:
+            _shorten_sum(root, schedule, cuts)
     return {axis: cuts[axis] for axis in schedule.order if cuts[axis].pieces > 1}
+
+
+def _shorten_sum(root: Root, schedule: Schedule, cuts: Cuts) -> None:
+    """Cut a long sum further, from the outside in. That costs less than to keep its totals in a wider type."""
+    for axis in schedule.order:
+        run = schedule.longest_run(root.reduced, {axis: cut.extent for axis, cut in cuts.items()})
+        if axis in root.reduced and total_type(root.value, run) != total_type(root.value, 1):
+            multiple = schedule.lanes if axis in (schedule.vector, *schedule.blocked) else 1
+            shorter = Cut.near(schedule.dims[axis], cuts[axis].extent * _CUT_RUN // run, multiple)
+            others = math.prod(cut.pieces for at, cut in cuts.items() if at in root.reduced and at != axis)
+            if root.value.shape.size * others * shorter.pieces <= _MOST_SET_ASIDE:
+                cuts[axis] = shorter

@@ -15,15 +15,16 @@ from ...ir.core.registry import Op
 from ...ir.core.traits import Trait
 from ...ir.ops.indexing import IndexAxes
 from ...ir.ops.products import accumulator_type
+from ...ir.ops.reductions import running_type
 from ...ir.ops.windows import window_axes
 from ...ir.types.dtypes import KIND, S64, U64, working_type
-from ..llvm.conversions import convert, decode, encode, register_type, rounded, storage_type
+from ..llvm.conversions import convert, decode, encode, register_type, storage_type
 from ..llvm.writer import Function, Value, forgetting
 from . import accesses as arrays
 from . import elementwise
 from .accesses import Array, Block
 from .indices import ZERO, Index, Lanes, Position, first_lanes
-from .reducers import constant, horizontal, reducer
+from .reducers import constant, horizontal, reducer, total_type, widened
 
 UNROLLED = 9  # steps of a window that are written out
 LANES_ALONG_SUM_FROM = 8  # terms of a dot that is computed one result at a time
@@ -83,7 +84,7 @@ class Elements:
         if key not in self._known:
             if x in self.arrays:
                 found = arrays.load(self.arrays[x], position, lanes, self.blocks)
-                found = rounded(found, x.shape.dtype) if x.op is ops.reduce else found
+                found = convert(found, self.arrays[x].dtype, x.shape.dtype) if x.op is ops.reduce else found
             else:
                 rule = self._rules.get(x.op, self._elementwise if x.op.elementwise else self._moved)
                 found = rule(x, position, lanes)
@@ -273,6 +274,7 @@ class Elements:
     def _window(self, x: Instruction, position: Position, lanes: Lanes) -> Value:
         (operand, initial), dtype, axes = x.operands, x.shape.dtype, window_axes(x.attrs)
         op = reducer(x)
+        wide = total_type(x, math.prod(axis.size for axis in axes))
         dims = [size if max(axis.low, axis.high) > 0 else None for size, axis in zip(operand.shape.dims, axes)]
 
         def step(offsets: list[Index], total: Value) -> Value:
@@ -282,23 +284,25 @@ class Elements:
             )
 
             def combined(lanes: Lanes) -> Value:
-                return elementwise.combine(op, dtype, total, self.value(operand, at, lanes))
+                return elementwise.combine(op, wide, total, widened(self.value(operand, at, lanes), wide))
 
             return self._inside(at, dims, lanes, total, combined)
 
-        start = self.value(initial, (), Lanes()).spread(self._width(position, lanes))
-        return rounded(self._fold([axis.size for axis in axes], [start], step)[0], dtype)
+        start = widened(self.value(initial, (), Lanes()), wide).spread(self._width(position, lanes))
+        return convert(self._fold([axis.size for axis in axes], [start], step)[0], wide, dtype)
 
     def _dot(self, x: Instruction, position: Position, lanes: Lanes) -> Value:
         f, lhs = self.f, x.operands[0]
         wide = accumulator_type(*(y.shape.dtype for y in (*x.operands, x)))
-        add = functools.partial(elementwise.combine, ops.add, wide)
         sizes = [lhs.shape.dims[axis] for axis in x.attrs["lhs_contracting_dims"]]
         count, tail = self._width(position, lanes), 0
         along_sum = count == 1 and bool(sizes) and sizes[-1] >= LANES_ALONG_SUM_FROM
         if along_sum:
             count = min(f.unit.vector_bytes // max(wide.itemsize, 4), 1 << (sizes[-1].bit_length() - 1))
             lanes, (sizes[-1], tail) = Lanes(count), divmod(sizes[-1], count)
+        ways = 4 if sizes and sizes[-1] >= 8 else 1  # totals, which take turns
+        wide = running_type(wide, math.prod(sizes) // ways) if KIND[wide] == "f" else wide
+        add = functools.partial(elementwise.combine, ops.add, wide)
 
         def factor(slot: int, ks: list[Index], lanes: Lanes) -> Value:
             summed, operand = x.attrs[("lhs_contracting_dims", "rhs_contracting_dims")[slot]], x.operands[slot]
@@ -318,7 +322,7 @@ class Elements:
             assert rest.mask is not None
             return rest.mask.select(step([*ks, Index(sizes[-1])], total, rest), total)
 
-        totals = [f.value(register_type(wide), 0, count)] * (4 if sizes and sizes[-1] >= 8 else 1)
+        totals = [f.value(register_type(wide), 0, count)] * ways
         total = functools.reduce(add, self._fold(sizes, totals, step))
         if tail:
             (total,) = self._fold(sizes[:-1], [total], last_step)

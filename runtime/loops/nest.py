@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from ...ir import ops
 from ...ir.ops.indexing import IndexAxes
-from ...ir.types.dtypes import working_type
 from ..llvm.conversions import decode, encode
 from ..llvm.writer import Value
 from . import accesses as arrays
@@ -15,7 +14,7 @@ from .accesses import Array, Block
 from .elements import Elements
 from .elementwise import combine
 from .indices import ZERO, Index, Lanes, Position, first_lanes
-from .reducers import call_region, horizontal, identity, reducer
+from .reducers import call_region, horizontal, identity, reducer, widened
 from .schedule import CHEAP, TINY, UNROLLABLE, Schedule
 from .stages import Root, Stage
 
@@ -35,7 +34,7 @@ class Span(NamedTuple):
 
 
 class Nest:
-    """A reduction's target has the nest's axes. One that is `partial` leaves its initial value for later."""
+    """A reduction's target has the nest's axes and its total's type. A `partial` one has no initial value yet."""
 
     owned: tuple[int, Value, Value] | None = None  # an axis of a scatter's result, and this task's range of it
     upcoming: Sequence[Array] = ()  # to prefetch
@@ -81,7 +80,7 @@ class Nest:
         return totals
 
     def _identity(self, root: Root) -> Value:
-        return identity(self.f, reducer(root.value), root.value.shape.dtype)
+        return identity(self.f, reducer(root.value), self.targets[root].dtype)
 
     def _loop(self, depth: int, totals: Totals) -> Totals:
         f, axis, schedule = self.f, self.loops[depth], self.schedule
@@ -145,7 +144,8 @@ class Nest:
             x = root.value
             self.f.comment(f"{x.shape} {x.op.name}")
             if root.reduces:
-                total = combine(reducer(x), x.shape.dtype, totals[root], elements.value(root.looped, position, lanes))
+                term = widened(elements.value(root.looped, position, lanes), target.dtype)
+                total = combine(reducer(x), target.dtype, totals[root], term)
                 if lanes.mask is not None and self.schedule.vector in root.reduced:
                     total = lanes.mask.select(total, totals[root])
                 totals[root] = total
@@ -162,10 +162,11 @@ class Nest:
     def _flush(self, root: Root, total: Value, depth: int) -> None:
         """Add what the registers hold to the target, which the first round of the outer reduced loops starts."""
         f, x, target, position = self.f, root.value, self.targets[root], tuple(self.position)
-        op, dtype, lanes = reducer(x), working_type(x.shape.dtype), self.lanes
+        op, dtype, lanes = reducer(x), target.dtype, self.lanes
         if self.schedule.vector in (None, *root.reduced):
             total, lanes = horizontal(op, dtype, total), Lanes()
         before = self._identity(root) if root in self.partial else self.elements.value(x.operands[1], (), Lanes())
+        before = widened(before, dtype)
         progress = ZERO
         for axis in set(self.loops[:depth]) & set(root.reduced):
             progress = progress.plus(position[axis].minus(self.spans[axis].start)._replace(step=0))

@@ -13,6 +13,7 @@ from ...ir.core.graph import Computation, Instruction, walk
 from ...ir.core.regions import single_op
 from ...ir.core.registry import Op
 from ...ir.core.traits import Trait
+from ...ir.ops.reductions import running_type
 from ...ir.types.convert import bits_of
 from ...ir.types.dtypes import BITS, KIND, PRED, DType, integer_range
 from ...ir.types.tuples import leaves_of, nest
@@ -107,6 +108,17 @@ def reducer(x: Instruction) -> Op:
     op = single_op(x.regions[0])
     assert op is not None
     return op
+
+
+def total_type(x: Instruction, steps: int) -> DType:
+    """The type for a reduction's running value, if that takes so many steps. Only a sum gains from a wider one."""
+    dtype = x.shape.dtype
+    return running_type(dtype, steps if reducer(x) is ops.add else 1) if KIND[dtype] == "f" else dtype
+
+
+def widened(value: Value, dtype: DType) -> Value:
+    """A value in registers, as a term for a total of this type."""
+    return value.cast("fpext", register_type(dtype))
 
 
 def identity(f: Function, op: Op, dtype: DType) -> Value:

@@ -10,8 +10,9 @@ Costs are in machine instructions. The constants were tuned on `benchmarks/famil
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from ...ir import ops
@@ -47,6 +48,17 @@ class Schedule(NamedTuple):
     lanes: int = 1
     blocked: Sequence[int] = ()  # axes along which an operand that disagrees with the vector's is consecutive
     work: float = 0  # for one element: machine instructions, if each served eight elements
+
+    def longest_run(self, reduced: Collection[int], extents: Mapping[int, int]) -> int:
+        """How many additions follow each other in a sum over these axes: in registers, and then in memory."""
+        loops = [*self.order, *self.blocked]
+        in_registers = list(itertools.takewhile(reduced.__contains__, reversed(loops)))
+        rounds = {axis: extents.get(axis, self.dims[axis]) for axis in reduced}
+        if self.vector is not None and self.vector in rounds:
+            rounds[self.vector] = ceil_div(rounds[self.vector], self.lanes)
+        inner = math.prod(count for axis, count in rounds.items() if axis in in_registers)
+        outer = math.prod(count for axis, count in rounds.items() if axis not in in_registers)
+        return inner * outer if self.blocked else inner + outer - 1
 
 
 class Scheduler:

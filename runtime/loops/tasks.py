@@ -27,6 +27,7 @@ from .cuts import PARALLEL_WORK, Cuts, cut_for_cache, cut_for_threads
 from .elements import Elements
 from .indices import ZERO, Index, Position
 from .nest import Nest, Span
+from .reducers import total_type
 from .schedule import Schedule, Scheduler
 from .stages import Root, Stage, plan_stages
 
@@ -84,6 +85,7 @@ class TaskWriter:
         self.cuts: Cuts = {}
         self.schedules: list[Schedule] = []  # one for each stage
         self.targets: dict[Root, Array] = {}  # where each root is written, by the axes of its nest
+        self.total_types: dict[Root, DType] = {}  # of the sums that are too long for the usual one
         self.partials: dict[Root, Partial] = {}
         self.scratch_bytes = 0
         self.shared_bytes = 0
@@ -122,6 +124,7 @@ class TaskWriter:
         schedule = self._schedule(stage, self.inputs)
         self.schedules.append(schedule)
         self.cuts = cut_for_threads(stage, schedule)
+        self._widen_long_sums(stage, schedule)
         self._place_roots(stage, schedule.dims)
 
     def _plan_several_stages(self) -> None:
@@ -130,7 +133,25 @@ class TaskWriter:
         for stage in self.stages:
             self._place_roots(stage, stage.space.dims)
             self.schedules.append(self._schedule(stage, stored))
+            if self._widen_long_sums(stage, self.schedules[-1]):
+                self._place_roots(stage, stage.space.dims)
             stored |= self._kept(stage, corner=())
+
+    def _widen_long_sums(self, stage: Stage, schedule: Schedule) -> bool:
+        """Gives whether there were any."""
+        for root in stage.roots:
+            if root.reduces:
+                dtype = total_type(root.value, schedule.longest_run(root.reduced, self._extents(stage)))
+                if dtype != total_type(root.value, 1):
+                    self.total_types[root] = dtype
+        return not self.total_types.keys().isdisjoint(stage.roots)
+
+    def _held_type(self, root: Root) -> DType:
+        """A narrow float waits in f32, unless it was only moved and so must keep its very bits."""
+        x = root.value
+        only_moved = x.has(Trait.MOVES) or x.op is ops.select
+        waits = is_narrow_float(x.shape.dtype) and not only_moved
+        return self.total_types.get(root, working_type(x.shape.dtype) if waits else x.shape.dtype)
 
     def _extents(self, stage: Stage) -> dict[int, int]:
         """A tile's size on each axis of this stage that is cut."""
@@ -157,14 +178,14 @@ class TaskWriter:
                 self.targets[root] = self._in_scratch(root, stage.space, extents)
                 continue
             output = self.targets[root] = self._output(root)
-            rounds_later = _held_type(root.value) != output.dtype
+            rounds_later = self._held_type(root) != output.dtype
             if root.reduces and (rounds_later or extents.keys() & set(root.reduced)):
                 self.targets[root] = self._as_partial(root, stage.space, joined_dims, extents)
 
     def _in_scratch(self, root: Root, space: Shape, extents: dict[int, int]) -> Array:
         sizes = dict(enumerate(space.dims)) | extents | dict.fromkeys(root.reduced, 1)
         order = sorted(order_of(space), key=lambda axis: sizes[axis] < _SHORT_AXIS)
-        shape = Shape(_held_type(root.value), sizes.values(), order)
+        shape = Shape(self._held_type(root), sizes.values(), order)
         array = Array.dense(self.scratch.offset(self.scratch_bytes), shape)
         self.scratch_bytes += aligned_size(shape.nbytes)
         return array
@@ -175,7 +196,7 @@ class TaskWriter:
         pieces = {axis: ceil_div(joined_dims[axis], extents.get(axis, joined_dims[axis])) for axis in root.reduced}
         # The output's order, so that axes that were joined for it stay joined.
         order = sorted(range(space.rank), key=lambda axis: (axis in pieces, strides[axis]))
-        shape = Shape(_held_type(root.value), [pieces.get(axis, size) for axis, size in enumerate(space.dims)], order)
+        shape = Shape(self._held_type(root), [pieces.get(axis, size) for axis, size in enumerate(space.dims)], order)
         self.partials[root] = Partial(root.output, shape, self.shared_bytes)
         array = Array(self.shared.offset(self.shared_bytes), shape.dtype, strides)
         self.shared_bytes += aligned_size(shape.nbytes)
@@ -243,12 +264,6 @@ class TaskWriter:
             for array, shape in zip((*self.inputs.values(), *self.outputs), shapes)
             if shape.nbytes >= _PREFETCH_FROM and (shape.dims, shape.layout) == (space.dims, space.layout)
         ]
-
-
-def _held_type(x: Instruction) -> DType:
-    """A narrow float waits in f32, unless it was only moved and so must keep its very bits."""
-    only_moved = x.has(Trait.MOVES) or x.op is ops.select
-    return working_type(x.shape.dtype) if is_narrow_float(x.shape.dtype) and not only_moved else x.shape.dtype
 
 
 def _owned_axis(stage: Stage) -> int | None:

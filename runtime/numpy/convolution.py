@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ...ir.core.graph import Instruction
-from ...ir.ops.products import accumulator_type
+from ...ir.ops.products import accumulator_type, matmul
 from ...ir.types.dtypes import KIND, Array
 from ...ir.types.shape import strides_of
 from ..host.threads import WORKERS, parallel, serial_blas
@@ -95,9 +95,9 @@ class _Convolution:
     def _multiply(self, filters: Array, patches: Array, out: Array) -> None:
         """`out` is [output, batch, *position]."""
         if out.dtype == self.wide and (out[0].flags.c_contiguous or np.moveaxis(out, 0, -1).flags.c_contiguous):
-            np.matmul(filters, patches, out.reshape(*filters.shape[:2], -1))
+            matmul(filters, patches, out.reshape(*filters.shape[:2], -1))
         else:
-            converter(self.wide, out.dtype)(np.matmul(filters, patches).reshape(out.shape), out)
+            converter(self.wide, out.dtype)(matmul(filters, patches).reshape(out.shape), out)
 
 
 def convolution_kernel(instruction: Instruction) -> Kernel | None:

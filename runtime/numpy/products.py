@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ...ir.core.graph import Instruction
-from ...ir.ops.products import DotAxes, accumulator_type, dot_axes
+from ...ir.ops.products import DotAxes, accumulator_type, dot_axes, is_long_product, matmul
+from ...ir.ops.reductions import LONGEST_RUN, running_type
 from ...ir.types.dtypes import F32, F64, KIND, Array, DType, integer_range
 from ...ir.types.layout import dense_strides
 from ...ir.types.shape import Shape, strides_of
@@ -136,21 +137,25 @@ def _thin_product(wide: DType, a: Array, b: Array, c: Array) -> None:
     cuts = even_slices(size, max(count - count % 2, 1))
     parts = np.empty((len(cuts), *c.shape) if along_depth else (1, *c.shape), wide)
 
-    def multiply(_: int, i: int) -> None:  # `matmul` would keep the GIL, going by the size of its result
+    def product(a: Array, b: Array) -> Array:  # `matmul` keeps the GIL if its result is small
+        return matmul(a, b) if is_long_product(a, b) else a.dot(b)
+
+    def multiply(_: int, i: int) -> None:
         if along_depth:
-            parts[i] = a[:, cuts[i]].dot(converted(b[cuts[i]], wide))
+            parts[i] = product(a[:, cuts[i]], converted(b[cuts[i]], wide))
         else:
-            parts[0, :, cuts[i]] = a.dot(converted(b[:, cuts[i]], wide))
+            parts[0, :, cuts[i]] = product(a, converted(b[:, cuts[i]], wide))
 
     with serial_blas:
         parallel(multiply, len(cuts))
-    converter(wide, c.dtype)(parts.sum(0) if len(parts) > 1 else parts[0], c)
+    total = parts.sum(0, running_type(wide, len(parts))) if len(parts) > 1 else parts[0]
+    converter(total.dtype, c.dtype)(total, c)
 
 
 def _stacked_product(views: list[_Matrices], wide: DType, converts: bool) -> Kernel:
     """A kernel that multiplies stacks of matrices. If it `converts`, they may have other types than `wide`."""
     (lhs, rhs, out), whole = (view.dims for view in views), slice(None)
-    in_place = np.multiply if lhs[-1] == 1 else np.matmul
+    in_place = np.multiply if lhs[-1] == 1 else np.matmul if lhs[-1] <= LONGEST_RUN else matmul
 
     def converting(a: Array, b: Array, c: Array) -> None:
         sums = c if c.dtype == wide else np.empty_like(c, wide)
@@ -200,7 +205,7 @@ def _plain_product(shapes: tuple[Shape, ...], left: DotAxes, right: DotAxes) -> 
     lhs, rhs, out = shapes
     plain = not left.batch and left.contracting == (lhs.rank - 1,) and right.contracting == (0,)
     plain = plain and max(lhs.rank, rhs.rank) == 2 and min(lhs.dims + rhs.dims) > 1  # np.dot skips a scalar zero
-    if plain and _is_tiny(out.size * rhs.dims[0], out.dtype):
+    if plain and rhs.dims[0] <= LONGEST_RUN and _is_tiny(out.size * rhs.dims[0], out.dtype):
         return np.ndarray.dot if strides_of(out)[-1] == 1 else np.matmul
     return None
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...ir.ops.reductions import with_zero_signs
+from ...ir.ops.products import matmul
+from ...ir.ops.reductions import LONGEST_RUN, running_type, with_zero_signs
 from ...ir.types.dtypes import Array, DType
 from ...ir.types.layout import dense_strides, inverse
 from ...ir.types.shape import Ints
@@ -18,7 +19,7 @@ from .blocks import LARGEST_TILE, has_negative_zero
 _EXTREMA = (np.maximum, np.minimum)
 _FEW = 2048  # elements
 _SHORT_ROW, _LONG_ROW = 64, 256
-_LONGEST_SUM = 4096  # for BLAS, whose error grows with the length; NumPy adds pairwise
+_LONGEST_SUM = 4 * LONGEST_RUN  # for BLAS, which keeps at least four totals along a row; NumPy adds pairwise
 
 
 def reduce_into(ufunc: np.ufunc, x: Array, axes: Ints, initial: Array | None, out: Array) -> None:
@@ -29,11 +30,25 @@ def reduce_into(ufunc: np.ufunc, x: Array, axes: Ints, initial: Array | None, ou
         stack = x.transpose(run.order).reshape(run.stack)
         rest = (_reduce_rows if stack.ndim == 2 else _reduce_columns)(ufunc, stack, by_blas)
         rest = rest.reshape(run.rest).transpose(run.back)
-    ufunc.reduce(rest, axes, out.dtype, out, initial=start)
+    if rest.size > LONGEST_RUN and ufunc is np.add and (wide := _total_type(rest, axes)) != out.dtype:
+        out[...] = ufunc.reduce(rest, axes, wide, initial=start)
+    else:
+        ufunc.reduce(rest, axes, out.dtype, out, initial=start)
     if ufunc in _EXTREMA and out.dtype.kind == "f" and np.count_nonzero(out) < out.size:
         operands = [x] if initial is None else [x, initial]
         if any(map(has_negative_zero, operands)):
             out[...] = with_zero_signs(lambda f, x, first=None: f.reduce(x, axes, initial=first), ufunc, *operands)
+
+
+def _total_type(x: Array, axes: Ints) -> DType:
+    """NumPy adds pairwise while the terms are adjacent. Along any other axis it keeps a running total."""
+    if x.dtype.kind not in "fc":
+        return x.dtype
+    adjacent = 1
+    for axis in sorted(axes, key=x.strides.__getitem__):
+        if x.strides[axis] == adjacent * x.itemsize:
+            adjacent *= x.shape[axis]
+    return running_type(x.dtype, math.prod(x.shape[axis] for axis in axes) // max(adjacent, 1))
 
 
 class _Run(NamedTuple):
@@ -78,7 +93,7 @@ def _reduce_columns(ufunc: np.ufunc, stack: Array, by_blas: bool) -> Array:
     """Along the middle axis. Folding it in half makes one long row of many short ones."""
     while (length := stack.shape[1]) > 1:
         if by_blas and length <= _LONGEST_SUM:
-            return _ones(stack.dtype)[:length] @ stack
+            return matmul(_ones(stack.dtype)[None, :length], stack)
         half = length // 2
         folded = ufunc(stack[:, :half], stack[:, half : 2 * half])
         if length % 2:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ...ir.core.graph import Instruction
 from ...ir.ops.products import accumulator_type
-from ...ir.types.dtypes import BF16, KIND, S32, S64, DType
+from ...ir.types.dtypes import BF16, F32, KIND, S32, S64, DType
 from ...ir.types.layout import ceil_div
 from ...ir.types.shape import Shape, strides_of
 from ..host.threads import WORKERS
@@ -153,7 +153,7 @@ def _streams(b: Matrices, m: int, lanes: int) -> bool:
 
 def _choose_tile(unit: Unit, wide: DType, b: Matrices, m: int, lanewise: bool) -> _Tile:
     lanes, n = unit.vector_bytes // wide.itemsize, extent(b.columns)
-    roomy = not unit.features.isdisjoint({"avx512f", "neon"})  # 32 vector registers, and not 16
+    roomy = unit.machine.vector_registers > 16
     in_place = _streams(b, m, lanes) and not lanewise
     if in_place and not _streams_along_rows(b, m, lanes):
         height = _least_wasteful(m, (4, 2, 1) if roomy else (2, 1), 1)
@@ -239,8 +239,10 @@ def multiply(launcher: Launcher, wide: DType, a: Matrices, b: Matrices, c: Matri
     panels_start = TABLES_BYTES + STRIP * strip_pitch * packs_a
     sums_start = panels_start + (0 if tile.b_in_place else n_block // tile.width * panel_bytes)
     unfinished_strips = ceil_div(m_block, STRIP) if k > k_block else 1
-    c_in_place = c.dtype == wide and c.adjacent(c.columns, tile.width)
+    is_long = wide == F32 and k > k_block * tasks.BLOCKS_IN_A_RUN
+    c_in_place = c.dtype == wide and c.adjacent(c.columns, tile.width) and not is_long
     has_sums = not c_in_place or n % tile.width != 0
+    sums_end = sums_start + has_sums * unfinished_strips * STRIP * sums_pitch
     plan = tasks.ProductPlan(
         unit.link(kernels.offsets),
         tile.kernel,
@@ -265,6 +267,8 @@ def multiply(launcher: Launcher, wide: DType, a: Matrices, b: Matrices, c: Matri
         sums_rows=((STRIP * unfinished_strips, sums_pitch), (_ENDLESS, 0)),
         sums_columns=adjacent,
         panel_bytes=panel_bytes,
+        sums_pitch=sums_pitch,
+        totals_start=sums_end * is_long,
         a_entries=1 if tile.is_inner and not packs_a else k_block,
         b_entries=2 if tile.b_in_place else k_block,
         a_partner=a.partner,
@@ -276,7 +280,7 @@ def multiply(launcher: Launcher, wide: DType, a: Matrices, b: Matrices, c: Matri
         count=math.prod(map(ceil_div, sizes[:3], blocks)),
         parallel=_work(sizes, lanes) >= 2 * _WORK_PER_TASK,
         work=_work(sizes, lanes) // _MULTIPLY_ADDS_PER_WORK,
-        scratch_bytes=sums_start + has_sums * unfinished_strips * STRIP * sums_pitch,
+        scratch_bytes=sums_end + is_long * 2 * m_block * sums_pitch,
     )
 
 

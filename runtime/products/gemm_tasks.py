@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ...ir.types.dtypes import BF16
+from ...ir.types.dtypes import BF16, F32, F64
 from ..llvm.abi import TASK
 from ..llvm.writer import Function, Unit, Value
 from .gemm_kernels import TABLE_SLACK, Matrix, entry, lesser
@@ -17,6 +17,7 @@ Field = int | str | Axes  # a number, a kernel's symbol, or what fills a table o
 
 STRIP = 48  # rows of a that are packed at a time: a multiple of every tile's height and of every vector's lanes
 TINY = 2.0**-56  # products of bf16 that are no smaller are multiples of the least normal f32, and so are their sums
+BLOCKS_IN_A_RUN = 512  # of terms, added up in f32. With the terms of one block, that is about a `LONGEST_RUN`.
 TABLE_ENTRIES = 2048
 _TABLE_BYTES = 8 * (TABLE_ENTRIES + TABLE_SLACK)
 TABLES_BYTES = 16 * _TABLE_BYTES  # at the start of a thread's scratch
@@ -63,6 +64,8 @@ class ProductPlan(NamedTuple):
     sums_rows: Field
     sums_columns: Field
     panel_bytes: Field
+    sums_pitch: Field  # bytes
+    totals_start: Field  # where a long f32 sum keeps what it has so far, as f64; or 0
     # How many terms' offsets the kernels look up. They step evenly over the rest.
     a_entries: Field
     b_entries: Field
@@ -103,7 +106,7 @@ class _Task:
 
     def __init__(self, unit: Unit, name: str, fields: Sequence[str], arrays: int) -> None:
         self.function = f = Function(unit, name, TASK, flags="")
-        arguments, self._start, self._stop, self._scratch = f.parameters
+        arguments, self._start, self._stop, self.scratch = f.parameters
         self._plan, *self.arrays = (f.load(arguments.offset(at, "ptr"), "ptr") for at in range(1 + arrays))
         self._fields, self._tables = fields, 0
 
@@ -119,7 +122,7 @@ class _Task:
 
     def table(self, axes: str, start: Value | int, count: Value | int, stale: Value | None = None) -> Value:
         """The offsets of a range of indices. Unless `stale`, they are the ones that this code left there last time."""
-        table, self._tables = self._scratch.offset(self._tables * _TABLE_BYTES), self._tables + 1
+        table, self._tables = self.scratch.offset(self._tables * _TABLE_BYTES), self._tables + 1
         assert self._tables * _TABLE_BYTES <= TABLES_BYTES
         with contextlib.nullcontext() if stale is None else self.function.when(stale):
             self.call("offsets", table, self._plan.offset(self[axes], "i64"), *map(self._start.like, (start, count)))
@@ -127,7 +130,7 @@ class _Task:
 
     def own_matrix(self, name: str, rows: Value | int, columns: Value | int) -> Matrix:
         tables = self.table(f"{name}_rows", 0, rows), self.table(f"{name}_columns", 0, columns)
-        return Matrix(self._scratch.offset(self[f"{name}_start"]), *tables)
+        return Matrix(self.scratch.offset(self[f"{name}_start"]), *tables)
 
     @contextlib.contextmanager
     def each_block(self, *dimensions: str) -> Iterator[list[tuple[Value, Value]]]:
@@ -171,6 +174,8 @@ def product(unit: Unit, name: str) -> None:
             c = Matrix(c_base, *c_tables)
             with f.loop(0, task["k"], task["k_block"], name="k") as k:
                 depth = lesser(task["k"] - k.index, task["k_block"])
+                with f.when(task.has("totals_start")):
+                    _set_aside(task, sums.base, rows, k.index, is_last=(k.index + depth).equals(task["k"]))
                 stale = batch.index.equals(0) | (depth < task["k"])
                 a_columns = task.table("a_columns", k.index, task["a_entries"], stale)
                 b_rows = task.table("b_rows", k.index, task["b_entries"], stale)
@@ -185,6 +190,23 @@ def product(unit: Unit, name: str) -> None:
                     _tiles(task, left, b, result.starting_at(top, 0), height, padded, depth, k.index)
                     with f.when(~c_in_place & (k.index + depth).equals(task["k"])):
                         _unpack(task, sums.starting_at(top, back), c.starting_at(top, 0), height, columns)
+
+
+def _set_aside(task: _Task, sums: Value, rows: Value, k: Value, is_last: Value) -> None:
+    """After each run of blocks, move the sums to the totals. Before the last block, move the totals back."""
+    f = task.function
+    lanes = f.unit.vector_bytes // F32.itemsize
+    totals = task.scratch.offset(task["totals_start"])
+    count = rows * task["sums_pitch"] // F32.itemsize
+    with f.when(k.equals(0)):
+        _zero(totals, count * F64.itemsize)
+    run_is_over = (k % (task["k_block"] * BLOCKS_IN_A_RUN)).equals(0) & (k > 0)
+    with f.when(run_is_over | is_last), f.loop(0, count, lanes) as i:
+        part = sums.offset(i.index, "float")
+        whole = totals.offset(i.index, "double")
+        total = f.load(whole, "double", lanes) + f.load(part, "float", lanes).cast("fpext", "double")
+        f.store(whole, total)
+        f.store(part, is_last.select(total.cast("fptrunc", "float"), 0.0))
 
 
 def _packed(task: _Task, a: Matrix, strip: Matrix, rows: Value, depth: Value) -> Matrix:
