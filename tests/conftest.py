@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import signal
+import zlib
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,22 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts with Ctrl-C ignored
 
 SHARED = Path(__file__).parents[2] / "shared"
+
+
+# Vectors of 16, 32 and 64 bytes. `make test-widths` sets one for a whole run, and then no test picks another.
+WIDTHS = [os.environ["MINORMAJOR_CPU"]] if "MINORMAJOR_CPU" in os.environ else ["sse4", "avx2", "avx512"]
+
+
+@pytest.fixture(params=WIDTHS)
+def each_width(request, monkeypatch):
+    """Runs the test at each vector width."""
+    monkeypatch.setenv("MINORMAJOR_CPU", request.param)
+
+
+@pytest.fixture
+def some_width(request, monkeypatch):
+    """Runs the test at one vector width, which its name picks."""
+    monkeypatch.setenv("MINORMAJOR_CPU", WIDTHS[zlib.crc32(request.node.name.encode()) % len(WIDTHS)])
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,5 @@
 """Random programs, held to the interpreter. A failing seed comes back with `random_program(seed, large)`."""
 
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from programs import STEPS, random_program
@@ -35,24 +31,10 @@ def test_numpy_matches_the_interpreter(seed, large):
     check_donation(program, "numpy")
 
 
-@programs(30, 15, first=220)
-def test_native_matches_the_interpreter(seed, large):
+@programs(42, 21, first=220)
+def test_native_matches_the_interpreter(seed, large, some_width):
     check_backend(program := random_program(seed, large), "native")
     check_donation(program, "native")
-
-
-def test_native_matches_the_interpreter_with_avx2_alone():
-    script = """if True:
-        from programs import random_program
-        from properties import check_backend
-        for seed in range(300, 324):
-            print("seed", seed, flush=True)
-            check_backend(random_program(seed, large=seed % 3 == 0), "native")
-    """
-    if not np._core._multiarray_umath.__cpu_features__.get("AVX2"):
-        pytest.skip("this machine has no AVX2")
-    environment = {**os.environ, "MINORMAJOR_CPU": "avx2", "PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
 
 
 def test_the_generator_repeats_itself_and_reaches_far():

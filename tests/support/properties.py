@@ -1,13 +1,16 @@
 """What must hold of any program. Each check takes one from `programs.random_program`."""
 
+import ctypes
 import itertools
+import mmap
+import os
 
 import numpy as np
 
 import minormajor as mm
 from minormajor.ir.types.convert import bits_of, total_order_key, widen
 from minormajor.ir.types.dtypes import KIND
-from minormajor.ir.types.layout import has_layout
+from minormajor.ir.types.layout import has_layout, unflatten
 from minormajor.ir.types.shape import order_of
 from minormajor.ir.types.tuples import leaves_of
 from minormajor.passes.pipeline import PASSES
@@ -31,6 +34,27 @@ def assert_same(actual, expected, ulps=0, what="the result"):
         at = tuple(np.argwhere(wrong)[0].tolist())
         count = f"{wrong.sum()} of {actual.dtype}{list(actual.shape)}"
         raise AssertionError(f"{what} differs in {count}, first at {at}: {actual[at]}, not {expected[at]}")
+
+
+def fenced(array, at_end, minor_to_major=None):
+    """A copy that touches a page which cannot be read, so that a load past that end crashes."""
+    if os.name != "posix":
+        return array.copy()
+    pages = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, pages + 2 * mmap.PAGESIZE), np.uint8)
+    for offset in (0, pages + mmap.PAGESIZE):
+        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), mmap.PAGESIZE, 0)
+    start = mmap.PAGESIZE + (pages - array.nbytes) * at_end
+    flat = memory[start : start + array.nbytes].view(array.dtype)
+    copy = flat.reshape(array.shape) if minor_to_major is None else unflatten(flat, array.shape, minor_to_major)
+    copy[...] = array
+    return copy
+
+
+def fenced_for(executable, arguments, at_end):
+    """In the parameters' own layouts, so that the executable reads them where they lie."""
+    shapes = executable.module.parameter_shapes
+    return [fenced(x, at_end, order_of(shape)) for x, shape in zip(arguments, shapes, strict=True)]
 
 
 def interpret(module, arguments):
@@ -67,8 +91,9 @@ def check_backend(program, backend):
     expected = interpret(program.module, program.arguments)
     for passes in (None, ()):
         executable = mm.compile(program.pinned, backend, passes)
-        arguments = [x.copy() for x in program.arguments]
-        first, second = (leaves_of(executable(*arguments)) for _ in range(2))
+        arguments = fenced_for(executable, program.arguments, at_end=True)
+        first = leaves_of(executable(*arguments))
+        second = leaves_of(executable(*fenced_for(executable, program.arguments, at_end=False)))
         for results in (first, second):
             assert_results(results, expected, program.ulps, f"{backend} with passes={passes}")
         assert_results(arguments, program.arguments, what="the arguments")
@@ -81,7 +106,7 @@ def check_backend(program, backend):
 def check_donation(program, backend):
     layouts = {"in_layouts": program.in_layouts, "out_layouts": program.out_layouts}
     function = mm.jit(program.function, backend, donate_argnums=program.donated, **layouts)
-    arguments = [x.copy() for x in program.arguments]
+    arguments = [fenced(x, at_end=True) for x in program.arguments]
     results = function(*arguments)
     assert_results(results, interpret(program.module, program.arguments), program.ulps, f"{backend} with donation")
     kept = [at for at in range(len(arguments)) if at not in program.donated]

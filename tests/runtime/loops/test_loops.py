@@ -1,12 +1,11 @@
 """The loop emitter against the interpreter, on shapes that reach each of its paths."""
 
-import ctypes
-import mmap
+import itertools
 
 import ml_dtypes
 import numpy as np
 import pytest
-from properties import assert_results
+from properties import assert_results, fenced
 
 import minormajor as mm
 from minormajor import lax
@@ -14,18 +13,6 @@ from minormajor import numpy as mnp
 from minormajor.ir.types.tuples import leaves_of
 
 bf16, f8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
-
-
-def fenced(array, at_end):
-    """A copy that touches a page which cannot be read, so that a load past that end crashes."""
-    pages = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, pages + 2 * mmap.PAGESIZE), np.uint8)
-    for offset in (0, pages + mmap.PAGESIZE):
-        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), mmap.PAGESIZE, 0)
-    start = mmap.PAGESIZE + (pages - array.nbytes) * at_end
-    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
 
 
 def whole_numbers(dims, dtype=np.float32, high=4):
@@ -99,9 +86,19 @@ def test_f32(name):
 
 
 @pytest.mark.parametrize(("name", "dtype"), list(zip(CASES, [bf16, np.float64, np.float16] * len(CASES))))
-def test_other_types_on_avx2(name, dtype, monkeypatch):
-    monkeypatch.setenv("MINORMAJOR_CPU", "avx2")
+def test_other_types(name, dtype, some_width):
     check(name, dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int16])
+def test_small_arrays_are_read_no_further_than_their_ends(dtype, each_width):
+    def several(*xs):
+        return [y for x in xs for y in (x.sum(1), x.T + 1, x[:, ::2] * 2, x[::-1].max(0))]
+
+    xs = [whole_numbers(dims, dtype) for dims in itertools.product((3, 5), (2, 3, 4))]
+    function = mm.jit(several, "native")
+    for at_end in (False, True):
+        assert_results(function(*(fenced(x, at_end) for x in xs)), several(*xs))
 
 
 @pytest.mark.parametrize(("dtype", "wide"), [(f8, np.float32), (np.int8, np.int32), (bf16, np.float32)])

@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from properties import fenced_for
 
 import minormajor as mm
 from minormajor.ir import ops
@@ -14,11 +15,6 @@ from minormajor.runtime.native import lowerings
 F8 = np.dtype(ml_dtypes.float8_e4m3fn)
 TYPES = [(F32, F32, F32)] * 4 + [(F64, F64, F64), (BF16, BF16, BF16), (F8, F8, F32), (F32, F16, F16), (S8, BF16, F32)]
 TYPES += [(S8, S8, S32), (U8, S32, U8), (S32, S64, S64)]
-
-
-@pytest.fixture(params=["host", "avx2"])
-def cpu(request, monkeypatch):
-    monkeypatch.setenv("MINORMAJOR_CPU", request.param)
 
 
 @pytest.fixture
@@ -35,7 +31,8 @@ def check(op, operands, rng, any_layout=True, native=True, **attrs):
         x.shape = x.shape.with_layout(layout or tuple(reversed(range(x.shape.rank))))
     executable = mm.compile(module, backend="native", passes=())
     assert ("gemm_tasks.product" in executable.source) == native, str(module)
-    assert np.array_equal(executable(*operands), expected), str(module)
+    for at_end in (False, True):
+        assert np.array_equal(executable(*fenced_for(executable, operands, at_end)), expected), str(module)
 
 
 def numbers(rng, dims, dtype):
@@ -58,8 +55,8 @@ def check_dot(rng, batch, rows, columns, terms, types, **options):
     )
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_dots_of_any_axes_and_layouts(cpu, no_loop_emitter, seed):
+@pytest.mark.parametrize("seed", range(6))
+def test_dots_of_any_axes_and_layouts(some_width, no_loop_emitter, seed):
     rng = np.random.default_rng(seed)
     for _ in range(20):
         batch = tuple(rng.integers(1, 4, rng.integers(3)).tolist())
@@ -81,10 +78,17 @@ def test_dots_of_any_axes_and_layouts(cpu, no_loop_emitter, seed):
         (1100, 10, 40),
     ],
 )
-def test_dots_of_several_blocks(cpu, no_loop_emitter, m, n, k):
+def test_dots_of_several_blocks(some_width, no_loop_emitter, m, n, k):
     rng = np.random.default_rng(m + n)
     for types in TYPES[1:7] + TYPES[6:10:3]:
         check_dot(rng, (), (m,), (n,), (k,), types)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64, S64])
+def test_thin_products_fill_their_results(each_width, no_loop_emitter, dtype):
+    rng = np.random.default_rng(0)
+    for rows, columns in [((200,), ()), ((), (201,)), ((6,), ()), ((3,), (2,)), ((67,), (3,))]:
+        check_dot(rng, (), rows, columns, (130,), (dtype,) * 3, any_layout=False)
 
 
 def test_an_infinity_stays_in_its_own_row_and_column(no_loop_emitter):
@@ -120,8 +124,8 @@ def test_empty_complex_and_boolean_dots_go_to_numpy(no_loop_emitter, rows, terms
     check_dot(np.random.default_rng(0), (), (rows,), (40,), (terms,), (dtype,) * 3, any_layout=False, native=False)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_convolutions(cpu, seed):
+@pytest.mark.parametrize("seed", range(6))
+def test_convolutions(some_width, seed):
     rng = np.random.default_rng(seed)
 
     def each(rank, *options):
