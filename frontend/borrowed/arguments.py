@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from .stand_in import shape_for_jax
 
 _WEAK = (int, float, complex)
 _IMMUTABLE = (int, str, bytes, range, type, np.dtype, enum.Enum, type(...), type(None))
+# What JAX has made from constants alone, such as `he_normal()`. Unlike the user's functions, they never change.
+fixed_functions: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
 
 class Kind(enum.IntEnum):
@@ -139,4 +142,8 @@ def _is_constant(leaf: Any) -> bool:
     if isinstance(leaf, slice):
         return all(map(_is_constant, (leaf.start, leaf.stop, leaf.step)))
     is_indexer = type(leaf).__module__ == "jax._src.numpy.index_tricks"
-    return isinstance(leaf, (*_IMMUTABLE, float, complex, np.generic)) or is_exported(leaf) or is_indexer
+    return isinstance(leaf, (*_IMMUTABLE, float, complex, np.generic)) or is_indexer or _is_fixed_function(leaf)
+
+
+def _is_fixed_function(leaf: Any) -> bool:
+    return is_exported(leaf) or (inspect.isfunction(leaf) and leaf in fixed_functions)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import os
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -30,7 +31,7 @@ from ..jax_bridge import expansions, internals  # noqa: F401 (`expansions` regis
 from ..jax_bridge.importer import Importer
 from ..jit.cache import Cache
 from ..jit.executable import Executable, compile
-from .arguments import Arguments, Kind, type_for_jax
+from .arguments import Arguments, Kind, fixed_functions, type_for_jax
 from .stand_in import ClosureImporter, jax_standing_in
 
 _PASS_FROM = 1 << 8  # bytes; a larger constant is an argument, so that the program serves for other values of it
@@ -54,6 +55,8 @@ class _Kept:
 
     traced: _Traced | None = None
     needs_values: bool = False
+    gives_function: bool = False
+    function: Callable[..., Any] | None = None  # what it gave, for arguments that are all constants
 
 
 @functools.lru_cache(maxsize=1024)
@@ -68,38 +71,51 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
         arguments = Arguments(function, args, kwargs)
     is_eager = current_trace() is None
     attempts = arguments.attempts(Kind.ARRAY if is_eager else Kind.TRACER)
-    for up_to in attempts:
-        must_do = up_to is attempts[-1] and arguments.has_tracers
+
+    def kept_for(up_to: Kind) -> _Kept | None:
         key = arguments.key(up_to) if is_pure else None
-        kept = _Kept() if key is None else _kept(function, key, internals.trace_settings())
+        return None if key is None else _kept(function, key, internals.trace_settings())
+
+    for up_to in attempts:
+        kept = kept_for(up_to) or _Kept()
+        must_do = up_to is attempts[-1] and arguments.has_tracers
         traced = kept.traced
-        if traced is None and (must_do or not kept.needs_values):
+        if traced is None and not kept.gives_function and (must_do or not kept.needs_values):
             try:
                 with _as_our_errors(name):
                     traced = _attempt(function, arguments, up_to, is_pure, must_do)
             except _GivesFunction:
-                break
+                kept.gives_function = True
             kept.needs_values = traced is None
             kept.traced = None if traced is None or traced.captures else traced
         if traced is not None:
             return (traced.run if is_eager else traced.inline)(arguments.traced(up_to))
 
-    def directly() -> Any:
-        arrays = [jax.numpy.asarray(x) if isinstance(x, np.ndarray) else x for x in arguments.traced(Kind.ARRAY)]
-        args, kwargs = arguments.rebuilt(Kind.ARRAY, arrays)
-        return function(*args, **kwargs) if arguments.has_tracers else hand_over(function, args, kwargs)
+    constant = None if arguments.has_tracers else kept_for(Kind.TRACER)
+    if constant and constant.function:
+        return constant.function
+    result = on_concrete_values(lambda: _directly(function, arguments), name)
+    if constant and inspect.isfunction(result):
+        constant.function = result
+        fixed_functions.add(result)
+    return result
 
-    return on_concrete_values(directly, name)
+
+def _directly(function: Callable[..., Any], arguments: Arguments) -> Any:
+    """Our tracers come here only to be held by a function that is made, so they stay ours."""
+    arrays = [jax.numpy.asarray(x) if isinstance(x, np.ndarray) else x for x in arguments.traced(Kind.ARRAY)]
+    args, kwargs = arguments.rebuilt(Kind.ARRAY, arrays)
+    return function(*args, **kwargs) if arguments.has_tracers else hand_over(function, args, kwargs)
 
 
 def _attempt(
     function: Callable[..., Any], arguments: Arguments, up_to: Kind, is_pure: bool, must_do: bool
 ) -> _Traced | None:
     """None if more concrete values may help. The user's code runs again only if JAX has asked for them."""
+    is_users = not is_pure or arguments.has_functions
     try:
-        return _Traced(function, arguments, up_to, is_users=not is_pure or arguments.has_functions)
+        return _Traced(function, arguments, up_to, is_users)
     except _COMPLAINTS as error:
-        is_users = not is_pure or arguments.has_functions
         may_help = isinstance(error, _NEEDS_VALUES) or not is_users or "hashable" in str(error)
         if must_do or isinstance(error, Error) or not may_help:
             raise
@@ -145,6 +161,8 @@ class _Traced:
         abstract = [jax.ShapeDtypeStruct(dims, dtype, weak_type=is_weak) for dims, dtype, is_weak in types]
         with jax_standing_in() as self.captures:
             self._code, self._constants = internals.lower(flat, abstract, _PASS_FROM)
+        self._main = self._code.functions["main"].regions[0]
+        self._tokens = len(self._main.arguments) - len(self._constants) - len(abstract)  # of JAX's ordered effects
 
     @functools.cached_property
     def _graph(self) -> tuple[Computation, list[Value]]:
@@ -153,26 +171,26 @@ class _Traced:
             importer = ClosureImporter(self._code, self.captures)
         else:
             importer = Importer(self._code, DEFAULT, keeps_locations=self._is_users)
-        main = self._code.functions["main"].regions[0]
 
         def body(*parameters: Value) -> tuple[Value, ...]:
             trace = current_trace()
             assert trace is not None
             trace.location = NOWHERE
-            return tuple(importer.block(main, parameters))
+            tokens = [ops.after_all() for _ in range(self._tokens)]
+            return tuple(importer.block(self._main, [*tokens, *parameters])[self._tokens :])
 
         with collector_paused():
-            return trace_closure(body, main.shapes)
+            return trace_closure(body, self._main.shapes[self._tokens :])
 
     @functools.cached_property
     def _executable(self) -> Executable:
-        key: Hashable = self._code.text() if self._is_users and not self.captures else None
-        if (known := _executables.get(key)) is not None:
+        is_all_in_text = not self.captures and not self._code.callbacks
+        text = self._code.text() if self._is_users and is_all_in_text else None
+        if (known := _executables.get(text)) is not None:
             return known
         with outside_jax():
             executable = compile(Module(Program(self._graph[0].clone())))
-        has_effects = any(instruction.has_effects for instruction in self._graph[0])
-        return executable if key is None or has_effects or "callback" in key else _executables.put(key, executable)
+        return executable if text is None else _executables.put(text, executable)
 
     def run(self, values: Sequence[Any]) -> Any:
         return self._result(self._executable(*self._constants, *values))

@@ -24,6 +24,7 @@ from ...ir.program.trace import Node, Trace, Tracer, Value, current_trace, refus
 from ...ir.support.context import setting
 from ...ir.support.errors import Unsupported
 from ...ir.types.shape import Shape
+from ..arrays.dispatch import for_jax
 from ..jax_bridge import internals
 from ..jax_bridge.importer import Importer
 from ..jax_bridge.ops_on_jax import op_on_jax
@@ -87,9 +88,16 @@ def _conversion(value: Tracer | Node) -> Any:
     return lambda: _capture(value)
 
 
+def _index_for_jax(index: Any) -> Any:
+    """While JAX stands in, an index may hold our tracers, or be a list."""
+    if handler.get() is not op_on_jax:
+        return index
+    return (for_jax(index),) if isinstance(index, list) else for_jax(index)
+
+
 def _refuse_value(*, held: _Held) -> NoReturn:
     tracer = held.value if isinstance(held.value, Tracer) else Trace().wrap(held.value._instruction)  # noqa: SLF001
-    refuse_traced(tracer, "this function", "give the sizes that it would find from values, and branch with lax.cond")
+    refuse_traced(tracer, "Python's `if`, or a result's size,", "use lax.cond or mnp.where, or give the size")
 
 
 def _lower_capture(context: Any, *, held: _Held) -> list[Any]:
@@ -106,6 +114,7 @@ _captured_p = Primitive("minormajor_captured")
 _captured_p.def_abstract_eval(lambda *, held: _aval(held.value))
 _captured_p.def_impl(_refuse_value)
 mlir.register_lowering(_captured_p, _lower_capture, cacheable=False)
+internals.convert_indices(_index_for_jax)
 for _kind in (Tracer, Node):
     internals.accept_as_array(_kind, _aval, _capture)
     _kind.__jax_array__ = property(_conversion)  # pyright: ignore[reportAttributeAccessIssue]

@@ -19,6 +19,7 @@ from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import dtypes as _dtypes
 from jax._src import pjit
+from jax._src.numpy import indexing as _indexing
 from jax.extend import mlir as jax_mlir
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir as _ir
@@ -311,6 +312,13 @@ def accept_as_array(kind: type, aval_of: Callable[[Any], Any], convert: Callable
     """Let JAX's primitives and jitted functions take objects of this class, as what `convert` makes of them."""
     _core.pytype_aval_mappings[kind] = aval_of
     _dtypes.register_canonicalize_value_handler(kind, convert)
+
+
+def convert_indices(convert: Callable[[Any], Any]) -> None:
+    """Pass each index of `x[...]` and `x.at[...]` through `convert`. JAX reads them by class, and has no hook."""
+    indexer = _indexing.NDIndexer
+    read = indexer.from_raw_indices
+    indexer.from_raw_indices = lambda indices, *args, **kwargs: read(convert(indices), *args, **kwargs)  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def trace_settings() -> Any:

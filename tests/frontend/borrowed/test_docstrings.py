@@ -45,7 +45,7 @@ def compare(ours, theirs):
     assert len(ours) == len(theirs)
     for found, expected in zip(ours, theirs):
         if isinstance(expected, bool | int | float | np.dtype):
-            assert found == expected
+            np.testing.assert_equal(found, expected)
         elif isinstance(expected, jax.Array) and not jnp.issubdtype(expected.dtype, jax.dtypes.prng_key):
             found, expected = np.asarray(found), np.asarray(expected)
             assert (found.dtype, found.shape) == (expected.dtype, expected.shape), (found, expected)

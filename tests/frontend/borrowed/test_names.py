@@ -134,7 +134,8 @@ def test_each_use_has_its_own_line():
 
 def test_repeated_calls_are_traced_once(monkeypatch):
     def step(n):
-        return mm.random.uniform(mm.random.fold_in(KEY, n), (2,), minval=n / 8)
+        key = mm.random.fold_in(KEY, n)
+        return mm.random.uniform(key, (2,), minval=n / 8) + mm.nn.initializers.uniform(0.5)(key, (2,))
 
     first = step(1)
     monkeypatch.setattr(internals, "lower", None)

@@ -27,6 +27,10 @@ def looped(x, w):
     return lax.cond(w[0] > 0, lambda: x.dot(w), lambda: w.at[0].set(x[0]).sum())
 
 
+def picking(i):
+    return lambda y: y[i] + y.at[i].set(0)[[0, 1]].sum()
+
+
 CASES = {
     "grad": (lambda x, w: mm.grad(lambda y: (y * y * w).sum())(x), 2 * X * W),
     "value": (lambda x, w: mm.value_and_grad(lambda p: mnp.vdot(p["y"], w))({"y": x})[0], X @ W),
@@ -38,10 +42,11 @@ CASES = {
     "nested": (lambda x, w: mm.jacrev(mm.grad(lambda y: (w * y**2).sum()))(x), 2 * np.diag(W)),
     "jitted": (lambda x, w: mm.grad(mm.jit(lambda y: mm.nn.relu(y * w).sum()))(x), W * (X * W > 0)),
     "stopped": (lambda x, w: mm.grad(lambda y: (y * lax.stop_gradient(y)).sum())(x), X),
-    "loops": (lambda x, w: mm.grad(lambda y: looped(y, mnp.asarray(w) if type(w) is np.ndarray else w))(x), W**3),
+    "loops": (lambda x, w: mm.grad(lambda y: looped(y, mnp.asarray(w)))(x), W**3),
     "in a loop": (lambda x, w: lax.fori_loop(0, 2, lambda _, y: y - mm.grad(lambda z: z @ w)(y), x), X - 2 * W),
     "static": (lambda x, w: mm.grad(lambda y, n: sum(y[i] for i in range(n)))(x, 2), np.float32([1, 1, 0])),
     "weak branch": (lambda x, w: mm.grad(lambda y: lax.cond(y[0] > 0, lambda: y @ w, lambda: 0.0))(x), W),
+    "index": (lambda x, w: mm.grad(picking(w.argmax()))(x), np.sign(W + 1)),
     "scalars": (lambda x, w: mm.grad(lambda y: lax.mul(y, 2.0).sum())(x), np.float32([2, 2, 2])),
 }
 
@@ -76,6 +81,23 @@ def test_python_may_branch_on_a_value_outside_a_trace():
     assert [gradient(3.0), gradient(-3.0)] == [6, -1]
     with pytest.raises(mm.Error, match="bool"):
         mm.jit(gradient)(3.0)
+
+
+def test_each_call_has_its_own_callbacks():
+    seen = [], []
+
+    def square(x, log):
+        jax.debug.callback(log, x, ordered=True)
+        return x * x
+
+    assert mm.grad(lambda x: square(x, seen[0].append))(2.0) == 4
+    assert mm.grad(lambda x: square(x, seen[1].append))(3.0) == 6
+    assert mm.jit(mm.grad(lambda x: square(x, seen[1].append)))(4.0) == 8
+    assert seen == ([2], [3, 4])
+
+
+def test_the_stand_in_for_jax_jit_takes_our_code():
+    assert mm.jax.jit(mm.grad(lambda x: looped(x, mnp.asarray(W))))(X).tolist() == (W**3).tolist()
 
 
 def test_a_pin_survives():
