@@ -24,6 +24,8 @@ from .cleanup.simplify import simplify
 from .dumps import Dumps
 from .fusion.fuse import fuse
 from .layouts import assign_layouts, check_layouts, complete_layouts, layout_problems
+from .lower.complex import split_complex
+from .lower.fft import expand_fft
 from .lower.linear_algebra import lower_linear_algebra
 from .lower.rare_ops import lower_rare_ops
 from .lower.splitting import split_reductions
@@ -78,6 +80,8 @@ PASSES = {  # those that users may name
 LOWERINGS = {  # in the order in which they run
     Rewrite.LINEAR_ALGEBRA: lower_linear_algebra,
     Rewrite.RARE_OPS: lower_rare_ops,
+    Rewrite.FFT: expand_fft,
+    Rewrite.COMPLEX: split_complex,
     Rewrite.REDUCTIONS: split_reductions,
 }
 _COMPLETE_LAYOUTS = Pass("complete-layouts", complete_layouts)

@@ -8,6 +8,7 @@ from .elementwise import (
     acos,
     acosh,
     add,
+    add_products,
     and_,
     asin,
     asinh,

@@ -132,7 +132,9 @@ def _logistic(x: Array) -> Array:
 
 
 def _atan2(y: Array, x: Array) -> Array:
-    return -1j * np.log((x + 1j * y) / np.sqrt(x * x + y * y)) if x.dtype.kind == "c" else np.arctan2(y, x)
+    if x.dtype.kind != "c":
+        return np.arctan2(y, x)
+    return -1j * np.log((x + 1j * y) / np.sqrt(_multiply(x, x) + _multiply(y, y)))
 
 
 def _log1p(x: Array) -> Array:
@@ -251,6 +253,13 @@ def fma(x: Array, y: Array, addend: Array) -> Array:
     extreme = ~exact & (np.abs(np.frexp([a, b, np.sqrt(np.abs(c))])[1]).max(0) > 400)
     result[extreme] = list(map(_fma_of_fractions, a[extreme], b[extreme], c[extreme]))
     return result
+
+
+@_define("add-products", "a: T, b: T, c: T, d: T -> z: T", "subtracts: bool = false", shape=_rule("f"))
+def add_products(a: Array, b: Array, c: Array, d: Array, *, subtracts: bool) -> Array:
+    """a * b ± c * d: one part of a complex product. Each product may be rounded, but overflows only where f64 does."""
+    first, second = (widen(x).astype(F64) * widen(y) for x, y in ((a, b), (c, d)))
+    return conversions.convert(first - second if subtracts else first + second, a.dtype)
 
 
 def _split(x: Array) -> tuple[Array, Array]:

@@ -39,6 +39,19 @@ def fft(x: Array, *, fft_type: str, fft_length: Ints) -> Array:
     return convert(getattr(np.fft, _TRANSFORMS[fft_type])(wide, fft_length, range(-len(fft_length), 0)), result.dtype)
 
 
+def prime_factors(length: int) -> list[int]:
+    """In rising order. They decide how a transform of this length is best computed."""
+    factors = []
+    prime = 2
+    while prime * prime <= length:
+        if length % prime:
+            prime += 1
+        else:
+            factors.append(prime)
+            length //= prime
+    return [*factors, length] if length > 1 else factors
+
+
 def _square(a: Shape) -> Shape:
     require_kind(ranked(a).with_rank_at_least(2), "fc")
     rows, columns = a.dims[-2:]

@@ -18,6 +18,8 @@ class Rewrite(enum.Enum):
 
     LINEAR_ALGEBRA = "lower-linear-algebra"
     RARE_OPS = "lower-rare-ops"
+    FFT = "expand-fft"
+    COMPLEX = "split-complex"
     REDUCTIONS = "split-reductions"
 
 

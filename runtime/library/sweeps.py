@@ -30,9 +30,9 @@ Carried = list[Value]
 
 
 def applies(x: Instruction) -> bool:
-    """Whether its arrays hold real numbers, and registers can run its bodies."""
+    """Whether its arrays hold numbers, and registers can run its bodies."""
     shapes = leaves_in([x, *x.operands])
-    return all(shape.size and KIND[shape.dtype] in "biuf" for shape in shapes) and all(map(can_call, x.regions))
+    return all(shape.size and KIND[shape.dtype] in "biufc" for shape in shapes) and all(map(can_call, x.regions))
 
 
 def emitter(write: Callable[[Sweep], Task]) -> Callable[[Launcher, Step, Sequence[Value], Sequence[Value]], None]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ...ir.types.dtypes import DType
+from ...ir.types.dtypes import C128, DType, real_type
 from ...ir.types.shape import Shape, strides_of
+from ..llvm import interleaved
 from ..llvm.conversions import storage_type
 from ..llvm.writer import Function, Value, width
 from .indices import ZERO, Index, Lanes, Position, first_lanes
@@ -27,6 +28,11 @@ class Array(NamedTuple):
     def dense(pointer: Value, shape: Shape) -> Array:
         strides = tuple(stride * (size > 1) for stride, size in zip(strides_of(shape), shape.dims))
         return Array(pointer, shape.dtype, strides)
+
+    def parts(self) -> list[Array]:
+        """The real and the imaginary ones of a complex array."""
+        dtype, strides = real_type(self.dtype), tuple(2 * stride for stride in self.strides)
+        return [Array(self.pointer.offset(at * dtype.itemsize), dtype, strides, self.corner) for at in range(2)]
 
     def offset(self, position: Position) -> Index:
         total = ZERO
@@ -60,6 +66,12 @@ def load(array: Array, position: Position, lanes: Lanes, blocks: Mapping[Value, 
     f, element, offset, count = array.pointer.function, storage_type(array.dtype), array.offset(position), lanes.width
     if offset.is_uniform:
         return f.load(array.address(offset), element)
+    if array.dtype == C128 and offset.step == 1 and not offset.is_scattered:  # LLVM has no vectors of i128
+        return interleaved.from_floats(
+            f.load(array.address(offset), "double", 2 * count, interleaved.doubled(lanes.mask))
+        )
+    if array.dtype == C128:
+        return interleaved.joined(*(load(part, position, lanes, {}) for part in array.parts()))
     if offset.step == 1 and not offset.is_scattered:
         return f.load(array.address(offset), element, count, lanes.mask)
     if abs(offset.step) <= NEAR and not offset.is_scattered:
@@ -76,6 +88,11 @@ def store(array: Array, position: Position, lanes: Lanes, raw: Value) -> None:
     f, offset = raw.function, array.offset(position)
     if offset.is_uniform:
         f.store(array.address(offset), raw)
+    elif array.dtype == C128 and offset.step == 1 and not offset.is_scattered:
+        f.store(array.address(offset), interleaved.as_floats(raw.spread(lanes.width)), interleaved.doubled(lanes.mask))
+    elif array.dtype == C128:
+        for number, part in enumerate(array.parts()):
+            store(part, position, lanes, interleaved.part(number, raw))
     elif offset.step == 1 and not offset.is_scattered:
         f.store(array.address(offset), raw.spread(lanes.width), lanes.mask)
     elif abs(offset.step) <= NEAR and not offset.is_scattered:

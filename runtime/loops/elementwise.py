@@ -1,6 +1,7 @@
 """The elementwise ops on values in registers. All but the elementary functions give the interpreter's bits.
 
 An op's rule is one entry in the table that fits it: `_ELEMENTARY`, `_ON_FLOATS`, `_ON_INTEGERS` or `_ON_ANY_TYPE`.
+`_ON_COMPLEX` has the few that are left on complex numbers, once the passes have split them.
 A rule on floats gets f32 or f64 values, and its result is rounded to the op's own type afterwards.
 """
 
@@ -18,7 +19,7 @@ from ...ir.core.graph import Instruction
 from ...ir.core.registry import Op
 from ...ir.ops.random import threefry_rounds
 from ...ir.types.dtypes import BF16, BITS, F16, F32, F64, KIND, NAME, PRED, DType, is_narrow_float
-from ..llvm import elementary
+from ..llvm import elementary, interleaved
 from ..llvm.conversions import convert, decode, encode, integer_to_float, is_nan, register_type, rounded, wrapped
 from ..llvm.primitives import cancelling_fma, extremum, lane_by_lane, patched
 from ..llvm.writer import Function, Unit, Value, width
@@ -50,6 +51,7 @@ _ELEMENTARY: dict[Op, tuple[Callable[..., Value], int]] = {
     ops.erf: (elementary.erf, 26),
 }
 _COSTS = {op: count for op, (_, count) in _ELEMENTARY.items()} | {
+    ops.add_products: 5,
     ops.divide: 6,
     ops.sqrt: 8,
     ops.remainder: 16,
@@ -66,6 +68,8 @@ _COSTS = {op: count for op, (_, count) in _ELEMENTARY.items()} | {
 def has_rule(instruction: Instruction) -> bool:
     """Whether `apply` can compute this. What it cannot is not fused, and runs its reference kernel."""
     op = instruction.op
+    if op in _ON_COMPLEX and any(KIND[x.shape.dtype] == "c" for x in (instruction, *instruction.operands)):
+        return True
     if not op.elementwise or any(KIND[x.shape.dtype] not in "biuf" for x in (instruction, *instruction.operands)):
         return False
     if KIND[instruction.operands[-1].shape.dtype] == "f":
@@ -85,6 +89,8 @@ def apply(instruction: Instruction, operands: Sequence[Value], inline: bool = Tr
     op, dtype, function = instruction.op, instruction.operands[-1].shape.dtype, operands[0].function
     lanes = max(x.lanes for x in operands)
     operands = [x.spread(lanes) for x in operands]
+    if KIND[dtype] == "c" or op is ops.complex_:
+        return _ON_COMPLEX[op](*operands)
     if op in _ON_ANY_TYPE:
         return _ON_ANY_TYPE[op](dtype, *operands, **instruction.attrs)
     if KIND[dtype] != "f":
@@ -286,6 +292,27 @@ def _fused_multiply_add(dtype: DType, x: Value, y: Value, addend: Value) -> Valu
     return convert(error.compare("one", 0).select((toward_zero | 1).as_float(), total), F64, dtype)
 
 
+def _add_products(dtype: DType, a: Value, b: Value, c: Value, d: Value, *, subtracts: bool) -> Value:
+    def total(element: str) -> Value:
+        first, second = (x.cast("fpext", element) * y.cast("fpext", element) for x, y in ((a, b), (c, d)))
+        return first - second if subtracts else first + second
+
+    if dtype != F32:
+        return convert(total("double"), F64, dtype)
+    usual = total("float")
+    known = [abs(x.constant) for x in (a, b, c, d) if x.constant is not None]
+    if 0 in known:  # then it overflows only if the result does
+        return usual
+    return patched(usual, abs(usual).compare("uge", 2.0**127), lambda: total("double").cast("fptrunc", "float"))
+
+
+_ON_COMPLEX: dict[Op, Callable[..., Value]] = {
+    ops.real: functools.partial(interleaved.part, 0),
+    ops.imag: functools.partial(interleaved.part, 1),
+    ops.complex_: interleaved.joined,
+    ops.select: Value.select,
+}
+
 # Each takes the type of the last operand, then the operands and attributes, and gives a value that needs no rounding.
 _ON_ANY_TYPE: dict[Op, Callable[..., Value]] = {
     ops.maximum: functools.partial(_extremum, "max"),
@@ -297,4 +324,5 @@ _ON_ANY_TYPE: dict[Op, Callable[..., Value]] = {
     ops.convert: lambda source, x, *, dtype: convert(x, source, dtype),
     ops.reduce_precision: _reduce_precision,
     ops.fma: _fused_multiply_add,
+    ops.add_products: _add_products,
 }

@@ -37,7 +37,7 @@ def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Seq
 
 
 def joins_numbers(x: Instruction) -> bool:
-    return all(y.shape.size for y in x.operands) and KIND[x.shape.dtype] not in "co"
+    return all(y.shape.size for y in x.operands) and KIND[x.shape.dtype] != "o"
 
 
 def emit_concatenate(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:

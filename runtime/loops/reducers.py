@@ -28,13 +28,15 @@ def constant(f: Function, x: Instruction) -> Value:
     element, values = storage_type(x.shape.dtype), values_of(x.attrs["value"]).reshape(())
     if element in ("float", "double") and not np.isnan(values):
         return f.value(element, float(values))
+    if KIND[x.shape.dtype] == "c":
+        return f.value(element, int.from_bytes(values.tobytes(), "little"))
     return f.value(f"i{8 * values.itemsize}", int(bits_of(values))).cast("bitcast", element)
 
 
 def can_call(region: Computation) -> bool:
-    """Whether `call_region` takes it: all of its values are single real numbers, and each op has a rule."""
+    """Whether `call_region` takes it: all of its values are single numbers, and each op has a rule."""
     for x in walk(region):
-        if any(leaf.size != 1 or KIND[leaf.dtype] not in "biuf" for leaf in x.shape.leaves()):
+        if any(leaf.size != 1 or KIND[leaf.dtype] not in "biufc" for leaf in x.shape.leaves()):
             return False
         if not (elementwise.has_rule(x) if x.op.elementwise else x.has(Trait.CALLS) or _only_hands_on(x)):
             return False

@@ -23,10 +23,12 @@ _MOST_JOINED = 16  # operands of a fused concatenate, each of which is one more 
 
 def computes(x: Instruction) -> bool:
     for shape in (x.shape, *[operand.shape for operand in x.operands]):
-        if shape.is_tuple or not shape.size or KIND[shape.dtype] in "co":
+        if shape.is_tuple or not shape.size or KIND[shape.dtype] == "o":
             return False
     if x.op.elementwise:
         return elementwise.has_rule(x)
+    if x.op in (ops.dot, ops.iota) and any(KIND[y.shape.dtype] == "c" for y in (x, *x.operands)):
+        return False  # a nest only moves complex numbers
     return STRUCTURED.get(x.op, is_tileable)(x)
 
 

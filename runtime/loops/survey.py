@@ -14,6 +14,7 @@ from ...ir.core.graph import Instruction
 from ...ir.core.traits import IndexMap
 from ...ir.ops.indexing import IndexAxes
 from ...ir.plan.tiling import is_view, reads_in_step
+from ...ir.types.dtypes import real_type
 from .accesses import Array
 from .stages import Stage, own_cost, terms_of
 
@@ -62,9 +63,9 @@ class Survey:
         if (x, *steps) in self._seen:
             return
         self._seen.add((x, *steps))
-        is_wide = any(steps) and any(y.shape.dtype.itemsize == WIDE for y in (x, *x.operands[-1:]))
+        is_wide = any(steps) and any(real_type(y.shape.dtype).itemsize == WIDE for y in (x, *x.operands[-1:]))
         if x in self._stored:
-            self.wide_cost += weight if any(steps) and x.shape.dtype.itemsize == WIDE else 0
+            self.wide_cost += weight if any(steps) and real_type(x.shape.dtype).itemsize == WIDE else 0
             self.accesses.append(Access(_strides(self._stored[x], steps), weight, transposable=transposable))
             return
         self.cost += own_cost(x) * weight

@@ -10,7 +10,7 @@ from ...ir.core.graph import Instruction
 from ...ir.core.registry import Op
 from ...ir.plan.steps import Step
 from ...ir.plan.target import Abilities, Rewrite, Target
-from ..library import cumulative, folds, plumbing, sorting, sweeps
+from ..library import cumulative, fft, folds, plumbing, sorting, sweeps
 from ..linalg import lowering as linalg
 from ..linalg.problems import NAMES as LAPACK_OPS
 from ..llvm.writer import Value
@@ -37,6 +37,7 @@ LOWERINGS: dict[Op, Sequence[Lowering]] = {
     ops.concatenate: [Lowering(fusions.joins_numbers, fusions.emit_concatenate, inlines=True)],
     ops.convolution: [Lowering(convolution.applies, convolution.emit, convolution.scratch_bytes)],
     ops.dot: [IN_LOOPS, Lowering(dots.applies, dots.emit)],
+    ops.fft: [Lowering(fft.applies, fft.emit, fft.scratch_bytes)],
     ops.reduce_window: [
         IN_LOOPS,
         Lowering(cumulative.applies, cumulative.emit, inlines=True),

@@ -190,9 +190,9 @@ def test_combine_leaves_narrow_sums_unrounded():
     assert run([(lambda a, b: elementwise.combine(ops.add, BF16, a, b), F32)], [x, y])[0] == 257
 
 
-def test_complex_ops_are_unsupported():
+def test_complex_numbers_are_only_made_and_taken_apart():
     x = np.zeros(2, F32)
-    assert not elementwise.has_rule(instruction(ops.complex_, [x, x]))
+    assert elementwise.has_rule(instruction(ops.complex_, [x, x]))
     assert not elementwise.has_rule(instruction(ops.abs_, [x.astype("c8")]))
 
 

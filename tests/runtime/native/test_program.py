@@ -17,11 +17,11 @@ X = np.random.default_rng(0).standard_normal((300, 700), np.float32)
 
 def test_what_the_emitter_lacks_runs_on_numpy_in_the_same_loop():
     def f(x):
-        return lax.fori_loop(0, 3, lambda _, x: -mnp.sort(x * 2, axis=0) + abs(lax.complex(x, 0 * x)), x)
+        return lax.fori_loop(0, 3, lambda _, x: -mnp.sort((x * 2).ravel()).reshape(x.shape) + abs(x), x)
 
     executable = mm.compile(mm.trace(f, X), "native")
     assert executable.backend == "native"
-    assert executable.source.count("left to the host") >= 2
+    assert executable.source.count("left to the host") == 1
     np.testing.assert_array_equal(executable(X), mm.jit(f, "interpreter")(X))
 
 

@@ -120,8 +120,10 @@ def test_narrow_sums_round_once():
 
 
 @pytest.mark.parametrize(("rows", "terms", "dtype"), [(0, 9, F32), (9, 0, F32), (40, 40, C64), (40, 40, PRED)])
-def test_empty_complex_and_boolean_dots_go_to_numpy(no_loop_emitter, rows, terms, dtype):
-    check_dot(np.random.default_rng(0), (), (rows,), (40,), (terms,), (dtype,) * 3, any_layout=False, native=False)
+def test_empty_complex_and_boolean_dots(no_loop_emitter, rows, terms, dtype):
+    check_dot(
+        np.random.default_rng(0), (), (rows,), (40,), (terms,), (dtype,) * 3, any_layout=False, native=rows * terms > 0
+    )
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -1,0 +1,293 @@
+"""FFTs as sweeps over an array. A sweep takes a tile of transforms into the cache, works on it, and puts it back.
+
+Each axis is one sweep, with a transform in each lane. A last axis that is long, or has too few rows to fill the
+lanes, is two: seen as a matrix of n = a * b, it has its columns transformed, twisted and written out as rows, and
+then the columns of that. Any length works, but `passes.lower.fft` has rewritten those that would be slow.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...ir.core.graph import Instruction
+from ...ir.ops.linalg import prime_factors
+from ...ir.plan.steps import Step
+from ...ir.types.dtypes import F64, DType, real_type
+from ...ir.types.layout import ceil_div, row_major
+from ...ir.types.shape import Shape, physical_order
+from ...ir.values.memory import aligned_size
+from ..llvm.abi import TASK, WORD
+from ..llvm.conversions import storage_type
+from ..llvm.writer import Function, Value
+from ..loops.fusions import copy_into
+from ..loops.launcher import Launcher
+from . import fft_kernels as kernels
+
+_LONGEST_ROW = 4096  # whose tile stays in a second-level cache
+# So few rows leave most lanes idle, which matters once they are this long.
+_FEW_ROWS = 3
+_LONG_ROW = 64
+_PARALLEL_FROM = 1 << 17  # of `_Sweep.work`: some ten microseconds
+_MOST_SKEW = 4  # how much shorter than it could be a matrix's short side may be, to fill more lanes
+
+
+class _Sweep(NamedTuple):
+    """Transforms of `length`, in an array that is [outer, length, inner]. With no `inner`, lanes lie along `outer`."""
+
+    kind: str
+    outer: int
+    length: int
+    inner: int = 0
+    twists: bool = False  # it is the first of two, and writes [outer, inner, length]
+
+    @property
+    def work(self) -> int:
+        return self.outer * max(self.inner, 1) * self.length * (sum(prime_factors(self.length)) + 8)
+
+
+def applies(x: Instruction) -> bool:
+    return bool(x.shape.size and x.operands[0].shape.size)
+
+
+def scratch_bytes(x: Instruction) -> int:
+    return sum(_spare_bytes(x))
+
+
+def _in_rows(shape: Shape) -> Shape:
+    return shape.with_layout(row_major(shape.rank))
+
+
+def _spare_bytes(x: Instruction) -> tuple[int, int]:
+    """For the operand, if it is to be reordered or overwritten; and for the result, if it is to be reordered."""
+    operand = x.operands[0].shape
+    overwrites = x.attrs["fft_type"] == "IRFFT" and len(x.attrs["fft_length"]) > 1
+    source, target = (aligned_size(shape.nbytes) for shape in (operand, x.shape))
+    return source * (overwrites or not _lies_in_rows(operand)), target * (not _lies_in_rows(x.shape))
+
+
+def _lies_in_rows(shape: Shape) -> bool:
+    return physical_order(shape) == physical_order(_in_rows(shape))
+
+
+def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
+    x = step.instruction
+    operand = x.operands[0].shape
+    dtype = real_type(x.shape.dtype)
+    for_operand, for_result = _spare_bytes(x)
+    spare = launcher.shared_scratch(for_operand + for_result)
+    source = operands[0]
+    if not _lies_in_rows(operand):
+        copy_into(launcher, operand, source, _in_rows(operand), spare)
+        source = spare
+    result = spare.offset(for_operand) if for_result else results[0]
+    for sweep in _sweeps(x, launcher.unit.vector_bytes // dtype.itemsize):
+        target = spare if x.attrs["fft_type"] == "IRFFT" and sweep.inner else result
+        task = launcher.once((sweep, dtype), lambda sweep=sweep: _SweepWriter(launcher, sweep, dtype))
+        parallel = sweep.work >= _PARALLEL_FROM
+        launcher.launch(task.f.name, [source, target], task.tiles, parallel, task.scratch_bytes, sweep.work)
+        source = target
+    if for_result:
+        copy_into(launcher, _in_rows(x.shape), result, x.shape, results[0])
+
+
+def _sweeps(x: Instruction, lanes: int) -> list[_Sweep]:
+    """Each but the first can work in place, or is the last of an IRFFT."""
+    kind = x.attrs["fft_type"]
+    lengths = x.attrs["fft_length"]
+    dims = (x.operands[0] if kind == "IRFFT" else x).shape.dims
+    columns = [
+        _Sweep(kind.replace("R", ""), math.prod(dims[:axis]), dims[axis], math.prod(dims[axis + 1 :]))
+        for axis in range(len(dims) - len(lengths), len(dims) - 1)
+        if dims[axis] > 1
+    ]
+    rows = _Sweep(kind, math.prod(dims[:-1]), lengths[-1])
+    if kind == "IRFFT":
+        return [*columns, rows]
+    is_unwieldy = rows.length > _LONGEST_ROW or (rows.outer <= _FEW_ROWS and rows.length >= _LONG_ROW)
+    if kind == "RFFT" or not is_unwieldy or (short := _short_side(rows.length, lanes)) == 1:
+        return [rows, *columns]
+    long = rows.length // short
+    return [_Sweep(kind, rows.outer, short, long, twists=True), _Sweep(kind, rows.outer, long, short), *columns]
+
+
+def _short_side(length: int, lanes: int) -> int:
+    """Of the matrix that is nearly square, and leaves the fewest lanes idle."""
+    sides = [side for side in range(math.isqrt(length), 0, -1) if length % side == 0]
+
+    def vectors(side: int) -> int:
+        return ceil_div(side, lanes) * (length // side) + ceil_div(length // side, lanes) * side
+
+    return min((side for side in sides if side * _MOST_SKEW >= sides[0]), key=vectors)
+
+
+def _radices(length: int) -> list[int]:
+    """The first pass needs no twiddles, so the dearest radix goes there."""
+    primes = prime_factors(length)
+    fours, twos = divmod(primes.count(2), 2)
+    return [*(prime for prime in reversed(primes) if prime > 2), *[2] * twos, *[4] * fours]
+
+
+def _digits_reversed(length: int) -> np.ndarray:
+    """The row in which the passes expect each element. For the radices 2 and 4, that is 0, 2, 4, 6, 1, 3, 5, 7."""
+    return np.arange(length).reshape(_radices(length)[::-1]).T.ravel()
+
+
+def _roots(exponents: Any, count: int) -> np.ndarray:
+    """exp(-2 pi i exponents / count), from an angle of at most an eighth of a turn, so right to the last bit or so."""
+    quarters, rest = np.divmod(8 * np.asarray(exponents) + count, 2 * count)
+    return np.exp(-0.25j * np.pi * ((rest - count) / count)) * np.array([1, -1j, -1, 1j])[quarters % 4]
+
+
+class _SweepWriter:
+    """Writes a task over a sweep's tiles. Its arguments are the source and the target."""
+
+    def __init__(self, launcher: Launcher, sweep: _Sweep, dtype: DType) -> None:
+        self.launcher = launcher
+        self.sweep = sweep
+        self.dtype = dtype
+        self.vector_bytes = launcher.unit.vector_bytes
+        self.lanes = self.vector_bytes // dtype.itemsize
+        self.f = f = Function(launcher.unit, sweep.kind.lower(), TASK)
+        arguments, start, stop, self.tile = f.parameters
+        self.source, self.target = (f.load(arguments.offset(WORD * number), "ptr") for number in range(2))
+        self.scratch_bytes = 0
+        across = ceil_div(sweep.inner or sweep.outer, self.lanes)
+        self.tiles = across * (sweep.outer if sweep.inner else 1)
+        with f.loop(start, stop, name="tile") as tile:
+            self.first = tile.index % across * self.lanes  # of the transforms that lie side by side
+            self.used = f.intrinsic("smin", (sweep.inner or sweep.outer) - self.first, self.lanes)
+            if sweep.inner:
+                self._columns(tile.index // across)
+            else:
+                {"RFFT": self._of_reals, "IRFFT": self._to_reals}.get(sweep.kind, self._rows)(sweep.length)
+        f.do("ret void")
+
+    # What a tile goes through.
+
+    def _rows(self, length: int) -> None:
+        swaps = self.sweep.kind == "IFFT"
+        self._move_rows("in", self.source, self._places(_digits_reversed(length), swaps))
+        self._transform(length)
+        self._move_rows("out", self.target, self._places(np.arange(length), swaps), 1 / length if swaps else 1)
+
+    def _columns(self, outer: Value) -> None:
+        kind, _, length, inner, twists = self.sweep
+        swaps = kind == "IFFT"
+        start = outer * (2 * self.dtype.itemsize * length * inner)
+        self._move_columns("in", self.source.offset(start), self._places(_digits_reversed(length), swaps))
+        self._transform(length)
+        if twists:
+            self._twist()
+        move = self._move_rows if twists else self._move_columns
+        move("out", self.target.offset(start), self._places(np.arange(length), swaps), 1 / length if swaps else 1)
+
+    def _of_reals(self, length: int) -> None:
+        half = length // 2
+        spectrum = self._places(np.arange(half + 1))
+        if length % 2:
+            self._clear(length)
+            self._move_rows("in", self.source, self._places(_digits_reversed(length))[::2])
+            self._transform(length)
+            self._move_rows("out", self.target, spectrum)
+            return
+        self._move_rows("in", self.source, self._places(_digits_reversed(half)))
+        self._transform(half)
+        self.f.store(self._row(half), self.f.load(self.tile, storage_type(self.dtype), 2 * self.lanes))
+        self._untangle(half, spectrum, -1j * _roots(np.arange(half // 2 + 1), length))
+        self._move_rows("out", self.target, spectrum, 0.5)
+
+    def _to_reals(self, length: int) -> None:
+        """A transform that is read backwards is the inverse one. What must be real in the spectrum is taken to be."""
+        f, half = self.f, length // 2
+        zero = f.value(storage_type(self.dtype), 0, self.lanes)
+        if length % 2:  # the real part of the transform of half of the spectrum, doubled
+            self._clear(length)
+            self._move_rows("in", self.source, self._places(_digits_reversed(length)[: half + 1]))
+            f.store(self.tile, f.load(self.tile, zero.element, self.lanes) * 0.5)
+            f.store(self.tile.offset(self.vector_bytes), zero)
+            self._transform(length)
+            self._move_rows("out", self.target, self._places(-np.arange(length) % length)[::2], 2 / length)
+            return
+        spectrum = self._places(np.append(_digits_reversed(half), half))
+        self._move_rows("in", self.source, spectrum)
+        for row in (0, half):
+            f.store(self._row(row).offset(self.vector_bytes), zero)
+        self._untangle(half, spectrum, 1j * _roots(-np.arange(half // 2 + 1), length))
+        self._transform(half)
+        self._move_rows("out", self.target, self._places(-np.arange(half) % half), 1 / length)
+
+    # Calls of the kernels.
+
+    def _call(self, kernel: Callable[..., None], variant: Sequence[Any], *arguments: Value | int) -> None:
+        symbol = self.launcher.unit.link(kernel, self.dtype, *variant)
+        self.f.call(symbol, "void", self.tile, *(self.f.value("i64", argument) for argument in arguments))
+
+    def _move_rows(self, direction: str, array: Value, places: np.ndarray, scale: float = 1) -> None:
+        stride = len(places) * self.dtype.itemsize
+        count = min(self.lanes, 1 << (len(places).bit_length() - 1))
+        rows = array.offset(self.first * stride), stride, self.used, len(places)
+        self._call(kernels.move_rows, [direction, count], *rows, self._table(places), self._float(scale))
+
+    def _move_columns(self, direction: str, array: Value, places: np.ndarray, scale: float = 1) -> None:
+        size = 2 * self.dtype.itemsize
+        columns = array.offset(self.first * size), self.sweep.inner * size, self.used, len(places)
+        self._call(kernels.move_columns, [direction], *columns, self._table(places), self._float(scale))
+
+    def _transform(self, length: int) -> None:
+        self._reserve(length + 1)
+        span = 1
+        for radix in _radices(length):
+            twiddles = self._numbers(_roots(np.outer(np.arange(span), np.arange(1, radix)), span * radix))
+            if radix in kernels.WRITTEN_OUT:
+                self._call(kernels.small_pass, [radix], length, span, twiddles)
+            else:
+                self._reserve(length + radix)
+                roots = self._numbers(_roots(np.arange(radix), radix))
+                self._call(kernels.prime_pass, [], length, span, twiddles, radix, roots, self._row(length))
+            span *= radix
+
+    def _untangle(self, half: int, places: np.ndarray, twiddles: np.ndarray) -> None:
+        self._call(kernels.untangle, [], half, self._table(places), self._numbers(twiddles))
+
+    def _twist(self) -> None:
+        length = self.sweep.length
+        whole = length * self.sweep.inner
+        shift = whole.bit_length() // 2
+        by_lane = _roots(np.outer(np.arange(length), np.arange(self.lanes)), whole)
+        tile = self._table(np.stack([np.real(by_lane), np.imag(by_lane)], axis=1).astype(self.dtype))
+        coarse = self._numbers(_roots(np.arange(0, whole, 1 << shift), whole), F64)
+        fine = self._numbers(_roots(np.arange(1 << shift), whole), F64)
+        self._call(kernels.twist, [], length, self.first, tile, coarse, fine, shift)
+
+    def _clear(self, rows: int) -> None:
+        with self.f.loop(0, rows, name="row") as row:
+            self.f.store(self._row(row.index), self.f.value(storage_type(self.dtype), 0, 2 * self.lanes))
+
+    # Memory.
+
+    def _row(self, number: Value | int) -> Value:
+        return self.tile.offset(number * (2 * self.vector_bytes))
+
+    def _reserve(self, rows: int) -> None:
+        self.scratch_bytes = max(self.scratch_bytes, aligned_size(rows * 2 * self.vector_bytes))
+
+    def _places(self, rows: np.ndarray, swaps: bool = False) -> np.ndarray:
+        """For the two floats of each complex number, given its row."""
+        return ((2 * rows[:, None] + ([1, 0] if swaps else [0, 1])) * self.vector_bytes).astype(np.uint32).ravel()
+
+    def _float(self, number: float) -> Value:
+        return self.f.value(storage_type(self.dtype), number)
+
+    def _numbers(self, numbers: np.ndarray, dtype: DType | None = None) -> Value:
+        return self._table(
+            np.stack([np.real(numbers), np.imag(numbers)], axis=-1).astype(self.dtype if dtype is None else dtype)
+        )
+
+    def _table(self, values: np.ndarray) -> Value:
+        data = values.tobytes()
+        table = self.launcher.once(("fft", data), lambda: self.launcher.unit.table(self.f, "table", data))
+        return Value(self.f, "ptr", 1, table.ref)

@@ -1,0 +1,271 @@
+"""The steps of an FFT on a tile. They know no sizes, so that each is compiled once for all programs.
+
+A tile holds one transform in each lane of a vector. Its row j is two vectors: the real parts of every transform's
+element j, and then the imaginary parts. So no butterfly needs a shuffle, and a twiddle is one number for all lanes.
+
+`places` is a table of i32: for each float of a transform in memory, the offset of its vector in the tile. It does
+for free what would else be passes: the digit reversal, and the swap of parts that makes a transform its inverse.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ...ir.types.dtypes import DType
+from ..llvm import interleaved
+from ..llvm.conversions import storage_type
+from ..llvm.writer import Function, Operand, Unit, Value
+from ..loops.accesses import transposed
+
+WRITTEN_OUT = (2, 3, 4, 5, 7)  # radices; larger primes share one kernel with loops
+
+
+class _Pair(NamedTuple):
+    """A complex number in each lane."""
+
+    real: Value
+    imag: Value
+
+    def plus(self, other: _Pair) -> _Pair:
+        return _Pair(self.real + other.real, self.imag + other.imag)
+
+    def minus(self, other: _Pair) -> _Pair:
+        return _Pair(self.real - other.real, self.imag - other.imag)
+
+    def times(self, other: _Pair) -> _Pair:
+        real = _multiply_add(self.real, other.real, -(self.imag * other.imag))
+        return _Pair(real, _multiply_add(self.real, other.imag, self.imag * other.real))
+
+    def plus_scaled(self, other: _Pair, factor: Operand) -> _Pair:
+        return _Pair(_multiply_add(other.real, factor, self.real), _multiply_add(other.imag, factor, self.imag))
+
+    def with_quarter_turns(self, other: _Pair) -> tuple[_Pair, _Pair]:
+        """self - i other, and self + i other"""
+        return _Pair(self.real + other.imag, self.imag - other.real), _Pair(
+            self.real - other.imag, self.imag + other.real
+        )
+
+
+def _multiply_add(x: Value, y: Operand, addend: Value) -> Value:
+    return x.function.intrinsic("fmuladd", x, y, addend)
+
+
+class _Kernel:
+    """A function whose first parameter is the tile."""
+
+    def __init__(self, unit: Unit, name: str, dtype: DType, **parameters: str) -> None:
+        self.f = Function(unit, name, {"tile": "ptr", **parameters}, flags="")
+        self.tile, *self.parameters = self.f.parameters
+        self.element = storage_type(dtype)
+        self.lanes = unit.vector_bytes // dtype.itemsize
+        self.row_bytes = 2 * unit.vector_bytes
+
+    def vector(self, pointer: Value) -> Value:
+        return self.f.load(pointer, self.element, self.lanes)
+
+    def load(self, row: Value) -> _Pair:
+        return _Pair(self.vector(row), self.vector(row.offset(self.row_bytes // 2)))
+
+    def store(self, row: Value, value: _Pair) -> None:
+        self.f.store(row, value.real)
+        self.f.store(row.offset(self.row_bytes // 2), value.imag)
+
+    def number(self, table: Value, index: Operand, element: str | None = None) -> _Pair:
+        """An entry of a table of complex numbers."""
+        element = element or self.element
+        entry = table.offset(index * 2, element)
+        return _Pair(self.f.load(entry, element), self.f.load(entry.offset(1, element), element))
+
+    def place(self, places: Value, index: Value, further: int = 0) -> Value:
+        return self.tile.offset(self.f.load(places.offset(index, "i32").offset(further, "i32"), "i32").resize("i64"))
+
+    def end(self) -> None:
+        self.f.do("ret void")
+
+
+# Between memory and a tile. `used` lanes hold a transform, of `length` floats. A store multiplies by `scale`.
+
+
+def _mover(unit: Unit, name: str, dtype: DType) -> _Kernel:
+    sizes = dict.fromkeys(("stride", "used", "length"), "i64")
+    return _Kernel(unit, name, dtype, memory="ptr", **sizes, places="ptr", scale=storage_type(dtype))
+
+
+def move_rows(unit: Unit, name: str, dtype: DType, direction: str, count: int) -> None:
+    """Each transform is a run of memory. It goes `count` floats at a time, and spare lanes take the last row."""
+    k = _mover(unit, name, dtype)
+    f = k.f
+    memory, stride, used, length, places, scale = k.parameters
+    starts = [memory.offset(f.intrinsic("smin", used - 1, lane) * stride) for lane in range(k.lanes)]
+    with f.loop(0, length, count, name="block") as block:
+        first = f.intrinsic("smin", block.index, length - count)  # the last block overlaps the one before
+        runs = [start.offset(first, k.element) for start in starts]
+        if direction == "in":
+            rows = [_repeated(f.load(run, k.element, count), k.lanes) for run in runs]
+            for column, vector in enumerate(transposed(rows)[:count]):
+                f.store(k.place(places, first, column), vector)
+        else:
+            columns = [k.vector(k.place(places, first, column)) * scale for column in range(count)]
+            rows = transposed(columns * (k.lanes // count))
+            for run, row in zip(runs[::-1], rows[::-1]):  # so what spare lanes write is overwritten
+                f.store(run, row if count == k.lanes else row.shuffle(range(count)))
+    k.end()
+
+
+def _repeated(value: Value, lanes: int) -> Value:
+    if value.lanes in (1, lanes):
+        return value.spread(lanes)
+    return value.shuffle([lane % value.lanes for lane in range(lanes)])
+
+
+def move_columns(unit: Unit, name: str, dtype: DType, direction: str) -> None:
+    """The transforms lie side by side. Fewer than a vector's go one at a time: some CPUs are slow with masks."""
+    k = _mover(unit, name, dtype)
+    f = k.f
+    memory, stride, used, length, places, scale = k.parameters
+    with f.loop(0, length >> 1, name="row") as row:
+        run = memory.offset(row.index * stride)
+        parts = [k.place(places, row.index * 2, number) for number in range(2)]
+        with f.when(used.equals(k.lanes)):
+            if direction == "in":
+                numbers = interleaved.from_floats(f.load(run, k.element, 2 * k.lanes))
+                for number, part in enumerate(parts):
+                    f.store(part, interleaved.part(number, numbers))
+            else:
+                f.store(run, interleaved.as_floats(interleaved.joined(*(k.vector(part) * scale for part in parts))))
+        with f.when(used < k.lanes):
+            for part in parts if direction == "in" else ():  # stray subnormals would be slow
+                f.store(part, f.value(k.element, 0, k.lanes))
+            with f.loop(0, used, name="lane") as lane:
+                for number, part in enumerate(parts):
+                    outside = run.offset(lane.index * 2 + number, k.element)
+                    inside = part.offset(lane.index, k.element)
+                    if direction == "in":
+                        f.store(inside, f.load(outside, k.element))
+                    else:
+                        f.store(outside, f.load(inside, k.element) * scale)
+    k.end()
+
+
+# Passes. Each joins `radix` transforms of `span` rows into one, in place, all over a tile of `length` rows.
+
+
+def _pass(k: _Kernel, radix: Operand, butterfly: Callable[[Value, Value, Value, Value], None]) -> None:
+    """`butterfly` gets its first row, the bytes to each next, its twiddles, and whether those differ from 1."""
+    length, span, twiddles = k.parameters[:3]
+    step = span * k.row_bytes
+    with k.f.loop(0, length * k.row_bytes, step * radix, name="group") as group:
+        rows = k.tile.offset(group.index)
+        with k.f.loop(0, span, name="row") as row:
+            ours = twiddles.offset(row.index * ((radix - 1) * 2), k.element)
+            butterfly(rows.offset(row.index * k.row_bytes), step, ours, row.index > 0)
+    k.end()
+
+
+def small_pass(unit: Unit, name: str, dtype: DType, radix: int) -> None:
+    k = _Kernel(unit, name, dtype, length="i64", span="i64", twiddles="ptr")
+
+    def butterfly(first: Value, step: Value, twiddles: Value, turns: Value) -> None:
+        rows = [first.offset(step * number) if number else first for number in range(radix)]
+        head, *rest = map(k.load, rows)
+        with k.f.when(turns, [part for term in rest for part in term]) as turned:
+            turned.carried = [part for at, term in enumerate(rest) for part in term.times(k.number(twiddles, at))]
+        terms = [head, *map(_Pair, turned.carried[::2], turned.carried[1::2])]
+        for row, value in zip(rows, _short_transform(terms)):
+            k.store(row, value)
+
+    _pass(k, radix, butterfly)
+
+
+def _short_transform(terms: Sequence[_Pair]) -> list[_Pair]:
+    radix = len(terms)
+    if radix == 2:
+        return [terms[0].plus(terms[1]), terms[0].minus(terms[1])]
+    if radix == 4:
+        even, odd = _short_transform(terms[::2]), _short_transform(terms[1::2])
+        second, fourth = even[1].with_quarter_turns(odd[1])
+        return [even[0].plus(odd[0]), second, even[0].minus(odd[0]), fourth]
+    # Terms j and -j have the same cosines and opposite sines, and so do results n and -n.
+    half = range(1, radix // 2 + 1)
+    sums = [terms[j].plus(terms[-j]) for j in half]
+    differences = [terms[j].minus(terms[-j]) for j in half]
+    results = [functools.reduce(_Pair.plus, sums, terms[0])] * radix
+    for n in half:
+        cosines = terms[0]
+        sines = _Pair(*(part.like(0) for part in cosines))
+        for j, total, difference in zip(half, sums, differences):
+            cosines = cosines.plus_scaled(total, math.cos(math.tau * (j * n % radix) / radix))
+            sines = sines.plus_scaled(difference, math.sin(math.tau * (j * n % radix) / radix))
+        results[n], results[-n] = cosines.with_quarter_turns(sines)
+    return results
+
+
+def prime_pass(unit: Unit, name: str, dtype: DType) -> None:
+    """`_short_transform` for any odd radix. `roots` has those of 1, and `spare` has room for `radix` rows."""
+    k = _Kernel(unit, name, dtype, length="i64", span="i64", twiddles="ptr", radix="i64", roots="ptr", spare="ptr")
+    f = k.f
+    radix, roots, spare = k.parameters[3:]
+    stop = (radix >> 1) + 1
+
+    def kept(j: Value) -> tuple[Value, Value]:
+        total = spare.offset((j - 1) * (2 * k.row_bytes))
+        return total, total.offset(k.row_bytes)
+
+    def butterfly(first: Value, step: Value, twiddles: Value, _: Value) -> None:
+        head = k.load(first)
+        with f.loop(1, stop, 1, head, "term") as term:
+            twins = term.index, radix - term.index
+            a, b = (k.load(first.offset(j * step)).times(k.number(twiddles, j - 1)) for j in twins)
+            for row, value in zip(kept(term.index), (a.plus(b), a.minus(b))):
+                k.store(row, value)
+            term.carried = list(_Pair(*term.carried).plus(a.plus(b)))
+        k.store(first, _Pair(*term.carried))
+        zero = head.real.like(0)
+        with f.loop(1, stop, name="result") as result:
+            n = result.index
+            with f.loop(1, stop, 1, [n, *head, zero, zero], "term") as term:
+                angle, *totals = term.carried
+                root = k.number(roots, angle)
+                total, difference = map(k.load, kept(term.index))
+                cosines = _Pair(*totals[:2]).plus_scaled(total, root.real)
+                sines = _Pair(*totals[2:]).plus_scaled(difference, -root.imag)
+                term.carried = [f.intrinsic("umin", angle + n, angle + n - radix), *cosines, *sines]
+            pair = _Pair(*term.carried[1:3]).with_quarter_turns(_Pair(*term.carried[3:]))
+            for at, value in zip((n, radix - n), pair):
+                k.store(first.offset(at * step), value)
+
+    _pass(k, radix, butterfly)
+
+
+def untangle(unit: Unit, name: str, dtype: DType) -> None:
+    """Between the spectrum of 2 * `half` reals and that of `half` complex numbers with the same memory, doubled."""
+    k = _Kernel(unit, name, dtype, half="i64", places="ptr", twiddles="ptr")
+    half, places, twiddles = k.parameters
+    with k.f.loop(0, (half >> 1) + 1, name="pair") as pair:
+        rows = [k.place(places, index * 2) for index in (pair.index, half - pair.index)]
+        a, b = map(k.load, rows)
+        even = _Pair(a.real + b.real, a.imag - b.imag)
+        odd = _Pair(a.real - b.real, a.imag + b.imag).times(k.number(twiddles, pair.index))
+        k.store(rows[1], _Pair(even.real - odd.real, odd.imag - even.imag))
+        k.store(rows[0], even.plus(odd))
+    k.end()
+
+
+def twist(unit: Unit, name: str, dtype: DType) -> None:
+    """Multiply row j by w ** (j * (first + lane)). `by_lane` is a tile of w ** (j * lane).
+
+    The rest, w ** e, is `coarse[e >> shift] * fine[e % 2**shift]` in f64. So no table is as long as the transform.
+    """
+    k = _Kernel(unit, name, dtype, length="i64", first="i64", by_lane="ptr", coarse="ptr", fine="ptr", shift="i64")
+    length, first, by_lane, coarse, fine, shift = k.parameters
+    low_bits = (shift.like(1) << shift) - 1
+    with k.f.loop(1, length, name="row") as row:
+        exponent = row.index * first
+        common = k.number(coarse, exponent >> shift, "double").times(k.number(fine, exponent & low_bits, "double"))
+        offset = row.index * k.row_bytes
+        twiddle = k.load(by_lane.offset(offset)).times(_Pair(*(part.cast("fptrunc", k.element) for part in common)))
+        k.store(k.tile.offset(offset), k.load(k.tile.offset(offset)).times(twiddle))
+    k.end()
