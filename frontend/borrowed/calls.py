@@ -21,11 +21,12 @@ from ...ir.core.registry import DEFAULT
 from ...ir.module import Module
 from ...ir.program.control_flow import inline_results
 from ...ir.program.program import Program
-from ...ir.program.trace import Value, current_trace, instruction_of, trace_closure, with_weak_type
+from ...ir.program.trace import Value, asked_metadata, current_trace, instruction_of, trace_closure, with_weak_type
 from ...ir.support.collector import collector_paused
+from ...ir.support.context import setting
 from ...ir.support.errors import NOWHERE, Error, Location, is_users_frame
 from ...ir.types.dtypes import C128, F64, S64
-from ..arrays.dispatch import as_ours, hand_over, outside_jax
+from ..arrays.dispatch import as_ours, hand_over
 from ..arrays.promotion import operand
 from ..jax_bridge import expansions, internals  # noqa: F401 (`expansions` registers its rules)
 from ..jax_bridge.importer import Importer
@@ -87,7 +88,7 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
             except _GivesFunction:
                 kept.gives_function = True
             kept.needs_values = traced is None
-            kept.traced = None if traced is None or traced.captures else traced
+            kept.traced = traced if traced and traced.is_closed else None
         if traced is not None:
             return (traced.run if is_eager else traced.inline)(arguments.traced(up_to))
 
@@ -146,7 +147,7 @@ class _Traced:
     _weak: list[bool]  # for each array among them
 
     def __init__(self, function: Callable[..., Any], arguments: Arguments, up_to: Kind, is_users: bool) -> None:
-        self._is_users = is_users  # then its ops have lines of their own
+        """Where it `is_users`, the call runs code of the user's, whose ops keep their own lines."""
 
         def flat(*values: Any) -> list[Any]:
             leaves, self._tree = jax.tree.flatten(hand_over(function, *arguments.rebuilt(up_to, values)))
@@ -159,47 +160,27 @@ class _Traced:
 
         types = map(type_for_jax, arguments.traced(up_to))
         abstract = [jax.ShapeDtypeStruct(dims, dtype, weak_type=is_weak) for dims, dtype, is_weak in types]
-        with jax_standing_in() as self.captures:
-            self._code, self._constants = internals.lower(flat, abstract, _PASS_FROM)
-        self._main = self._code.functions["main"].regions[0]
-        self._tokens = len(self._main.arguments) - len(self._constants) - len(abstract)  # of JAX's ordered effects
-
-    @functools.cached_property
-    def _graph(self) -> tuple[Computation, list[Value]]:
-        """With the values of the enclosing trace that it takes after the constants and the arguments."""
-        if self.captures:
-            importer = ClosureImporter(self._code, self.captures)
-        else:
-            importer = Importer(self._code, DEFAULT, keeps_locations=self._is_users)
-
-        def body(*parameters: Value) -> tuple[Value, ...]:
-            trace = current_trace()
-            assert trace is not None
-            trace.location = NOWHERE
-            tokens = [ops.after_all() for _ in range(self._tokens)]
-            return tuple(importer.block(self._main, [*tokens, *parameters])[self._tokens :])
-
-        with collector_paused():
-            return trace_closure(body, self._main.shapes[self._tokens :])
-
-    @functools.cached_property
-    def _executable(self) -> Executable:
-        is_all_in_text = not self.captures and not self._code.callbacks
-        text = self._code.text() if self._is_users and is_all_in_text else None
-        if (known := _executables.get(text)) is not None:
-            return known
-        with outside_jax():
-            executable = compile(Module(Program(self._graph[0].clone())))
-        return executable if text is None else _executables.put(text, executable)
+        with jax_standing_in() as captures:
+            code, self._constants = internals.lower(flat, abstract, _PASS_FROM)
+        self.is_closed = not captures
+        is_all_in_text = self.is_closed and not code.callbacks
+        self._text = code.text() if is_users and is_all_in_text and current_trace() is None else None
+        self._executable = _executables.get(self._text)
+        if self._executable is None:
+            importer = ClosureImporter(code, captures) if captures else Importer(code, DEFAULT, is_users)
+            self._graph, self._captured = _imported(importer, len(self._constants) + len(abstract))
 
     def run(self, values: Sequence[Any]) -> Any:
+        if self._executable is None:
+            self._executable = compile(Module(Program(self._graph.clone())))
+            if self._text:
+                _executables.put(self._text, self._executable)
         return self._result(self._executable(*self._constants, *values))
 
     def inline(self, values: Sequence[Any]) -> Any:
-        graph, captured = self._graph
-        inputs = [*map(operand, (*self._constants, *values)), *captured]
+        inputs = [*map(operand, (*self._constants, *values)), *self._captured]
         with _at_this_line():
-            results = inline_results(graph, inputs)
+            results = inline_results(self._graph, inputs)
         return self._result(list(map(with_weak_type, results, self._weak)))
 
     def _result(self, arrays: Sequence[Any]) -> Any:
@@ -207,15 +188,30 @@ class _Traced:
         return self._tree.unflatten(next(given) if leaf is _ARRAY else leaf for leaf in self._leaves)
 
 
+def _imported(importer: Importer, inputs: int) -> tuple[Computation, list[Value]]:
+    """The graph of a program with so many inputs, and the values of the enclosing trace that it takes after those."""
+    main = importer.program.functions["main"].regions[0]
+    tokens = len(main.arguments) - inputs  # JAX's, which order its effects
+
+    def body(*parameters: Value) -> tuple[Value, ...]:
+        trace = current_trace()
+        assert trace is not None
+        trace.location = NOWHERE
+        return tuple(importer.block(main, [*(ops.after_all() for _ in range(tokens)), *parameters])[tokens:])
+
+    with collector_paused(), setting(asked_metadata, None):
+        return trace_closure(body, main.shapes[tokens:])
+
+
 @contextlib.contextmanager
 def _at_this_line() -> Iterator[None]:
-    """Give the user's line to what is copied into the trace meanwhile, and has none."""
+    """Give the user's line to what is copied into the trace meanwhile and has none, and `mm.metadata` to all of it."""
     first = instruction_of(ops.tuple_())
     yield
     last = instruction_of(ops.tuple_())
     for copy in walk(last.inserted_since(first)):
-        if not copy.location.file:
-            copy.location = first.location
+        location = copy.location if copy.location.file else first.location
+        copy.location = location._replace(**asked_metadata.get() or {})
     first.unlink()
     last.unlink()
 

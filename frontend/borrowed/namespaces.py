@@ -42,6 +42,7 @@ _UFUNCS = (
     "multiply negative subtract"
 )
 _UFUNC_METHODS = ("accumulate", "at", "outer", "reduce", "reduceat")
+_UFUNC_FACTS = ("identity", "nargs", "nin", "nout")
 _ARRAY_METHODS = ("argpartition", "byteswap", "choose", "compress")
 
 
@@ -52,6 +53,8 @@ def install() -> list[ModuleType]:
     for name in _UFUNCS.split():
         for method in _UFUNC_METHODS:
             setattr(getattr(numpy, name), method, borrowed_later(f"jax.numpy:{name}.{method}"))
+        for fact in _UFUNC_FACTS:
+            setattr(getattr(numpy, name), fact, getattr(getattr(np, name), fact))
     for name in _ARRAY_METHODS:
         for kind in (Tracer, Node):
             setattr(kind, name, borrowed_method(name))

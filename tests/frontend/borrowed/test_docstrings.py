@@ -16,8 +16,7 @@ import minormajor as mm
 from minormajor import numpy as mnp
 
 SAMPLE_STEP = 25
-# Their examples use JAX's own arrays: `.at`, devices, and writes that fail.
-NEED_JAX_ARRAYS = set()
+NEED_JAX_ARRAYS = {"copy"}  # its example donates an array, and expects only JAX's to be deleted
 
 
 def documented():
@@ -58,13 +57,26 @@ def compare(ours, theirs):
                 np.testing.assert_array_equal(found, expected)
 
 
+def with_at(source):
+    """An eager result is a NumPy array, which has no `.at`: such an example gets JAX's array for it."""
+
+    class Wrapping(ast.NodeTransformer):
+        def visit_Attribute(self, node):
+            self.generic_visit(node)
+            if node.attr == "at":
+                node.value = ast.Call(ast.Name("_indexable"), [node.value], [])
+            return node
+
+    return ast.unparse(Wrapping().visit(ast.parse(source)))
+
+
 def differences(docstring):
     """An example that JAX refuses is left out. After one that differs, the rest would only repeat it."""
     theirs, ours = {"jnp": jnp, "lax": jax.lax}, {"jnp": mnp, "lax": mm.lax}
     for names in (theirs, ours):
-        names.update(jax=jax, np=np)
+        names.update(jax=jax, np=np, _indexable=lambda x: x if callable(x) else jnp.asarray(x))
     for example in doctest.DocTestParser().get_examples(docstring):
-        if "import jax.numpy" in example.source:
+        if example.source.endswith("numpy as jnp\n"):
             continue
         with warnings.catch_warnings(action="ignore"), jax.enable_x64():
             try:
@@ -72,7 +84,7 @@ def differences(docstring):
             except Exception:
                 continue
             try:
-                compare(run(example.source, ours), expected)
+                compare(run(with_at(example.source), ours), expected)
             except Exception as error:
                 return [f"{example.source}{type(error).__name__}: {str(error)[:400]}"]
     return []

@@ -91,7 +91,10 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("name", CALLS)
+QUICK = {"solve", "weak", "function", "factory", "keyword"}
+
+
+@pytest.mark.parametrize("name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in CALLS])
 def test_a_call_gives_jaxs_result(name):
     function, argument = CALLS[name]
     with jax.enable_x64():
@@ -127,8 +130,10 @@ def test_each_use_has_its_own_line():
         x = mm.nn.softplus(x)
         return mm.nn.softplus(x)
 
+    with mm.metadata(file="model.py"):
+        assert {node.location.file for node in mm.trace(twice, X[:1]).instructions} == {"model.py"}
     first = twice.__code__.co_firstlineno
-    nodes = [node for node in mm.trace(twice, X).instructions if node.op.name != "parameter"]
+    nodes = [node for node in mm.trace(twice, X[:1]).instructions if node.op.name != "parameter"]
     assert {node.location[:2] for node in nodes} == {(__file__, first + 1), (__file__, first + 2)}
 
 

@@ -76,6 +76,7 @@ def test_an_eager_call_sees_what_its_closure_holds_now():
     assert gradient(1.0) == 600
 
 
+@pytest.mark.slow
 def test_python_may_branch_on_a_value_outside_a_trace():
     gradient = mm.grad(lambda x: x * x if x > 0 else -x)
     assert [gradient(3.0), gradient(-3.0)] == [6, -1]
@@ -96,6 +97,7 @@ def test_each_call_has_its_own_callbacks():
     assert seen == ([2], [3, 4])
 
 
+@pytest.mark.slow
 def test_the_stand_in_for_jax_jit_takes_our_code():
     assert mm.jax.jit(mm.grad(lambda x: looped(x, mnp.asarray(W))))(X).tolist() == (W**3).tolist()
 
@@ -116,6 +118,7 @@ def test_an_op_with_an_expansion():
     assert mm.grad(cube)(2.0) == jax.grad(cube)(2.0) == 12
 
 
+@pytest.mark.slow
 def test_a_kernel_gets_numpy_while_jax_traces():
     options = {"shape": lambda x: x, "registry": mm.Registry()}
     double = mm.register_op("Double", ["x: float"], ["y: float"], kernel=lambda x: mnp.add(x, x), **options)
@@ -158,6 +161,7 @@ def test_the_users_own_exception_passes_unchanged():
     assert type(caught.value) is ValueError
 
 
+@pytest.mark.slow
 def test_jaxs_transformations_take_our_code():
     def function(x):
         return looped(mnp.zeros(3, x.dtype).at[:].add(mm.nn.identity(x)), mnp.asarray(W))
