@@ -16,7 +16,8 @@ import minormajor as mm
 from minormajor import numpy as mnp
 
 SAMPLE_STEP = 25
-NEED_JAX_ARRAYS = {"copy"}  # its example donates an array, and expects only JAX's to be deleted
+# `copy`'s example donates an array, which JAX cannot delete if it is NumPy's. `tri` has the default type of JAX 0.10.
+KNOWN_TO_DIFFER = {"copy", "tri"}
 
 
 def documented():
@@ -95,7 +96,7 @@ def test_a_sample_of_the_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sample = list(documented())[::SAMPLE_STEP]
     assert len(sample) > 10
-    assert not {name: found for name, text in sample if name not in NEED_JAX_ARRAYS and (found := differences(text))}
+    assert not {name: found for name, text in sample if name not in KNOWN_TO_DIFFER and (found := differences(text))}
 
 
 if __name__ == "__main__":
