@@ -4,7 +4,14 @@ RUN := $(VENV)/bin/python
 INSTALLED := $(VENV)/installed
 PYTEST := $(RUN) -m pytest -q -n auto --maxprocesses 8 --dist loadfile
 
-.PHONY: demo test test-slow lint conformance bench gpt2 clean
+MINUTES ?= 5
+ARM_TESTS ?= 7
+ARM_ROWS ?= 24
+NATIVE_TESTS := -m "not slow" -k "runtime or native" tests/test_properties.py tests/test_long_sums.py \
+    tests/runtime/loops tests/runtime/products tests/runtime/library tests/runtime/linalg
+ARM_PYTHON := HOST_PYTHON=$(RUN) .ci/arm-python
+
+.PHONY: demo test test-slow test-widths test-arm fuzz lint conformance bench gpt2 clean
 
 demo: $(INSTALLED)
 	$(RUN) -m minormajor demo
@@ -13,7 +20,22 @@ test: $(INSTALLED)
 	$(PYTEST) -m "not slow"
 
 test-slow: $(INSTALLED)
-	$(PYTEST) -m slow
+	$(PYTEST) -m slow || [ $$? = 5 ]  # pytest's status when no test is marked
+
+# Each vector width, on any x86 CPU.
+test-widths: $(INSTALLED)
+	for level in sse4 avx2 avx512; do MINORMAJOR_CPU=$$level $(PYTEST) $(NATIVE_TESTS) || exit; done
+
+# Under QEMU, which is slow enough to call for a sample. Needs the public test files in ../shared.
+test-arm: $(INSTALLED)
+	$(ARM_PYTHON) -c "import minormajor"
+	$(ARM_PYTHON) ../shared/conformance.py native --need 1 --every $(ARM_ROWS) & first=$$!; \
+	MINORMAJOR_CPU=host $(ARM_PYTHON) -m pytest -q --every $(ARM_TESTS) $(NATIVE_TESTS) tests/runtime/llvm; \
+	second=$$?; wait $$first && exit $$second
+
+# SEED=n repeats one program.
+fuzz: $(INSTALLED)
+	$(RUN) tests/support/fuzz.py --minutes $(MINUTES) $(if $(SEED),--seed $(SEED))
 
 lint: $(INSTALLED)
 	$(RUN) -m ruff check .

@@ -1,7 +1,9 @@
 import importlib.util
+import itertools
 import os
 import signal
 import zlib
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,16 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts with Ctrl-C ignored
 
 SHARED = Path(__file__).parents[2] / "shared"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every", type=int, default=1, help="run only every Nth case of each test, from its first")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    counters = defaultdict(itertools.count)
+    items[:] = [x for x in items if next(counters[x.path, x.originalname]) % config.getoption("every") == 0]
 
 
 # Vectors of 16, 32 and 64 bytes. `make test-widths` sets one for a whole run, and then no test picks another.

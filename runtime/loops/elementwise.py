@@ -50,6 +50,7 @@ _ELEMENTARY: dict[Op, tuple[Callable[..., Value], int]] = {
     ops.atan2: (elementary.atan2, 36),
     ops.erf: (elementary.erf, 26),
 }
+_LANE_BY_LANE = 600  # for a vector's calls of the C library
 _COSTS = {op: count for op, (_, count) in _ELEMENTARY.items()} | {
     ops.add_products: 5,
     ops.divide: 6,
@@ -80,6 +81,8 @@ def has_rule(instruction: Instruction) -> bool:
 def cost(instruction: Instruction) -> int:
     """Roughly how many machine instructions one vector of results takes."""
     dtype = instruction.shape.dtype
+    if instruction.op is ops.power and dtype == F64:
+        return _LANE_BY_LANE
     rounding = 0 if not is_narrow_float(dtype) else 5 if dtype.itemsize == 2 else 10
     return _COSTS.get(instruction.op, 1) + rounding
 

@@ -1,6 +1,6 @@
 """Checking that native code gives the interpreter's bits with no help from Python."""
 
-from properties import assert_results, interpret
+from properties import assert_results, fenced_for, interpret
 
 import minormajor as mm
 from minormajor.ir.module import program_of
@@ -20,5 +20,6 @@ def check_native(function, *arguments, ulps=None, **layouts):
     executable = mm.compile(mm.optimize(module, (), **layouts), "native")
     assert not left_to_the_host(executable)
     expected = interpret(module, arguments)
-    assert_results(leaves_of(executable(*arguments)), expected, ulps and [ulps] * len(expected), "native")
+    results = leaves_of(executable(*fenced_for(executable, arguments, at_end=True)))
+    assert_results(results, expected, ulps and [ulps] * len(expected), "native")
     return executable

@@ -1,58 +1,19 @@
-"""Large dots and convolutions in native code, on small whole numbers, whose sums are exact in any order."""
+"""Large dots and convolutions in native code."""
 
-import ml_dtypes
 import numpy as np
 import pytest
-from properties import fenced_for
+from products import F8, TYPES, check_any_convolution, check_dot
 
 import minormajor as mm
 from minormajor.ir import ops
-from minormajor.ir.module import program_of
-from minormajor.ir.types.convert import convert
-from minormajor.ir.types.dtypes import BF16, C64, F16, F32, F64, PRED, S8, S32, S64, U8
+from minormajor.ir.types.dtypes import BF16, C64, F32, F64, PRED, S64
 from minormajor.runtime.native import lowerings
-
-F8 = np.dtype(ml_dtypes.float8_e4m3fn)
-TYPES = [(F32, F32, F32)] * 4 + [(F64, F64, F64), (BF16, BF16, BF16), (F8, F8, F32), (F32, F16, F16), (S8, BF16, F32)]
-TYPES += [(S8, S8, S32), (U8, S32, U8), (S32, S64, S64)]
 
 
 @pytest.fixture
 def no_loop_emitter(monkeypatch):
     """Small dots take the general path too, so that every edge of it is cheap to reach."""
     monkeypatch.setitem(lowerings.LOWERINGS, ops.dot, lowerings.LOWERINGS[ops.dot][1:])
-
-
-def check(op, operands, rng, any_layout=True, native=True, **attrs):
-    expected = op(*operands, **attrs)
-    *ins, out = (tuple(rng.permutation(x.ndim).tolist()) if any_layout else None for x in (*operands, expected))
-    module = mm.trace(lambda *xs: op(*xs, **attrs), *operands)
-    for x, layout in zip(program_of(module).entry, [*ins, out]):
-        x.shape = x.shape.with_layout(layout or tuple(reversed(range(x.shape.rank))))
-    executable = mm.compile(module, backend="native", passes=())
-    assert ("gemm_tasks.product" in executable.source) == native, str(module)
-    for at_end in (False, True):
-        assert np.array_equal(executable(*fenced_for(executable, operands, at_end)), expected), str(module)
-
-
-def numbers(rng, dims, dtype):
-    return convert(rng.integers(-3, 4, dims, dtype=np.int8), dtype)
-
-
-def check_dot(rng, batch, rows, columns, terms, types, **options):
-    lhs, rhs = numbers(rng, (*batch, *rows, *terms), types[0]), numbers(rng, (*batch, *terms, *columns), types[1])
-    leading = tuple(range(len(batch)))
-    check(
-        ops.dot,
-        [lhs, rhs],
-        rng,
-        dtype=types[2],
-        lhs_batch_dims=leading,
-        rhs_batch_dims=leading,
-        lhs_contracting_dims=tuple(range(lhs.ndim - len(terms), lhs.ndim)),
-        rhs_contracting_dims=tuple(range(len(batch), len(batch + terms))),
-        **options,
-    )
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -130,31 +91,5 @@ def test_empty_complex_and_boolean_dots(no_loop_emitter, rows, terms, dtype):
 def test_convolutions(some_width, seed):
     rng = np.random.default_rng(seed)
 
-    def each(rank, *options):
-        return tuple(rng.choice(options, rank).tolist())
-
     for _ in range(15):
-        rank, types = rng.integers(4), TYPES[rng.integers(len(TYPES))]
-        groups, inputs, outputs = [(1, 3, 32), (1, 16, 20), (2, 5, 3), (19, 1, 1), (32, 1, 2), (1, 70, 1)][
-            rng.integers(6)
-        ]
-        feature_groups, batch_groups = (groups, 1) if rng.random() < 0.75 else (1, groups)
-        space = each(rank, *[(7, 16, 33), (7, 8)][int(rank == 3)])
-        lhs = numbers(rng, (rng.integers(1, 4) * batch_groups, inputs * feature_groups, *space), types[0])
-        rhs = numbers(rng, (outputs * groups, inputs, *each(rank, 1, 2, 3)), types[1])
-        specs = [tuple(rng.permutation(rank + 2).tolist()) for _ in range(3)]
-        check(
-            ops.convolution,
-            [x.transpose(np.argsort(spec)) for x, spec in zip((lhs, rhs), specs)],
-            rng,
-            dtype=types[2],
-            **dict(zip(("lhs_spec", "rhs_spec", "out_spec"), specs)),
-            window_stride=each(rank, 1, 1, 2),
-            pad_low=each(rank, 0, 0, 1, 2, -1),
-            pad_high=each(rank, 0, 0, 1, -1),
-            lhs_dilate=each(rank, 1, 1, 1, 2),
-            rhs_dilate=each(rank, 1, 1, 2),
-            rhs_reversal=each(rank, 0, 0, 1),
-            feature_group_count=feature_groups,
-            batch_group_count=batch_groups,
-        )
+        check_any_convolution(rng)
