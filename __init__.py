@@ -18,6 +18,7 @@ from .frontend.user_ops.register import register_op
 from .ir.core.registry import DEFAULT as ops
 from .ir.core.registry import Registry
 from .ir.module import Module
+from .ir.plan.target import Target
 from .ir.support.errors import Error
 from .ir.text.parser import load, parse
 from .ir.types.layout import Layout
@@ -32,6 +33,7 @@ __all__ = [
     "Module",
     "Registry",
     "Shape",
+    "Target",
     "Tensor",
     "compare",
     "compile",

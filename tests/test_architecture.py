@@ -15,7 +15,7 @@ MAY_IMPORT = {"ir": set(), "passes": {"ir"}, "runtime": {"ir"}, "frontend": {"ir
 # Inside each of those folders, lowest first. An entry may import from its own and from the layers before it.
 LAYERS = {
     "ir": "support; types; values; signatures; core; ops; plan; program; syntax; module verifier; text",
-    "passes": "cleanup dumps; lower layouts fusion buffers; pipeline",
+    "passes": "cleanup dumps targets; lower layouts fusion buffers; pipeline",
     "runtime": "host; numpy llvm; loops; products; library linalg; native",
     "frontend": (
         "arrays optimizing reports; jax_bridge; user_ops; lax; numpy; jit; "

@@ -35,6 +35,7 @@ INTERNAL = {
         *("builtin", "elementwise", "expand", "index_maps", "infer", "kernel", "layouts", "minor_axes"),
         *("region_attrs", "shape", "signature", "traits"),
     ],
+    mm.Target: ["abilities"],
     Resource: ["parse", "serialize"],
 }
 

@@ -14,9 +14,9 @@ from .sources import jax_errors
 
 
 class XlaRunner:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, keeps_layouts: bool) -> None:
         require_fits(program.result_shape.nbytes or 0, program.result_shape)
-        self._compiled = JaxFunction(program)
+        self._compiled = JaxFunction(program, keeps_layouts)
 
     @property
     def source(self) -> str:

@@ -10,8 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...ir import ops
 from ...ir.core.graph import Computation, Instruction, walk
 from ...ir.core.interpreter import run
+from ...ir.core.registry import Layouts
+from ...ir.core.traits import Trait
 from ...ir.ops.lapack import typed_config
 from ...ir.ops.opaque import refuse_opaque
 from ...ir.program.program import Program
@@ -20,7 +23,7 @@ from ...ir.support.errors import NOWHERE, Error, Unsupported, blame
 from ...ir.types.convert import bits_of
 from ...ir.types.dtypes import BITS, PRED
 from ...ir.types.layout import Layout, inverse
-from ...ir.types.shape import Shape, shape_of
+from ...ir.types.shape import Ints, Shape, order_of, physical_order, shape_of
 from ...ir.types.tuples import nest
 from ...ir.values.literal import values_of
 from . import spelling
@@ -46,9 +49,13 @@ class Exporter:
 
     With `for_xla`, an op that only a kernel defines is listed in `kernels`, and its custom call holds its number.
     Users' stateful kernels hand a dummy value on, which keeps them in order. It is then one more result.
+
+    The user's pins become layout constraints. With `keeps_layouts`, so do the layouts that XLA would not arrive at by
+    itself: those of copies, and all but row-major on ops that need not follow their operands.
     """
 
-    def __init__(self, program: Program, for_xla: bool) -> None:
+    def __init__(self, program: Program, for_xla: bool, keeps_layouts: bool = True) -> None:
+        self._keeps_layouts = keeps_layouts
         self.kernels: list[Instruction] = []
         self._for_xla, self._lines, self._numbers, self._location = for_xla, [], itertools.count(), NOWHERE
         entry = program.entry
@@ -121,11 +128,22 @@ class Exporter:
             if instruction not in values:
                 self._location = instruction.location
                 try:
-                    values[instruction] = self._write(instruction, [values[x] for x in instruction.operands], guarded)
+                    value = self._write(instruction, [values[x] for x in instruction.operands], guarded)
+                    values[instruction] = self._constrained(value, instruction)
                 except Error as error:
                     blame(error, self._location)
                     raise
         return values[computation.root]
+
+    def _constrained(self, value: Any, instruction: Instruction) -> Any:
+        order = _pinned_order(instruction)
+        if order is None and self._keeps_layouts:
+            order = _chosen_order(instruction)
+        if order is None or (self._for_xla and not _takes_constraints(instruction.shape)):
+            return value
+        layouts = _orders([order])
+        attrs = {"call_target_name": '"LayoutConstraint"', "operand_layouts": layouts, "result_layouts": layouts}
+        return self._emit("custom_call", [value], [instruction.shape], attrs)[0]
 
     def _write(self, instruction: Instruction, operands: list[Any], guarded: bool) -> Any:
         name = instruction.op.name
@@ -133,7 +151,7 @@ class Exporter:
             return tuple(operands)
         if name == "get-tuple-element":
             return operands[0][instruction.attrs["index"]]
-        if name == "copy" or (name == "layout-constraint" and self._for_xla):
+        if name in ("copy", "layout-constraint"):
             return operands[0]
         if name in ("call", "fusion"):
             return self._inline(instruction.regions[0], operands)
@@ -182,9 +200,6 @@ class Exporter:
 
     def _custom_call(self, instruction: Instruction) -> dict[str, str]:
         op = instruction.op
-        if op.name == "layout-constraint":
-            layouts = _orders([instruction.attrs["order"]])
-            return {"call_target_name": '"LayoutConstraint"', "operand_layouts": layouts, "result_layouts": layouts}
         if op.kernel is None and op.expand:
             raise Unsupported(f"StableHLO has no {op.name} on unknown sizes: trace the function with known ones")
         if self._for_xla:
@@ -196,6 +211,29 @@ class Exporter:
         if op.builtin and op.name.endswith("_ffi"):
             return written | _jaxlib_call(instruction)
         return written | {"backend_config": _quote(json.dumps(op.signature.encode_attrs(instruction.attrs)))}
+
+
+def _pinned_order(x: Instruction) -> Ints | None:
+    """After layout assignment, a `with_layout` is a bitcast that changes nothing."""
+    if x.op is ops.bitcast:
+        is_pin = x.shape.without_layout() == x.operands[0].shape.without_layout()
+        return x.attrs["order"] if is_pin and x.attrs["operand_order"] == x.attrs["order"] else None
+    return x.attrs["order"] if x.op is ops.layout_constraint else None
+
+
+def _chosen_order(x: Instruction) -> Ints | None:
+    shape = x.shape
+    if shape.layout is None or not shape.is_static or len(physical_order(shape)) + (1 in shape.dims) < 2:
+        return None
+    is_free = x.op.layouts in (Layouts.MATRIX, Layouts.NEAR, Layouts.FREE) and not x.has(Trait.VIEW)
+    if x.op is ops.copy or (is_free and order_of(shape) != order_of(shape.without_layout())):
+        return order_of(shape)
+    return None
+
+
+def _takes_constraints(shape: Shape) -> bool:
+    """XLA packs narrower types into bytes, in a way that a constraint cannot say."""
+    return BITS[shape.dtype] >= 8
 
 
 def _jaxlib_call(instruction: Instruction) -> dict[str, str]:

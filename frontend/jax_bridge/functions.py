@@ -40,12 +40,12 @@ def to_stablehlo(module: Module) -> str:
 class JaxFunction:
     """A static, expanded module as a jitted function from leaves to leaves."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, keeps_layouts: bool = True) -> None:
         self.result_shape, results = program.result_shape, program.result_shape.leaves()
         for leaf in (*leaves_in(program.entry.parameters), *results):
             if not leaf.is_static or dtypes.KIND[leaf.dtype] == "o" or dtypes.BITS[leaf.dtype] == 6:
                 raise Unsupported(f"a JAX function cannot take or give {leaf}")
-        exporter = Exporter(program, for_xla=True)
+        exporter = Exporter(program, for_xla=True, keeps_layouts=keeps_layouts)
         self.stablehlo = internals.parse(exporter.text.encode())
         callbacks = [functools.partial(_call_back, instruction) for instruction in exporter.kernels]
         self.is_ordered = exporter.is_ordered

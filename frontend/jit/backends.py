@@ -9,6 +9,7 @@ from ...ir.plan.steps import Plan
 from ...ir.plan.target import CPU, Target
 from ...ir.program.program import Program
 from ...ir.support.errors import BadValue, Error, Unsupported
+from ...passes.layouts import layout_problems
 from ...passes.pipeline import FOR_ONE_TARGET, Pipeline
 from ...runtime.host.reference import InterpreterRunner
 from ...runtime.numpy import kernels
@@ -33,10 +34,12 @@ class _Xla(Backend):
     def build(self, program: Program, passes: Passes) -> Build:
         from ..jax_bridge.backend import XlaRunner
 
+        # Layouts that the user had us choose are kept. Those chosen here, for no known device, would only hinder.
+        was_laid_out = next(layout_problems(program), None) is None
         pipeline = Pipeline(program)
         pipeline.run(passes)
         pipeline.ensure_expanded()
-        return self._finished(program, XlaRunner)
+        return self._finished(program, lambda ready: XlaRunner(ready, keeps_layouts=was_laid_out))
 
 
 class PlanningBackend(Backend):

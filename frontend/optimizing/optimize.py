@@ -10,7 +10,7 @@ from typing import Any
 from ...ir.core.graph import Instruction, leaves_in
 from ...ir.core.registry import DEFAULT, Op
 from ...ir.module import Module, program_of
-from ...ir.plan.target import CPU
+from ...ir.plan.target import Target
 from ...ir.program.program import Pin, Program
 from ...ir.program.trace import Node, node_for, trace_before
 from ...ir.support.errors import BadType, BadValue, Error
@@ -18,6 +18,7 @@ from ...ir.types.layout import Layout, row_major
 from ...ir.types.shape import Shape
 from ...passes.cleanup.rewriting import apply_rules
 from ...passes.pipeline import Pass, Pipeline
+from ...passes.targets import resolve_target
 
 
 def optimize(
@@ -26,10 +27,11 @@ def optimize(
     in_layouts: Any = None,
     out_layouts: Any = None,
     dump_to: str | os.PathLike[str] | None = None,
+    target: str | Target | None = "cpu",
 ) -> Module:
     """A new module: this one after `passes` (names and rewrite rules), or by default after all of ours."""
     result = program_of(module).successor(passes)
-    result.target = CPU
+    result.target = resolve_target(target)
     pin_layouts(result, in_layouts, out_layouts)
     pipeline = Pipeline(result, dump_to)
     if passes is None:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,28 +12,27 @@ import numpy as np
 from ...ir import ops
 from ...ir.core.registry import Attrs, compute, handler
 from ...ir.program.trace import Node, Tracer, Value, type_of
-from ...ir.signatures import attributes
+from ...ir.signatures.adapting import adapted
+from ...ir.signatures.layouts import Offer, named, read_layouts
 from ...ir.signatures.signature import Signature, length_attr
 from ...ir.support.errors import BadShape, BadType, Error, about, require
 from ...ir.types.dtypes import RESOURCE
-from ...ir.types.layout import laid_out
-from ...ir.types.shape import Shape, shape_of
+from ...ir.types.layout import has_layout, laid_out, memory_order
+from ...ir.types.shape import Ints, Shape, shape_of
 from ...ir.types.tuples import one_or_tuple, pack
 from ...ir.values.arrays import array_from, as_array_like, weakly_fits
 from ...ir.values.memory import copy_of, read_only
 from ...ir.values.resources import require_scalar, resource_in
 from ...ir.values.tensor import Tensor
 from ..arrays.dispatch import is_jax_tracer, outside_jax
-from .calls import dtype_of, is_weak, members, operand_shape
-from .layouts import Orders, read_layouts
+from .calls import dtype_of, is_weak, operand_shape
 
 
 class _Plan(NamedTuple):
     """What a kernel must get and give, for some shapes and attributes."""
 
     results: tuple[Shape, ...]
-    needs: Orders
-    gives: Orders
+    offer: Offer
 
 
 class Meaning:
@@ -44,10 +42,10 @@ class Meaning:
         self, name: str, signature: Signature, shape: Any, kernel: Any, expand: Any, layouts: Any, aggregate: bool
     ) -> None:
         self._name, self._signature, self._aggregate = name, signature, aggregate
-        self._rule = None if shape is None else _adapted("shape rule", shape, signature)
-        self._kernel = None if kernel is None else _adapted("kernel", kernel, signature)
-        self._expand = None if expand is None else _adapted("expansion", expand, signature)
-        self._layouts = _adapted("layouts", layouts, signature) if callable(layouts) else lambda *_: layouts
+        self._rule = None if shape is None else adapted("shape rule", shape, signature)
+        self._kernel = None if kernel is None else adapted("kernel", kernel, signature)
+        self._expand = None if expand is None else adapted("expansion", expand, signature)
+        self._layouts = adapted("layouts", layouts, signature) if callable(layouts) else lambda *_: layouts
         self._plan = functools.lru_cache(maxsize=64)(self._new_plan)
 
     def shape(self, /, *operands: Shape, **attrs: Any) -> Shape:
@@ -70,20 +68,20 @@ class Meaning:
         for value in (*operands, *results):
             if value.dtype == RESOURCE:
                 require_scalar(value.dims)
-        self._orders(operands, results, attrs)
+        self._offer(operands, results, attrs)
         return one_or_tuple(results)
 
-    def layouts(self, /, *operands: Shape, **attrs: Any) -> tuple[Orders, Orders]:
-        plan = self._plan(tuple(shape.without_layout() for shape in operands), tuple(attrs.items()))
-        return plan.needs, plan.gives
+    def layouts(self, /, *operands: Shape, **attrs: Any) -> Offer:
+        return self._plan(tuple(shape.without_layout() for shape in operands), tuple(attrs.items())).offer
 
     def kernel(self, /, *operands: Any, **attrs: Any) -> Any:
         assert self._kernel is not None
         plan = self._plan(tuple(map(operand_shape, operands)), tuple(attrs.items()))
+        orders = _orders_for(plan.offer, operands)
         with outside_jax():
-            given = self._flat_results("kernel", self._kernel(list(map(_shown, operands, plan.needs)), attrs), attrs)
+            given = self._flat_results("kernel", self._kernel(list(map(_shown, operands, orders)), attrs), attrs)
         results = []
-        for value, expected, order in zip(given, plan.results, plan.gives):
+        for value, expected, order in zip(given, plan.results, orders[len(operands) :]):
             array = self._checked("kernel", value, expected)
             results.append(copy_of(array, shape_of(array).with_layout(order)))  # the kernel may write its own again
         return pack(results)
@@ -100,15 +98,14 @@ class Meaning:
     def _new_plan(self, operands: tuple[Shape, ...], items: tuple[tuple[str, Any], ...]) -> _Plan:
         attrs = dict(items)
         results = self.shape(*operands, **attrs).leaves()
-        return _Plan(results, *self._orders(operands, results, attrs))
+        return _Plan(results, self._offer(operands, results, attrs))
 
-    def _orders(self, operands: Sequence[Shape], results: Sequence[Shape], attrs: Attrs) -> tuple[Orders, Orders]:
+    def _offer(self, operands: Sequence[Shape], results: Sequence[Shape], attrs: Attrs) -> Offer:
         signature = self._signature
-        if not all(shape.is_static for shape in operands):
-            return [None] * len(operands), [None] * len(results)
-        inputs = members(signature.inputs, signature.group_operands(operands, attrs))
-        outputs = members(signature.outputs, signature.group_results(results, attrs))
-        return read_layouts(self._layouts(operands, attrs), inputs, outputs)
+        inputs = named(signature.inputs, signature.group_operands(operands, attrs))
+        outputs = named(signature.outputs, signature.group_results(results, attrs))
+        is_static = all(shape.is_static for shape in operands)
+        return read_layouts(self._layouts(operands, attrs) if is_static else "any", inputs, outputs)
 
     def _flat_results(self, role: str, given: Any, attrs: Attrs) -> list[Any]:
         outputs, count = self._signature.outputs, len(self._signature.result_types(attrs))
@@ -154,6 +151,26 @@ def _flat_shapes(given: Any) -> list[Shape]:
     raise BadType(f"a shape rule gives one Shape for each output, such as `x.with_dims(sizes)`, not {given!r}")
 
 
+def _orders_for(offer: Offer, operands: Sequence[Any]) -> Sequence[Ints | None]:
+    """The order of each operand and result, by the alternative that copies the fewest bytes of these operands."""
+    first, *others = offer.alternatives
+    if not others and not first.has_ties:
+        return first.orders
+    arrays = [None if isinstance(operand, Tensor) else np.asarray(operand) for operand in operands]
+    candidates = []
+    for alternative in offer.alternatives:
+        orders = list(alternative.orders)
+        for at, leader in enumerate(alternative.leaders):
+            if orders[at] is None and alternative.leaders.count(leader) > 1 and (array := arrays[leader]) is not None:
+                orders[at] = tuple(memory_order(array))
+        candidates.append(orders)
+
+    def copied_bytes(orders: Sequence[Ints | None]) -> int:
+        return sum(x.nbytes for x, order in zip(arrays, orders) if x is not None and order and not has_layout(x, order))
+
+    return min(candidates, key=copied_bytes)
+
+
 def _shown(operand: Any, order: tuple[int, ...] | None) -> Any:
     """What a kernel sees of an operand."""
     if isinstance(operand, Tensor):  # an uninitialized one
@@ -162,32 +179,3 @@ def _shown(operand: Any, order: tuple[int, ...] | None) -> Any:
     if array.dtype == RESOURCE:
         return resource_in(array)
     return read_only(array if order is None else laid_out(array, order))
-
-
-def _adapted(role: str, function: Any, signature: Signature) -> Callable[[Sequence[Any], Attrs], Any]:
-    """Calls `function` with the attributes that it names. Lists come as lists, unless it takes `*operands`."""
-    if not callable(function):
-        raise BadType(f"its {role} must be a function, not {function!r}")
-    try:
-        form = inspect.signature(function)
-    except ValueError:  # some of NumPy's functions have none
-        return lambda operands, attrs: function(*signature.group_operands(operands, attrs))
-    parameters = list(form.parameters.values())
-    kinds = {parameter.kind for parameter in parameters}
-    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    keywords = {p.name for p in parameters if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD)}
-    is_flat = inspect.Parameter.VAR_POSITIONAL in kinds
-    # An object such as `np.vectorize(f)` takes any keyword only to hand it on.
-    takes_all = inspect.Parameter.VAR_KEYWORD in kinds and inspect.isroutine(function)
-    taken = positional[: len(signature.inputs)]
-    names = [attr.name for attr in signature.attrs if attr.name not in taken and (takes_all or attr.name in keywords)]
-    try:
-        (form.bind_partial if is_flat else form.bind)(*signature.inputs, **dict.fromkeys(names))
-    except TypeError as error:
-        raise BadType(f"its {role} {form} cannot take its inputs and attributes: {error}") from None
-
-    def call(operands: Sequence[Any], attrs: Attrs) -> Any:
-        arguments = operands if is_flat else signature.group_operands(operands, attrs)
-        return function(*arguments, **{name: attributes.plain(attrs[name]) for name in names})
-
-    return call

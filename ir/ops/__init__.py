@@ -90,4 +90,5 @@ from .products import dot
 from .random import rng, rng_bit_generator, rng_get_and_update_state, threefry
 from .reductions import map_, reduce
 from .sorting import sort, topk
+from .tiled import tiled_bitcast
 from .windows import reduce_window, select_and_scatter

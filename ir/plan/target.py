@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 import enum
-from collections.abc import Callable
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from .. import ops
 from ..core.graph import Instruction
+from ..core.registry import DEFAULT, Layouts, Op
+from ..support.errors import BadType, BadValue
+from ..types.shape import Shape
 from .tiling import is_tileable
 
 _MOST_JOINED_BY_TILES = 64  # operands of a fused concatenate
@@ -37,10 +43,55 @@ class Abilities:
     rewrites: frozenset[Rewrite] = frozenset()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Target:
+    """A machine to choose layouts for. What is left out is as on the CPU.
+
+    `tiles(shape)` gets an array's shape with its order, and gives its tiles, or a whole `Layout` in that order.
+    `layouts` holds a rule for each op that has one, by the op's name. A rule is what `register_op` takes as `layouts`.
+    `cost(shape)` is the price, in bytes, of writing an array in its layout. By default that is `shape.padded_nbytes`.
+    """
+
     name: str
-    abilities: Abilities = Abilities()
+    tiles: Callable[[Shape], Any] | None = None
+    layouts: Mapping[str, Any] | None = None
+    cost: Callable[[Shape], float] | None = None
+    abilities: Abilities = field(default=Abilities(), init=False)  # a back end's, see `with_abilities`
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise BadType(f"a target's name is a string, not {self.name!r}")
+        for what, function in (("tiles", self.tiles), ("cost", self.cost)):
+            if function is not None and not callable(function):
+                raise BadType(f"a target's `{what}` is a function of a shape, not {function!r}")
+        if not isinstance(self.layouts, Mapping | None):
+            raise BadType(f"a target's `layouts` is a dict from ops' names to rules, not {self.layouts!r}")
+        rules = {_ruled_name(op): rule for op, rule in (self.layouts or {}).items()}
+        object.__setattr__(self, "layouts", rules)
+
+    def __repr__(self) -> str:
+        return f"<target {self.name}>"
+
+
+def _ruled_name(op: str | Op) -> str:
+    if not isinstance(op, str | Op):
+        raise BadType(f'a target names the op of each rule, as in {{"dot": rule}}, not {op!r}')
+    if isinstance(op, str) and op[:1].isupper():  # a user's op, which may be in any registry
+        return op
+    found = DEFAULT[op] if isinstance(op, str) else op
+    if found is ops.copy or found.layouts in (Layouts.PASS, Layouts.DECLARED, Layouts.BITCAST):
+        raise BadValue(f"a target cannot have a rule for {found.name}, whose layouts follow from those of other ops")
+    return found.name
+
+
+@functools.lru_cache(maxsize=64)
+def with_abilities(target: Target, abilities: Abilities) -> Target:
+    """The target's layouts, with the fusions and lowerings of a back end."""
+    if abilities == target.abilities:
+        return target
+    twin = copy.copy(target)
+    object.__setattr__(twin, "abilities", abilities)
+    return twin
 
 
 CPU = Target("cpu")

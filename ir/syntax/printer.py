@@ -11,6 +11,7 @@ from types import MappingProxyType
 from .. import ops
 from ..core.graph import Computation, Instruction
 from ..core.registry import Attrs
+from ..ops.tiled import observes_tiles
 from ..program.program import Program
 from ..support.errors import Location, printable
 from ..support.files import FilePath, write_whole
@@ -84,6 +85,10 @@ class Printer:
         if op is ops.opaque:
             yield from self._as_written(attrs)
             return
+        if op is ops.tiled_bitcast:
+            if (attrs["operand"], attrs["result"]) != (instruction.operands[0].shape, instruction.shape):
+                yield f'frontend_attributes={{mm_operand="{attrs["operand"]}",mm_result="{attrs["result"]}"}}'
+            return
         for name in op.region_attrs:
             if isinstance(attrs[name], tuple):
                 attrs[name] = [f"%{self.computations[region]}" for region in attrs[name]]
@@ -103,6 +108,8 @@ class Printer:
         if op.name == "bitcast":  # before layouts are assigned, the shapes may not show its orders
             shown = implied_attrs(op, instruction.shape, operands)
             hidden = [name for name in BITCAST_ORDERS if shown[name] != attrs[name]]
+            if observes_tiles(operands[0], instruction.shape):  # written orders also say that it does not
+                hidden = BITCAST_ORDERS
             if hidden:
                 orders = (f'mm_{name}="{Layout(attrs[name])}"' for name in hidden)
                 yield f"frontend_attributes={{{','.join(orders)}}}"
@@ -132,7 +139,9 @@ def _custom_call(instruction: Instruction) -> Iterator[str]:
 
 
 def opcode_of(instruction: Instruction) -> str:
-    return instruction.attrs["opcode"] if instruction.op is ops.opaque else instruction.op.name.removeprefix("elided-")
+    if instruction.op is ops.opaque:
+        return instruction.attrs["opcode"]
+    return instruction.op.name.removeprefix("elided-").removeprefix("tiled-")
 
 
 def _callees(computation: Computation) -> Iterator[tuple[Computation, str]]:

@@ -16,6 +16,7 @@ from .. import ops
 from ..core.graph import Computation, Instruction
 from ..core.registry import DEFAULT, Op, Registry, check_deprecation, op_serving
 from ..module import Module
+from ..ops.tiled import observes_tiles
 from ..program.custom_calls import custom_call
 from ..program.program import Program
 from ..program.trace import Trace, Value, emit
@@ -287,7 +288,9 @@ class _Builder:
         self, statement: Statement, operands: list[Instruction], shapes: list[Shape], location: Location
     ) -> Instruction:
         opcode, shape = statement.opcode.text, statement.shape
-        if op := _hlo_op(opcode):
+        if opcode == "bitcast" and (tiled := _tiled_bitcast_attrs(statement, shapes)):
+            value = emit(self._computation, ops.tiled_bitcast, operands, tiled, location)
+        elif op := _hlo_op(opcode):
             if op in (ops.dot, ops.convolution) and "algorithm" in statement.attrs:
                 operands = [self._rounded_for(statement.attrs["algorithm"], x, location) for x in operands]
             value = emit(self._computation, op, operands, self._attrs(op, statement, shapes), location)
@@ -471,3 +474,13 @@ def _hlo_op(opcode: str) -> Op | None:
 def _keys_of(op: Op) -> frozenset[str]:
     """Every attribute that this op may have in text."""
     return _DROPPED.union((field.key for field in fields_of(op)), _OTHER_KEYS.get(op.name, ()))
+
+
+def _tiled_bitcast_attrs(statement: Statement, operands: list[Shape]) -> dict[str, Shape] | None:
+    hidden = read_record(statement.attrs.get("frontend_attributes"))
+    if "mm_operand" in hidden:
+        return {name: Shape.parse(unquote(hidden[f"mm_{name}"])) for name in ("operand", "result")}
+    is_dense = any(f"mm_{name}" in hidden for name in BITCAST_ORDERS)
+    if not is_dense and statement.shape and len(operands) == 1 and observes_tiles(operands[0], statement.shape):
+        return {"operand": operands[0], "result": statement.shape}
+    return None

@@ -8,6 +8,7 @@ A later tile cuts the result again.
 from __future__ import annotations
 
 import functools
+import math
 import operator
 import re
 from collections.abc import Iterable, Sequence
@@ -119,3 +120,66 @@ def cuts_of(sizes: Sequence[int], tiles: Iterable[Tile]) -> list[Cut]:
         cuts.append(Cut(sizes[: -len(tile)], tuple(merged), tuple(step for step in tile if step != COMBINE)))
         sizes = cuts[-1].result
     return cuts
+
+
+class Digit(NamedTuple):
+    """A part of an index, which takes `count` values that lie `stride` apart in memory."""
+
+    count: int  # pyright: ignore[reportIncompatibleMethodOverride]
+    stride: int
+
+
+def placement(sizes: Sequence[int], tiles: Sequence[Tile], bits: int, stored_bits: int) -> object:
+    """A key for where the tiles put each bit of a dense array. Arrays with equal keys are cut and padded alike.
+
+    It writes the dense position as digits, minor first, and merges those that continue one another. Leaving the bits
+    aside, [16,256] under T(8,128) has the digits (128, 1), (2, 1024), (8, 128), (2, 2048) as (count, stride).
+    So has [2,8,256], and the reshape between them moves nothing. [32,128] has the one digit (4096, 1).
+    """
+    cuts = cuts_of(sizes, tiles)
+    axes: list[list[Digit]] = []  # major to minor
+    stride = stored_bits
+    for size in reversed(cuts[-1].result if cuts else sizes):
+        axes.insert(0, [Digit(size, stride)])
+        stride *= size
+    for number, cut in reversed(list(enumerate(cuts))):
+        rank = len(cut.tile)
+        outer = axes[-2 * rank : -rank]
+        inner = axes[-rank:]
+        is_regular = not number or (COMBINE not in tiles[number] and len(tiles[number]) <= len(cuts[number - 1].result))
+        if not is_regular or any(_span(digits) != step for digits, step in zip(inner, cut.tile)):
+            return tuple(sizes), tuple(tiles), bits, stored_bits
+        axes[-2 * rank :] = [_trimmed(low + high, size) for low, high, size in zip(inner, outer, cut.sizes)]
+    digits = [Digit(min(bits, stored_bits), 1)]
+    key: list[object] = []
+    for size, axis in zip(reversed(cuts[0].whole + cuts[0].sizes if cuts else sizes), reversed(axes)):
+        if _span(axis) == size:
+            digits += axis
+        else:  # its last block is not full, so it is no product of digits
+            key += [*_merged(digits), (size, *axis)]
+            digits = []
+    return (*key, *_merged(digits))
+
+
+def _span(digits: Iterable[Digit]) -> int:
+    return math.prod(digit.count for digit in digits)
+
+
+def _merged(digits: Iterable[Digit]) -> list[Digit]:
+    merged: list[Digit] = []
+    for digit in digits:
+        if merged and digit.stride == merged[-1].count * merged[-1].stride:
+            merged[-1] = Digit(merged[-1].count * digit.count, merged[-1].stride)
+        elif digit.count != 1:
+            merged.append(digit)
+    return merged
+
+
+def _trimmed(digits: Iterable[Digit], size: int) -> list[Digit]:
+    """Without the values that only the padding of an axis of this size takes."""
+    kept = []
+    for digit in _merged(digits):
+        if size > 1:
+            kept.append(Digit(min(digit.count, size), digit.stride))
+            size = -(-size // digit.count)
+    return kept

@@ -1,8 +1,9 @@
 """Layout assignment. docs/layouts.md tells the method.
 
-- What an op allows and prefers is a `constraint`: one of `along`, `reshapes` and `dots`, as `demands` picks.
+- What an op allows and prefers is a `constraint`: one of `along`, `reshapes`, `dots` and `alternatives`.
+  `demands` picks it.
 - `problem` states a program in the terms of `model`, at the prices of `costs`.
-- `solver` chooses, with `moves`, `min_cut` and `exhaustive`.
+- `solver` chooses, with `moves` and `exhaustive`.
 - `writing` puts the outcome on the graph, `check` tests it, and `clashes` says why each copy is there.
 """
 

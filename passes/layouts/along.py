@@ -13,8 +13,8 @@ from collections.abc import Iterator, Sequence
 
 from ...ir.core.traits import AxisMap
 from ...ir.types.shape import Ints
-from .constraint import Choice, Labelled, replaced
-from .costs import SMALL, STRIDED_ELEMENT
+from .constraint import Choice, Labelled, following, replaced
+from .costs import BYTE, SMALL, STRIDED_ELEMENT, Windows
 from .orders import long_axes
 
 _FULL_RUN = 16  # elements: a shorter inner loop does not fill a 512-bit vector of f32
@@ -28,14 +28,8 @@ def _sizes_by_label(dims: Ints, along: AxisMap) -> dict[int, int]:
     return sizes
 
 
-def _following(order: Ints, leader: Ints) -> Ints:
-    """`order`, with the labels that it shares with `leader` ranked as they are there."""
-    shared = (label for label in leader if label in order)
-    return tuple(next(shared) if label in leader else label for label in order)
-
-
 class Along(Labelled):
-    """Operands keep the result's order on the axes that they share with it: strictly, or else at a penalty.
+    """Operands keep the result's order on the axes that they share with it: strictly, or else by preference.
 
     `dims`, `maps` and `liked` hold an entry for each operand and then each result. `liked` are the axes that the op
     likes minor, best first.
@@ -72,20 +66,20 @@ class Along(Labelled):
             return
         labelled = self.in_labels(choice)
         for role, order in enumerate(labelled):
-            if role != self.leader and order != _following(order, labelled[self.leader]):
+            if role != self.leader and order != following(order, labelled[self.leader]):
                 yield min(self.volumes[role], self.volumes[self.leader])
 
     def allows(self, choice: Choice) -> bool:
         return not self.strict or not any(self._astray(choice))
 
-    def penalty(self, choice: Choice) -> int:
+    def preference(self, choice: Choice) -> int:
         if max(self.volumes, default=0) <= SMALL:
             return 0
         strided = sum(self._astray(choice))
         strided += sum(self.volumes[role] for role, axes in self.liked.items() if choice[role][0] not in axes)
-        return STRIDED_ELEMENT * strided + self._short_run_penalty(choice)
+        return STRIDED_ELEMENT * strided + self._short_runs(choice)
 
-    def _short_run_penalty(self, choice: Choice) -> int:
+    def _short_runs(self, choice: Choice) -> int:
         if self.looped is None:
             return 0
         order = self.in_labels(choice)[self.looped]
@@ -97,25 +91,74 @@ class Along(Labelled):
         yield choice
         if self.leader is not None:
             labelled = self.in_labels(choice)
-            result = _following(labelled[self.leader], labelled[role])
-            yield self.from_labels(_following(order, result) for order in labelled)
+            result = following(labelled[self.leader], labelled[role])
+            yield self.from_labels(following(order, result) for order in labelled)
+
+    def _wishes(self, choice: Choice) -> Iterator[tuple[int, Ints]]:
+        """Roles, each with axes that it might gain by having minor."""
+        yield from self.liked.items()
+        if self.looped is not None:
+            yield from ((self.looped, (axis,)) for axis in choice[self.looped][1:])
 
     def suggestions(self, choice: Choice) -> Iterator[Choice]:
         yield from super().suggestions(choice)
-        wishes = list(self.liked.items())
-        if self.looped is not None:
-            wishes += [(self.looped, (axis,)) for axis in choice[self.looped][1:]]
-        for role, minor in wishes:
+        for role, minor in self._wishes(choice):
             order = (*minor, *(axis for axis in choice[role] if axis not in minor))
             yield from self.repairs(replaced(choice, role, order), role)
 
 
-class Picking(Along):
-    """Reads no more of an operand than it gives."""
+class Windowed(Along):
+    """Touches only some windows of its first operand, and pays for each jump within one."""
 
-    def __init__(self, dims: Sequence[Ints], maps: Sequence[AxisMap], liked: Sequence[Ints], strict: bool) -> None:
+    def __init__(
+        self,
+        dims: Sequence[Ints],
+        maps: Sequence[AxisMap],
+        liked: Sequence[Ints],
+        strict: bool,
+        windows: Windows | None,
+    ) -> None:
         super().__init__(dims, maps, liked, strict)
+        self.windows = windows  # None if they have no price
+        self.axes = long_axes(dims[0])
+
+    def price(self, choice: Choice) -> int:
+        role = self.roles[0]
+        if self.windows is None or role is None:
+            return 0
+        return BYTE * self._bytes_lost(self.windows, tuple(self.axes[at] for at in choice[role]), choice)
+
+    def _bytes_lost(self, windows: Windows, minor_to_major: Ints, choice: Choice) -> int:
+        return windows.price(minor_to_major)
+
+    def _wishes(self, choice: Choice) -> Iterator[tuple[int, Ints]]:
+        yield from super()._wishes(choice)
+        role = self.roles[0]
+        if self.windows is not None and role is not None:
+            sizes = [self.windows.sizes[axis] for axis in self.axes]
+            longest_first = sorted(choice[role], key=lambda at: -sizes[at])
+            yield role, tuple(at for at in longest_first if sizes[at] > 1)
+
+
+class Gather(Windowed):
+    """Reads no more of an operand than it gives, and reads in the order of its result."""
+
+    def __init__(
+        self,
+        dims: Sequence[Ints],
+        maps: Sequence[AxisMap],
+        liked: Sequence[Ints],
+        strict: bool,
+        windows: Windows | None,
+    ) -> None:
+        super().__init__(dims, maps, liked, strict, windows)
         self.volumes = [min(volume, math.prod(dims[-1])) for volume in self.volumes]
+
+    def _bytes_lost(self, windows: Windows, minor_to_major: Ints, choice: Choice) -> int:
+        result = self.roles[-1]
+        if result is not None and result in self.liked and choice[result][0] not in self.liked[result]:
+            return windows.price_across(minor_to_major[0])
+        return windows.price(minor_to_major)
 
 
 class Unrelated(Along):

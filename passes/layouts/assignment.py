@@ -1,46 +1,48 @@
-"""The two passes: one finds the layouts that copy the fewest bytes, and the other only fills in what is missing."""
+"""The two passes: one finds the cheapest layouts, and the other only fills in what is missing."""
 
 from __future__ import annotations
 
 from ...ir.program.program import Program
 from .check import layout_problems
-from .clashes import Clash
+from .clashes import Clash, Strides
 from .problem import Problem
 from .solver import adopt_written, improve, solve
-from .writing import Assigner, Completer
+from .writing import Assigner, Completer, open_bitcasts, tile_results
 
 _MAX_FURTHER_ROUNDS = 4
 
 
 def assign_layouts(program: Program) -> bool:
-    changed, clashes = _assign(program)
+    opened = open_bitcasts(program)
+    changed, problem = _assign(program)
     # The new bitcasts pin much of the graph, and a search of what is left now and then finds one more saving.
     # Taking it here is what leaves a second run nothing to do.
-    for _ in range(_MAX_FURTHER_ROUNDS if changed and clashes else 0):
-        improved, fewer = _assign(program)
+    for _ in range(_MAX_FURTHER_ROUNDS if changed and problem.cost() else 0):
+        improved, better = _assign(program)
         if not improved:
             break
-        clashes = fewer
-    program.notes += [("assign-layouts", clash) for clash in clashes]
-    return changed
+        problem = better
+    program.notes += [("assign-layouts", note) for note in (*Clash.all_in(problem), Strides.of(problem))]
+    return tile_results(program) or opened or changed
 
 
-def _assign(program: Program) -> tuple[bool, list[Clash]]:
+def _assign(program: Program) -> tuple[bool, Problem]:
     problem = Problem(program)
     if next(layout_problems(program), None) is None and adopt_written(problem):
         written = problem.choices()
-        cost = problem.copy_cost()
-        if cost:
+        cost = problem.cost()
+        if cost or program.target.cost:
             improve(problem)
-        if problem.copy_cost() == cost:  # only fewer bytes are a reason to change a finished module
+        is_cheaper = problem.cost() < cost
+        if not is_cheaper:  # preferences are no reason to change a finished module
             problem.restore(written)
-        changed = problem.copy_cost() < problem.written_cost
+        changed = is_cheaper or problem.copy_cost() < problem.written_cost
     else:
         solve(problem)
         changed = True
     if changed:
         Assigner(problem).write_program(program)
-    return _settle_autos(program) or changed, list(Clash.all_in(problem))
+    return _settle_autos(program) or changed, problem
 
 
 def complete_layouts(program: Program) -> bool:

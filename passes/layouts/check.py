@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from ...ir import ops
 from ...ir.core.graph import Instruction, leaves_in
 from ...ir.core.registry import Layouts
+from ...ir.ops.tiled import tiles_cancel
+from ...ir.plan.target import Target
 from ...ir.program.program import Program
+from ...ir.signatures.layouts import Alternative
 from ...ir.types.layout import Layout
 from ...ir.types.shape import Shape, physical_order
 from ...ir.verifier import InvalidModule
+from .alternatives import offer_of
+from .costs import with_tiles
 from .demands import pins_of
 
 
@@ -21,17 +26,20 @@ def check_layouts(program: Program) -> None:
 
 
 def layout_problems(program: Program) -> Iterator[tuple[Instruction, str]]:
+    target = program.target
     computations = [program.entry]
     for computation in computations:
         for instruction in computation:
             if any(leaf.dims and leaf.layout is None for leaf in instruction.shape.leaves()):
                 yield instruction, "it has no layout"
+            elif target.tiles and with_tiles(target, instruction.shape) != instruction.shape:
+                yield instruction, "it has no tiles"
             elif instruction.op.layouts is Layouts.PASS:
                 computations += instruction.regions
                 if not all(_agree(a.leaves(), b.leaves()) for a, b in _handed_on(instruction)):
                     yield instruction, "a value changes its layout on the way through it"
             elif instruction.shape.is_static and all(x.shape.is_static for x in instruction.operands):
-                yield from ((instruction, why) for why in _op_problems(instruction))
+                yield from ((instruction, why) for why in _op_problems(instruction, target))
     root = program.entry.root
     for leaf, pin in zip(root.shape.leaves(), program.result_pins):
         if not isinstance(pin, str) and leaf.is_static and not _agree([leaf], [leaf.with_layout(pin)]):
@@ -58,18 +66,34 @@ def _handed_on(instruction: Instruction) -> Iterator[tuple[Shape, Shape]]:
             yield region.root.shape, shape
 
 
-def _op_problems(instruction: Instruction) -> Iterator[str]:
+def _conforms(leaves: Sequence[Shape], alternative: Alternative) -> bool:
+    for leaf, order, leader in zip(leaves, alternative.orders, alternative.leaders):
+        if order is not None and not _agree([leaf], [leaf.with_layout(order)]):
+            return False
+        ours = physical_order(leaf)
+        theirs = physical_order(leaves[leader])
+        if [axis for axis in ours if axis in theirs] != [axis for axis in theirs if axis in ours]:
+            return False
+    return True
+
+
+def _op_problems(instruction: Instruction, target: Target) -> Iterator[str]:
     op = instruction.op
     results = instruction.shape.leaves()
     if op.layouts is Layouts.BITCAST or op is ops.layout_constraint:
-        yield "it has not become a bitcast"
+        if not target.tiles or tiles_cancel(instruction.operands[0].shape, instruction.shape):
+            yield "it has not become a bitcast"
     elif op is ops.infeed:
         if instruction.attrs["shape"] != instruction.shape.elements[0]:
             yield "it declares other layouts than it gives"
-    elif pins := pins_of(instruction):
+    elif pins := pins_of(instruction, target):
         for leaf, pin in zip([*leaves_in(instruction.operands), *results], [*pins.operands, *pins.results]):
             if isinstance(pin, Layout) and not _agree([leaf], [leaf.with_layout(pin)]):
                 yield f"it needs {pin}, not {leaf}"
+    elif offer := offer_of(instruction, target):
+        leaves = [*leaves_in(instruction.operands), *results]
+        if not any(_conforms(leaves, alternative) for alternative in offer.alternatives):
+            yield "its layouts are none of those that it offers"
     elif op.layouts is Layouts.ALONG:
         if not all(physical_order(leaf) == physical_order(results[0]) for leaf in results):
             yield "its results differ in layout"

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.types.shape import physical_order
-from .constraint import fit
-from .costs import COPIED_BYTE
+from .constraint import Choice, fit
+from .costs import BYTE
 from .model import Access, Decision, Family
 from .orders import Order
 from .problem import Problem
@@ -26,12 +26,26 @@ def moved_bytes(instruction: Instruction) -> int:
     return sum(new.nbytes for new, old in pairs if new.is_static and physical_order(new) != physical_order(old))
 
 
+class Strides(NamedTuple):
+    """What one call loses to strided access, as the bytes that a copy would move in that time.
+
+    A change that saves fewer copied bytes than it adds here makes the program slower.
+    """
+
+    nbytes: int
+
+    @staticmethod
+    def of(problem: Problem) -> Strides:
+        return Strides(0 if problem.target.tiles else problem.op_cost() // BYTE)
+
+
 class Pressure(NamedTuple):
     """One of the two demands on a copied array."""
 
     access: Access  # at that family
     origin: Access  # of the nearest op behind it that could not take the other order; or else `access` itself
     refused: Order | None  # the order that it could not take; None if the array meets its own transpose
+    shunned: Literal["strides", "padding"] | None = None  # if the op could take that order, but at this price
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +60,7 @@ class Clash:
     @staticmethod
     def all_in(problem: Problem) -> Iterator[Clash]:
         for family in problem.families:
-            if family.cost() and not family.remade:
+            if family.is_split() and not family.remade:
                 made, *users = family.accesses
                 by_order: dict[Order, list[Access]] = {}
                 for access in users:
@@ -57,7 +71,7 @@ class Clash:
 
     @property
     def runs(self) -> int:
-        return self.family.price // (COPIED_BYTE * self.made.shape.nbytes)
+        return self.family.runs
 
     def demands(self) -> tuple[Pressure, Pressure]:
         made = self._trace([self.made], self.askers[0].order)
@@ -77,9 +91,14 @@ class Clash:
                 continue
             decisions.add(decision)
             asked = access.alias.from_family(order)
-            if (new := fit(decision.constraint, decision.choice, access.role, asked, False)) is None:
+            new = fit(decision.constraint, decision.choice, access.role, asked, False)
+            if new is None:
                 return Pressure(start, access, asked)
+            if decision.cost(new) > decision.cost(decision.choice):
+                return Pressure(start, access, asked, "strides")
             for ours in decision.accesses:
+                if _pads_more(ours, new) and ours.family is not self.family:
+                    return Pressure(start, ours, new[ours.role], "padding")
                 family = ours.family
                 changes = new[ours.role] != ours.chosen
                 if changes and family is self.family and ours.order == other:  # the copy would only move there
@@ -90,3 +109,8 @@ class Clash:
                     agreeing = (theirs for theirs in family.accesses[:_SEARCH_LIMIT] if theirs.order == ours.order)
                     queue += [(start, theirs, pushed) for theirs in agreeing]
         return Pressure(accesses[0], accesses[0], None)
+
+
+def _pads_more(access: Access, choice: Choice) -> bool:
+    family = access.family
+    return family.price_of(access.alias.to_family(choice[access.role])) > family.price_of(access.order)

@@ -24,8 +24,12 @@ class Constraint:
     def allows(self, choice: Choice) -> bool:
         return True
 
-    def penalty(self, choice: Choice) -> int:
-        """The cost of strided access, in elements."""
+    def price(self, choice: Choice) -> int:
+        """What one run loses to strides or to moving data, at `costs.BYTE` for each byte."""
+        return 0
+
+    def preference(self, choice: Choice) -> int:
+        """Lower is better."""
         return 0
 
     def repairs(self, choice: Choice, role: int) -> Iterable[Choice]:
@@ -78,7 +82,12 @@ def fit(constraint: Constraint, choice: Choice, role: int, order: Order, eager: 
 
 @functools.lru_cache(maxsize=16384)
 def penalty(constraint: Constraint, choice: Choice) -> int:
-    return constraint.penalty(choice)
+    return price(constraint, choice) + constraint.preference(choice)
+
+
+@functools.lru_cache(maxsize=16384)
+def price(constraint: Constraint, choice: Choice) -> int:
+    return constraint.price(choice)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -91,3 +100,9 @@ def improvements(constraint: Constraint, choice: Choice) -> list[Choice]:
 
 def replaced(choice: Choice, role: int, order: Order) -> Choice:
     return (*choice[:role], order, *choice[role + 1 :])
+
+
+def following(order: Ints, leader: Ints) -> Ints:
+    """`order`, with the labels that it shares with `leader` ranked as they are there."""
+    shared = (label for label in leader if label in order)
+    return tuple(next(shared) if label in leader else label for label in order)

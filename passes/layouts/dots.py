@@ -18,9 +18,10 @@ from typing import NamedTuple
 from ...ir.ops.products import DotAxes
 from ...ir.types.shape import Ints
 from .constraint import Choice, Labelled
-from .costs import SMALL, STRIDED_ELEMENT
+from .costs import BYTE, READS_PER_COPY, SMALL, STRIDED_ELEMENT
 
 _LEAST_LOOPED_ROWS = 32  # thinner matrices spend more on packing the other operand than a copy would cost
+_LEAST_STREAMED_SUM = 64  # terms: a shorter sum spends its time on adding up the lanes of a vector
 
 _LHS, _RHS, _RESULT = range(3)  # the roles
 _ROWS, _COLUMNS, _INNER = range(3)  # the groups
@@ -40,7 +41,8 @@ def _lie_together(run: Ints, order: Ints) -> bool:
 class Dot(Labelled):
     """The left operand's axes are their own labels. The right one's take their twin's, or else a new one."""
 
-    def __init__(self, lhs: Ints, rhs: Ints, left: DotAxes, right: DotAxes) -> None:
+    def __init__(self, lhs: Ints, rhs: Ints, left: DotAxes, right: DotAxes, priced_bytes: Ints) -> None:
+        self.priced_bytes = priced_bytes  # each operand's size, or 0 if reading it has no price
         twins = dict(zip(right.batch + right.contracting, left.batch + left.contracting))
         right_labels = [twins.get(axis, len(lhs) + axis) for axis in range(len(rhs))]
         columns = tuple(right_labels[axis] for axis in right.free)
@@ -87,7 +89,20 @@ class Dot(Labelled):
                 return False
         return True
 
-    def penalty(self, choice: Choice) -> int:
+    def _matrix_beside_vector(self) -> int | None:
+        """The role of a matrix that is read once, straight from memory. Other products pack their operands."""
+        rows, columns, inner = map(self._volume, self.groups)
+        if inner < _LEAST_STREAMED_SUM or (rows > 1) == (columns > 1):
+            return None
+        return _LHS if rows > 1 else _RHS
+
+    def price(self, choice: Choice) -> int:
+        matrix = self._matrix_beside_vector()
+        if matrix is None or self.in_labels(choice)[matrix][0] in self.groups[_INNER]:
+            return 0
+        return BYTE * self.priced_bytes[matrix] // READS_PER_COPY
+
+    def preference(self, choice: Choice) -> int:
         volumes = [self._volume(labels) for labels in self.labels]
         if max(volumes) <= SMALL:
             return 0
@@ -124,3 +139,7 @@ class Dot(Labelled):
         yield from super().suggestions(choice)
         for leader in (_LHS, _RHS, _RESULT):
             yield self._as_stacks(choice, leader)
+        if (matrix := self._matrix_beside_vector()) is not None:
+            labelled = self.in_labels(choice)
+            labelled[matrix] = tuple(sorted(labelled[matrix], key=lambda label: label not in self.groups[_INNER]))
+            yield from self.repairs(self.from_labels(labelled), matrix)

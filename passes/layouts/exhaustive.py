@@ -1,4 +1,4 @@
-"""Branch and bound over the few decisions round each copy.
+"""Branch and bound over the few decisions round each copy, and each array that could pad less.
 
 This untangles cycles, as in `x + x.T`, where a flood meets itself and so proposes nothing useful.
 """
@@ -24,12 +24,16 @@ class ExhaustiveSearch:
     def __init__(self) -> None:
         self.steps_left = _STEPS_IN_ALL
 
-    def around_copies(self, problem: Problem) -> bool:
+    def around_waste(self, problem: Problem) -> bool:
         """Gives whether it found anything better."""
         searched: set[Decision] = set()
         improved = False
         for family in problem.families:
-            if self.steps_left <= 0 or family.remade or not family.cost():
+            if (
+                self.steps_left <= 0
+                or family.remade
+                or not (family.is_split() or family.cheaper_orders(family.made.order))
+            ):
                 continue
             decisions = _free_decisions_near(family)
             if searched.issuperset(decisions):
@@ -55,9 +59,13 @@ class _BranchAndBound:
                 outside = (x.order for x in access.family.accesses if x.decision not in self.accesses)
                 self.held[access.family] = list(dict.fromkeys(outside))
         self.best: tuple[Choice, ...] | None = None
-        self.bound = 0  # the cost to beat: at first, what the present choices add to the other decisions'
+        # A family needs one order in any case. Leaving out the least that it can cost makes for earlier pruning.
+        self.unavoidable = {family: 0 if orders else _least_price(family) for family, orders in self.held.items()}
+        # The cost to beat: at first, what the present choices add to the other decisions'.
+        self.bound = sum(decision.cost(decision.choice) for decision in decisions)
         for family, orders in self.held.items():
-            self.bound += family.cost() - family.price * max(len(orders) - 1, 0)
+            added = [order for order in family.orders() if order not in orders]
+            self.bound += sum(map(family.price_of, added)) - self.unavoidable[family]
         self.steps = 0
 
     def extend(self, chosen: tuple[Choice, ...], cost: int) -> None:
@@ -69,12 +77,12 @@ class _BranchAndBound:
         decision = self.decisions[len(chosen)]
         for choice in self._candidates(decision):
             grown = []
-            total = cost
+            total = cost + decision.cost(choice)
             for access in self.accesses[decision]:
                 orders = self.held[access.family]
                 order = access.alias.to_family(choice[access.role])
                 if order not in orders:
-                    total += access.family.price if orders else 0  # a family's first order is free
+                    total += access.family.price_of(order) - (0 if orders else self.unavoidable[access.family])
                     orders.append(order)
                     grown.append(orders)
             self.steps += 1
@@ -92,6 +100,11 @@ class _BranchAndBound:
         ]
         others = _neighbours(decision.constraint, decision.choice)
         return [choice for choice in dict.fromkeys([*offered, decision.choice, *others]) if choice]
+
+
+def _least_price(family: Family) -> int:
+    order = family.made.order
+    return family.price_of(next(iter(family.cheaper_orders(order)), order))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -7,13 +7,16 @@ the family's own axes, so the family is held in two orders, and pays for one cop
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...ir.core.graph import Instruction
 from ...ir.core.registry import Op
+from ...ir.plan.target import Target
 from ...ir.types.shape import Shape
-from .constraint import Choice, Constraint
+from .constraint import Choice, Constraint, price
+from .costs import cheapest_orders, price_of_writing
 from .orders import Order
 
 Edge = tuple[str, int]  # "parameter" or "result", and the number of the leaf
@@ -23,8 +26,10 @@ Edge = tuple[str, int]  # "parameter" or "result", and the number of the leaf
 class Family:
     """A value and its transposes, which share their memory and their copies."""
 
-    price: int  # of having it in one more order
+    price: int  # of having it in one more order, if the target prices all orders alike
     remade: Instruction | None  # an op that can simply run again in another order
+    runs: int  # how often one call makes it
+    priced_by: Target | None = None  # a target that does not
     accesses: list[Access] = field(default_factory=list)
 
     @property
@@ -32,8 +37,28 @@ class Family:
         """The access of the op that writes it."""
         return self.accesses[0]
 
+    def orders(self) -> list[Order]:
+        return list({access.order: None for access in self.accesses})
+
+    def is_split(self) -> bool:
+        """Whether it pays for a second order."""
+        return bool(self.price) and len(self.orders()) > 1
+
+    def price_of(self, order: Order) -> int:
+        if self.priced_by is None:
+            return self.price
+        return self.runs * price_of_writing(self.priced_by, self.made.shape.without_layout(), order)
+
+    def cheaper_orders(self, order: Order) -> list[Order]:
+        """Best first."""
+        if self.priced_by is None:
+            return []
+        candidates = cheapest_orders(self.priced_by, self.made.shape.without_layout(), order)
+        return list(itertools.takewhile(lambda other: self.price_of(other) < self.price_of(order), candidates))
+
     def cost(self) -> int:
-        return self.price * (len({access.order for access in self.accesses}) - 1)
+        """Of its copies and its padding: all but the bytes that it would take in any case."""
+        return sum(map(self.price_of, self.orders())) - self.price
 
 
 class Alias(NamedTuple):
@@ -60,6 +85,9 @@ class Decision:
     runs: int  # in one call of the program
     edge: Edge | None  # if it stands at the module's edge
     accesses: list[Access] = field(default_factory=list)
+
+    def cost(self, choice: Choice) -> int:
+        return self.runs * price(self.constraint, choice)
 
     def choose(self, choice: Choice) -> None:
         self.choice = choice

@@ -13,11 +13,13 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
+from ...ir.support.min_cut import Cut
 from .constraint import ANY_ORDER, PINNED, Choice, fit, improvements, penalty
-from .min_cut import Cut
 from .model import Decision, Family
 from .orders import Order
 from .problem import Problem
+
+_CHEAPER_ORDERS_TRIED = 4  # the ops round a family may refuse the very best
 
 Proposal = dict[Decision, Choice]
 Wave = list[tuple[Family, Order]]  # the orders that a flood has yet to offer to each family's accesses
@@ -37,11 +39,18 @@ class Moves:
 
     def against_copies(self) -> Iterator[Proposal]:
         for family in self.problem.families:
-            if not family.cost():
+            if not family.is_split():
                 continue
-            for order in dict.fromkeys(access.order for access in family.accesses):
-                if (family, order, False) not in self._flooded and family.cost():
+            for order in family.orders():
+                if (family, order, False) not in self._flooded and family.is_split():
                     yield self._flood({}, [(family, order)], eager=False)
+
+    def against_padding(self) -> Iterator[Proposal]:
+        for family in self.problem.families:
+            for held in family.orders() if family.priced_by else ():
+                for order in family.cheaper_orders(held)[:_CHEAPER_ORDERS_TRIED]:
+                    if (family, order, True) not in self._flooded and held in family.orders():
+                        yield self._flood({}, [(family, order)], eager=True)
 
     def against_strides(self) -> Iterator[Proposal]:
         for decision in self.problem.decisions:
@@ -54,7 +63,7 @@ class Moves:
                 if decision.choice != old:
                     break
                 wave = _changes(decision, old, new)
-                if any(_is_pinned(family) for family, _ in wave):
+                if decision.cost(new) >= decision.cost(old) and any(_is_pinned(family) for family, _ in wave):
                     continue
                 if not wave or not all((family, order, eager) in self._flooded for family, order in wave):
                     yield self._flood({decision: new}, wave, eager)
@@ -80,8 +89,8 @@ class Moves:
 
 
 def _is_pinned(family: Family) -> bool:
-    """Whether another order for its one reader is sure to add a copy, which no gain in strides can pay for."""
-    if len(family.accesses) != 2 or family.remade or family.cost():
+    """Whether another order for its one reader is sure to add a copy, which no preference can pay for."""
+    if len(family.accesses) != 2 or family.remade or family.is_split():
         return False
     return family.made.decision.constraint is PINNED
 
@@ -127,4 +136,4 @@ def _charge(cut: Cut, family: Family, proposal: Proposal, vertices: dict[Decisio
             askers[access.alias.to_family(new[access.role]), True][vertex] = None
     for (order, switch), group in askers.items():
         if order not in certain:
-            cut.charge_if_any(list(group), switch, family.price)
+            cut.charge_if_any(list(group), switch, family.price_of(order))

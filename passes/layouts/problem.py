@@ -8,26 +8,26 @@ from collections.abc import Iterable, Sequence
 from ...ir import ops
 from ...ir.core.graph import Computation, Instruction, leaves_in
 from ...ir.core.registry import Layouts
+from ...ir.plan.target import Target
 from ...ir.program.program import Program
-from ...ir.types.layout import Layout, inverse, memory_order, row_major
+from ...ir.types.layout import Layout, inverse, memory_order, row_major, suffix_of
 from ...ir.types.shape import Shape
 from ...ir.types.tuples import element_leaves
 from ...ir.values.literal import values_of
 from ..cleanup.trip_counts import trip_count
 from .constraint import ANY_ORDER, PINNED, Choice, Constraint
-from .costs import COPIED_BYTE, SMALL, UNKNOWN_TRIPS
-from .demands import constraint_of, pins_of
+from .costs import BYTE, SMALL, UNKNOWN_TRIPS
+from .demands import BORROWED_FROM, constraint_of, pins_of
 from .model import Access, Alias, Decision, Edge, Family
-from .orders import Order, long_axes, order_in, plain_order
+from .orders import Order, long_axes, order_reader, plain_order, ranked_dims
 
 _REMADE = (ops.constant, ops.iota, ops.broadcast)
-_REMADE_ELEMENT = 64  # above any one op's penalty, so that a broadcast cannot dodge its own by being made twice
-_BORROWED_FROM = 1 << 20  # bytes: a constant this large is not worth re-laying for nothing
+_REMADE_ELEMENT = 64  # above any one op's preference, so that a broadcast cannot dodge its own by being made twice
 
 Decisions = Sequence[Decision | None]  # one for each leaf
 
 
-def only_renames_axes(instruction: Instruction) -> bool:
+def only_renames_axes(instruction: Instruction, target: Target) -> bool:
     """Whether it is its operand under other names for the axes, whatever the layout."""
     op = instruction.op
     if op.layouts is not Layouts.BITCAST and op is not ops.broadcast:
@@ -36,6 +36,8 @@ def only_renames_axes(instruction: Instruction) -> bool:
     operand = instruction.operands[0].shape
     if not (shape.is_static and operand.is_static and shape.size == operand.size):
         return False
+    if target.tiles:  # even an axis of size 1 changes them
+        return op is ops.transpose or not shape.size
     return op is not ops.reshape or not shape.size or _long_sizes(shape) == _long_sizes(operand)
 
 
@@ -47,6 +49,8 @@ class Problem:
     """Lists hold one entry for each leaf, and None for a leaf whose layouts are all alike."""
 
     def __init__(self, program: Program) -> None:
+        self.target = program.target
+        self.order_in = order_reader(program.target)
         self.decisions: list[Decision] = []
         self.families: list[Family] = []
         self.aliases: dict[Instruction, Sequence[Alias | None]] = {}
@@ -59,7 +63,15 @@ class Problem:
         self._add_entry(program)
 
     def copy_cost(self) -> int:
-        return sum(family.cost() for family in self.families if not family.remade)
+        """That of the copies alone, by their unpadded bytes."""
+        return sum(family.price * (len(family.orders()) - 1) for family in self.families if not family.remade)
+
+    def op_cost(self) -> int:
+        return sum(x.cost(x.choice) for x in self.decisions if x.constraint is not ANY_ORDER)
+
+    def cost(self) -> int:
+        """The sum of all prices."""
+        return self.op_cost() + sum(family.cost() for family in self.families if not family.remade)
 
     def choices(self) -> list[Choice]:
         return [decision.choice for decision in self.decisions]
@@ -87,15 +99,18 @@ class Problem:
         self._need(entry, [entry.root], decisions)
 
     def _add_computation(self, computation: Computation) -> None:
+        ruled = self.target.layouts or ()
         for instruction in computation:
             op = instruction.op
-            if op.elementwise:
+            if op.name in ruled:
+                self._add_op(instruction)
+            elif op.elementwise:
                 self._add_elementwise(instruction)
             elif op.layouts is Layouts.PASS:
                 self.add_structure(instruction)
             elif op is ops.copy:
                 self._add_copy(instruction)
-            elif only_renames_axes(instruction):
+            elif only_renames_axes(instruction, self.target):
                 self._add_alias(instruction)
             else:
                 self._add_op(instruction)
@@ -107,19 +122,27 @@ class Problem:
 
     def _add_copy(self, copy: Instruction) -> None:
         """Copies are decided afresh, so one stands for its operand."""
-        self.written_cost += COPIED_BYTE * (copy.shape.nbytes or 1) * self._runs[copy.parent]
+        if not self._only_retiles(copy):
+            self.written_cost += BYTE * (copy.shape.nbytes or 1) * self._runs[copy.parent]
         self.aliases[copy] = self._aliases_of(copy.operands)
         for alias, leaf in zip(self.aliases[copy], copy.shape.leaves()):
             if alias:
-                self.copies[alias.family, alias.to_family(order_in(leaf))] = copy
+                self.copies[alias.family, alias.to_family(self.order_in(leaf))] = copy
+
+    def _only_retiles(self, copy: Instruction) -> bool:
+        old = copy.operands[0].shape
+        new = copy.shape
+        if not self.target.tiles or new.is_tuple:
+            return False
+        return self.order_in(old) == self.order_in(new) and suffix_of(old.layout) != suffix_of(new.layout)
 
     def _add_alias(self, instruction: Instruction) -> None:
         (operand,) = instruction.operands
         (alias,) = self._aliases_of([operand])
         if alias and instruction.op is not ops.reshape:
             (along,) = instruction.axis_maps()
-            ours = long_axes(instruction.shape.dims)
-            renamed = [ours.index(along[axis]) for axis in long_axes(operand.shape.dims)]
+            ours = long_axes(ranked_dims(instruction.shape, self.target))
+            renamed = [ours.index(along[axis]) for axis in long_axes(ranked_dims(operand.shape, self.target))]
             axes = alias.to_family(inverse(renamed))
             alias = Alias(alias.family, None if axes == tuple(sorted(axes)) else axes)
         self.aliases[instruction] = [alias]
@@ -127,11 +150,11 @@ class Problem:
     def _add_op(self, instruction: Instruction) -> None:
         inputs = leaves_in(instruction.operands)
         leaves = [*inputs, *instruction.shape.leaves()]
-        if not any(map(order_in, leaves)):
+        if not any(map(self.order_in, leaves)):
             return
-        pins = pins_of(instruction)
+        pins = pins_of(instruction, self.target)
         if pins is None and all(leaf.is_static for leaf in leaves):
-            constraint = constraint_of(instruction, leaves)
+            constraint = constraint_of(instruction, leaves, self.target)
             decision = self._decision(constraint, constraint.start, instruction)
             decisions = [None if role is None else decision for role in constraint.roles]
             roles = [role or 0 for role in constraint.roles]
@@ -184,12 +207,12 @@ class Problem:
         self, instruction: Instruction, leaf: Shape, pin: Layout | None = None, edge: Edge | None = None
     ) -> Decision | None:
         """A decision on one order, which is free unless `pin` gives it."""
-        order = order_in(leaf)
+        order = self.order_in(leaf)
         if not order:
             return None
         if pin is None:
             return self._decision(ANY_ORDER, (plain_order(len(order)),), instruction, edge)
-        return self._decision(PINNED, (order_in(leaf.with_layout(pin)),), instruction, edge)
+        return self._decision(PINNED, (self.order_in(leaf.with_layout(pin)),), instruction, edge)
 
     def _free_leaves(self, instruction: Instruction, shape: Shape) -> Decisions:
         return [self._single(instruction, leaf) for leaf in shape.leaves()]
@@ -213,27 +236,29 @@ class Problem:
     def _give(self, instruction: Instruction, decisions: Decisions, roles: Sequence[int] = ()) -> None:
         aliases = self.aliases[instruction] = []
         for decision, role, leaf in zip(decisions, roles or itertools.repeat(0), instruction.shape.leaves()):
-            if decision is None or not order_in(leaf):
+            if decision is None or not self.order_in(leaf):
                 aliases.append(None)
                 continue
-            if instruction.op in _REMADE:
+            if instruction.op in _REMADE and instruction.op.name not in (self.target.layouts or ()):
                 family = self._remade_family(decision, leaf)
             else:
-                family = Family(COPIED_BYTE * leaf.nbytes * self._runs[instruction.parent], None)
+                runs = self._runs[instruction.parent]
+                priced_by = self.target if self.target.tiles or self.target.cost else None
+                family = Family(BYTE * leaf.nbytes * runs, None, runs, priced_by)
             self.families.append(family)
             aliases.append(_connect(decision, role, Alias(family), leaf).alias)
 
     def _remade_family(self, decision: Decision, leaf: Shape) -> Family:
         instruction = decision.instruction
         price = 0
-        if instruction.op is ops.constant and leaf.nbytes >= _BORROWED_FROM:
+        if instruction.op is ops.constant and leaf.nbytes >= BORROWED_FROM:
             in_memory = tuple(memory_order(values_of(instruction.attrs["value"])))
             decision.constraint = PINNED
-            decision.choice = (order_in(leaf.with_layout(in_memory)),)
+            decision.choice = (self.order_in(leaf.with_layout(in_memory)),)
             price = leaf.size  # paid once, at compile time: only an op that strides through much of it weighs more
         elif instruction.op is ops.broadcast and leaf.size > SMALL and instruction.operands[0].shape.size > 1:
             price = _REMADE_ELEMENT * leaf.size * decision.runs
-        return Family(price, instruction)
+        return Family(price, instruction, decision.runs)
 
 
 def _trips(instruction: Instruction) -> int:

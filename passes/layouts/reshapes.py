@@ -11,9 +11,12 @@ import itertools
 import operator
 from collections.abc import Iterator
 
-from ...ir.types.shape import Ints
-from .constraint import Choice, Constraint
-from .orders import Order, plain_order
+from ...ir.ops.tiled import tiles_cancel
+from ...ir.plan.target import Target
+from ...ir.types.shape import Ints, Shape
+from .constraint import Choice, Constraint, replaced
+from .costs import price_of_writing, with_tiles
+from .orders import Order, long_axes, order_in, plain_order, with_order
 
 
 class Reshape(Constraint):
@@ -44,3 +47,51 @@ class Reshape(Constraint):
 def _grouped(groups: list[int], ranking: list[int]) -> Order:
     """The one order that has the groups in this ranking, minor to major."""
     return tuple(sorted(plain_order(len(groups)), key=lambda axis: ranking.index(groups[axis])))
+
+
+class TiledReshape(Constraint):
+    """The long axes are bound as above, and those of size 1 are free. It costs a copy unless the tiles agree too."""
+
+    def __init__(self, operand: Shape, result: Shape, target: Target) -> None:
+        self.sides = (operand, result)
+        self.target = target
+        self.dense = Reshape(operand.dims, result.dims)
+        ranked = [side for side, shape in enumerate(self.sides) if shape.rank > 1]
+        self.roles = tuple(ranked.index(side) if side in ranked else None for side in range(2))
+        self.start = tuple(plain_order(self.sides[side].rank) for side in ranked)
+
+    def _orders(self, choice: Choice) -> list[Order]:
+        return [() if role is None else choice[role] for role in self.roles]
+
+    def _of_long_axes(self, choice: Choice) -> Choice:
+        shapes = map(with_order, self.sides, self._orders(choice))
+        return tuple(filter(None, map(order_in, shapes)))
+
+    def allows(self, choice: Choice) -> bool:
+        return not self.dense.groups or self.dense.allows(self._of_long_axes(choice))
+
+    def price(self, choice: Choice) -> int:
+        orders = self._orders(choice)
+        operand, result = (with_tiles(self.target, shape) for shape in map(with_order, self.sides, orders))
+        return 0 if tiles_cancel(operand, result) else price_of_writing(self.target, self.sides[1], orders[1])
+
+    def repairs(self, choice: Choice, role: int) -> list[Choice]:
+        if len(choice) == 1:
+            return [choice]
+        other = 1 - role
+        long_orders = [()]  # of the other side
+        if (leader := self.dense.roles[role]) is not None and (follower := self.dense.roles[other]) is not None:
+            long_orders = [found[follower] for found in self.dense.repairs(self._of_long_axes(choice), leader)]
+        candidates = [choice]
+        for long_order in long_orders:
+            candidates += [replaced(choice, other, order) for order in _with_units(self.sides[other].dims, long_order)]
+        return sorted(candidates, key=self.price)
+
+
+def _with_units(dims: Ints, long_order: Order) -> Iterator[Order]:
+    """The whole orders that have the axes of size 1 together, from most major to most minor."""
+    axes = long_axes(dims)
+    long = [axes[at] for at in long_order or plain_order(len(axes))]
+    units = [axis for axis in plain_order(len(dims)) if axis not in axes]
+    for at in reversed(range(len(long) + 1)):
+        yield (*long[:at], *units, *long[at:])

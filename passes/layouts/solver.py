@@ -11,7 +11,6 @@ from ...ir import ops
 from .constraint import PINNED, fit
 from .exhaustive import ExhaustiveSearch
 from .moves import Moves, take_best_of
-from .orders import order_in
 from .problem import Problem
 
 # The accesses that all floods together may visit, which keeps time linear in the size of the graph.
@@ -21,9 +20,9 @@ _VISITS_PER_DECISION = 16
 
 def solve(problem: Problem) -> None:
     plain = problem.choices()
-    plain_cost = problem.copy_cost()
+    plain_cost = problem.cost()
     propagate(problem)
-    if problem.copy_cost() > plain_cost:
+    if problem.cost() > plain_cost:
         problem.restore(plain)
     improve(problem)
 
@@ -50,9 +49,12 @@ def adopt_written(problem: Problem) -> bool:
     """Take the orders that a valid module has already, if every op can run on them."""
     choices = []
     for decision in problem.decisions:
-        written = {access.role: order_in(access.shape) for access in decision.accesses}
+        written = {access.role: problem.order_in(access.shape) for access in decision.accesses}
+        if any(problem.order_in(access.shape) != written[access.role] for access in decision.accesses):
+            return False
         choice = tuple(written.get(role, order) for role, order in enumerate(decision.choice))
-        if not decision.constraint.allows(choice):
+        is_bound = decision.constraint is PINNED and decision.op is not ops.constant
+        if not decision.constraint.allows(choice) or (is_bound and choice != decision.choice):
             return False
         choices.append(choice)
     problem.restore(choices)
@@ -67,8 +69,8 @@ def improve(problem: Problem) -> None:
     while improved:
         improved = False
         moves.start_round()
-        for proposal in itertools.chain(moves.against_copies(), moves.against_strides()):
+        for proposal in itertools.chain(moves.against_copies(), moves.against_padding(), moves.against_strides()):
             improved |= take_best_of(proposal)
             if moves.visits_left < 0:
                 return
-        improved = improved or search.around_copies(problem)
+        improved = improved or search.around_waste(problem)

@@ -8,16 +8,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ...ir import ops
-from ...ir.core.graph import Computation, Instruction, leaves_in
+from ...ir.core.graph import CONTROL_FLOW, Computation, Instruction, leaves_in, walk
 from ...ir.core.registry import Layouts, Op
+from ...ir.ops.tiled import physical_sizes, tiles_cancel
+from ...ir.plan.target import CPU, Target
 from ...ir.program.program import Program
-from ...ir.program.trace import emit
-from ...ir.types.layout import Layout
+from ...ir.program.trace import emit, emit_before
+from ...ir.types.layout import Layout, inverse, suffix_of, written_layout
 from ...ir.types.shape import Shape, order_of
 from ...ir.types.tuples import with_leaves
+from .costs import with_tiles
 from .demands import Pins, pins_of
 from .model import Alias, Family
-from .orders import Order, order_in, with_order
+from .orders import Order, order_in, order_reader, with_order
 from .problem import Problem, only_renames_axes
 
 Wanted = Sequence[Order | None]  # for each leaf; None, or (), means any
@@ -44,14 +47,12 @@ def _like(shape: Shape, model: Shape) -> Shape:
     return _with_layouts(shape, (leaf.layout for leaf in model.leaves()))
 
 
-def _orders(shape: Shape) -> list[Order]:
-    return [order_in(leaf) for leaf in shape.leaves()]
-
-
 class _Writer(abc.ABC):
     """Writes layouts on a graph, and hands each op its operands in the orders that it asks for."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.order_in = order_reader(target)
         self.changed = False
         self.bypassed: list[Instruction] = []  # perhaps dead, now that users have other operands
         self._relaid: dict[tuple[Instruction, Order], Instruction] = {}
@@ -64,6 +65,9 @@ class _Writer(abc.ABC):
 
     @abc.abstractmethod
     def shape_for(self, instruction: Instruction) -> Shape: ...
+
+    def orders(self, shape: Shape) -> list[Order]:
+        return [self.order_in(leaf) for leaf in shape.leaves()]
 
     def write_program(self, program: Program) -> None:
         entry = program.entry
@@ -96,8 +100,9 @@ class _Writer(abc.ABC):
             self.write_structure(instruction)
             return
         self.set_shape(instruction, self.shape_for(instruction))
-        if op.layouts is Layouts.DECLARED and (pins := pins_of(instruction)):
-            self.set_shape(instruction, _with_layouts(instruction.shape, pins.results))
+        if op.layouts is Layouts.DECLARED and (pins := pins_of(instruction, self.target)):
+            if not self.target.tiles or op is ops.infeed:  # under tiles, orders are whole and so hold the pin already
+                self.set_shape(instruction, _with_layouts(instruction.shape, pins.results))
             if op is ops.infeed:
                 instruction.attrs = {"shape": instruction.shape.elements[0]}
             elif operands[0].shape.is_static:
@@ -118,14 +123,26 @@ class _Writer(abc.ABC):
         for region, arguments in instruction.calls():
             for parameter, value in zip(region.parameters, arguments):
                 self.set_shape(parameter, _like(parameter.shape, value.shape))
-            self.write(region, None if region is instruction.attrs.get("condition") else _orders(shape))
+            self.write(region, None if region is instruction.attrs.get("condition") else self.orders(shape))
 
     def set_shape(self, instruction: Instruction, shape: Shape) -> None:
+        if self.target.tiles:
+            shape = with_tiles(self.target, shape)
         if shape is not instruction.shape:
             self.changed = self.changed or shape != instruction.shape
             instruction.shape = shape
 
     def make_bitcast(self, instruction: Instruction) -> None:
+        """Under tiles, a reshape that has to move data stays what it is."""
+        operand = instruction.operands[0].shape
+        shape = instruction.shape
+        if self.target.tiles and instruction.op is not ops.bitcast:
+            if physical_sizes(operand) == physical_sizes(shape):
+                self.set_shape(
+                    instruction, shape.with_layout(written_layout(order_of(shape), suffix_of(operand.layout)))
+                )
+            elif not tiles_cancel(operand, shape):
+                return
         self.changed |= instruction.op is not ops.bitcast
         instruction.op = ops.bitcast
         instruction.attrs = _bitcast_attrs(instruction.operands[0], instruction.shape)
@@ -134,14 +151,14 @@ class _Writer(abc.ABC):
         """`value` with each leaf in the next of `orders`, for `user` or else for the computation's result."""
         if not value.shape.is_tuple:
             order = next(orders)
-            if not order or order_in(value.shape) in (order, ()):
+            if not order or self.order_in(value.shape) in (order, ()):
                 return value
             if (value, order) not in self._relaid:
                 self._relaid[value, order] = self.relaid(value, order, user)
             self.bypassed.append(value)
             return self._relaid[value, order]
         wanted = list(itertools.islice(orders, len(value.shape.leaves())))
-        if all(not order or has in (order, ()) for order, has in zip(wanted, _orders(value.shape))):
+        if all(not order or has in (order, ()) for order, has in zip(wanted, self.orders(value.shape))):
             return value
         self.bypassed.append(value)
         remaining = iter(wanted)
@@ -161,7 +178,7 @@ class _Writer(abc.ABC):
 
     def relaid(self, value: Instruction, order: Order, user: Instruction | None) -> Instruction:
         copy = self.add(value, user, ops.copy, [value])
-        copy.shape = with_order(value.shape, order)
+        self.set_shape(copy, with_order(value.shape, order))
         return copy
 
     def add(
@@ -183,7 +200,7 @@ class Assigner(_Writer):
     """Writes a solved problem."""
 
     def __init__(self, problem: Problem) -> None:
-        super().__init__()
+        super().__init__(problem.target)
         self.problem = problem
         self._others: dict[tuple[Family, Order], tuple[Instruction, Alias]] = {}  # each family's further orders
 
@@ -198,7 +215,12 @@ class Assigner(_Writer):
         shape = instruction.shape
         aliases = self.problem.aliases.get(instruction, ())
         orders = [alias.from_family(alias.family.made.order) if alias else () for alias in aliases]
-        return with_leaves(shape, map(with_order, shape.leaves(), orders or itertools.repeat(())))
+        return with_leaves(shape, map(self._ordered, shape.leaves(), orders or itertools.repeat(())))
+
+    def _ordered(self, leaf: Shape, order: Order) -> Shape:
+        """Tiles that are written stay for as long as their order does."""
+        keeps = self.target.tiles and leaf.layout and self.order_in(leaf) == order
+        return leaf if keeps else with_order(leaf, order)
 
     def write_instruction(self, instruction: Instruction) -> None:
         op = instruction.op
@@ -210,7 +232,7 @@ class Assigner(_Writer):
         if op.layouts is Layouts.BITCAST:
             if instruction.shape.is_static and instruction.operands[0].shape.is_static:
                 self.make_bitcast(instruction)
-        elif op is ops.broadcast and only_renames_axes(instruction):
+        elif op is ops.broadcast and only_renames_axes(instruction, self.target):
             self.make_bitcast(instruction)
 
     def elements(self, whole: Instruction, user: Instruction | None) -> list[Instruction]:
@@ -227,13 +249,13 @@ class Assigner(_Writer):
         physical = alias.to_family(order)
         if (family, physical) not in self._others and family.remade:
             twin = value.parent.insert(family.remade.clone(family.remade.operands), user)
-            twin.shape = with_order(twin.shape, physical)
+            self.set_shape(twin, with_order(twin.shape, physical))
             self._others[family, physical] = twin, Alias(family)
         elif (family, physical) not in self._others:
             copy = self.problem.copies[family, physical] = super().relaid(value, order, user)
             self._others[family, physical] = copy, alias
         other, its_alias = self._others[family, physical]
-        shape = with_order(value.shape, order)
+        shape = with_tiles(self.target, with_order(value.shape, order))
         if its_alias == alias and other.shape == shape:
             return other
         bitcast = self.add(value, user, ops.bitcast, [other], **_bitcast_attrs(other, shape))
@@ -243,12 +265,15 @@ class Assigner(_Writer):
 
 
 class Completer(_Writer):
-    """Writes what is written already, and row-major order elsewhere."""
+    """Writes what is written already, and row-major order elsewhere. That is for a back end, so with no tiles."""
+
+    def __init__(self) -> None:
+        super().__init__(CPU)
 
     def needs(self, instruction: Instruction) -> Wanted | None:
         op = instruction.op
         if op is ops.while_:
-            return _orders(instruction.attrs["body"].parameters[0].shape)
+            return self.orders(instruction.attrs["body"].parameters[0].shape)
         if op.layouts is Layouts.PASS:
             parameters = leaves_in(parameter for region in instruction.regions for parameter in region.parameters)
             written = [leaf.layout and order_in(leaf) for leaf in parameters]
@@ -265,12 +290,73 @@ class Completer(_Writer):
         pins = self._binding_pins(instruction)
         return _with_layouts(instruction.shape, pins.results) if pins else _filled(instruction.shape)
 
-    @staticmethod
-    def _binding_pins(instruction: Instruction) -> Pins | None:
+    def _binding_pins(self, instruction: Instruction) -> Pins | None:
         """Built-in kernels read through strides, so only bitcasts, feeds and users' kernels must have their way."""
         op = instruction.op
-        return pins_of(instruction) if op.layouts is Layouts.DECLARED or not op.builtin else None
+        return pins_of(instruction, self.target) if op.layouts is Layouts.DECLARED or not op.builtin else None
 
 
 def _pinned(leaf: Shape, pin: Layout | None) -> Order:
     return order_in(leaf.with_layout(pin)) if leaf.is_static else ()
+
+
+def open_bitcasts(program: Program) -> bool:
+    """A bitcast that was made for dense memory may move data under the target's tiles. Then spell out what it does."""
+    target = program.target
+    changed = False
+    for x in walk(program.entry, CONTROL_FLOW) if target.tiles else ():
+        if x.op is not ops.bitcast or x.shape.dtype != x.operands[0].shape.dtype:
+            continue
+        (value,) = x.operands
+        old = _in_order(value.shape, x.attrs["operand_order"])
+        new = _in_order(x.shape, x.attrs["order"])
+        if physical_sizes(old) == physical_sizes(new) or tiles_cancel(with_tiles(target, old), with_tiles(target, new)):
+            continue
+        value = emit_before(x, ops.transpose, value, dimensions=order_of(old)[::-1])
+        value = emit_before(x, ops.reshape, value, dims=physical_sizes(new))
+        x.replace_with(emit_before(x, ops.transpose, value, dimensions=inverse(order_of(new)[::-1])))
+        x.erase()
+        changed = True
+    return changed
+
+
+def _in_order(shape: Shape, order: Order) -> Shape:
+    return shape if order_of(shape) == order else shape.with_layout(order)
+
+
+def tile_results(program: Program) -> bool:
+    """Give the results' pins the target's tiles, and copy a result that was computed under other tiles."""
+    target = program.target
+    if not target.tiles:
+        return False
+    root = program.entry.root
+    before = program.result_pins
+    leaves = []
+    for leaf, pin in zip(root.shape.leaves(), before):
+        assert not isinstance(pin, str)
+        leaves.append(with_tiles(target, leaf.with_layout(pin)) if leaf.is_static else leaf)
+    program.result_pins = tuple(leaf.layout if leaf.is_static else pin for leaf, pin in zip(leaves, before))
+    program.entry.root = _retiled(root, with_leaves(root.shape, leaves))
+    if program.entry.root is root:
+        return program.result_pins != before
+    root.erase_if_dead()
+    return True
+
+
+def _retiled(value: Instruction, shape: Shape) -> Instruction:
+    pairs = zip(value.shape.leaves(), shape.leaves())
+    if all(not old.dims or suffix_of(old.layout) == suffix_of(new.layout) for old, new in pairs):
+        return value
+    assert value.parent is not None
+    if shape.is_tuple:
+        parts = list(value.operands)
+        if value.op is not ops.tuple_:
+            parts = []
+            for index, element in enumerate(value.shape.elements):
+                parts.append(emit(value.parent, ops.get_tuple_element, [value], {"index": index}, value.location))
+                parts[-1].shape = element
+        new = emit(value.parent, ops.tuple_, list(map(_retiled, parts, shape.elements)), {}, value.location)
+    else:
+        new = emit(value.parent, ops.copy, [value], {}, value.location)
+    new.shape = shape
+    return new

@@ -9,7 +9,7 @@ from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.core.registry import Op
 from ...ir.plan.steps import Step
-from ...ir.plan.target import Abilities, Rewrite, Target
+from ...ir.plan.target import CPU, Abilities, Rewrite, with_abilities
 from ..library import cumulative, fft, folds, plumbing, sorting, sweeps
 from ..linalg import lowering as linalg
 from ..linalg.problems import NAMES as LAPACK_OPS
@@ -56,8 +56,8 @@ LOWERINGS: dict[Op, Sequence[Lowering]] = {
     **dict.fromkeys(LAPACK_OPS, _LAPACK),
 }
 
-TARGET = Target(
-    "cpu",
+TARGET = with_abilities(
+    CPU,
     Abilities(
         fuses=support.computes,
         cuts=lambda x: True,  # any element can be computed alone

@@ -221,3 +221,25 @@ def test_on_a_gpu():
     if (platform := in_subprocess(ON_A_GPU, JAX_PLATFORMS="")) == "cpu":
         pytest.skip("there is no GPU here")
     assert platform == "gpu"
+
+
+@pytest.mark.parametrize("prepare", [lambda module: module, mm.optimize])
+def test_an_inner_pin_reaches_xla(prepare):
+    x = np.arange(24, dtype=np.float32).reshape(4, 6)
+    module = prepare(mm.trace(lambda x: mm.lax.with_layout(x + 1, (0, 1)) * 2, x))
+    on_xla = mm.compile(module, backend="xla")
+    assert "LayoutConstraint" in mm.to_stablehlo(module) and "LayoutConstraint" in on_xla.source
+    assert "f32[4,6]{0,1}" in jax.jit(mm.to_jax(module)).lower(x).compile().as_text()
+    np.testing.assert_array_equal(on_xla(x), (x + 1) * 2)
+
+
+@pytest.mark.parametrize("target", ["gpu", "tpu"])
+def test_a_targets_layouts_reach_xla(target):
+    x, kernel = np.ones((2, 3, 8, 8), np.float32), np.ones((4, 3, 3, 3), np.float32)
+    module = mm.trace(lambda x, k: mm.lax.conv_general_dilated(x, k, (1, 1), "SAME"), x, kernel)
+    laid = mm.optimize(module, target=target)
+    on_xla = mm.compile(laid, backend="xla")
+    for text in (mm.to_stablehlo(laid), on_xla.source, jax.jit(mm.to_jax(laid)).lower(x, kernel).as_text()):
+        assert text.count("@LayoutConstraint") == 4
+    assert "LayoutConstraint" not in mm.compile(module, backend="xla").source
+    np.testing.assert_array_equal(on_xla(x, kernel), mm.compile(module)(x, kernel))

@@ -353,3 +353,57 @@ def test_settling_an_auto_result_counts_as_a_change(run_pass):
         and program_of(module).result_pins == (COLUMNS,)
         and not run_pass(program_of(module))
     )
+
+
+@pytest.mark.parametrize(
+    ("layouts", "copies"),
+    [
+        ({"y": "x", "z": "x"}, [0, 1, 0]),
+        ({"x": "any", "y": "any", "z": "x"}, [0, 0, 0]),
+        ([{}, {"x": (0, 1), "y": (0, 1), "z": (0, 1)}], [0, 1, 0]),
+        ([([(0, 1), None], [(0, 1)]), ([None, None], [None])], [0, 0, 1]),
+    ],
+)
+def test_a_users_op_follows_its_operand_or_offers_alternatives(layouts, copies):
+    seen = []
+
+    def kernel(x, y):
+        seen.append((x.flags.f_contiguous, y.flags.f_contiguous))
+        return x - y
+
+    signature = {"inputs": ["x: float", "y: float"], "outputs": ["z: float"], "registry": mm.Registry()}
+    op = mm.register_op("Minus", shape=lambda x, y: x, kernel=kernel, layouts=layouts, **signature)
+    x = np.arange(24, dtype=np.float32).reshape(4, 6)
+    for pins, count in zip([(ROWS, ROWS), (COLUMNS, ROWS), (COLUMNS, COLUMNS)], copies):
+        module = assigned(op, "f32[4,6]", "f32[4,6]", in_layouts=pins, out_layouts=[pins[0]])
+        assert len(copied(module)) == count
+        np.testing.assert_array_equal(mm.compile(module, backend="numpy")(x, 2 * x), -x)
+        assert seen[-1] == tuple(value.shape.layout == COLUMNS for value in find(module, "Minus")[0].operands)
+
+
+def columns_in_a_loop(trips):
+    return lambda x, v: lax.fori_loop(0, trips, lambda i, v: v + lax.dynamic_index_in_dim(x, i % 512, 1, False), v)
+
+
+def products_in_a_loop(trips):
+    return lambda x, v: lax.fori_loop(0, trips, lambda _, v: mnp.tanh(v @ x), v)
+
+
+@pytest.mark.parametrize(
+    ("function", "other", "copies"),
+    [
+        (lambda x, i: x.T[i].sum(0), "s32[4096]", 1),
+        (lambda x, i: x.T[i].sum(0), "s32[16]", 0),
+        (lambda x, i: x[i].sum(0), "s32[4096]", 0),
+        (lambda x, i: x[:, i], "s32[4096]", 0),  # each row is picked from while it is in cache
+        (lambda x, i: x.T.at[i].add(1.0).sum(0), "s32[4096]", 1),
+        (lambda x, i: x.T.at[i].add(1.0).sum(0), "s32[16]", 0),
+        (columns_in_a_loop(2000), "f32[512]", 1),
+        (columns_in_a_loop(20), "f32[512]", 0),
+        (products_in_a_loop(100), "f32[512]", 1),
+        (products_in_a_loop(4), "f32[512]", 0),
+    ],
+)
+def test_strided_reads_buy_one_copy_if_they_cost_more(function, other, copies):
+    module = assigned(function, "f32[512,512]", other)
+    assert [x.parent for x in find(module, "copy")] == [program_of(module).entry] * copies

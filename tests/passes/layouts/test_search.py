@@ -15,16 +15,17 @@ from minormajor.ir.module import program_of
 from minormajor.ir.program import control_flow
 from minormajor.ir.program.program import Program
 from minormajor.ir.program.trace import Trace, trace_region, type_of
+from minormajor.ir.support.min_cut import Cut
 from minormajor.ir.syntax.printer import print_program
 from minormajor.ir.types.layout import flatten
-from minormajor.ir.types.shape import physical_order
+from minormajor.ir.types.shape import order_of
 from minormajor.ir.verifier import verify
 from minormajor.passes.cleanup.prune import dce
 from minormajor.passes.layouts import assign_layouts, check_layouts, complete_layouts
-from minormajor.passes.layouts.costs import COPIED_BYTE
-from minormajor.passes.layouts.min_cut import Cut
+from minormajor.passes.layouts.costs import BYTE
 from minormajor.passes.layouts.problem import Problem
 from minormajor.passes.layouts.solver import propagate
+from minormajor.passes.targets import TARGETS
 from minormajor.runtime.numpy.kernels import scratch_bytes
 
 F32 = np.dtype("float32")
@@ -53,7 +54,7 @@ def simple_op(rng, values):
     if kind == "reshape" and x.ndim == 2 and x.shape[0] % 2 == 0 and x.shape[0] > 2:
         return ops.reshape(x, dims=(2, x.shape[0] // 2, *x.shape[1:]))
     if kind == "slice":
-        return ops.slice_(x, starts=(0,) * x.ndim, limits=(2, *x.shape[1:]), strides=(1,) * x.ndim)
+        return ops.slice_(x, starts=(0,) * x.ndim, limits=(min(2, len(x)), *x.shape[1:]), strides=(1,) * x.ndim)
     return ops.layout_constraint(x, order=permutation(rng, x.ndim))
 
 
@@ -144,8 +145,15 @@ def choices_of(program, instruction):
     return [([a], b) for a, b in pairs if np.array_equal(flatten(x, a), flatten(x.reshape(dims), b))]
 
 
-def fewest_bytes(program, at_most):
-    """Branch and bound over every choice of every op. A value and its transposes share their copies."""
+def untiled(shape, order):
+    return shape.with_layout(order)
+
+
+def fewest_bytes(program, at_most, laid=untiled):
+    """Branch and bound over every choice of every op. A value and its transposes share their copies.
+
+    Each order that an array is held in costs its padded size, less the bytes that the first takes in any case.
+    """
     root, sources, steps = program.entry.root, {}, []
     for instruction in list(program.entry)[:-1]:
         sources[instruction] = instruction, range(instruction.shape.rank)
@@ -156,7 +164,19 @@ def fewest_bytes(program, at_most):
             steps.append((instruction, instruction.operands, choices_of(program, instruction)))
     for result, pin in zip(root.operands, program.result_pins):
         if pin != "auto":
-            steps.append((None, [result], [([physical_order(result.shape.with_layout(pin))], None)]))
+            steps.append((None, [result], [([order_of(result.shape.with_layout(pin))], None)]))
+
+    @functools.cache
+    def own_cost(instruction, wanted, order):
+        if instruction is None:
+            return 0
+        result = laid(instruction.shape, order)
+        moves = instruction.op is ops.reshape and places(laid(instruction.operands[0].shape, wanted[0])) != places(
+            result
+        )
+        return result.padded_nbytes * (1 + moves) - result.nbytes
+
+    least = [min(own_cost(x, tuple(wanted), order) for wanted, order in choices) for x, _, choices in steps]
 
     def search(at, held, cost, best):
         if at == len(steps):
@@ -164,12 +184,24 @@ def fewest_bytes(program, at_most):
         instruction, operands, choices = steps[at]
         for wanted, order in choices:
             asked = {(sources[x][0], tuple(sources[x][1][axis] for axis in want)) for x, want in zip(operands, wanted)}
-            total = cost + sum(source.shape.nbytes for source, _ in asked - held)
-            if total < best:
+            total = cost + own_cost(instruction, tuple(wanted), order)
+            total += sum(laid(source.shape, order).padded_nbytes for source, order in asked - held)
+            if total + sum(least[at + 1 :]) < best:
                 best = search(at + 1, held | asked | {(instruction, order)}, total, best)
         return best
 
     return search(0, frozenset(), 0, at_most + 1)
+
+
+def places(shape):
+    """Where in memory each element is, in the order of the layout, for no tile or one of two axes."""
+    *_, rows, columns = [shape.dims[axis] for axis in order_of(shape)[::-1]]
+    ((height, width),) = shape.layout.tiles or [(1, 1)]
+    down, across = -(-rows // height), -(-columns // width)
+    return [
+        ((matrix * down + i // height) * across + j // width) * height * width + i % height * width + j % width
+        for matrix, i, j in np.ndindex(shape.size // (rows * columns), rows, columns)
+    ]
 
 
 def copied_bytes(program):
@@ -182,7 +214,7 @@ def test_the_solver_is_nearly_always_optimal_and_never_worse_than_propagation():
         program = random_program(seed, simple_op, steps=6)
         propagate(problem := Problem(program))
         assign_layouts(assigned := program.clone())
-        ours, propagated = copied_bytes(assigned), problem.copy_cost() // COPIED_BYTE
+        ours, propagated = copied_bytes(assigned), problem.copy_cost() // BYTE
         best = fewest_bytes(program, ours)
         assert best <= ours <= propagated, seed
         optimal += ours == best
@@ -192,11 +224,39 @@ def test_the_solver_is_nearly_always_optimal_and_never_worse_than_propagation():
     assert beats_propagation > trials // 10
 
 
-@pytest.mark.parametrize("run_pass", [assign_layouts, complete_layouts])
-def test_the_bits_stay_and_a_second_run_changes_nothing(run_pass):
-    for seed in range(200):
+def test_the_solver_is_nearly_always_optimal_under_tiles():
+    tiles = [(2, 4)]
+    target = mm.Target("small", tiles=lambda shape: tiles)
+    optimal, trials = 0, 100
+    for seed in range(trials):
+        program = random_program(seed, simple_op, steps=6, sizes=((4, 6), (1, 5), (3, 3, 3), (2, 4, 4), (1, 3, 4)))
+        assigned = program.clone()
+        assigned.target = target
+        makers = [x for x in list(assigned.entry)[:-1] if x.op is not ops.transpose]
+        assign_layouts(assigned)
+        ours = sum(x.shape.padded_nbytes - x.shape.nbytes for x in makers)
+        ours += sum(x.shape.padded_nbytes for x in assigned.entry if x.op in (ops.copy, ops.reshape))
+        best = fewest_bytes(program, ours, lambda shape, order: shape.with_layout(mm.Layout(order, tiles)))
+        assert best <= ours, seed
+        optimal += ours == best
+    print(f"optimal in {optimal} of {trials}")
+    assert optimal >= 0.95 * trials
+
+
+@pytest.mark.parametrize(
+    ("run_pass", "target", "trials"),
+    [
+        (assign_layouts, "cpu", 200),
+        (complete_layouts, "cpu", 200),
+        (assign_layouts, "gpu", 30),
+        (assign_layouts, "tpu", 50),
+    ],
+)
+def test_the_bits_stay_and_a_second_run_changes_nothing(run_pass, target, trials):
+    for seed in range(trials):
         large = {"sizes": [(40, 3, 36), (2, 2100)]} if seed % 10 == 0 else {}  # these have costs for strides too
         program = random_program(seed, any_op_or_control_flow, steps=12, **large)
+        program.target = TARGETS[target]
         rng = np.random.default_rng(seed)
         arguments = [rng.integers(-3, 4, shape.dims).astype(F32) for shape in program.parameter_shapes]
         expected = evaluate(program.entry, arguments)
@@ -208,7 +268,9 @@ def test_the_bits_stay_and_a_second_run_changes_nothing(run_pass):
             assert type_of(ours) == type_of(theirs) and ours.tobytes() == theirs.tobytes(), seed
         text = print_program(program)
         assert not run_pass(program) and print_program(program) == text, seed
-        assert not run_pass(parsed := program_of(mm.parse(text))) and print_program(parsed) == text, seed
+        parsed = program_of(mm.parse(text))
+        parsed.target = program.target
+        assert not run_pass(parsed) and print_program(parsed) == text, seed
 
 
 def test_the_dots_that_the_pass_leaves_need_no_scratch():
