@@ -27,6 +27,7 @@ from .layouts import assign_layouts, check_layouts, complete_layouts, layout_pro
 from .lower.complex import split_complex
 from .lower.fft import expand_fft
 from .lower.linear_algebra import lower_linear_algebra
+from .lower.placed_updates import lower_placed_updates
 from .lower.rare_ops import lower_rare_ops
 from .lower.splitting import split_reductions
 
@@ -80,6 +81,7 @@ PASSES = {  # those that users may name
 LOWERINGS = {  # in the order in which they run
     Rewrite.LINEAR_ALGEBRA: lower_linear_algebra,
     Rewrite.RARE_OPS: lower_rare_ops,
+    Rewrite.PLACED_UPDATES: lower_placed_updates,
     Rewrite.FFT: expand_fft,
     Rewrite.COMPLEX: split_complex,
     Rewrite.REDUCTIONS: split_reductions,

@@ -24,6 +24,7 @@ class Rewrite(enum.Enum):
 
     LINEAR_ALGEBRA = "lower-linear-algebra"
     RARE_OPS = "lower-rare-ops"
+    PLACED_UPDATES = "lower-placed-updates"
     FFT = "expand-fft"
     COMPLEX = "split-complex"
     REDUCTIONS = "split-reductions"
