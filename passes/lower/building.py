@@ -42,5 +42,5 @@ def like(number: Any, x: Value) -> Value:
     return full(number, x.dtype, x.shape)
 
 
-def reduced(op: Op, x: Value, initial: Value, axis: int) -> Value:
-    return ops.reduce(x, initial, dimensions=(axis,), to_apply=trace_region(op, [array_shape(x.dtype)] * 2))
+def reduced(op: Op, x: Value, initial: Value, *axes: int) -> Value:
+    return ops.reduce(x, initial, dimensions=axes, to_apply=trace_region(op, [array_shape(x.dtype)] * 2))

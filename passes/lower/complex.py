@@ -20,14 +20,16 @@ from ...ir.core.registry import Op
 from ...ir.core.traits import Trait
 from ...ir.ops.products import accumulator_type
 from ...ir.program.program import Program
-from ...ir.program.trace import add_parameter, emit, emit_before
+from ...ir.program.trace import add_parameter, emit, emit_before, trace_before
 from ...ir.types.dtypes import KIND, real_type
 from ...ir.types.layout import row_major
 from ...ir.types.shape import Shape, array_shape
+from .building import reduced
 from .complex_functions import FORMULAS
 from .complex_terms import Parts, Term, parts_of
 
 _LARGE_STACK = 1 << 14  # elements, from which a loop's input or output is not worth a copy in parts
+_SHORT_SUM = 4  # terms, as in a gate on two qubits
 _ALSO_MOVES = (ops.reshape, ops.dynamic_update_slice, ops.layout_constraint)
 
 
@@ -122,15 +124,42 @@ def _regrouped(x: Instruction) -> Instruction:
 
 
 def _product(x: Instruction) -> Instruction:
-    """A dot or a convolution is four real ones."""
+    """A dot or a convolution is four real ones, as a rule."""
     wide = accumulator_type(*(y.shape.dtype for y in (*x.operands, x)))
     lhs, rhs = (_as_parts(y, x, array_shape(wide)) for y in x.operands)
+
+    if x.op is ops.dot and _reuses_little(x):
+        return _converted(_sum_of_products(x, lhs, rhs), x.shape)
 
     def times(a: Term, b: Term) -> Term:
         return a.apply(x.op, b, **{**x.attrs, "dtype": real_type(wide)})
 
     real = times(lhs.real, rhs.real) - times(lhs.imag, rhs.imag)
     return _converted(Parts(real, times(lhs.real, rhs.imag) + times(lhs.imag, rhs.real)), x.shape)
+
+
+def _reuses_little(dot: Instruction) -> bool:
+    """Whether its sums are short or one side is a vector. Then memory sets the pace, and one pass beats four."""
+    terms = dot.index_maps()[0].terms
+    return terms <= _SHORT_SUM or any(dot.shape.size * terms == y.shape.size for y in dot.operands)
+
+
+def _sum_of_products(dot: Instruction, lhs: Parts, rhs: Parts) -> Parts:
+    """A dot as a reduction, which fuses with what takes its operands apart."""
+    rank = dot.shape.rank
+    summed = [dot.attrs["lhs_contracting_dims"], dot.attrs["rhs_contracting_dims"]]
+    dims = (*dot.shape.dims, *(dot.operands[0].shape.dims[axis] for axis in summed[0]))
+    factors = []
+    for z, ours, along in zip((lhs, rhs), summed, dot.axis_maps()):
+        axes = tuple(rank + ours.index(axis) if target is None else target for axis, target in enumerate(along))
+        order = tuple(sorted(range(len(axes)), key=axes.__getitem__))
+        turned = (part.apply(ops.transpose, dimensions=order) for part in z)
+        factors += [part.apply(ops.broadcast, dims=dims, dimensions=tuple(sorted(axes))) for part in turned]
+    a, b, c, d = factors
+    with trace_before(dot) as trace:
+        terms = [trace.wrap(term.value) for term in (a * c - b * d, a * d + b * c)]
+        sums = [reduced(ops.add, term, a.dtype.type(0), *range(rank, len(dims))) for term in terms]
+        return Parts(*(Term(trace.lift(total), dot) for total in sums))
 
 
 def _on_each_part(x: Instruction, body: Callable[[Shape], Computation] | None = None) -> Instruction:

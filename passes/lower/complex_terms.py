@@ -11,8 +11,9 @@ from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.core.registry import Op
 from ...ir.program.trace import emit_before
+from ...ir.types.convert import bits_of
 from ...ir.types.dtypes import DType
-from ...ir.values.literal import borrow
+from ...ir.values.literal import borrow, values_of
 
 
 class Term:
@@ -29,8 +30,7 @@ class Term:
     def like(self, other: Term | float) -> Term:
         if isinstance(other, Term):
             return other
-        number = emit_before(self.anchor, ops.constant, value=borrow(np.array(other, self.dtype)))
-        return Term(number, self.anchor).spread(self.value.shape.dims)
+        return _constant(np.array(other, self.dtype), self.anchor).spread(self.value.shape.dims)
 
     def spread(self, dims: tuple[int, ...]) -> Term:
         """A scalar in every position."""
@@ -144,9 +144,19 @@ def where(condition: Term, on_true: Parts, on_false: Parts) -> Parts:
     return Parts(*map(condition.select, on_true, on_false))
 
 
+def _constant(values: np.ndarray, anchor: Instruction) -> Term:
+    """One number if all are alike, as the imaginary parts of what was real once are."""
+    bits = bits_of(values)
+    stored = values.flat[0] if (bits == bits.flat[0]).all() else values
+    return Term(emit_before(anchor, ops.constant, value=borrow(np.array(stored))), anchor).spread(values.shape)
+
+
 def parts_of(z: Instruction, anchor: Instruction) -> Parts:
     """Of a complex value, for use before `anchor`."""
     if z.op is ops.complex_:
         return Parts(*(Term(part, anchor) for part in z.operands))
+    if z.op is ops.constant and z.shape.size:
+        values = values_of(z.attrs["value"])
+        return Parts(_constant(np.real(values), anchor), _constant(np.imag(values), anchor))
     whole = Term(z, anchor)
     return Parts(whole.apply(ops.real), whole.apply(ops.imag))

@@ -34,6 +34,13 @@ def joined(real: Value, imag: Value) -> Value:
     return from_floats(real.shuffle([lane // 2 + lane % 2 * count for lane in range(2 * count)], imag))
 
 
+def concatenated(vectors: list[Value]) -> Value:
+    """A power of two of them."""
+    while len(vectors) > 1:
+        vectors = [low.shuffle(range(2 * low.lanes), high) for low, high in zip(vectors[::2], vectors[1::2])]
+    return vectors[0]
+
+
 def doubled(mask: Value | None) -> Value | None:
     """The mask of the floats, for that of the complex numbers."""
     if mask is None:

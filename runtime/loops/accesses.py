@@ -70,6 +70,9 @@ def load(array: Array, position: Position, lanes: Lanes, blocks: Mapping[Value, 
         return interleaved.from_floats(
             f.load(array.address(offset), "double", 2 * count, interleaved.doubled(lanes.mask))
         )
+    if array.dtype == C128 and lanes.mask is None and not offset.is_scattered:
+        places = (array.address(offset.plus(lane * offset.step)) for lane in range(count))
+        return interleaved.from_floats(interleaved.concatenated([f.load(place, "double", 2) for place in places]))
     if array.dtype == C128:
         return interleaved.joined(*(load(part, position, lanes, {}) for part in array.parts()))
     if offset.step == 1 and not offset.is_scattered:
@@ -90,6 +93,10 @@ def store(array: Array, position: Position, lanes: Lanes, raw: Value) -> None:
         f.store(array.address(offset), raw)
     elif array.dtype == C128 and offset.step == 1 and not offset.is_scattered:
         f.store(array.address(offset), interleaved.as_floats(raw.spread(lanes.width)), interleaved.doubled(lanes.mask))
+    elif array.dtype == C128 and lanes.mask is None and not offset.is_scattered:
+        floats = interleaved.as_floats(raw.spread(lanes.width))
+        for lane in range(lanes.width):
+            f.store(array.address(offset.plus(lane * offset.step)), floats.shuffle([2 * lane, 2 * lane + 1]))
     elif array.dtype == C128:
         for number, part in enumerate(array.parts()):
             store(part, position, lanes, interleaved.part(number, raw))

@@ -145,6 +145,8 @@ ROWS = np.array([3, 0, 3, 4])
 PROGRAMS = {
     "moves": lambda x, y: (x.T, x[::-1, 1::2], mnp.concatenate([x, y * y]), mnp.pad(x, 1), x.reshape(-1), y[ROWS]),
     "products": lambda x, y: (x @ y.T, x.real @ y.T, lax.conv(x[None], y[None, :, :3], (1,), "SAME")),
+    "vectors": lambda x, y: (x @ y[0], y[:, 0] @ x, mnp.vdot(x, y), mnp.einsum("ik,jk->kji", x, y), x[:3].T @ y[:3]),
+    "constants": lambda x, y: (x * numbers(19) + np.arange(19, dtype=C64), mnp.asarray(numbers(5, 19))[ROWS] - y[0]),
     "sums": lambda x, y: (x.sum(0), (x * y).sum(), mnp.cumsum(x, 1)),
     "scatters": lambda x, y: (x.at[ROWS].add(y[:4]), (x + 1).at[ROWS].add(y[:4]), (x * y).at[ROWS].multiply(y[:4])),
     "conversions": lambda x, y: (
