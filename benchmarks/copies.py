@@ -1,9 +1,10 @@
-"""The bytes that layout changes copy, in minormajor and in XLA, on workloads.py.
+"""The bytes that one call copies, in minormajor's native plan and in XLA's, on workloads.py.
 
     python benchmarks/copies.py
 
-XLA's are read from the text of its compiled program. Scratch is what our kernels copy for themselves: a
-convolution's patches, or a narrow dot's widened operands. XLA's dump does not show its own.
+XLA's are read from the text of its compiled program. "Layout" copies change a layout, and "other" ones keep it, as an
+update of an argument does. Scratch is what our kernels copy for themselves, such as a convolution's padded input.
+XLA's dump does not show its own.
 """
 
 import statistics
@@ -14,24 +15,31 @@ from workloads import WORKLOADS
 
 import minormajor as mm
 
+COLUMNS = ("XLA layout", "XLA other", "our layout", "our other", "our scratch")
 
-def xla_copies(function, arguments):
-    dump = jax.jit(function).lower(*arguments).compile().as_text()
-    return mm.explain(mm.parse(dump)).given_copies
+
+def split(report, relaid):
+    """The bytes of one call that change a layout, and the rest."""
+    layout = sum(copy.nbytes * copy.runs for copy in relaid)
+    return layout, report.bytes_per_call - layout
 
 
 def main():
-    print(f"JAX {jax.__version__}\n{'workload':18}{'XLA':>14}{'minormajor':>14}{'our scratch':>14}")
-    ratios, above = [], []
+    print(f"JAX {jax.__version__}\n{'workload':18}" + "".join(f"{title:>14}" for title in COLUMNS))
+    ratios = []
+    above = []
     for name, build in WORKLOADS.items():
+        function, arguments = build(jax.numpy, jax.lax)
+        dump = mm.explain(mm.parse(jax.jit(function).lower(*arguments).compile().as_text()))
         function, arguments = build(mm.numpy, mm.lax)
-        report = mm.explain(mm.trace(function, *arguments))
-        theirs = sum(copy.nbytes for copy in xla_copies(*build(jax.numpy, jax.lax)))
-        print(f"{name:18}{theirs:14,}{report.bytes_copied:14,}{report.scratch_bytes:14,}")
-        ratios += [report.bytes_copied / theirs] if theirs else []
-        above += [name] if report.bytes_copied > theirs else []
+        plan = mm.explain(mm.trace(function, *arguments), backend="native")
+        theirs = split(dump, dump.given_copies)
+        ours = split(plan, plan.copies)
+        print(f"{name:18}" + "".join(f"{nbytes:14,}" for nbytes in (*theirs, *ours, plan.scratch_bytes)))
+        ratios += [ours[0] / theirs[0]] if theirs[0] else []
+        above += [name] if ours[0] > theirs[0] else []
     mean = statistics.mean(ratios)
-    print(f"Where XLA copies, ours is {mean:.2f} of its bytes on average. Above XLA: {', '.join(above) or 'none'}.")
+    print(f"Where XLA changes layouts, we copy {mean:.2f} of its bytes. Above XLA: {', '.join(above) or 'none'}.")
     return int(bool(above) or mean > 0.5)
 
 

@@ -48,6 +48,10 @@ def records(hint):
         yield hint
         for field in typing.get_type_hints(hint).values():
             yield from records(field)
+    elif inspect.isclass(hint) and hint.__name__ == "Report":
+        yield hint
+        for _, member in inspect.getmembers(hint, lambda member: isinstance(member, property)):
+            yield from records(typing.get_type_hints(member.fget)["return"])
 
 
 def handed_out():

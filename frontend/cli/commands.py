@@ -96,7 +96,7 @@ def _explain(options: Options) -> None:
     """Report a module's copies and their causes, its fusions and its peak memory."""
     module = _read(options.file)
     with _progress("explaining"):
-        report = explain(module, backend=options.backend)
+        report = explain(module, backend=options.backend, target=options.target)
         if options.draw:
             report.draw(options.draw)
     if options.dot:
@@ -274,6 +274,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("-o", "--output", metavar="FILE", help="save the results as .npz, or the only one as .npy")
     run.add_argument("--backend", default="auto", help="auto (the default), interpreter, numpy, native or xla")
     explaining.add_argument("--backend", default="native", help="whose plan to describe: native (the default) or numpy")
+    explaining.add_argument("--target", help="whose layouts to choose: cpu (the default), gpu or tpu")
     comparing.add_argument("--backend", default="numpy", help="what runs our side (default: numpy)")
     explaining.add_argument("--dot", action="store_true", help="print the graph as DOT instead")
     explaining.add_argument("--draw", metavar="FILE", help="draw the graph as .dot, .svg, .png or .pdf")

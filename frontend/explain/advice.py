@@ -2,125 +2,112 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 
 from ...ir import ops
 from ...ir.core.graph import CONTROL_FLOW, Instruction, walk
 from ...ir.program.program import Program
-from ...ir.support.errors import NOWHERE, Location, printable
+from ...ir.support.errors import NOWHERE, printable
+from ...ir.syntax.printer import opcode_of
 from ...ir.types.layout import Layout
-from ...ir.types.shape import Shape, order_of, physical_order
-from ...passes.layouts import assign_layouts
+from ...ir.types.shape import Shape, order_of
 from ...passes.layouts.clashes import Clash, Pressure
 from ...passes.layouts.model import Access, Decision, Edge
 from ...passes.layouts.orders import with_order
-from ..optimizing.optimize import pin_layouts
+from ..jit.entry_copies import layout_name
+from ..subjects.subject import Subject
+from . import changes
+from .changes import Change
+from .findings import Copy, Demand, Fix, Hint, Padding
+from .memory import Array
+from .padding import Tiler, kind_of, least_padded, padding_of, wasted
+from .planned import Planned, edge_shapes
 
-_CHECKED_OPS, _FEWEST_CHECKS, _MOST_CHECKS = 100_000, 2, 64  # each check runs the pass on the whole module
+_CHECKED_OPS, _FEWEST_CHECKS, _MOST_CHECKS = 50_000, 2, 64  # each check plans the whole module again
 _STREAMED_FROM = 1 << 20  # bytes: a smaller matrix stays in cache
 
 
-@dataclass(frozen=True)
-class Demand:
-    """One side of a clash. `op` makes or reads the array in `layout`, for a `reason` that lies at `origin`."""
-
-    layout: Layout
-    op: str
-    location: Location
-    reason: str
-    origin: Location
-
-
-@dataclass(frozen=True)
-class Fix:
-    """A change that was tried, by running layout assignment again."""
-
-    action: str
-    saves: int  # of `bytes_copied`
-
-
-@dataclass(frozen=True)
-class Hint:
-    """A large matrix that multiplies a vector, and that is read faster in `layout`: with the summed axis minor."""
-
-    nbytes: int
-    argument: int  # its place in `in_layouts`
-    layout: Layout
-    location: Location
-    action: str
-
-
-def layout_name(shape: Shape) -> str:
-    order = physical_order(shape)
-    if order == tuple(sorted(order, reverse=True)):
-        return "row-major"
-    return "column-major" if order == tuple(sorted(order)) else f"in the layout {shape.layout}"
-
-
-def _clashes(program: Program) -> list[Clash]:
-    return [note for _, note in program.notes if isinstance(note, Clash)]
-
-
-def _bytes(clashes: list[Clash]) -> tuple[int, int]:
-    """Copied bytes with loops weighted by their trips, and counted once."""
-    return sum(x.made.shape.nbytes * x.runs for x in clashes), sum(x.made.shape.nbytes for x in clashes)
-
-
 class Advisor:
-    """Assigns layouts to a module that is ready for it, and tries what would happen without one pin or another."""
+    """Plans a program that is ready for its layouts, and tries what one change or another would save."""
 
-    def __init__(self, ready: Program) -> None:
-        self._ready, self.assigned = ready, ready.clone()
-        self._positions = {instruction: at for at, instruction in enumerate(walk(self.assigned.entry, CONTROL_FLOW))}
-        assign_layouts(self.assigned)
-        self.clashes = _clashes(self.assigned)
-        self._bytes = _bytes(self.clashes)
-        self._tried: dict[object, Fix | None] = {}
-        self._checks = min(_MOST_CHECKS, max(_FEWEST_CHECKS, _CHECKED_OPS // len(self._positions)))
+    def __init__(self, subject: Subject, ready: Program) -> None:
+        self._subject = subject
+        self._ready = ready
+        self.planned = Planned(ready.clone(), subject.names)
+        self._tried: dict[Hashable, Fix | None] = {}
+        size = len(walk(ready.entry, CONTROL_FLOW))
+        self._checks = min(_MOST_CHECKS, max(_FEWEST_CHECKS, _CHECKED_OPS // size))
         self.gave_up = False  # on checking further fixes
-        self._arguments = [
-            self._argument_name(parameter, leaf)
-            for parameter in ready.entry.parameters
-            for leaf in range(len(parameter.shape.leaves()))
-        ]
 
-    @staticmethod
-    def _argument_name(parameter: Instruction, leaf: int) -> str:
-        name = f"`{printable(parameter.name)}`" if parameter.name else f"argument {parameter.attrs['number']}"
-        return f"leaf {leaf} of {name}" if parameter.shape.is_tuple else name
+    def copies(self) -> tuple[Copy, ...]:
+        """Fusion clones copies, so each finds its clash by its line and its shapes."""
+        clashes = defaultdict(list)
+        for clash in reversed(self.planned.clashes):
+            clashes[clash.copy.location, clash.copy.operands[0].shape, clash.copy.shape].append(clash)
+        explained = []
+        for copy in self.planned.copies:
+            if alike := clashes[copy.location, copy.source, copy.shape]:
+                demands, fixes = self._advise(alike.pop() if len(alike) > 1 else alike[0])
+                copy = dataclasses.replace(copy, demands=demands, fixes=fixes)
+            explained.append(copy)
+        return tuple(explained)
+
+    def buffer_copies(self) -> list[Copy]:
+        explained = []
+        for copy, leaf in self.planned.buffer_copies:
+            fix = None if leaf is None else self._donation(self._subject.names[leaf].argument)
+            explained.append(dataclasses.replace(copy, fixes=(fix,) if fix else ()))
+        return explained
+
+    def padding(self, tiler: Tiler) -> tuple[Padding, ...]:
+        def fixes(array: Array) -> tuple[Fix, ...]:
+            best = least_padded(array.shape, tiler)
+            fix = best and self._once(kind_of(array.shape), lambda: self._try_unpadding(array.shape, best))
+            return (fix,) if fix else ()
+
+        return padding_of(self.planned.memory.arrays, fixes)
+
+    def hints(self) -> tuple[Hint, ...]:
+        """There are none if following them would cost a copy."""
+        hints = []
+        pins = []
+        number = 0
+        for parameter in self.planned.assigned.entry.parameters:
+            if dot := _dot_that_reads_across(parameter):
+                layout = Layout(order_of(parameter.shape)[::-1])
+                pins.append(self._pinned(("parameter", number), parameter.shape.with_layout(layout)))
+                hints.append(Hint(parameter.shape.nbytes, number, layout, dot.location, pins[-1].action))
+            number += len(parameter.shape.leaves())
+        if not hints or self._with(changes.together(pins)).weight > self.planned.weight:
+            return ()
+        return tuple(sorted(hints, key=lambda hint: -hint.nbytes))
 
     def _edge_name(self, side: str, number: int) -> str:
         if side == "parameter":
-            return self._arguments[number]
-        return "the result" if len(self._ready.result_pins) == 1 else f"result {number}"
+            return f"`{printable(self._subject.names[number].text)}`"
+        return changes.result_name(number, self._ready)
 
-    def hints(self) -> list[Hint]:
-        """There are none if following them would cost a copy."""
-        trial, hints, number = self._ready.clone(), [], 0
-        for parameter in self.assigned.entry.parameters:
-            if dot := _dot_that_reads_across(parameter):
-                shape = parameter.shape.with_layout(layout := Layout(order_of(parameter.shape)[::-1]))
-                action = self._pin(trial, ("parameter", number), shape)
-                hints.append(Hint(shape.nbytes, number, layout, dot.location, action))
-            number += len(parameter.shape.leaves())
-        if hints:
-            assign_layouts(trial)
-        return hints if _bytes(_clashes(trial)) <= self._bytes else []
-
-    def advise(self, clash: Clash) -> tuple[tuple[Demand, ...], tuple[Fix, ...]]:
+    def _advise(self, clash: Clash) -> tuple[tuple[Demand, ...], tuple[Fix, ...]]:
         traced = clash.demands()
         source = clash.copy.operands[0]
         transpose = source if clash.askers[0].alias.axes else None
         demands = self._demand(traced[0], source.shape, transpose), self._demand(traced[1], clash.copy.shape, None)
         fixes = dict.fromkeys(filter(None, map(self._fix, traced)))
-        return demands, tuple(sorted(fixes, key=lambda fix: -fix.saves))
+        return demands, tuple(sorted(fixes, key=lambda fix: -fix.saves_per_call))
 
     def _demand(self, found: Pressure, shape: Shape, transpose: Instruction | None) -> Demand:
         decision = found.access.decision
         op, location = self._op_name(decision), NOWHERE if decision.edge else decision.instruction.location
         if transpose:
             op, location = f"a transpose of {op}", transpose.location
-        reason = self._reason(found.origin) if found.refused else "the array meets a transpose of itself"
+        if found.shunned:
+            price = "be read through strides, which is slower" if found.shunned == "strides" else "be padded more"
+            array = f"{found.origin.shape.without_layout()} at {self._op_name(found.origin.decision)}"
+            reason = f"in the other order {array} would {price}"
+        else:
+            reason = self._reason(found.origin) if found.refused else "the array meets a transpose of itself"
         origin = NOWHERE if found.origin.decision.edge else found.origin.decision.instruction.location
         return Demand(Layout(order_of(shape)), op, location, reason, origin)
 
@@ -128,7 +115,8 @@ class Advisor:
         if decision.edge:
             return self._edge_name(*decision.edge)
         names = {ops.while_: "the loop's state", ops.layout_constraint: "with_layout"}
-        return names.get(decision.op) or printable(decision.op.name)
+        own = opcode_of(decision.instruction) if decision.op is ops.opaque else decision.op.name
+        return names.get(decision.op) or printable(own)
 
     def _reason(self, access: Access) -> str:
         decision, shape = access.decision, with_order(access.shape.without_layout(), access.chosen)
@@ -144,63 +132,84 @@ class Advisor:
             return f"{'a bitcast' if decision.op is ops.bitcast else name} pins {shape}"
         return f"{name} {'gives' if access is access.family.made else 'takes'} {shape.without_layout()} {layout}"
 
-    def _fix(self, found: Pressure) -> Fix | None:
-        """Change the pin behind a demand, if it is the user's to change, and see what that saves."""
-        decision = found.origin.decision
-        if found.refused is None or not (decision.edge or decision.op in (ops.layout_constraint, ops.infeed)):
-            return None
-        key = (decision.edge, found.refused) if decision.edge else decision.instruction
+    def _once(self, key: Hashable, check: Callable[[], Fix | None]) -> Fix | None:
         if key not in self._tried:
             if len(self._tried) == self._checks:
                 self.gave_up = True
                 return None
-            self._tried[key] = self._try(decision, with_order(found.origin.shape, found.refused))
+            self._tried[key] = check()
         return self._tried[key]
 
-    def _try(self, decision: Decision, shape: Shape) -> Fix | None:
-        if decision.edge:
-            return self._try_edges({decision.edge: shape})
-        trial = self._ready.clone()
-        if (pinning := walk(trial.entry, CONTROL_FLOW)[self._positions[decision.instruction]]).op is ops.infeed:
-            pinning.attrs = {"shape": pinning.attrs["shape"].without_layout()}
-            action = f"leave out the layout_vector of the infeed at {pinning.location}"
-        else:
-            pinning.replace_with(pinning.operands[0])
-            pinning.erase()
-            action = f"remove the with_layout at {pinning.location}"
-        return self._checked(trial, action)
+    def _fix(self, found: Pressure) -> Fix | None:
+        """Change the pin behind a demand, if it is the user's to change, and see what that saves."""
+        decision = found.origin.decision
+        if found.refused is None:
+            return None
+        if edge := decision.edge:
+            shape = with_order(found.origin.shape, found.refused)
+            return self._once((edge, found.refused), lambda: self._try_edge(edge, shape))
+        if decision.op in (ops.layout_constraint, ops.infeed):
+            change = changes.unpinned(decision.instruction)
+            return self._once(decision.instruction, lambda: self._if_it_saves(change, self._with(change)))
+        return None
 
-    def _pin(self, trial: Program, edge: Edge, shape: Shape) -> str:
-        """Give an argument or a result this layout, and say how a user would."""
+    def _pinned(self, edge: Edge, shape: Shape) -> Change:
         side, number = edge
-        verb, option = ("pass", "in_layouts") if side == "parameter" else ("return", "out_layouts")
-        pins: list[Layout | None] = [None] * len(self._arguments if side == "parameter" else trial.result_pins)
-        pins[number] = shape.layout
-        pin_layouts(trial, *((pins, None) if side == "parameter" else (None, pins)))
-        return f"{verb} {self._edge_name(*edge)} {layout_name(shape)}, with {option}[{number}] = {order_of(shape)}"
+        if side == "parameter":
+            return changes.argument_pinned(number, self._subject.names[number], shape)
+        return changes.result_pinned(number, self._edge_name(*edge), shape)
 
-    def _try_edges(self, changes: dict[Edge, Shape]) -> Fix | None:
-        trial = self._ready.clone()
-        actions = [self._pin(trial, edge, shape) for edge, shape in changes.items()]
-        fix = self._checked(trial, ", and ".join(actions))
-        if fix is None and len(changes) == 1 and (result := _result_tied_to(next(iter(changes)), trial)):
-            return self._try_edges(changes | result)
+    def _try_edge(self, edge: Edge, shape: Shape) -> Fix | None:
+        change = self._pinned(edge, shape)
+        trial = self._with(change)
+        fix = self._if_it_saves(change, trial)
+        if fix is None and (tied := _result_tied_to(edge, trial)):
+            change = changes.together([change, self._pinned(*tied)])
+            return self._if_it_saves(change, self._with(change))
         return fix
 
-    def _checked(self, trial: Program, action: str) -> Fix | None:
-        assign_layouts(trial)
-        weighted, plain = (old - new for old, new in zip(self._bytes, _bytes(_clashes(trial))))
-        return Fix(action, plain) if weighted > 0 and plain > 0 else None
+    def _donation(self, argument: int | str) -> Fix | None:
+        def check() -> Fix | None:
+            change = changes.donated(argument, self._subject.names)
+            trial = self._with(change)
+            before, after = (sum(x.copy.nbytes for x in planned.buffer_copies) for planned in (self.planned, trial))
+            return self._made(change, trial, before - after) if trial.weight < self.planned.weight else None
+
+        return self._once(("donation", argument), check)
+
+    def _try_unpadding(self, shape: Shape, best: Shape) -> Fix | None:
+        """The pass has weighed the padding of what it may choose, so only pins are left to change."""
+        edges = [edge for edge, leaf in edge_shapes(self.planned.assigned) if kind_of(leaf) == kind_of(shape)]
+        pins = [x for x in walk(self._ready.entry) if x.op is ops.layout_constraint]
+        pins = [x for x in pins if (x.shape.dims, x.attrs["order"]) == kind_of(shape)]
+        if not edges and not pins:
+            return None
+        order = shape.with_layout(order_of(best))
+        change = changes.together([*(self._pinned(edge, order) for edge in edges), *map(changes.unpinned, pins)])
+        trial = self._with(change)
+        before, after = (sum(wasted(x.shape) for x in planned.memory.arrays) for planned in (self.planned, trial))
+        return self._made(change, trial, before - after) if after < before else None
+
+    def _with(self, change: Change) -> Planned:
+        return Planned(change.applied(self._ready), self._subject.names)
+
+    def _if_it_saves(self, change: Change, trial: Planned) -> Fix | None:
+        saves = self.planned.bytes_copied - trial.bytes_copied
+        return self._made(change, trial, saves) if trial.weight < self.planned.weight else None
+
+    def _made(self, change: Change, trial: Planned, saves: int) -> Fix:
+        per_call = self.planned.bytes_per_call - trial.bytes_per_call
+        return Fix(change.action, saves, per_call, change.in_jax, change.module_maker(self._subject.program))
 
 
-def _result_tied_to(edge: Edge, assigned: Program) -> dict[Edge, Shape]:
+def _result_tied_to(edge: Edge, planned: Planned) -> tuple[Edge, Shape] | None:
     """A result that clashes with this argument. State that is passed in and returned must change on both sides."""
-    for clash in _clashes(assigned):
+    for clash in planned.clashes:
         made, wanted = clash.demands()
         other = wanted.origin.decision.edge
         if made.origin.decision.edge == edge and other and other[0] == "result" and wanted.refused:
-            return {other: with_order(wanted.origin.shape, wanted.refused)}
-    return {}
+            return other, with_order(wanted.origin.shape, wanted.refused)
+    return None
 
 
 def _dot_that_reads_across(matrix: Instruction) -> Instruction | None:

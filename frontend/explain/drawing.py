@@ -14,7 +14,7 @@ from ...ir.core.graph import CONTROL_FLOW, Computation, Instruction
 from ...ir.program.program import Program
 from ...ir.support.errors import BadValue, TooLarge, Unsupported, printable
 from ...ir.support.files import FilePath, accessing, write_whole
-from ...ir.syntax.printer import instruction_names
+from ...ir.syntax.printer import instruction_names, opcode_of
 from ...ir.types.shape import Shape
 from ...passes.layouts.clashes import moved_bytes
 from ..reports.text import size_text
@@ -79,7 +79,7 @@ def to_networkx(program: Program) -> Any:
 
     graph, result = _Graph(program), networkx.MultiDiGraph(name=program.name)
     for x, name in graph.names.items():
-        facts = {"op": x.op.name, "shape": str(x.shape), "location": str(x.location), "bytes_copied": moved_bytes(x)}
+        facts = {"op": opcode_of(x), "shape": str(x.shape), "location": str(x.location), "bytes_copied": moved_bytes(x)}
         result.add_node(name, **facts)
     for source, user, slot in graph.edges:
         if slot is not None or user.op is not ops.parameter:  # with no edge into a region, there is no cycle
@@ -113,7 +113,7 @@ def _node_style(x: Instruction) -> dict[str, str]:
         return {"label": _label(f"COPY {size_text(copied)}", line), "fillcolor": _RED, "fontcolor": "white"}
     if x.op is ops.parameter:
         return {"label": _label(x.name or f"parameter {x.attrs['number']}"), "fillcolor": _FILLS["parameter"]}
-    title = f"element {x.attrs['index']}" if x.op is ops.get_tuple_element else x.op.name
+    title = f"element {x.attrs['index']}" if x.op is ops.get_tuple_element else opcode_of(x)
     free = {"style": "rounded,filled,dashed"} if x.op is ops.bitcast else {}
     return {"label": _label(title, line), "fillcolor": _FILLS.get(x.op.name, "#fdf6e3"), **free}
 

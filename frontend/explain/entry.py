@@ -1,55 +1,69 @@
-"""`mm.explain`: what the compiler decided about a module, and why."""
+"""`mm.explain`: what the compiler decided about a program, and why; or, in a dump, what XLA did."""
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
-from collections import Counter, defaultdict
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...ir import ops
-from ...ir.core.graph import CALLS, Instruction, walk
-from ...ir.module import Module, program_of
-from ...ir.plan.buffers import Buffer
-from ...ir.plan.steps import Plan
-from ...ir.support.errors import BadValue
-from ...ir.types.shape import Shape, physical_order
+from ...ir.core.graph import Instruction, leaves_in, walk
+from ...ir.module import Module
+from ...ir.plan.target import CPU, Target
+from ...ir.program.program import Program
+from ...ir.support.collector import collector_paused
+from ...ir.support.errors import BadValue, printable
+from ...ir.syntax.printer import opcode_of
+from ...ir.types.layout import memory_order, storage_of
+from ...ir.values.memory import is_ready
 from ...passes.cleanup.fold import Folding
-from ...passes.layouts.clashes import moved_bytes
-from ...passes.pipeline import AFTER_LAYOUTS, BEFORE_LAYOUTS, Pipeline
+from ...passes.pipeline import BEFORE_LAYOUTS, Pipeline
+from ...passes.targets import resolve_target
 from ..jit.backends import PlanningBackend, backend_named
+from ..jit.entry_copies import conversion, layout_name
+from ..reports.text import counted
+from ..subjects.subject import Subject, subject_of
+from .account import Account
 from .advice import Advisor
-from .report import Allocation, Copy, Fusion, Report
+from .findings import Allocation, Copy, Fix, Fusion, heaviest_first, largest_first
+from .given import given_copies, working_computations
+from .memory import Memory
+from .padding import DumpFixes, padding_of, tiler_for
+from .report import Report
+
+_UNKNOWN_SIZES = "Some sizes are unknown, and those arrays are left out: explain a module with known sizes."
 
 
-def explain(module: Module, *, backend: str = "native") -> Report:
-    """Plan a module for a back end. Report each copy with its cause and fix, the folding, fusions and memory."""
-    given = program_of(module)
+def explain(module: Any, *args: Any, backend: str = "native", target: str | Target | None = None) -> Report:
+    """Report each copy with its cause and fix, the padding, folding, fusions and memory.
+
+    It takes a module, an executable, or a function with its arguments. Of a dump, it reports the dump's own.
+    """
     planner = _planner(backend)
-    ready = given.clone()
-    ready.target = planner.target
-    Pipeline(ready).run(BEFORE_LAYOUTS)
-    advisor = Advisor(ready)
-    final = advisor.assigned.clone()
-    Pipeline(final).run(AFTER_LAYOUTS)
-    everything = walk(final.entry, CALLS)
-    copies, remarks = _explained_copies(everything, advisor), []
-    if advisor.gave_up:
-        remarks.append("Fixes were looked for only for the largest copies.")
-    if not all(x.shape.is_static for x in everything):
-        remarks.append("Some sizes are unknown, and those arrays are left out: explain a module with known sizes.")
-    scratch = (_allocation(planner.scratch_bytes(x), x, x.shape) for x in everything if _has_sizes(x))
-    return Report(
-        copies,
-        _largest_first(_copy(x, nbytes) for x in walk(given.entry, CALLS) if (nbytes := _given_bytes(x))),
-        _largest_first(advisor.hints()),
-        _largest_first(allocation for allocation in scratch if allocation.nbytes),
-        tuple(note for _, note in ready.notes if isinstance(note, Folding)),
-        tuple(_fusion(x) for x in everything if x.op is ops.fusion),
-        _largest_first(_live_at_peak(final.plan) if final.plan else ()),
-        final,
-        tuple(remarks),
-    )
+    machine = resolve_target(target)
+    subject = subject_of(module, args)
+    program = subject.program
+    with collector_paused():
+        given = given_copies(program)
+        ours = functools.cache(lambda: _our_account(subject, planner, machine))
+        if not _is_dump(program):
+            return Report(given.relaid, ours(), ours, False)
+        memory = Memory(program)
+        working = [x for computation in working_computations(program) for x in computation]
+        transfers = counted(given.transfers, "move")
+        remarks = [f"Not counted: {transfers} from one memory space to another."] if given.transfers else []
+        dumps = Account(
+            program,
+            is_dump=True,
+            copies=given.relaid,
+            buffer_copies=given.plain,
+            padding=padding_of(memory.arrays, DumpFixes(program, subject.names, memory.arrays, tiler_for(machine))),
+            fusions=_fusions(working),
+            live_at_peak=memory.live_at_peak(),
+            remarks=(*remarks, *_unknown_sizes(working)),
+        )
+        return Report(given.relaid, dumps, ours, target is not None)
 
 
 def _planner(name: str) -> PlanningBackend:
@@ -60,64 +74,67 @@ def _planner(name: str) -> PlanningBackend:
     return backend
 
 
-def _has_sizes(instruction: Instruction) -> bool:
-    return all(x.shape.is_static for x in (instruction, *instruction.operands))
+def _is_dump(program: Program) -> bool:
+    if program.marks.get("is_scheduled") == "true":
+        return True
+    everything = walk(program.entry)
+    shapes = {x.shape for x in everything}
+    has_tiles = any(storage_of(leaf.layout).tiles for shape in shapes for leaf in shape.leaves())
+    return has_tiles or any(x.op is ops.opaque for x in everything)
 
 
-def _largest_first(entries: Any) -> Any:
-    return tuple(sorted(entries, key=lambda entry: -entry.nbytes))
+@collector_paused()
+def _our_account(subject: Subject, planner: PlanningBackend, machine: Target) -> Account:
+    ready = subject.program.clone()
+    ready.target = planner.target if machine is CPU else machine
+    Pipeline(ready).run(BEFORE_LAYOUTS)
+    advisor = Advisor(subject, ready)
+    planned = advisor.planned
+    account = Account(
+        planned.final,
+        is_dump=False,
+        copies=advisor.copies(),
+        buffer_copies=tuple(advisor.buffer_copies()),
+        padding=advisor.padding(tiler_for(machine)),
+        fusions=_fusions(planned.instructions),
+        live_at_peak=planned.live_at_peak(),
+        folding=tuple(note for _, note in ready.notes if isinstance(note, Folding)),
+    )
+    if machine is CPU:  # the rest is about our own code
+        sized = [x for x in planned.instructions if all(y.shape.is_static for y in (x, *x.operands))]
+        account = dataclasses.replace(
+            account,
+            buffer_copies=heaviest_first([*account.buffer_copies, *_copies_on_entry(subject, planned.final)]),
+            hints=advisor.hints(),
+            scratch=largest_first(Allocation(planner.scratch_bytes(x), x.op.name, x.shape, x.location) for x in sized),
+        )
+    limited = ["Fixes were looked for only for the largest copies."] if advisor.gave_up else []
+    return dataclasses.replace(account, remarks=(*limited, *_unknown_sizes(planned.instructions)))
 
 
-def _copy(x: Instruction, nbytes: int) -> Copy:
-    return Copy(nbytes, x.location, x.operands[0].shape, x.shape)
+def _unknown_sizes(instructions: Sequence[Instruction]) -> list[str]:
+    return [] if all(x.shape.is_static for x in instructions) else [_UNKNOWN_SIZES]
 
 
-def _given_bytes(x: Instruction) -> int:
-    """XLA moves data with `copy`, and with any `transpose` whose written layouts do not make it a bitcast."""
-    if x.op is not ops.transpose or not (_has_sizes(x) and x.shape.layout and x.operands[0].shape.layout):
-        return moved_bytes(x)
-    read = tuple(x.attrs["dimensions"][axis] for axis in physical_order(x.shape))
-    return 0 if read == physical_order(x.operands[0].shape) else x.shape.nbytes
+def _copies_on_entry(subject: Subject, final: Program) -> Iterator[Copy]:
+    """Of the arguments that were given, those that lie in memory otherwise than the program takes them."""
+    parameters = [x for x in final.entry.parameters for _ in x.shape.leaves()]
+    wanted = leaves_in(final.entry.parameters)
+    for array, name, parameter, shape in zip(subject.leaves or (), subject.names, parameters, wanted):
+        if array.size > 1 and not is_ready(array, shape):
+            text = printable(name.text)
+            action = f"pass {conversion(text, shape)}, made once"
+            fix = Fix(action, array.nbytes, array.nbytes, "", lambda: Module(subject.program))
+            reason = f"`{text}` is copied on entry, since the program takes it dense and {layout_name(shape)}"
+            source = shape.with_layout(memory_order(array))
+            yield Copy(array.nbytes, parameter.location, source, shape, fixes=(fix,), reason=reason)
 
 
-def _explained_copies(everything: list[Instruction], advisor: Advisor) -> tuple[Copy, ...]:
-    """The copies of the final module. Fusion clones them, so each finds its clash by its line and its shapes."""
-    clashes = defaultdict(list)
-    for clash in reversed(advisor.clashes):
-        clashes[_copy(clash.copy, moved_bytes(clash.copy))].append(clash)
-    copies = []
-    for copy in _largest_first(_copy(x, nbytes) for x in everything if (nbytes := moved_bytes(x))):
-        if alike := clashes[copy]:
-            clash = alike.pop() if len(alike) > 1 else alike[0]
-            demands, fixes = advisor.advise(clash)
-            copy = dataclasses.replace(copy, runs=clash.runs, demands=demands, fixes=fixes)
-        copies.append(copy)
-    return tuple(copies)
-
-
-def _fusion(fusion: Instruction) -> Fusion:
-    members = [x for x in fusion.regions[0] if x.op not in (ops.parameter, ops.constant, ops.tuple_)]
-    locations = dict.fromkeys(x.location._replace(op_type="", op_name="", column=0) for x in members if x.location.file)
-    return Fusion(tuple(x.op.name for x in members), fusion.shape, tuple(locations))
-
-
-def _allocation(nbytes: int, maker: Instruction, shape: Shape) -> Allocation:
-    return Allocation(nbytes, maker.op.name, shape, maker.location)
-
-
-def _live_at_peak(plan: Plan) -> list[Allocation]:
-    makers: dict[Buffer, Instruction] = {}
-    for instruction, buffers in plan.buffers.items():
-        for buffer in buffers:
-            makers.setdefault(buffer.owner, instruction)
-    for buffer in plan.results:
-        makers.setdefault(buffer, plan.entry.root)
-    buffers = [buffer for buffer in makers if buffer.kind in ("arena", "result", "own") and buffer.donor is None]
-    growth: Counter[int] = Counter()
-    for buffer in buffers:
-        growth[buffer.live[0]] += buffer.nbytes
-        growth[buffer.live[1] + 1] -= buffer.nbytes
-    steps = sorted(growth)
-    totals = dict(zip(steps, itertools.accumulate(growth[step] for step in steps)))
-    peak = max(totals, key=totals.__getitem__, default=0)
-    return [_allocation(x.nbytes, makers[x], x.shape) for x in buffers if x.nbytes and x.live[0] <= peak <= x.live[1]]
+def _fusions(instructions: Sequence[Instruction]) -> tuple[Fusion, ...]:
+    found = []
+    for fusion in instructions:
+        if opcode_of(fusion) == "fusion" and fusion.regions:
+            members = [x for x in fusion.regions[0] if opcode_of(x) not in ("parameter", "constant", "tuple")]
+            lines = (x.location._replace(op_type="", op_name="", column=0) for x in members if x.location.file)
+            found.append(Fusion(tuple(map(opcode_of, members)), fusion.shape, tuple(dict.fromkeys(lines))))
+    return tuple(found)

@@ -135,7 +135,9 @@ class Executable:
     def _compile(self, program: Program) -> Specialization:
         program.donated = frozenset()  # a dump's are not this caller's to give
         compiled = self._backend.compile(program, self._passes)
-        return Specialization(compiled, _nesting(program.result_shape), Intake(compiled, donates=False))
+        names = program.argument_names
+        intake = Intake(compiled, donates=False, names=lambda: names)
+        return Specialization(compiled, _nesting(program.result_shape), intake)
 
 
 def _nesting(shape: Shape) -> Rebuild:

@@ -32,7 +32,7 @@ from .guards import write_guard
 from .keys import leaf_key, static_key, structure_key
 from .pickling import DOTTED_NAMES_FROM, bearer_of_name, twin_of
 from .specialization import Guard, Intake, Specialization
-from .tracing import WEAK, flattened, name_of, rebuilt, trace_flat
+from .tracing import WEAK, flattened, name_of, names_in, rebuilt, trace_flat
 
 Static = dict[int | str, Any]  # by position or by keyword
 Positions = tuple[int, ...]
@@ -152,7 +152,8 @@ class Jitted:
         if uses_feeds(compiled.build.program):
             raise BadValue("a jit function has no queues to feed: use the executable of `mm.compile(mm.trace(...))`")
         rebuild = operator.itemgetter(0) if result_tree.is_leaf() else result_tree.unflatten
-        return Specialization(compiled, rebuild, Intake(compiled, donates=True))
+        names = functools.partial(names_in, self.__wrapped__, flattened(dynamic)[1])
+        return Specialization(compiled, rebuild, Intake(compiled, donates=True, names=names))
 
     def _trace(self, static: Static, dynamic: Arguments) -> tuple[Program, optree.PyTreeSpec]:
         leaves, tree = flattened(dynamic)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...ir.core.graph import leaves_in
+from ...ir.program.program import ArgumentName
 from ...ir.support.errors import BadShape, BadValue
 from ...ir.types import dtypes
 from ...ir.types.convert import convert
@@ -17,6 +18,7 @@ from ...ir.values.memory import copy_of, is_ready
 from ...ir.values.sharing import read_elsewhere
 from ...ir.values.tensor import Tensor, as_argument, may_reuse
 from .builds import Compiled
+from .entry_copies import WARNED_FROM, warn_of_copy
 from .tracing import argument_array, describe
 
 Rebuild = Callable[[Sequence[np.ndarray]], Any]  # what the caller gets, from the results' leaves
@@ -48,11 +50,13 @@ class Intake:
     Only where the caller `donates` may the program write over the leaves that it takes to be donated.
     """
 
-    def __init__(self, compiled: Compiled, donates: bool) -> None:
+    def __init__(self, compiled: Compiled, donates: bool, names: Callable[[], Sequence[ArgumentName]]) -> None:
         build = compiled.build  # a later build keeps this one's layouts
         self.shapes = leaves_in(build.program.entry.parameters)
         self.overwritten = build.program.donated if build.backend.takes_layouts else frozenset[int]()
         self._donates = donates
+        self._names = names
+        self._has_warned = False
         self._narrowed = build.program.narrowed
         self._backend = build.backend
 
@@ -65,6 +69,7 @@ class Intake:
             shape = self.shapes[at]
             array = checked(at, leaves[at], shape, at in self._narrowed, self._backend.takes_devices)
             if self._backend.takes_layouts and not is_ready(array, shape):
+                self._warn_once(at, array)
                 array = copy_of(array, shape)
                 spared.discard(at)
             arrays[at] = array
@@ -72,6 +77,12 @@ class Intake:
             for at in spared | read_elsewhere(arrays, self.overwritten):
                 arrays[at] = copy_of(arrays[at], self.shapes[at])
         return arrays
+
+    def _warn_once(self, number: int, array: np.ndarray) -> None:
+        if array.nbytes >= WARNED_FROM and not self._has_warned:
+            self._has_warned = True
+            names = self._names()
+            warn_of_copy(names[number].text if names else f"args[{number}]", array, self.shapes[number])
 
 
 def _may_donate(leaf: Any) -> bool:

@@ -15,7 +15,7 @@ from ...ir.core.graph import walk
 from ...ir.core.registry import DEFAULT, Registry, add_op
 from ...ir.module import Module
 from ...ir.program.constants import Constants
-from ...ir.program.program import Program
+from ...ir.program.program import ArgumentName, Program
 from ...ir.program.trace import Trace, Tracer, Value, asked_metadata, refuse_traced, unpack_all
 from ...ir.support.collector import collector_paused
 from ...ir.support.context import setting
@@ -43,9 +43,13 @@ def trace(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Module:
     program = trace_flat(call, leaves, name_of(fn))[0]
     for parameter, name in zip(program.entry.parameters, _leaf_names(fn, args, kwargs)):
         parameter.name = name
-    accessors = optree.tree_accessors((args, kwargs))  # pyright: ignore[reportArgumentType]
-    program.argument_names = argument_names(fn, ((path[1].entry, path[2:].codify("")) for path in accessors))
+    program.argument_names = names_in(fn, tree)
     return Module(program)
+
+
+def names_in(fn: Callable[..., Any], tree: optree.PyTreeSpec) -> tuple[ArgumentName, ...]:
+    """`tree` is the structure of a call's `(args, kwargs)`."""
+    return argument_names(fn, ((path[1].entry, path[2:].codify("")) for path in tree.accessors()))
 
 
 def flattened(tree: Any) -> tuple[list[Any], optree.PyTreeSpec]:

@@ -17,6 +17,7 @@ from ...ir.types.shape import Shape
 from ...ir.types.tuples import with_leaves
 from ...ir.values.arrays import array_from, as_array_like
 from ...passes.cleanup.infer import infer_shapes, specialized
+from ...passes.pipeline import Pipeline
 from ..arrays.argument_names import double_quoted
 from ..jax_bridge.interop import from_jax
 from ..jit.argnums import positions
@@ -100,6 +101,8 @@ def _of_function(function: Callable[..., Any], args: Sequence[Any]) -> Subject:
     call, dynamic = _without(static, plain, args)
     program = program_of(trace(call, *dynamic))
     pin_layouts(program, *layouts)
+    if isinstance(function, Jitted) and function.options.passes is not None:
+        Pipeline(program).run(function.options.passes)
     return _finished(program, flattened(dynamic)[0], positions(donated, args), is_jax=False)
 
 

@@ -55,7 +55,8 @@ def test_a_copy_has_its_bytes_its_line_and_both_demands(report):
 
 def test_a_fix_saves_what_it_says(module, report):
     (fix,) = report.copies[0].fixes
-    assert (fix.action, fix.saves) == ("pass `w` column-major, with in_layouts[1] = (0, 1)", 4_000_000)
+    assert fix.action == "pass `w` column-major, with in_layouts[1] = (0, 1) and np.asfortranarray(w) made once"
+    assert fix.saves == 4_000_000 and mm.explain(fix.module).bytes_copied == 0
     assert "saves 4 MB" in str(report)
     assert mm.explain(traced(residual, "f32[1000,1000]", "f32[1000,1000]{0,1}")).bytes_copied == 0
 
@@ -77,7 +78,12 @@ def feed():
     ],
 )
 def test_causes_and_fixes(function, shapes, reason, actions):
-    (copy,) = mm.explain(traced(function, *shapes)).copies
+    report = mm.explain(traced(function, *shapes))
+    (copy,) = report.copies
+    for fix in copy.fixes:
+        after = mm.explain(fix.module)
+        assert after.bytes_copied == report.bytes_copied - fix.saves == 0
+        assert after.bytes_per_call == report.bytes_per_call - fix.saves_per_call
     assert any(reason in demand.reason for demand in copy.demands)
     assert len(copy.fixes) == len(actions)
     assert all(action in fix.action for action, fix in zip(actions, copy.fixes))
@@ -149,8 +155,11 @@ def test_partial_shapes_get_a_remark():
     assert "sizes are unknown" in str(mm.explain(traced(lambda x: x.T + 1, "f32[?,3]")))
 
 
-def test_it_wants_a_module():
-    with pytest.raises(mm.Error, match=r"mm\.trace"):
+def test_it_takes_functions_and_executables(module, report):
+    x = mm.Shape.parse("f32[1000,1000]")
+    for subject in ([residual, x, x], [mm.jit(residual), x, x], [mm.compile(module, backend="numpy")]):
+        assert mm.explain(*subject).copies == report.copies
+    with pytest.raises(mm.Error, match="do not fit the function"):
         mm.explain(residual)
 
 
