@@ -23,7 +23,7 @@ Routine = Callable[..., Sequence[Any]]
 
 ROUTINES: dict[tuple[str, DType], Op] = {}
 _PREFIXES = {F32: "s", F64: "d", C64: "c", C128: "z"}
-_COMPLEX_NAMES = {"orgqr": "ungqr", "ormqr": "unmqr", "syevd": "heevd", "sytrd": "hetrd"}
+_COMPLEX_NAMES = {"orgqr": "ungqr", "ormqr": "unmqr", "syevd": "heevd", "syrk": "herk", "sytrd": "hetrd"}
 NOT_FINITE = -4  # the `info` for input that an iteration would never finish on
 _BLOCK = 64  # workspace is asked for in multiples of LAPACK's largest block size
 

@@ -6,15 +6,13 @@ import numpy as np
 
 from ...ir import ops
 from ...ir.core.graph import Instruction
-from ...ir.core.regions import scalar_constant
 from ...ir.ops.lapack import ROUTINES
 from ...ir.ops.linalg import not_positive_definite, solve_letters
 from ...ir.program.program import Program
 from ...ir.program.trace import Value, trace_before, type_of, unpack
 from ...ir.types.dtypes import F32, S32, is_narrow_float
 from ..cleanup.rewriting import apply_rules
-
-_LU = {op for (name, _), op in ROUTINES.items() if name == "getrf"}
+from .pivots import is_all, is_of_lu, permutation_without_a_loop
 
 
 def lower_linear_algebra(program: Program) -> bool:
@@ -22,6 +20,7 @@ def lower_linear_algebra(program: Program) -> bool:
         "cholesky": [cholesky_by_lapack],
         "triangular-solve": [solve_by_blas],
         "compare": [lu_never_fails],
+        "get-tuple-element": [permutation_without_a_loop],
     }
     return apply_rules(program, rules, "lower-linear-algebra")
 
@@ -66,17 +65,7 @@ def cholesky_by_lapack(x: Instruction) -> Instruction | None:
 def lu_never_fails(x: Instruction) -> Instruction | None:
     """info >= 0 -> true. Only a wrong size would make it negative, and JAX spends a pass over the factors on that."""
     info, zero = x.operands
-    if x.attrs["direction"] != "GE" or not _is_of_lu(info, 2) or _constant(zero) != 0:
+    if x.attrs["direction"] != "GE" or not is_of_lu(info, 2) or not is_all(zero, 0):
         return None
     with trace_before(x) as trace:
         return trace.lift(_filled(np.True_, x.shape.dims))
-
-
-def _is_of_lu(x: Instruction, index: int) -> bool:
-    return x.op is ops.get_tuple_element and x.attrs["index"] == index and x.operands[0].op in _LU
-
-
-def _constant(x: Instruction) -> int | None:
-    """The integer that all of it is."""
-    known = scalar_constant(x.operands[0] if x.op is ops.broadcast else x)
-    return None if known is None else int(known)

@@ -9,9 +9,8 @@ from collections.abc import Sequence
 
 from ..llvm.writer import Value
 from .groups import Group
-from .matrices import Index, Loops, Matrix, Transposed, transposed_if
+from .matrices import Index, Loops, Matrix, transposed_if
 from .numbers import Number, choose, larger, sqrt, with_sign
-from .problems import Problem
 
 
 def lu(group: Group) -> None:
@@ -101,33 +100,6 @@ def cholesky(group: Group) -> None:
         scale = 1.0 / root
         for i in loops.span(j + 1, a.rows):
             a[i, j] = reduced(i) * scale
-
-
-def triangular_solve(group: Group) -> None:
-    a = group.operand(0)
-    b = group.result(0, start_from=1)
-    substitute(group.loops, group.problem, a, transposed_if(group.problem.letter("side") == "R", b))
-
-
-def substitute(loops: Loops, problem: Problem, triangle: Matrix, b: Matrix | Transposed) -> None:
-    """Solves for the columns of `b`. A solve from the right is that of the transposes, from the left."""
-    flipped = (problem.letter("trans_x") != "N") != (problem.letter("side") == "R")
-    a = transposed_if(flipped, triangle)
-    backwards = (problem.letter("uplo") == "L") == flipped
-    last = a.rows - 1
-
-    def entry(i: Index, k: Index) -> Number:
-        return a[i, k].conjugate() if problem.letter("trans_x") == "C" else a[i, k]
-
-    def row_of(turn: Index) -> Index:
-        return last - turn if backwards else turn
-
-    for turn in loops.span(0, a.rows):
-        i = row_of(turn)
-        scale = entry(i, i).reciprocal() if problem.letter("diag") == "N" else None
-        for j in loops.span(0, b.columns):
-            rest = loops.minus_dot(b[i, j], 0, turn, lambda k, i=i, j=j: (entry(i, row_of(k)), b[row_of(k), j]))
-            b[i, j] = rest * scale if scale else rest
 
 
 def qr(group: Group) -> None:

@@ -46,8 +46,8 @@ class Caller:
         """The address of a real number, in the routines' type."""
         return self.f.unit.table(self.f, "scalar", np.array(number, self._dtype).tobytes())
 
-    def ignored(self) -> Value:
-        """The address of an integer that nothing reads."""
+    def integer(self) -> Value:
+        """A place for an integer result."""
         return self.f.alloca(_INTEGER_BYTES)
 
     def __call__(self, name: str, *arguments: Argument) -> None:

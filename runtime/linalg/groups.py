@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -14,7 +15,8 @@ from . import packing
 from .matrices import Loops, Matrix, copy
 from .problems import Part, Problem
 
-_NOISE = 8  # roundings for each term: a difference below that may have any sign, or be zero, in another order of sums
+# A difference of fewer roundings than this, times the root of the size, may be zero in another order of the sums.
+_NOISE = 16
 
 
 class Group:
@@ -30,7 +32,7 @@ class Group:
         self.loops = loops
         self.lanes = lanes
         self.limits = np.finfo(problem.dtype)
-        self.noise = _NOISE * min(problem.sizes) * float(self.limits.eps)  # relative to the terms of a sum
+        self.noise = _NOISE * math.sqrt(min(problem.sizes)) * float(self.limits.eps)  # relative to the terms of a sum
         self.scratch_bytes = 0
         self._pointers = pointers
         self._count = count

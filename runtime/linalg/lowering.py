@@ -9,9 +9,9 @@ from ...ir.plan.steps import Step
 from ..llvm.abi import TASK
 from ..llvm.writer import Function, Unit, Value
 from ..loops.launcher import Launcher
-from . import small
-from .problems import Problem
-from .routines import Routine, write_routine
+from . import blocked, small, triangular
+from .problems import Problem, Task
+from .routines import write_routine
 from .symbols import serial_blas
 
 _THREADED_FROM = 1 << 16  # work: some ten microseconds
@@ -28,23 +28,27 @@ def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Seq
     problem = Problem.of(step.instruction)
     unit = launcher.unit
     pointers = [*operands, *results]
-    if not problem.batch:
-        return
-    if lanes := small.lanes_for(unit, problem):
-        task = launcher.once(problem, lambda: small.write_task(unit, problem, lanes))
-        work = task.groups * (problem.work + _GROUP_WORK)
-        launcher.launch(task.name, pointers, task.groups, work >= _THREADED_FROM, task.scratch_bytes, work)
-        return
+
+    def launch(task: Task, work: int) -> None:
+        launcher.launch(task.name, pointers, task.indices, work >= _THREADED_FROM, task.scratch_bytes, work)
+
+    if method := small.method_for(unit, problem):
+        task = launcher.once(problem, lambda: small.write_task(unit, problem, method))
+        return launch(task, task.indices * (problem.work + _GROUP_WORK))
     launcher.inlining = False
-    routine = launcher.once(problem, lambda: _write_calls(unit, problem))
-    work = problem.batch * (problem.work + _CALL_WORK)
+    if triangular.suits_panels(problem):
+        task = launcher.once(problem, lambda: triangular.write_panels(unit, problem))
+        return launch(task, problem.batch * problem.work // 2)
+    if blocked.applies(problem):
+        return blocked.emit(launcher, problem, pointers)
+    task = launcher.once(problem, lambda: _write_calls(unit, problem))
     if problem.batch == 1:  # then only one thread needs work arrays
-        launcher.launch(routine.name, [*pointers, launcher.shared_scratch(routine.scratch_bytes)], 1, False, 0, work)
-    else:
-        launcher.launch(routine.name, pointers, problem.batch, work >= _THREADED_FROM, routine.scratch_bytes, work)
+        pointers.append(launcher.shared_scratch(task.scratch_bytes))
+        task = task._replace(scratch_bytes=0)
+    launch(task, problem.batch * (problem.work + _CALL_WORK))
 
 
-def _write_calls(unit: Unit, problem: Problem) -> Routine:
+def _write_calls(unit: Unit, problem: Problem) -> Task:
     """A task that calls LAPACK for each member of the batch."""
     routine = write_routine(unit, problem)
     f = Function(unit, problem.name, TASK)
@@ -55,4 +59,4 @@ def _write_calls(unit: Unit, problem: Problem) -> Routine:
     with serial_blas(f), f.loop(start, stop, name="member") as member:
         f.call(routine.name, "void", *problem.member(pointers, member.index), scratch)
     f.do("ret void")
-    return Routine(f.name, routine.scratch_bytes)
+    return Task(f.name, problem.batch, routine.scratch_bytes)

@@ -44,10 +44,23 @@ class Loops(NamedTuple):
     def minus_dot(
         self, first: Number, start: Index, stop: Index, factors: Callable[[Index], tuple[Number, Number]]
     ) -> Number:
-        def step(index: Index, *parts: Value) -> Sequence[Value]:
-            return Number(parts).minus_product(*factors(index)).parts
+        return self.fold_numbers(start, stop, [first], lambda at, sums: [sums[0].minus_product(*factors(at))])[0]
 
-        return Number(tuple(self.fold(start, stop, first.parts, step)))
+    def fold_numbers(
+        self, start: Index, stop: Index, numbers: Sequence[Number], step: Callable[..., Sequence[Number]]
+    ) -> list[Number]:
+        """`numbers = step(index, numbers)` for each index."""
+        if not numbers or (isinstance(start, int) and isinstance(stop, int) and start >= stop):
+            return list(numbers)
+        size = len(numbers[0].parts)
+
+        def joined(parts: Sequence[Value]) -> list[Number]:
+            return [Number(tuple(parts[at : at + size])) for at in range(0, len(parts), size)]
+
+        def split(numbers: Sequence[Number]) -> list[Value]:
+            return [part for number in numbers for part in number.parts]
+
+        return joined(self.fold(start, stop, split(numbers), lambda index, *parts: split(step(index, joined(parts)))))
 
     def least(self, x: Index, y: Index) -> Index:
         return min(x, y) if isinstance(x, int) and isinstance(y, int) else self.f.intrinsic("smin", x, y)
@@ -95,6 +108,9 @@ class Matrix:
         """A real number, in the type of the elements."""
         parts = (real, 0)[: self._parts]
         return Number(tuple(self._loops.f.value(self._element, part, self._lanes) for part in parts))
+
+    def address(self, row: Index, column: Index) -> Value:
+        return self._places(self._position((row, column)))[0]
 
     def positions(self) -> Iterator[Index]:
         """One index for each element, in the order of memory."""
@@ -146,6 +162,6 @@ def copy(source: Value, target: Value, nbytes: Value | int) -> None:
     f.call("llvm.memcpy.p0.p0.i64", "void", target, source, f.value("i64", nbytes), f.value("i1", 0))
 
 
-def clear(target: Value, nbytes: int) -> None:
+def clear(target: Value, nbytes: Value | int) -> None:
     f = target.function
     f.call("llvm.memset.p0.i64", "void", target, f.value("i8", 0), f.value("i64", nbytes), f.value("i1", 0))

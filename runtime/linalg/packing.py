@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from ..llvm.writer import Function, Unit, Value, width
 
-_BLOCK_BITS = 128  # CPUs shuffle quickest within this much of a vector
+BLOCK_BYTES = 16  # CPUs shuffle quickest within this much of a vector
 _PARAMETERS = {"matrices": "ptr", "packed": "ptr", "numbers": "i64", "count": "i64"}
 
 
@@ -19,7 +19,7 @@ def pack(unit: Unit, name: str, element: str, lanes: int) -> None:
     f = Function(unit, name, _PARAMETERS, flags="")
     _, packed, numbers, _ = f.parameters
     starts = _starts(f, element, lanes)
-    side = _BLOCK_BITS // width(element)
+    side = 8 * BLOCK_BYTES // width(element)
     whole = numbers & -side
     with f.loop(0, whole, side) as loop:
         runs = [f.load(start.offset(loop.index, element), element, side) for start in starts]
@@ -38,7 +38,7 @@ def unpack(unit: Unit, name: str, element: str, lanes: int) -> None:
     f = Function(unit, name, _PARAMETERS, flags="")
     _, packed, numbers, _ = f.parameters
     starts = _starts(f, element, lanes)
-    side = _BLOCK_BITS // width(element)
+    side = 8 * BLOCK_BYTES // width(element)
     whole = numbers & -side
     with f.loop(0, whole, side) as loop:
         places = [packed.offset((loop.index + number) * lanes, element) for number in range(side)]

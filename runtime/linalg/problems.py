@@ -101,5 +101,13 @@ class Problem(NamedTuple):
         return [pointer.offset(index * part.nbytes) for pointer, part in zip(pointers, self.parts)]
 
 
+class Task(NamedTuple):
+    """Its arguments are a problem's operands and results."""
+
+    name: str
+    indices: int
+    scratch_bytes: int
+
+
 def _is_read(x: Instruction, number: int) -> bool:
     return x.is_root or any(user.op is not ops.get_tuple_element or user.attrs["index"] == number for user in x.users)

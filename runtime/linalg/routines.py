@@ -106,7 +106,7 @@ def _triangular_solve(x: _Member, problem: Problem, call: Caller) -> None:
 
 def _qr(x: _Member, problem: Problem, call: Caller) -> None:
     m, n = problem.sizes
-    call("geqrf", m, n, x.start_from(0, 0), m, x.results[1], Work(problem.dtype), call.ignored())
+    call("geqrf", m, n, x.start_from(0, 0), m, x.results[1], Work(problem.dtype), call.integer())
 
 
 def _real_work(problem: Problem, call: Caller, count: int) -> list[Value]:
@@ -117,13 +117,13 @@ def _real_work(problem: Problem, call: Caller, count: int) -> list[Value]:
 def _pivoted_qr(x: _Member, problem: Problem, call: Caller) -> None:
     m, n = problem.sizes
     work = Work(problem.dtype), *_real_work(problem, call, 2 * n)
-    call("geqp3", m, n, x.start_from(0, 0), m, x.start_from(1, 1), x.results[2], *work, call.ignored())
+    call("geqp3", m, n, x.start_from(0, 0), m, x.start_from(1, 1), x.results[2], *work, call.integer())
 
 
 def _householder_product(x: _Member, problem: Problem, call: Caller) -> None:
     m, n = problem.sizes
     k = problem.operands[1].rows
-    call("orgqr", m, n, k, x.start_from(0, 0), m, x.operands[1], Work(problem.dtype), call.ignored())
+    call("orgqr", m, n, k, x.start_from(0, 0), m, x.operands[1], Work(problem.dtype), call.integer())
 
 
 def _reflect(x: _Member, problem: Problem, call: Caller) -> None:
@@ -132,7 +132,7 @@ def _reflect(x: _Member, problem: Problem, call: Caller) -> None:
     trans = "N" if not problem.number("transpose") else "C" if problem.is_complex else "T"
     reflectors = x.spare_copy(0), a.rows, x.operands[1]  # it writes on their diagonal for a while
     product = x.start_from(2, 0), c.rows
-    call("ormqr", side, trans, c.rows, c.columns, taus.rows, *reflectors, *product, Work(problem.dtype), call.ignored())
+    call("ormqr", side, trans, c.rows, c.columns, taus.rows, *reflectors, *product, Work(problem.dtype), call.integer())
 
 
 def _finds_vectors(problem: Problem) -> bool:
@@ -203,7 +203,7 @@ def _schur(x: _Member, problem: Problem, call: Caller) -> None:
     mode = problem.letter("mode")
     x.clear(len(x.results) - 2, *([1] if mode == "N" else []))
     with x.if_finite(spoiled=range(len(x.results) - 2)):
-        unused = call.ignored()  # stands for what sorting would need
+        unused = call.integer()  # stands for what sorting would need
         work = Work(problem.dtype), *_real_work(problem, call, n), unused
         call("gees", mode, "N", unused, n, x.start_from(0, 0), n, count, *values, vectors, n, *work, info)
 
@@ -253,7 +253,7 @@ def _perturbed_solve(x: _Member, problem: Problem, call: Caller) -> None:
     for j in x.loops.span(1, n):
         band[1, j] = above[j - 1]
         band[3, j - 1] = below[j]
-    call("gbtrf", n, n, 1, 1, band.pointer, shape.rows, pivots, call.ignored())
+    call("gbtrf", n, n, 1, 1, band.pointer, shape.rows, pivots, call.integer())
 
     def with_column(j: Value, largest: Value) -> list[Value]:
         for i in range(3):
@@ -265,7 +265,7 @@ def _perturbed_solve(x: _Member, problem: Problem, call: Caller) -> None:
     for j in x.loops.span(0, n):
         pivot = band[2, j]
         band[2, j] = choose(_magnitude(pivot) < least, pivot.like(with_sign(least, pivot.real)), pivot)
-    call("gbtrs", "N", n, 1, 1, b.columns, band.pointer, shape.rows, pivots, x.start_from(3, 0), n, call.ignored())
+    call("gbtrs", "N", n, 1, 1, b.columns, band.pointer, shape.rows, pivots, x.start_from(3, 0), n, call.integer())
 
 
 _WRITERS: dict[str, Callable[[_Member, Problem, Caller], None]] = {

@@ -9,62 +9,59 @@ from ...ir.types.layout import ceil_div
 from ...ir.values.memory import aligned_size
 from ..llvm.abi import TASK
 from ..llvm.writer import Function, Unit, Value
-from . import factorizations, jacobi
+from . import columns, factorizations, jacobi, triangular
 from .groups import Group
 from .matrices import Loops, copy
-from .problems import Problem
+from .problems import Problem, Task
 from .routines import write_routine
 from .symbols import serial_blas
 
 _MOST_UNROLLED = 200  # of `Problem.work`: LLVM then takes some ten milliseconds
+_LEAST_LANES = 4  # so that 32-bit pivots fill a vector too
+_MEASURED_LANES = 8
 _LEAST_GROUP = 3  # matrices, for which vectors beat one at a time
 _MOST_PACKED = 1 << 19  # bytes of a group, which must stay in the second-level cache
 
 
 class _Algorithm(NamedTuple):
     write: Callable[[Group], None]
-    # The `Problem.work` up to which it beats OpenBLAS.
+    # The `Problem.work` up to which it beats one call for each member, as measured with AVX2.
     alone: int
     in_groups: int
 
 
 _ALGORITHMS = {
-    "getrf": _Algorithm(factorizations.lu, 12**3, 48**3),
-    "potrf": _Algorithm(factorizations.cholesky, 16**3, 64**3),
-    "trsm": _Algorithm(factorizations.triangular_solve, 10**3, 32**3),
-    "geqrf": _Algorithm(factorizations.qr, 12**3, 48**3),
-    "orgqr": _Algorithm(factorizations.householder_product, 12**3, 48**3),
+    "getrf": _Algorithm(factorizations.lu, 20**3, 44**3),
+    "potrf": _Algorithm(factorizations.cholesky, 24**3, 32**3),
+    "trsm": _Algorithm(triangular.solve, _MOST_UNROLLED, 12**3),
+    "geqrf": _Algorithm(factorizations.qr, 24**3, 64**3),
+    "orgqr": _Algorithm(factorizations.householder_product, 20**3, 56**3),
     "gtsv": _Algorithm(factorizations.tridiagonal_solve, 32, 1 << 20),
-    "syevd": _Algorithm(jacobi.eigh, 8 * 4**3, 8 * 16**3),
-    "gesdd": _Algorithm(jacobi.singular_values, 8 * 3**3, 8 * 12**3),
-    "gesvd": _Algorithm(jacobi.singular_values, 8 * 3**3, 8 * 12**3),
+    "syevd": _Algorithm(jacobi.eigh, 8 * 6**3, 8 * 22**3),
+    "gesdd": _Algorithm(jacobi.singular_values, 8 * 6**3, 8 * 18**3),
+    "gesvd": _Algorithm(jacobi.singular_values, 8 * 6**3, 8 * 18**3),
 }
 
 
-class SmallTask(NamedTuple):
-    """Its arguments are the operands and the results."""
-
-    name: str
-    groups: int
-    scratch_bytes: int
+class Method(NamedTuple):
+    write: Callable[[Group], None]
+    lanes: int  # members of the batch at a time
 
 
-def lanes_for(unit: Unit, problem: Problem) -> int | None:
-    """None if LAPACK does better."""
+def method_for(unit: Unit, problem: Problem) -> Method | None:
+    """None if none of these algorithms beats LAPACK on it."""
     algorithm = _ALGORITHMS.get(problem.name)
     if algorithm is None or not all(part.size for part in problem.parts) or not _gives_all_that_is_read(problem):
         return None
-    lanes = unit.vector_bytes // problem.real.itemsize
-    lanes = max(lanes, 4)  # so that pivots fill a vector too
-    packed_bytes = lanes * sum(part.nbytes for part in problem.operands)
-    share = min(problem.batch, lanes) / lanes
-    if (
-        problem.batch >= _LEAST_GROUP
-        and problem.work <= algorithm.in_groups * share**3
-        and packed_bytes <= _MOST_PACKED
-    ):
-        return lanes
-    return 1 if problem.work <= algorithm.alone else None
+    lanes = max(unit.vector_bytes // problem.real.itemsize, _LEAST_LANES)
+    filled = min(problem.batch, lanes) / lanes
+    limit = algorithm.in_groups * min(lanes / _MEASURED_LANES, 1) * filled**3
+    fits = lanes * sum(part.nbytes for part in problem.operands) <= _MOST_PACKED
+    if problem.batch >= _LEAST_GROUP and problem.work <= limit and fits:
+        return Method(algorithm.write, lanes)
+    if columns.applies(problem):
+        return Method(columns.cholesky, 1)
+    return Method(algorithm.write, 1) if problem.work <= algorithm.alone else None
 
 
 def _gives_all_that_is_read(problem: Problem) -> bool:
@@ -79,7 +76,8 @@ def is_unrolled(problem: Problem) -> bool:
     return problem.work <= _MOST_UNROLLED * sweeps
 
 
-def write_task(unit: Unit, problem: Problem, lanes: int) -> SmallTask:
+def write_task(unit: Unit, problem: Problem, method: Method) -> Task:
+    lanes = method.lanes
     f = Function(unit, problem.name, TASK)
     arguments, start, stop, scratch = f.parameters
     pointers = problem.pointers(arguments)
@@ -90,13 +88,13 @@ def write_task(unit: Unit, problem: Problem, lanes: int) -> SmallTask:
         first = problem.member(pointers, index * lanes)
         count = f.value("i64", loops.least(problem.batch - index * lanes, lanes))
         group = Group(problem, loops, lanes, first, count, scratch)
-        _ALGORITHMS[problem.name].write(group)
+        method.write(group)
         scratch_bytes = group.scratch_bytes
         if (unsure := group.finish()) is not None:
             with f.when(unsure.any(), rarely=True):
                 scratch_bytes += _redo(problem, first, unsure, count, scratch.offset(scratch_bytes))
     f.do("ret void")
-    return SmallTask(f.name, groups, scratch_bytes)
+    return Task(f.name, groups, scratch_bytes)
 
 
 def _redo(problem: Problem, first: Sequence[Value], unsure: Value, count: Value, scratch: Value) -> int:

@@ -7,12 +7,12 @@ import functools
 import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import threadpoolctl
 
 from ...ir.support.errors import Unsupported
 from ...ir.support.platform import at_fork
+from ..host.capsules import offered_by, opened
 from ..llvm.writer import Function, Unit, Value
 
 _THREAD_CONTROLS = (  # the getter and the setter: in SciPy's wheels, in other builds of OpenBLAS, and in MKL
@@ -21,6 +21,8 @@ _THREAD_CONTROLS = (  # the getter and the setter: in SciPy's wheels, in other b
     ("MKL_Get_Max_Threads", "MKL_Set_Num_Threads"),
 )
 _TRUCE = "truce"
+_LAPACK = "scipy.linalg.cython_lapack"
+_BLAS = "scipy.linalg.cython_blas"
 
 
 class _Truce(ctypes.Structure):
@@ -36,31 +38,20 @@ class _Truce(ctypes.Structure):
 
 def address_of(name: str) -> int:
     """Of a routine such as "dgetrf". Its arguments are Fortran's, without the lengths of strings."""
-    cython_blas, cython_lapack = (importlib.import_module(f"scipy.linalg.cython_{kind}") for kind in ("blas", "lapack"))
     if name == _TRUCE:
-        return ctypes.addressof(_truces.get(None) or _truces.setdefault(None, _new_truce(cython_lapack)))
-    module = cython_lapack if name in vars(cython_lapack)["__pyx_capi__"] else cython_blas
-    signature, address = exported(module, name)
+        return ctypes.addressof(_truces.get(None) or _truces.setdefault(None, _new_truce()))
+    signature, address = opened(offered_by(_LAPACK).get(name) or offered_by(_BLAS)[name])
     if "int *" not in signature:
         raise Unsupported("native code needs a SciPy whose LAPACK takes 32-bit integers")
     return address
 
 
-def exported(module: Any, name: str) -> tuple[str, int]:
-    """The C signature and the address of a function that a Cython module offers to others."""
-    capsule = vars(module)["__pyx_capi__"][name]
-    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-    opener = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    signature = name_of(capsule)
-    return signature.decode(), opener(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, signature)
-
-
 _truces: dict[None, _Truce] = {}
 
 
-def _new_truce(extension: Any) -> _Truce:
+def _new_truce() -> _Truce:
     """With no getter, if the library offers no control of its threads."""
-    for library in _libraries_behind(extension.__file__):
+    for library in _libraries():
         for names in _THREAD_CONTROLS:
             if all(hasattr(library, name) for name in names):
                 getter, setter = (ctypes.cast(getattr(library, name), ctypes.c_void_p).value for name in names)
@@ -70,7 +61,8 @@ def _new_truce(extension: Any) -> _Truce:
     return _Truce()
 
 
-def _libraries_behind(extension: str) -> Iterator[ctypes.CDLL]:
+def _libraries() -> Iterator[ctypes.CDLL]:
+    extension = importlib.import_module(_LAPACK).__file__
     yield ctypes.CDLL(extension)  # a search in it goes on in what it links, except on Windows
     for found in threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers:
         yield found.dynlib

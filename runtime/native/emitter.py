@@ -151,13 +151,16 @@ class _Writer(PlanWalker):
         operands = list(map(self._pointer, step.reads))
         results = list(map(self._pointer, step.writes))
         self.launcher.inlining = bool(self.locals) and _is_tiny(step)
-        lowering.emit(self.launcher, step, operands, results)
+        refused = lowering.emit(self.launcher, step, operands, results)
         self.launcher.inlining = False
+        if refused is not None:
+            with self.f.when(refused, rarely=True):
+                self._leave_to_host(step, "the host raises the error")
 
-    def _leave_to_host(self, step: Step) -> None:
+    def _leave_to_host(self, step: Step, why: str = "left to the host") -> None:
         launcher = self.launcher
         self.host_steps.append(step.number)
-        self.comment("left to the host")
+        self.comment(why)
         status = self.f.call(launcher.word(abi.HOST_STEP), "i32", launcher.frame, self.f.value("i64", step.number))
         launcher.stop_if(status.compare("ne", 0))
 

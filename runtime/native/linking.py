@@ -6,6 +6,7 @@ import ctypes
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from ..library import special
 from ..library.plumbing import entropy_address
 from ..linalg import symbols as lapack
 from ..llvm.engine import LoadedCode, compile_to_object, host_machine
@@ -16,6 +17,7 @@ from ..llvm.writer import Unit
 LIBRARIES: dict[str, Callable[[str], int]] = {
     "entropy": entropy_address,
     "lapack": lapack.address_of,
+    "special": special.address_of,
 }
 
 

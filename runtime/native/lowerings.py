@@ -8,10 +8,12 @@ from typing import NamedTuple
 from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.core.registry import Op
+from ...ir.ops.linalg import csr_product
 from ...ir.plan.steps import Step
 from ...ir.plan.target import CPU, Abilities, Rewrite, with_abilities
-from ..library import cumulative, fft, folds, plumbing, sorting, sweeps
+from ..library import cumulative, fft, folds, plumbing, sorting, special, sweeps
 from ..linalg import lowering as linalg
+from ..linalg import sparse
 from ..linalg.problems import NAMES as LAPACK_OPS
 from ..llvm.writer import Value
 from ..loops import fusions, support
@@ -22,7 +24,8 @@ from ..products import convolution, dots
 class Lowering(NamedTuple):
     applies: Callable[[Instruction], bool]
     # Launches a step's tasks, given a pointer for each leaf of its operands, and then of its result.
-    emit: Callable[[Launcher, Step, Sequence[Value], Sequence[Value]], None]
+    # It may give whether the operands' values are refused. The reference kernel then raises the error.
+    emit: Callable[[Launcher, Step, Sequence[Value], Sequence[Value]], Value | None]
     scratch_bytes: Callable[[Instruction], int] = lambda x: 0  # of the copies that it makes for itself
     inlines: bool = False  # a tiny one may be inlined, so that a loop keeps its operands in registers
 
@@ -54,6 +57,8 @@ LOWERINGS: dict[Op, Sequence[Lowering]] = {
     ops.after_all: [_NOTHING._replace(applies=lambda x: True)],
     ops.rng_get_and_update_state: [Lowering(lambda x: True, plumbing.emit_fresh_state, inlines=True)],
     **dict.fromkeys(LAPACK_OPS, _LAPACK),
+    **dict.fromkeys(special.FUNCTIONS, (Lowering(special.applies, special.emit),)),
+    csr_product: [Lowering(lambda x: True, sparse.emit)],
 }
 
 TARGET = with_abilities(

@@ -1,7 +1,6 @@
 """Native code against the reference kernels, which are LAPACK itself."""
 
 import itertools
-import re
 
 import numpy as np
 import pytest
@@ -21,9 +20,11 @@ WAYS = [
     ((11,), 3),
     ((), 7),
     ((3, 7), 9),
+    ((), 22),
     pytest.param((2,), 70, marks=slow),
     pytest.param((9,), 1, marks=slow),
 ]
+SOLVES = [(C64, (9,), 9, 3), (C64, (), 21, 19), (F32, (2,), 35, 3), (F64, (), 50, 37), (C128, (), 370, 40)]
 
 
 def normal(dtype, *dims, seed=0):
@@ -42,7 +43,7 @@ def call(name, *operands, **attrs):
 
 def native(function, *arguments):
     executable = mm.compile(mm.trace(function, *arguments), backend="native")
-    assert not re.search("lapack.*\n *; left to the host", executable.source)
+    assert "left to the host" not in executable.source
     return executable
 
 
@@ -88,19 +89,19 @@ def test_matrices_that_are_not_square(batch, m, n):
 
 
 @pytest.mark.parametrize(
-    ("batch", "n", "others"),
-    [((), 2, 2), *(pytest.param(*way, marks=slow) for way in [((9,), 6, 3), ((), 20, 19), ((), 100, 150)])],
+    ("dtype", "batch", "n", "others"),
+    [(C64, (), 2, 2), *(pytest.param(*way, marks=slow) for way in SOLVES)],
     ids=str,
 )
-def test_every_triangular_solve(batch, n, others):
+def test_every_triangular_solve(dtype, batch, n, others):
     def solutions(a, left, right):
         return tuple(
             call("trsm", a, left if side == "L" else right, side=side, uplo=uplo, trans_x=trans, diag=diag)[0]
             for side, uplo, trans, diag in itertools.product("LR", "LU", "NTC", "NU")
         )
 
-    a = normal(C64, *batch, n, n) / n + 2 * np.eye(n, dtype=C64)
-    check(solutions, a, normal(C64, *batch, n, others), normal(C64, *batch, others, n))
+    a = normal(dtype, *batch, n, n) / n + 2 * np.eye(n, dtype=dtype)
+    check(solutions, a, normal(dtype, *batch, n, others), normal(dtype, *batch, others, n))
 
 
 def awkward(dtype, n):
@@ -201,7 +202,11 @@ def test_the_ops_of_hlo(dtype):
 def test_large_matrices_do_not_depend_on_the_threads_of_blas(dtype):
     def factors(a, positive):
         lower, upper = (call("potrf", positive, uplo=uplo) for uplo in "LU")
-        return *call("getrf", a), *lower, *upper, *call("geqrf", a)
+        wide, tall = (call("geqrf", part) for part in (a[:200], a[:, :200]))
+        products = *call("orgqr", *tall), *call("orgqr", call("geqrf", a)[0], tall[1])
+        hollow = positive * (np.arange(n) % 100 != 99)
+        failed = call("potrf", hollow, uplo="L")[1], call("getrf", hollow)[2]
+        return *call("getrf", a[:200]), *call("getrf", a[:, :250]), *lower, *upper, *failed, *wide, *tall, *products
 
     n = 333
     a = normal(dtype, n, n)

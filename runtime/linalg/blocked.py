@@ -1,0 +1,268 @@
+"""One large matrix on all our threads: cut into panels of columns, with calls of LAPACK and BLAS for each.
+
+The cuts depend on the sizes alone, so the results do not depend on the number of threads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ...ir.types.dtypes import S32
+from ...ir.types.layout import ceil_div
+from ..llvm.abi import TASK, WORD
+from ..llvm.writer import Function, Value
+from ..loops.launcher import Launcher
+from .fortran import Caller
+from .matrices import Index, Loops, Matrix, clear, copy
+from .problems import Part, Problem, Task
+from .symbols import serial_blas
+from .triangular import right_hand_sides
+
+_LEAST_SIZE = {"getrf": 192, "potrf": 256, "geqrf": 96, "orgqr": 96}  # from which panels beat one call, on two cores
+_WIDTHS = ((1536, 128), (384, 64), (0, 32))  # from each size on: narrow panels share out well, wide ones multiply well
+
+
+class _Span(NamedTuple):
+    """The columns of a panel."""
+
+    start: Value
+    width: Value
+
+    @property
+    def stop(self) -> Value:
+        return self.start + self.width
+
+
+class _Panels:
+    """What a task sees. Its arguments are the operands, the results, shared memory, and the number of the round."""
+
+    def __init__(self, f: Function, problem: Problem) -> None:
+        arguments, _, _, scratch = f.parameters
+        self.f = f
+        self.problem = problem
+        self.loops = Loops(f)
+        self.call = Caller(f, problem.dtype, scratch)
+        pointers = problem.pointers(arguments)
+        self.operands = pointers[: len(problem.operands)]
+        self.results = pointers[len(problem.operands) :]
+        self.shared = f.load(arguments.offset(WORD * len(pointers)), "ptr")
+        self.round = f.load(arguments.offset(WORD * (len(pointers) + 1)), "i64")
+        self.m = problem.results[0].rows
+        self.n = problem.results[0].columns
+        self.width = _width(problem)
+        self.adjoint = "C" if problem.is_complex else "T"
+
+    def span(self, number: Value, end: int | None = None) -> _Span:
+        start = number * self.width
+        return _Span(start, self.loops.least((self.n if end is None else end) - start, self.width))
+
+    def at(self, row: Index, column: Index, matrix: Value | None = None) -> tuple[Value, int]:
+        """The part of the first result from there on, as the two arguments that LAPACK takes."""
+        whole = self.results[0] if matrix is None else matrix
+        return whole.offset((column * self.m + row) * self.problem.dtype.itemsize), self.m
+
+    def triangle(self, panel: _Span) -> tuple[Value, int]:
+        """Where the T of a panel's reflectors is kept. Their product is I - V T V*."""
+        return self.shared.offset(panel.start * (self.width * self.problem.dtype.itemsize)), self.width
+
+    def copy_columns(self, operand: int, panel: _Span) -> None:
+        nbytes = panel.width * (self.m * self.problem.dtype.itemsize)
+        copy(self.at(0, panel.start, self.operands[operand])[0], self.at(0, panel.start)[0], nbytes)
+
+    def note_failure(self, info: Value, panel: _Span) -> None:
+        """The first one counts. Panels are factored one at a time, so no two threads do this at once."""
+        f = self.f
+        column = f.load(info, "i32")
+        with f.when((column > 0) & f.load(self.results[-1], "i32").equals(0)):
+            f.store(self.results[-1], column + panel.start.resize("i32"))
+
+    def reflect(self, trans: str, reflectors: Value, by: _Span, panel: _Span) -> None:
+        work = self.call.array(self.problem.dtype, self.width**2), self.width
+        sizes = self.m - by.start, panel.width, by.width
+        arrays = *self.at(by.start, by.start, reflectors), *self.triangle(by), *self.at(by.start, panel.start)
+        self.call("larfb", "L", trans, "F", "C", *sizes, *arrays, *work)
+
+
+def _width(problem: Problem) -> int:
+    return next(width for size, width in _WIDTHS if min(problem.sizes) >= size)
+
+
+def applies(problem: Problem) -> bool:
+    if problem.name == "trsm":
+        return problem.batch == 1 and problem.operands[0].size > 0 and right_hand_sides(problem) > _width(problem)
+    has_reflectors = problem.name != "orgqr" or problem.operands[1].size > 0
+    least = _LEAST_SIZE.get(problem.name)
+    return problem.batch == 1 and least is not None and min(problem.sizes) >= least and has_reflectors
+
+
+class _Launches:
+    def __init__(self, launcher: Launcher, problem: Problem, pointers: Sequence[Value]) -> None:
+        self._launcher = launcher
+        self._problem = problem
+        self.width = _width(problem)
+        triangles = (
+            Part(problem.dtype, self.width, problem.sizes[1]).nbytes if problem.name.endswith(("qr", "qrf")) else 0
+        )
+        self._arguments = [*pointers, launcher.shared_scratch(triangles)]
+
+    def each(self, write: Callable[[_Panels, Value], None], count: int, turn: Index = 0, work: int = 0) -> None:
+        """`write(panels, number)` for each number below `count`."""
+        launcher = self._launcher
+        task = launcher.once((self._problem, write), lambda: self._task(write))
+        arguments = [*self._arguments, launcher.f.value("i64", turn)]
+        launcher.launch(task.name, arguments, count, True, task.scratch_bytes, work)
+
+    def _task(self, write: Callable[[_Panels, Value], None]) -> Task:
+        f = Function(self._launcher.unit, write.__name__.strip("_"), TASK)
+        panels = _Panels(f, self._problem)
+        with serial_blas(f), f.loop(f.parameters[1], f.parameters[2], name="panel") as loop:
+            write(panels, loop.index)
+        f.do("ret void")
+        return Task(f.name, 0, panels.call.scratch_bytes)
+
+
+def emit(launcher: Launcher, problem: Problem, pointers: Sequence[Value]) -> None:
+    f = launcher.f
+    launches = _Launches(launcher, problem, pointers)
+    if problem.name == "trsm":
+        return launches.each(_solve, ceil_div(right_hand_sides(problem), launches.width), work=problem.work)
+    count = ceil_div(problem.sizes[1], launches.width)
+    if problem.name == "orgqr":
+        launches.each(_gather_reflectors, ceil_div(problem.operands[1].rows, launches.width))
+        return launches.each(_multiply_reflectors, count, work=problem.work)
+    if problem.name != "geqrf":
+        f.store(pointers[-1], f.value("i32", 0))
+    launches.each(_copy, count)
+    for turn in Loops(f).span(-1, ceil_div(min(problem.sizes), launches.width)):
+        launches.each(_advance, count, turn, problem.work // count)
+    if problem.name == "getrf":
+        launches.each(_swap_finished_rows, ceil_div(min(problem.sizes), launches.width) - 1)
+
+
+def _copy(x: _Panels, number: Value) -> None:
+    x.copy_columns(0, x.span(number))
+
+
+def _advance(x: _Panels, index: Value) -> None:
+    """In round k, panel k is applied to each later one. Panel k + 1 is then factored while the others are updated."""
+    f = x.f
+    update, factor = _STEPS[x.problem.name]
+    steps = min(x.m, x.n)
+    count = ceil_div(x.n, x.width)
+    half = (count + 1) // 2  # threads start from the first index and from the middle: deal the panels out in turn
+    number = x.round + 1 + (index < half).select(index * 2, (index - half) * 2 + 1)
+    with f.when(number < count):
+        panel = x.span(number)
+        with f.when(x.round >= 0):
+            update(x, x.span(x.round, steps), panel)
+        with f.when(index.equals(0) & (panel.start < steps)):
+            factor(x, panel)
+
+
+def _factor_lu(x: _Panels, panel: _Span) -> None:
+    pivots = Matrix(x.loops, x.problem.results[1], x.results[1])
+    first = x.results[1].offset(panel.start * S32.itemsize)
+    x.call("getrf", x.m - panel.start, panel.width, *x.at(panel.start, panel.start), first, info := x.call.integer())
+    x.note_failure(info, panel)
+    for row in x.loops.span(panel.start, x.loops.least(panel.stop, x.m)):
+        pivots[row] = pivots[row].real + panel.start.resize("i32")
+
+
+def _update_lu(x: _Panels, by: _Span, panel: _Span) -> None:
+    one = x.call.scalar(1)
+    top = x.at(by.start, panel.start)
+    x.call("laswp", panel.width, *x.at(0, panel.start), by.start + 1, by.stop, x.results[1], 1)
+    x.call("trsm", "L", "L", "N", "U", by.width, panel.width, one, *x.at(by.start, by.start), *top)
+    factors = x.call.scalar(-1), *x.at(by.stop, by.start), *top
+    x.call("gemm", "N", "N", x.m - by.stop, panel.width, by.width, *factors, one, *x.at(by.stop, panel.start))
+
+
+def _swap_finished_rows(x: _Panels, number: Value) -> None:
+    panel = x.span(number)
+    x.call("laswp", panel.width, *x.at(0, panel.start), panel.stop + 1, min(x.m, x.n), x.results[1], 1)
+
+
+def _in_triangle(x: _Panels, row: Index, column: Index) -> tuple[Value, int]:
+    """An upper factor is worked on as the transpose of a lower one."""
+    return x.at(row, column) if x.problem.letter("uplo") == "L" else x.at(column, row)
+
+
+def _factor_cholesky(x: _Panels, panel: _Span) -> None:
+    uplo = x.problem.letter("uplo")
+    corner = x.at(panel.start, panel.start)
+    x.call("potrf", uplo, panel.width, *corner, info := x.call.integer())
+    x.note_failure(info, panel)
+    rest = x.n - panel.stop
+    side, *sizes = ("R", rest, panel.width) if uplo == "L" else ("L", panel.width, rest)
+    below = _in_triangle(x, panel.stop, panel.start)
+    x.call("trsm", side, uplo, x.adjoint, "N", *sizes, x.call.scalar(1), *corner, *below)
+
+
+def _update_cholesky(x: _Panels, by: _Span, panel: _Span) -> None:
+    uplo = x.problem.letter("uplo")
+    one, minus_one = map(x.call.scalar, (1, -1))
+    beside, below = (_in_triangle(x, row, by.start) for row in (panel.start, panel.stop))
+    trans = "N" if uplo == "L" else x.adjoint
+    x.call("syrk", uplo, trans, panel.width, by.width, minus_one, *beside, one, *x.at(panel.start, panel.start))
+    rest = x.n - panel.stop
+    if uplo == "L":
+        product = "N", x.adjoint, rest, panel.width, by.width, minus_one, *below, *beside
+    else:
+        product = x.adjoint, "N", panel.width, rest, by.width, minus_one, *beside, *below
+    x.call("gemm", *product, one, *_in_triangle(x, panel.stop, panel.start))
+
+
+def _factor_qr(x: _Panels, panel: _Span) -> None:
+    rows = x.m - panel.start
+    count = x.loops.least(rows, panel.width)
+    pointer, _ = triangle = x.triangle(panel)
+    work = x.call.array(x.problem.dtype, x.width**2)
+    x.call("geqrt", rows, panel.width, count, *x.at(panel.start, panel.start), *triangle, work, x.call.integer())
+    t = Matrix(x.loops, Part(x.problem.dtype, x.width, x.width), pointer)
+    taus = Matrix(x.loops, x.problem.results[1], x.results[1])
+    for j in x.loops.span(0, count):
+        taus[panel.start + j] = t[j, j]
+
+
+def _update_qr(x: _Panels, by: _Span, panel: _Span) -> None:
+    x.reflect(x.adjoint, x.results[0], by, panel)
+
+
+_STEPS = {
+    "getrf": (_update_lu, _factor_lu),
+    "potrf": (_update_cholesky, _factor_cholesky),
+    "geqrf": (_update_qr, _factor_qr),
+}
+
+
+def _gather_reflectors(x: _Panels, number: Value) -> None:
+    panel = x.span(number, x.problem.operands[1].rows)
+    taus = x.operands[1].offset(panel.start * x.problem.dtype.itemsize)
+    reflectors = x.at(panel.start, panel.start, x.operands[0])
+    x.call("larft", "F", "C", x.m - panel.start, panel.width, *reflectors, taus, *x.triangle(panel))
+
+
+def _multiply_reflectors(x: _Panels, index: Value) -> None:
+    """Columns of the identity, which later reflectors than their own leave alone. So the last panel costs most."""
+    number = ceil_div(x.n, x.width) - 1 - index
+    panel = x.span(number)
+    reflectors = x.problem.operands[1].rows
+    clear(x.at(0, panel.start)[0], panel.width * (x.m * x.problem.dtype.itemsize))
+    q = Matrix(x.loops, x.problem.results[0], x.results[0])
+    for j in x.loops.span(panel.start, panel.stop):
+        q[j, j] = 1
+    for earlier in x.loops.span(0, x.loops.least(number + 1, ceil_div(reflectors, x.width)), backwards=True):
+        x.reflect("N", x.operands[0], x.span(earlier, reflectors), panel)
+
+
+def _solve(x: _Panels, number: Value) -> None:
+    """For some of the right-hand sides."""
+    letters = list(map(x.problem.letter, ("side", "uplo", "trans_x", "diag")))
+    panel = x.span(number, right_hand_sides(x.problem))
+    if letters[0] == "L":
+        corner, sizes = (0, panel.start), (x.m, panel.width)
+    else:
+        corner, sizes = (panel.start, 0), (panel.width, x.n)
+    x.call("lacpy", "A", *sizes, *x.at(*corner, x.operands[1]), *x.at(*corner))
+    x.call("trsm", *letters, *sizes, x.call.scalar(1), x.operands[0], x.problem.sizes[0], *x.at(*corner))
