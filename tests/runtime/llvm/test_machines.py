@@ -49,5 +49,6 @@ assert executable(x).min() == 3
 """
 
 
+@pytest.mark.slow
 def test_auto_moves_to_native_without_the_calls_that_windows_lacks():
     subprocess.run([sys.executable, "-c", WITHOUT_POSIX], check=True, timeout=200)

@@ -24,6 +24,7 @@ KERNELS = {  # each would run for many seconds
 }
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX timers")
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_handler_runs_several_times_within_one_kernel(name):
