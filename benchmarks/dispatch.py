@@ -1,8 +1,11 @@
 """What it costs to call a small jit function, beside jax.jit with its arguments already on the device.
 
 python benchmarks/dispatch.py [BACKEND]
+
+The BACKEND `stand-in` is minormajor.jax.jit, which gets the very arguments that jax.jit does.
 """
 
+import functools
 import sys
 import timeit
 
@@ -11,7 +14,9 @@ import numpy as np
 
 import minormajor as mm
 
-CALLS_TIMED = 2000
+CALLS_TIMED = 200
+ROUNDS = 30
+STAND_IN_ALLOWANCE = 1.25  # it goes through the dispatch of jax.jit
 X = np.ones(8, np.float32)
 CALLS = {
     "one array": (lambda x: x + 1, [X]),
@@ -22,9 +27,10 @@ CALLS = {
 }
 
 
-def microseconds(function, arguments):
-    function(*arguments)
-    return min(timeit.repeat(lambda: function(*arguments), number=CALLS_TIMED, repeat=5)) / CALLS_TIMED * 1e6
+def microseconds(*calls):
+    """Of each (function, arguments). They take turns, so that a busy moment falls on all of them."""
+    timers = [timeit.Timer(functools.partial(function, *arguments)) for function, arguments in calls]
+    return np.min([[timer.timeit(CALLS_TIMED) for timer in timers] for _ in range(ROUNDS)], axis=0) / CALLS_TIMED * 1e6
 
 
 def main(backend="native"):
@@ -32,10 +38,11 @@ def main(backend="native"):
     ratios = []
     for name, (fn, arguments) in CALLS.items():
         on_device = jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, arguments)
-        ours, theirs = microseconds(mm.jit(fn, backend), arguments), microseconds(jax.jit(fn), on_device)
+        our_call = (mm.jax.jit(fn), on_device) if backend == "stand-in" else (mm.jit(fn, backend), arguments)
+        ours, theirs = microseconds(our_call, (jax.jit(fn), on_device))
         ratios.append(ours / theirs)
         print(f"{name:30}{ours:8.2f}{theirs:8.2f}{ours / theirs:7.2f}")
-    return max(ratios) >= 1
+    return max(ratios) >= (STAND_IN_ALLOWANCE if backend == "stand-in" else 1)
 
 
 if __name__ == "__main__":
