@@ -56,7 +56,7 @@ def train_step(state, windows, key):
     return state.apply_gradients(grads=grads)
 
 
-def main(steps=1000):
+def main(steps=400):
     text = np.frombuffer("".join(topics.values()).encode("ascii", "replace"), np.uint8).astype(np.int32)
     windows = np.lib.stride_tricks.sliding_window_view(text, CONTEXT + 1)
     training, held_out = np.split(windows, [len(windows) * 9 // 10])

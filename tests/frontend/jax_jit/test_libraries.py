@@ -134,8 +134,13 @@ def test_equinox_raises_from_inside_a_loop():
 
 
 @slow
-@pytest.mark.parametrize("example", end_to_end.EXAMPLES)
-def test_an_example_learns(example):
-    _, numbers = end_to_end.run(example, end_to_end.OURS, "10")
-    losses = numbers.reshape(5, -1)[:, 0]
-    assert losses[-1] < losses[0]
+def test_the_training_example_learns():
+    _, losses = end_to_end.run("train_transformer", end_to_end.OURS, "10")
+    assert len(losses) == 5 and (np.diff(losses) < 0).all()
+
+
+@slow
+def test_the_scientific_example_finds_the_exact_energies():
+    _, numbers = end_to_end.run("ising_model", end_to_end.OURS, "2000")
+    *_, energies, exact = numbers.reshape(6, 4).T
+    np.testing.assert_allclose(energies, exact, rtol=0.01)
