@@ -293,8 +293,16 @@ def lower(function: Callable[..., Any], arguments: Sequence[Any], pass_from: int
         traced = jax.jit(opened, keep_unused=True).trace(large, jax.tree.leaves(arguments))
     lowered = traced.lower(lowering_platforms=("cpu",), _private_parameters=mlir.LoweringParameters(JAX_OWN_RULES))
     constants = [*lowered._lowering.const_args, *large.values()]  # JAX 0.12 takes those of inner functions out too
-    code = StableHlo(lowered.compiler_ir("stablehlo"), lowered._lowering.compile_args["host_callbacks"])
+    callbacks = lowered._lowering.compile_args["host_callbacks"]
+    with_x64 = [functools.partial(_call_with_x64, jax.enable_x64.value, callback) for callback in callbacks]
+    code = StableHlo(lowered.compiler_ir("stablehlo"), with_x64)
     return code, [np.asarray(stored(x)) for x in constants]
+
+
+def _call_with_x64(enabled: bool, callback: Callable[..., Any], *arguments: Any) -> Any:
+    """JAX narrows a callback's arguments and results by the setting of the moment, and a module runs under any."""
+    with jax.enable_x64(enabled):
+        return callback(*arguments)
 
 
 def jit_options(function: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:

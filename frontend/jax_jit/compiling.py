@@ -48,7 +48,8 @@ def _compile(lower: Callable[[], Lowered], donations: Donations) -> Compiled:
     program = _imported(lower())
     arguments = program.parameter_shapes
     results = program.result_shape.leaves()
-    program.heirs = tuple((at, heir) for at, heir in donations if results[heir : heir + 1] == (arguments[at],))
+    program.heirs = {at: heir for at, heir in donations if results[heir : heir + 1] == (arguments[at],)}
+    program.donated = frozenset(program.heirs)
     build = NATIVE.build(program, None)
     if not isinstance(build.runner, NativeRunner):
         raise Unsupported("it has values that native code cannot hold")

@@ -67,7 +67,7 @@ def _dispatch(
         return ops.broadcast(np.zeros((), result.dtype), dims=result.dims, dimensions=())
     if target == "dce_sink":
         return ops.tuple_()
-    if "python" in target and "callback" in target:
+    if target == PYTHON_CALLBACK:
         raise Unsupported(
             f"the custom call {target!r} calls a Python function that StableHLO does not hold: use mm.from_jax"
         )

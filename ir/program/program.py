@@ -39,7 +39,7 @@ class Program:
         self.argument_names: tuple[ArgumentName, ...] = ()  # one for each parameter leaf, if a function was traced
         self.narrowed: frozenset[int] = frozenset()  # parameter leaves that JAX was given in 64 bits, and traced in 32
         self.marks: dict[str, str] = {}  # from a dump's first line, such as `is_scheduled`. Replace it, never edit it.
-        self.heirs: tuple[tuple[int, int], ...] = ()  # (parameter leaf, the one result leaf that may take its memory)
+        self.heirs: dict[int, int] = {}  # for some of the donated leaves, the one result leaf that may take each
         self.target: Target = CPU
         self.tilings: dict[Instruction, Tiling] = {}  # of the fusions that were made for that target
         self.plan: Plan | None = None  # until a pass changes the graph again

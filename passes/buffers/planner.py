@@ -83,9 +83,10 @@ class _Planner:
             sharing.unite(a, b)
         for a, b in [*self.updates, *self.moves]:
             sharing.unite_if_possible(a, b)
-        for argument, result in self.program.heirs:
+        heirs = self.program.heirs
+        for argument, result in heirs.items():
             sharing.donate([arguments[argument]], [results[result]])
-        sharing.donate([arguments[index] for index in sorted(self.program.donated)], results)
+        sharing.donate([arguments[index] for index in sorted(self.program.donated - heirs.keys())], results)
         for a, b in self.in_place:
             if b.shape.size > 1:
                 sharing.unite_if_possible(a, b)

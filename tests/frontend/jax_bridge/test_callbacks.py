@@ -69,6 +69,15 @@ def test_a_callback_in_a_branch_that_is_not_taken_never_runs(compiled):
     assert not calls
 
 
+@pytest.mark.parametrize("backend", ["numpy", "xla"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_callback_keeps_the_64_bit_setting_that_it_was_traced_with(backend, dtype):
+    x = X.astype(dtype) / 3
+    with jax.enable_x64(dtype == np.float64):
+        module = mm.from_jax(lambda x: jax.pure_callback(lambda x: np.asarray(x, np.float64), x, x), x)
+    np.testing.assert_array_equal(mm.compile(module, backend)(x), x, strict=True)
+
+
 def test_our_effects_keep_their_place_among_those_of_jax():
     seen = []
 

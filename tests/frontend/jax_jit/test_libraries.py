@@ -8,8 +8,7 @@ import pytest
 
 import minormajor as mm
 
-pytestmark = pytest.mark.filterwarnings("error:minormajor cannot compile")
-slow = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:minormajor cannot compile")]
 
 X = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
 Y = np.sin(X.sum(1, keepdims=True))
@@ -48,7 +47,7 @@ def flax_linen(jit):
 
 
 def flax_nnx(jit):
-    from flax import nnx
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it lags behind the newest JAX at times
 
     def build():
         rngs = nnx.Rngs(0)
@@ -62,7 +61,7 @@ def flax_nnx(jit):
         nnx.update(model, jax.tree.map(lambda w, g: w - 0.1 * g, nnx.state(model, nnx.Param), grads))
         return nnx.split(model)
 
-    return nnx.merge(*step(*step(*jit(build)())))(X)
+    return jit(lambda *parts: nnx.merge(*parts)(X))(*step(*jit(build)()))
 
 
 def equinox_mlp(jit):
@@ -72,7 +71,7 @@ def equinox_mlp(jit):
     return jax.grad(jit(lambda params: jnp.mean((jax.vmap(eqx.combine(params, static))(X) - Y) ** 2)))(params)
 
 
-def diffrax_gradient(jit):
+def diffrax_pendulum(jit):
     import diffrax
 
     def final(rate):
@@ -81,35 +80,30 @@ def diffrax_gradient(jit):
         solution = diffrax.diffeqsolve(term, diffrax.Heun(), 0, 1, 0.1, X[0, :2], rate, stepsize_controller=controller)
         return solution.ys[-1, 0]
 
-    return jit(jax.value_and_grad(final))(2.0)
+    return jax.vmap(jit(final))(jnp.array([2.0, 9.0]))
 
 
-def numpyro_inference(jit):
+def numpyro_svi(jit):
     import numpyro
     import numpyro.distributions as dist
     from numpyro.infer import SVI, Trace_ELBO, autoguide
 
     def model():
         w = numpyro.sample("w", dist.Normal(jnp.zeros(4)).to_event(1))
-        noise = numpyro.sample("noise", dist.Gamma(2.0, 2.0))
+        noise = numpyro.sample("noise", dist.HalfNormal())
         numpyro.sample("y", dist.Normal(X @ w, noise).to_event(1), obs=Y[:, 0])
 
     svi = SVI(model, autoguide.AutoNormal(model), numpyro.optim.Adam(0.05), Trace_ELBO())
-    fit = jit(lambda state: jax.lax.scan(lambda state, _: svi.update(state), state, length=5))
-    state, losses = fit(svi.init(jax.random.key(0)))
-    return svi.get_params(state), losses
+
+    @jit
+    def fit(key):
+        state, losses = jax.lax.scan(lambda state, _: svi.update(state), svi.init(key), length=5)
+        return svi.get_params(state), losses
+
+    return fit(jax.random.key(0))
 
 
-@pytest.mark.parametrize(
-    "program",
-    [
-        optax_adam,
-        *(
-            pytest.param(x, marks=slow)
-            for x in (flax_linen, flax_nnx, equinox_mlp, diffrax_gradient, numpyro_inference)
-        ),
-    ],
-)
+@pytest.mark.parametrize("program", [optax_adam, flax_linen, flax_nnx, equinox_mlp, diffrax_pendulum, numpyro_svi])
 def test_one_changed_word_gives_the_results_of_jax(program):
     ours = program(mm.jax.jit)
     theirs = program(jax.jit)
@@ -119,7 +113,6 @@ def test_one_changed_word_gives_the_results_of_jax(program):
         np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-5)
 
 
-@slow
 def test_equinox_raises_from_inside_a_loop():
     import equinox as eqx
 
@@ -133,13 +126,11 @@ def test_equinox_raises_from_inside_a_loop():
         assert function(jnp.float32(5)) == 2
 
 
-@slow
 def test_the_training_example_learns():
     _, losses = end_to_end.run("train_transformer", end_to_end.OURS, "10")
     assert len(losses) == 5 and (np.diff(losses) < 0).all()
 
 
-@slow
 def test_the_scientific_example_finds_the_exact_energies():
     _, numbers = end_to_end.run("ising_model", end_to_end.OURS, "2000")
     *_, energies, exact = numbers.reshape(6, 4).T

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.buffer_callback import buffer_callback
 
 import minormajor as mm
 from minormajor.frontend.jax_jit import compiling
@@ -222,7 +223,7 @@ steep.defjvp(lambda xs, ts: (steep(xs[0]), 3 * jnp.cos(xs[0]) * ts[0]))
         pytest.param(lambda jit: jax.grad(jax.grad(jax.grad(jit(lambda x: steep(x) * x))))(0.5), marks=slow),
         pytest.param(lambda jit: jax.hessian(jit(lambda x: ((x @ x.T) ** 2).sum()))(X), marks=slow),
         lambda jit: jit(lambda x, zero: (x, zero))(X, np.zeros(2, jax.dtypes.float0))[0],
-        lambda jit: jit(lambda x: jnp.sort(-x) @ jnp.linalg.inv(x.T @ x + jnp.eye(3)))(X),
+        pytest.param(lambda jit: jit(lambda x: jnp.sort(-x) @ jnp.linalg.inv(x.T @ x + jnp.eye(3)))(X), marks=slow),
         lambda jit: jit(lambda token, x: (jax.lax.after_all(token), x + 1))(jax.lax.create_token(), X)[1],
         lambda jit: jit(lambda: None)(),
     ],
@@ -278,16 +279,14 @@ def test_on_several_devices_it_is_jax_jit():
     )
 
 
-def test_what_we_lack_runs_on_xla_with_one_warning(monkeypatch):
-    from minormajor.frontend.jax_bridge import importer
-
-    monkeypatch.delitem(importer._OUR_NAMES, "stablehlo.cosine")
-    inner = jit(lambda x: jax.lax.cos(x))
+def test_a_foreign_kernel_runs_on_xla_with_one_warning():
+    kernel = buffer_callback(lambda _, out, x: np.copyto(np.asarray(out), x), jax.ShapeDtypeStruct(X.shape, X.dtype))
+    inner = jit(lambda x: kernel(x))
     line = inspect.currentframe().f_lineno - 1
     outer = jit(lambda x: inner(x) + 1)
-    with pytest.warns(UserWarning, match=rf"(?s)XLA runs it.*cosine.*test_stand_in.py:{line}") as caught:
+    with pytest.warns(UserWarning, match=rf"(?s)XLA runs it.*xla_buffer.*test_stand_in.py:{line}") as caught:
         for _ in range(2):
-            np.testing.assert_allclose(outer(X), np.cos(X) + 1, 1e-6)
+            np.testing.assert_array_equal(outer(X), X + 1)
     assert len(caught) == 1
 
 
