@@ -104,7 +104,7 @@ class _Fuser:
     def _place_view(self, x: Instruction) -> None:
         ends_a_chain = self.views_in_a_row.get(x) == _MAX_VIEWS_IN_A_ROW
         for group, demand in self.demands[x].items():
-            is_full = len(group.members) >= _MAX_WITH_VIEWS
+            is_full = group.size >= _MAX_WITH_VIEWS
             if ends_a_chain or is_full or group.writes_over(x) or self._comes_too_late(group, x):
                 self._store(x, group.position)
             else:
@@ -147,7 +147,7 @@ class _Fuser:
         demand = self.demands[x][group]
         other_use = self._first_use(x, outside=group)
         is_output = other_use < NEVER
-        if other_use <= group.position or len(group.members) >= MAX_MEMBERS or x.has(Trait.UPDATES):
+        if other_use <= group.position or group.size >= MAX_MEMBERS or x.has(Trait.UPDATES):
             return False
         if self._comes_too_late(group, x):
             return False
@@ -178,6 +178,7 @@ class _Fuser:
 
     def _add(self, group: Group, x: Instruction, demand: Demand) -> None:
         """Make `x` a member, and pass the demand on to its operands."""
+        group.size += len(x.operands) if x.op is ops.concatenate else 1
         group.members[x] = demand.axes if demand.picker is None else None
         group.deadline = min(group.deadline, self.deadlines.get(x, NEVER))
         is_cut = self.abilities.cuts(x)
@@ -202,7 +203,7 @@ class _Fuser:
         alike.sort(key=lambda group: group.position)
         for early, late in itertools.pairwise(alike):
             may_wait = min(early.first_use, early.deadline) > late.position
-            if may_wait and len(early.members) + len(late.members) <= MAX_MEMBERS:
+            if may_wait and early.size + late.size <= MAX_MEMBERS:
                 late_names = {axis: name for name, axis in demands[late].axes.items() if name in late.sizes}
                 self._absorb(late, early, {name: late_names[demands[early].axes[name]] for name in early.sizes})
 
@@ -212,6 +213,7 @@ class _Fuser:
         def renamed(axes: TiledAxes) -> TiledAxes:
             return {names[name]: axis for name, axis in axes.items() if name in names}
 
+        late.size += early.size - len(early.members.keys() & late.members.keys())
         for member, axes in early.members.items():
             late.members.setdefault(member, None if axes is None else renamed(axes))
         for value in early.read:

@@ -79,6 +79,7 @@ class Group:
         # The axes along which every member can be cut, major to minor. They only ever become fewer.
         self.sizes = {axis: space.dims[axis] for axis in physical_order(space)[::-1]} if is_cut else {}
         self.members: dict[Instruction, TiledAxes | None] = {}  # None for one whose positions a picker chooses
+        self.size = 0  # its members, with a concatenate counted once for each part that its code must choose from
         self.outputs: list[Instruction] = []
         self.read: set[Instruction] = set()
         self.first_use = NEVER  # of any output, outside the group

@@ -15,7 +15,8 @@ from ...ir.core.regions import SortKey, sort_keys
 from ...ir.types.dtypes import KIND, DType
 from ...ir.values.memory import aligned_size
 from ..llvm.conversions import decode
-from ..llvm.writer import Value, width
+from ..llvm.spelling import width
+from ..llvm.writer import Value
 from ..loops import accesses
 from ..loops.accesses import Array
 from ..loops.elementwise import total_order_key

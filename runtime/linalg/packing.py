@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..llvm.writer import Function, Unit, Value, width
+from ..llvm.spelling import width
+from ..llvm.writer import Function, Unit, Value
 
 BLOCK_BYTES = 16  # CPUs shuffle quickest within this much of a vector
 _PARAMETERS = {"matrices": "ptr", "packed": "ptr", "numbers": "i64", "count": "i64"}

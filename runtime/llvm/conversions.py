@@ -25,7 +25,8 @@ from ...ir.types.dtypes import (
     is_narrow_float,
     unsigned_type,
 )
-from .writer import Value, width
+from .spelling import width
+from .writer import Value
 
 _SIGN, _EXPONENT, _MANTISSA_BITS = 0x80000000, 0x7F800000, 23  # of an f32
 

@@ -5,7 +5,8 @@ The passes leave nothing to do on these but to move them, and to take them apart
 
 from __future__ import annotations
 
-from .writer import Value, vector_type, width
+from .spelling import vector_type, width
+from .writer import Value
 
 
 def _recast(value: Value, element: str, lanes: int) -> Value:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .writer import Operand, Value, width
+from .spelling import width
+from .writer import Operand, Value
 
 
 def info(x: Value) -> np.finfo:

@@ -9,21 +9,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from .machine import Machine
+from .spelling import FLOATS, constant_text, split_type, vector_type, width
 
 _TAKEN_NAMES = ("true", "sin", "cos", "tan", "pow", "fmod", "fma")  # intrinsics become calls of these in libm
 FOREVER = 2**63 - 1  # as the end of a loop
-FLOATS = {"half": 16, "float": 32, "double": 64}
-
-
-def vector_type(element: str, lanes: int) -> str:
-    return element if lanes == 1 else f"<{lanes} x {element}>"
-
-
-def width(element: str) -> int:
-    return FLOATS.get(element) or (64 if element == "ptr" else int(element[1:]))
 
 
 class Value:
@@ -221,7 +211,7 @@ class Function:
     ) -> None:
         self.unit, self.name, self.result = unit, unit.unique(name), result
         self._names: Counter[str] = Counter(parameters.keys())
-        self.parameters = [Value(self, *_split(kind), f"%{label}") for label, kind in parameters.items()]
+        self.parameters = [Value(self, *split_type(kind), f"%{label}") for label, kind in parameters.items()]
         self._head = f"define {flags} {result} @{self.name}({', '.join(map(str, self.parameters))}) #0 {{\nentry:"
         self._allocas: list[str] = []
         self._lines: list[str] = []
@@ -264,10 +254,10 @@ class Function:
         """A value as it is, or a Python number as a constant."""
         if isinstance(operand, Value):
             return operand.spread(max(lanes, operand.lanes))
-        return Value(self, element, 1, _constant(element, operand)).spread(lanes)
+        return Value(self, element, 1, constant_text(element, operand)).spread(lanes)
 
     def vector(self, element: str, numbers: Sequence[float]) -> Value:
-        items = ", ".join(f"{element} {_constant(element, number)}" for number in numbers)
+        items = ", ".join(f"{element} {constant_text(element, number)}" for number in numbers)
         return Value(self, element, len(numbers), f"<{items}>") if len(numbers) > 1 else self.value(element, numbers[0])
 
     def align(self, *operands: Operand, lanes: int = 1) -> list[Value]:
@@ -283,7 +273,7 @@ class Function:
         text = (
             f"call {result} {f'@{callee}' if isinstance(callee, str) else callee.ref}({', '.join(map(str, arguments))})"
         )
-        return self.do(text) if result == "void" else self.emit(*_split(result), text, pure)
+        return self.do(text) if result == "void" else self.emit(*split_type(result), text, pure)
 
     def intrinsic(self, name: str, *operands: Operand, extra: Sequence[Value] = ()) -> Value:
         """`llvm.<name>` on operands of one type, which is also the result's: "fma", "fabs", "smin", ..."""
@@ -481,22 +471,3 @@ def forgetting(known: dict[Any, Value]) -> Iterator[None]:
 def mangled(value: Value) -> str:
     element = "p0" if value.element == "ptr" else f"f{FLOATS[value.element]}" if value.is_float else value.element
     return element if value.lanes == 1 else f"v{value.lanes}{element}"
-
-
-def _split(kind: str) -> tuple[str, int]:
-    if kind[0] != "<":
-        return kind, 1
-    lanes, _, element = kind[1:-1].split()
-    return element, int(lanes)
-
-
-def _constant(element: str, number: float) -> str:
-    if element == "ptr":
-        assert not number, "generated code holds no address"
-        return "null"
-    if element in FLOATS:
-        with np.errstate(all="ignore"):
-            rounded = float(np.dtype(f"f{FLOATS[element] // 8}").type(number))
-        return f"0x{struct.pack('>d', rounded).hex()}"
-    bits = width(element)
-    return str(int(number) & 1 if bits == 1 else (int(number) + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1))

@@ -9,7 +9,8 @@ from ...ir.types.dtypes import C128, DType, real_type
 from ...ir.types.shape import Shape, strides_of
 from ..llvm import interleaved
 from ..llvm.conversions import storage_type
-from ..llvm.writer import Function, Value, width
+from ..llvm.spelling import width
+from ..llvm.writer import Function, Value
 from .indices import ZERO, Index, Lanes, Position, first_lanes
 
 NEAR = 4  # lanes at most this far apart are moved by one wide load or store

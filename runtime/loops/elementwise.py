@@ -22,7 +22,8 @@ from ...ir.types.dtypes import BF16, BITS, F16, F32, F64, KIND, NAME, PRED, DTyp
 from ..llvm import elementary, interleaved
 from ..llvm.conversions import convert, decode, encode, integer_to_float, is_nan, register_type, rounded, wrapped
 from ..llvm.primitives import cancelling_fma, extremum, lane_by_lane, patched
-from ..llvm.writer import Function, Unit, Value, width
+from ..llvm.spelling import width
+from ..llvm.writer import Function, Unit, Value
 
 # Each with a rough count of its machine instructions in f32.
 _ELEMENTARY: dict[Op, tuple[Callable[..., Value], int]] = {

@@ -9,11 +9,11 @@ from ...ir.core.graph import Instruction
 from ...ir.core.traits import Trait
 from ...ir.plan.steps import Step
 from ...ir.plan.tiling import Fusion, Tiling, is_view
-from ...ir.program.cse_keys import cse_key
 from ...ir.types.dtypes import KIND, U8, U64
 from ...ir.types.shape import Shape, array_shape, physical_order, strides_of
 from ..llvm.writer import Value
 from .launcher import Launcher
+from .sharing import key_of, shared_form
 from .tasks import Job, TaskWriter
 
 _UNTILED = Tiling((), {})
@@ -69,12 +69,8 @@ def _run(
     launcher: Launcher, name: str, job: Job, operands: Sequence[Value], results: Sequence[Value], taken: int = 0
 ) -> None:
     """`taken` bytes of the shared scratch are in use."""
-    numbers = {x: number for number, x in enumerate([*job.inputs, *job.members])}
-    members = ((cse_key(x), job.tiling.axes.get(x), *map(numbers.get, x.operands)) for x in job.members)
-    key = *(x.shape for x in job.inputs), job.tiling.sizes, *members, *map(numbers.get, job.outputs), *job.shapes
-    if len(job.outputs) > 1:  # a lone output is written last anyway
-        key += (job.in_place,)
-    task = launcher.once(key, lambda: TaskWriter(launcher.unit, name, job).write())
+    job, operands = shared_form(launcher, job, operands)
+    task = launcher.once(key_of(job), lambda: TaskWriter(launcher.unit, name, job).write())
     shared = launcher.shared_scratch(taken + task.shared_bytes).offset(taken)
     launcher.launch(task.name, [*operands, *results, shared], task.tiles, task.parallel, task.scratch_bytes, task.work)
     for output, shape, offset in task.partials:

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from ...ir.types.dtypes import BF16, F32, DType
 from ..llvm.conversions import convert, decode, encode, register_type, storage_type
-from ..llvm.writer import Function, Unit, Value, vector_type
+from ..llvm.spelling import vector_type
+from ..llvm.writer import Function, Unit, Value
 from ..loops.accesses import prefetch_bytes, transposed
 
 TABLE_SLACK = 8  # entries that filling a table may write past its end
