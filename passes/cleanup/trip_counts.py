@@ -3,30 +3,34 @@
 from __future__ import annotations
 
 from ...ir import ops
-from ...ir.core.graph import Instruction
+from ...ir.core.graph import Computation, Instruction
 from ...ir.core.regions import scalar_constant
 from ...ir.types.dtypes import KIND
 
 
 def trip_count(loop: Instruction) -> int | None:
     """The trips of a `while` whose counter steps by a constant towards a constant; None for any other loop."""
-    init, test, after = loop.operands[0], loop.attrs["condition"].root, loop.attrs["body"].root
+    unfused = _Unfuser()
+    init = loop.operands[0]
+    test = unfused(loop.attrs["condition"].root)
+    after = loop.attrs["body"].root
     if test.op is not ops.compare:
         return None
 
     def slot_of(value: Instruction) -> int | None:
+        value = unfused(value)
         if value.op is ops.parameter:
             return 0
         whole = value.op is ops.get_tuple_element and value.operands[0].op is ops.parameter
         return value.attrs["index"] if whole else None
 
     def part(state: Instruction, slot: int) -> Instruction:
-        return state.operands[slot] if state.op is ops.tuple_ else state
+        return unfused(state.operands[slot] if state.op is ops.tuple_ else state)
 
     def constant(value: Instruction) -> int | None:
         """The integer that a value inside the loop has on every trip."""
         slot = slot_of(value)
-        return _integer(part(init, slot) if slot is not None and slot_of(part(after, slot)) == slot else value)
+        return _integer(part(init, slot) if slot is not None and slot_of(part(after, slot)) == slot else unfused(value))
 
     direction = test.attrs["direction"]
     for (counter, bound), rising in ((test.operands, ("LT", "LE")), (test.operands[::-1], ("GT", "GE"))):
@@ -43,6 +47,24 @@ def trip_count(loop: Instruction) -> int | None:
             whole, rest = divmod(stop - start, step)
             return max(0, whole + bool(rest or direction in ("LE", "GE")))
     return None
+
+
+class _Unfuser:
+    """Finds the instruction that really gives a value, inside a fusion or outside the one that reads it."""
+
+    def __init__(self) -> None:
+        self._callers: dict[Computation | None, Instruction] = {}
+
+    def __call__(self, value: Instruction) -> Instruction:
+        if value.op is ops.parameter and value.parent in self._callers:
+            return self(self._callers[value.parent].operands[value.attrs["number"]])
+        if value.op is ops.fusion:
+            self._callers[value.regions[0]] = value
+            return self(value.regions[0].root)
+        if value.op is ops.get_tuple_element and value.operands[0].op is ops.fusion:
+            whole = self(value.operands[0])
+            return self(whole.operands[value.attrs["index"]]) if whole.op is ops.tuple_ else value
+        return value
 
 
 def _integer(value: Instruction) -> int | None:

@@ -74,8 +74,7 @@ class Artifact:
             return [content for name, content in members.items() if name.startswith(prefix)]
 
         index = json.loads(members["manifest"])
-        triple, model, features, absent = index["machine"]
-        index["machine"] = Machine(triple, model, frozenset(features), frozenset(absent))
+        index["machine"] = Machine._make(frozenset(x) if isinstance(x, list) else x for x in index["machine"])
         index["results"] = [Result(Shape.parse(text), donor) for text, donor in index["results"]]
         manifest = Manifest._make(tuple(field) if isinstance(field, list) else field for field in index.values())
         needs = json.loads(members["needs"])

@@ -1,6 +1,7 @@
 """Runs the `.hlo` files below this folder. Each holds cases that start with `// CASE: name`, and then have:
 
     // RUN: pass, pass      what to run, unless the file's first RUN line says so
+    // BACKEND: native      whose target to run it for, by the same rule; or else numpy's
     // CHECK: ...           FileCheck lines for the output, or else `// UNCHANGED`
 
 Every case must also keep the interpreter's bits and round-trip, and a second run must change nothing.
@@ -18,13 +19,16 @@ from programs import random_array
 from properties import assert_results, interpret
 
 import minormajor as mm
+from minormajor.frontend.jit.backends import backend_named
 from minormajor.ir.module import program_of
 from minormajor.passes.cleanup.simplify import RULES
+from minormajor.passes.pipeline import Lower, Pipeline
 
 
 class Case(NamedTuple):
     name: str
     passes: list[str]
+    backend: str
     text: str
 
 
@@ -33,7 +37,16 @@ def load_cases():
         preamble, *cases = path.read_text().split("// CASE: ")
         for name, text in (case.split("\n", 1) for case in cases):
             passes = re.findall(r"// RUN: (.*)", text + preamble)[0].split(", ")
-            yield Case(f"{path.stem}: {name}", passes, f"HloModule test\n{text}")
+            backend = [*re.findall(r"// BACKEND: (.*)", text + preamble), "numpy"][0]
+            yield Case(f"{path.stem}: {name}", passes, backend, f"HloModule test\n{text}")
+
+
+def run(case, module):
+    """Beside the passes that users may name, "lower" runs the back end's lowerings."""
+    program = program_of(module).clone()
+    program.target = backend_named(case.backend).target
+    Pipeline(program).run([Lower() if name == "lower" else name for name in case.passes])
+    return mm.Module(program)
 
 
 CASES = list(load_cases())
@@ -42,7 +55,7 @@ CASES = list(load_cases())
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_case(case, tmp_path):
     module = mm.parse(case.text)
-    result = mm.optimize(module, case.passes)
+    result = run(case, module)
     text = str(result)
     assert str(mm.parse(text)) == text
     if "// UNCHANGED" in case.text:
@@ -52,7 +65,7 @@ def test_case(case, tmp_path):
     (tmp_path / "output").write_text(text)
     assert Matcher.from_opts(Options(str(tmp_path / "checks"), str(tmp_path / "output"))).run() == 0, text
     if "fuse" not in case.passes:  # it makes its fusions afresh
-        assert str(mm.optimize(result, case.passes)) == text
+        assert str(run(case, result)) == text
     if all(shape.is_static for shape in module.parameter_shapes):
         arguments = [random_array(random.Random(at), x.dtype, x.dims) for at, x in enumerate(module.parameter_shapes)]
         assert_results(interpret(result, arguments), interpret(module, arguments))

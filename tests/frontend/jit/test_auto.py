@@ -6,6 +6,7 @@ import pytest
 import minormajor as mm
 from minormajor import lax
 from minormajor.frontend.jit import backends
+from minormajor.ir.module import program_of
 
 X = np.arange(4.0)
 
@@ -17,6 +18,7 @@ def counting(x, trips):
 def test_a_counted_loop_moves_before_the_first_call_only_if_it_is_long():
     for trips, backend in ((10, "numpy"), (10**7, "native")):
         executable = mm.compile(mm.trace(lambda x, trips=trips: counting(x, trips), X))
+        assert [step.trips for step in program_of(executable.module).plan.entry.steps if step.blocks] == [trips]
         np.testing.assert_array_equal(executable(X), X + trips)
         assert executable.backend == backend
 

@@ -1,0 +1,140 @@
+"""The lowering table: nothing built in goes back to Python, and what the table lacks runs its reference kernel."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from in_native import left_to_the_host
+
+import minormajor as mm
+from minormajor import lax
+from minormajor import numpy as mnp
+from minormajor.frontend.jit import auto
+from minormajor.frontend.jit.backends import NATIVE
+from minormajor.ir import ops
+from minormajor.ir.core import registry
+from minormajor.ir.core.graph import walk
+from minormajor.ir.core.traits import Trait
+from minormajor.ir.module import program_of
+from minormajor.ir.ops.rules import same_positions
+from minormajor.ir.program.trace import trace_region, type_of, unpack
+from minormajor.runtime.loops import elementwise
+from minormajor.runtime.native.lowerings import LOWERINGS, lowering_for
+
+TYPES = [np.bool_, ml_dtypes.int4, np.uint8, np.int64, ml_dtypes.float8_e4m3fn, ml_dtypes.bfloat16, np.float32]
+TYPES += [np.float64, np.complex64, np.complex128]
+BUILT_IN = [op for op in mm.ops.values() if op.builtin and op.kernel is not None]
+ATTRS = {
+    "compare": {"direction": "LT"},
+    "convert": {"dtype": np.dtype("f2")},
+    "reduce-precision": {"exponent_bits": 3, "mantissa_bits": 2},
+}
+
+
+def second(x, count=2):
+    """A body that no back end recognizes."""
+    return trace_region(
+        lambda *xs: ops.select(ops.compare(xs[0], xs[-1], direction="EQ"), xs[0], xs[-1]), [type_of(x[0, 0])] * count
+    )
+
+
+def window(**more):
+    return {"window_size": (2, 2), "window_stride": (1, 1), "pad_low": (0, 0), "pad_high": (1, 1), **more}
+
+
+def pooled(x, body):
+    return ops.reduce_window(x, x[0, 0], **window(lhs_dilate=(1, 1), rhs_dilate=(1, 1)), to_apply=body)
+
+
+def chosen(x):
+    keeps = trace_region(lambda a, b: ops.compare(a, b, direction="NE"), [type_of(x[0, 0])] * 2)
+    return ops.select_and_scatter(x, x, x[0, 0], **window(), select=keeps, scatter=second(x))
+
+
+def bits(x):
+    state = mnp.zeros(2, np.uint64) + (x[0, 0] == x[0, 1])
+    return unpack(ops.rng_bit_generator(state, dtype=x.dtype, dims=(9,)))
+
+
+# Each takes a [40,40] array and an index. Together they must use every op that is not elementwise.
+USES = [
+    lambda x, i: (x.T.reshape(-1), x[::-1, 1::2], mnp.pad(x, 1), mnp.concatenate([x] * 20), x + x[0], ops.copy(x)),
+    lambda x, i: (
+        lax.dynamic_update_slice(x, lax.dynamic_slice(x, (i, i), (2, 2)), (i, i)),
+        lax.with_layout(x, (0, 1)),
+    ),
+    lambda x, i: (x[mnp.arange(5) * i], x.at[mnp.arange(5) * i].set(x[:5]), x.at[mnp.arange(5) * i, 0].add(x[0, :5])),
+    lambda x, i: (x @ x, x[:3, :3] @ x[:3, :3], x[:, :0] @ x[:0]),
+    lambda x, i: lax.conv_general_dilated(x[None], x[:, :, None], (1,), [(1, 1)], (900,)),
+    lambda x, i: (x.sum(0), x.max(1), mnp.cumsum(x, 0), mnp.cumprod(x, 1)),
+    lambda x, i: (mnp.argmax(x, 1), ops.reduce(x, x[0, 0], dimensions=(0,), to_apply=second(x))),
+    lambda x, i: (pooled(x, second(x)), pooled(x, trace_region(ops.maximum, [type_of(x[0, 0])] * 2)), chosen(x)),
+    lambda x, i: (mnp.sort(x), mnp.argsort(x, 0), ops.map_(x, x.T, to_apply=second(x))),
+    lambda x, i: lax.top_k(x, 3),
+    lambda x, i: (
+        lax.bitcast_convert_type(x, np.uint8),
+        lax.bitcast_convert_type(x[:, :2], np.dtype(f"u{min(2 * x.dtype.itemsize, 8)}")),
+    ),
+    lambda x, i: bits(x),
+    lambda x, i: (
+        ops.rng(x[0, 0], x[0, 1], distribution="rng_uniform", dims=(4,)),
+        ops.rng_get_and_update_state(delta=1),
+    ),
+    lambda x, i: ops.after_all(ops.after_all()),
+    lambda x, i: mnp.asarray(ops.fft(x, fft_type="FFT", fft_length=(40, 40))),
+    lambda x, i: ops.triangular_solve(ops.cholesky(x, lower=True), x, left_side=True, lower=True),
+]
+
+
+def stays_native(function, *shapes):
+    """The ops that it uses; none if it is not defined on these types."""
+    try:
+        program = program_of(mm.trace(function, *shapes))
+    except mm.Error:
+        return set()
+    used = {x.op for x in walk(program.entry)}
+    steps = NATIVE.plan(program, None).entry.all_steps()
+    assert not [step.instruction for step in steps if not step.blocks and not lowering_for(step.instruction)], shapes
+    return used
+
+
+def test_no_built_in_op_goes_back_to_python():
+    used = set()
+    for dtype in TYPES:
+        x = mm.Shape(dtype, (40, 40))
+        for function in USES:
+            used |= stays_native(function, x, mm.Shape("s32"))
+        for op in (op for op in BUILT_IN if op.elementwise):
+            operands = [mm.Shape("u32", (3,)) if op is ops.threefry else x] * len(op.inputs)
+            operands[0] = x.with_dtype(np.dtype(bool)) if op is ops.select else operands[0]
+            used |= stays_native(lambda *xs, op=op: op(*xs, **ATTRS.get(op.name, {})), *operands)
+    structure = {op for op in BUILT_IN if op.traits & {Trait.CALLS, Trait.NAMES_MEMORY} or op is ops.bitcast}
+    library_calls = {op for op in LOWERINGS if op.target}  # each is tried beside its kernel
+    by_nature = {op for op in BUILT_IN if op.stateful and op not in used}  # feeds, callbacks, and what cannot run
+    assert {op.name for op in set(BUILT_IN) - used - structure - library_calls - by_nature} == set()
+    assert {op.name for op in by_nature} <= {"infeed", "outfeed", "elided-constant"}
+
+
+@pytest.fixture
+def halve(monkeypatch):
+    """A built-in elementwise op that no back end has heard of."""
+    monkeypatch.setattr(registry, "_BUILTIN", dict(registry._BUILTIN))
+    fields = {"elementwise": True, "layouts": registry.Layouts.ALONG, "index_maps": same_positions}
+    return registry.define("halve", "x: T -> y: T", shape=lambda x: x, **fields)(lambda x: x / x.dtype.type(2))
+
+
+def test_an_op_with_no_rule_runs_its_reference_kernel(halve, monkeypatch):
+    x = np.arange(6, dtype=np.float32)
+    module = mm.trace(lambda x: halve(x + 1) * 3, x)
+    assert left_to_the_host(mm.compile(module, "native")) == ["halve"]
+    monkeypatch.setattr(auto, "COMPILE_COST", -(10**12))
+    executable = mm.compile(module)
+    np.testing.assert_array_equal(executable(x), (x + 1) * 1.5)
+    assert executable.backend == "native"
+
+
+def test_one_rule_makes_it_native_and_fused(halve, monkeypatch):
+    monkeypatch.setitem(elementwise._ON_FLOATS, halve, lambda x: x * 0.5)
+    x = np.arange(6).astype(ml_dtypes.bfloat16)
+    executable = mm.compile(mm.trace(lambda x: halve(x + 1) * 3, x), "native")
+    assert [node.op.name for node in executable.module.instructions] == ["parameter", "fusion"]
+    np.testing.assert_array_equal(executable(x).astype(np.float32), (np.arange(6) + 1) * 1.5)
