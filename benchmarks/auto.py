@@ -5,6 +5,7 @@
 Each time includes compiling. The programs of real libraries are added where ../shared has them.
 """
 
+import itertools
 import json
 import os
 import statistics
@@ -47,7 +48,7 @@ def extended(measured, calls):
     """After that many calls, from a few that were timed."""
     if calls <= len(measured):
         return measured[calls - 1]
-    each = statistics.median(later - earlier for earlier, later in zip(measured, measured[1:]))
+    each = statistics.median(later - earlier for earlier, later in itertools.pairwise(measured))
     return measured[-1] + each * (calls - len(measured))
 
 
