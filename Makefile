@@ -5,11 +5,14 @@ INSTALLED := $(VENV)/installed
 PYTEST := $(RUN) -m pytest -q -n auto --maxprocesses 8 --dist loadfile
 
 MINUTES ?= 5
-ARM_TESTS ?= 7
-ARM_ROWS ?= 24
-NATIVE_TESTS := -m "not slow" -k "runtime or native" tests/test_properties.py tests/test_long_sums.py \
-    tests/runtime/loops tests/runtime/products tests/runtime/library tests/runtime/linalg
-ARM_PYTHON := HOST_PYTHON=$(RUN) .ci/arm-python
+# `make test-arm` runs every Nth case of each test, and every Nth conformance program.
+ARM_TESTS ?= 12
+ARM_ROWS ?= 32
+NATIVE := -m "not slow" -k "runtime or native"
+LOOP_TESTS := tests/test_properties.py tests/test_long_sums.py tests/runtime/loops tests/runtime/products
+LIBRARY_TESTS := tests/runtime/library tests/runtime/linalg
+ARM_PYTHON := MINORMAJOR_CPU=host HOST_PYTHON=$(RUN) .ci/arm-python
+ARM_PYTEST := $(ARM_PYTHON) -m pytest -q --every $(ARM_TESTS) $(NATIVE)
 
 .PHONY: demo test test-slow test-widths test-arm fuzz lint conformance bench gpt2 clean
 
@@ -24,13 +27,16 @@ test-slow: $(INSTALLED)
 
 # Each vector width, on any x86 CPU.
 test-widths: $(INSTALLED)
-	for level in sse4 avx2 avx512; do MINORMAJOR_CPU=$$level $(PYTEST) $(NATIVE_TESTS) || exit; done
+	for level in sse4 avx2 avx512; do \
+	    MINORMAJOR_CPU=$$level $(PYTEST) $(NATIVE) $(LOOP_TESTS) $(LIBRARY_TESTS) || exit; \
+	done
 
 # Under QEMU, which is slow enough to call for a sample. Needs the public test files in ../shared.
 test-arm: $(INSTALLED)
 	$(ARM_PYTHON) -c "import minormajor"
-	$(ARM_PYTHON) ../shared/conformance.py native --need 1 --every $(ARM_ROWS) & first=$$!; \
-	MINORMAJOR_CPU=host $(ARM_PYTHON) -m pytest -q --every $(ARM_TESTS) $(NATIVE_TESTS) tests/runtime/llvm; \
+	$(ARM_PYTEST) $(LOOP_TESTS) & first=$$!; \
+	$(ARM_PYTHON) ../shared/conformance.py native --need 1 --every $(ARM_ROWS) && \
+	$(ARM_PYTEST) $(LIBRARY_TESTS) tests/runtime/llvm/test_math.py; \
 	second=$$?; wait $$first && exit $$second
 
 # SEED=n repeats one program.

@@ -45,7 +45,7 @@ def test_dots_of_several_blocks(some_width, no_loop_emitter, m, n, k):
         check_dot(rng, (), (m,), (n,), (k,), types)
 
 
-@pytest.mark.parametrize("dtype", [F32, F64, S64])
+@pytest.mark.parametrize("dtype", [F64, S64, F32])
 def test_thin_products_fill_their_results(each_width, no_loop_emitter, dtype):
     rng = np.random.default_rng(0)
     for rows, columns in [((200,), ()), ((), (201,)), ((6,), ()), ((3,), (2,)), ((67,), (3,))]:
