@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ...ir import ops
 from ...ir.core.graph import CALLS, Computation, Instruction
+from ...ir.core.registry import Op
 from ...ir.core.traits import Trait
 from ...ir.program.program import Program
 from ...ir.program.trace import emit, emit_before
@@ -18,6 +19,24 @@ def simplify_loops(program: Program) -> bool:
         for loop in computation:
             if loop.op is ops.while_ and _is_plain(loop):
                 changed |= _forward_fixed(loop) | _hoist(loop) | _drop_unread(loop)
+    return changed
+
+
+def unchanging_slots(loop: Instruction) -> set[int]:
+    """The slots of the state whose copies `hoist_copies` can move."""
+    return _fixed_slots(loop) if _is_plain(loop) else set()
+
+
+def hoist_copies(program: Program) -> bool:
+    """After layout assignment: an unchanging array that a loop needs in two layouts becomes two slots of its state."""
+    changed = False
+    for computation in reversed(program.entry.array_regions()):
+        for loop in computation:
+            if loop.op is ops.while_ and _is_plain(loop) and _hoist(loop, only=ops.copy):
+                changed = True
+                loop.operands[0].shape = loop.shape
+                for slot, element in _elements(loop.regions[1].parameters[0]):
+                    element.shape = loop.shape.elements[slot]
     return changed
 
 
@@ -70,7 +89,7 @@ def _may_move(x: Instruction) -> bool:
     return x.op.builtin and not stays and x.shape.is_static and not x.has_effects
 
 
-def _hoist(loop: Instruction) -> bool:
+def _hoist(loop: Instruction, only: Op | None = None) -> bool:
     body, fixed, initial = loop.regions[1], _fixed_slots(loop), loop.operands[0].operands
     outside = {element: initial[slot] for slot, element in _elements(body.parameters[0]) if slot in fixed}
     sizes = {element: element.shape.nbytes for element in outside}  # of the largest array that each depends on
@@ -84,6 +103,7 @@ def _hoist(loop: Instruction) -> bool:
         for x, size in sizes.items()
         if x not in outside and not _is_free(x) and x.shape.nbytes <= size and not x.shape.is_tuple
     ]
+    worth = [x for x in worth if only in (None, x.op)]
     if not worth or loop.parent is None:
         return False
     needed = set(worth)

@@ -19,6 +19,8 @@ from .orders import long_axes
 
 _FULL_RUN = 16  # elements: a shorter inner loop does not fill a 512-bit vector of f32
 
+Touched = tuple[tuple[int, Windows], ...]  # operands by their slots, with the windows that an op takes of each
+
 
 def _sizes_by_label(dims: Ints, along: AxisMap) -> dict[int, int]:
     sizes = {}
@@ -26,6 +28,10 @@ def _sizes_by_label(dims: Ints, along: AxisMap) -> dict[int, int]:
         label = along[axis]
         sizes[-1 - axis if label is None else label] = dims[axis]
     return sizes
+
+
+def _with_minor(choice: Choice, role: int, minor: Ints) -> Choice:
+    return replaced(choice, role, (*minor, *(axis for axis in choice[role] if axis not in minor)))
 
 
 class Along(Labelled):
@@ -103,55 +109,50 @@ class Along(Labelled):
     def suggestions(self, choice: Choice) -> Iterator[Choice]:
         yield from super().suggestions(choice)
         for role, minor in self._wishes(choice):
-            order = (*minor, *(axis for axis in choice[role] if axis not in minor))
-            yield from self.repairs(replaced(choice, role, order), role)
+            yield from self.repairs(_with_minor(choice, role, minor), role)
 
 
 class Windowed(Along):
-    """Touches only some windows of its first operand, and pays for each jump within one."""
+    """Goes through some operands a window at a time, and pays for each jump within one."""
 
     def __init__(
-        self,
-        dims: Sequence[Ints],
-        maps: Sequence[AxisMap],
-        liked: Sequence[Ints],
-        strict: bool,
-        windows: Windows | None,
+        self, dims: Sequence[Ints], maps: Sequence[AxisMap], liked: Sequence[Ints], strict: bool, touched: Touched
     ) -> None:
         super().__init__(dims, maps, liked, strict)
-        self.windows = windows  # None if they have no price
-        self.axes = long_axes(dims[0])
+        self.touched = [(role, windows) for slot, windows in touched if (role := self.roles[slot]) is not None]
 
     def price(self, choice: Choice) -> int:
-        role = self.roles[0]
-        if self.windows is None or role is None:
-            return 0
-        return BYTE * self._bytes_lost(self.windows, tuple(self.axes[at] for at in choice[role]), choice)
+        total = 0
+        for role, windows in self.touched:
+            axes = long_axes(windows.dims)
+            total += self._bytes_lost(windows, tuple(axes[at] for at in choice[role]), choice)
+        return BYTE * total
 
     def _bytes_lost(self, windows: Windows, minor_to_major: Ints, choice: Choice) -> int:
         return windows.price(minor_to_major)
 
     def _wishes(self, choice: Choice) -> Iterator[tuple[int, Ints]]:
         yield from super()._wishes(choice)
-        role = self.roles[0]
-        if self.windows is not None and role is not None:
-            sizes = [self.windows.sizes[axis] for axis in self.axes]
-            longest_first = sorted(choice[role], key=lambda at: -sizes[at])
+        for role, windows in self.touched:
+            sizes = [size for size, whole in zip(windows.sizes, windows.dims) if whole != 1]
+            longest_first = sorted(choice[role], key=lambda at, sizes=sizes: -sizes[at])
             yield role, tuple(at for at in longest_first if sizes[at] > 1)
+
+    def suggestions(self, choice: Choice) -> Iterator[Choice]:
+        yield from super().suggestions(choice)
+        if self.touched:  # a window moves fastest when it is contiguous on both sides, and one alone may gain nothing
+            for role, minor in list(self._wishes(choice)):
+                choice = _with_minor(choice, role, minor)
+            yield from self.repairs(choice, self.touched[0][0])
 
 
 class Gather(Windowed):
     """Reads no more of an operand than it gives, and reads in the order of its result."""
 
     def __init__(
-        self,
-        dims: Sequence[Ints],
-        maps: Sequence[AxisMap],
-        liked: Sequence[Ints],
-        strict: bool,
-        windows: Windows | None,
+        self, dims: Sequence[Ints], maps: Sequence[AxisMap], liked: Sequence[Ints], strict: bool, touched: Touched
     ) -> None:
-        super().__init__(dims, maps, liked, strict, windows)
+        super().__init__(dims, maps, liked, strict, touched)
         self.volumes = [min(volume, math.prod(dims[-1])) for volume in self.volumes]
 
     def _bytes_lost(self, windows: Windows, minor_to_major: Ints, choice: Choice) -> int:

@@ -15,7 +15,7 @@ from ...ir.ops.products import dot_axes
 from ...ir.plan.target import Target
 from ...ir.types.layout import Layout, layout_of, row_major
 from ...ir.types.shape import Shape
-from .along import Along, Gather, Unrelated, Windowed
+from .along import Along, Gather, Touched, Unrelated, Windowed
 from .alternatives import Offered, offer_of
 from .constraint import Constraint
 from .costs import SMALL, Windows
@@ -92,10 +92,14 @@ def constraint_of(instruction: Instruction, leaves: Sequence[Shape], target: Tar
     of_operands = instruction.axis_maps()
     of_results = [tuple(range(len(sizes))) for sizes in dims[len(of_operands) :]]
     arguments = (dims, (*of_operands, *of_results), liked, op.layouts is Layouts.ALONG)
-    windows = _windows_of(instruction) if _strides_have_a_price(instruction.operands[0], target) else None
+    touched = tuple(
+        (slot, windows)
+        for slot, windows in _windows_of(instruction)
+        if _strides_have_a_price(instruction.operands[slot], target)
+    )
     if op is ops.gather:
-        return _shared(Gather, *arguments, windows)
-    return _shared(Windowed, *arguments, windows) if windows else _shared(Along, *arguments)
+        return _shared(Gather, *arguments, touched)
+    return _shared(Windowed, *arguments, touched) if touched else _shared(Along, *arguments)
 
 
 def _strides_have_a_price(operand: Instruction, target: Target) -> bool:
@@ -104,23 +108,30 @@ def _strides_have_a_price(operand: Instruction, target: Target) -> bool:
     return not (target.tiles or is_borrowed or operand.shape.is_tuple) and operand.shape.size > SMALL
 
 
-def _windows_of(instruction: Instruction) -> Windows | None:
-    """What an op touches of its first operand, if that may be less than all."""
+def _windows_of(instruction: Instruction) -> Touched:
     op = instruction.op
-    array = instruction.operands[0].shape
-    if op is ops.slice_ or op is ops.dynamic_slice or op is ops.gather:
-        moved = instruction.shape
-        sizes = instruction.attrs["slice_sizes"] if op is ops.gather else moved.dims
-    elif op is ops.dynamic_update_slice:
-        moved = instruction.operands[1].shape
-        sizes = moved.dims
-    elif op is ops.scatter:
-        moved = instruction.operands[-1].shape
+    if op is ops.slice_ or op is ops.dynamic_slice:
+        return _windows_in(instruction, 0, instruction.shape.dims, instruction.shape)
+    if op is ops.gather:
+        return _windows_in(instruction, 0, instruction.attrs["slice_sizes"], instruction.shape)
+    if op is ops.dynamic_update_slice:
+        update = instruction.operands[1].shape
+        return _windows_in(instruction, 0, update.dims, update)
+    if op is ops.scatter:
+        updates = instruction.operands[-1].shape
+        rank = instruction.operands[0].shape.rank
         axes = IndexAxes.of(instruction.attrs)
-        spans = dict(zip(axes.spanned(array.rank), axes.window))
-        sizes = tuple(moved.dims[spans[axis]] if axis in spans else 1 for axis in range(array.rank))
-    else:
-        return None
+        spans = dict(zip(axes.spanned(rank), axes.window))
+        written = [updates.dims[spans[axis]] if axis in spans else 1 for axis in range(rank)]
+        read = [size if axis in axes.window else 1 for axis, size in enumerate(updates.dims)]
+        last = len(instruction.operands) - 1
+        return _windows_in(instruction, 0, written, updates) + _windows_in(instruction, last, read, updates)
+    return ()
+
+
+def _windows_in(instruction: Instruction, slot: int, sizes: Sequence[int], moved: Shape) -> Touched:
+    """`moved` holds all the windows together."""
+    array = instruction.operands[slot].shape
     if not moved.size:
-        return None
-    return Windows(array.dims, array.dtype.itemsize, tuple(sizes), moved.size // math.prod(sizes))
+        return ()
+    return ((slot, Windows(array.dims, array.dtype.itemsize, tuple(sizes), moved.size // math.prod(sizes))),)

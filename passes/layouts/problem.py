@@ -14,6 +14,7 @@ from ...ir.types.layout import Layout, inverse, memory_order, row_major, suffix_
 from ...ir.types.shape import Shape
 from ...ir.types.tuples import element_leaves
 from ...ir.values.literal import values_of
+from ..cleanup.loops import unchanging_slots
 from ..cleanup.trip_counts import trip_count
 from .constraint import ANY_ORDER, PINNED, Choice, Constraint
 from .costs import BYTE, SMALL, UNKNOWN_TRIPS
@@ -191,10 +192,23 @@ class Problem:
             arguments = inputs[number + 1 :] if op is ops.conditional else inputs
             for parameter, decisions in zip(region.parameters, arguments):
                 self._give(parameter, decisions)
+            if region is instruction.attrs.get("body"):
+                self._price_outside(instruction)
             self._add_computation(region)
             if region is not instruction.attrs.get("condition"):
                 self._need(region, [region.root], outputs)
         self._give(instruction, outputs)
+
+    def _price_outside(self, loop: Instruction) -> None:
+        """A copy of what a loop never changes is made before the loop, so no more often than its original."""
+        inside = self.aliases[loop.attrs["body"].parameters[0]]
+        outside = self.needs[loop]
+        for slot in unchanging_slots(loop):
+            leaves = element_leaves(loop.shape, slot)
+            alias = None if loop.shape.elements[slot].is_tuple else inside[leaves.start]
+            if alias and (original := outside[leaves.start]):
+                alias.family.price = alias.family.price // alias.family.runs * original.family.runs
+                alias.family.runs = original.family.runs
 
     def _decision(
         self, constraint: Constraint, choice: Choice, instruction: Instruction, edge: Edge | None = None

@@ -396,10 +396,12 @@ def products_in_a_loop(trips):
         (lambda x, i: x.T[i].sum(0), "s32[16]", 0),
         (lambda x, i: x[i].sum(0), "s32[4096]", 0),
         (lambda x, i: x[:, i], "s32[4096]", 0),  # each row is picked from while it is in cache
+        (lambda x, i: x[:, i].sum(1), "s32[4096]", 1),
         (lambda x, i: x.T.at[i].add(1.0).sum(0), "s32[4096]", 1),
         (lambda x, i: x.T.at[i].add(1.0).sum(0), "s32[16]", 0),
         (columns_in_a_loop(2000), "f32[512]", 1),
         (columns_in_a_loop(20), "f32[512]", 0),
+        (lambda x, v: lax.fori_loop(0, 2000, lambda i, v: v + x[:, i % 512] * x[i % 512], v), "f32[512]", 1),
         (products_in_a_loop(100), "f32[512]", 1),
         (products_in_a_loop(4), "f32[512]", 0),
     ],
@@ -407,3 +409,12 @@ def products_in_a_loop(trips):
 def test_strided_reads_buy_one_copy_if_they_cost_more(function, other, copies):
     module = assigned(function, "f32[512,512]", other)
     assert [x.parent for x in find(module, "copy")] == [program_of(module).entry] * copies
+
+
+def test_what_nested_loops_need_in_two_layouts_is_copied_once_before_them():
+    def f(x, w):
+        return lax.fori_loop(0, 3, lambda _, x: lax.fori_loop(0, 2, lambda _, x: (x + w) * w.T, x), x)
+
+    module = assigned(f, "f32[4,4]", "f32[4,4]")
+    assert [x.parent for x in find(module, "copy")] == [program_of(module).entry]
+    assert [(copy.nbytes, copy.runs) for copy in mm.explain(traced(f, "f32[4,4]", "f32[4,4]")).copies] == [(64, 1)]
