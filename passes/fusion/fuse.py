@@ -157,6 +157,8 @@ class _Fuser:
         if demand.picker is not None:  # only some elements of it are computed, one at a time
             if demand.picker is Repeatedly.READ or is_output or not (x.op.elementwise or x.has(Trait.MOVES)):
                 return False
+            if x.op is ops.copy and demand.picker.op is ops.scatter:  # it is there to spare the scatter its strides
+                return False
             self._add(group, x, demand)
             return True
         axes = self._axes_of_space(x, demand.axes)

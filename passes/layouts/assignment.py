@@ -18,7 +18,7 @@ def assign_layouts(program: Program) -> bool:
     changed, problem = _assign(program)
     # The new bitcasts pin much of the graph, and a search of what is left now and then finds one more saving.
     # Taking it here is what leaves a second run nothing to do.
-    may_gain = problem.copy_cost() or program.target.tiles or program.target.cost
+    may_gain = problem.prices_orders or problem.copied()
     for _ in range(_MAX_FURTHER_ROUNDS if changed and may_gain else 0):
         improved, better = _assign(program)
         if not improved:
@@ -44,7 +44,7 @@ def _assign(program: Program) -> tuple[bool, Problem]:
         changed = True
     if changed:
         Assigner(problem).write_program(program)
-        if problem.copy_cost() and hoist_copies(program):
+        if problem.has_loops and problem.copied() and hoist_copies(program):
             _settle_autos(program)
             return True, _assign(program)[1]  # the problem as it now stands
     return _settle_autos(program) or changed, problem

@@ -59,15 +59,14 @@ class Clash:
 
     @staticmethod
     def all_in(problem: Problem) -> Iterator[Clash]:
-        for family in problem.families:
-            if family.is_split() and not family.remade:
-                made, *users = family.accesses
-                by_order: dict[Order, list[Access]] = {}
-                for access in users:
-                    by_order.setdefault(access.order, []).append(access)
-                for order, askers in by_order.items():
-                    if order != made.order and (copy := problem.copies.get((family, order))):
-                        yield Clash(copy, family, made, askers)
+        for family in problem.copied():
+            made, *users = family.accesses
+            by_order: dict[Order, list[Access]] = {}
+            for access in users:
+                by_order.setdefault(access.order, []).append(access)
+            for order, askers in by_order.items():
+                if order != made.order and (copy := problem.copies.get((family, order))):
+                    yield Clash(copy, family, made, askers)
 
     @property
     def runs(self) -> int:

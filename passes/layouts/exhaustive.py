@@ -28,7 +28,7 @@ class ExhaustiveSearch:
         """Gives whether it found anything better."""
         searched: set[Decision] = set()
         improved = False
-        for family in problem.families:
+        for family in problem.families if problem.prices_orders else problem.copied():
             if (
                 self.steps_left <= 0
                 or family.remade

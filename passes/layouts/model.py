@@ -42,7 +42,11 @@ class Family:
 
     def is_split(self) -> bool:
         """Whether it pays for a second order."""
-        return bool(self.price) and len(self.orders()) > 1
+        first = self.accesses[0].order
+        for access in self.accesses:
+            if access.order != first:
+                return self.price > 0
+        return False
 
     def price_of(self, order: Order) -> int:
         if self.priced_by is None:

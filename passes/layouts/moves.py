@@ -46,7 +46,7 @@ class Moves:
                     yield self._flood({}, [(family, order)], eager=False)
 
     def against_padding(self) -> Iterator[Proposal]:
-        for family in self.problem.families:
+        for family in self.problem.families if self.problem.prices_orders else ():
             for held in family.orders() if family.priced_by else ():
                 for order in family.cheaper_orders(held)[:_CHEAPER_ORDERS_TRIED]:
                     if (family, order, True) not in self._flooded and held in family.orders():

@@ -52,6 +52,7 @@ class Problem:
     def __init__(self, program: Program) -> None:
         self.target = program.target
         self.order_in = order_reader(program.target)
+        self.prices_orders = bool(self.target.tiles or self.target.cost)  # or else all are alike
         self.decisions: list[Decision] = []
         self.families: list[Family] = []
         self.aliases: dict[Instruction, Sequence[Alias | None]] = {}
@@ -60,18 +61,24 @@ class Problem:
         self.copies: dict[tuple[Family, Order], Instruction] = {}  # those that are there; in the end, those chosen
         self.written_cost = 0  # of those that are there
         self._runs: dict[Computation | None, int] = {}
+        self.has_loops = False
         self._infeeds: dict[Shape, Decisions] = {}
         self._add_entry(program)
 
+    def copied(self) -> list[Family]:
+        return [family for family in self.families if family.is_split() and not family.remade]
+
     def copy_cost(self) -> int:
         """That of the copies alone, by their unpadded bytes."""
-        return sum(family.price * (len(family.orders()) - 1) for family in self.families if not family.remade)
+        return sum(family.price * (len(family.orders()) - 1) for family in self.copied())
 
     def op_cost(self) -> int:
         return sum(x.cost(x.choice) for x in self.decisions if x.constraint is not ANY_ORDER)
 
     def cost(self) -> int:
         """The sum of all prices."""
+        if not self.prices_orders:
+            return self.op_cost() + self.copy_cost()
         return self.op_cost() + sum(family.cost() for family in self.families if not family.remade)
 
     def choices(self) -> list[Choice]:
@@ -187,8 +194,9 @@ class Problem:
         self._need(instruction, instruction.operands, list(itertools.chain(*inputs)))
         carries = op is ops.while_ or op is ops.opt_barrier
         outputs = inputs[0] if carries else self._free_leaves(instruction, instruction.shape)
+        runs = self._runs[instruction.parent] * _trips(instruction)
         for number, region in enumerate(instruction.regions):
-            self._runs[region] = self._runs[instruction.parent] * _trips(instruction)
+            self._runs[region] = runs
             arguments = inputs[number + 1 :] if op is ops.conditional else inputs
             for parameter, decisions in zip(region.parameters, arguments):
                 self._give(parameter, decisions)
@@ -201,9 +209,10 @@ class Problem:
 
     def _price_outside(self, loop: Instruction) -> None:
         """A copy of what a loop never changes is made before the loop, so no more often than its original."""
+        self.has_loops = True
         inside = self.aliases[loop.attrs["body"].parameters[0]]
         outside = self.needs[loop]
-        for slot in unchanging_slots(loop):
+        for slot in unchanging_slots(loop) if any(inside) else ():
             leaves = element_leaves(loop.shape, slot)
             alias = None if loop.shape.elements[slot].is_tuple else inside[leaves.start]
             if alias and (original := outside[leaves.start]):
@@ -257,7 +266,7 @@ class Problem:
                 family = self._remade_family(decision, leaf)
             else:
                 runs = self._runs[instruction.parent]
-                priced_by = self.target if self.target.tiles or self.target.cost else None
+                priced_by = self.target if self.prices_orders else None
                 family = Family(BYTE * leaf.nbytes * runs, None, runs, priced_by)
             self.families.append(family)
             aliases.append(_connect(decision, role, Alias(family), leaf).alias)

@@ -214,6 +214,9 @@ class Assigner(_Writer):
     def shape_for(self, instruction: Instruction) -> Shape:
         shape = instruction.shape
         aliases = self.problem.aliases.get(instruction, ())
+        if len(aliases) == 1 and not shape.is_tuple:  # nearly every op
+            (alias,) = aliases
+            return self._ordered(shape, alias.from_family(alias.family.made.order) if alias else ())
         orders = [alias.from_family(alias.family.made.order) if alias else () for alias in aliases]
         return with_leaves(shape, map(self._ordered, shape.leaves(), orders or itertools.repeat(())))
 
