@@ -195,7 +195,8 @@ class Advisor:
 
     def _if_it_saves(self, change: Change, trial: Planned) -> Fix | None:
         saves = self.planned.bytes_copied - trial.bytes_copied
-        return self._made(change, trial, saves) if trial.weight < self.planned.weight else None
+        is_better = trial.weight < self.planned.weight and trial.time <= self.planned.time
+        return self._made(change, trial, saves) if is_better else None
 
     def _made(self, change: Change, trial: Planned, saves: int) -> Fix:
         per_call = self.planned.bytes_per_call - trial.bytes_per_call

@@ -16,7 +16,7 @@ from ...ir.program.program import ArgumentName, Program
 from ...ir.support.errors import Location, TooLarge, printable
 from ...ir.types.shape import Shape
 from ...passes.layouts import assign_layouts
-from ...passes.layouts.clashes import Clash, moved_bytes
+from ...passes.layouts.clashes import Clash, Strides, moved_bytes
 from ...passes.pipeline import AFTER_LAYOUTS, Pipeline
 from .findings import Allocation, Copy, bytes_per_call, heaviest_first, largest_first, weight
 from .given import given_copies
@@ -50,6 +50,8 @@ class Planned:
         everything = [*self.copies, *(x.copy for x in self.buffer_copies)]
         self.bytes_per_call = bytes_per_call(everything)
         self.weight = sum(map(weight, everything)), sum(map(weight, self.copies))  # a plain copy is the faster kind
+        strides = sum(note.nbytes for _, note in ready.notes if isinstance(note, Strides))
+        self.time = sum(map(weight, everything)) + strides  # in copied bytes
         self.bytes_copied = sum(copy.nbytes for copy in self.copies)
 
     @functools.cached_property

@@ -418,3 +418,12 @@ def test_what_nested_loops_need_in_two_layouts_is_copied_once_before_them():
     module = assigned(f, "f32[4,4]", "f32[4,4]")
     assert [x.parent for x in find(module, "copy")] == [program_of(module).entry]
     assert [(copy.nbytes, copy.runs) for copy in mm.explain(traced(f, "f32[4,4]", "f32[4,4]")).copies] == [(64, 1)]
+
+
+def test_no_fix_trades_a_copy_for_slower_reads():
+    def f(x, i):
+        return lax.with_layout(x.T, (1, 0))[i].sum(0)
+
+    for function in (f, lambda x, i: x.T[i].sum(0)):
+        (copy,) = mm.explain(traced(function, "f32[512,512]", "s32[4096]")).copies
+        assert [fix.module.parameter_shapes[0].layout for fix in copy.fixes] == [COLUMNS]
