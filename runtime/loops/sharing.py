@@ -78,7 +78,9 @@ def _specialized_constants(members: Sequence[Instruction]) -> set[Instruction]:
 
 def _rebuilt(job: Job, new_attrs: Mapping[Instruction, Mapping[str, object]]) -> Job:
     """A copy of the job, since its members belong to the plan."""
-    twins = {x: Instruction(ops.parameter, (), {}, x.shape) for x in job.inputs}
+    read = [operand for x in job.members for operand in x.operands]
+    outside = {*job.inputs, *read}.difference(job.members)  # what an update is applied to is another task's work
+    twins = {x: Instruction(ops.parameter, (), {}, x.shape) for x in outside}
     for x in job.members:
         twins[x] = Instruction(x.op, [twins[operand] for operand in x.operands], new_attrs.get(x, x.attrs), x.shape)
     axes = {twins[x]: axes for x, axes in job.tiling.axes.items() if x in twins}

@@ -111,6 +111,14 @@ def test_a_last_vector_of_one_lane_writes_one_element(dtype, wide, length):
     assert_results([mm.jit(update, "native")(x, y)], [update(x, y)])
 
 
+def test_a_slice_is_written_into_a_computed_array():
+    def update(x, y):
+        return lax.dynamic_update_slice(x[::-1], y[2:5, 1:4] * 2, (1, 1))
+
+    x, y = whole_numbers((8, 7)), whole_numbers((6, 6))
+    assert_results([mm.jit(update, "native")(x, y)], [update(x, y)])
+
+
 def test_moved_nans_keep_their_payloads():
     x = np.arange(0x7F81, 0x7FFF, dtype=np.uint16).view(bf16)
     moved = mm.jit(lambda x: mnp.concatenate([x[::-1], mnp.where(x != x, x, 0)]), "native")(x)
