@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
 INSTALLED := $(VENV)/installed
+export MINORMAJOR_CACHE := off
 PYTEST := $(RUN) -m pytest -q -n auto --maxprocesses 8 --dist loadfile
 
 MINUTES ?= 5

@@ -7,6 +7,7 @@ update of an argument does. Scratch is what our kernels copy for themselves, suc
 XLA's dump does not show its own.
 """
 
+import os
 import statistics
 import sys
 
@@ -44,4 +45,5 @@ def main():
 
 
 if __name__ == "__main__":
+    os.environ["MINORMAJOR_CACHE"] = "off"
     sys.exit(main())

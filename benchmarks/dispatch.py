@@ -6,6 +6,7 @@ The BACKEND `stand-in` is minormajor.jax.jit, which gets the very arguments that
 """
 
 import functools
+import os
 import sys
 import timeit
 
@@ -46,4 +47,5 @@ def main(backend="native"):
 
 
 if __name__ == "__main__":
+    os.environ["MINORMAJOR_CACHE"] = "off"
     sys.exit(main(*sys.argv[1:]))

@@ -3,6 +3,7 @@
 python benchmarks/families.py native [-k NAME]
 """
 
+import os
 import sys
 
 import ml_dtypes
@@ -174,4 +175,5 @@ def transposed_sum(xp, lax):
 
 
 if __name__ == "__main__":
+    os.environ["MINORMAJOR_CACHE"] = "off"
     sys.exit(speed.main(FAMILIES))

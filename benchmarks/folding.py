@@ -5,6 +5,7 @@
 It exits 1 unless each result is right and comes at least 20 times sooner.
 """
 
+import os
 import sys
 from pathlib import Path
 
@@ -37,4 +38,5 @@ def main(backend="auto"):
 
 
 if __name__ == "__main__":
+    os.environ["MINORMAJOR_CACHE"] = "off"
     sys.exit(main(*sys.argv[1:]))

@@ -3,6 +3,7 @@
 python benchmarks/huge.py [backend ...]
 """
 
+import os
 import sys
 
 import numpy as np
@@ -47,4 +48,5 @@ def main(backends):
 
 
 if __name__ == "__main__":
+    os.environ["MINORMAJOR_CACHE"] = "off"
     sys.exit(main(sys.argv[1:] or ["numpy", "native"]))

@@ -6,6 +6,7 @@ Ratios are imported / traced, for the median call. A result that disagrees with 
 """
 
 import argparse
+import os
 import statistics
 import sys
 
@@ -46,4 +47,5 @@ def main():
 
 
 if __name__ == "__main__":
+    os.environ["MINORMAJOR_CACHE"] = "off"
     sys.exit(main())

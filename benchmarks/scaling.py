@@ -8,6 +8,7 @@ A round times ten small graphs around one large one, so that a machine's fast an
 
 import argparse
 import gc
+import os
 import statistics
 import sys
 import time
@@ -136,4 +137,5 @@ def main():
 
 
 if __name__ == "__main__":
+    os.environ["MINORMAJOR_CACHE"] = "off"
     sys.exit(main())

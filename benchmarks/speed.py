@@ -9,6 +9,7 @@ JAX gets its arguments already on the device. A result that disagrees with JAX's
 """
 
 import argparse
+import os
 import statistics
 import sys
 import time
@@ -89,4 +90,5 @@ def main(workloads=WORKLOADS):
 
 
 if __name__ == "__main__":
+    os.environ["MINORMAJOR_CACHE"] = "off"
     sys.exit(main())

@@ -7,6 +7,7 @@ Each figure is the median of three processes, and the columns take turns.
 """
 
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -71,6 +72,7 @@ def main(others):
 
 
 if __name__ == "__main__":
+    os.environ["MINORMAJOR_CACHE"] = "off"
     if sys.argv[1:2] == ["--one"]:
         print(json.dumps(measure(*sys.argv[2:])))
     else:

@@ -5,6 +5,7 @@ where a long double is no wider than f64.
 """
 
 import argparse
+import os
 
 import numpy as np
 import scipy.special
@@ -105,4 +106,5 @@ def main():
 
 
 if __name__ == "__main__":
+    os.environ["MINORMAJOR_CACHE"] = "off"
     main()

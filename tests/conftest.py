@@ -10,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ["MINORMAJOR_VERIFY"] = "1"  # run the verifier after every pass
+os.environ["MINORMAJOR_CACHE"] = "off"  # the cache's own tests give it a folder
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 settings.register_profile(

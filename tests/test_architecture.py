@@ -23,8 +23,8 @@ LAYERS = {
     ),
 }
 MOST_ENTRIES = 18
-LOADED_ON_FIRST_USE = {"jax", "jaxlib", "llvmlite", "scipy", "networkx", "rich", "graphviz"}
-OURS_THAT_LOAD_THEM = {"jax_bridge", "jax_jit", "borrowed", "compare", "native"}
+LOADED_ON_FIRST_USE = {"jax", "jaxlib", "llvmlite", "scipy", "networkx", "rich", "graphviz", "platformdirs"}
+OURS_THAT_LOAD_THEM = {"jax_bridge", "jax_jit", "borrowed", "compare", "native", "stored"}
 SOURCES = sorted(path.relative_to(ROOT) for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py"))
 
 

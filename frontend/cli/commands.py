@@ -1,4 +1,4 @@
-"""The command line: `minormajor opt | run | explain | compare | ops | demo`."""
+"""The command line. Each command is a function, whose docstring is its help."""
 
 from __future__ import annotations
 
@@ -28,11 +28,13 @@ from ...ir.types.convert import widen
 from ...ir.types.shape import shape_of
 from ...ir.types.tuples import leaves_of
 from ...passes.pipeline import PASSES
+from ...runtime.host.disk_cache import MOST_BYTES, cache_folder, stored_sizes
 from ..compare.entry import compare
 from ..explain.entry import explain
 from ..jax_bridge.interop import from_stablehlo, to_stablehlo
 from ..jit.executable import compile
 from ..optimizing.optimize import optimize
+from ..reports.text import counted, size_text
 from .array_files import arguments_for, write_results
 from .demo import show_demo
 
@@ -127,6 +129,17 @@ def _ops(options: Options) -> None:
             if entry["doc"]:
                 print(f"  {entry['doc']}")
             print(f"  layouts: {entry['layouts']}")
+
+
+def _cache(options: Options) -> None:
+    """Show the cache of compiled code, or clear it."""
+    if (folder := cache_folder()) is None:
+        return print("The cache is off: MINORMAJOR_CACHE says so.")
+    sizes = stored_sizes(folder)
+    held = f"{counted(len(sizes), 'entry', 'entries')}, {size_text(sum(sizes.values()))}"
+    for path in sizes if options.clear else ():
+        path.unlink(missing_ok=True)
+    print(f"{printable(str(folder))}: {f'cleared {held}' if options.clear else f'{held} of {size_text(MOST_BYTES)}'}")
 
 
 def _demo(options: Options) -> int:
@@ -257,6 +270,7 @@ def _parser() -> argparse.ArgumentParser:
 
     opt, run, explaining, comparing, listing = map(command, (_opt, _run, _explain, _compare, _ops))
     command(_demo)
+    command(_cache).add_argument("--clear", action="store_true", help="delete every entry")
     for each in (opt, run, explaining, comparing):
         each.add_argument("file", nargs="?", default="-", help="HLO text or StableHLO (default: standard input)")
     for each in (run, comparing):

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import abc
+import contextlib
+import functools
+from collections.abc import Iterator
 
 from ...ir.core.graph import CONTROL_FLOW, Instruction, leaves_in, walk
 from ...ir.plan.steps import Plan
@@ -11,6 +14,7 @@ from ...ir.program.program import Program
 from ...ir.support.errors import BadValue, Error, Unsupported
 from ...passes.layouts import layout_problems
 from ...passes.pipeline import FOR_ONE_TARGET, Pipeline
+from ...runtime.host.disk_cache import cache_folder
 from ...runtime.host.reference import InterpreterRunner
 from ...runtime.numpy import kernels
 from ...runtime.numpy.runner import NumpyRunner
@@ -100,15 +104,11 @@ class _Native(PlanningBackend):
         return TARGET
 
     def runner(self, plan: Plan) -> Runner:
-        try:
+        with _loading_native():
             from ...runtime.native.emitter import emit
             from ...runtime.native.loader import NativeRunner
 
             return NativeRunner(emit(plan), plan)
-        except Error:
-            raise
-        except Exception as error:  # no llvmlite, no executable memory, a system that lacks a call: all end alike
-            raise Unsupported(f"native code did not load on this machine: {type(error).__name__}: {error}") from error
 
     def scratch_bytes(self, x: Instruction) -> int:
         from ...runtime.native.lowerings import scratch_bytes
@@ -118,7 +118,30 @@ class _Native(PlanningBackend):
     def build(self, program: Program, passes: Passes) -> Build:
         if any(leaf.dtype.hasobject for leaf in leaves_in(walk(program.entry, CONTROL_FLOW))):
             return NUMPY.build(program, passes)  # strings and resources are Python objects, which only it can move
-        return super().build(program, passes)
+        with _loading_native():
+            from ...runtime.native.loader import NativeRunner
+            from .stored import Stored
+
+            stored = Stored.of(program, passes) if cache_folder() else None
+            if stored and (found := stored.read()):
+                artifact, parameters = found
+                fresh = functools.cache(lambda: PlanningBackend.build(self, program.clone(), passes))
+                runner = NativeRunner(artifact, source=lambda: fresh().runner.source)
+                return Build(self, program, parameters, runner, runner.run, lambda: fresh().program)
+        build = super().build(program, passes)
+        if stored and isinstance(build.runner, NativeRunner):
+            stored.write(build.runner.artifact, list(build.parameters))
+        return build
+
+
+@contextlib.contextmanager
+def _loading_native() -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:  # no llvmlite, no executable memory, a system that lacks a call: all end alike
+        raise Unsupported(f"native code did not load on this machine: {type(error).__name__}: {error}") from error
 
 
 INTERPRETER = _Interpreter()

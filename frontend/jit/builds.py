@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ...ir.core.graph import walk
+from ...ir.core.graph import leaves_in, walk
 from ...ir.program.program import Program
 from ...ir.support.collector import collector_paused
 from ...ir.support.errors import Unsupported
+from ...ir.types.shape import Shape
 
 Passes = Sequence[Any] | None  # None for the back end's own choice
 Run = Callable[..., Sequence[np.ndarray]]  # from the arguments' leaves to the results'
@@ -28,9 +29,11 @@ class Build(NamedTuple):
     """A program of known sizes, ready to run on one back end."""
 
     backend: Backend
-    program: Program
+    program: Program  # after the passes, unless the cache on disk made them needless
+    parameters: Sequence[Shape]  # the leaves, in the layouts that `run` takes
     runner: Runner
     run: Run
+    optimized: Callable[[], Program]  # after the passes in any case
 
 
 class Compiled:
@@ -69,4 +72,4 @@ class Backend(abc.ABC):
             if instruction.op.kernel is None and instruction.op.expand is None:
                 raise Unsupported(f"the op {instruction.op.name} has no kernel, so it cannot run", instruction.location)
         runner = make_runner(program)
-        return Build(self, program, runner, runner.run)
+        return Build(self, program, leaves_in(program.entry.parameters), runner, runner.run, lambda: program)

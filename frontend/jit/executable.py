@@ -56,8 +56,8 @@ class Executable:
     def module(self) -> Module:
         """The final graph; for a module with unknown sizes, as the latest call specialized it."""
         build = self._latest_build()
-        if build and build.program is not program_of(self._module):
-            self._module = Module(build.program)
+        if build and build.optimized() is not program_of(self._module):
+            self._module = Module(build.optimized())
         return self._module
 
     @property

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ...ir.core.graph import leaves_in
 from ...ir.program.program import ArgumentName
 from ...ir.support.errors import BadShape, BadValue
 from ...ir.types import dtypes
@@ -52,7 +51,7 @@ class Intake:
 
     def __init__(self, compiled: Compiled, donates: bool, names: Callable[[], Sequence[ArgumentName]]) -> None:
         build = compiled.build  # a later build keeps this one's layouts
-        self.shapes = leaves_in(build.program.entry.parameters)
+        self.shapes = build.parameters
         self.overwritten = build.program.donated if build.backend.takes_layouts else frozenset[int]()
         self._donates = donates
         self._names = names

@@ -35,3 +35,9 @@ def yield_address() -> int | None:
 def huge_page_advice() -> int | None:
     """What asks `madvise` for huge pages, where there is such a thing."""
     return getattr(mmap, "MADV_HUGEPAGE", None)
+
+
+def is_private(folder: os.PathLike[str]) -> bool:
+    """Whether it is ours, and nobody else may write to it. On Windows that is left to the access list of its parent."""
+    status = os.stat(folder)
+    return not hasattr(os, "geteuid") or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)

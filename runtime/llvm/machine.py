@@ -17,6 +17,11 @@ class Machine(NamedTuple):
     splits_vectors: bool = False  # code is written for 64 bytes, which LLVM cuts to the registers that there are
 
     @property
+    def identity(self) -> list[object]:
+        """Its fields as plain data, which is the same in every process."""
+        return [sorted(field) if isinstance(field, frozenset) else field for field in self]
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 

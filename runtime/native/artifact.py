@@ -48,7 +48,7 @@ class Artifact:
     def to_bytes(self) -> bytes:
         manifest = self.manifest
         index = manifest._asdict() | {
-            "machine": [sorted(field) if isinstance(field, frozenset) else field for field in manifest.machine],
+            "machine": manifest.machine.identity,
             "results": [(str(shape), donor) for shape, donor in manifest.results],
         }
         with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:

@@ -22,7 +22,7 @@ from ...ir.values.literal import values_of
 from ...ir.values.sharing import constant_in_layout
 from ..host.walk import PlanWalker
 from ..llvm import abi
-from ..llvm.engine import compile_to_object, host_machine
+from ..llvm.engine import host_machine
 from ..llvm.writer import Function, Unit, Value
 from ..loops.fusions import copy_bytes
 from ..loops.launcher import Launcher
@@ -30,7 +30,7 @@ from ..loops.stages import Root
 from ..loops.tables import Address
 from .artifact import Artifact, Manifest, Result
 from .host_steps import bytes_of
-from .linking import needs_of, shared_functions
+from .linking import needs_of, object_code, shared_functions
 from .lowerings import lowering_for
 from .slots import fed_buffers, slots_of
 
@@ -62,7 +62,7 @@ def emit(plan: Plan) -> Artifact:
     )
     source = str(unit)
     constants = list(map(_constant_bytes, plan.constants.values()))
-    return Artifact(manifest, source, [compile_to_object(source, unit.machine)], shared_functions(unit), constants)
+    return Artifact(manifest, source, [object_code(source, unit.machine)], shared_functions(unit), constants)
 
 
 def _constant_bytes(x: Instruction) -> np.ndarray:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from ..host.disk_cache import Entry
 from ..library import special
 from ..library.plumbing import entropy_address
 from ..linalg import symbols as lapack
@@ -28,7 +30,19 @@ class SharedFunction(NamedTuple):
 
 _compiled: dict[tuple[Machine, str], dict[str, SharedFunction]] = {}  # a few for each element type
 _loaded: dict[tuple[Machine, str], LoadedCode] = {}
+_COMMENT = re.compile(r"^  ; .*\n", re.MULTILINE)
 _permanent: list[LoadedCode] = []
+
+
+def object_code(source: str, machine: Machine, effort: int = 2) -> bytes:
+    """From the cache on disk, or else compiled and put there. Comments are no part of the key."""
+    entry = Entry.of([b"object", repr((machine.identity, effort)).encode(), _COMMENT.sub("", source).encode()])
+    if entry and (code := entry.read()):
+        return code
+    code = compile_to_object(source, machine, effort)
+    if entry:
+        entry.write(code)
+    return code
 
 
 def needs_of(unit: Unit) -> tuple[str, ...]:
@@ -42,7 +56,7 @@ def shared_functions(unit: Unit) -> dict[str, SharedFunction]:
         key = unit.machine, symbol
         if key not in _compiled:
             write(own := Unit(unit.machine))
-            function = SharedFunction(compile_to_object(str(own), own.machine), needs_of(own))
+            function = SharedFunction(object_code(str(own), own.machine), needs_of(own))
             _compiled[key] = shared_functions(own) | {symbol: function}
         found |= _compiled[key]
     return found
@@ -66,7 +80,7 @@ def resolve(symbols: tuple[str, ...], shared: Mapping[str, SharedFunction], mach
 def load_for_good(write: Callable[[Unit], None], imports: Mapping[str, int]) -> LoadedCode:
     """A little code that serves the programs of this process. It does no real work, so it is compiled in haste."""
     write(unit := Unit(host_machine()))
-    code = LoadedCode([compile_to_object(str(unit), unit.machine, effort=0)], unit.machine, imports)
+    code = LoadedCode([object_code(str(unit), unit.machine, effort=0)], unit.machine, imports)
     _permanent.append(code)
     return code
 

@@ -30,13 +30,13 @@ def load(artifact: Artifact) -> LoadedCode:
 
 
 class NativeRunner:
-    """`plan` is needed only if the artifact has host steps."""
+    """`plan` is needed only if the artifact has host steps, and `source` only if it was stored without its text."""
 
-    def __init__(self, artifact: Artifact, plan: Plan | None = None) -> None:
+    def __init__(self, artifact: Artifact, plan: Plan | None = None, source: Callable[[], str] = str) -> None:
         manifest = artifact.manifest
         assert plan is not None or not manifest.host_steps
         self.artifact = artifact
-        self.source = artifact.source
+        self._source = source
         self._code = load(artifact)
         self._enter = shim.the_shim().enter
         self._pool = the_pool() if manifest.is_threaded else None
@@ -44,6 +44,10 @@ class NativeRunner:
         self.main = self._code.address(abi.ENTRY)
         set_up = functools.partial(_Frame, artifact, self.main, plan)
         self._workspaces = Workspaces(sum(memory_sizes(artifact)), set_up)
+
+    @property
+    def source(self) -> str:
+        return self.artifact.source or self._source()
 
     def run(self, *leaves: np.ndarray) -> Sequence[np.ndarray]:
         if self._pool and not self._pool.is_started:
