@@ -73,6 +73,10 @@ def plainer(instruction: Instruction) -> Callable[..., Value] | None:
     result = instruction.shape.dtype
     if name == "threefry":
         return in_plain_ops
+    if name == "add-products":
+        return lambda a, b, c, d, subtracts: (ops.subtract if subtracts else ops.add)(
+            ops.multiply(a, b), ops.multiply(c, d)
+        )
     if name == "bitcast":
         return _bitcast
     if name in _NEWER and not has_op(name):

@@ -319,10 +319,18 @@ def _stacks(body: Computation) -> set[int]:
     return large - {x.attrs["index"] for x in elements if not is_sliced(x)}
 
 
+def _lies_in_parts(x: Instruction) -> bool:
+    """Then to interleave it would be a copy, and one on each trip of any loop further out. A fill lies nowhere yet."""
+    return x.op is ops.complex_ and x.operands[0].op is not ops.broadcast
+
+
 def _loop(x: Instruction) -> Instruction | None:
     condition, body = x.regions
     stacks = _stacks(body)
-    chosen = [is_complex and at not in stacks for at, is_complex in enumerate(_all_of(x.shape))]
+    chosen = [
+        _is_complex(leaf.shape) and (at not in stacks or _lies_in_parts(leaf))
+        for at, leaf in enumerate(_leaves(x.operands[0], x))
+    ]
     if not any(chosen):
         return None
     state = _packed(x.operands[0], chosen, x)

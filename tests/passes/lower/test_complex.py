@@ -9,6 +9,7 @@ import minormajor as mm
 from minormajor import lax
 from minormajor import numpy as mnp
 from minormajor.ir import ops
+from minormajor.ir.core.graph import walk
 from minormajor.ir.module import program_of
 from minormajor.ir.program.trace import trace_region, unpack
 from minormajor.ir.types.dtypes import C64, C128, real_type
@@ -174,6 +175,20 @@ def test_programs(name, dtype):
     wanted = mm.compile(module, backend="interpreter")(x, y)
     for ours, theirs in zip(leaves(native(PROGRAMS[name], x, y)), leaves(wanted), strict=True):
         np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def test_nested_loops_keep_a_large_buffer_in_one_form():
+    def fill(rows):
+        def outer(i, rows):
+            return lax.fori_loop(0, 4, lambda j, rows: rows.at[4 * i + j].set(rows[j] * 1j), rows)
+
+        return lax.fori_loop(0, 50, outer, rows)
+
+    rows = numbers(200, 100)
+    executable = mm.compile(mm.trace(fill, rows), backend="native")
+    _, *bodies = program_of(executable.module).entry.array_regions()
+    assert not any(x.op is ops.complex_ and x.shape.size == rows.size for body in bodies for x in walk(body))
+    np.testing.assert_array_equal(executable(rows), mm.jit(fill, backend="interpreter")(rows))
 
 
 @pytest.mark.parametrize("dtype", [C64, C128], ids=str)
