@@ -79,9 +79,9 @@ class Problem(NamedTuple):
 
     @property
     def work(self) -> int:
-        """Roughly the multiply-adds for one member of the batch."""
+        """Roughly the operations for one member of the batch."""
         if self.name in ("gtsv", "perturbed"):
-            terms = 4
+            terms = 16
         else:
             terms = min(self.sizes) * (8 if self.name in ("syevd", "gesdd", "gesvd", "geev", "gees") else 1)
         return terms * max(part.size for part in self.parts if part.is_read) * (4 if self.is_complex else 1)

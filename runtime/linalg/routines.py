@@ -69,14 +69,19 @@ class _Member:
     def result(self, number: int) -> Matrix:
         return Matrix(self.loops, self.problem.results[number], self.results[number])
 
+    def is_finite(self) -> Value:
+        """Whether all of the first operand is."""
+        a = self.operand(0)
+
+        def and_next(at: Value, so_far: Value) -> list[Value]:
+            return [so_far & (a[at] - a[at]).size().equals(0)]
+
+        return self.loops.fold(0, a.rows * a.columns, [self.f.value("i1", 1)], and_next)[0]
+
     @contextlib.contextmanager
     def if_finite(self, spoiled: range) -> Iterator[None]:
         """An iteration would never finish on other input. Then these results are NaN, and the last is `info`."""
-        a = self.operand(0)
-        zero = a.number(0).real
-        is_finite = self.loops.fold(
-            0, a.rows * a.columns, [zero.equals(0)], lambda at, so_far: [so_far & (a[at] - a[at]).size().equals(0)]
-        )[0]
+        is_finite = self.is_finite()
         with self.f.when(~is_finite, rarely=True):
             for number in spoiled:
                 if self.problem.results[number].is_read:
@@ -161,9 +166,15 @@ def _svd(x: _Member, problem: Problem, call: Caller) -> None:
 def _eigh(x: _Member, problem: Problem, call: Caller) -> None:
     n, _ = problem.sizes
     _, values, info = x.results
-    mode = problem.letter("mode") if problem.results[0].is_read else "N"
+    mode = problem.letter("mode")
     work = [Work(problem.dtype), *([Work(problem.real)] if problem.is_complex else []), Work(S32)]
-    call("syevd", mode, problem.letter("uplo"), n, x.start_from(0, 0), n, values, *work, info)
+    arguments = problem.letter("uplo"), n, x.start_from(0, 0), n, values, *work, info
+    if mode == "N" or problem.results[0].is_read:
+        return call("syevd", mode, *arguments)
+    is_finite = x.is_finite()  # to leave out the vectors is quicker, but it spreads a NaN differently
+    for job, condition in (("N", is_finite), ("V", ~is_finite)):
+        with x.f.when(condition):
+            call("syevd", job, *arguments)
 
 
 def _eig(x: _Member, problem: Problem, call: Caller) -> None:

@@ -36,7 +36,7 @@ _ALGORITHMS = {
     "trsm": _Algorithm(triangular.solve, _MOST_UNROLLED, 12**3),
     "geqrf": _Algorithm(factorizations.qr, 24**3, 64**3),
     "orgqr": _Algorithm(factorizations.householder_product, 20**3, 56**3),
-    "gtsv": _Algorithm(factorizations.tridiagonal_solve, 32, 1 << 20),
+    "gtsv": _Algorithm(factorizations.tridiagonal_solve, 128, 1 << 22),
     "syevd": _Algorithm(jacobi.eigh, 8 * 6**3, 8 * 22**3),
     "gesdd": _Algorithm(jacobi.singular_values, 8 * 6**3, 8 * 18**3),
     "gesvd": _Algorithm(jacobi.singular_values, 8 * 6**3, 8 * 18**3),

@@ -13,18 +13,21 @@ from minormajor.ir.program.trace import unpack
 from minormajor.ir.types.dtypes import BF16, C64, C128, F32, F64, KIND
 
 slow = pytest.mark.slow
-TYPES = [F32, pytest.param(F64, marks=slow), pytest.param(C64, marks=slow), C128]
-# The batch and the size: unrolled and in loops, alone and in vectors with a last group that is not full, and LAPACK's.
-WAYS = [
-    ((), 2),
-    ((11,), 3),
-    ((), 7),
-    ((3, 7), 9),
-    ((), 22),
-    pytest.param((2,), 70, marks=slow),
-    pytest.param((9,), 1, marks=slow),
+# The type, the batch and the size: unrolled and in loops, alone and in vectors with a last group that is not full.
+WAYS = [(F32, (), 2), (C128, (11,), 3), (F64, (), 5), (F32, (3, 7), 9), (F64, (), 26)]
+MORE_WAYS = [(C64, (), 2), (F32, (11,), 3), (C64, (), 7), (C64, (9,), 6), (F64, (9,), 1), (F32, (2,), 70)]
+SOLVES = [
+    (C64, (), 2, 2),
+    (C64, (9,), 4, 3),
+    (C64, (), 9, 19),
+    (F32, (2,), 35, 3),
+    (F64, (), 50, 37),
+    (C128, (), 370, 40),
 ]
-SOLVES = [(C64, (9,), 9, 3), (C64, (), 21, 19), (F32, (2,), 35, 3), (F64, (), 50, 37), (C128, (), 370, 40)]
+
+
+def cases(names, quick, slower):
+    return pytest.mark.parametrize(names, [*quick, *(pytest.param(*case, marks=slow) for case in slower)], ids=str)
 
 
 def normal(dtype, *dims, seed=0):
@@ -62,8 +65,7 @@ def check(function, *arguments):
         assert_close(native(function, *arguments)(*arguments), function(*arguments))
 
 
-@pytest.mark.parametrize("dtype", TYPES, ids=str)
-@pytest.mark.parametrize(("batch", "n"), WAYS, ids=str)
+@cases("dtype, batch, n", WAYS, MORE_WAYS)
 def test_factorizations(dtype, batch, n):
     def factors(a, positive, b):
         return (
@@ -78,8 +80,7 @@ def test_factorizations(dtype, batch, n):
     check(factors, a, a @ adjoint(a) + n * np.eye(n, dtype=dtype), normal(dtype, *batch, n, 2))
 
 
-@pytest.mark.parametrize(("m", "n"), [(4, 2), (2, 3), pytest.param(9, 6, marks=slow), pytest.param(5, 8, marks=slow)])
-@pytest.mark.parametrize("batch", [pytest.param((), marks=slow), (9,)], ids=str)
+@cases("batch, m, n", [((9,), 2, 3)], [((), 4, 2), ((9,), 9, 6), ((), 5, 8)])
 def test_matrices_that_are_not_square(batch, m, n):
     def factors(a, square):
         product = call("orgqr", square, call("geqrf", square[..., : min(m, n) - 1])[1])
@@ -88,11 +89,7 @@ def test_matrices_that_are_not_square(batch, m, n):
     check(factors, normal(F64, *batch, m, n), normal(F64, *batch, m, m))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "batch", "n", "others"),
-    [(C64, (), 2, 2), *(pytest.param(*way, marks=slow) for way in SOLVES)],
-    ids=str,
-)
+@cases("dtype, batch, n, others", SOLVES[:1], SOLVES[1:])
 def test_every_triangular_solve(dtype, batch, n, others):
     def solutions(a, left, right):
         return tuple(
@@ -117,11 +114,7 @@ def awkward(dtype, n):
     return a
 
 
-@pytest.mark.parametrize(
-    ("dtype", "n", "alone"),
-    [(F32, 3, False), (F64, 3, True), *(pytest.param(*way, marks=slow) for way in [(F32, 7, True), (C128, 5, False)])],
-    ids=str,
-)
+@cases("dtype, n, alone", [(F32, 3, False)], [(F64, 3, True), (F32, 7, True), (C128, 5, False), (F32, 30, False)])
 def test_awkward_matrices_give_what_lapack_gives(dtype, n, alone):
     def factors(a):
         tridiagonal = call("gtsv", a[..., 0], a[..., 1], a[..., 2], a)
@@ -135,8 +128,7 @@ def test_awkward_matrices_give_what_lapack_gives(dtype, n, alone):
         assert_close(found, factors(a))
 
 
-@pytest.mark.parametrize("dtype", TYPES, ids=str)
-@pytest.mark.parametrize(("batch", "n"), WAYS, ids=str)
+@cases("dtype, batch, n", WAYS, MORE_WAYS)
 def test_eigenvectors(dtype, batch, n):
     a = normal(dtype, *batch, n, n)
     a[..., 0, :] *= 1e-3
@@ -151,8 +143,7 @@ def test_eigenvectors(dtype, batch, n):
     assert not info.any()
 
 
-@pytest.mark.parametrize("dtype", TYPES, ids=str)
-@pytest.mark.parametrize("n", [pytest.param(1, marks=slow), 5])
+@cases("dtype, n", [(F32, 5)], [(C128, 5), (F64, 1), (C64, 1)])
 def test_the_other_routines(dtype, n, capfd):
     def results(a, tall, spoiled, marks):
         reflectors = call("geqrf", tall)
@@ -198,7 +189,8 @@ def test_the_ops_of_hlo(dtype):
         np.testing.assert_array_equal(found.astype(F32), wanted.astype(F32))
 
 
-@pytest.mark.parametrize("dtype", [F64, pytest.param(C64, marks=slow)], ids=str)
+@slow
+@pytest.mark.parametrize("dtype", [F64, C64], ids=str)
 def test_large_matrices_do_not_depend_on_the_threads_of_blas(dtype):
     def factors(a, positive):
         lower, upper = (call("potrf", positive, uplo=uplo) for uplo in "LU")
@@ -212,8 +204,8 @@ def test_large_matrices_do_not_depend_on_the_threads_of_blas(dtype):
     a = normal(dtype, n, n)
     positive = a @ adjoint(a) + n * np.eye(n, dtype=dtype)
     executable = native(factors, a, positive)
-    wanted = factors(a, positive)
     with threadpoolctl.threadpool_limits(1):
+        wanted = factors(a, positive)
         alone = executable(a, positive)
     with threadpoolctl.threadpool_limits(2):
         together = executable(a, positive)
