@@ -59,7 +59,7 @@ def given_copies(program: Program) -> GivenCopies:
 
 
 def _is_fusion(x: Instruction) -> bool:
-    return opcode_of(x) == "fusion" and len(x.regions) == 1
+    return opcode_of(x) in ("fusion", "fusion-start") and len(x.regions) == 1
 
 
 def calls_on_arrays(x: Instruction) -> bool:
@@ -101,7 +101,8 @@ def _copy(mover: Instruction, source: Shape, shape: Shape, runs: Runs, caller: I
 
 def _source_line(x: Instruction, caller: Instruction) -> Location:
     """XLA gives most of its copies no line. Then the nearest op that has one is better than a place in the dump."""
-    near = [x, caller, *caller.users, *caller.operands]
+    makers = [y.operands[0] if y.op in (ops.get_tuple_element, ops.bitcast) else y for y in caller.operands]
+    near = [x, caller, *makers, *caller.users]
     lines = (value.location for value in near if value.location.file and not isinstance(value.location, TextLocation))
     return next(lines, x.location)
 

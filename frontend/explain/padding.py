@@ -17,6 +17,7 @@ from ...ir.types.layout import Layout, storage_of
 from ...ir.types.shape import Shape, order_of
 from ...passes.layouts.costs import with_tiles
 from ...passes.targets.tpu import LANES, TPU, WORD_BITS
+from ..reports.text import counted
 from .changes import Change, jax_layout
 from .findings import Fix, Padding
 from .memory import Array
@@ -89,7 +90,7 @@ class DumpFixes:
         if best is None or (saves := self._saves(kind, order_of(best))) <= 0:
             return ()
         count = len(self._alike[kind])
-        others = f", like the {count - 1} more of its sizes" if count > 1 else ""
+        others = f", with {counted(count - 1, 'more array')} of its sizes" if count > 1 else ""
         axes = order_of(best)[::-1]
         action = f"store it as {best}{others}; that is, with its axes in the order {axes}"
         in_jax = f"x = with_layout_constraint(x, {jax_layout(best)}), or compute with x.transpose{axes}"

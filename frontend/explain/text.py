@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ...ir.support.errors import Location, printable
+from ...ir.syntax.attributes import TextLocation
 from ...ir.types.shape import Shape
 from ..reports.text import Line, counted, heading, size_text
 from .account import Account
@@ -13,6 +14,7 @@ from .findings import Allocation, Copy, Fix, Fusion, Padding, bytes_per_call, he
 
 _LISTED = 12  # entries of each list that the text shows; `to_dict` has them all
 _SUMMED_LINES = 5
+_NAME_SHOWN = 80  # characters, from the end of a path of scopes
 
 
 def account_lines(account: Account, given: Sequence[Copy]) -> list[Line]:
@@ -60,6 +62,13 @@ def comparison_lines(ours: Account) -> list[Line]:
     return _copy_section(f"Copies {whose}", ours) + _padding_section(f"Padding {whose}", ours.padding)
 
 
+def _place(location: Location) -> str:
+    """Where a dump gives no source line, the name that the framework gave the op is the best lead."""
+    if isinstance(location, TextLocation) and location.op_name:
+        return f"{location} ({printable(location.op_name[-_NAME_SHOWN:])})"
+    return str(location)
+
+
 def _amount(nbytes: int) -> str:
     return f"{size_text(nbytes)} ({nbytes:,} bytes)" if nbytes >= 1000 else size_text(nbytes)
 
@@ -89,7 +98,7 @@ def _short(shape: Shape) -> str:
 
 
 def _memory_section(title: str, allocations: Sequence[Allocation], remark: str) -> list[Line]:
-    rows = [(size_text(x.nbytes), x.op, _short(x.shape), str(x.location)) for x in allocations]
+    rows = [(size_text(x.nbytes), x.op, _short(x.shape), _place(x.location)) for x in allocations]
     return [*heading(title, f"{_amount(sum(x.nbytes for x in allocations))}, {remark}"), *_table(rows)]
 
 
@@ -118,7 +127,7 @@ def _copy_lines(number: int, copy: Copy) -> Iterator[Line]:
     repeats = f", {copy.runs:,} times a call" if copy.runs != 1 else ""
     repeats += "" if copy.runs_known else ", on every trip of a loop"
     what = f" of {copy.shape.without_layout()}{repeats}, at "
-    yield [(f"  {number}. ", ""), (size_text(copy.nbytes), "bold red"), (what, ""), (str(copy.location), "cyan")]
+    yield [(f"  {number}. ", ""), (size_text(copy.nbytes), "bold red"), (what, ""), (_place(copy.location), "cyan")]
     for verb, demand in zip(("made as  ", "wanted as"), copy.demands):
         own = f"{demand.op} " in demand.reason and demand.origin == demand.location
         cause = "" if own else f" by {demand.op}{near(demand.location)}"
@@ -150,7 +159,7 @@ def _padding_section(title: str, padding: Sequence[Padding]) -> list[Line]:
     for number, x in enumerate(padding[:_LISTED], 1):
         what = f" for the {size_text(x.nbytes)} of {printable(x.op)} {x.shape}, at "
         lines.append(
-            [(f"  {number}. ", ""), (size_text(x.padded_nbytes), "bold red"), (what, ""), (str(x.location), "cyan")]
+            [(f"  {number}. ", ""), (size_text(x.padded_nbytes), "bold red"), (what, ""), (_place(x.location), "cyan")]
         )
         for fix in x.fixes:
             added = f", but copies {size_text(-fix.saves_per_call)} more" if fix.saves_per_call < 0 else ""
