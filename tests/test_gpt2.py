@@ -117,7 +117,7 @@ def test_the_command_reports_on_a_folder(folder, capsys, monkeypatch):
     text = capsys.readouterr().out
     assert "f32  minormajor" in text and "f32  jax" in text and "f32, the same tokens as JAX: 'w3 w1 w4 w" in text
     assert "agrees with eager JAX and jax.jit" in text
-    assert "Each further token has 0 copies" in text and "pass `cache.0.0` in the layout {2,0,1}" in text
+    assert "Each further token has 0 copies" in text and "pass `cache[0][0]` in the layout {2,0,1}" in text
 
 
 @pytest.mark.parametrize(

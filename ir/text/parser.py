@@ -376,7 +376,7 @@ class _Builder:
     def _constant(self, shape: Shape, texts: Iterator[Word], location: Location) -> Instruction:
         if shape.is_tuple:
             op, operands, attrs = ops.tuple_, [self._constant(part, texts, location) for part in shape.elements], {}
-        elif (word := next(texts)).text.strip("{ }") == "...":
+        elif "..." in (word := next(texts)).text and '"' not in word.text:
             op, operands, attrs = ops.elided_constant, [], implied_attrs(ops.elided_constant, shape, ())
         else:
             with self._reader.blaming(word.at):
@@ -459,6 +459,8 @@ def _respell(op: Op, words: dict[str, Word]) -> None:
     if op is ops.conditional and "true_computation" in words and "false_computation" in words:
         first, second = words.pop("true_computation"), words.pop("false_computation")
         words["branch_computations"] = Word(f"{{{first.text},{second.text}}}", first.at)
+    if op is ops.topk:
+        words.setdefault("largest", Word("true", 0))
     if op is ops.broadcast:
         words.setdefault("dimensions", Word("{}", 0))
     if op is ops.compare and (order := words.pop("order", None)):  # since JAX 0.12

@@ -60,7 +60,7 @@ def excuse(statement: Statement, operands: Sequence[Shape], error: Error, is_sch
         return f"this {opcode} takes its start as one vector, as XLA once did"
     if opcode == "convolution" and "?" in statement.attrs.get("dim_labels", Word("", 0)).text:
         return "this convolution has axes without a label"
-    if is_compiled and opcode in ("bitcast", "custom-call"):
+    if is_compiled and opcode in ("bitcast", "custom-call", "rng-bit-generator"):
         return f"this {opcode} follows its device's rules, and not ours: {error.cause}"
     return None
 

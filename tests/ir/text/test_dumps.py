@@ -34,6 +34,7 @@ ONES = np.ones((2, 3), np.float32)
         ('f32[9] custom-call(%x), custom_call_target="k", backend_config={"a":{"b":[1,"}]//"],}}', "'k'"),
         ('f32[9] custom-call(%x), custom_call_target="k", called_computations={%add, %wrapped}', "'k'"),
         ('(f32[2,2]{0,1}, s8[64]{0}) custom-call(%x, %x), custom_call_target="__cublas$gemm"', "cublas"),
+        ("u32[2,3]{1,0:T(2,128)} rng-bit-generator(%x), algorithm=rng_default", "its device's rules"),
         ("bf16[2,3]{1,0:T(2,128)(2,1)} add(%x, %x)", "mixes float types"),
         ("bf16[2,3]{1,0:T(2,128)(2,1)} fusion(%x), kind=kLoop, calls=%wrapped", "mixes float types"),
     ],
