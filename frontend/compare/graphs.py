@@ -10,6 +10,7 @@ import numpy as np
 
 from ...ir import ops
 from ...ir.core.graph import Computation, Instruction, backward_slice, walk
+from ...ir.ops.opaque import refuse_opaque
 from ...ir.program.program import Program
 from ...ir.program.trace import add_parameter, emit
 from ...ir.support.errors import NOWHERE, Error, Unsupported
@@ -45,6 +46,7 @@ def _leaves(entry: Computation, value: Instruction) -> list[Instruction]:
 
 
 def require_repeatable(program: Program) -> None:
+    refuse_opaque(program.entry)
     for x in walk(program.entry):
         if x.op.stateful:
             raise Unsupported(f"compare runs a program several times, and {x.op.name} has effects", x.location)

@@ -63,7 +63,7 @@ def explain(module: Any, *args: Any, backend: str = "native", target: str | Targ
             live_at_peak=memory.live_at_peak(),
             remarks=(*remarks, *_unknown_sizes(working)),
         )
-        return Report(given.relaid, dumps, ours, target is not None)
+        return Report(given.relaid, dumps, ours, target is not None and "mm_memory_report" not in program.marks)
 
 
 def _planner(name: str) -> PlanningBackend:

@@ -32,7 +32,6 @@ class Subject:
     program: Program  # with the user's pins and donations, and the arguments' sizes. Edit only a clone.
     leaves: tuple[np.ndarray, ...] | None  # one for each leaf of the parameters; None if they were not all given
     names: tuple[ArgumentName, ...]  # likewise
-    is_jax: bool = False  # whether JAX traced it
 
 
 def subject_of(given: Any, args: Sequence[Any]) -> Subject:
@@ -103,7 +102,7 @@ def _of_function(function: Callable[..., Any], args: Sequence[Any]) -> Subject:
     pin_layouts(program, *layouts)
     if isinstance(function, Jitted) and function.options.passes is not None:
         Pipeline(program).run(function.options.passes)
-    return _finished(program, flattened(dynamic)[0], positions(donated, args), is_jax=False)
+    return _finished(program, flattened(dynamic)[0], positions(donated, args))
 
 
 def _of_jax_function(
@@ -116,7 +115,7 @@ def _of_jax_function(
     call, dynamic = _without(static, function, args)
     program = program_of(from_jax(call, *dynamic))
     leaves = [internals.stored(x) if isinstance(x, jax.Array) else x for x in jax.tree.leaves(dynamic)]
-    return _finished(program, leaves, positions(donated, args), is_jax=True)
+    return _finished(program, leaves, positions(donated, args))
 
 
 def _without(
@@ -134,10 +133,10 @@ def _without(
     return call, [None if at in fixed else x for at, x in enumerate(args)]
 
 
-def _finished(program: Program, leaves: Sequence[Any], donated: Sequence[int], is_jax: bool) -> Subject:
+def _finished(program: Program, leaves: Sequence[Any], donated: Sequence[int]) -> Subject:
     names = program.argument_names
     program.donated = frozenset(leaf for leaf, name in enumerate(names) if name.argument in donated)
-    return Subject(program, _arrays(leaves, program), names, is_jax)
+    return Subject(program, _arrays(leaves, program), names)
 
 
 def _arrays(leaves: Sequence[Any], program: Program) -> tuple[np.ndarray, ...] | None:

@@ -44,7 +44,7 @@ def test_what_we_cannot_run_opens_prints_back_and_is_refused(line, cause):
     module = mm.parse(text)
     assert line in str(round_trip(module)) and str(pickle.loads(pickle.dumps(module))) == str(module)
     assert line.partition("(%")[0].split()[-1] in str(round_trip(mm.optimize(module)))
-    for refused in (mm.compile, mm.to_stablehlo):
+    for refused in (mm.compile, mm.to_stablehlo, mm.compare):
         with pytest.raises(mm.Error, match=cause) as caught:
             refused(module)
         assert caught.value.location.line == text[: text.index("y = ")].count("\n") + 1
