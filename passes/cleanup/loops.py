@@ -34,6 +34,7 @@ def hoist_copies(program: Program) -> bool:
         for loop in computation:
             if loop.op is ops.while_ and _is_plain(loop) and _hoist(loop, only=ops.copy):
                 changed = True
+                _drop_unread(loop)
                 loop.operands[0].shape = loop.shape
                 for slot, element in _elements(loop.regions[1].parameters[0]):
                     element.shape = loop.shape.elements[slot]

@@ -29,25 +29,36 @@ def assign_layouts(program: Program) -> bool:
 
 
 def _assign(program: Program) -> tuple[bool, Problem]:
-    problem = Problem(program)
-    if next(layout_problems(program), None) is None and adopt_written(problem):
-        written = problem.choices()
-        cost = problem.cost()
-        if cost or program.target.cost:
-            improve(problem)
-        is_cheaper = problem.cost() < cost
-        if not is_cheaper:  # preferences are no reason to change a finished module
-            problem.restore(written)
-        changed = is_cheaper or problem.copy_cost() < problem.written_cost
-    else:
-        solve(problem)
-        changed = True
-    if changed:
+    """Gives whether it changed the program, and the problem whose copies are the program's."""
+    if next(layout_problems(program), None) is None:
+        problem = Problem(program)
+        if adopt_written(problem):
+            changed = _improve_written(problem)
+            if changed:
+                Assigner(problem).write_program(program)
+            return _settle_autos(program) or changed, problem
+    problem = Problem(program, hoists=True)
+    solve(problem)
+    Assigner(problem).write_program(program)
+    _settle_autos(program)
+    if problem.has_loops and problem.copied() and hoist_copies(program):
+        problem = Problem(program)
+        if not adopt_written(problem):
+            solve(problem)
         Assigner(problem).write_program(program)
-        if problem.has_loops and problem.copied() and hoist_copies(program):
-            _settle_autos(program)
-            return True, _assign(program)[1]  # the problem as it now stands
-    return _settle_autos(program) or changed, problem
+    return True, problem
+
+
+def _improve_written(problem: Problem) -> bool:
+    """Preferences are no reason to change a finished module: only a lower price is, or a copy that nothing needs."""
+    written = problem.choices()
+    cost = problem.cost()
+    if cost or problem.prices_orders:
+        improve(problem)
+    if problem.cost() < cost:
+        return True
+    problem.restore(written)
+    return problem.copy_cost() < problem.written_cost
 
 
 def complete_layouts(program: Program) -> bool:

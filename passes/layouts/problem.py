@@ -47,9 +47,13 @@ def _long_sizes(shape: Shape) -> list[int]:
 
 
 class Problem:
-    """Lists hold one entry for each leaf, and None for a leaf whose layouts are all alike."""
+    """Lists hold one entry for each leaf, and None for a leaf whose layouts are all alike.
 
-    def __init__(self, program: Program) -> None:
+    `hoists` promises that copies of what a loop never changes will be moved out of it.
+    """
+
+    def __init__(self, program: Program, hoists: bool = False) -> None:
+        self._hoists = hoists
         self.target = program.target
         self.order_in = order_reader(program.target)
         self.prices_orders = bool(self.target.tiles or self.target.cost)  # or else all are alike
@@ -200,7 +204,7 @@ class Problem:
             arguments = inputs[number + 1 :] if op is ops.conditional else inputs
             for parameter, decisions in zip(region.parameters, arguments):
                 self._give(parameter, decisions)
-            if region is instruction.attrs.get("body"):
+            if self._hoists and region is instruction.attrs.get("body"):
                 self._price_outside(instruction)
             self._add_computation(region)
             if region is not instruction.attrs.get("condition"):

@@ -420,6 +420,14 @@ def test_what_nested_loops_need_in_two_layouts_is_copied_once_before_them():
     assert [(copy.nbytes, copy.runs) for copy in mm.explain(traced(f, "f32[4,4]", "f32[4,4]")).copies] == [(64, 1)]
 
 
+def test_a_padded_array_that_a_loop_only_hands_on_settles():
+    def f(x, w):
+        return lax.fori_loop(0, 9, lambda _, x: x + lax.with_layout(w, (1, 0)).T * x, x)
+
+    module = assigned(f, "f32[3,200]", "f32[200,3]", in_layouts="auto", target="tpu")
+    assert len(find(module, "while")[0].shape.elements) <= 4
+
+
 def test_no_fix_trades_a_copy_for_slower_reads():
     def f(x, i):
         return lax.with_layout(x.T, (1, 0))[i].sum(0)
