@@ -68,6 +68,9 @@ class Problem:
         self.has_loops = False
         self._infeeds: dict[Shape, Decisions] = {}
         self._add_entry(program)
+        if self.target.tiles and not self.target.cost:
+            for family in filter(_stays_in_registers, self.families):
+                family.priced_by = None
 
     def copied(self) -> list[Family]:
         return [family for family in self.families if family.is_split() and not family.remade]
@@ -286,6 +289,16 @@ class Problem:
         elif instruction.op is ops.broadcast and leaf.size > SMALL and instruction.operands[0].shape.size > 1:
             price = _REMADE_ELEMENT * leaf.size * decision.runs
         return Family(price, instruction, decision.runs)
+
+
+def _stays_in_registers(family: Family) -> bool:
+    """Whether any device fuses it into its one reader. Then it is never written, and its padding costs nothing."""
+    made, *reads = family.accesses
+    if made.decision.edge or not made.decision.op.elementwise or len({read.decision for read in reads}) != 1:
+        return False
+    reader = reads[0].decision
+    fuses = not reader.edge and (reader.op.elementwise or reader.op is ops.reduce)
+    return fuses and all(read.alias.axes is None for read in reads)
 
 
 def _trips(instruction: Instruction) -> int:

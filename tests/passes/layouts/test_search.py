@@ -21,6 +21,7 @@ from minormajor.ir.types.layout import flatten
 from minormajor.ir.types.shape import order_of
 from minormajor.ir.verifier import verify
 from minormajor.passes.cleanup.prune import dce
+from minormajor.passes.cleanup.rewriting import apply_rules
 from minormajor.passes.layouts import assign_layouts, check_layouts, complete_layouts
 from minormajor.passes.layouts.costs import BYTE
 from minormajor.passes.layouts.problem import Problem
@@ -145,8 +146,8 @@ def choices_of(program, instruction):
     return [([a], b) for a, b in pairs if np.array_equal(flatten(x, a), flatten(x.reshape(dims), b))]
 
 
-def untiled(shape, order):
-    return shape.with_layout(order)
+def untiled(x, order):
+    return x.shape.with_layout(order)
 
 
 def fewest_bytes(program, at_most, laid=untiled):
@@ -166,15 +167,16 @@ def fewest_bytes(program, at_most, laid=untiled):
         if pin != "auto":
             steps.append((None, [result], [([order_of(result.shape.with_layout(pin))], None)]))
 
+    def written(x, order):
+        return x.shape.nbytes if is_fused(x) else laid(x, order).padded_nbytes
+
     @functools.cache
     def own_cost(instruction, wanted, order):
         if instruction is None:
             return 0
-        result = laid(instruction.shape, order)
-        moves = instruction.op is ops.reshape and places(laid(instruction.operands[0].shape, wanted[0])) != places(
-            result
-        )
-        return result.padded_nbytes * (1 + moves) - result.nbytes
+        result = laid(instruction, order)
+        moves = instruction.op is ops.reshape and places(laid(instruction.operands[0], wanted[0])) != places(result)
+        return written(instruction, order) + moves * result.padded_nbytes - result.nbytes
 
     least = [min(own_cost(x, tuple(wanted), order) for wanted, order in choices) for x, _, choices in steps]
 
@@ -185,12 +187,16 @@ def fewest_bytes(program, at_most, laid=untiled):
         for wanted, order in choices:
             asked = {(sources[x][0], tuple(sources[x][1][axis] for axis in want)) for x, want in zip(operands, wanted)}
             total = cost + own_cost(instruction, tuple(wanted), order)
-            total += sum(laid(source.shape, order).padded_nbytes for source, order in asked - held)
+            total += sum(written(source, order) for source, order in asked - held)
             if total + sum(least[at + 1 :]) < best:
                 best = search(at + 1, held | asked | {(instruction, order)}, total, best)
         return best
 
     return search(0, frozenset(), 0, at_most + 1)
+
+
+def is_fused(x):
+    return x.op.elementwise and len(set(x.users)) == 1 and next(iter(x.users)).op.elementwise
 
 
 def places(shape):
@@ -202,6 +208,10 @@ def places(shape):
         ((matrix * down + i // height) * across + j // width) * height * width + i % height * width + j % width
         for matrix, i, j in np.ndindex(shape.size // (rows * columns), rows, columns)
     ]
+
+
+def drop_identity(transpose):
+    return transpose.operands[0] if transpose.attrs["dimensions"] == tuple(range(transpose.shape.rank)) else None
 
 
 def copied_bytes(program):
@@ -230,13 +240,17 @@ def test_the_solver_is_nearly_always_optimal_under_tiles():
     optimal, trials = 0, 100
     for seed in range(trials):
         program = random_program(seed, simple_op, steps=6, sizes=((4, 6), (1, 5), (3, 3, 3), (2, 4, 4), (1, 3, 4)))
+        apply_rules(program, {"transpose": [drop_identity]}, "test")
         assigned = program.clone()
         assigned.target = target
         makers = [x for x in list(assigned.entry)[:-1] if x.op is not ops.transpose]
+        fused = set(filter(is_fused, makers))
         assign_layouts(assigned)
-        ours = sum(x.shape.padded_nbytes - x.shape.nbytes for x in makers)
-        ours += sum(x.shape.padded_nbytes for x in assigned.entry if x.op in (ops.copy, ops.reshape))
-        best = fewest_bytes(program, ours, lambda shape, order: shape.with_layout(mm.Layout(order, tiles)))
+        ours = sum(x.shape.padded_nbytes - x.shape.nbytes for x in makers if x not in fused)
+        for x in assigned.entry:
+            if x.op in (ops.copy, ops.reshape):
+                ours += x.shape.nbytes if x.op is ops.copy and x.operands[0] in fused else x.shape.padded_nbytes
+        best = fewest_bytes(program, ours, lambda x, order: x.shape.with_layout(mm.Layout(order, tiles)))
         assert best <= ours, seed
         optimal += ours == best
     print(f"optimal in {optimal} of {trials}")

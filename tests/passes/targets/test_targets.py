@@ -55,8 +55,12 @@ def test_free_layouts_do_not_pad(shape):
 
 
 def test_a_copy_is_made_to_escape_padding():
-    module = optimized(lambda x: mnp.exp(mnp.sin(x)).sum(), "f32[131072,4]", target="tpu")
-    assert [x.shape.padded_nbytes for name in ("copy", "exponential") for x in find(module, name)] == [2**21] * 2
+    module = optimized(lambda x: lax.fori_loop(0, 9, lambda _, x: mnp.sin(x), x).sum(), "f32[131072,4]", target="tpu")
+    assert [x.shape.padded_nbytes for name in ("copy", "sine") for x in find(module, name)] == [2**21] * 2
+
+
+def test_what_is_never_written_is_not_copied_for_its_padding():
+    assert not find(optimized(lambda x: mnp.exp(mnp.sin(x)) * 2, "f32[131072,4]", target="tpu"), "copy")
 
 
 @pytest.mark.parametrize(("dims", "moves"), [((2, 8, 256), False), ((32, 128), True), ((4, 4, 256), True)])
