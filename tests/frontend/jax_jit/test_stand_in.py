@@ -290,7 +290,7 @@ def test_a_foreign_kernel_runs_on_xla_with_one_warning():
     assert len(caught) == 1
 
 
-@pytest.mark.parametrize("broken", [(emitter, "compile_to_object"), (compiling, "Importer")])
+@pytest.mark.parametrize("broken", [(emitter, "emit"), (compiling, "Importer")])
 def test_a_fault_of_ours_ends_on_xla_too(monkeypatch, broken):
     monkeypatch.setattr(*broken, None)
     with pytest.warns(UserWarning, match="XLA runs it"):
