@@ -1,107 +1,308 @@
-"""A convolution as a matrix product: a row for each position, and a term for each tap and input feature.
+"""A convolution as matrix products: a row for each position, and a term for each tap and input feature.
 
-The patches are never unfolded, since strides alone describe them. Padding and holes are written once, into a copy.
+The patches are never unfolded, since strides alone describe them. There is one product for each choice of a slide on
+every axis (see `slides`). An input that has padding, or lies badly, is first *staged*: copied, a part at a time.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from ...ir.core.graph import Instruction
-from ...ir.ops.windows import WindowAxis, window_axes
+from ...ir.ops.windows import window_axes
 from ...ir.plan.steps import Step
+from ...ir.types.convert import convert
 from ...ir.types.dtypes import DType
-from ...ir.types.layout import dense_strides
+from ...ir.types.layout import ceil_div, dense_strides
+from ..llvm.engine import host_machine
+from ..llvm.machine import Machine
 from ..llvm.writer import Value
 from ..loops.launcher import Launcher
-from . import gemm, gemm_tasks
-from .gemm import View, extent, in_order
+from . import gemm
+from .matrices import Axis, Copying, Matrices, Product, axes_of, extent, in_order
+from .methods import best_method, copy_cycles
+from .skipped import restore_nans
+from .slides import Slide, slides_of
 
-_WHOLE = WindowAxis(1, 1, 0, 0)
-_MOST_GROWTH = 64  # a copy that is this many times its operand and result is nearly all padding, and may not fit
-_CLEARED_ALONE = 1 << 18
+# Each part packs the weights anew and waits for all threads. So a staged part may be as large as any of these.
+_SMALL_PART = 1 << 19  # bytes
+_SHARE_OF_DATA = 32  # this much less than the input and the result together
+_SHARE_OF_WEIGHTS = 4
+_USEFUL_CUT = 0.75  # of a part's size, that its halves may have. They share what lies under the kernel at the cut.
 
-
-def _window(x: Instruction) -> list[WindowAxis]:
-    sizes = [x.operands[1].shape.dims[axis] for axis in x.attrs["rhs_spec"][2:]]
-    return window_axes({"window_size": sizes, **x.attrs})
-
-
-def _is_depthwise(x: Instruction) -> bool:
-    outputs, inputs = (x.operands[1].shape.dims[axis] for axis in x.attrs["rhs_spec"][:2])
-    groups = x.attrs["feature_group_count"]
-    return inputs == 1 and outputs // (groups * x.attrs["batch_group_count"]) <= 2 < groups
+# Each array is seen with these axes, and then the spatial ones. The weights have input features in place of images.
+_GROUP, _IMAGE, _FEATURE, _SPACE = range(4)
 
 
-def _growth(x: Instruction) -> list[WindowAxis] | None:
-    """How each axis of the input grows in its copy; None if it is read where it lies."""
-    window = _window(x)
-    padded = any(w.low > 0 or w.high > 0 or w.lhs_dilate > 1 for w in window)
-    if not (padded or _is_depthwise(x) or x.operands[0].shape.dtype != gemm.summed_type(x)):
-        return None
-    return [_WHOLE, _WHOLE, *(w._replace(low=max(w.low, 0), high=max(w.high, 0)) for w in window)]
+class _Part(NamedTuple):
+    """Some of a convolution's outputs."""
+
+    groups: range
+    images: range
+    features: range  # of the input, in one group: always all
+    slides: tuple[list[Slide], ...]  # for each axis
+
+    @property
+    def box(self) -> list[range]:
+        """What it reads along each axis of the input, padding included."""
+        box = [self.groups, self.images, self.features]
+        for slides in self.slides:
+            box.append(range(min(slide.reach.start for slide in slides), max(slide.reach.stop for slide in slides)))
+        return box
+
+    @property
+    def size(self) -> int:
+        return math.prod(map(len, self.box))
+
+    def halves(self, axis: int) -> list[_Part]:
+        """Only one, if it is too thin to cut."""
+        if axis < _SPACE:
+            whole = self.box[axis]
+            middle = ceil_div(len(whole), 2)
+            field = self._fields[axis]
+            return [self._replace(**{field: half}) for half in (whole[:middle], whole[middle:]) if half]
+        at = axis - _SPACE
+        lower = []
+        upper = []
+        for slide in self.slides[at]:
+            middle = ceil_div(len(slide.outputs), 2)
+            lower.append(slide.with_outputs(0, middle))
+            if middle < len(slide.outputs):
+                upper.append(slide.with_outputs(middle, len(slide.outputs)))
+        before = self.slides[:at]
+        after = self.slides[at + 1 :]
+        return [self._replace(slides=(*before, half, *after)) for half in (lower, upper) if half]
 
 
-def _copied_elements(x: Instruction) -> int:
-    dims = [x.operands[0].shape.dims[axis] for axis in x.attrs["lhs_spec"]]
-    return math.prod(map(WindowAxis.padded, growth, dims)) if (growth := _growth(x)) else 0
+class _Input(NamedTuple):
+    """The input, or the staged copy of a part of it."""
+
+    dtype: DType
+    axes: list[Axis]
+    corner: list[int]  # the index of its first element
+
+
+class _Convolution:
+    def __init__(self, x: Instruction) -> None:
+        attrs = x.attrs
+        lhs, rhs, out = (y.shape for y in (*x.operands, x))
+        wide = gemm.summed_type(x)
+        assert wide is not None
+        self.wide = wide
+        self.weight_type = rhs.dtype
+        self.result_type = out.dtype
+
+        groups = attrs["feature_group_count"] * attrs["batch_group_count"]
+        images, features, *space = axes_of(lhs, attrs["lhs_spec"])
+        if attrs["batch_group_count"] > 1:
+            group, images = _split(images, groups)
+        else:
+            group, features = _split(features, groups)
+        self.input = _Input(lhs.dtype, [group, images, features, *space], [0] * (_SPACE + len(space)))
+        outputs, inputs, *taps = axes_of(rhs, attrs["rhs_spec"])
+        group, outputs = _split(outputs, groups)
+        self.weights = [group, inputs, outputs, *taps]
+        self.reversal = attrs["rhs_reversal"]
+        images, outputs, *positions = axes_of(out, attrs["out_spec"])
+        group, outputs = _split(outputs, groups)
+        self.result = [group, images, outputs, *positions]
+
+        self.window = window_axes({"window_size": [size for size, _ in taps], **attrs})
+        slides = tuple(slides_of(window, size) for window, (size, _) in zip(self.window, space))
+        self.whole = _Part(range(groups), range(images[0]), range(inputs[0]), slides)
+        self._most_staged = max(
+            _SMALL_PART // wide.itemsize, (lhs.size + out.size) // _SHARE_OF_DATA, rhs.size // _SHARE_OF_WEIGHTS
+        )
+
+    def skips_outputs(self) -> bool:
+        computed = (sum(len(slide.outputs) * slide.phases for slide in slides) for slides in self.whole.slides)
+        return math.prod(computed) < extent(self.result[_SPACE:])
+
+    def skips_terms(self, at: int) -> bool:
+        """Along one spatial axis."""
+        terms = sum(len(slide.outputs) * slide.phases * len(slide.taps) for slide in self.whole.slides[at])
+        return terms < self.result[_SPACE + at][0] * self.window[at].size
+
+    def is_padded(self) -> bool:
+        return any(read.start < 0 or read.stop > size for read, (size, _) in zip(self.whole.box, self.input.axes))
+
+    def parts(self, part: _Part) -> list[_Part]:
+        """Halve it until each is small enough to stage, along the input's major axes first."""
+        if part.size > self._most_staged:
+            for axis in reversed(self.input_order()):
+                halves = part.halves(axis) if axis != _FEATURE else [part]
+                if halves[0].size <= _USEFUL_CUT * part.size:
+                    return [smaller for half in halves for smaller in self.parts(half)]
+        return [part]
+
+    def input_order(self) -> list[int]:
+        """Its axes from minor to major."""
+        return sorted(range(len(self.input.axes)), key=lambda axis: self.input.axes[axis][1])
+
+    def staged(self, part: _Part, minor: int) -> _Input:
+        """A copy in the input's order, but with this axis minor."""
+        box = part.box
+        dims = tuple(map(len, box))
+        order = sorted(self.input_order(), key=lambda axis: axis != minor)
+        strides = (stride * self.wide.itemsize for stride in dense_strides(dims, tuple(order)))
+        return _Input(self.wide, list(zip(dims, strides)), [read.start for read in box])
+
+    def best_staging(self, part: _Part, machine: Machine) -> int | None:
+        """The minor axis of the copy with which the products are quickest; None if they are so with no copy."""
+        lanes = machine.vector_bytes // self.wide.itemsize
+        choices = list(itertools.product(*part.slides))
+        largest = max(choices, key=lambda slides: math.prod(len(slide.outputs) * len(slide.taps) for slide in slides))
+        long_axes = [axis for axis in self.input_order() if len(part.box[axis]) > 1] or [_FEATURE]
+
+        def cycles(minor: int | None) -> float:
+            source = self.input if minor is None else self.staged(part, minor)
+            total = len(choices) * best_method(self.product(source, part, largest, machine), machine).cycles
+            if minor is not None:
+                total += part.size * copy_cycles(Copying.ALONG if minor == long_axes[0] else Copying.ACROSS, lanes)
+            return total
+
+        return min(long_axes if self.is_padded() else [None, *long_axes], key=cycles)
+
+    def product(self, source: _Input, part: _Part, slides: Sequence[Slide], machine: Machine) -> Product:
+        """The quickest of the products that compute these slides."""
+        return min(self._products(source, part, slides), key=lambda product: best_method(product, machine).cycles)
+
+    def _products(self, source: _Input, part: _Part, slides: Sequence[Slide]) -> Iterator[Product]:
+        a_groups, b_groups, c_groups = (
+            [(len(part.groups), axes[_GROUP][1])] for axes in (source.axes, self.weights, self.result)
+        )
+        a_rows, c_rows = ([(len(part.images), axes[_IMAGE][1])] for axes in (source.axes, self.result))
+        a_terms = [source.axes[_FEATURE]]
+        b_terms = [self.weights[_IMAGE]]
+        b_columns = [self.weights[_FEATURE]]
+        c_columns = [self.result[_FEATURE]]
+        for axis, slide in enumerate(slides, _SPACE):
+            _, a_step = source.axes[axis]
+            _, b_step = self.weights[axis]
+            _, c_step = self.result[axis]
+            if self.reversal[axis - _SPACE]:
+                b_step = -b_step
+            a_rows.append((len(slide.outputs), slide.stride * a_step))
+            c_rows.append((len(slide.outputs), slide.outputs.step * c_step))
+            a_terms.append((len(slide.taps), slide.dilation * a_step))
+            b_terms.append((len(slide.taps), slide.taps.step * b_step))
+            c_columns.append((slide.phases, slide.phase_steps[0] * c_step))
+            b_columns.append((slide.phases, slide.phase_steps[1] * b_step))
+
+        c_columns, b_columns = in_order(c_columns, b_columns)
+        row_orders = in_order(c_rows, a_rows)[::-1], in_order(a_rows, c_rows)
+        term_orders = in_order(b_terms, a_terms)[::-1], in_order(a_terms, b_terms)
+        for (a_rows, c_rows), (a_terms, b_terms) in itertools.product(row_orders, term_orders):
+            a = Matrices.of(source.dtype, a_groups, a_rows, a_terms)
+            b = Matrices.of(self.weight_type, b_groups, b_terms, b_columns)
+            c = Matrices.of(self.result_type, c_groups, c_rows, c_columns)
+            yield Product(self.wide, a, b, c)
+            if len(part.groups) > 1 and source.dtype == self.wide and a.adjacent(a.batch, 1):
+                # A group may be too narrow for a vector, so the lanes can run over groups.
+                a = a._replace(batch=((extent(c_columns), 0),))
+                b, c = (x._replace(batch=x.columns, columns=x.batch) for x in (b, c))
+                yield Product(self.wide, a, b, c, lanewise=True)
+
+    def starts(self, source: _Input, part: _Part, slides: Sequence[Slide]) -> list[int]:
+        """The bytes from the start of each array to the first element of that product's matrices."""
+        group = part.groups.start
+        image = part.images.start
+        places = [group, image, 0, *(slide.start for slide in slides)]
+        taps = [
+            window.size - 1 - slide.taps[0] if flips else slide.taps[0]
+            for slide, window, flips in zip(slides, self.window, self.reversal)
+        ]
+        return [
+            _offset(source.axes, [place - first for place, first in zip(places, source.corner)]),
+            _offset(self.weights, [group, 0, 0, *taps]),
+            _offset(self.result, [group, image, 0, *(slide.outputs[0] for slide in slides)]),
+        ]
+
+
+def _split(axis: Axis, groups: int) -> tuple[Axis, Axis]:
+    """Into the groups, and the members of each."""
+    size, stride = axis
+    return (groups, size // groups * stride), (size // groups, stride)
+
+
+def _offset(axes: Sequence[Axis], index: Sequence[int]) -> int:
+    return sum(at * stride for at, (_, stride) in zip(index, axes, strict=True))
 
 
 def applies(x: Instruction) -> bool:
-    most = _MOST_GROWTH * (x.operands[0].shape.size + x.shape.size)
-    return gemm.summed_type(x) is not None and _copied_elements(x) <= most
+    return gemm.summed_type(x) is not None
 
 
 def scratch_bytes(x: Instruction) -> int:
-    wide = gemm.summed_type(x)
-    return 0 if wide is None else _copied_elements(x) * wide.itemsize
+    convolution = _Convolution(x)
+    if not all(convolution.whole.slides):
+        return 0
+    parts = convolution.parts(convolution.whole)
+    if convolution.best_staging(parts[0], host_machine()) is None:
+        return 0
+    return max(part.size for part in parts) * convolution.wide.itemsize
 
 
 def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
     x = step.instruction
-    attrs = x.attrs
-    wide = gemm.summed_type(x)
-    assert wide is not None
-    views = map(View.dense, [*operands, *results], [y.shape for y in (*x.operands, x)])
-    lhs, rhs, out = (v._replace(axes=v.at(attrs[f"{side}_spec"])) for v, side in zip(views, ("lhs", "rhs", "out")))
-    (outputs, output_step), inputs, *taps = rhs.axes
-    window = _window(x)
-    groups = attrs["feature_group_count"] * attrs["batch_group_count"]
-    per_group = outputs // groups
-    depthwise = _is_depthwise(x)
-
-    if growth := _growth(x):
-        lhs = _padded_copy(launcher, lhs, wide, growth, features_minor=depthwise)
-    (_, image_step), (_, feature_step), *space = lhs.axes
-    lhs = lhs.shifted(sum(max(-w.low, 0) * stride for w, (_, stride) in zip(window, space)))
-    rhs = rhs.shifted(sum((size - 1) * stride for (size, stride), flips in zip(taps, attrs["rhs_reversal"]) if flips))
-    taps = [(size, -stride if flips else stride) for (size, stride), flips in zip(taps, attrs["rhs_reversal"])]
-
-    images, (_, out_feature_step), *positions = out.axes
-    slides = [(count, w.stride * stride) for (count, _), w, (_, stride) in zip(positions, window, space)]
-    reaches = [(w.size, w.rhs_dilate * stride) for w, (_, stride) in zip(window, space)]
-    c_rows, a_rows = in_order([images, *positions], [(images[0], image_step), *slides])
-    b_rows, a_columns = in_order([inputs, *taps], [(inputs[0], feature_step), *reaches])
-    group_step = images[0] * image_step if attrs["batch_group_count"] > 1 else inputs[0] * feature_step
-    a = lhs.matrices([(groups, group_step)], a_rows, a_columns)
-    b = rhs.matrices([(groups, per_group * output_step)], b_rows, [(per_group, output_step)])
-    c = out.matrices([(groups, per_group * out_feature_step)], c_rows, [(per_group, out_feature_step)])
-    if depthwise:  # a group is too narrow for a vector, so the lanes run over groups
-        a = a._replace(batch=((per_group, 0),))
-        b, c = (array._replace(batch=array.columns, columns=array.batch) for array in (b, c))
-    gemm.multiply(launcher, wide, a, b, c, lanewise=depthwise)
+    convolution = _Convolution(x)
+    lhs, rhs, out = *operands, *results
+    if convolution.skips_outputs():
+        zero = convert(np.zeros(1), x.shape.dtype)  # one type has no zero
+        gemm.fill(launcher, out, x.shape.nbytes, byte=zero.tobytes()[0])
+    if all(convolution.whole.slides):
+        _multiply(launcher, convolution, lhs, rhs, out)
+    for at, window in enumerate(convolution.window):
+        if convolution.skips_terms(at):
+            restore_nans(launcher, x, at, window, rhs, out)
 
 
-def _padded_copy(launcher: Launcher, x: View, wide: DType, window: Sequence[WindowAxis], features_minor: bool) -> View:
-    dims = tuple(w.padded(size) for w, (size, _) in zip(window, x.axes))
-    order = sorted(range(len(dims)), key=lambda axis: (not (features_minor and axis == 1), x.axes[axis][1]))
-    axes = [(size, stride * wide.itemsize) for size, stride in zip(dims, dense_strides(dims, tuple(order)))]
-    nbytes = extent(axes) * wide.itemsize + 4 * launcher.unit.vector_bytes  # a depthwise tile reads whole vectors
-    copy = View(launcher.shared_scratch(nbytes), wide, axes)
-    if extent(axes) > extent(x.axes):
-        launcher.launch(launcher.unit.link(gemm_tasks.clear), [copy.pointer], nbytes, nbytes > _CLEARED_ALONE)
-    inside = [(size, w.lhs_dilate * stride) for w, (size, _), (_, stride) in zip(window, x.axes, axes)]
-    corner = sum(w.low * stride for w, (_, stride) in zip(window, axes))
-    gemm.copy(launcher, x, copy.shifted(corner)._replace(axes=inside))
-    return copy
+def _multiply(launcher: Launcher, convolution: _Convolution, lhs: Value, rhs: Value, out: Value) -> None:
+    machine = launcher.unit.machine
+    parts = convolution.parts(convolution.whole)
+    minor = convolution.best_staging(parts[0], machine)
+    stage = _Stage(launcher, convolution.input, lhs)
+    for part in [convolution.whole] if minor is None else parts:
+        source = convolution.input if minor is None else convolution.staged(part, minor)
+        pointers = lhs if minor is None else stage.load(source), rhs, out
+        for slides in itertools.product(*part.slides):
+            starts = convolution.starts(source, part, slides)
+            product = convolution.product(source, part, slides, machine)
+            gemm.multiply(launcher, product, [pointer.offset(start) for pointer, start in zip(pointers, starts)])
+
+
+class _Stage:
+    """The scratch memory that holds one part of the input after another."""
+
+    def __init__(self, launcher: Launcher, whole: _Input, pointer: Value) -> None:
+        self._launcher = launcher
+        self._whole = whole
+        self._pointer = pointer
+        self._written: object = None  # where the last part's elements went. All else is still 0.
+
+    def load(self, part: _Input) -> Value:
+        whole = self._whole
+        nbytes = extent(part.axes) * part.dtype.itemsize
+        memory = self._launcher.shared_scratch(nbytes)
+        inside = [
+            range(max(first, 0), min(first + count, size))
+            for first, (count, _), (size, _) in zip(part.corner, part.axes, whole.axes)
+        ]
+
+        def within(array: _Input, pointer: Value) -> gemm.Strided:
+            start = _offset(array.axes, [run.start - first for run, first in zip(inside, array.corner)])
+            axes = [(len(run), stride) for run, (_, stride) in zip(inside, array.axes)]
+            return gemm.Strided(pointer.offset(start), array.dtype, axes)
+
+        written = part.axes, [range(run.start - first, run.stop - first) for run, first in zip(inside, part.corner)]
+        if math.prod(map(len, inside)) < extent(part.axes) and written != self._written:
+            gemm.fill(self._launcher, memory, nbytes)
+        self._written = written
+        if all(inside):
+            gemm.copy(self._launcher, within(whole, self._pointer), within(part, memory))
+        return memory

@@ -17,7 +17,9 @@ from ..llvm.conversions import convert, decode, encode, register_type, storage_t
 from ..llvm.spelling import vector_type
 from ..llvm.writer import Function, Unit, Value
 from ..loops.accesses import prefetch_bytes, transposed
+from .matrices import Copying, Pairing
 
+TABLE_ENTRIES = 2048  # the most indices in a table
 TABLE_SLACK = 8  # entries that filling a table may write past its end
 
 
@@ -50,113 +52,94 @@ class Matrix(NamedTuple):
         return self.base.offset(entry(self.columns, j))
 
 
-def _define(unit: Unit, name: str, matrices: str, *counts: str) -> tuple[Function, list[Matrix], list[Value]]:
+def _define(unit: Unit, name: str, matrices: str, **others: str) -> tuple[Function, list[Matrix], list[Value]]:
     pointers = {f"{matrix}.{part}": "ptr" for matrix in matrices.split() for part in Matrix._fields}
-    function = Function(unit, name, pointers | dict.fromkeys(counts, "i64"), flags="")
-    values = function.parameters
-    return function, [Matrix(*values[at : at + 3]) for at in range(0, len(pointers), 3)], values[len(pointers) :]
+    f = Function(unit, name, pointers | others, flags="")
+    values = f.parameters
+    return f, [Matrix(*values[at : at + 3]) for at in range(0, len(pointers), 3)], values[len(pointers) :]
 
 
-def _read(pointer: Value, source: DType, target: DType, lanes: int) -> Value:
+def read(pointer: Value, source: DType, target: DType, lanes: int) -> Value:
     return convert(decode(pointer.function.load(pointer, storage_type(source), lanes), source), source, target)
 
 
 def offsets(unit: Unit, name: str) -> None:
-    """Fill a table for `count` indices from `start` on. `axes` is their number, then sizes and strides, minor first."""
-    function = Function(unit, name, {"table": "ptr", "axes": "ptr", "start": "i64", "count": "i64"}, flags="")
-    table, axes, start, count = function.parameters
-    rank, run_length, step = (entry(axes, at) for at in range(3))
-    steps = function.vector("i64", range(TABLE_SLACK)) * step
-    with function.loop(start // run_length, (start + count + run_length - 1) // run_length, name="run") as run:
-        with function.loop(1, rank, carried=[run.index, start.like(0)], name="axis") as axis:
+    """Fill a table for `count` indices from `start` on. `recipe` is the words of a `Table`."""
+    f = Function(unit, name, {"table": "ptr", "recipe": "ptr", "start": "i64", "count": "i64"}, flags="")
+    table, recipe, start, count = f.parameters
+    rank, last_vector, back, run_length, step = (entry(recipe, at) for at in range(5))
+    stop = start + count
+    lanes = f.vector("i64", range(TABLE_SLACK))
+    lane_offsets = lanes * step
+    with f.loop(start // run_length, (stop + run_length - 1) // run_length, name="run") as run:
+        with f.loop(1, rank, carried=[run.index, start.like(0)], name="axis") as axis:
             rest, origin = axis.carried
-            size, stride = entry(axes, 2 * axis.index + 1), entry(axes, 2 * axis.index + 2)
+            size = entry(recipe, 2 * axis.index + 3)
+            stride = entry(recipe, 2 * axis.index + 4)
             axis.carried = [rest // size, origin + rest % size * stride]
+        _, origin = axis.carried
         begin = run.index * run_length
-        with function.loop(
-            function.intrinsic("smax", begin, start), lesser(begin + run_length, start + count), TABLE_SLACK
-        ) as i:
-            function.store(table.offset(i.index - start, "i64"), steps + (axis.carried[1] + (i.index - begin) * step))
-    function.do("ret void")
-
-
-class Copying(enum.Enum):
-    ALONG = "the columns of both matrices are adjacent, a vector at a time"
-    ACROSS = "the source's rows are adjacent, and the target's columns"
-    SCATTERED = "nothing is"
-
-
-class Pairing(enum.Enum):
-    SINGLE = "each element is a number"
-    ADJACENT = "each element is two numbers side by side, which become two bf16 in the place of one f32"
-    APART = "the same, with the second number `partner` bytes after the first"
+        with f.loop(f.intrinsic("smax", begin, start), lesser(begin + run_length, stop), TABLE_SLACK) as i:
+            within = i.index - begin
+            stepped_back = (lanes >= last_vector - within).select(back, 0)
+            f.store(table.offset(i.index - start, "i64"), lane_offsets + (origin + within * step) - stepped_back)
+    f.do("ret void")
 
 
 def copy(
     unit: Unit, name: str, source_type: DType, target_type: DType, lanes: int, way: Copying, pairing: Pairing
 ) -> None:
-    function, (source, target), (rows, columns, partner) = _define(
-        unit, name, "source target", "rows", "columns", "partner"
+    """Convert each element of a matrix into its place in another."""
+    f, (source, target), (rows, columns, partner) = _define(
+        unit, name, "source target", rows="i64", columns="i64", partner="i64"
     )
 
     def fetch(place: Value, lanes: int) -> Value:
         if pairing is Pairing.SINGLE:
-            return encode(_read(place, source_type, target_type, lanes), target_type)
+            return encode(read(place, source_type, target_type, lanes), target_type)
         if pairing is Pairing.ADJACENT:
-            halves = function.load(place, storage_type(source_type), 2 * lanes)
+            halves = f.load(place, storage_type(source_type), 2 * lanes)
             halves = halves if source_type == BF16 else encode(decode(halves, source_type), BF16)
-            return function.emit("float", lanes, f"bitcast {halves} to {vector_type('float', lanes)}")
-        first, second = (_read(at, source_type, F32, lanes).bits for at in (place, place.offset(partner)))
+            return f.emit("float", lanes, f"bitcast {halves} to {vector_type('float', lanes)}")
+        first, second = (read(at, source_type, F32, lanes).bits for at in (place, place.offset(partner)))
         return (first >> 16 | second).as_float()
 
     def copy_row(i: Value, start: Value | int, stop: Value, lanes: int) -> None:
-        source_row, target_row = source.row(i), target.row(i)
-        with function.loop(start, stop, lanes, name="j") as j:
+        source_row = source.row(i)
+        target_row = target.row(i)
+        with f.loop(start, stop, lanes, name="j") as j:
             value = fetch(source_row.offset(entry(source.columns, j.index)), lanes)
-            function.store(target_row.offset(entry(target.columns, j.index)), value)
+            f.store(target_row.offset(entry(target.columns, j.index)), value)
 
-    whole_rows, whole_columns = rows & -lanes, columns & -lanes
+    def copy_square(i: Value, j: Value) -> None:
+        corner = source.row(i)
+        element = storage_type(target_type)
+        if source_type == target_type and pairing is Pairing.SINGLE:
+            vectors = [fetch(corner.offset(entry(source.columns.offset(j, "i64"), at)), lanes) for at in range(lanes)]
+        else:
+            square = f.alloca(lanes * lanes * target_type.itemsize)
+            with f.loop(0, lanes, name="lane") as lane:  # a loop, so that the conversion is compiled once
+                value = fetch(corner.offset(entry(source.columns, j + lane.index)), lanes)
+                f.store(square.offset(lane.index * lanes, element), value)
+            vectors = [f.load(square.offset(at * lanes, element), element, lanes) for at in range(lanes)]
+        corner = target.column(j)
+        for at, vector in enumerate(transposed(vectors)):
+            f.store(corner.offset(entry(target.rows.offset(i, "i64"), at)), vector)
+
+    whole_rows = rows & -lanes
+    whole_columns = columns & -lanes
     if way is Copying.ACROSS:
-        with function.loop(0, whole_columns, lanes, name="j") as j, function.loop(0, whole_rows, lanes) as i:
-            corner, square = source.row(i.index), function.alloca(lanes * lanes * target_type.itemsize)
-            element = storage_type(target_type)
-            with function.loop(0, lanes, name="lane") as lane:  # a loop, so that the conversion is compiled once
-                value = fetch(corner.offset(entry(source.columns, j.index + lane.index)), lanes)
-                function.store(square.offset(lane.index * lanes, element), value)
-            vectors = [function.load(square.offset(at * lanes, element), element, lanes) for at in range(lanes)]
-            corner, places = target.column(j.index), target.rows.offset(i.index, "i64")
-            for at, vector in enumerate(transposed(vectors)):
-                function.store(corner.offset(entry(places, at)), vector)
-    with function.loop(0, rows) as i:
+        with f.loop(0, whole_columns, lanes, name="j") as j, f.loop(0, whole_rows, lanes) as i:
+            copy_square(i.index, j.index)
+    with f.loop(0, rows) as i:
+        done: Value | int = 0
         if way is Copying.ALONG:
             copy_row(i.index, 0, whole_columns, lanes)
-        done = {Copying.ALONG: whole_columns, Copying.ACROSS: (i.index < whole_rows).select(whole_columns, 0)}
-        copy_row(i.index, done.get(way, 0), columns, 1)
-    function.do("ret void")
-
-
-# The two kinds of tile. Each sets a few rows and columns of c to a b, or adds that to them if `adds` is not 0.
-# Rows past `rows` repeat the last. Elements of a and c are of the `wide` type, and c's columns are adjacent.
-
-
-def _tile(unit: Unit, name: str, height: int) -> tuple[Function, list[Matrix], list[Value], Value, Value]:
-    function, matrices, (rows, depth, adds) = _define(unit, name, "a b c", "rows", "depth", "adds")
-    return function, matrices, [lesser(rows - 1, i) for i in range(height)], depth, adds
-
-
-def _finish(function: Function, places: list[Value], sums: list[Value], adds: Value) -> None:
-    with function.when(adds.compare("ne", 0), sums) as totals:  # every load before any store, since rows may repeat
-        totals.carried = [part + function.load(place, part.element, part.lanes) for place, part in zip(places, sums)]
-    for place, total in zip(places, totals.carried):
-        function.store(place, total)
-    function.do("ret void")
-
-
-class Reading(enum.Enum):
-    PACKED = "b is in cache"
-    STREAMED = "b is far away, so each tile prefetches the one below it"
-    PAIRED = "b is in cache, and each element of a and b is two bf16 terms"
-    LANEWISE = "each column has an a of its own, one element on from the last's: a depthwise convolution"
+            done = whole_columns
+        elif way is Copying.ACROSS:
+            done = (i.index < whole_rows).select(whole_columns, 0)
+        copy_row(i.index, done, columns, 1)
+    f.do("ret void")
 
 
 def _multiply_add(x: Value, y: Value, total: Value) -> Value:
@@ -171,32 +154,67 @@ def _paired_fma(x: Value, y: Value, total: Value) -> Value:
     return function.call(f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.lanes}", total.type, total, x, y)
 
 
-def outer_tile(unit: Unit, name: str, wide: DType, b_type: DType, height: int, width: int, way: Reading) -> None:
-    """Vectors run along the columns of b, which are adjacent. Its rows are evenly spaced."""
-    function, (a, b, c), rows, depth, adds = _tile(unit, name, height)
-    element, lanes = register_type(wide), min(unit.vector_bytes // wide.itemsize, width)
-    vectors, b_bytes = width // lanes, width * b_type.itemsize
-    c_rows = [c.column(0).offset(entry(c.rows, i)) for i in rows]
-    for row in c_rows if way is not Reading.STREAMED else ():
-        prefetch_bytes(row, width * wide.itemsize, level=1)
-    a_rows, pitch = [a.row(i) for i in rows], entry(b.rows, 1) - entry(b.rows, 0)
-    accumulate = _paired_fma if way is Reading.PAIRED else _multiply_add
-    zeros = [function.value(element, 0, lanes)] * (height * vectors)
-    with function.loop(0, depth, carried=[b.row(0).offset(entry(b.columns, 0)), *zeros], name="k") as k:
-        b_row, *sums = k.carried
-        along, partial = entry(a.columns, k.index), iter(sums)
-        right = [_read(b_row.offset(v * lanes * b_type.itemsize), b_type, wide, lanes) for v in range(vectors)]
-        if way is Reading.STREAMED:
-            prefetch_bytes(b_row.offset(depth * pitch), b_bytes, level=1)
-        k.carried = [b_row.offset(pitch)]
-        for place in (row.offset(along) for row in a_rows):
-            if way is Reading.LANEWISE:
-                left = [function.load(place.offset(v * lanes, element), element, lanes) for v in range(vectors)]
-            else:
-                left = [function.load(place, element)] * vectors
-            k.carried += [accumulate(x, y, next(partial)) for x, y in zip(left, right)]
-    c_rows = [c.column(0).offset(entry(c.rows, i)) for i in rows]  # anew, since the loop has no registers to spare
-    _finish(function, [row.offset(v * lanes, element) for row in c_rows for v in range(vectors)], k.carried[1:], adds)
+class _Tiles:
+    """A kernel that sets a row of tiles of c to a b, or adds that to them if `adds` is not 0.
+
+    Rows past `rows` repeat the last, and so do vectors past `columns`. Elements of a and c are of the type of the sums.
+    """
+
+    def __init__(self, unit: Unit, name: str, height: int) -> None:
+        counts = dict.fromkeys(("rows", "columns", "depth", "adds", "run"), "i64")
+        self.f, (self.a, self.b, self.c), others = _define(unit, name, "a b c", **counts, a_lanes="ptr")
+        rows, self.columns, self.depth, self._adds, self.run, self.a_lanes = others
+        self._rows = [lesser(rows - 1, i) for i in range(height)]
+        self.a_rows = [self.a.row(i) for i in self._rows]
+        self.c_rows = [self.c.row(i) for i in self._rows]
+
+    def finish(self, columns: list[Value], sums: list[Value]) -> None:
+        """Every load comes before any store, since places may repeat."""
+        f = self.f
+        starts = [entry(self.c.columns, j) for j in columns]
+        places = [row.offset(start) for row in self.c_rows for start in starts]
+        with f.when(self._adds.compare("ne", 0), sums) as totals:
+            totals.carried = [part + f.load(place, part.element, part.lanes) for place, part in zip(places, sums)]
+        for place, total in zip(places, totals.carried):
+            f.store(place, total)
+
+
+class Terms(enum.Enum):
+    PLAIN = "each element of a serves a whole row"
+    PAIRED = "each element of a and b is two bf16 terms"
+    LANEWISE = "each column has an a of its own, at the offset that the table `a_lanes` gives"
+
+
+def outer_tiles(
+    unit: Unit, name: str, wide: DType, b_type: DType, height: int, width: int, lanes: int, terms: Terms
+) -> None:
+    """Vectors run along the columns."""
+    tiles = _Tiles(unit, name, height)
+    f, a, b, c = tiles.f, tiles.a, tiles.b, tiles.c
+    element = register_type(wide)
+    accumulate = _paired_fma if terms is Terms.PAIRED else _multiply_add
+    zeros = [f.value(element, 0, lanes)] * (height * width // lanes)
+    with f.loop(0, tiles.columns, width, name="j") as j:
+        columns = [j.index, *(lesser(j.index + at, tiles.columns - lanes) for at in range(lanes, width, lanes))]
+        c_start = entry(c.columns, j.index)
+        for row in tiles.c_rows:
+            prefetch_bytes(row.offset(c_start), width * wide.itemsize, level=1)
+        b_columns = [b.column(column) for column in columns]
+        a_lanes = [entry(tiles.a_lanes, column) for column in columns] if terms is Terms.LANEWISE else []
+        with f.loop(0, tiles.depth, carried=zeros, name="k") as k:
+            along_a = entry(a.columns, k.index)
+            down_b = entry(b.rows, k.index)
+            right = [read(column.offset(down_b), b_type, wide, lanes) for column in b_columns]
+            sums = iter(k.carried)
+            k.carried = []
+            for row in tiles.a_rows:
+                if terms is Terms.LANEWISE:
+                    left = [f.load(row.offset(along_a + start), element, lanes) for start in a_lanes]
+                else:
+                    left = [f.load(row.offset(along_a), element)] * len(right)
+                k.carried += [accumulate(x, y, next(sums)) for x, y in zip(left, right)]
+        tiles.finish(columns, k.carried)
+    f.do("ret void")
 
 
 def _lane_sums(vectors: list[Value]) -> Value:
@@ -215,26 +233,35 @@ def _lane_sums(vectors: list[Value]) -> Value:
     return total
 
 
-def inner_tile(unit: Unit, name: str, wide: DType, b_type: DType, height: int, width: int) -> None:
-    """Vectors run along the contracted axis, whose elements are adjacent in a and b. The last vector steps back."""
-    function, (a, b, c), rows, depth, adds = _tile(unit, name, height)
-    element, lanes = register_type(wide), unit.vector_bytes // wide.itemsize
-    a_rows = [a.column(0).offset(entry(a.rows, i)) for i in rows]
-    b_columns = [b.row(0).offset(entry(b.columns, j)) for j in range(width)]
+def inner_tiles(unit: Unit, name: str, wide: DType, b_type: DType, height: int, width: int) -> None:
+    """Vectors run along the terms, `run` of which are adjacent in a and b. The last vector of a run steps back."""
+    tiles = _Tiles(unit, name, height)
+    f, a, b = tiles.f, tiles.a, tiles.b
+    element = register_type(wide)
+    lanes = unit.vector_bytes // wide.itemsize
+    run = lesser(tiles.run, tiles.depth)
     next_tile = (entry(b.columns, 1) - entry(b.columns, 0)) * width
+    ragged = run & (lanes - 1)
+    is_fresh = f.vector("i32", range(lanes)) >= (lanes - ragged).resize("i32")
+    with f.loop(0, tiles.columns, width, name="j") as j:
+        b_columns = [b.column(j.index + at) for at in range(width)]
 
-    def step(k: Value, sums: list[Value]) -> list[Value]:
-        left = [function.load(row.offset(k, element), element, lanes) for row in a_rows]
-        right = [_read(column.offset(k * b_type.itemsize), b_type, wide, lanes) for column in b_columns]
-        for column in b_columns:
-            prefetch_bytes(column.offset(k * b_type.itemsize + next_tile), 1, level=1)
-        return [_multiply_add(x, y, total) for (x, y), total in zip(itertools.product(left, right), sums)]
+        def step(k: Value, sums: list[Value]) -> list[Value]:
+            along_a = first_a + k * wide.itemsize
+            down_b = first_b + k * b_type.itemsize
+            left = [f.load(row.offset(along_a), element, lanes) for row in tiles.a_rows]
+            right = [read(column.offset(down_b), b_type, wide, lanes) for column in b_columns]
+            for column in b_columns:
+                prefetch_bytes(column.offset(down_b + next_tile), 1, level=1)
+            return [_multiply_add(x, y, total) for (x, y), total in zip(itertools.product(left, right), sums)]
 
-    zero, ragged = function.value(element, 0, lanes), depth & (lanes - 1)
-    with function.when(ragged > 0, [zero] * (height * width)) as last:
-        fresh = function.vector("i32", range(lanes)) >= (lanes - ragged).resize("i32")
-        last.carried = [fresh.select(product, zero) for product in step(depth - lanes, last.carried)]
-    with function.loop(0, depth - ragged, lanes, carried=last.carried, name="k") as k:
-        k.carried = step(k.index, k.carried)
-    sums = [_lane_sums(k.carried[at : at + width]) for at in range(0, height * width, width)]
-    _finish(function, [c.column(0).offset(entry(c.rows, i)) for i in rows], sums, adds)
+        with f.loop(0, tiles.depth, run, [f.value(element, 0, lanes)] * (height * width), name="run") as runs:
+            first_a = entry(a.columns, runs.index)
+            first_b = entry(b.rows, runs.index)
+            with f.loop(0, run - ragged, lanes, runs.carried, name="k") as k:
+                k.carried = step(k.index, k.carried)
+            with f.when(ragged > 0, k.carried) as last:
+                last.carried = list(map(is_fresh.select, step(run - lanes, last.carried), last.carried))
+            runs.carried = last.carried
+        tiles.finish([j.index], [_lane_sums(runs.carried[at : at + width]) for at in range(0, height * width, width)])
+    f.do("ret void")

@@ -1,4 +1,4 @@
-"""The tasks that run any matrix product, or any copy, from a plan: a table of sizes, strides and kernels."""
+"""The tasks that run any matrix product, or any copy, from a job: a record of its sizes, strides and kernels."""
 
 from __future__ import annotations
 
@@ -9,109 +9,131 @@ from typing import NamedTuple
 from ...ir.types.dtypes import BF16, F32, F64
 from ..llvm.abi import TASK
 from ..llvm.writer import Function, Unit, Value
-from .gemm_kernels import TABLE_SLACK, Matrix, entry, lesser
-
-Axis = tuple[int, int]  # a size, and a stride in bytes
-Axes = tuple[Axis, ...]  # minor first
-Field = int | str | Axes  # a number, a kernel's symbol, or what fills a table of offsets
+from .gemm_kernels import TABLE_ENTRIES, TABLE_SLACK, Matrix, entry, lesser, offsets
+from .matrices import Axes
 
 STRIP = 48  # rows of a that are packed at a time: a multiple of every tile's height and of every vector's lanes
 TINY = 2.0**-56  # products of bf16 that are no smaller are multiples of the least normal f32, and so are their sums
 BLOCKS_IN_A_RUN = 512  # of terms, added up in f32. With the terms of one block, that is about a `LONGEST_RUN`.
-TABLE_ENTRIES = 2048
 _TABLE_BYTES = 8 * (TABLE_ENTRIES + TABLE_SLACK)
 TABLES_BYTES = 16 * _TABLE_BYTES  # at the start of a thread's scratch
 
 
-class ProductPlan(NamedTuple):
-    """c = a b, with m rows, n columns and k terms in each sum. A kernel that is not needed is 0."""
+class Table(NamedTuple):
+    """What fills a table of offsets. Past the last index it starts again. For `run` and `lanes`, see `Columns`."""
 
-    offsets: Field
-    tile: Field
-    pack_a: Field
-    pack_b: Field
-    unpack_c: Field
-    batch: Field
-    m: Field
-    n: Field
-    k: Field
-    batch_block: Field
-    m_block: Field
-    n_block: Field
-    k_block: Field
-    a_batch: Field
-    a_rows: Field
-    a_columns: Field
-    b_batch: Field
-    b_rows: Field
-    b_columns: Field
-    c_batch: Field
-    c_rows: Field
-    c_columns: Field
-    height: Field
-    width: Field
-    a_column_step: Field  # 0 unless the tile is lanewise
-    c_in_place: Field
-    unpacks_across: Field
-    # Three matrices in scratch memory, each as where it starts and its two directions.
-    strip_start: Field
-    strip_rows: Field
-    strip_columns: Field
-    panels_start: Field
-    panels_rows: Field
-    panels_columns: Field
-    sums_start: Field
-    sums_rows: Field
-    sums_columns: Field
-    panel_bytes: Field
-    sums_pitch: Field  # bytes
-    totals_start: Field  # where a long f32 sum keeps what it has so far, as f64; or 0
-    # How many terms' offsets the kernels look up. They step evenly over the rest.
-    a_entries: Field
-    b_entries: Field
-    a_partner: Field  # see `Pairing`
-    b_partner: Field
+    axes: Axes
+    run: int = 0
+    lanes: int = 1
+
+    def words(self) -> list[int]:
+        """The rank, the first index of a run's last vector, the bytes by which that steps back, and then the axes."""
+        (size, stride), *rest = self.axes
+        repeated = -self.run % self.lanes
+        if repeated:
+            rest = [(size // self.run, stride * self.run), *rest]
+            size = self.run + repeated
+        numbers = [number for axis in rest for number in axis]
+        return [1 + len(rest), size - self.lanes, repeated * stride, size, stride, *numbers]
 
 
-class CopyPlan(NamedTuple):
-    offsets: Field
-    copy: Field
-    m: Field
-    n: Field
-    m_block: Field
-    n_block: Field
-    a_rows: Field
-    a_columns: Field
-    b_rows: Field
-    b_columns: Field
+Kernel = str | None  # a symbol; None if it is not needed
 
 
-def in_memory(function: Function, plan: Sequence[Field]) -> Value:
-    """A plan as a constant array of words. Axes follow the fields, and their own field says at which word."""
+class ProductJob(NamedTuple):
+    """c = a b, with m rows, n columns and k terms in each sum. A task takes one block of the batch, m and n."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    batch_block: int
+    m_block: int
+    n_block: int
+    k_block: int
+    a_batch: Table
+    a_rows: Table
+    a_columns: Table
+    a_lanes: Table | None  # only if it is lanewise
+    b_batch: Table
+    b_rows: Table
+    b_columns: Table
+    c_batch: Table
+    c_rows: Table
+    c_columns: Table
+    k_span: int  # the terms for which the tables are filled at a time: a multiple of `k_block`
+    k_entries: int  # how many of their offsets the kernels look up
+
+    tiles: Kernel
+    height: int
+    sweep: int  # the columns that all rows go through before the next ones
+    term_run: int
+
+    # Three matrices in scratch memory. Each has the kernel that copies it, its start and its two directions.
+    pack_a: Kernel
+    packs_transposed: bool
+    a_partner: int  # see `Pairing`
+    strip_start: int
+    strip_rows: Table
+    strip_columns: Table
+
+    pack_b: Kernel
+    b_partner: int
+    panels_start: int
+    panels_rows: Table
+    panels_columns: Table
+
+    unpack_c: Kernel
+    unpacks_transposed: bool
+    sums_start: int
+    sums_rows: Table
+    sums_columns: Table
+
+    set_aside: Kernel  # only for a long f32 sum
+    sums_pitch: int  # bytes
+    totals_start: int  # where that keeps what it has so far, as f64
+
+
+class CopyJob(NamedTuple):
+    copy: Kernel
+    m: int
+    n: int
+    m_block: int
+    n_block: int
+    a_rows: Table
+    a_columns: Table
+    b_rows: Table
+    b_columns: Table
+
+
+def define_job(unit: Unit, job: ProductJob | CopyJob) -> str:
+    """The name of a constant array of its words. Tables follow the fields, and their own field says at which word."""
     words: list[int | str] = []
     tail: list[int] = []
-    for field in plan:
-        if isinstance(field, tuple):
-            words.append(len(plan) + len(tail))
-            tail += [len(field), *(number for axis in field for number in axis)]
+    for field in job:
+        if isinstance(field, Table):
+            words.append(len(job) + len(tail))
+            tail += field.words()
         else:
-            words.append(f"ptrtoint (ptr @{field} to i64)" if isinstance(field, str) else int(field))
-    name, items = function.unit.unique("plan"), ", ".join(f"i64 {word}" for word in words + tail)
-    function.unit.globals.append(f"@{name} = private constant [{len(words + tail)} x i64] [{items}]")
-    return Value(function, "ptr", 1, f"@{name}")
+            words.append(f"ptrtoint (ptr @{field} to i64)" if isinstance(field, str) else int(field or 0))
+    name = unit.unique("job")
+    items = ", ".join(f"i64 {word}" for word in words + tail)
+    unit.globals.append(f"@{name} = private constant [{len(words + tail)} x i64] [{items}]")
+    return name
 
 
 class _Task:
-    """A task while it is being written. Its arguments are a plan, and then arrays."""
+    """A task while it is being written. Its arguments are a job, and then arrays."""
 
     def __init__(self, unit: Unit, name: str, fields: Sequence[str], arrays: int) -> None:
         self.function = f = Function(unit, name, TASK, flags="")
         arguments, self._start, self._stop, self.scratch = f.parameters
-        self._plan, *self.arrays = (f.load(arguments.offset(at, "ptr"), "ptr") for at in range(1 + arrays))
-        self._fields, self._tables = fields, 0
+        self._job, *self.arrays = (f.load(arguments.offset(at, "ptr"), "ptr") for at in range(1 + arrays))
+        self._fields = fields
+        self._tables: dict[str, int] = {}  # where each lies in the scratch
 
     def __getitem__(self, field: str) -> Value:
-        return entry(self._plan, self._fields.index(field))
+        return entry(self._job, self._fields.index(field))
 
     def has(self, field: str) -> Value:
         return self[field].compare("ne", 0)
@@ -120,133 +142,165 @@ class _Task:
         flat = (value for given in arguments for value in (given if isinstance(given, Matrix) else [given]))
         self.function.call(self[kernel].cast("inttoptr", "ptr"), "void", *flat)
 
-    def table(self, axes: str, start: Value | int, count: Value | int, stale: Value | None = None) -> Value:
-        """The offsets of a range of indices. Unless `stale`, they are the ones that this code left there last time."""
-        table, self._tables = self.scratch.offset(self._tables * _TABLE_BYTES), self._tables + 1
-        assert self._tables * _TABLE_BYTES <= TABLES_BYTES
-        with contextlib.nullcontext() if stale is None else self.function.when(stale):
-            self.call("offsets", table, self._plan.offset(self[axes], "i64"), *map(self._start.like, (start, count)))
-        return table
+    def table(self, field: str) -> Value:
+        place = self._tables.setdefault(field, len(self._tables) * _TABLE_BYTES)
+        assert place < TABLES_BYTES
+        return self.scratch.offset(place)
 
-    def own_matrix(self, name: str, rows: Value | int, columns: Value | int) -> Matrix:
-        tables = self.table(f"{name}_rows", 0, rows), self.table(f"{name}_columns", 0, columns)
-        return Matrix(self.scratch.offset(self[f"{name}_start"]), *tables)
+    def fill(self, field: str, start: Value | int, count: Value | int) -> None:
+        """Put the offsets of a range of indices in a table."""
+        f = self.function
+        recipe = self._job.offset(self[field], "i64")
+        f.call(f.unit.link(offsets), "void", self.table(field), recipe, f.value("i64", start), f.value("i64", count))
+
+    def matrix(self, name: str, base: Value) -> Matrix:
+        return Matrix(base, self.table(f"{name}_rows"), self.table(f"{name}_columns"))
+
+    def in_scratch(self, name: str) -> Matrix:
+        return self.matrix(name, self.scratch.offset(self[f"{name}_start"]))
 
     @contextlib.contextmanager
     def each_block(self, *dimensions: str) -> Iterator[list[tuple[Value, Value]]]:
         """The task's body. It gets where its block starts along each dimension, and how far it goes."""
         with self.function.loop(self._start, self._stop, name="block") as loop:
-            spans, rest = [], loop.index
-            for size, block in ((self[name], self[f"{name}_block"]) for name in dimensions):
+            spans = []
+            rest = loop.index
+            for name in dimensions:
+                size = self[name]
+                block = self[f"{name}_block"]
                 count = (size + block - 1) // block
-                start, rest = rest % count * block, rest // count
+                start = rest % count * block
+                rest //= count
                 spans.append((start, lesser(size - start, block)))
             yield spans
         self.function.do("ret void")
 
 
 def _either(condition: Value, first: Matrix, second: Matrix) -> Matrix:
-    return Matrix(*map(condition.select, first, second))
+    return Matrix(*(x if x is y else condition.select(x, y) for x, y in zip(first, second)))
 
 
-def _zero(start: Value, nbytes: Value) -> None:
+def _fill(start: Value, nbytes: Value, byte: Value | int = 0) -> None:
     f = start.function
-    f.call("llvm.memset.p0.i64", "void", start, f.value("i8", 0), nbytes, f.value("i1", 0))
+    f.call("llvm.memset.p0.i64", "void", start, f.value("i8", byte), nbytes, f.value("i1", 0))
 
 
 def product(unit: Unit, name: str) -> None:
-    task = _Task(unit, name, ProductPlan._fields, arrays=3)
-    f, width, packs_b = task.function, task["width"], task.has("pack_b")
-    with task.each_block("n", "m", "batch") as ((n0, columns), (m0, rows), (batch0, batches)):
-        # Tiles are always whole. The last one's spare columns are zeros in its panel, or else those before the block.
-        padded = (columns + width - 1) // width * width
-        back = packs_b.select(0, padded - columns)
-        c_in_place = task.has("c_in_place") & padded.equals(columns)
-        a_rows, b_columns = task.table("a_rows", m0, rows), task.table("b_columns", n0 - back, columns + back)
-        c_tables = task.table("c_rows", m0, rows), task.table("c_columns", n0, columns)
-        strip, sums = task.own_matrix("strip", STRIP, task["k_block"]), task.own_matrix("sums", rows, padded)
-        panels = task.own_matrix("panels", task["k_block"], padded)
-        with f.when(packs_b & (padded > columns)):
-            _zero(panels.column(padded - width), task["panel_bytes"])
-        origins = [task.table(f"{letter}_batch", batch0, batches) for letter in "abc"]
-        with f.loop(0, batches, name="batch") as batch:
-            a_base, b_base, c_base = (x.offset(entry(table, batch.index)) for x, table in zip(task.arrays, origins))
-            c = Matrix(c_base, *c_tables)
-            with f.loop(0, task["k"], task["k_block"], name="k") as k:
-                depth = lesser(task["k"] - k.index, task["k_block"])
-                with f.when(task.has("totals_start")):
-                    _set_aside(task, sums.base, rows, k.index, is_last=(k.index + depth).equals(task["k"]))
-                stale = batch.index.equals(0) | (depth < task["k"])
-                a_columns = task.table("a_columns", k.index, task["a_entries"], stale)
-                b_rows = task.table("b_rows", k.index, task["b_entries"], stale)
-                a = Matrix(a_base.offset(n0 * task["a_column_step"]), a_rows, a_columns)
-                b = Matrix(b_base, b_rows, b_columns)
-                with f.when(packs_b):
-                    task.call("pack_b", b, panels, depth, columns, task["b_partner"])
-                b, result = _either(packs_b, panels, b), _either(c_in_place, c, sums)
-                with f.loop(0, rows, STRIP, name="strip") as loop:
-                    top, height = loop.index, lesser(rows - loop.index, STRIP)
-                    left = _packed(task, a.starting_at(top, 0), strip, height, depth)
-                    _tiles(task, left, b, result.starting_at(top, 0), height, padded, depth, k.index)
-                    with f.when(~c_in_place & (k.index + depth).equals(task["k"])):
-                        _unpack(task, sums.starting_at(top, back), c.starting_at(top, 0), height, columns)
-
-
-def _set_aside(task: _Task, sums: Value, rows: Value, k: Value, is_last: Value) -> None:
-    """After each run of blocks, move the sums to the totals. Before the last block, move the totals back."""
+    task = _Task(unit, name, ProductJob._fields, arrays=3)
     f = task.function
-    lanes = f.unit.vector_bytes // F32.itemsize
-    totals = task.scratch.offset(task["totals_start"])
-    count = rows * task["sums_pitch"] // F32.itemsize
-    with f.when(k.equals(0)):
-        _zero(totals, count * F64.itemsize)
-    run_is_over = (k % (task["k_block"] * BLOCKS_IN_A_RUN)).equals(0) & (k > 0)
+    for kernel, matrix, rows, columns in (
+        ("pack_a", "strip", STRIP, task["k_block"]),
+        ("pack_b", "panels", task["k_block"], task["n_block"]),
+        ("unpack_c", "sums", task["m_block"], task["n_block"]),
+    ):
+        with f.when(task.has(kernel)):
+            task.fill(f"{matrix}_rows", 0, rows)
+            task.fill(f"{matrix}_columns", 0, columns)
+    with task.each_block("n", "m", "batch") as ((left, columns), (top, rows), (first, batches)):
+        task.fill("a_rows", top, rows)
+        task.fill("c_rows", top, rows)
+        task.fill("b_columns", left, columns)
+        task.fill("c_columns", left, columns)
+        with f.when(task.has("a_lanes")):
+            task.fill("a_lanes", left, columns)
+        for letter in "abc":
+            task.fill(f"{letter}_batch", first, batches)
+        with f.loop(0, batches, name="batch") as batch, f.loop(0, task["k"], task["k_block"], name="k") as k:
+            in_span = k.index % task["k_span"]
+            with f.when(in_span.equals(0) & (batch.index.equals(0) | (task["k"] > task["k_span"]))):
+                task.fill("a_columns", k.index, task["k_entries"])
+                task.fill("b_rows", k.index, task["k_entries"])
+            a, b, c = (
+                task.matrix(letter, array.offset(entry(task.table(f"{letter}_batch"), batch.index)))
+                for letter, array in zip("abc", task.arrays)
+            )
+            _add_terms(task, a.starting_at(0, in_span), b.starting_at(in_span, 0), c, rows, columns, k.index)
+
+
+def _add_terms(task: _Task, a: Matrix, b: Matrix, c: Matrix, rows: Value, columns: Value, k: Value) -> None:
+    """Add the block of terms from k on to a block of c."""
+    f = task.function
+    depth = lesser(task["k"] - k, task["k_block"])
+    is_last = (k + depth).equals(task["k"])
+    strip, panels, sums = map(task.in_scratch, ("strip", "panels", "sums"))
+    with f.when(task.has("set_aside")):
+        totals = task.scratch.offset(task["totals_start"])
+        task.call(
+            "set_aside", sums.base, totals, rows * task["sums_pitch"], k // task["k_block"], is_last.resize("i64")
+        )
+    with f.when(task.has("pack_b")):
+        task.call("pack_b", b, panels, depth, columns, task["b_partner"])
+    right = _either(task.has("pack_b"), panels, b)
+    result = _either(task.has("unpack_c"), sums, c)
+    with f.loop(0, rows, STRIP, name="strip") as loop:
+        top = loop.index
+        height = lesser(rows - top, STRIP)
+        with f.when(task.has("pack_a")):
+            matrices = _oriented(task.has("packs_transposed"), a.starting_at(top, 0), strip, height, depth)
+            task.call("pack_a", *matrices, task["a_partner"])
+        left = _either(task.has("pack_a"), strip, a.starting_at(top, 0))
+        with f.loop(0, columns, task["sweep"], name="j") as j, f.loop(0, height, task["height"]) as i:
+            task.call(
+                "tiles",
+                left.starting_at(i.index, 0),
+                right.starting_at(0, j.index),
+                result.starting_at(top + i.index, j.index),
+                height - i.index,
+                lesser(columns - j.index, task["sweep"]),
+                depth,
+                k,
+                task["term_run"],
+                task.table("a_lanes").offset(j.index, "i64"),
+            )
+        with f.when(task.has("unpack_c") & is_last):
+            source, target = (matrix.starting_at(top, 0) for matrix in (sums, c))
+            task.call("unpack_c", *_oriented(task.has("unpacks_transposed"), source, target, height, columns), k)
+
+
+def _oriented(transposes: Value, source: Matrix, target: Matrix, rows: Value, columns: Value) -> list[Matrix | Value]:
+    """The arguments of a copy, with rows and columns swapped if `transposes`."""
+    return [
+        _either(transposes, source.transposed, source),
+        _either(transposes, target.transposed, target),
+        transposes.select(columns, rows),
+        transposes.select(rows, columns),
+    ]
+
+
+def set_aside(unit: Unit, name: str) -> None:
+    """After each run of blocks, move the sums to the totals. Before the last block, move the totals back."""
+    parameters = {"sums": "ptr", "totals": "ptr", "nbytes": "i64", "block": "i64", "last": "i64"}
+    f = Function(unit, name, parameters, flags="")
+    sums, totals, nbytes, block, last = f.parameters
+    lanes = unit.vector_bytes // F32.itemsize
+    count = nbytes // F32.itemsize
+    is_last = last > 0
+    with f.when(block.equals(0)):
+        _fill(totals, count * F64.itemsize)
+    run_is_over = (block % BLOCKS_IN_A_RUN).equals(0) & (block > 0)
     with f.when(run_is_over | is_last), f.loop(0, count, lanes) as i:
         part = sums.offset(i.index, "float")
         whole = totals.offset(i.index, "double")
         total = f.load(whole, "double", lanes) + f.load(part, "float", lanes).cast("fpext", "double")
         f.store(whole, total)
         f.store(part, is_last.select(total.cast("fptrunc", "float"), 0.0))
-
-
-def _packed(task: _Task, a: Matrix, strip: Matrix, rows: Value, depth: Value) -> Matrix:
-    with task.function.when(packs := task.has("pack_a")):
-        task.call("pack_a", a, strip, rows, depth, task["a_partner"])
-    return _either(packs, strip, a)
-
-
-def _tiles(task: _Task, a: Matrix, b: Matrix, c: Matrix, rows: Value, columns: Value, depth: Value, k: Value) -> None:
-    f, sweep = task.function, task.has("pack_b").select(columns, task["width"])  # an unpacked b is fetched only once
-    with (
-        f.loop(0, columns, sweep, name="sweep") as first,
-        f.loop(0, rows, task["height"]) as i,
-        f.loop(first.index, first.index + sweep, task["width"], name="j") as j,
-    ):
-        left = a._replace(base=a.base.offset(j.index * task["a_column_step"])).starting_at(i.index, 0)
-        task.call("tile", left, b.starting_at(0, j.index), c.starting_at(i.index, j.index), rows - i.index, depth, k)
-
-
-def _unpack(task: _Task, sums: Matrix, c: Matrix, rows: Value, columns: Value) -> None:
-    across = task.has("unpacks_across")
-    matrices = (_either(across, matrix.transposed, matrix) for matrix in (sums, c))
-    task.call("unpack_c", *matrices, across.select(columns, rows), across.select(rows, columns), rows.like(0))
+    f.do("ret void")
 
 
 def relayout(unit: Unit, name: str) -> None:
-    task = _Task(unit, name, CopyPlan._fields, arrays=2)
-    with task.each_block("n", "m") as ((n0, columns), (m0, rows)):
-        a, b = (
-            Matrix(array, task.table(f"{letter}_rows", m0, rows), task.table(f"{letter}_columns", n0, columns))
-            for array, letter in zip(task.arrays, "ab")
-        )
-        task.call("copy", a, b, rows, columns, rows.like(0))
+    task = _Task(unit, name, CopyJob._fields, arrays=2)
+    with task.each_block("n", "m") as ((left, columns), (top, rows)):
+        for letter in "ab":
+            task.fill(f"{letter}_rows", top, rows)
+            task.fill(f"{letter}_columns", left, columns)
+        task.call("copy", *map(task.matrix, "ab", task.arrays), rows, columns, rows.like(0))
 
 
-def clear(unit: Unit, name: str) -> None:
-    """Zero a range of bytes of its one argument."""
+def fill(unit: Unit, name: str) -> None:
+    """Set a range of the first argument's bytes to the second."""
     f = Function(unit, name, TASK, flags="")
     arguments, start, stop, _ = f.parameters
-    _zero(f.load(arguments, "ptr").offset(start), stop - start)
+    _fill(f.load(arguments, "ptr").offset(start), stop - start, entry(arguments, 1).resize("i8"))
     f.do("ret void")
 
 

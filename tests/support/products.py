@@ -25,9 +25,10 @@ def check(op, operands, rng, any_layout=True, native=True, **attrs):
     for x, layout in zip(program_of(module).entry, [*ins, out]):
         x.shape = x.shape.with_layout(layout or tuple(reversed(range(x.shape.rank))))
     executable = mm.compile(module, backend="native", passes=())
-    assert native in (None, "gemm_tasks.product" in executable.source), str(module)
+    assert not native or "left to the host" not in executable.source, str(module)
     for at_end in (False, True):
-        assert np.array_equal(executable(*fenced_for(executable, operands, at_end)), expected), str(module)
+        result = executable(*fenced_for(executable, operands, at_end))
+        assert np.array_equal(result, expected, equal_nan=result.dtype == F32), str(module)
 
 
 def numbers(rng, dims, dtype):

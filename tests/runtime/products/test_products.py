@@ -1,13 +1,18 @@
 """Large dots and convolutions in native code."""
 
+import itertools
+
 import numpy as np
 import pytest
-from products import F8, TYPES, check_any_convolution, check_dot
+from products import F8, TYPES, check, check_any_convolution, check_dot, numbers
 
 import minormajor as mm
 from minormajor.ir import ops
+from minormajor.ir.ops.windows import WindowAxis
 from minormajor.ir.types.dtypes import BF16, C64, F32, F64, PRED, S64
 from minormajor.runtime.native import lowerings
+from minormajor.runtime.products import convolution
+from minormajor.runtime.products.slides import slides_of
 
 
 @pytest.fixture
@@ -82,9 +87,7 @@ def test_narrow_sums_round_once():
 
 @pytest.mark.parametrize(("rows", "terms", "dtype"), [(0, 9, F32), (9, 0, F32), (40, 40, C64), (40, 40, PRED)])
 def test_empty_complex_and_boolean_dots(no_loop_emitter, rows, terms, dtype):
-    check_dot(
-        np.random.default_rng(0), (), (rows,), (40,), (terms,), (dtype,) * 3, any_layout=False, native=rows * terms > 0
-    )
+    check_dot(np.random.default_rng(0), (), (rows,), (40,), (terms,), (dtype,) * 3, any_layout=False)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -93,3 +96,77 @@ def test_convolutions(some_width, seed):
 
     for _ in range(15):
         check_any_convolution(rng)
+
+
+def convolution_attrs(rank, **given):
+    plain = tuple(range(rank + 2))
+    ones = dict.fromkeys(("window_stride", "lhs_dilate", "rhs_dilate"), (1,) * rank)
+    zeros = dict.fromkeys(("pad_low", "pad_high", "rhs_reversal"), (0,) * rank)
+    return {"dtype": F32, "lhs_spec": plain, "rhs_spec": plain, "out_spec": plain, **ones, **zeros, **given}
+
+
+def test_slides_hold_each_term_that_meets_an_element_once():
+    rng = np.random.default_rng(0)
+    for _ in range(1500):
+        size, taps = rng.integers(1, 9, 2).tolist()
+        stride, lhs_dilate, rhs_dilate = rng.choice([1, 1, 2, 3, 4, 6, 25], 3).tolist()
+        low, high = rng.choice([-3, 0, 1, 2, 7, 60], 2).tolist()
+        window = WindowAxis(taps, stride, low, high, lhs_dilate, rhs_dilate)
+        expected = []
+        for output, tap in itertools.product(range(window.positions(size)), range(taps)):
+            place, hole = divmod(output * stride + tap * rhs_dilate - low, lhs_dilate)
+            expected += [(output, tap, place)] * (not hole and 0 <= place < size)
+        found = []
+        outputs = []
+        for slide in slides_of(window, size):
+            output_step, tap_step = slide.phase_steps
+            for phase, (j, output) in itertools.product(range(slide.phases), enumerate(slide.outputs)):
+                outputs.append(output + phase * output_step)
+                for t, tap in enumerate(slide.taps):
+                    place = slide.start + j * slide.stride + t * slide.dilation
+                    found += [(outputs[-1], tap + phase * tap_step, place)] * (0 <= place < size)
+        assert sorted(found) == expected and len(set(outputs)) == len(outputs), (window, size)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_sparse_convolutions_in_small_parts(some_width, monkeypatch, seed):
+    """Some weights are infinite, and so make NaN of the zeros that are skipped."""
+    monkeypatch.setattr(convolution, "_SMALL_PART", 256)
+    rng = np.random.default_rng(seed)
+
+    def each(*options):
+        return tuple(rng.choice(options, rank).tolist())
+
+    for _ in range(12):
+        rank = rng.integers(1, 3)
+        groups, inputs, outputs = [(1, 1, 1), (1, 9, 2), (1, 3, 16), (9, 1, 1), (2, 8, 3)][rng.integers(5)]
+        lhs = numbers(rng, (rng.integers(1, 4), groups * inputs, *each(1, 5, 21)), F32)
+        rhs = numbers(rng, (groups * outputs, inputs, *each(1, 3, 4, 9)), F32)
+        rhs.flat[rng.integers(rhs.size, size=rng.integers(3))] = np.inf
+        attrs = convolution_attrs(
+            rank,
+            window_stride=each(1, 1, 2, 3),
+            pad_low=each(-1, 1, 3, 30),
+            pad_high=each(2, 8, 30),
+            lhs_dilate=each(1, 2, 3, 4),
+            rhs_dilate=each(1, 1, 2, 9),
+            rhs_reversal=each(0, 1),
+            feature_group_count=groups,
+        )
+        with np.errstate(invalid="ignore"):
+            check(ops.convolution, [lhs, rhs], rng, **attrs)
+
+
+@pytest.mark.parametrize(
+    ("attrs", "expected"),
+    [
+        ({"lhs_dilate": 10**6, "window_stride": 10**6, "pad_high": 2}, [[1, 2], [3, 4]]),
+        ({"rhs_dilate": 10**6, "pad_low": 10**6, "pad_high": 10**6}, [[5, 10], [15, 20]]),
+        ({"window_stride": 10**6, "pad_low": 10**6, "pad_high": 3}, [[0, 0], [0, 1 + 4 + 12 + 20]]),
+    ],
+)
+def test_zeros_that_no_memory_could_hold(attrs, expected):
+    attrs = convolution_attrs(2, **{name: (value, value) for name, value in attrs.items()})
+    run = mm.jit(lambda x, w: ops.convolution(x, w, **attrs), backend="native")
+    result = run(np.arange(1, 5, dtype=F32).reshape(1, 1, 2, 2), np.arange(1, 10, dtype=F32).reshape(1, 1, 3, 3))
+    assert result[0, 0].tolist() == expected

@@ -1,0 +1,221 @@
+"""The ways to compute a matrix product, and which is quickest: the tile, and what is copied first.
+
+A tile is the few rows and columns of c that are summed in registers. Its kernel needs some elements to be adjacent.
+An operand in which they are not is *packed*, a block at a time, and a result in which they are not is *unpacked*.
+The choice is by a rough count of cycles. It fixes the order of each sum, so it never looks at the number of threads.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ...ir.types.dtypes import BF16
+from ...ir.types.layout import ceil_div
+from ..llvm.machine import Machine
+from .gemm_kernels import TABLE_ENTRIES
+from .matrices import Copying, Matrices, Pairing, Product, extent
+
+# All of these were measured on f32 products on an AMD Zen 3.
+FEW_ROWS = 32  # of a, up to which b is read where it lies: packing would cost more than it saves
+MOST_ROWS = 528  # of a, for each time that b is packed
+_PANEL_DEPTH = 64  # terms of a packed b, for each lane: CPUs with wider vectors have larger caches
+_NEAR_BYTES = 1 << 17  # of an unpacked b, which stay in the second-level cache in whatever order they are read
+_STREAMS = 32  # rows of a larger one that are read side by side
+_PAGE_STREAMS = 8  # the same, if memory is all that takes time and a prefetcher must follow a page for each
+_PAGE = 4096
+_FEW_PANELS = 2  # of b, for which packing a does not pay
+_NEAR_TERMS = 32  # of a, which stay in the first-level cache however far apart they lie
+_PER_CYCLE = 2  # multiply-adds, or loads
+_LATENCY = 4  # cycles of a multiply-add
+_TILE_CYCLES = 20  # to start and to finish a tile, beside those for each of its sums
+_COPY_CYCLES = {Copying.ALONG: 2, Copying.ACROSS: 6}  # for a vector
+_SCATTERED_CYCLES = 1.5  # for an element
+_RARE_TILE = 1.05  # any tile but the usual one must win by so much, since it is one more kernel to compile
+
+# The rows, and the vectors in each, of the tiles that fit in so many registers. The first is best for large products.
+_OUTER_TILES = {
+    16: ((6, 2), (4, 2), (8, 1), (2, 4), (1, 8)),
+    32: ((6, 4), (8, 3), (8, 2), (4, 4), (8, 1), (2, 4), (1, 8)),
+}
+_INNER_HEIGHTS = {16: (3, 2, 1), 32: (4, 2, 1)}
+_INNER_WIDTH = 4
+
+
+class Columns(NamedTuple):
+    """How the columns of b and c are dealt into whole vectors. Some are computed twice, so that no lane is masked.
+
+    Six columns in vectors of four are 0123 2345 if `run` is 6: the last vector of each run steps back.
+    They are 0123 4501 if `run` is 0, which is for columns that have no runs as long as a vector.
+    """
+
+    lanes: int
+    run: int
+    total: int  # with those that come twice
+
+    def are_adjacent_in(self, x: Matrices) -> bool:
+        size, stride = x.columns[0]
+        return self.lanes == 1 or (stride == x.element_bytes and (self.run > 0 or size % self.lanes == 0))
+
+    def copying(self, x: Matrices) -> Copying:
+        if self.are_adjacent_in(x):
+            return Copying.ALONG
+        return Copying.ACROSS if x.adjacent(x.rows, self.lanes) else Copying.SCATTERED
+
+
+class Method(NamedTuple):
+    product: Product
+    is_transposed: bool  # `product` is the transpose of the one that was asked for
+    columns: Columns
+    height: int  # of a tile
+    width: int
+    depth: int  # the terms that a tile sums at a time
+    term_run: int  # adjacent terms, if the tile's vectors run along them; or else 0
+    packs_a: Copying | None
+    packs_b: Copying | None
+    unpacks_c: Copying | None
+    cycles: float
+
+
+@functools.lru_cache(maxsize=1024)
+def best_method(product: Product, machine: Machine) -> Method:
+    methods = list(_methods(product, machine, is_transposed=False))
+    if not product.lanewise:
+        methods += _methods(product.transposed, machine, is_transposed=True)
+    return min(methods, key=lambda method: method.cycles)
+
+
+def copy_cycles(way: Copying | None, lanes: int) -> float:
+    """For each element."""
+    if way is None:
+        return 0
+    return _SCATTERED_CYCLES if way is Copying.SCATTERED else _COPY_CYCLES[way] / lanes
+
+
+def even_block(size: int, blocks: int, multiple: int) -> int:
+    return ceil_div(size, blocks * multiple) * multiple
+
+
+def _methods(product: Product, machine: Machine, is_transposed: bool) -> Iterator[Method]:
+    lanes = machine.vector_bytes // product.wide.itemsize
+    for columns in _dealings(product, lanes):
+        yield _outer_method(product, is_transposed, columns, machine)
+    if run := _term_run(product, lanes):
+        for columns in _dealings(product, min(lanes, _INNER_WIDTH)):
+            yield _inner_method(product, is_transposed, columns, run, machine)
+
+
+def _dealings(product: Product, most_lanes: int) -> Iterator[Columns]:
+    _, _, n, _ = product.sizes
+    run = min(product.b.columns[0][0], product.c.columns[0][0])
+    lanes = min(most_lanes, 1 << (run.bit_length() - 1))
+    yield Columns(lanes, run, n // run * even_block(run, 1, lanes))
+    if run % most_lanes and not product.lanewise:
+        lanes = min(most_lanes, 1 << (n - 1).bit_length())
+        yield Columns(lanes, 0, even_block(n, 1, lanes))
+
+
+def _is_readable(product: Product) -> bool:
+    """Whether a tile can take a's elements as they are."""
+    a = product.a
+    return (a.dtype, a.pairing) in ((product.wide, Pairing.SINGLE), (BF16, Pairing.ADJACENT))
+
+
+def _unpacking(product: Product, columns: Columns, depth: int) -> Copying | None:
+    """None if tiles can write to c itself. They may not add to a column that comes twice."""
+    _, _, n, k = product.sizes
+    adds_twice = columns.total > n and k > depth
+    if product.c.dtype == product.wide and columns.are_adjacent_in(product.c) and not adds_twice:
+        return None
+    return columns.copying(product.c)
+
+
+def _outer_method(product: Product, is_transposed: bool, columns: Columns, machine: Machine) -> Method:
+    """A tile's vectors run along the columns, and it broadcasts each element of a."""
+    batch, m, _, k = product.sizes
+    _, a, b, _, lanewise = product
+    lanes = machine.vector_bytes // product.wide.itemsize
+    vectors = columns.total // columns.lanes
+
+    reads_b_in_place = m <= FEW_ROWS and columns.are_adjacent_in(b) and not b.partner
+    packs_b = None if reads_b_in_place else columns.copying(b)
+    most_depth = _streams(product) if reads_b_in_place and _is_far(b) else _PANEL_DEPTH * lanes
+    depth = even_block(k, ceil_div(k, most_depth), min(lanes, most_depth))
+
+    def tile_cycles(height: int, across: int) -> float:
+        sums = height * across
+        loads = (sums if lanewise else height) + across + 2  # the last two read the tables
+        step = max(sums / _PER_CYCLE, loads / _PER_CYCLE, _LATENCY)
+        ends = ceil_div(k, depth) * (_TILE_CYCLES + sums)
+        return ceil_div(m, height) * ceil_div(vectors, across) * (k * step + ends)
+
+    usual, *others = _OUTER_TILES[machine.vector_registers]
+    height, across = min(others, key=lambda tile: tile_cycles(*tile))
+    if tile_cycles(*usual) <= _RARE_TILE * tile_cycles(height, across):
+        height, across = usual
+
+    terms_lie_apart = a.copying(lanes) is Copying.ACROSS and depth > _NEAR_TERMS
+    is_read_often = packs_b and vectors > _FEW_PANELS * across and not lanewise
+    packs_a = None
+    if not _is_readable(product) or (terms_lie_apart and is_read_often):
+        packs_a = Copying.SCATTERED if a.copying(lanes) is Copying.SCATTERED else Copying.ALONG
+    unpacks_c = _unpacking(product, columns, depth)
+
+    cycles = tile_cycles(height, across)
+    cycles += m * k * copy_cycles(packs_a, lanes)
+    cycles += k * columns.total * copy_cycles(packs_b, columns.lanes) * ceil_div(m, MOST_ROWS)
+    cycles += m * columns.total * copy_cycles(unpacks_c, columns.lanes)
+    width = across * columns.lanes
+    return Method(product, is_transposed, columns, height, width, depth, 0, packs_a, packs_b, unpacks_c, batch * cycles)
+
+
+def _is_far(b: Matrices) -> bool:
+    """Whether it is large, and each row has memory of its own. Those of a convolution's patches overlap."""
+    nbytes = extent(b.rows) * extent(b.columns) * b.dtype.itemsize
+    return nbytes > _NEAR_BYTES and abs(b.rows[0][1]) >= b.columns[0][0] * b.dtype.itemsize
+
+
+def _streams(product: Product) -> int:
+    """How many rows of a far b to read side by side."""
+    _, m, _, _ = product.sizes
+    if m > 1:
+        return _STREAMS
+    _, pitch = product.b.rows[0]
+    return _PAGE_STREAMS if abs(pitch) > _PAGE else _STREAMS // 2
+
+
+def _term_run(product: Product, lanes: int) -> int:
+    """How many terms lie side by side in b. 0 if vectors cannot, or should not, run along them."""
+    _, m, _, _ = product.sizes
+    b = product.b
+    run, stride = b.rows[0]
+    if product.lanewise or b.partner or m > FEW_ROWS or stride != b.dtype.itemsize or run < lanes:
+        return 0
+    return run if len(b.rows) == 1 or run <= TABLE_ENTRIES else 0
+
+
+def _inner_method(product: Product, is_transposed: bool, columns: Columns, run: int, machine: Machine) -> Method:
+    """A tile's vectors run along the terms, and it adds up their lanes at the end. B is read where it lies."""
+    batch, m, _, k = product.sizes
+    a = product.a
+    lanes = machine.vector_bytes // product.wide.itemsize
+    width = columns.lanes
+    depth = even_block(k, ceil_div(k, TABLE_ENTRIES), lanes) if run == k else min(k, TABLE_ENTRIES // run * run)
+    steps = k // run * ceil_div(run, lanes)
+
+    def tile_cycles(height: int) -> float:
+        sums = height * width
+        loads = height + 2 * width  # each of b's is prefetched too
+        step = max(sums / _PER_CYCLE, loads / _PER_CYCLE, _LATENCY)
+        ends = ceil_div(k, depth) * (_TILE_CYCLES + 3 * sums) + k // run * _LATENCY
+        return ceil_div(m, height) * columns.total // width * (steps * step + ends)
+
+    height = min(_INNER_HEIGHTS[machine.vector_registers], key=tile_cycles)
+    packs_a = None if _is_readable(product) and a.adjacent(a.columns, run) else a.copying(lanes)
+    unpacks_c = _unpacking(product, columns, depth)
+
+    cycles = tile_cycles(height)
+    cycles += m * k * copy_cycles(packs_a, lanes)
+    cycles += m * columns.total * copy_cycles(unpacks_c, width)
+    return Method(product, is_transposed, columns, height, width, depth, run, packs_a, None, unpacks_c, batch * cycles)
