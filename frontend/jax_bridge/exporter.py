@@ -23,7 +23,7 @@ from ...ir.support.errors import NOWHERE, Error, Unsupported, blame
 from ...ir.types.convert import bits_of
 from ...ir.types.dtypes import BITS, PRED
 from ...ir.types.layout import Layout, inverse
-from ...ir.types.shape import Ints, Shape, order_of, physical_order, shape_of
+from ...ir.types.shape import Ints, Shape, order_of, shape_of
 from ...ir.types.tuples import nest
 from ...ir.values.literal import values_of
 from . import spelling
@@ -223,7 +223,7 @@ def _pinned_order(x: Instruction) -> Ints | None:
 
 def _chosen_order(x: Instruction) -> Ints | None:
     shape = x.shape
-    if shape.layout is None or not shape.is_static or len(physical_order(shape)) + (1 in shape.dims) < 2:
+    if shape.layout is None or not shape.is_static or shape.rank < 2:
         return None
     is_free = x.op.layouts in (Layouts.MATRIX, Layouts.NEAR, Layouts.FREE) and not x.has(Trait.VIEW)
     if x.op is ops.copy or (is_free and order_of(shape) != order_of(shape.without_layout())):

@@ -28,7 +28,7 @@ from ..arrays.dispatch import is_jax_tracer, outside_jax
 from .calls import dtype_of, is_weak, operand_shape
 
 
-class _Plan(NamedTuple):
+class _Contract(NamedTuple):
     """What a kernel must get and give, for some shapes and attributes."""
 
     results: tuple[Shape, ...]
@@ -46,7 +46,7 @@ class Meaning:
         self._kernel = None if kernel is None else adapted("kernel", kernel, signature)
         self._expand = None if expand is None else adapted("expansion", expand, signature)
         self._layouts = adapted("layouts", layouts, signature) if callable(layouts) else lambda *_: layouts
-        self._plan = functools.lru_cache(maxsize=64)(self._new_plan)
+        self._contract = functools.lru_cache(maxsize=64)(self._new_contract)
 
     def shape(self, /, *operands: Shape, **attrs: Any) -> Shape:
         for operand in operands:
@@ -72,33 +72,33 @@ class Meaning:
         return one_or_tuple(results)
 
     def layouts(self, /, *operands: Shape, **attrs: Any) -> Offer:
-        return self._plan(tuple(shape.without_layout() for shape in operands), tuple(attrs.items())).offer
+        return self._contract(tuple(shape.without_layout() for shape in operands), tuple(attrs.items())).offer
 
     def kernel(self, /, *operands: Any, **attrs: Any) -> Any:
         assert self._kernel is not None
-        plan = self._plan(tuple(map(operand_shape, operands)), tuple(attrs.items()))
-        orders = _orders_for(plan.offer, operands)
+        contract = self._contract(tuple(map(operand_shape, operands)), tuple(attrs.items()))
+        orders = _orders_for(contract.offer, operands)
         with outside_jax():
             given = self._flat_results("kernel", self._kernel(list(map(_shown, operands, orders)), attrs), attrs)
         results = []
-        for value, expected, order in zip(given, plan.results, orders[len(operands) :]):
+        for value, expected, order in zip(given, contract.results, orders[len(operands) :]):
             array = self._checked("kernel", value, expected)
             results.append(copy_of(array, shape_of(array).with_layout(order)))  # the kernel may write its own again
         return pack(results)
 
     def expand(self, /, *operands: Value, **attrs: Any) -> Value:
         assert self._expand is not None
-        expected = self._plan(tuple(map(_type_of, operands)), tuple(attrs.items())).results
+        expected = self._contract(tuple(map(_type_of, operands)), tuple(attrs.items())).results
         on_arrays = handler.get() is compute and all(isinstance(x, np.ndarray) for x in operands)
         with outside_jax() if on_arrays else contextlib.nullcontext():
             given = self._flat_results("expansion", self._expand(operands, attrs), attrs)
         results = [self._checked("expansion", *pair) for pair in zip(given, expected)]
         return pack(results)
 
-    def _new_plan(self, operands: tuple[Shape, ...], items: tuple[tuple[str, Any], ...]) -> _Plan:
+    def _new_contract(self, operands: tuple[Shape, ...], items: tuple[tuple[str, Any], ...]) -> _Contract:
         attrs = dict(items)
         results = self.shape(*operands, **attrs).leaves()
-        return _Plan(results, self._offer(operands, results, attrs))
+        return _Contract(results, self._offer(operands, results, attrs))
 
     def _offer(self, operands: Sequence[Shape], results: Sequence[Shape], attrs: Attrs) -> Offer:
         signature = self._signature
