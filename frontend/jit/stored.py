@@ -40,7 +40,7 @@ class Stored(NamedTuple):
         if sum(values.nbytes for values in constants) > _MOST_HASHED:
             return None
         settings = repr((host_machine().identity, WORKERS, passes and tuple(passes))).encode()
-        entry = Entry.of(itertools.chain([b"program", settings], fingerprint(program)))
+        entry = Entry.of(itertools.chain([b"program", settings], fingerprint(program, constants)))
         return entry and Stored(entry, constants)
 
     def read(self) -> tuple[Artifact, list[Shape]] | None:

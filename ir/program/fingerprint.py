@@ -34,13 +34,15 @@ def constants_of(program: Program) -> list[np.ndarray]:
     return [values_of(value) for x in walk(program.entry) for value in x.attrs.values() if isinstance(value, Literal)]
 
 
-def fingerprint(program: Program) -> Iterator[bytes | memoryview]:
+def fingerprint(program: Program, constants: list[np.ndarray]) -> Iterator[bytes | memoryview]:
     settings = {name: value for name, value in vars(program).items() if name not in _NO_PART}
     yield repr({name: sorted(x) if isinstance(x, frozenset) else x for name, x in settings.items()}).encode()
     computations = {computation: number for number, computation in enumerate(program.entry.nested())}
-    texts: dict[Shape, str] = {}
+    shapes: dict[Shape, int] = {}
 
     def spelled(value: Any) -> Any:
+        if isinstance(value, int | str):
+            return value
         if isinstance(value, tuple):
             return tuple(map(spelled, value))
         if isinstance(value, Computation):
@@ -48,7 +50,7 @@ def fingerprint(program: Program) -> Iterator[bytes | memoryview]:
         if isinstance(value, Literal):
             return spelled(value.shape)  # its elements follow at the end
         if isinstance(value, Shape):
-            return texts.get(value) or texts.setdefault(value, str(value))
+            return shapes.setdefault(value, len(shapes))
         return value.name if isinstance(value, np.dtype) else value
 
     for computation in computations:
@@ -58,6 +60,7 @@ def fingerprint(program: Program) -> Iterator[bytes | memoryview]:
             for x in numbers
         ]
         yield repr((lines, numbers[computation.root])).encode()
-    for values in constants_of(program):
+    yield repr(list(map(str, shapes))).encode()
+    for values in constants:
         yield repr(values.strides).encode()
         yield values.ravel(order="K").view(np.uint8).data

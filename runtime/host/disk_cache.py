@@ -13,7 +13,7 @@ import importlib.util
 import os
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,15 +43,23 @@ def cache_folder() -> Path | None:
     return platformdirs.user_cache_path("minormajor", appauthor=False)
 
 
+def _source_files() -> Iterator[str]:
+    for top in _SOURCE_FOLDERS:
+        for folder, below, names in os.walk(_PACKAGE / top):
+            below[:] = [name for name in below if name != "__pycache__"]
+            yield from (os.path.join(folder, name) for name in names if name.endswith(".py"))
+
+
 @functools.cache
 def _code_version() -> bytes | None:
     """None if the source on disk may not be the one that runs."""
     digest = hashlib.sha256()
-    sources = sorted(path for folder in _SOURCE_FOLDERS for path in (_PACKAGE / folder).rglob("*.py"))
+    sources = sorted(_source_files())
     for path in sources:
-        if _IMPORTED_AT < path.stat().st_mtime <= time.time():
-            return None
-        digest.update(path.read_bytes())
+        with open(path, "rb", buffering=0) as file:
+            digest.update(file.read())
+            if _IMPORTED_AT < os.fstat(file.fileno()).st_mtime <= time.time():
+                return None
     for library in _LIBRARIES:  # by the file that an upgrade replaces, since some take long to import
         spec = importlib.util.find_spec(library)
         if spec and spec.origin:

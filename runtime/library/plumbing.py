@@ -59,7 +59,7 @@ def emit_fresh_state(launcher: Launcher, step: Step, operands: Sequence[Value], 
     f.store(results[0].offset(8), f.load(words.offset(8), "i64"))
 
 
-def entropy_address(name: str) -> int:
+def address_of(name: str) -> int:
     return ctypes.addressof(_entropy)
 
 

@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import ctypes
+import importlib
 import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ..host.disk_cache import Entry
-from ..library import special
-from ..library.plumbing import entropy_address
-from ..linalg import symbols as lapack
 from ..llvm.engine import LoadedCode, compile_to_object, host_machine
 from ..llvm.machine import Machine
 from ..llvm.writer import Unit
 
-# For each prefix of an imported symbol, as in "lapack.dgetrf": what finds the address of the rest.
-LIBRARIES: dict[str, Callable[[str], int]] = {
-    "entropy": entropy_address,
-    "lapack": lapack.address_of,
-    "special": special.address_of,
-}
+# For each prefix of an imported symbol, as in "lapack.dgetrf": the module whose `address_of` finds the rest.
+# They are imported on demand, so that a program from the cache on disk loads none of the emitters.
+_LIBRARIES = {"entropy": "..library.plumbing", "lapack": "..linalg.symbols", "special": "..library.special"}
 
 
 class SharedFunction(NamedTuple):
@@ -68,7 +63,7 @@ def resolve(symbols: tuple[str, ...], shared: Mapping[str, SharedFunction], mach
     for symbol in symbols:
         if symbol not in shared:
             library, _, name = symbol.partition(".")
-            addresses[symbol] = LIBRARIES[library](name)
+            addresses[symbol] = importlib.import_module(_LIBRARIES[library], __package__).address_of(name)
             continue
         if (machine, symbol) not in _loaded:
             code, needs = shared[symbol]
