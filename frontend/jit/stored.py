@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...ir.program.fingerprint import constants_of, fingerprint, has_fingerprint
+from ...ir.program.fingerprint import fingerprint
 from ...ir.program.program import Program
 from ...ir.types.shape import Shape
 from ...passes.pipeline import Pass
@@ -34,14 +34,14 @@ class Stored(NamedTuple):
 
     @staticmethod
     def of(program: Program, passes: Passes) -> Stored | None:
-        if any(isinstance(stage, Pass) and stage.is_users for stage in passes or ()) or not has_fingerprint(program):
+        if any(isinstance(stage, Pass) and stage.is_users for stage in passes or ()):
             return None
-        constants = constants_of(program)
-        if sum(values.nbytes for values in constants) > _MOST_HASHED:
+        found = fingerprint(program)
+        if found is None or sum(values.nbytes for values in found.constants) > _MOST_HASHED:
             return None
         settings = repr((host_machine().identity, WORKERS, passes and tuple(passes))).encode()
-        entry = Entry.of(itertools.chain([b"program", settings], fingerprint(program, constants)))
-        return entry and Stored(entry, constants)
+        entry = Entry.of(itertools.chain([b"program", settings], found.parts()))
+        return entry and Stored(entry, found.constants)
 
     def read(self) -> tuple[Artifact, list[Shape]] | None:
         """The artifact, and the shapes of its parameters' leaves."""
