@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 FOLDER = Path(__file__).parents[1] / "examples"
-EXAMPLES = "train_transformer", "ising_model"
+EXAMPLES = "train_text_model", "ising_model"
 OURS, THEIRS = "from minormajor.jax import jit", "from jax import jit"
 COLD = {"MINORMAJOR_CACHE": "off", "JAX_ENABLE_COMPILATION_CACHE": "false", "JAX_PLATFORMS": "cpu"}
 TOLERANCE = 0.01  # each step of a descent carries the last one's rounding on

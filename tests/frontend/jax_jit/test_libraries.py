@@ -127,7 +127,7 @@ def test_equinox_raises_from_inside_a_loop():
 
 
 def test_the_training_example_learns():
-    _, losses = end_to_end.run("train_transformer", end_to_end.OURS, "10")
+    _, losses = end_to_end.run("train_text_model", end_to_end.OURS, "500")
     assert len(losses) == 5 and (np.diff(losses) < 0).all()
 
 
