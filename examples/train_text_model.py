@@ -53,7 +53,7 @@ def train(state, text, key, steps):
     return jax.lax.scan(step, state, length=steps)[0]
 
 
-def main(steps=20_000):
+def main(steps=40_000):
     text = np.frombuffer("".join(topics.values()).encode("ascii", "replace"), np.uint8).astype(np.int32)
     training, held_out = np.split(text, [len(text) * 9 // 10])
     sample = np.arange(0, len(held_out) - CONTEXT, 10)
