@@ -24,7 +24,7 @@ from ...ir.program.program import Program
 from ...ir.program.trace import Value, asked_metadata, current_trace, instruction_of, trace_closure, with_weak_type
 from ...ir.support.collector import collector_paused
 from ...ir.support.context import setting
-from ...ir.support.errors import NOWHERE, Error, Location, is_users_frame
+from ...ir.support.errors import NOWHERE, Error, Location, called_from, is_users_frame, with_metadata
 from ...ir.types.dtypes import C128, F64, S64
 from ..arrays.dispatch import as_ours, hand_over
 from ..arrays.promotion import operand
@@ -210,8 +210,7 @@ def _at_this_line() -> Iterator[None]:
     yield
     last = instruction_of(ops.tuple_())
     for copy in walk(last.inserted_since(first)):
-        location = copy.location if copy.location.file else first.location
-        copy.location = location._replace(**asked_metadata.get() or {})
+        copy.location = with_metadata(called_from(first.location, copy.location), asked_metadata.get())
     first.unlink()
     last.unlink()
 

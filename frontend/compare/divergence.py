@@ -12,7 +12,7 @@ import jax.core
 import numpy as np
 
 from ...ir.core.graph import walk
-from ...ir.support.errors import user_location
+from ...ir.support.errors import traced_location
 from ...ir.types.convert import widen
 from ...ir.types.shape import shape_of
 from ..arrays.dispatch import traced_or_at_once
@@ -57,7 +57,7 @@ def _first_call(subject: Subject, ulps: int | None) -> Divergence | None:
     lines = {x.location[:2] for x in walk(subject.written.entry)}
 
     def check(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], theirs: Any) -> None:
-        given, location = jax.tree.leaves((args, kwargs, theirs)), user_location()
+        given, location = jax.tree.leaves((args, kwargs, theirs)), traced_location()
         if found or location[:2] not in lines or any(isinstance(x, jax.core.Tracer) for x in given):
             return
         if not isinstance(theirs, jax.Array) or any(callable(x) and not isinstance(x, type) for x in given):

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from ...ir import ops
-from ...ir.core.graph import Computation, walk
+from ...ir.core.graph import Computation, Instruction, walk
 from ...ir.core.registry import DEFAULT, Registry
 from ...ir.ops.control import branch_number
 from ...ir.program import control_flow
 from ...ir.program.trace import Trace, Value, current_trace, instruction_of, trace_of, trace_region, type_of, unpack
-from ...ir.support.errors import NOWHERE, BadValue, Error, Location, TooLarge, Unsupported, user_location
+from ...ir.support.errors import NOWHERE, BadValue, Error, Location, TooLarge, Unsupported, called_from, user_location
 from ...ir.types import dtypes
 from ...ir.types.tuples import one_or_tuple, pack
 from ...ir.values.literal import Literal, borrow, values_of
@@ -62,7 +62,7 @@ class Importer:
         self._values.update(zip(block.arguments, [trace.wrap(trace.lift(x)) for x in arguments]))
         for op in block:
             location = op.location if self._keeps_locations else NOWHERE
-            here = trace.location = location if location.file else _within(outer, location)
+            here = trace.location = location if location.file else called_from(outer, location)
             operands = [self._operand(value, trace) for value in op.operands]
             if op.name.endswith(".return"):
                 return operands
@@ -131,30 +131,35 @@ class Importer:
         return self._inline(op.name, variant, body, arguments)
 
     def _inline(self, name: str, variant: Any, body: Callable[..., Any], arguments: Sequence[Value]) -> list[Value]:
-        """A function is read once, and copied to each call. What has no source line there takes the call's."""
+        """A function is read once, and copied to each call. Its ops' lines and scopes lie within the call's."""
         shapes = tuple(map(type_of, arguments))
         key = name, variant, shapes
+        trace = current_trace()
+        assert trace is not None and trace.location is not None
         if key not in self._imported:
             self._imported[key] = None
-            with Trace(location=NOWHERE).active() as inner:
-                graph = inner.finish(tuple(body(*map(inner.parameter, shapes))))
-            self._imported[key] = graph, len(walk(graph))
+            with Trace(location=NOWHERE).active() as callee:
+                graph = callee.finish(tuple(body(*map(callee.parameter, shapes))))
+            instructions = walk(graph)
+            _forget_first_call(instructions, trace.location)
+            self._imported[key] = graph, len(instructions)
         if (imported := self._imported[key]) is None:
             raise Unsupported(f"{name} is defined by itself, and recursion is not supported")
         self._inlined += imported[1]
         if self._inlined > MAX_INSTRUCTIONS:
             raise TooLarge(f"inlining the calls makes more than {MAX_INSTRUCTIONS:,} instructions")
-        trace = current_trace()
-        assert trace is not None and trace.location is not None
         inputs = [trace.wrap(trace.lift(x)) for x in arguments]
         last = next(reversed(trace.computation), None)
         results = control_flow.inline_results(imported[0], inputs)
+        placed: dict[tuple[Location, Any], Location] = {}
         for instruction in reversed(trace.computation):
             if instruction is last:
                 break
             for copy in walk([instruction]):
-                if not copy.location.file:
-                    copy.location = _within(trace.location, copy.location)
+                inner = copy.location, copy.location.frames
+                if inner not in placed:
+                    placed[inner] = called_from(trace.location, copy.location)
+                copy.location = placed[inner]
         return results
 
     def by_table(self, op: Operation, *operands: Value, name: str = "", **attrs: Any) -> Value:
@@ -186,8 +191,14 @@ def _literal(value: Value) -> Literal | None:
     return instruction_of(value).attrs["value"] if instruction_of(value).op is ops.constant else None
 
 
-def _within(caller: Location, callee: Location) -> Location:
-    return caller._replace(op_name="/".join(filter(None, (caller.op_name, callee.op_name))))
+def _forget_first_call(instructions: Sequence[Instruction], call: Location) -> None:
+    """JAX's own jitted functions have no lines. When it transforms one, it gives all its ops the stack of that moment,
+    and keeps the result for every later call, in other programs too."""
+    chains = {x.location.frames for x in instructions} - {()}
+    jitted = re.search(r"jit\((\w+)\)+$", call.op_name)
+    if jitted and len(chains) == 1 and all(frame.function.split(".")[-1] != jitted[1] for frame in chains.pop()):
+        for x in instructions:
+            x.location = Location(op_name=x.location.op_name)
 
 
 def _translate(op: Operation, field: str, theirs: str, operands: Sequence[Value]) -> Any:

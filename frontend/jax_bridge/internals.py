@@ -27,11 +27,11 @@ from jax.extend.mlir import passmanager
 from jax.extend.mlir.dialects import stablehlo as _stablehlo
 from jax.interpreters import ad, batching, mlir
 
-from ...ir.support.errors import NOWHERE, BadValue, Location, TooLarge, Unsupported
+from ...ir.support.errors import BadValue, Location, TooLarge, Unsupported
 from ...ir.types import dtypes
 from ...ir.types.convert import convert
 from ...ir.types.shape import Shape
-from .spelling import read_type, write_type
+from .spelling import read_location, read_type, write_type
 
 # Their members are made at run time, out of a type checker's sight.
 ir: Any = _ir
@@ -43,8 +43,6 @@ JAX_OWN_RULES: Any = ((pjit.jit_p, pjit._pjit_lowering),)
 
 _EXPANSION = "builtin.module(func.func(chlo-legalize-to-stablehlo,stablehlo-legalize-deprecated-ops))"
 _MAX_BRACKETS = 512
-_STRING = r'"((?:[^"\\]|\\.)*)"'
-_FRAME, _NAME = re.compile(_STRING + r":(\d+):(\d+)"), re.compile(rf"loc\((?:{_STRING}\()?{_STRING}[()]")
 _FIELD = re.compile(r"(\w+) = (\[[^\]]*\]|-?\w+)")
 
 
@@ -103,7 +101,7 @@ class Operation:
 
     @property
     def location(self) -> Location:
-        return _location(str(self._op.location))
+        return read_location(str(self._op.location))
 
     @property
     def regions(self) -> list[Block]:
@@ -155,23 +153,6 @@ def shape_of_type(mlir_type: Any) -> Shape:
     if isinstance(mlir_type, ir.TupleType):
         return Shape.tuple_of(shape_of_type(mlir_type.get_type(at)) for at in range(mlir_type.num_types))
     return read_type(str(mlir_type))
-
-
-@functools.lru_cache(maxsize=4096)
-def _location(text: str) -> Location:
-    """The innermost frame, and the name that JAX gives the op."""
-    frame, name = _FRAME.search(text), _NAME.match(text)
-    op_name = name and (name[2] if name[1] is None or name[1].endswith(":") else name[1])
-    location = NOWHERE._replace(op_name=_unescape(op_name or ""))
-    if not frame:
-        return location
-    file = "<stablehlo>" if frame[1] == "-" else _unescape(frame[1])
-    return location._replace(file=file, line=int(frame[2]), column=int(frame[3]))
-
-
-def _unescape(text: str) -> str:
-    raw = re.sub(rb"\\(\\|\w\w)", lambda m: m[1] if len(m[1]) == 1 else bytes([int(m[1], 16)]), text.encode())
-    return raw.decode(errors="replace")
 
 
 def _attribute(attribute: Any) -> Any:
@@ -236,7 +217,7 @@ def _read_elements(text: str, shape: Shape) -> np.ndarray:
 def _refusal(what: str, error: Any) -> BadValue | Unsupported:
     """MLIR's first complaint, at its line and column."""
     for diagnostic in getattr(error, "error_diagnostics", ()):
-        location = _location(str(diagnostic.location))
+        location = read_location(str(diagnostic.location))
         if diagnostic.message.startswith('`!"quant"'):  # JAX does not load that dialect
             return Unsupported("quantized types (!quant.uniform) are not supported", location)
         return BadValue(f"{what}: {diagnostic.message[:1000]}", location)

@@ -5,9 +5,15 @@ from __future__ import annotations
 import functools
 import re
 
-from ...ir.support.errors import Unsupported
+from ...ir.support.errors import Location, Unsupported, location_in
+from ...ir.support.frames import Frame, traced_frames
 from ...ir.types import dtypes
 from ...ir.types.shape import TOKEN, Shape
+
+_STRING = r'"((?:[^"\\]++|\\.)*+)"'
+_NAME = re.compile(rf"loc\((?:{_STRING}\()?{_STRING}[()]")
+_FRAME = re.compile(rf"(?:{_STRING}\()?{_STRING}:(\d+):(\d+)")
+_END_OF_STACK = re.compile(r'(\("[^"]*+":\d++:\d++)[^()"]*+\)\)+ at ')
 
 # StableHLO's names for ops, where they are not HLO's with underscores.
 RENAMED = {
@@ -128,3 +134,32 @@ def write_type(shape: Shape) -> str:
     if shape.dtype not in ELEMENT_NAMES or shape.dims is None:
         raise Unsupported(f"StableHLO has no type for {shape}")
     return f"tensor<{''.join(f'{size}x' for size in shape.dims).replace('None', '?')}{ELEMENT_NAMES[shape.dtype]}>"
+
+
+@functools.lru_cache(maxsize=4096)
+def read_location(text: str) -> Location:
+    """MLIR prints one as `loc("the op's name"(callsite("f"("a.py":5:2) at "g"("a.py":9:4))))`."""
+    name = _NAME.match(text)
+    op_name = name and (name[2] if name[1] is None or name[1].endswith(":") else name[1])
+    first = _FRAME.search(text)
+    return location_in(_frames(text[first.start() :]) if first else (), op_name=_unescape(op_name or ""))
+
+
+@functools.lru_cache(maxsize=4096)
+def _frames(text: str) -> tuple[Frame, ...]:
+    """JAX puts the stack at which it cached an op before the present one. Their outer frames are then the same."""
+    start = 0
+    for end in _END_OF_STACK.finditer(text):
+        if end[1] in text[end.end() :]:
+            start = end.end()
+    return traced_frames(_frame(*match.groups("")) for match in _FRAME.finditer(text, start))
+
+
+@functools.lru_cache(maxsize=4096)
+def _frame(function: str, file: str, line: str, column: str) -> Frame:
+    return Frame("<stablehlo>" if file == "-" else _unescape(file), int(line), int(column), _unescape(function))
+
+
+def _unescape(text: str) -> str:
+    raw = re.sub(rb"\\(\\|\w\w)", lambda m: m[1] if len(m[1]) == 1 else bytes([int(m[1], 16)]), text.encode())
+    return raw.decode(errors="replace")

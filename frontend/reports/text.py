@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import abc
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,21 @@ import numpy as np
 from ...ir.support.errors import Location
 from ...ir.types.layout import Layout
 from ...ir.types.shape import Shape
+from .html import as_html
+from .page import Block, Line, Preformatted, as_lines
 
-Line = list[tuple[str, str]]  # pieces of text, each with its style
 
+class Printable:
+    """Shows as plain text, through `rich` in colour, and in a notebook as HTML. Define `_blocks`, or else `_lines`."""
 
-class Printable(abc.ABC):
-    """Shows as plain text, and through `rich` in colour."""
+    def _blocks(self) -> list[Block]:
+        return [Preformatted(self._lines())]
 
-    @abc.abstractmethod
-    def _lines(self) -> list[Line]: ...
+    def _lines(self) -> list[Line]:
+        return as_lines(self._blocks())
+
+    def _repr_html_(self) -> str:
+        return as_html(self._blocks())
 
     def __str__(self) -> str:
         return "\n".join("".join(text for text, _ in line) for line in self._lines())
@@ -35,7 +41,9 @@ def as_data(value: Any) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, Location):
-        return {"file": value.file, "line": value.line}
+        return _location_data(value)
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)  # JSON has no "nan" or "inf", and `float` reads them back
     if isinstance(value, Layout):
         return list(value.minor_to_major)
     if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
@@ -44,6 +52,12 @@ def as_data(value: Any) -> Any:
     if isinstance(value, tuple | complex):
         return list(map(as_data, value if isinstance(value, tuple) else (value.real, value.imag)))
     return str(value) if isinstance(value, Shape) else value
+
+
+def _location_data(location: Location) -> dict[str, Any]:
+    library = location.library and {"file": location.library.file, "line": location.library.line}
+    known = {"layer": location.layer, "is_backward": location.is_backward, "library": library}
+    return {"file": location.file, "line": location.line} | {name: value for name, value in known.items() if value}
 
 
 def counted(number: int, one: str, many: str = "") -> str:

@@ -13,7 +13,16 @@ import numpy as np
 from .. import ops
 from ..core.graph import Computation, Instruction
 from ..core.registry import Attrs, Op, handler
-from ..support.errors import BadType, BadValue, Error, Location, TooLarge, blame, user_location
+from ..support.errors import (
+    BadType,
+    BadValue,
+    Error,
+    Location,
+    TooLarge,
+    blame,
+    traced_location,
+    with_metadata,
+)
 from ..types.shape import MAX_NESTING, Shape, shape_of
 from ..values.arrays import as_array
 from ..values.literal import Literal
@@ -118,8 +127,7 @@ class Trace:
         return Tracer(self, emit(self.computation, op, inputs, attrs, location, self.before))
 
     def _here(self) -> Location:
-        location, asked = self.location or user_location(), asked_metadata.get()
-        return location._replace(**asked) if asked else location
+        return with_metadata(self.location or traced_location(), asked_metadata.get())
 
     def parameter(self, shape: Shape, weak_type: bool = False) -> Tracer:
         return Tracer(self, add_parameter(self.computation, shape, self._here()), weak_type)

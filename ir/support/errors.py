@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import os
+import functools
+import itertools
 import sys
+from collections.abc import Iterator, Mapping
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
-_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-_OURS = (*(os.path.join(_ROOT, folder, "") for folder in ("ir", "passes", "runtime", "frontend")), "<minormajor")
+from . import scopes
+from .frames import OURS, Frame, path_in_library, telling_frame, traced_frames
+
 _PLUMBING = ("contextlib", "functools", "optree", "numpy", "jax")
 
 
@@ -17,14 +20,43 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-class Location(NamedTuple):
-    """Where an instruction came from. The last two fields are HLO's op metadata."""
-
+class _Fields(NamedTuple):
     file: str = ""
     line: int = 0
     column: int = 0
     op_type: str = ""
     op_name: str = ""
+
+
+class Location(_Fields):
+    """Where an instruction came from: the user's line, and HLO's op metadata.
+
+    It is a tuple of those five fields. The chain of callers lies beside them, and is neither compared nor saved.
+    """
+
+    frames: tuple[Frame, ...] = ()  # innermost first; empty where only the one line is known
+
+    @property
+    def library(self) -> Frame | None:
+        """The line inside an installed library, such as Flax, that the user's line led to."""
+        inner = list(itertools.takewhile(lambda frame: frame[:2] != self[:2], self.frames))
+        return telling_frame(inner) if inner else None
+
+    @functools.cached_property
+    def layer(self) -> str:
+        """The named scopes around the op, such as "Block_1/Dense_0"."""
+        return scopes.layer_in(self.op_name)
+
+    @property
+    def is_backward(self) -> bool:
+        """Whether the op belongs to a gradient's backward pass."""
+        return scopes.is_backward(self.op_name)
+
+    def _replace(self, /, **fields: Any) -> Self:  # pyright: ignore[reportIncompatibleMethodOverride]
+        changed = super()._replace(**fields)
+        if self.frames and changed[:2] == self[:2]:
+            changed.frames = self.frames
+        return changed
 
     def __str__(self) -> str:
         if not self.file:
@@ -35,8 +67,37 @@ class Location(NamedTuple):
 NOWHERE = Location()
 
 
+def location_in(frames: tuple[Frame, ...], op_type: str = "", op_name: str = "") -> Location:
+    """Of a chain of callers, innermost first."""
+    if not frames:
+        return Location(op_type=op_type, op_name=op_name)
+    location = Location(*telling_frame(frames)[:3], op_type, op_name)
+    location.frames = frames
+    return location
+
+
+def called_from(call: Location, inner: Location) -> Location:
+    """Where an op of a function lies, once the function is inlined at `call`."""
+    op_name = scopes.joined(call.op_name, inner.op_name)
+    if not inner.file:
+        return call if op_name == call.op_name else call._replace(op_name=op_name)
+    if inner.frames and call.file:
+        return location_in(inner.frames + (call.frames or (Frame(*call[:3]),)), inner.op_type, op_name)
+    return inner._replace(op_name=op_name)
+
+
+def with_metadata(location: Location, fields: Mapping[str, Any] | None) -> Location:
+    """With the fields that `mm.metadata` asks for. A name that the user gives is a layer's, to its last word."""
+    if not fields:
+        return location
+    changed = location._replace(**fields)
+    if "op_name" in fields:
+        changed.layer = fields["op_name"]
+    return changed
+
+
 def is_users_frame(frame: FrameType) -> bool:
-    if frame.f_code.co_filename.startswith(_OURS):
+    if frame.f_code.co_filename.startswith(OURS):
         return False
     return str(frame.f_globals.get("__name__")).partition(".")[0] not in _PLUMBING
 
@@ -49,6 +110,20 @@ def user_location() -> Location:
             return Location(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return NOWHERE
+
+
+def traced_location() -> Location:
+    """For an op that is being traced. The callers are looked at only where a library made it."""
+    location = user_location()
+    return location_in(traced_frames(_stack())) if path_in_library(location.file) else location
+
+
+def _stack() -> Iterator[Frame]:
+    frame = sys._getframe(1)
+    while frame is not None:
+        if is_users_frame(frame) or frame.f_code.co_filename.startswith(OURS):
+            yield Frame(frame.f_code.co_filename, frame.f_lineno, 0, frame.f_code.co_qualname)
+        frame = frame.f_back
 
 
 class Error(Exception):

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..support.errors import NOWHERE, BadValue, Location
+from ..support.errors import NOWHERE, BadValue, Location, location_in
+from ..support.frames import Frame, traced_frames
 from ..syntax.attributes import read_int
 from ..syntax.literals import QUOTED, unquote
 from ..types.dtypes import BY_NAME, DType
 from .reader import Reader, Statement, Word
 
+_MAX_FRAMES = 100  # as many as JAX records
 _ENTRY = re.compile(rf'([\w.-]++)\s*+=\s*+((?:{QUOTED}|[^\s,{{}}"]++|\{{[^{{}}]*+\}})++)|{QUOTED}|[\w.-]++')
 _MLIR_ENTRY = re.compile(rf'([\w.]++)\s*+=\s*+((?:{QUOTED}|<[^<>]*+>|\[[^\[\]]*+\]|[^,"}}])++)|{QUOTED}|[\w.]++')
 _DOT_ALGORITHM = re.compile(r"unset|dot_(?:any_f8_\w+|tf32_\w+|\w+_x\d|(?P<type>bf16|f16|f32|f64)_(?P=type)_\w+)")
@@ -45,6 +48,7 @@ class Sources:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._known: dict[str, Location] = {}
+        self._frames: dict[str, tuple[Frame, str]] = {}
 
     def of(self, statement: Statement) -> Location:
         metadata, location = statement.attrs.pop("metadata", None), NOWHERE
@@ -60,12 +64,37 @@ class Sources:
 
     def _read(self, fields: Mapping[str, str]) -> Location:
         file, line, column = (fields.get(f"source_{key}") for key in ("file", "line", "column"))
-        frame = read_record(self._row("StackFrames", fields.get("stack_frame_id")))
-        place = read_record(self._row("FileLocations", frame.get("file_location_id")))
-        if not file and (name := self._row("FileNames", place.get("file_name_id"))):
-            file, line, column = name.text, place.get("line"), place.get("column")
         names = (unquote(fields.get(key, '""')) for key in ("op_type", "op_name"))
+        frames = self._stack(fields.get("stack_frame_id", ""))
+        if frames and (not file or unquote(file) == frames[0].file):
+            return location_in(frames, *names)
         return Location(unquote(file or '""'), read_int(line or "0"), read_int(column or "0"), *names)
+
+    def _stack(self, number: str) -> tuple[Frame, ...]:
+        frames = []
+        while len(frames) < _MAX_FRAMES and (entry := self._frame(number)):
+            frames.append(entry[0])
+            number = entry[1]
+        return traced_frames(frames) or tuple(frames)
+
+    def _frame(self, number: str) -> tuple[Frame, str] | None:
+        """A row of StackFrames, and the number of its caller's."""
+        if number not in self._frames:
+            row = read_record(self._row("StackFrames", number))
+            place = read_record(self._row("FileLocations", row.get("file_location_id")))
+            if not (file := self._row("FileNames", place.get("file_name_id"))):
+                return None
+            function = self._row("FunctionNames", place.get("function_name_id"))
+            line, column = (read_int(place.get(key, "0")) for key in ("line", "column"))
+            frame = Frame(unquote(file.text), line, column, unquote(function.text) if function else "")
+            caller = read_int(row.get("parent_frame_id", "0")) - self._no_caller
+            self._frames[number] = frame, str(caller) if caller < read_int(number) else ""
+        return self._frames[number]
+
+    @functools.cached_property
+    def _no_caller(self) -> int:
+        """Some versions of XLA print each caller's number plus one. The first row has no caller, and so tells."""
+        return read_int(read_record(self._row("StackFrames", "1")).get("parent_frame_id", "0"))
 
     def _row(self, table: str, number: str | None) -> Word | None:
         return self._reader.tables.get(table, {}).get(number or "")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from ...ir.core.graph import Computation, Instruction
+from ...ir.core.graph import Computation, Instruction, walk
 from ...ir.program.program import Program
+from ...ir.support.errors import called_from
 
 
 def inline(program: Program) -> bool:
@@ -32,7 +33,10 @@ def inline_region(caller: Instruction, region: Computation, arguments: list[Inst
     for instruction in list(region):
         instruction.unlink()
         computation.insert(instruction, caller)
-        if not instruction.location.file:
+        if caller.op.name == "call" and caller.location.op_name:
+            for inner in walk([instruction]):
+                inner.location = called_from(caller.location, inner.location)
+        elif not instruction.location.file:
             instruction.location = caller.location
     result = region.root
     caller.replace_with(result)

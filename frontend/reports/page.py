@@ -1,0 +1,125 @@
+"""The parts that a report is described in, once. Each shows as lines of text here, and as HTML in `html`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...ir.support.errors import Location, printable
+from ...ir.support.frames import path_in_library
+from ...ir.syntax.attributes import TextLocation
+
+# Pieces of text, each with its style: any of bold, dim, red, yellow, green and cyan.
+Line = list[tuple[str, str]]
+Cell = str | Location | Line  # a location shows as its line, its layer, and the library's line
+
+LISTED = 12  # rows of a table that the text shows; `to_dict` has them all
+_NAME_SHOWN = 80  # characters, from the end of a path of scopes
+
+
+@dataclass(frozen=True)
+class Heading:
+    title: str
+    summary: str = ""
+    style: str = ""
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    text: Cell
+    style: str = ""
+
+
+@dataclass(frozen=True)
+class Preformatted:
+    """Lines whose indents and columns matter."""
+
+    lines: Sequence[Line]
+
+
+@dataclass(frozen=True)
+class Table:
+    """The text has no header, unless it `is_headed`. A long table is cut, so put the weightiest rows first."""
+
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    bars: Sequence[float] = ()  # in HTML, a bar for each row, in proportion to these
+    is_headed: bool = False
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A plot of values in their order, with the peak marked. Plots show only in HTML."""
+
+    values: Sequence[float]
+    x_label: str
+    peak_label: str
+
+
+@dataclass(frozen=True)
+class Spans:
+    """A plot of ranges on one axis. A row is (label, low, high, style), and a mark is (place, label)."""
+
+    rows: Sequence[tuple[str, float, float, str]]
+    marks: Sequence[tuple[float, str]] = ()
+
+
+Block = Heading | Paragraph | Preformatted | Table | Curve | Spans
+
+
+def place(location: Location) -> Line:
+    """`model.py:12:8 in Block_1/Dense_0, backward (flax/linen/linear.py:287)`"""
+    line = [(str(location), "cyan")]
+    if isinstance(location, TextLocation) and location.op_name:  # with no source line, its name is the best lead
+        return [*line, (f" ({printable(location.op_name[-_NAME_SHOWN:])})", "")]
+    if location.layer:
+        line.append((f" in {printable(location.layer)}", ""))
+    if location.is_backward:
+        line.append((", backward", ""))
+    if library := location.library:
+        line.append((f" ({printable(path_in_library(library.file))}:{library.line})", "dim"))
+    return line
+
+
+def as_line(cell: Cell, style: str = "") -> Line:
+    if isinstance(cell, Location):
+        return place(cell)
+    pieces = [(cell, style)] if isinstance(cell, str) else cell
+    return [(printable(text), its_style) for text, its_style in pieces]
+
+
+def unlisted(count: int, listed: int = LISTED) -> list[Line]:
+    return [[(f"  and {count - listed:,} more", "dim")]] if count > listed else []
+
+
+def as_lines(blocks: Sequence[Block]) -> list[Line]:
+    lines: list[Line] = []
+    for block in blocks:
+        match block:
+            case Heading(title, summary, style):
+                lines += [[]] if lines else []
+                lines.append(as_line([(f"{title}: " if summary else title, "bold"), (summary, style)]))
+            case Paragraph(text, style):
+                lines.append(as_line(text, style))
+            case Preformatted():
+                lines += map(as_line, block.lines)
+            case Table():
+                lines += _table_lines(block)
+    return lines
+
+
+def _table_lines(table: Table) -> list[Line]:
+    header = [[as_line(name, "dim") for name in table.columns]] if table.is_headed and table.rows else []
+    rows = header + [[as_line(cell) for cell in row] for row in table.rows[:LISTED]]
+    widths = [max(map(_width, column)) for column in zip(*rows)]
+    lines = []
+    for *cells, last in rows:
+        line = [("  ", "")]
+        for cell, width in zip(cells, widths):
+            line += [*cell, (" " * (width - _width(cell) + 2), "")]
+        lines.append(line + last)
+    return lines + unlisted(len(table.rows))
+
+
+def _width(line: Line) -> int:
+    return sum(len(text) for text, _ in line)
