@@ -13,6 +13,7 @@ from .frontend.jax_bridge.interop import from_jax, from_stablehlo, to_jax, to_st
 from .frontend.jit.executable import compile
 from .frontend.jit.jitted import jit
 from .frontend.jit.tracing import metadata, trace
+from .frontend.optimizing.graph_passes import graph_pass
 from .frontend.optimizing.optimize import optimize, rewrite
 from .frontend.user_ops.register import register_op
 from .ir.core.registry import DEFAULT as ops
@@ -25,6 +26,7 @@ from .ir.types.layout import Layout
 from .ir.types.shape import Shape
 from .ir.values.literal import Literal
 from .ir.values.tensor import Tensor
+from .passes.pipeline import PIPELINE as default_passes
 
 __all__ = [
     "Error",
@@ -37,10 +39,12 @@ __all__ = [
     "Tensor",
     "compare",
     "compile",
+    "default_passes",
     "explain",
     "from_jax",
     "from_stablehlo",
     "grad",
+    "graph_pass",
     "jacfwd",
     "jacrev",
     "jit",

@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
-from .core.graph import Instruction
 from .program.program import Program
-from .program.trace import Node, node_for
+from .program.trace import Node, Nodes
 from .support.errors import BadType
 from .syntax import printer
 from .types.shape import Shape
@@ -18,7 +17,7 @@ class Module:
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._nodes: dict[Instruction, Node] = {}
+        self._nodes = Nodes(printer.instruction_names)
 
     @property
     def parameter_shapes(self) -> tuple[Shape, ...]:
@@ -35,7 +34,7 @@ class Module:
 
     @property
     def instructions(self) -> tuple[Node, ...]:
-        return tuple(node_for(instruction, self._nodes) for instruction in self._program.entry)
+        return tuple(self._nodes[instruction] for instruction in self._program.entry)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the module's text, whole or not at all."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from .cleanup.loops import simplify_loops
 from .cleanup.prune import cse, dce, merge_views
 from .cleanup.simplify import simplify
 from .dumps import Dumps
-from .fusion.fuse import fuse
+from .fusion.fuse import fuse, written_bounds
 from .layouts import assign_layouts, check_layouts, complete_layouts, layout_problems
 from .lower.complex import split_complex
 from .lower.fft import expand_fft
@@ -124,7 +125,7 @@ class Pipeline:
     def run(self, stages: Sequence[Any] | None) -> bool:
         """These passes in order; by default, the whole pipeline. Gives whether any changed the graph."""
         if isinstance(stages, str) or not isinstance(stages, Sequence | None):
-            raise BadType(f"`passes` is a list of names and rewrite rules, not {stages!r}")
+            raise BadType(f"`passes` is a list of names and passes, not {stages!r}")
         changed = False
         for stage in [_resolved(entry) for entry in (PIPELINE if stages is None else stages)]:
             if isinstance(stage, UntilStable):
@@ -147,12 +148,13 @@ class Pipeline:
         self.run(("inline", "infer-shapes", "expand"))
 
     def ensure_planned(self) -> None:
-        """The same for a back end that takes a plan. Each has fusions of its own kind, so any are made afresh."""
+        """The same for a back end that takes a plan. Each has fusions of its own kind, made within those written."""
         if self.program.plan is not None and _was_fully_prepared(self.program):
             return
-        had_fusions = any(x.op is ops.fusion for x in walk(self.program.entry, CONTROL_FLOW))
+        bounds = written_bounds(self.program)
+        fusing = [Pass("fuse", functools.partial(fuse, bounds=bounds))] if bounds else []
         self.ensure_expanded()
-        self.run((Lower(then=("dce",)), _COMPLETE_LAYOUTS, *(["fuse"] if had_fusions else []), "plan-buffers"))
+        self.run((Lower(then=("dce",)), _COMPLETE_LAYOUTS, *fusing, "plan-buffers"))
 
     def _lower(self, stage: Lower) -> bool:
         asked = self.program.target.abilities.rewrites
@@ -199,7 +201,7 @@ def _resolved(entry: Any) -> Pass | UntilStable | Lower:
     if isinstance(entry, Pass | UntilStable | Lower):
         return entry
     if not isinstance(entry, str):
-        raise BadType(f"a pass is a name or a function under @mm.rewrite, not {entry!r}")
+        raise BadType(f"a pass is a name or a function under @mm.rewrite or @mm.graph_pass, not {entry!r}")
     if entry not in PASSES:
         raise BadValue(f"there is no pass called {entry!r}; there are {', '.join(PASSES)}")
     return PASSES[entry]

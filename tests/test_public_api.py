@@ -19,6 +19,7 @@ from minormajor import numpy as mnp
 from minormajor.frontend.jit.executable import Executable
 from minormajor.frontend.jit.jitted import Jitted
 from minormajor.frontend.numpy.indexing import At
+from minormajor.frontend.optimizing.graph_passes import Graph
 from minormajor.ir.core.registry import Op
 from minormajor.ir.program.trace import Node, Tracer
 from minormajor.ir.signatures.specs import ArgDef, AttrDef
@@ -56,7 +57,7 @@ def records(hint):
 
 def handed_out():
     """The classes whose objects users get, though they never name them."""
-    kinds = Executable, Infeed, Outfeed, Jitted, Tracer, At, Node, Location, Op, ArgDef, AttrDef, Resource
+    kinds = Executable, Infeed, Outfeed, Jitted, Tracer, At, Node, Graph, Location, Op, ArgDef, AttrDef, Resource
     found = {kind.__name__: kind for kind in kinds}
     for function in (mm.explain, mm.compare):
         report = typing.get_type_hints(function)["return"]

@@ -37,6 +37,7 @@ from ..optimizing.optimize import optimize
 from ..reports.text import counted, size_text
 from .array_files import arguments_for, write_results
 from .demo import show_demo
+from .user_files import ALL_OURS, Definitions, as_users_mistake
 
 OK, DIFFERENT, BAD_INPUT, OUR_FAULT, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 70, 130, 141
 _MLIR_BYTECODE = b"ML\xefR"
@@ -48,7 +49,7 @@ Options = argparse.Namespace
 def main(argv: Sequence[str] | None = None) -> int:
     options, launcher = _parser().parse_args(argv), user_location()
     try:
-        status = options.command(options)
+        status = _execute(options)
         sys.stdout.flush()
         return status or OK
     except KeyboardInterrupt:
@@ -66,11 +67,25 @@ def main(argv: Sequence[str] | None = None) -> int:
         return OUR_FAULT
 
 
+def _execute(options: Options) -> int | None:
+    paths = getattr(options, "load", [])
+    options.defined = Definitions(paths)
+    try:
+        return options.command(options)
+    except (Error, MemoryError, OSError):
+        raise
+    except Exception as error:
+        if mistake := as_users_mistake(error, paths):
+            raise mistake from error
+        raise
+
+
 def _opt(options: Options) -> None:
     """Run passes over a module, and print it."""
     module = _read(options.file)
     with _progress("optimizing"):
-        module = optimize(module, passes=options.passes, dump_to=options.dump_to)
+        passes = options.defined.passes(options.passes)
+        module = optimize(module, passes, dump_to=options.dump_to, target=options.defined.target(options.target))
     if options.output == "-":
         sys.stdout.write(to_stablehlo(module) if options.stablehlo else str(module))
     elif options.stablehlo:
@@ -83,7 +98,7 @@ def _run(options: Options) -> None:
     """Run a module on arrays from files, or on random ones."""
     module, arguments = _read_with_arguments(options)
     with _progress("compiling"):
-        executable = compile(module, backend=options.backend, passes=options.passes)
+        executable = compile(module, backend=options.backend, passes=options.defined.passes(options.passes))
     with _progress("running"):
         results = [np.asarray(leaf) for leaf in leaves_of(executable(*arguments))]
     if options.output:
@@ -98,7 +113,7 @@ def _explain(options: Options) -> None:
     """Report a module's copies and their causes, its fusions and its peak memory."""
     module = _read(options.file)
     with _progress("explaining"):
-        report = explain(module, backend=options.backend, target=options.target)
+        report = explain(module, backend=options.backend, target=options.defined.target(options.target))
         if options.draw:
             report.draw(options.draw)
     if options.dot:
@@ -277,9 +292,10 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("arguments", nargs="*", default=[], help=".npy and .npz files (default: random arrays)")
         each.add_argument("--seed", type=_count, default=0, help="of the random arrays (default: 0)")
     for each in (opt, run):
-        each.add_argument(
-            "--passes", type=_pass_names, action="extend", metavar="A,B", help=f"these alone, of {', '.join(PASSES)}"
-        )
+        known = f"{', '.join(PASSES)}, loaded ones, and {ALL_OURS} for all of ours"
+        each.add_argument("--passes", type=_pass_names, action="extend", metavar="A,B", help=f"these alone, of {known}")
+    for each in (opt, explaining):
+        each.add_argument("--target", help="whose layouts to choose: cpu (the default), gpu, tpu or a loaded one")
     for each in (run, explaining, comparing, listing):
         each.add_argument("--json", action="store_true", help="print JSON")
     opt.add_argument("-o", "--output", default="-", metavar="FILE", help="save the module there")
@@ -288,10 +304,13 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("-o", "--output", metavar="FILE", help="save the results as .npz, or the only one as .npy")
     run.add_argument("--backend", default="auto", help="auto (the default), interpreter, numpy, native or xla")
     explaining.add_argument("--backend", default="native", help="whose plan to describe: native (the default) or numpy")
-    explaining.add_argument("--target", help="whose layouts to choose: cpu (the default), gpu or tpu")
     comparing.add_argument("--backend", default="numpy", help="what runs our side (default: numpy)")
     explaining.add_argument("--dot", action="store_true", help="print the graph as DOT instead")
     explaining.add_argument("--draw", metavar="FILE", help="draw the graph as .dot, .svg, .png or .pdf")
     comparing.add_argument("--ulps", type=_count, help="the error allowed; 0 demands the same bits")
+    for name, each in commands.choices.items():
+        if name not in ("demo", "cache"):
+            what = "first run this Python file, for the ops, passes and targets that it defines"
+            each.add_argument("--load", action="append", default=[], metavar="FILE.py", help=what)
     listing.add_argument("names", nargs="*", default=[], metavar="OP", help="describe only these")
     return parser

@@ -12,8 +12,9 @@ from ...ir.core.registry import DEFAULT, Op
 from ...ir.module import Module, program_of
 from ...ir.plan.target import Target
 from ...ir.program.program import Pin, Program
-from ...ir.program.trace import Node, node_for, trace_before
+from ...ir.program.trace import Node, Nodes, trace_before
 from ...ir.support.errors import BadType, BadValue, Error
+from ...ir.syntax.printer import instruction_names
 from ...ir.types.layout import Layout, row_major
 from ...ir.types.shape import Shape
 from ...passes.cleanup.rewriting import apply_rules
@@ -29,7 +30,7 @@ def optimize(
     dump_to: str | os.PathLike[str] | None = None,
     target: str | Target | None = "cpu",
 ) -> Module:
-    """A new module: this one after `passes` (names and rewrite rules), or by default after all of ours."""
+    """A new module: this one after `passes` (our names, and the user's own), or by default after all of ours."""
     result = program_of(module).successor(passes)
     result.target = resolve_target(target)
     pin_layouts(result, in_layouts, out_layouts)
@@ -88,8 +89,10 @@ def rewrite(op: str | Op) -> Callable[[Callable[[Node], Any]], Pass]:
 
     def decorate(function: Callable[[Node], Any]) -> Pass:
         def rule(instruction: Instruction) -> Instruction | None:
+            previous = instruction.previous
+            nodes = Nodes(instruction_names, is_shown=lambda x: x not in instruction.inserted_since(previous))
             with trace_before(instruction) as trace:
-                value = function(node_for(instruction, {}))
+                value = function(nodes[instruction])
                 try:
                     return None if value is None else trace.lift(value)
                 except Error as error:

@@ -173,8 +173,14 @@ class Node:
 
     __slots__ = ("_instruction", "_nodes")
 
-    def __init__(self, instruction: Instruction, nodes: dict[Instruction, Node]) -> None:
-        self._instruction, self._nodes = instruction, nodes
+    def __init__(self, instruction: Instruction, nodes: Nodes) -> None:
+        self._instruction = instruction
+        self._nodes = nodes
+
+    @property
+    def name(self) -> str:
+        """As in the module's text, less the `%`."""
+        return self._nodes.name_of(self._instruction)
 
     @property
     def op(self) -> Op:
@@ -182,7 +188,21 @@ class Node:
 
     @property
     def operands(self) -> tuple[Node, ...]:
-        return tuple(node_for(operand, self._nodes) for operand in self._instruction.operands)
+        return tuple(self._nodes[operand] for operand in self._instruction.operands)
+
+    @property
+    def users(self) -> tuple[Node, ...]:
+        """The nodes that read it, each once."""
+        return tuple(self._nodes[user] for user in self._instruction.users if self._nodes.is_shown(user))
+
+    def with_operands(self, *values: Value) -> Tracer:
+        """The same op, attributes and bodies, on other operands."""
+        trace = current_trace()
+        if trace is None:
+            raise BadValue("`with_operands` builds a node, so it works only inside a pass or a trace")
+        if self.op is ops.parameter:
+            raise BadValue("a parameter cannot be rebuilt")
+        return trace(self.op, values, self._instruction.clone(()).attrs)
 
     @property
     def attrs(self) -> Attrs:
@@ -191,7 +211,7 @@ class Node:
 
     def _shown(self, value: Any) -> Any:
         if isinstance(value, Computation):
-            return tuple(node_for(instruction, self._nodes) for instruction in value)
+            return tuple(self._nodes[instruction] for instruction in value)
         return tuple(map(self._shown, value)) if type(value) is tuple else value
 
     @property
@@ -211,9 +231,33 @@ class Node:
         return f"<{self.shape} {self.op.name} at {self.location}>"
 
 
-def node_for(instruction: Instruction, nodes: dict[Instruction, Node]) -> Node:
+class Nodes(dict[Instruction, Node]):
     """One node for each instruction, so that `is` tells whether two operands are one value."""
-    return nodes.get(instruction) or nodes.setdefault(instruction, Node(instruction, nodes))
+
+    def __init__(
+        self,
+        names_in: Callable[[Computation], dict[Instruction, str]],
+        is_shown: Callable[[Instruction], bool] = lambda x: True,
+    ) -> None:
+        self.is_shown = is_shown  # among another node's users
+        self._names_in = names_in
+        self._names: dict[Instruction, str] = {}
+
+    def __missing__(self, instruction: Instruction) -> Node:
+        return self.setdefault(instruction, Node(instruction, self))
+
+    def name_all(self, computation: Computation) -> None:
+        """Those that have a name keep it, however the computation has changed since."""
+        taken = {name for x, name in self._names.items() if x.parent is computation}
+        for x, name in self._names_in(computation).items():
+            while name in taken:
+                name += ".1"
+            taken.add(self._names.setdefault(x, name))
+
+    def name_of(self, instruction: Instruction) -> str:
+        if instruction not in self._names and instruction.parent is not None:
+            self.name_all(instruction.parent)
+        return self._names.get(instruction, instruction.op.name)
 
 
 def instruction_of(value: Tracer | Node) -> Instruction:

@@ -12,9 +12,11 @@ axis 1, which it does, since a row fits in cache. Both readers of `e` are now in
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping
+from types import MappingProxyType
 
 from ...ir import ops
-from ...ir.core.graph import Computation, Instruction
+from ...ir.core.graph import CONTROL_FLOW, Computation, Instruction, walk
 from ...ir.core.traits import Trait
 from ...ir.plan.target import Abilities
 from ...ir.plan.tiling import Tiling, contiguous_offset, is_view
@@ -29,7 +31,17 @@ _MAX_WITH_VIEWS = 3 * MAX_MEMBERS // 2  # a full group still takes the views tha
 _MAX_VIEWS_IN_A_ROW = 8  # after them comes a buffer, or each reader of a long chain would copy all of it
 
 
-def fuse(program: Program) -> bool:
+Bounds = Mapping[Instruction, Instruction]  # two instructions that it holds may be fused only if it gives one value
+
+
+def written_bounds(program: Program) -> Bounds:
+    """Those that keep to the fusions that a program has. They are empty if it has none."""
+    outer = list(walk(program.entry, CONTROL_FLOW))
+    fused = {x: fusion for fusion in outer if fusion.op is ops.fusion for x in walk(fusion.regions[0])}
+    return fused and {x: x for x in outer} | fused
+
+
+def fuse(program: Program, bounds: Bounds = MappingProxyType({})) -> bool:
     read_only = set() if program.donated else set(program.entry.parameters)
     program.tilings = {}
     reordered = False
@@ -37,7 +49,7 @@ def fuse(program: Program) -> bool:
         if all(x.shape.is_static for x in computation):
             early_reads, moved = read_before_updates(computation)
             reordered |= moved
-            program.tilings |= _Fuser(computation, program.target.abilities, read_only, early_reads).run()
+            program.tilings |= _Fuser(computation, program.target.abilities, read_only, early_reads, bounds).run()
     return reordered or bool(program.tilings)
 
 
@@ -48,7 +60,9 @@ class _Fuser:
         abilities: Abilities,
         read_only: set[Instruction],
         early_reads: dict[Instruction, Instruction],
+        bounds: Bounds,
     ) -> None:
+        self.bounds = bounds
         self.computation = computation
         self.abilities = abilities
         self.read_only = read_only
@@ -123,6 +137,12 @@ class _Fuser:
         if earliest is None or not self._join(earliest, x):
             self._start_group(x)
 
+    def _may_meet(self, group: Group, x: Instruction) -> bool:
+        if x not in self.bounds:
+            return True
+        bound = self.bounds[x]
+        return all(self.bounds.get(member, bound) is bound for member in group.members if not is_view(member))
+
     def _comes_too_late(self, group: Group, x: Instruction) -> bool:
         return group.position > self.deadlines.get(x, NEVER)
 
@@ -149,7 +169,7 @@ class _Fuser:
         is_output = other_use < NEVER
         if other_use <= group.position or group.size >= MAX_MEMBERS or x.has(Trait.UPDATES):
             return False
-        if self._comes_too_late(group, x):
+        if self._comes_too_late(group, x) or not self._may_meet(group, x):
             return False
         # An update writes in place: it has one output, and nothing in it reads what it writes.
         if group.anchor.has(Trait.UPDATES) and (is_output or group.updated in [*map(behind_views, x.operands)]):
@@ -205,7 +225,7 @@ class _Fuser:
         alike.sort(key=lambda group: group.position)
         for early, late in itertools.pairwise(alike):
             may_wait = min(early.first_use, early.deadline) > late.position
-            if may_wait and early.size + late.size <= MAX_MEMBERS:
+            if may_wait and early.size + late.size <= MAX_MEMBERS and self._may_meet(late, early.anchor):
                 late_names = {axis: name for name, axis in demands[late].axes.items() if name in late.sizes}
                 self._absorb(late, early, {name: late_names[demands[early].axes[name]] for name in early.sizes})
 

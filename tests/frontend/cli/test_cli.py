@@ -183,3 +183,47 @@ def test_a_terminal_gets_colour_and_progress(tmp_path):
             while chunk := terminal.read(4096):
                 shown += chunk
     assert process.returncode == 0 and b"explaining" in shown and b"\x1b[" in shown.rpartition(b"explaining")[2]
+
+
+MINE = """
+import minormajor as mm
+
+mm.register_op("LoadedTwice", inputs=["x: float"], outputs=["y: float"], shape=lambda x: x, kernel=lambda x: 2 * x)
+blocks = mm.Target("mine", tiles=lambda shape: [(4, 4)])
+
+
+@mm.graph_pass
+def twice(graph):
+    graph.replace(graph.root, mm.ops["LoadedTwice"](graph.root))
+
+
+@mm.graph_pass
+def broken(graph):
+    return graph.nodes[99]
+"""
+
+
+def test_a_file_brings_ops_passes_and_targets(cli, tmp_path):
+    (tmp_path / "mine.py").write_text(MINE)
+
+    def run(line, stdin):
+        command = [sys.executable, "-m", "minormajor", *line.split(), "--load", "mine.py"]
+        return subprocess.run(command, input=stdin, capture_output=True, text=True, check=True).stdout
+
+    text = run("opt --passes twice,default --target mine", COPY)
+    assert "LoadedTwice" in text and "T(4,4)" in text
+    np.save("x.npy", x := np.ones((64, 32), np.float32))
+    assert json.loads(run("run - x.npy --json", text))["results"][0]["values"] == (2 * x).tolist()
+
+
+def test_a_mistake_in_a_loaded_file_names_its_line(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "mine.py").write_text(MINE.replace("mm.register_op", "# "))
+    (tmp_path / "bad.py").write_text("\n1 / 0")
+    (tmp_path / "cut.py").write_text("def f(")
+    message = cli("opt --load mine.py --passes broken", COPY, status=2)
+    assert "'broken'" in message and "IndexError" in message and "mine.py:15" in message
+    assert "twice, broken" in cli("opt --load mine.py --passes thrice", COPY, status=2)
+    assert "bad.py:2" in cli("opt --load bad.py", COPY, status=2)
+    assert "cut.py" in cli("opt --load cut.py", COPY, status=2)
+    assert "absent.py" in cli("ops --load absent.py", status=2)

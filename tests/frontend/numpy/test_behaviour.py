@@ -12,7 +12,7 @@ import minormajor as mm
 from minormajor import lax
 from minormajor import numpy as mnp
 from minormajor.frontend.arrays import dispatch
-from minormajor.ir.program.trace import Trace, node_for
+from minormajor.ir.program.trace import Nodes, Trace
 from minormajor.ir.types.dtypes import NUMERIC
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -100,7 +100,7 @@ def test_scalar_indices_need_no_gather_or_scatter():
 
 def test_a_node_is_an_array_inside_a_trace():
     with Trace().active() as trace:
-        node = node_for(trace.lift(X), {})
+        node = Nodes(dict)[trace.lift(X)]
         results = [mnp.tanh(node), 2 * node - node, X + node, node.T @ node, node[0].sum(), mnp.stack([node, node])]
         results += [lax.add(node, node), mnp.zeros_like(node), node.at[0].set(1), mnp.array([node[0, 0], 1])]
     assert [result.shape for result in results] == [*[(3, 4)] * 3, (4, 4), (), (2, 3, 4), *[(3, 4)] * 3, (2,)]
