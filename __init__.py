@@ -8,6 +8,7 @@ from .frontend import lax, numpy
 from .frontend.borrowed.namespaces import install as _install
 from .frontend.borrowed.transforms import grad, jacfwd, jacrev, jvp, value_and_grad, vjp, vmap
 from .frontend.compare.entry import compare
+from .frontend.diagnose.entry import diagnose
 from .frontend.explain.entry import explain
 from .frontend.jax_bridge.interop import from_jax, from_stablehlo, to_jax, to_stablehlo
 from .frontend.jit.executable import compile
@@ -40,6 +41,7 @@ __all__ = [
     "compare",
     "compile",
     "default_passes",
+    "diagnose",
     "explain",
     "from_jax",
     "from_stablehlo",

@@ -19,7 +19,7 @@ LAYERS = {
     "runtime": "host; numpy llvm; loops; products; library linalg; native",
     "frontend": (
         "arrays optimizing reports; jax_bridge; user_ops; lax; numpy; jit; "
-        "borrowed jax_jit subjects; compare explain; cli"
+        "borrowed jax_jit subjects; diagnose; compare explain; cli"
     ),
 }
 MOST_ENTRIES = 18

@@ -59,7 +59,7 @@ def handed_out():
     """The classes whose objects users get, though they never name them."""
     kinds = Executable, Infeed, Outfeed, Jitted, Tracer, At, Node, Graph, Location, Op, ArgDef, AttrDef, Resource
     found = {kind.__name__: kind for kind in kinds}
-    for function in (mm.explain, mm.compare):
+    for function in (mm.explain, mm.compare, mm.diagnose):
         report = typing.get_type_hints(function)["return"]
         found |= {f"{function.__name__}.{kind.__name__}": kind for kind in records(report)}
     return found
@@ -147,7 +147,7 @@ def test_a_namespace_offers_its_public_names_and_jaxs_alone():
 
 def test_the_manual_names_all_of_them():
     """But for those that mirror JAX's."""
-    pages = (LISTING.parents[1] / "docs" / f"{page}.md" for page in ("api", "layouts", "compare"))
+    pages = (LISTING.parents[1] / "docs" / f"{page}.md" for page in ("api", "layouts", "compare", "diagnose"))
     text = "".join(page.read_text(encoding="utf-8") for page in pages)
     words = set(re.findall(r"\w+", " ".join(re.findall(r"`+([^`]+)`+", text))))
     names = (re.match(r"[\w.]+", line)[0] for line in listing() if not line.startswith(("mnp.", "lax.", "pass ")))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,21 @@ from ...ir.core.registry import Op, handler
 from ...ir.program.trace import Node, Tracer, Value, instruction_of, with_weak_type
 from ...ir.support.errors import BadShape, BadType, BadValue
 from ...ir.types import convert as conversions
-from ...ir.types.dtypes import BITS, BY_NAME, C128, F32, F64, KIND, NAME, PRED, S32, S64, DType, as_dtype
+from ...ir.types.dtypes import (
+    BITS,
+    BY_NAME,
+    C128,
+    F32,
+    F64,
+    KIND,
+    NAME,
+    PRED,
+    S32,
+    S64,
+    DType,
+    as_dtype,
+    is_narrow_float,
+)
 from ...ir.types.shape import Ints, Shape
 from ...ir.values.arrays import as_array
 from ...ir.values.literal import Literal, borrow
@@ -46,6 +61,9 @@ _LATTICE = {
     "complex": ["c64"],
     "c64": ["c128"],
 }
+
+# While this is set, a Python scalar that a narrow float cannot hold is rounded by an op, for `diagnose` to see.
+shows_rounding: ContextVar[bool] = ContextVar("shows_rounding", default=False)
 
 
 @functools.cache
@@ -108,10 +126,17 @@ def _scalar(value: Any, _spelling: str, dtype: DType) -> Literal:
     return borrow(conversions.convert(bool(value) if dtype == PRED else value, dtype))
 
 
+def is_rounded_in(dtype: DType, number: float) -> bool:
+    """Whether this is a narrow float type that cannot hold the number."""
+    return is_narrow_float(dtype) and number == number and float(conversions.convert(float(number), dtype)) != number
+
+
 def convert(x: Any, dtype: DType, weak: bool = False) -> Value:
     """A tracer of this type. A Python scalar becomes a constant of it directly, so that it is rounded once."""
     weak = weak and dtype in _WEAK
-    if type(x) in _SCALARS:
+    if shows_rounding.get() and type(x) in (int, float) and is_rounded_in(dtype, x):
+        x = ops.convert(lifted(_scalar(x, repr(x), F64)), dtype=dtype)
+    elif type(x) in _SCALARS:
         x = lifted(_scalar(x, repr(x), dtype))
     else:
         x = x if type(x) is Tracer else lifted(x if isinstance(x, Node | Literal) else _concrete(x))

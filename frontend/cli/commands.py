@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
+import functools
 import json
 import math
 import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,10 +30,13 @@ from ...ir.types.tuples import leaves_of
 from ...passes.pipeline import PASSES
 from ...runtime.host.disk_cache import MOST_BYTES, cache_folder, stored_sizes
 from ..compare.entry import compare
+from ..diagnose.distance import DEFAULT_TOLERANCE
+from ..diagnose.entry import diagnose
 from ..explain.entry import explain
 from ..jax_bridge.interop import from_stablehlo, to_stablehlo
 from ..jit.executable import compile
 from ..optimizing.optimize import optimize
+from ..reports.progress import progress
 from ..reports.text import counted, size_text
 from .array_files import arguments_for, write_results
 from .demo import show_demo
@@ -44,6 +47,7 @@ _MLIR_BYTECODE = b"ML\xefR"
 _MLIR_TEXT = re.compile(r'(?:\s++|//[^\n]*+)*+(?:module\b|"?func\.func\b|"builtin\.module"|[#!]\w)')
 
 Options = argparse.Namespace
+_progress = functools.partial(progress, delay=0)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -125,8 +129,17 @@ def _explain(options: Options) -> None:
 def _compare(options: Options) -> int:
     """Compare our results with JAX's, and exit with 1 if they differ."""
     module, arguments = _read_with_arguments(options)
-    with _progress("comparing with JAX"):
-        report = compare(module, *arguments, ulps=options.ulps, backend=options.backend)
+    report = compare(module, *arguments, ulps=options.ulps, backend=options.backend)
+    _show(report, options)
+    return OK if report.ok else DIFFERENT
+
+
+def _diagnose(options: Options) -> int:
+    """Find why a result is NaN or far from f64, and exit with 1 if one is."""
+    module, arguments = _read_with_arguments(options)
+    report = diagnose(module, *arguments, tolerance=options.tolerance)
+    if options.output and report.fix:
+        report.fix.module.save(options.output)
     _show(report, options)
     return OK if report.ok else DIFFERENT
 
@@ -210,24 +223,6 @@ def _read_with_arguments(options: Options) -> tuple[Module, tuple[Any, ...]]:
     return module, arguments_for(module, options.arguments, options.seed)
 
 
-@contextlib.contextmanager
-def _progress(stage: str) -> Iterator[None]:
-    """On a terminal, a spinner and a clock that vanish when the work is done."""
-    if not sys.stderr.isatty():
-        yield
-        return
-    from rich import console, progress
-
-    columns = (
-        progress.SpinnerColumn(),
-        progress.TextColumn("{task.description}", markup=False),
-        progress.TimeElapsedColumn(),
-    )
-    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as display:
-        display.add_task(stage, total=None)
-        yield
-
-
 def _show(report: Any, options: Options) -> None:
     if options.json:
         _print_json(report.to_dict())
@@ -284,11 +279,12 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     opt, run, explaining, comparing, listing = map(command, (_opt, _run, _explain, _compare, _ops))
+    diagnosing = command(_diagnose)
     command(_demo)
     command(_cache).add_argument("--clear", action="store_true", help="delete every entry")
-    for each in (opt, run, explaining, comparing):
+    for each in (opt, run, explaining, comparing, diagnosing):
         each.add_argument("file", nargs="?", default="-", help="HLO text or StableHLO (default: standard input)")
-    for each in (run, comparing):
+    for each in (run, comparing, diagnosing):
         each.add_argument("arguments", nargs="*", default=[], help=".npy and .npz files (default: random arrays)")
         each.add_argument("--seed", type=_count, default=0, help="of the random arrays (default: 0)")
     for each in (opt, run):
@@ -296,7 +292,7 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("--passes", type=_pass_names, action="extend", metavar="A,B", help=f"these alone, of {known}")
     for each in (opt, explaining):
         each.add_argument("--target", help="whose layouts to choose: cpu (the default), gpu, tpu or a loaded one")
-    for each in (run, explaining, comparing, listing):
+    for each in (run, explaining, comparing, diagnosing, listing):
         each.add_argument("--json", action="store_true", help="print JSON")
     opt.add_argument("-o", "--output", default="-", metavar="FILE", help="save the module there")
     opt.add_argument("--dump-to", metavar="FOLDER", help="write the module after each pass that changes it")
@@ -308,6 +304,10 @@ def _parser() -> argparse.ArgumentParser:
     explaining.add_argument("--dot", action="store_true", help="print the graph as DOT instead")
     explaining.add_argument("--draw", metavar="FILE", help="draw the graph as .dot, .svg, .png or .pdf")
     comparing.add_argument("--ulps", type=_count, help="the error allowed; 0 demands the same bits")
+    diagnosing.add_argument(
+        "--tolerance", type=float, default=DEFAULT_TOLERANCE, help="the error allowed (default: 0.05, which is 5%%)"
+    )
+    diagnosing.add_argument("-o", "--output", metavar="FILE", help="save the fixed module there, if there is a fix")
     for name, each in commands.choices.items():
         if name not in ("demo", "cache"):
             what = "first run this Python file, for the ops, passes and targets that it defines"

@@ -15,6 +15,7 @@ from ...ir.core.interpreter import run
 from ...ir.types.convert import convert, widen
 from ...ir.types.dtypes import F32, KIND, is_narrow_float
 from ...passes.pipeline import Pass
+from ..diagnose.widening import wider
 from . import graphs
 from .search import VIEWS, Finding
 from .sides import jitted
@@ -68,7 +69,7 @@ def _in_isolation(found: Finding, operands: tuple[Any, ...]) -> Iterator[Cause]:
     (result,) = jitted(alone)(*operands)
     if found.is_theirs(result):
         if x.op in _ACCUMULATING and is_narrow_float(dtype) and not x.shape.is_tuple:
-            (wide,) = jitted(graphs.widened(alone, F32))(*graphs.wider(operands, F32))
+            (wide,) = jitted(graphs.widened(alone, F32))(*wider(operands, F32))
             if found.is_ours(convert(wide, dtype)):
                 yield "a narrow accumulator", "XLA gives our value when it accumulates in f32 and rounds once"
         yield f"XLA's own {x.op.name}", "it gives this value for the op alone, on the same operands"

@@ -11,7 +11,9 @@ import numpy as np
 from ...ir import ops
 from ...ir.core.graph import Computation, Instruction
 from ...ir.types.convert import bits_of, total_order_key, widen
-from ...ir.types.dtypes import BF16, C128, F16, F32, F64, KIND, DType, real_type
+from ...ir.types.dtypes import BF16, F16, F32, F64, KIND, DType, real_type
+from ..diagnose.distance import largest, precise
+from ..diagnose.widening import is_inexact
 
 # The default tolerance, in ULPs of the largest magnitude. Narrower types get 1.
 _DEFAULT_ULPS = {F64: 4096, F32: 256, F16: 4, BF16: 3}
@@ -58,19 +60,6 @@ def relative_tolerances(computation: Computation) -> dict[Instruction, float]:
 
 def relative_tolerance(dtype: DType) -> float:
     return _DEFAULT_ULPS.get(real_type(dtype), 1) * float(ml_dtypes.finfo(dtype).eps) if is_inexact(dtype) else 0.0
-
-
-def is_inexact(dtype: DType) -> bool:
-    return KIND[dtype] in "fc"
-
-
-def precise(x: np.ndarray) -> np.ndarray:
-    return widen(x).astype(C128 if KIND[x.dtype] == "c" else F64)
-
-
-def largest(x: np.ndarray) -> float:
-    """The largest finite magnitude."""
-    return float(np.abs(x[np.isfinite(x)]).max(initial=0))
 
 
 def ulp_errors(x: np.ndarray, exact: np.ndarray) -> tuple[float, float, float]:

@@ -18,7 +18,7 @@ from ...ir.types.shape import shape_of
 from ..arrays.dispatch import traced_or_at_once
 from . import causes, graphs, sides
 from .closeness import Tolerance, relative_tolerance
-from .programs import Subject
+from .programs import Runs
 from .report import Divergence
 from .search import Finding, Search, first_index, values_at
 from .sides import EAGER, JIT
@@ -26,35 +26,35 @@ from .sides import EAGER, JIT
 Wrong = dict[int, tuple[int, ...]]  # the numbers of the results that differ, each with an element that does
 
 
-def first_divergence(subject: Subject, ulps: int | None, wrong: dict[str, Wrong]) -> Divergence:
+def first_divergence(runs: Runs, ulps: int | None, wrong: dict[str, Wrong]) -> Divergence:
     """The user's rules and kernels are suspected first: testing them needs no XLA."""
-    written, history, arguments = subject.written, subject.history, subject.arguments
-    our_side = functools.partial(sides.ours, backend=subject.backend)
+    written, history, arguments = runs.written, runs.history, runs.arguments
+    our_side = functools.partial(sides.ours, backend=runs.backend)
     outputs = written.entry.root.operands
     if causes.rules_in(history) or any(map(graphs.has_two_meanings, walk(written.entry))):
         search = Search(functools.partial(our_side, history=history), sides.as_specified, ulps)
         if found := search.first(outputs, [outputs[at] for places in wrong.values() for at in places], arguments):
             against = "as written" if causes.rules_in(history) else "expansion"
             return _described(found, against, causes.in_users_code(found, history, our_side))
-    name, side = (JIT, sides.jitted) if wrong[JIT] else (EAGER, subject.op_by_op)
+    name, side = (JIT, sides.jitted) if wrong[JIT] else (EAGER, runs.op_by_op)
     found = Search(our_side, side, ulps).first(outputs, [outputs[at] for at in wrong[name]], arguments)
-    if not (found and _reproduces(subject, name, side)) and (call := _first_call(subject, ulps)):
+    if runs.watch_calls and not (found and _reproduces(runs, name, side)) and (call := _first_call(runs, ulps)):
         lines = list(dict.fromkeys(x.location[:2] for x in walk(written.entry)))
         if not found or found.instruction.location[:2] not in lines[: lines.index(call.location[:2])]:
             return call
-    return _described(found, name, causes.in_xla(found)) if found else _at_result(subject, name, wrong[name])
+    return _described(found, name, causes.in_xla(found)) if found else _at_result(runs, name, wrong[name])
 
 
-def _reproduces(subject: Subject, name: str, side: sides.Side) -> bool:
+def _reproduces(runs: Runs, name: str, side: sides.Side) -> bool:
     """Whether XLA gives for our graph what JAX gave. It may not, since JAX spells a few functions with other ops."""
-    pairs = zip(side(subject.written)(*subject.arguments), subject.theirs[name])
+    pairs = zip(side(runs.written)(*runs.arguments), runs.theirs[name])
     return all(shape_of(x) == shape_of(y) and not Tolerance(0).exceeded(x, y).any() for x, y in pairs)
 
 
-def _first_call(subject: Subject, ulps: int | None) -> Divergence | None:
+def _first_call(runs: Runs, ulps: int | None) -> Divergence | None:
     """The first call of `mnp` or `lax` that gives eager JAX another value than us, on the same arguments."""
     found: list[Divergence] = []
-    lines = {x.location[:2] for x in walk(subject.written.entry)}
+    lines = {x.location[:2] for x in walk(runs.written.entry)}
 
     def check(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], theirs: Any) -> None:
         given, location = jax.tree.leaves((args, kwargs, theirs)), traced_location()
@@ -74,7 +74,8 @@ def _first_call(subject: Subject, ulps: int | None) -> Divergence | None:
             values = _shown(ours[index]), _shown(theirs[index])
             found.append(Divergence(name, shape_of(ours), location, (), index, operands, *values, EAGER, *cause))
 
-    subject.watch_calls(check)
+    assert runs.watch_calls is not None
+    runs.watch_calls(check)
     return found[0] if found else None
 
 
@@ -84,13 +85,13 @@ def _on_host(leaf: Any) -> Any:
     return leaf.item() if leaf.weak_type and not leaf.ndim else np.asarray(leaf)
 
 
-def _at_result(subject: Subject, name: str, wrong: Wrong) -> Divergence:
+def _at_result(runs: Runs, name: str, wrong: Wrong) -> Divergence:
     """The last resort: the op that gives the first result that differs."""
     at, index = next(iter(wrong.items()))
-    x, ours, theirs = subject.written.entry.root.operands[at], subject.ours[at], subject.theirs[name][at]
+    x, ours, theirs = runs.written.entry.root.operands[at], runs.ours[at], runs.theirs[name][at]
     comparable = shape_of(ours) == shape_of(theirs)
     values = (_shown(ours[index]), _shown(theirs[index])) if comparable else (shape_of(ours), shape_of(theirs))
-    operands = _operands_at(values_at(x.operands, subject.arguments), index, x.op.elementwise and comparable)
+    operands = _operands_at(values_at(x.operands, runs.arguments), index, x.op.elementwise and comparable)
     evidence = "no piece of our graph repeats the difference, so it may start earlier"
     return Divergence(x.op.name, shape_of(ours), x.location, (), index, operands, *values, name, None, evidence)
 

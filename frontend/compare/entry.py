@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ...ir.core.registry import compute, handler
-from ...ir.module import Module
 from ...ir.support.errors import BadType, BadValue
 from ..jit.backends import backend_named
+from ..reports.progress import progress
 from .report import Report
 
 
-def compare(
-    fn_or_module: Callable[..., Any] | Module, *args: Any, ulps: int | None = None, backend: str = "numpy"
-) -> Report:
-    """Run a function or a module on a back end, on eager JAX and under `jax.jit`, and report the differences.
+def compare(fn_or_module: Any, *args: Any, ulps: int | None = None, backend: str = "numpy") -> Report:
+    """Run a program on a back end, on eager JAX and under `jax.jit`, and report the differences.
 
     `ulps=0` demands the same bits, and `ulps=n` at most n steps between floats. By default, rounding may differ.
     """
@@ -31,9 +28,6 @@ def compare(
         raise BadValue("compare needs concrete arrays: call it outside the traced function")
     from . import programs, verdict  # these load JAX
 
-    with np.errstate(all="ignore"):
-        if isinstance(fn_or_module, Module):
-            subject = programs.of_module(fn_or_module, args, backend)
-        else:
-            subject = programs.of_function(fn_or_module, args, backend)
-        return verdict.judge(subject, None if ulps is None else int(ulps))
+    with progress("comparing with JAX"), np.errstate(all="ignore"):
+        runs = programs.runs_of(fn_or_module, args, backend, wants_bits=ulps is not None)
+        return verdict.judge(runs, None if ulps is None else int(ulps))

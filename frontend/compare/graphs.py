@@ -6,23 +6,17 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ...ir import ops
 from ...ir.core.graph import Computation, Instruction, backward_slice, walk
 from ...ir.ops.opaque import refuse_opaque
 from ...ir.program.program import Program
 from ...ir.program.trace import add_parameter, emit
-from ...ir.support.errors import NOWHERE, Error, Unsupported
-from ...ir.types.convert import convert
-from ...ir.types.dtypes import C64, C128, F64, KIND, DType
-from ...ir.types.shape import Shape, shape_of
-from ...ir.values.literal import Literal, borrow, values_of
+from ...ir.support.errors import NOWHERE, Unsupported
+from ...ir.types.dtypes import DType
+from ...ir.types.shape import shape_of
 from ...passes.cleanup.infer import expand, specialized
 from ...passes.cleanup.inline import inline
-from .closeness import is_inexact
-
-_READS_BITS = ("bitcast-convert", "bitcast", "nextafter")
+from ..diagnose.widening import wider
 
 
 def as_written(program: Program, arguments: Sequence[Any]) -> Program:
@@ -89,37 +83,5 @@ def alone(instruction: Instruction, constants: Sequence[Instruction] = ()) -> Pr
     return _giving(entry, [entry.insert(instruction.clone(operands))])
 
 
-def wider(value: Any, floor: DType) -> Any:
-    """A value, a shape or an attribute, with each float type that is narrower than `floor` raised to it."""
-    if isinstance(value, np.dtype):
-        narrow = KIND[value] == "f" and value.itemsize < floor.itemsize
-        return floor if narrow else C128 if (value, floor) == (C64, F64) else value
-    if isinstance(value, Shape):
-        return value.map_leaves(lambda leaf: leaf.with_dtype(wider(leaf.dtype, floor)))
-    if isinstance(value, Literal):
-        return borrow(wider(values_of(value), floor))
-    if isinstance(value, np.ndarray):
-        return convert(value, wider(value.dtype, floor))
-    return tuple(wider(part, floor) for part in value) if type(value) is tuple else value
-
-
 def widened(program: Program, floor: DType) -> Program:
-    entry = program.entry.clone()
-    for x in walk(entry):
-        x.shape = wider(x.shape, floor)
-        x.attrs = {name: wider(value, floor) for name, value in x.attrs.items()}
-    return Program(entry)
-
-
-def has_f64_meaning(x: Instruction) -> bool:
-    """False for an op that reads a float's bits, or that exists for a narrower type alone."""
-    operands = tuple(operand.shape for operand in x.operands)
-    if x.op.name in _READS_BITS and (x.op.name == "nextafter" or x.shape.dtype != operands[0].dtype):
-        return not any(is_inexact(shape.dtype) for shape in (x.shape, *operands))
-    if x.op.target is None:
-        return True
-    try:
-        _, shape = x.op.infer(wider(operands, F64), {name: wider(value, F64) for name, value in x.attrs.items()})
-    except Error:
-        return False
-    return shape == wider(x.shape, F64).without_layout()
+    return Program(wider(program.entry, floor))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ...ir.support.errors import Location, printable
 from ...ir.types.shape import Shape
-from ..reports.text import Line, Printable, as_data, counted, heading
+from ..diagnose.distance import DEFAULT_TOLERANCE
+from ..reports.text import Line, Printable, as_data, counted, heading, percent
 
 _LISTED = 8  # results that the text shows; `to_dict` has them all
 
@@ -31,6 +33,8 @@ class Result:
     path: str  # in the pytree of results
     shape: Shape
     rows: tuple[Row, ...]  # minormajor, eager JAX and jax.jit
+    nans: int = 0  # in ours
+    error: float | None = None  # our worst, as a share of the largest magnitude in f64
 
     @property
     def ok(self) -> bool:
@@ -78,7 +82,7 @@ class Report(Printable):
         return {"ok": self.ok, **as_data(self)}
 
     def __repr__(self) -> str:
-        return f"<Report: {_verdict(self)}>"
+        return f"<Report: {'; '.join(filter(None, [_verdict(self), _trouble(self)]))}>"
 
     def _lines(self) -> list[Line]:
         return _report_lines(self)
@@ -92,9 +96,26 @@ def _verdict(report: Report) -> str:
     return "agrees with eager JAX and jax.jit, " + ("bit for bit" if report.ulps == 0 else f"within {limit}")
 
 
+def _trouble(report: Report) -> str:
+    """To agree with JAX is not to be right: it may be wrong in the same way."""
+    worst = min(report.results, key=_badness, default=None)
+    if worst is None or not (worst.nans or (worst.error or 0) > DEFAULT_TOLERANCE):
+        return ""
+    name = f"the result {printable(worst.path)}".strip()
+    if worst.nans:
+        return f"{name} holds {counted(worst.nans, 'NaN')}"
+    return f"{name} is {'infinitely far' if worst.error == math.inf else percent(worst.error or 0)} from f64"
+
+
+def _badness(result: Result) -> tuple[bool, float]:
+    return not result.nans, -(result.error or 0)
+
+
 def _report_lines(report: Report) -> list[Line]:
     lines = heading("Comparison", _verdict(report), "green" if report.ok else "red")[1:]
-    for result in sorted(report.results, key=lambda result: result.ok)[:_LISTED]:
+    if trouble := _trouble(report):
+        lines += heading("Warning", f"{trouble}. mm.diagnose, on the same arguments, tells why", "yellow")[1:]
+    for result in sorted(report.results, key=lambda result: (result.ok, _badness(result)))[:_LISTED]:
         lines += heading(f"Result {printable(result.path)}".strip(), str(result.shape))
         lines += _table(result)
     if len(report.results) > _LISTED:

@@ -12,16 +12,21 @@ import jax
 import numpy as np
 
 from ...ir import ops
-from ...ir.core.graph import Instruction
+from ...ir.core.graph import CALLS, Instruction, leaves_in
 from ...ir.core.interpreter import evaluate, run
 from ...ir.core.registry import Attrs, Op, handler
+from ...ir.core.traits import Trait
 from ...ir.module import Module
 from ...ir.program.cse_keys import cse_key
 from ...ir.program.program import Program
 from ...ir.program.trace import Trace
 from ...ir.support.context import setting
+from ...ir.types.convert import widen
+from ...ir.types.dtypes import KIND
 from ...ir.types.shape import Shape
+from ...ir.types.tuples import leaves_of
 from ..arrays import dispatch
+from ..diagnose.widening import rounds
 from ..jax_bridge.internals import stored
 from ..jax_bridge.interop import to_jax
 from ..jax_bridge.sources import jax_errors
@@ -32,6 +37,7 @@ from . import graphs
 Side = Callable[[Program], Callable[..., Any]]
 EAGER, JIT = "eager JAX", "jax.jit"
 _NOT_COMPUTED = (ops.constant, ops.tuple_, ops.get_tuple_element)
+_BY_IEEE = (ops.add, ops.subtract, ops.multiply, ops.divide, ops.sqrt)
 
 
 def ours(program: Program, history: Sequence[Any] = (), backend: str = "numpy") -> Callable[..., Any]:
@@ -58,9 +64,13 @@ def jitted(program: Program, **options: Any) -> Callable[..., Any]:
 
 
 class OpByOp:
-    """A module as eager JAX runs a function: XLA compiles each op alone, and each loop or branch whole."""
+    """A module as eager JAX runs a function: XLA compiles each op alone, and each loop or branch whole.
 
-    def __init__(self) -> None:
+    With `skips_settled`, XLA is spared the ops that can have one result alone.
+    """
+
+    def __init__(self, skips_settled: bool = False) -> None:
+        self._skips_settled = skips_settled
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
 
     def __call__(self, program: Program) -> Callable[..., Any]:
@@ -70,10 +80,30 @@ class OpByOp:
     def _step(self, instruction: Instruction, operands: list[Any]) -> Any:
         if instruction.op in _NOT_COMPUTED:
             return run(instruction, operands)
+        if self._skips_settled and _is_settled(instruction):
+            result = run(instruction, operands)
+            if instruction.has(Trait.MOVES) or not any(map(_has_subnormals, leaves_of((*operands, result)))):
+                return result
         key = cse_key(instruction), *(operand.shape for operand in instruction.operands)
         if key not in self._compiled:
             self._compiled[key] = jitted(graphs.alone(instruction))
         return self._compiled[key](*operands)[0]
+
+
+def _is_settled(x: Instruction) -> bool:
+    """Whether it rounds nothing, or as IEEE 754 says. XLA departs from that for subnormals alone."""
+    if x.has(CALLS) or any(KIND[leaf.dtype] not in "biuf" for leaf in leaves_in([x, *x.operands])):
+        return False
+    if x.op is ops.convert:
+        return x.operands[0].shape.dtype.itemsize < 8 and x.shape.dtype.itemsize > 1  # or else it may round twice
+    return x.op in _BY_IEEE or not rounds(x)
+
+
+def _has_subnormals(x: np.ndarray) -> bool:
+    if KIND[x.dtype] != "f":
+        return False
+    sizes = np.abs(widen(x))
+    return bool(((sizes > 0) & (sizes < np.finfo(sizes.dtype).smallest_normal)).any())
 
 
 def on_jax(function: Callable[..., Any], args: Sequence[Any], x64: bool, *watcher: dispatch.Watcher) -> Any:

@@ -15,10 +15,13 @@ from ...ir.types.convert import widen
 from ...ir.types.dtypes import F64
 from ...ir.types.shape import shape_of
 from ...passes.cleanup.trip_counts import trip_count
+from ..diagnose.distance import distance, greatest, largest, may_be_zero, precise
+from ..diagnose.widening import has_f64_meaning, is_inexact, wider
+from ..reports.progress import progress
 from . import graphs, sides
-from .closeness import Tolerance, is_inexact, largest, precise, relative_tolerances, ulp_errors
+from .closeness import Tolerance, relative_tolerances, ulp_errors
 from .divergence import first_divergence
-from .programs import Subject
+from .programs import Runs
 from .report import Report, Result, Row
 from .search import first_index
 from .sides import EAGER, JIT
@@ -26,29 +29,38 @@ from .sides import EAGER, JIT
 _F64_WORK = 1 << 29  # elements; a loop that waits for a float may never end in another precision
 
 
-def judge(subject: Subject, ulps: int | None) -> Report:
-    entry = graphs.by_expansions(subject.written).entry
-    relative, exact = relative_tolerances(entry), _in_f64(entry.root.operands, subject.arguments)
+def judge(runs: Runs, ulps: int | None) -> Report:
+    entry = graphs.by_expansions(runs.written).entry
+    relative, exact = relative_tolerances(entry), _in_f64(entry.root.operands, runs.arguments)
+    others = greatest(exact.values())
     results, indices = [], []
-    for at, (path, output, ours) in enumerate(zip(subject.paths, entry.root.operands, subject.ours)):
-        theirs = {name: values[at] for name, values in subject.theirs.items()}
+    for at, (path, output, ours) in enumerate(zip(runs.paths, entry.root.operands, runs.ours)):
+        theirs = {name: values[at] for name, values in runs.theirs.items()}
         indices.append(_disagreements(ours, theirs, exact.get(output), ulps, relative[output]))
         rows = [_row("minormajor", ours, ours, True, exact.get(output))]
         rows += [_row(name, x, ours, indices[-1][name] is None, exact.get(output)) for name, x in theirs.items()]
-        results.append(Result(path, shape_of(ours), tuple(rows)))
+        nans = int(np.isnan(ours).sum()) if is_inexact(ours.dtype) else 0
+        error = _error(ours, exact[output], others) if output in exact else None
+        results.append(Result(path, shape_of(ours), tuple(rows), nans, error))
     wrong = {name: {at: x[name] for at, x in enumerate(indices) if x[name] is not None} for name in (JIT, EAGER)}
-    return Report(tuple(results), first_divergence(subject, ulps, wrong) if any(wrong.values()) else None, ulps)
+    with progress("looking for the first op that differs"):
+        first = first_divergence(runs, ulps, wrong) if any(wrong.values()) else None
+    return Report(tuple(results), first, ulps)
+
+
+def _error(ours: np.ndarray, exact: np.ndarray, others: float) -> float:
+    return distance(ours, exact, others if may_be_zero(ours, exact, others) else None)
 
 
 def _in_f64(outputs: Sequence[Instruction], arguments: tuple[Any, ...]) -> dict[Instruction, np.ndarray]:
     """The same program in f64, for each result to which that means something."""
     members, tainted = backward_slice(outputs), set()
     for x in members:
-        if not tainted.isdisjoint(x.operands) or not all(map(graphs.has_f64_meaning, walk([x]))):
+        if not tainted.isdisjoint(x.operands) or not all(map(has_f64_meaning, walk([x]))):
             tainted.add(x)
     if not (outputs := [x for x in outputs if x not in tainted]):
         return {}
-    module, arguments = graphs.widened(graphs.up_to(outputs), F64), graphs.wider(arguments, F64)
+    module, arguments = graphs.widened(graphs.up_to(outputs), F64), wider(arguments, F64)
     with contextlib.suppress(Exception):  # a user's kernel may fail on f64, in any way
         if all(trip_count(x) is not None for x in walk(module.entry) if x.op is ops.while_):
             return dict(zip(outputs, sides.ours(module)(*arguments)))

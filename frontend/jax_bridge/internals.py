@@ -19,6 +19,7 @@ from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import dtypes as _dtypes
 from jax._src import pjit
+from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.numpy import indexing as _indexing
 from jax.extend import mlir as jax_mlir
 from jax.extend.core import Primitive
@@ -295,6 +296,15 @@ def jit_options(function: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None
 def stored(x: Any) -> Any:
     """A JAX array as a program sees it: a PRNG key is its bits."""
     return jax.random.key_data(x) if jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+
+
+def keep_conversions(is_kept: Callable[[Any, Any], bool]) -> None:
+    """Stop traces from folding the conversion of a constant to a type, wherever `is_kept(constant, type)`."""
+    rules, primitive = _partial_eval.const_fold_rules, jax.lax.convert_element_type_p
+    fold = rules[primitive]
+    rules[primitive] = lambda xs, params, avals: (
+        None if is_kept(xs[0], params["new_dtype"]) else fold(xs, params, avals)
+    )
 
 
 def accept_as_array(kind: type, aval_of: Callable[[Any], Any], convert: Callable[[Any], Any]) -> None:

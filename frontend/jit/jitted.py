@@ -202,13 +202,3 @@ def demands_of(function: Jitted, given: int) -> tuple[Callable[..., Any], Positi
     static = tuple(Argnums(fn, options.static_argnums).positions(given))
     donated = tuple(Argnums(fn, options.donate_argnums).positions(given))
     return fn, static, donated, (options.in_layouts, options.out_layouts)
-
-
-def without_static(function: Jitted, args: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
-    """The plain function with its static arguments fixed, and the arguments with None in their places."""
-    fn, static, _, _ = demands_of(function, len(args))
-
-    def call(*dynamic: Any) -> Any:
-        return fn(*(args[at] if at in static else x for at, x in enumerate(dynamic)))
-
-    return call, [None if at in static else x for at, x in enumerate(args)]

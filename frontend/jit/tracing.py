@@ -40,7 +40,8 @@ def trace(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Module:
         traced_args, traced_kwargs = rebuilt(tree, tracers)
         return fn(*traced_args, **traced_kwargs)
 
-    program = trace_flat(call, leaves, name_of(fn))[0]
+    program, results = trace_flat(call, leaves, name_of(fn))
+    program.result_names = tuple(path.codify("") for path in results.accessors())
     for parameter, name in zip(program.entry.parameters, _leaf_names(fn, args, kwargs)):
         parameter.name = name
     program.argument_names = names_in(fn, tree)

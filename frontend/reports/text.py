@@ -75,3 +75,11 @@ def size_text(nbytes: int) -> str:
 
 def heading(title: str, summary: str, style: str = "") -> list[Line]:
     return [[], [(f"{title}: ", "bold"), (summary, style)]]
+
+
+def percent(share: float) -> str:
+    """Two or three digits: 0.0042%, 3.1%, 1,250%."""
+    value = 100 * share
+    if value == float("inf"):
+        return "infinity"
+    return f"{value:.2g}%" if value < 10 or value >= 1e6 else f"{value:,.0f}%"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from ...ir.module import Module, program_of
 from ...ir.program.program import ArgumentName, Program
 from ...ir.support.errors import BadShape, BadType, Error
 from ...ir.types.shape import Shape
-from ...ir.types.tuples import with_leaves
+from ...ir.types.tuples import nest, with_leaves
 from ...ir.values.arrays import array_from, as_array_like
 from ...passes.cleanup.infer import infer_shapes, specialized
 from ...passes.pipeline import Pipeline
@@ -32,6 +33,23 @@ class Subject:
     program: Program  # with the user's pins and donations, and the arguments' sizes. Edit only a clone.
     leaves: tuple[np.ndarray, ...] | None  # one for each leaf of the parameters; None if they were not all given
     names: tuple[ArgumentName, ...]  # likewise
+    is_jax: bool = False  # whether JAX traced it
+    call: tuple[Callable[..., Any], list[Any]] | None = None  # the plain function and its arguments, if one was given
+
+    @property
+    def result_names(self) -> tuple[str, ...]:
+        """Each result leaf's path, as in `[0]['w']`."""
+        count = len(self.program.entry.root.shape.leaves())
+        if len(self.program.result_names) == count:
+            return self.program.result_names
+        return tuple(f"[{at}]" if count > 1 else "" for at in range(count))
+
+    def arguments(self, report: str) -> tuple[Any, ...]:
+        """An array, or a tuple of them, for each parameter: what a report needs that runs the program."""
+        parameters = Shape.tuple_of(self.program.parameter_shapes)
+        if self.leaves is None:
+            raise BadType(f"{report} runs the program, so it needs arrays for {parameters}: a shape is not an array")
+        return nest(parameters, iter(self.leaves))
 
 
 def subject_of(given: Any, args: Sequence[Any]) -> Subject:
@@ -101,8 +119,9 @@ def _of_function(function: Callable[..., Any], args: Sequence[Any]) -> Subject:
     program = program_of(trace(call, *dynamic))
     pin_layouts(program, *layouts)
     if isinstance(function, Jitted) and function.options.passes is not None:
+        program = program.successor(function.options.passes)
         Pipeline(program).run(function.options.passes)
-    return _finished(program, flattened(dynamic)[0], positions(donated, args))
+    return _finished(program, flattened(dynamic)[0], positions(donated, args), (call, dynamic), is_jax=False)
 
 
 def _of_jax_function(
@@ -113,9 +132,18 @@ def _of_jax_function(
     from ..jax_bridge import internals
 
     call, dynamic = _without(static, function, args)
-    program = program_of(from_jax(call, *dynamic))
+    paths: list[str] = []
+
+    @functools.wraps(call, updated=())
+    def noting_paths(*tracers: Any) -> Any:
+        results = call(*tracers)
+        paths[:] = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(results)]
+        return results
+
+    program = program_of(from_jax(noting_paths, *dynamic))
+    program.result_names = tuple(paths)
     leaves = [internals.stored(x) if isinstance(x, jax.Array) else x for x in jax.tree.leaves(dynamic)]
-    return _finished(program, leaves, positions(donated, args))
+    return _finished(program, leaves, positions(donated, args), (call, dynamic), is_jax=True)
 
 
 def _without(
@@ -133,10 +161,10 @@ def _without(
     return call, [None if at in fixed else x for at, x in enumerate(args)]
 
 
-def _finished(program: Program, leaves: Sequence[Any], donated: Sequence[int]) -> Subject:
+def _finished(program: Program, leaves: Sequence[Any], donated: Sequence[int], call: Any, is_jax: bool) -> Subject:
     names = program.argument_names
     program.donated = frozenset(leaf for leaf, name in enumerate(names) if name.argument in donated)
-    return Subject(program, _arrays(leaves, program), names)
+    return Subject(program, _arrays(leaves, program), names, is_jax, call)
 
 
 def _arrays(leaves: Sequence[Any], program: Program) -> tuple[np.ndarray, ...] | None:
@@ -148,7 +176,7 @@ def _arrays(leaves: Sequence[Any], program: Program) -> tuple[np.ndarray, ...] |
 
 
 def _names_in(program: Program) -> tuple[ArgumentName, ...]:
-    if program.argument_names:
+    if len(program.argument_names) == len(leaves_in(program.entry.parameters)):
         return program.argument_names
     return tuple(
         ArgumentName(text, number)

@@ -37,6 +37,7 @@ class Program:
         self.auto_parameters: frozenset[int] = frozenset()  # leaves whose layout the compiler may choose
         self.donated: frozenset[int] = frozenset()  # parameter leaves whose memory results may take
         self.argument_names: tuple[ArgumentName, ...] = ()  # one for each parameter leaf, if a function was traced
+        self.result_names: tuple[str, ...] = ()  # each result leaf's path in its pytree, if that is known
         self.narrowed: frozenset[int] = frozenset()  # parameter leaves that JAX was given in 64 bits, and traced in 32
         self.marks: dict[str, str] = {}  # from a dump's first line, such as `is_scheduled`. Replace it, never edit it.
         self.heirs: dict[int, int] = {}  # for some of the donated leaves, the one result leaf that may take each

@@ -119,6 +119,14 @@ def test_compare_exits_with_1_on_a_difference(cli):
     assert "multiply" in cli("compare - tiny.npy --ulps 0", flushed, status=1)
 
 
+def test_diagnose_exits_with_1_and_saves_the_fix(cli):
+    assert json.loads(cli("diagnose --json", SUBTRACT))["ok"] is True
+    squared = entry("x = f16[] parameter(0)", "y = f16[] multiply(x, x)", "z = f16[] sqrt(y)")
+    np.save("large.npy", np.float16(300))
+    assert "Overflow: multiply" in cli("diagnose - large.npy -o fixed.hlo", squared, status=1)
+    assert "300" in cli("run fixed.hlo large.npy")
+
+
 def test_ops(cli):
     assert "transpose(x; dimensions: list(int))\n" in cli("ops")
     assert "layouts:" in cli("ops dot")

@@ -14,7 +14,7 @@ from workloads import WORKLOADS
 import minormajor as mm
 from minormajor import lax
 from minormajor import numpy as mnp
-from minormajor.frontend.compare import sides
+from minormajor.frontend.compare import programs, sides
 from minormajor.frontend.compare.closeness import Tolerance
 
 f32 = np.float32
@@ -77,7 +77,10 @@ def squares(a, b):
     return difference * 2 + 1
 
 
-@pytest.mark.parametrize("form", [lambda f: f, mm.jit, lambda f: mm.optimize(mm.trace(f, BIG, BIG))])
+FORMS = [lambda f: f, mm.jit, lambda f: mm.optimize(mm.trace(f, BIG, BIG)), lambda f: mm.compile(mm.trace(f, BIG, BIG))]
+
+
+@pytest.mark.parametrize("form", FORMS)
 def test_the_divergence_is_found_although_showing_its_operands_would_hide_it(form):
     report = mm.compare(form(squares), BIG, BIG, ulps=0)
     first = report.first_divergence
@@ -274,7 +277,7 @@ def test_the_report_as_data_and_as_text():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: mm.compare(3), "expected a function"),
+        (lambda: mm.compare(3), "expected a module, an executable or a function"),
         (lambda: mm.compare(mnp.sin, X, ulps=-1), "0 or more"),
         (lambda: mm.compare(mnp.sin, X, ulps="1"), "whole number"),
         (lambda: mm.compare(mnp.sin, mm.Shape.parse("f32[2]")), "not an array"),
@@ -297,3 +300,24 @@ def test_a_narrow_sum_is_not_blamed_for_a_difference_that_jax_does_not_have():
     x = np.random.default_rng(0).standard_normal((64, 64)).astype(jnp.bfloat16)
     first = mm.compare(f, x, ulps=0).first_divergence
     assert first.cause == "excess precision"
+
+
+def test_agreeing_with_jax_hides_no_nan_and_no_great_error():
+    report = mm.compare(jax.jit(lambda x, n: {"roots": jnp.sqrt(x) * n}, static_argnums=1), X, 2)
+    assert report.ok and report.results[0].nans == (X < 0).sum()
+    assert f"['roots'] holds {(X < 0).sum()} NaNs. mm.diagnose" in str(report)
+    report = mm.compare(lambda x: mnp.sin(x * 1e9), X)
+    assert report.results[0].error > 0.5 and "% from f64. mm.diagnose" in str(report)
+    assert "diagnose" not in str(mm.compare(mnp.sin, X))
+
+
+def test_xla_compiles_only_the_open_ops_of_a_large_program(monkeypatch):
+    def function(x, tiny):
+        for _ in range(70):
+            x = mnp.concatenate([x, x[:1] * 2])
+        return mnp.exp(x), tiny * 1.5
+
+    compiled, jitted = [], sides.jitted
+    monkeypatch.setattr(sides, "jitted", lambda module: compiled.append(module) or jitted(module))
+    runs = programs.runs_of(function, (X[0], TINY), "numpy", wants_bits=False)
+    assert len(compiled) == 2 and runs.theirs["eager JAX"][1] == 0
