@@ -11,7 +11,8 @@ from .support.errors import BadValue, Error
 from .syntax.printer import Printer
 
 Problem = tuple[Instruction, str]
-_SHOWN, _WIDTH = 20, 200  # instructions, and characters of each
+_SHOWN = 20  # instructions
+_WIDTH = 200  # characters of each
 
 
 class InvalidModule(BadValue):

@@ -41,7 +41,10 @@ class Instruction:
     def __init__(
         self, op: Op, operands: Sequence[Instruction], attrs: Attrs, shape: Shape, location: Location = NOWHERE
     ) -> None:
-        self.op, self.attrs, self.shape, self.location = op, attrs, shape, location
+        self.op = op
+        self.attrs = attrs
+        self.shape = shape
+        self.location = location
         self.operands = list(operands)
         self.uses: dict[tuple[Instruction, int], None] = {}  # a dict, so that the order repeats from run to run
         self.name = ""  # only what a text called it
@@ -126,7 +129,8 @@ class Instruction:
 
     def unlink(self) -> None:
         """Leave the computation, keeping operands and uses. `next` stays, so that a walk can go on from here."""
-        self.previous.next, self.next.previous = self.next, self.previous
+        self.previous.next = self.next
+        self.next.previous = self.previous
         self.parent = None
 
     def erase_if_dead(self) -> None:
@@ -190,7 +194,8 @@ class Computation(Region):
     def insert(self, instruction: Instruction, before: Instruction | None = None) -> Instruction:
         """Put a loose instruction before another, or else last."""
         following = before or self._end
-        instruction.previous, instruction.next = following.previous, following
+        instruction.previous = following.previous
+        instruction.next = following
         following.previous.next = instruction
         following.previous = instruction
         instruction.parent = self

@@ -97,7 +97,8 @@ def _run_mapped(instruction: Instruction, operands: list[Any]) -> Any:
     if name in _CALLS:
         return evaluate(instruction.regions[0], operands, _run_mapped)
     if name == "conditional":
-        (index, *inputs), branches = operands, instruction.regions
+        index, *inputs = operands
+        branches = instruction.regions
         last = len(inputs) - 1
         index = ~index if index.dtype == bool else np.where((index < 0) | (index > last), last, index)
         result = nest(instruction.shape, (np.zeros((), leaf.dtype) for leaf in instruction.shape.leaves()))

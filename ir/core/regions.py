@@ -25,7 +25,8 @@ _MAX_KEYS = 8  # the table has 3 ** keys rows
 
 def single_op(region: Computation) -> Op | None:
     """The elementwise op that is all that a body of two parameters does, as `op(first, second)`."""
-    root, parameters = region.root, region.parameters
+    root = region.root
+    parameters = region.parameters
     if len(parameters) != 2 or not root.op.elementwise or root.attrs:
         return None
     swaps = root.op.commutative or (root.op.name in ("maximum", "minimum") and KIND[root.shape.dtype] != "c")
@@ -34,7 +35,8 @@ def single_op(region: Computation) -> Op | None:
 
 def overwrites(region: Computation) -> bool:
     """Whether a scatter's body just gives the updates."""
-    root, parameters = region.root, region.parameters
+    root = region.root
+    parameters = region.parameters
     return (root.operands if root.op.name == "tuple" else [root]) == parameters[len(parameters) // 2 :]
 
 
@@ -50,7 +52,8 @@ def cumulative(dims: Sequence[int], window: Attrs) -> tuple[int, bool] | None:
     if len(axes) != 1 or {*window["window_stride"], *window["lhs_dilate"], *window["rhs_dilate"]} != {1}:
         return None
     (axis,) = axes
-    none, full = (0,) * len(dims), tuple(size - 1 for size in window["window_size"])
+    none = (0,) * len(dims)
+    full = tuple(size - 1 for size in window["window_size"])
     padding = window["pad_low"], window["pad_high"]
     if window["window_size"][axis] != dims[axis] or padding not in ((full, none), (none, full)):
         return None
@@ -78,7 +81,8 @@ def arg_extremum(region: Computation) -> str | None:
 
     That keeps the first NaN. Among equal values it keeps the lowest index, but the last value.
     """
-    root, parameters = region.root, region.parameters
+    root = region.root
+    parameters = region.parameters
     if len(parameters) != 4 or root.op.name != "tuple":
         return None
     kind, index_kind = (KIND[parameter.shape.dtype] for parameter in parameters[:2])
@@ -116,8 +120,11 @@ def arg_reduction(reduce: Instruction) -> str | None:
     if reduce.op.name != "reduce" or len(reduce.operands) != 4 or len(reduce.attrs["dimensions"]) != 1:
         return None
     x, indices, worst, start = reduce.operands
-    (axis,), name = reduce.attrs["dimensions"], arg_extremum(reduce.attrs["to_apply"])
-    size, init, first = x.shape.dims[axis], scalar_constant(worst), scalar_constant(start)
+    (axis,) = reduce.attrs["dimensions"]
+    name = arg_extremum(reduce.attrs["to_apply"])
+    size = x.shape.dims[axis]
+    init = scalar_constant(worst)
+    first = scalar_constant(start)
     if not name or not size or init is None or first is None or iota_axis(indices) != axis:
         return None
     if size - 1 > integer_range(indices.shape.dtype)[1] or widen(first) != 0:
@@ -181,7 +188,8 @@ def _mirrored_comparisons(region: Computation) -> dict[Instruction, tuple[tuple[
     for inner in region:
         if inner.op.name == "parameter":
             operand, side = divmod(inner.attrs["number"], 2)
-            term, sides[inner] = operand, {side}
+            term = operand
+            sides[inner] = {side}
         else:
             attrs = inner if inner.op.stateful else tuple(inner.attrs.items())
             term = inner.op, attrs, *map(number.get, inner.operands)
@@ -197,11 +205,14 @@ def _mirrored_comparisons(region: Computation) -> dict[Instruction, tuple[tuple[
 
 def _sort_key(region: Computation, value: Instruction, descending: bool, total_order: bool) -> SortKey:
     if (source := _float_behind(value)) is not None:
-        value, total_order = source, True
-    function, needed = Computation(), backward_slice([value])
+        value = source
+        total_order = True
+    function = Computation()
+    needed = backward_slice([value])
     copies: dict[Instruction, Instruction] = {}
     function.copy_in([*region.parameters, *needed], copies)
-    function.parameters, function.root = [copies[x] for x in region.parameters], copies[value]
+    function.parameters = [copies[x] for x in region.parameters]
+    function.root = copies[value]
     read = [number for number, parameter in enumerate(region.parameters) if parameter in needed]
     if KIND[value.shape.dtype] == "f":
         natural = total_order and len(read) == 1 and _canonicalizes(function, region.parameters[read[0]])
@@ -217,7 +228,8 @@ def _float_behind(key: Instruction) -> Instruction | None:
     test, flipped, bits = key.operands
     if (test.op.name, flipped.op.name) != ("compare", "xor") or bits.op.name not in ("bitcast", "bitcast-convert"):
         return None
-    x, masks = bits.operands[0], [scalar_constant(other) for other in flipped.operands if other is not bits]
+    x = bits.operands[0]
+    masks = [scalar_constant(other) for other in flipped.operands if other is not bits]
     negative = test.attrs["direction"] == "LT" and test.operands[0] is bits and scalar_constant(test.operands[1]) == 0
     signed_float = KIND[x.shape.dtype] == "f" and BITS[x.shape.dtype] >= 16 and x.shape.dims == ()
     return x if negative and signed_float and masks == [integer_range(key.shape.dtype)[1]] else None

@@ -40,7 +40,9 @@ def _convolution_shape(
 ) -> Shape:
     rank = len(lhs_spec)
     require(2 <= rank == len(rhs_spec) == len(out_spec), "the three specs must name equally many axes, two or more")
-    lhs, rhs, out = lhs.with_rank(rank), rhs.with_rank(rank), array_shape(dtype, [None] * rank)
+    lhs = lhs.with_rank(rank)
+    rhs = rhs.with_rank(rank)
+    out = array_shape(dtype, [None] * rank)
     for name, spec, shape in (("lhs_spec", lhs_spec, lhs), ("rhs_spec", rhs_spec, rhs), ("out_spec", out_spec, out)):
         require_kind(shape, "biufc")
         require_axes(spec, shape, name)
@@ -88,11 +90,14 @@ def _convolution_index_maps(
 def convolution(lhs: Array, rhs: Array, *, dtype: DType, **attrs: Any) -> Array:
     """The specs list (batch, feature, *space) of the operand and the result, and (out, in, *space) of the kernel."""
     wide = accumulator_type(lhs.dtype, rhs.dtype, dtype)
-    x, kernel = convert(lhs, wide).transpose(attrs["lhs_spec"]), convert(rhs, wide).transpose(attrs["rhs_spec"])
+    x = convert(lhs, wide).transpose(attrs["lhs_spec"])
+    kernel = convert(rhs, wide).transpose(attrs["rhs_spec"])
     kernel = np.flip(kernel, tuple(axis for axis, flips in enumerate(attrs["rhs_reversal"], 2) if flips))
     window = window_axes({"window_size": kernel.shape[2:], **attrs})
-    groups, batch = attrs["feature_group_count"] * attrs["batch_group_count"], len(x) // attrs["batch_group_count"]
-    (outputs, inputs), space = kernel.shape[:2], x.shape[2:]
+    groups = attrs["feature_group_count"] * attrs["batch_group_count"]
+    batch = len(x) // attrs["batch_group_count"]
+    outputs, inputs = kernel.shape[:2]
+    space = x.shape[2:]
     result = np.zeros((batch, *map(WindowAxis.positions, window, space), outputs), wide)
     if result.size and kernel.size:
         if attrs["batch_group_count"] > 1:
@@ -114,7 +119,8 @@ def _multiply_patches(patches: Array, kernel: Array, result: Array) -> None:
             total += patches[tap][..., 0] * kernel[(slice(None), *tap, 0, 0)]
         result[...] = total
         return
-    rank, depth = len(taps), math.prod(taps) * inputs
+    rank = len(taps)
+    depth = math.prod(taps) * inputs
     patches = patches.transpose(2 * rank + 1, *range(rank, 2 * rank + 1), *range(rank), 2 * rank + 2)
     for block in _blocks(result.shape[:-1], max(_LEAST_ROWS, _PATCH_BYTES // (groups * depth * kernel.itemsize))):
         rows = np.ascontiguousarray(patches[:, *block]).reshape(groups, -1, depth)

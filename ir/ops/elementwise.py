@@ -243,7 +243,9 @@ def fma(x: Array, y: Array, addend: Array) -> Array:
     if x.dtype != F64:  # then the product is exact
         return conversions.convert(_sum_rounded_to_odd(a * b, c), x.dtype)
     # Boldo and Melquiond's emulation, which holds far from overflow and underflow.
-    (a_high, a_low), (b_high, b_low), product = _split(a), _split(b), a * b
+    a_high, a_low = _split(a)
+    b_high, b_low = _split(b)
+    product = a * b
     product_error = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
     total, sum_error = _two_sum(product, c)
     result = np.array(total + _sum_rounded_to_odd(sum_error, product_error))
@@ -293,7 +295,8 @@ def mulhi(x: Array, y: Array) -> Array:
     a, b = widen(x).astype(wide), widen(y).astype(wide)
     if x.dtype != wide:
         return conversions.convert(a * b >> BITS[x.dtype], x.dtype)
-    (a_high, a_low), (b_high, b_low) = np.divmod(a, 2**32), np.divmod(b, 2**32)
+    a_high, a_low = np.divmod(a, 2**32)
+    b_high, b_low = np.divmod(b, 2**32)
     middle = a_high * b_low + (bits_of(a_low * b_low) >> 32).astype(wide)
     return a_high * b_high + (middle >> 32) + (a_low * b_high + middle % 2**32 >> 32)
 
@@ -320,7 +323,8 @@ def shift_right_logical(x: Array, count: Array) -> Array:
 
 @_define("shift-right-arithmetic", "x: T, count: T -> z: T", shape=_rule("iu"))
 def shift_right_arithmetic(x: Array, count: Array) -> Array:
-    signed, unused = np.dtype(f"i{x.itemsize}"), 8 * x.itemsize - BITS[x.dtype]
+    signed = np.dtype(f"i{x.itemsize}")
+    unused = 8 * x.itemsize - BITS[x.dtype]
     extended = np.asarray(bits_of(x) << unused).view(signed) >> unused
     return _from_bits(extended >> np.minimum(bits_of(count), BITS[x.dtype] - 1).astype(signed), x.dtype)
 
@@ -414,7 +418,8 @@ def reduce_precision(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Arr
     dtype = x.dtype
     if x.itemsize == 1:  # these have no infinity to carry into, so as in XLA they go by way of a type that has
         x = conversions.convert(x, F16 if float(ml_dtypes.finfo(dtype).max) < 2**16 else F32)
-    info, bits = ml_dtypes.finfo(x.dtype), bits_of(x)
+    info = ml_dtypes.finfo(x.dtype)
+    bits = bits_of(x)
     if (dropped := info.nmant - mantissa_bits) > 0:
         bits = (bits + ((bits >> dropped) & 1) + ((1 << (dropped - 1)) - 1)) >> dropped << dropped
     wide = widen(np.asarray(bits).view(x.dtype))

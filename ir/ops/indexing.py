@@ -93,7 +93,8 @@ def _windows_shape(
     require(axes.vector not in axes.index_batching, "{} cannot hold index_vector_dim", names[4])
     ours, theirs = [x.dims[a] for a in axes.batching], [indices.dims[a] for a in axes.index_batching]
     require(x.with_dims(ours).is_compatible_with(x.with_dims(theirs)), "the batch sizes {} and {} differ", ours, theirs)
-    spanned, listing = axes.spanned(x.rank), axes.listing(indices.rank)
+    spanned = axes.spanned(x.rank)
+    listing = axes.listing(indices.rank)
     require(len(spanned) == len(axes.window), "{} must have {} entries", names[0], len(spanned))
     require_axes(axes.window, x.with_dims([None] * (len(listing) + len(spanned))), names[0])
     require(list(axes.window) == sorted(axes.window), "{} {} must be sorted", names[0], list(axes.window))
@@ -121,7 +122,8 @@ def _starts(indices: Array, axes: IndexAxes) -> tuple[Ints, dict[int, Array]]:
 
 
 def _gather_shape(x: Shape, indices: Shape, *, slice_sizes: Ints, **attrs: Any) -> Shape:
-    x, axes = x.with_rank(len(slice_sizes)), IndexAxes.of(attrs)
+    x = x.with_rank(len(slice_sizes))
+    axes = IndexAxes.of(attrs)
     require_inside(x, slice_sizes)
     result = _windows_shape(x, indices, axes, slice_sizes, _GATHER)
     for axis in axes.collapsed + axes.batching:
@@ -153,7 +155,8 @@ def _gather_minor_axes(x: Shape, indices: Shape, *, slice_sizes: Ints, **attrs: 
 def gather(x: Array, indices: Array, *, slice_sizes: Ints, **attrs: Any) -> Array:
     """One window for each index vector, moved back to where it fits."""
     axes = IndexAxes.of(attrs)
-    (listed, starts), spanned = _starts(indices, axes), axes.spanned(x.ndim)
+    listed, starts = _starts(indices, axes)
+    spanned = axes.spanned(x.ndim)
     sizes = [slice_sizes[axis] for axis in spanned]
     if 0 in listed or 0 in sizes:
         windows = np.empty((*listed, *sizes), x.dtype)
@@ -181,7 +184,9 @@ def _window_sizes(rank: int, update_dims: Sequence[Any], axes: IndexAxes) -> lis
 
 def _scatter_shape(*operands: Shape, to_apply: Computation, **attrs: Any) -> Shape:
     xs, indices, updates = _scatter_operands(operands)
-    x, update, axes = ranked(common_sizes(xs)), common_sizes(updates), IndexAxes.of(attrs)
+    x = ranked(common_sizes(xs))
+    update = common_sizes(updates)
+    axes = IndexAxes.of(attrs)
     types = [x.dtype for x in xs]
     require(types == [update.dtype for update in updates], "each update must have its operand's element type")
     require_body(to_apply, types * 2, types, "the body")
@@ -192,7 +197,8 @@ def _scatter_shape(*operands: Shape, to_apply: Computation, **attrs: Any) -> Sha
 
 
 def _scatter_index_maps(*operands: Shape, **attrs: Any) -> list[IndexMap]:
-    (xs, indices, updates), axes = _scatter_operands(operands), IndexAxes.of(attrs)
+    xs, indices, updates = _scatter_operands(operands)
+    axes = IndexAxes.of(attrs)
     batch = dict(zip(axes.index_batching, axes.batching))
     along = dict(zip(axes.window, axes.spanned(xs[0].rank)))
     along |= {at: batch.get(axis) for axis, at in axes.listing(indices.rank).items()}
@@ -202,7 +208,8 @@ def _scatter_index_maps(*operands: Shape, **attrs: Any) -> list[IndexMap]:
 
 
 def _scatter_minor_axes(*operands: Shape, **attrs: Any) -> list[Sequence[int]]:
-    (xs, _, _), axes = _scatter_operands(operands), IndexAxes.of(attrs)
+    xs, _, _ = _scatter_operands(operands)
+    axes = IndexAxes.of(attrs)
     return [*[axes.spanned(xs[0].rank)[::-1]] * len(xs), (), *[axes.window[::-1]] * len(xs)]
 
 
@@ -219,13 +226,17 @@ def _scatter_minor_axes(*operands: Shape, **attrs: Any) -> list[Sequence[int]]:
 )
 def scatter(*operands: Array, to_apply: Computation, **attrs: Any) -> Any:
     """Apply the updates in their row-major order. As in JAX, a window that is partly out of bounds is dropped whole."""
-    (xs, indices, updates), axes = _scatter_operands(operands), IndexAxes.of(attrs)
-    dims, update_dims = xs[0].shape, updates[0].shape
+    xs, indices, updates = _scatter_operands(operands)
+    axes = IndexAxes.of(attrs)
+    dims = xs[0].shape
+    update_dims = updates[0].shape
     if 0 in dims or 0 in update_dims:
         return one_or_several(xs)
-    (listed, starts), sizes = _starts(indices, axes), _window_sizes(len(dims), update_dims, axes)
+    listed, starts = _starts(indices, axes)
+    sizes = _window_sizes(len(dims), update_dims, axes)
     strides = dense_strides(dims, range(len(dims))[::-1])
-    corners, fits = np.zeros(listed, np.int64), np.ones(listed, bool)
+    corners = np.zeros(listed, np.int64)
+    fits = np.ones(listed, bool)
     for axis, start in starts.items():
         corners += start * strides[axis]  # may wrap, but only for a window that is dropped
         fits &= (start >= 0) & (start <= dims[axis] - sizes[axis])
@@ -238,7 +249,8 @@ def scatter(*operands: Array, to_apply: Computation, **attrs: Any) -> Any:
 
 def apply_updates(body: Computation, xs: Sequence[Array], places: Array, updates: Sequence[Array]) -> list[Array]:
     """Copies of `xs` in which the element at each row-major place has been combined with its update, in order."""
-    ufunc, dtype = ufunc_of(body), xs[0].dtype
+    ufunc = ufunc_of(body)
+    dtype = xs[0].dtype
     if ufunc and (ufunc is np.add or KIND[dtype] != "c"):  # NumPy may fuse the roundings of a complex product
         rounds = KIND[dtype] == "f" and ufunc in (np.add, np.multiply)
         x, update = (xs[0], updates[0]) if rounds else (widen(xs[0]), widen(updates[0]))

@@ -96,16 +96,19 @@ def _routine(
         return one_or_tuple(results)
 
     def layouts(*operands: Shape, **attrs: Any) -> tuple[list[Ints], list[Ints]]:
-        plain, rank = [x.without_layout() for x in operands], max(x.rank for x in operands)
+        plain = [x.without_layout() for x in operands]
+        rank = max(x.rank for x in operands)
         return _column_major(operands, rank), _column_major(_results(form, plain[0].dtype, plain, attrs), rank)
 
     def register(function: Routine) -> Routine:
         def kernel(*operands: Array, **attrs: Any) -> Any:
-            dtype, rank = operands[0].dtype, max(x.ndim for x in operands)
+            dtype = operands[0].dtype
+            rank = max(x.ndim for x in operands)
             shapes = _results(form, dtype, [array_shape(x.dtype, x.shape) for x in operands], attrs)
             orders = _column_major(shapes, rank)
             results = [unflatten(np.zeros(s.size, s.dtype), s.dims, order) for s, order in zip(shapes, orders)]
-            library, attrs = _Library(dtype), attrs | {attr: chr(attrs[attr]) for attr in letters}
+            library = _Library(dtype)
+            attrs = attrs | {attr: chr(attrs[attr]) for attr in letters}
             for index in np.ndindex(operands[0].shape[: rank - 2]) if shapes[0].size else ():
                 for result, value in zip(results, function(library, *(x[index] for x in operands), **attrs)):
                     result[index] = value
@@ -163,7 +166,8 @@ def _pivoted_qr(lapack: _Library, a: Array, fixed: Array) -> Sequence[Any]:
     if not fixed.any():
         return lapack.geqp3(a, lwork=_BLOCK * (a.shape[1] + 1))
     # SciPy takes no marks: order the other columns by what the marked ones leave of them.
-    front, order = np.flatnonzero(fixed), np.argsort(fixed == 0, kind="stable")
+    front = np.flatnonzero(fixed)
+    order = np.argsort(fixed == 0, kind="stable")
     rest = np.triu(lapack.geqrf(a[:, order])[0])[len(front) :, len(front) :]
     if rest.size:
         order[len(front) :] = order[len(front) :][lapack.geqp3(rest)[1] - 1]
@@ -226,7 +230,8 @@ def _eig(lapack: _Library, a: Array, compute_left: str, compute_right: str) -> S
 
 def _paired(packed: Array, imaginary: Array) -> Array:
     """LAPACK keeps two conjugate vectors as the real and the imaginary part of the first."""
-    vectors, firsts = packed.astype(np.result_type(packed, C64)), np.flatnonzero(imaginary > 0)
+    vectors = packed.astype(np.result_type(packed, C64))
+    firsts = np.flatnonzero(imaginary > 0)
     vectors[:, firsts] += 1j * packed[:, firsts + 1]
     vectors[:, firsts + 1] = vectors[:, firsts].conj()
     return vectors

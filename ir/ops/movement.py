@@ -172,7 +172,9 @@ def bitcast(x: Array, *, dtype: DType, dims: Ints, operand_order: Ints, order: I
 
 def _bitcast_convert_shape(x: Shape, *, dtype: DType) -> Shape:
     require_kind(x, "biufc")
-    kinds, old, new = {KIND[x.dtype], KIND[dtype]}, BITS[x.dtype], BITS[dtype]
+    kinds = {KIND[x.dtype], KIND[dtype]}
+    old = BITS[x.dtype]
+    new = BITS[dtype]
     require(x.dtype == dtype or kinds <= set("iuf") or kinds == {"c"}, "it cannot make {}", Shape(dtype))
     require(max(old, new) % min(old, new) == 0, "{} bits do not regroup into {}", old, new)
     if old == new or x.dims is None:
@@ -313,7 +315,8 @@ def dynamic_update_slice(x: Array, update: Array, *starts: Array) -> Array:
 
 def _concatenate_shape(*parts: Shape, dimension: int) -> Shape:
     require(parts, "it needs an operand")
-    rest, sizes = parts[0].with_dims(None), []
+    rest = parts[0].with_dims(None)
+    sizes = []
     for part in parts:
         require_axes([dimension], part, "the dimension")
         rest = rest.merge(part.with_dims(None if axis == dimension else n for axis, n in enumerate(part.dims)))
@@ -357,7 +360,8 @@ def _pad_shape(x: Shape, value: Shape, *, low: Ints, high: Ints, interior: Ints)
 
 def pad_slices(dims: Ints, low: Ints, high: Ints, interior: Ints) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
     """Which elements survive negative padding, and where in the result they go."""
-    kept, placed = [], []
+    kept = []
+    placed = []
     for size, before, after, gap in zip(dims, low, high, interior):
         step = gap + 1
         first = min(size, max(0, -(before // step)))

@@ -30,7 +30,8 @@ class DotAxes(NamedTuple):
 
 
 def dot_axes(side: str, rank: int, attrs: Attrs) -> DotAxes:
-    batch, contracting = attrs[f"{side}_batch_dims"], attrs[f"{side}_contracting_dims"]
+    batch = attrs[f"{side}_batch_dims"]
+    contracting = attrs[f"{side}_contracting_dims"]
     return DotAxes(batch, tuple(axis for axis in range(rank) if axis not in batch + contracting), contracting)
 
 

@@ -148,7 +148,9 @@ def _rng_shape(a: Shape, b: Shape, *, distribution: str, dims: Ints) -> Shape:
 )
 def rng(a: Array, b: Array, *, distribution: str, dims: Ints) -> Array:
     """Fresh numbers at each run: uniform on [a, b), or normal with mean a and deviation b."""
-    generator, low, high = np.random.default_rng(), widen(a), widen(b)
+    generator = np.random.default_rng()
+    low = widen(a)
+    high = widen(b)
     if distribution == "rng_normal":
         return convert(low + high * generator.standard_normal(dims), a.dtype)
     if not low < high:

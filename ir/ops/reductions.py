@@ -47,7 +47,8 @@ def running_type(dtype: DType, additions: int) -> DType:
 def reduced_input(operands: Sequence[Shape], body: Computation) -> tuple[Shape, list[DType]]:
     """Check a reduction's arrays, initial values and body. Gives the arrays' sizes and their types."""
     xs, inits = halves(operands)
-    sizes, types = common_sizes(xs), [x.dtype for x in xs]
+    sizes = common_sizes(xs)
+    types = [x.dtype for x in xs]
     for dtype, init in zip(types, inits):
         require(init.is_compatible_with(array_shape(dtype)), "the initial value {} must be {}", init, Shape(dtype))
     require_body(body, types * 2, types, "the body")
@@ -96,7 +97,8 @@ def _reduce_shape(*operands: Shape, dimensions: Ints, to_apply: Computation) -> 
     x, types = reduced_input(operands, to_apply)
     require_axes(dimensions, ranked(x), "dimensions")
     kept = [axis for axis in range(x.rank) if axis not in dimensions]
-    dims, bounds = [x.dims[axis] for axis in kept], tuple(x.bounds[axis] for axis in kept)
+    dims = [x.dims[axis] for axis in kept]
+    bounds = tuple(x.bounds[axis] for axis in kept)
     return one_or_tuple(
         [Shape(dtype, dims, None, bounds) if any(bounds) else array_shape(dtype, dims) for dtype in types]
     )
@@ -122,8 +124,10 @@ def _reduce_index_maps(*operands: Shape, dimensions: Ints, **_: Any) -> list[Ind
 def reduce(*operands: Array, dimensions: Ints, to_apply: Computation) -> Any:
     """Combine the initial values, once and first, with the elements along `dimensions`."""
     xs, inits = halves(operands)
-    x, axes = xs[0], tuple(sorted(dimensions))
-    count, dims = math.prod(x.shape[axis] for axis in axes), [n for axis, n in enumerate(x.shape) if axis not in axes]
+    x = xs[0]
+    axes = tuple(sorted(dimensions))
+    count = math.prod(x.shape[axis] for axis in axes)
+    dims = [n for axis, n in enumerate(x.shape) if axis not in axes]
 
     def by_runs(x: Array) -> Array:
         return np.moveaxis(x, axes, range(len(axes))).reshape(count, *dims)
@@ -159,7 +163,8 @@ def _best_pair(name: str, values: Array, indices: Array) -> list[Array]:
 
 
 def _map_shape(*xs: Shape, to_apply: Computation) -> Shape:
-    sizes, result = common_sizes(xs), to_apply.root.shape
+    sizes = common_sizes(xs)
+    result = to_apply.root.shape
     require(not result.is_tuple, "the body must give one scalar, not {}", result)
     require_body(to_apply, [x.dtype for x in xs], [result.dtype], "the body")
     return sizes.with_dtype(result.dtype)

@@ -46,7 +46,8 @@ def sort(*xs: Array, dimension: int, is_stable: bool, to_apply: Computation) -> 
     """Reorder all operands alike along one axis. It is stable whether or not that is asked for."""
     if xs[0].shape[dimension] < 2 or not xs[0].size:
         return one_or_several(xs)
-    rows, keys = [x.swapaxes(dimension, -1) for x in xs], regions.sort_keys(to_apply)
+    rows = [x.swapaxes(dimension, -1) for x in xs]
+    keys = regions.sort_keys(to_apply)
     if keys and len(keys) == len(xs) == 1 and keys[0].operand == 0:
         step = -1 if keys[0].descending else 1
         return _sorted_values(rows[0][..., ::step])[..., ::step].swapaxes(dimension, -1)
@@ -115,12 +116,14 @@ def _order_by_keys(keys: Sequence[regions.SortKey], rows: Sequence[Array]) -> Ar
 
 def _order_by_merging(comparator: Computation, rows: Sequence[Array]) -> Array:
     """A merge sort of all rows at once. Each element of a right run finds its place in the left by binary search."""
-    size, flat = rows[0].shape[-1], [x.ravel() for x in rows]
+    size = rows[0].shape[-1]
+    flat = [x.ravel() for x in rows]
     order = np.arange(rows[0].size).reshape(-1, size)
     for level in range((size - 1).bit_length()):
         width = 1 << level
         right = np.flatnonzero(np.arange(size) & width)
-        left_start, moving = right & -2 * width, order[:, right]
+        left_start = right & -2 * width
+        moving = order[:, right]
         values = [x[moving] for x in flat]
         passed = np.broadcast_to(left_start, moving.shape)
         for step in [*(width >> shift for shift in range(1, level + 1)), 1]:
@@ -132,7 +135,8 @@ def _order_by_merging(comparator: Computation, rows: Sequence[Array]) -> Array:
         taken = np.zeros(order.shape, bool)
         np.put_along_axis(taken, places, True, axis=1)
         staying = np.delete(order, right, axis=1)
-        order[taken], order[~taken] = moving.ravel(), staying.ravel()
+        order[taken] = moving.ravel()
+        order[~taken] = staying.ravel()
     return (order % size).reshape(rows[0].shape)
 
 

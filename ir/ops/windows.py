@@ -119,7 +119,8 @@ def _reduce_window_index_maps(*operands: Shape, window_size: Ints, window_stride
 )
 def reduce_window(*operands: Array, to_apply: Computation, **attrs: Ints) -> Any:
     """Combine the initial values, once and first, with each window's elements. As in XLA, padding is skipped."""
-    (xs, inits), window = halves(operands), window_axes(attrs)
+    xs, inits = halves(operands)
+    window = window_axes(attrs)
     dims = tuple(map(WindowAxis.positions, window, xs[0].shape))
     if 0 in dims or not xs[0].size:
         return one_or_several([np.broadcast_to(init, dims) for init in inits])
@@ -127,10 +128,12 @@ def reduce_window(*operands: Array, to_apply: Computation, **attrs: Ints) -> Any
         prefixes = regions.cumulative(xs[0].shape, attrs)
         run = functools.partial(_accumulate, *prefixes) if prefixes else functools.partial(_pool, window)
         return convert(with_zero_signs(run, ufunc, widen(xs[0]), widen(inits[0])), xs[0].dtype)
-    combine, xs = combiner(to_apply), [padded(x, init, window) for x, init in zip(xs, inits)]
+    combine = combiner(to_apply)
+    xs = [padded(x, init, window) for x, init in zip(xs, inits)]
     if xs[0] is not operands[0]:
         combine = functools.partial(_skipping_padding, combine)
-        xs, inits = [*xs, padded(np.ones(operands[0].shape, PRED), False, window)], [*inits, np.array(True)]
+        xs = [*xs, padded(np.ones(operands[0].shape, PRED), False, window)]
+        inits = [*inits, np.array(True)]
     if (count := math.prod(attrs["window_size"])) <= SHORT_RUN:
         results = fold(combine, [windows_of(x, window).reshape(count, *dims) for x in xs], inits)
     else:
@@ -168,7 +171,8 @@ def _identity(ufunc: np.ufunc, dtype: np.dtype) -> Any:
 
 def _skipping_padding(combine: Combine, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
     """`combine`, for operands that end with a mask of which elements are real."""
-    (*firsts, has_first), (*seconds, has_second) = left, right
+    *firsts, has_first = left
+    *seconds, has_second = right
     merged = zip(combine(firsts, seconds), firsts, seconds)
     return [*(np.where(has_first, np.where(has_second, ab, a), b) for ab, a, b in merged), has_first | has_second]
 
@@ -187,7 +191,8 @@ def _slide_first(combine: Combine, xs: Sequence[Array], axis: WindowAxis) -> Seq
         rest = [WindowAxis(1, 1, 0, 0)] * (xs[0].ndim - 1)
         return fold(combine, [windows_of(x, [axis, *rest])[(slice(None), *[0] * len(rest))] for x in xs])
     # Long windows that overlap are put together from runs of 1, 2, 4, ... elements, which all of them share.
-    parts, start = [], 0
+    parts = []
+    start = 0
     for bit in range(axis.size.bit_length()):
         step = axis.rhs_dilate << bit
         if axis.size >> bit & 1:
@@ -223,14 +228,16 @@ def select_and_scatter(
     x: Array, source: Array, init: Array, *, select: Computation, scatter: Computation, **attrs: Ints
 ) -> Array:
     """Each window keeps its pick while `select(pick, next)` holds, skipping padding, and sends it a source element."""
-    window, result = window_axes(attrs), np.broadcast_to(init, x.shape)
+    window = window_axes(attrs)
+    result = np.broadcast_to(init, x.shape)
     if not source.size or not x.size:
         return result
     values = windows_of(padded(x, init, window), window)
     places = windows_of(padded(np.arange(x.size).reshape(x.shape), -1, window), window)
     offsets = ((*offset, ...) for offset in np.ndindex(attrs["window_size"]))
     first = next(offsets)
-    value, place = values[first], places[first]
+    value = values[first]
+    place = places[first]
     for offset in offsets:
         (keeps,) = evaluate_mapped(select, [value, values[offset]])
         keeps = (keeps & (place >= 0)) | (places[offset] < 0)

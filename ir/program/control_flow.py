@@ -17,7 +17,8 @@ def while_loop(
 ) -> list[Value]:
     """`condition(*state)` gives a scalar pred, and `body(*state)` the next state."""
     shapes = [type_of(value) for value in init]
-    test, step = trace_closure(condition, shapes), trace_closure(lambda *state: tuple(body(*state)), shapes)
+    test = trace_closure(condition, shapes)
+    step = trace_closure(lambda *state: tuple(body(*state)), shapes)
     state = _with_captures(init, [test, step])
     loop = ops.while_(state, condition=_on_tuple(test, state), body=_on_tuple(step, state, carries=len(init)))
     return [ops.get_tuple_element(loop, index=i) for i in range(len(init))]
@@ -59,7 +60,8 @@ def _on_tuple(closure: Closure, state: tuple[Value, ...], carries: int | None = 
     computation, captured = closure
     explicit = len(computation.parameters) - len(captured)
     slots = {instruction_of(value): slot for slot, value in enumerate(state) if slot >= explicit}
-    old, location = computation.parameters, computation.root.location
+    old = computation.parameters
+    location = computation.root.location
     computation.parameters = []
     whole = instruction_of(Trace(computation, location=location).parameter(Shape.tuple_of(map(type_of, state))))
     first = whole.next

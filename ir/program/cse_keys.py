@@ -11,7 +11,8 @@ from ..values.literal import values_of
 
 
 def cse_key(instruction: Instruction) -> Hashable:
-    op, attrs = instruction.op, instruction.attrs
+    op = instruction.op
+    attrs = instruction.attrs
     if op is ops.constant:
         values = values_of(attrs["value"])
         if values.dtype.hasobject:

@@ -38,7 +38,8 @@ def custom_call(
     result = _dispatch(target, operands, result_shape, dict(config), registry)
     found = type_of(result)
     if result_shape.is_tuple and len(result_shape.elements) == 1 and not found.is_tuple:
-        result, found = ops.tuple_(result), Shape.tuple_of([found])
+        result = ops.tuple_(result)
+        found = Shape.tuple_of([found])
     require(
         found.is_compatible_with(result_shape), "the custom call {!r} gives {}, not {}", target, found, result_shape
     )
@@ -48,7 +49,8 @@ def custom_call(
 def _dispatch(
     target: str, operands: Sequence[Value], result: Shape, config: dict[str, Any], registry: Registry
 ) -> Value:
-    leaves, first = result.leaves(), type_of(operands[0]) if operands else None
+    leaves = result.leaves()
+    first = type_of(operands[0]) if operands else None
     if target == "LayoutConstraint" and "order" not in config and not result.is_tuple and result.dims is not None:
         return ops.layout_constraint(*operands, order=order_of(result))
     if op := op_serving(registry, target):

@@ -41,7 +41,9 @@ class Tracer:
     __array_priority__ = 1000
 
     def __init__(self, trace: Trace, instruction: Instruction, weak_type: bool = False) -> None:
-        self._trace, self._instruction, self.weak_type = trace, instruction, weak_type
+        self._trace = trace
+        self._instruction = instruction
+        self.weak_type = weak_type
 
     @property
     def shape(self) -> Any:
@@ -102,7 +104,9 @@ class Trace:
         constants: Constants | None = None,
     ) -> None:
         self.computation = computation or Computation()
-        self.parent, self.before, self.closed = parent, before, False
+        self.parent = parent
+        self.before = before
+        self.closed = False
         self.location = location or (parent.location if parent else None)
         self.depth: int = parent.depth + 1 if parent else 0
         self.captures: dict[Instruction, Instruction] = {}  # the parent's value, and our parameter for it
@@ -218,7 +222,8 @@ class Node:
     def shape(self) -> Shape:
         return self._instruction.shape
 
-    dtype, ndim = Tracer.dtype, Tracer.ndim
+    dtype = Tracer.dtype
+    ndim = Tracer.ndim
 
     @property
     def location(self) -> Location:

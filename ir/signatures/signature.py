@@ -85,7 +85,8 @@ class Signature:
             require(len(operands) == len(self.inputs), "it takes {} operands, not {}", len(self.inputs), len(operands))
             return operands
         counts = [_count(arg, attrs) for arg in self.inputs]
-        spare, unknown = len(operands) - sum(filter(None, counts)), counts.count(None)
+        spare = len(operands) - sum(filter(None, counts))
+        unknown = counts.count(None)
         fits = spare >= 0 and (spare % unknown if unknown else spare) == 0
         require(fits, "{} operands do not fit its inputs and the lengths of their lists", len(operands))
         return _grouped(self.inputs, operands, [spare // unknown if count is None else count for count in counts])
@@ -131,7 +132,8 @@ def _count(arg: ArgDef, attrs: Mapping[str, Any]) -> int | None:
 
 
 def _grouped(args: Iterable[ArgDef], flat: Sequence[Any], counts: Iterable[int]) -> list[Any]:
-    groups, start = [], 0
+    groups = []
+    start = 0
     for arg, count in zip(args, counts):
         groups.append(list(flat[start : start + count]) if length_attr(arg) else flat[start])
         start += count

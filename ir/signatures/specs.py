@@ -155,7 +155,8 @@ def _read_kind(tokens: _Tokens) -> tuple[str, list[str] | None]:
         return "type", [*_CLASSES[word]]
     if word != "{":
         raise BadValue(f"{word!r} is not a kind of attribute: use {', '.join(_DEFAULTS)}, a list or a set")
-    kind, allowed = "string" if tokens.at_string() else "type", []
+    kind = "string" if tokens.at_string() else "type"
+    allowed = []
     while not allowed or (tokens.accept(",") and tokens.peek() != "}"):
         if kind == "string" and tokens.at_string():
             allowed.append(_text(_unquoted(tokens.take())))
@@ -200,7 +201,8 @@ def _read_value(tokens: _Tokens, depth: int = 0) -> Any:
 
 def _unquoted(token: str) -> bytes:
     def unescape(match: re.Match[bytes]) -> bytes:
-        letter, digits = match[1][0], match[1][1:]
+        letter = match[1][0]
+        digits = match[1][1:]
         if letter in b"uU" and digits:
             return chr(int(digits, 16)).encode()
         if letter in b"xX" and digits:
@@ -283,7 +285,8 @@ def _tensor(value: Any) -> dict[str, Any]:
     message = _fields(value, "dtype", "tensor_shape", "tensor_content", *_VALUE_FIELDS)
     if len(message.keys() - {"dtype", "tensor_shape"}) > 1:
         raise BadValue("a tensor holds its values in one field")
-    name, dims = _type(_one(message, "dtype", "no dtype")), _shape(_one(message, "tensor_shape", {}))
+    name = _type(_one(message, "dtype", "no dtype"))
+    dims = _shape(_one(message, "tensor_shape", {}))
     values = [read(item) for field, read in _VALUE_FIELDS.items() for item in message.get(field, [])]
     if "scomplex_val" in message or "dcomplex_val" in message:
         values = list(map(complex, values[::2], values[1::2]))

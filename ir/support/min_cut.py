@@ -29,7 +29,8 @@ class Cut:
 
     def _distances(self) -> tuple[list[int], list[int]]:
         """How far each vertex is from one that can still absorb flow, and those that reach one, nearest first."""
-        arcs, unreached = self._arcs, len(self._arcs)
+        arcs = self._arcs
+        unreached = len(self._arcs)
         distance = [0 if excess < 0 else unreached for excess in self._excess]
         reached = [vertex for vertex, steps in enumerate(distance) if not steps]
         for vertex in reached:
@@ -40,7 +41,8 @@ class Cut:
         return distance, reached
 
     def switching(self) -> set[int]:
-        arcs, excess = self._arcs, self._excess
+        arcs = self._arcs
+        excess = self._excess
         while True:
             height, reached = self._distances()
             active = deque(vertex for vertex in reversed(reached) if excess[vertex] > 0)
@@ -48,7 +50,8 @@ class Cut:
                 return set(reached)
             work = sum(map(len, arcs))  # local heights go stale, so after this much work they are found anew
             while active and work > 0:
-                vertex, lowest = active.popleft(), len(arcs)
+                vertex = active.popleft()
+                lowest = len(arcs)
                 work -= len(arcs[vertex]) // 4 + 1
                 for other, room in arcs[vertex].items():
                     if room and height[other] >= height[vertex]:

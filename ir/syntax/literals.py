@@ -140,7 +140,9 @@ def literal_end(text: str, start: int, shape: Shape) -> int:
 
 
 def read_literal(text: str, shape: Shape) -> np.ndarray:
-    dtype, dims, kind = shape.dtype, shape.dims, KIND[shape.dtype]
+    dtype = shape.dtype
+    dims = shape.dims
+    kind = KIND[shape.dtype]
     if (dtype == TOKEN and text == "token") or (not shape.size and text == "{}"):
         return np.zeros(dims, dtype)
     strings = re.findall(QUOTED, text) if dtype == STRING else []

@@ -30,7 +30,8 @@ _KEYWORDS |= {"manual", "maximal", "replicated", "unknown", "unreduced"}
 
 def print_program(program: Program, notes: Mapping[Instruction, str] = MappingProxyType({}), header: str = "") -> str:
     """Each note is a comment beneath its instruction. `header` is more attributes for the first line."""
-    printer, name = Printer(program.entry), _identifier(program.name)
+    printer = Printer(program.entry)
+    name = _identifier(program.name)
     lines = [f"HloModule {name}{_marks(program)}, entry_computation_layout={_entry_layout(program)}{header}"]
     for computation, label in printer.computations.items():
         lines += ["", f"{'ENTRY ' * (computation is program.entry)}%{label} {{"]
@@ -65,7 +66,8 @@ class Printer:
 
     def line(self, instruction: Instruction) -> str:
         """An instruction without its metadata."""
-        op, shape = instruction.op, instruction.shape
+        op = instruction.op
+        shape = instruction.shape
         if op.name == "infeed":  # its pins
             shape = with_layouts_of(Shape.tuple_of([instruction.attrs["shape"], TOKEN]), shape)
         if op.name == "parameter":
@@ -81,7 +83,8 @@ class Printer:
         return ", ".join([f"{head} {'custom-call' if op.target else opcode_of(instruction)}({inside})", *attributes])
 
     def _attributes(self, instruction: Instruction) -> Iterator[str]:
-        op, attrs = instruction.op, dict(instruction.attrs)
+        op = instruction.op
+        attrs = dict(instruction.attrs)
         if op is ops.opaque:
             yield from self._as_written(attrs)
             return

@@ -51,7 +51,8 @@ class Sources:
         self._frames: dict[str, tuple[Frame, str]] = {}
 
     def of(self, statement: Statement) -> Location:
-        metadata, location = statement.attrs.pop("metadata", None), NOWHERE
+        metadata = statement.attrs.pop("metadata", None)
+        location = NOWHERE
         if metadata:
             if metadata.text not in self._known:
                 with self._reader.blaming(metadata.at):

@@ -111,7 +111,8 @@ class _Entry:
         label = _LABEL.search(self._text)
         if not label:
             return "argument" if "Parameter" in self._text else "allocation", "allocation", 0
-        name, opcode, at = label[1], label[1], label.end()  # a GPU names only the opcode
+        name = opcode = label[1]  # a GPU names only the opcode
+        at = label.end()
         if label[2]:
             call = _CALL.match(self._text, self._shape_at(at)[1])
             opcode, at = (call[1], call.end()) if call else (name.partition(".")[0], at)

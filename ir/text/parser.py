@@ -4,63 +4,42 @@ from __future__ import annotations
 
 import contextlib
 import copyreg
-import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from .. import ops
 from ..core.graph import Computation, Instruction
-from ..core.registry import DEFAULT, Op, Registry, check_deprecation, op_serving
+from ..core.registry import DEFAULT, Registry, check_deprecation, op_serving
 from ..module import Module
-from ..ops.tiled import observes_tiles
 from ..program.custom_calls import custom_call
 from ..program.program import Program
 from ..program.trace import Trace, Value, emit
 from ..support.collector import collector_paused
-from ..support.errors import BadShape, BadType, BadValue, Error, Location, TooLarge
+from ..support.errors import BadType, BadValue, Error, Location, TooLarge
 from ..support.files import accessing
 from ..syntax.attributes import (
-    BITCAST_ORDERS,
-    fields_of,
     implied_attrs,
-    kernel_window,
-    needs_result_shape,
     read_int,
-    read_ints,
 )
 from ..syntax.literals import read_literal, unquote
 from ..syntax.printer import opcode_of
 from ..types.dtypes import KIND, U32
 from ..types.shape import MAX_NESTING, Shape
 from ..values.literal import Literal
-from .annotations import Sources, config_text, is_json, operand_type, read_config, read_record, why_unread
+from .annotations import Sources, config_text, is_json, operand_type, read_config, why_unread
 from .header import apply_header, check_signature, check_written, read_versions
 from .memory_reports import is_memory_report, report_block
+from .opcodes import hlo_op, keys_of, read_attrs, tiled_bitcast_attrs
 from .pasted import completed, decoded, unwrapped
 from .reader import CALLEE_KEYS, LOOSE, Block, Reader, Statement, Word
 from .unknown import callee_names, excuse, in_f32, is_marked, marked, may_mix_precisions, opaque_attrs, why_unknown
 
 MAX_COPIES = 1_000_000  # instructions made by giving each caller of a shared computation its own copy
 
-# Hints, and facts about devices and schedules: none of them changes a value.
-_DROPPED = frozenset(
-    """backend_config control-predecessors cross_program_prefetch_index execution_thread frontend_attributes
-    indices_are_sorted infeed_config inferred_dimension is_composite operand_precision origin original_value
-    outfeed_config outfeed_shape output_to_operand_aliasing parameter_replication result_accuracy sharding statistics
-    unique_indices""".split()  # noqa: SIM905
-)
-_OTHER_KEYS = {  # dropped too, respelt, or made into other ops
-    "compare": ("order",),
-    "conditional": ("true_computation", "false_computation"),
-    "convolution": ("algorithm", "convolution_kind"),
-    "dot": ("algorithm",),
-    "map": ("dimensions",),
-    "topk": ("is_stable",),
-}
 # XLA's bookkeeping, as ops of ours. Each function takes the operands.
 _BOOKKEEPING = {
     "add-dependency": lambda x, token: x,
@@ -111,7 +90,9 @@ class _Parser:
     """Builds each computation once, when it is first called. Callers share them until the very end."""
 
     def __init__(self, reader: Reader, registry: Registry) -> None:
-        self.reader, self.registry, self.sources = reader, registry, Sources(reader)
+        self.reader = reader
+        self.registry = registry
+        self.sources = Sources(reader)
         self.op_version = read_versions(reader, registry.op_version)
         self.is_scheduled = reader.header.get("is_scheduled", Word("", 0)).text == "true"
         self._blocks: dict[str, Block] = {}
@@ -184,14 +165,18 @@ class _Builder:
     """Turns one block's statements into a computation, checking each against its op."""
 
     def __init__(self, parser: _Parser, block: Block) -> None:
-        self._parser, self._reader, self._block = parser, parser.reader, block
+        self._parser = parser
+        self._reader = parser.reader
+        self._block = block
         self._computation = Computation("" if block.name.text == LOOSE else block.name.text)
         self._values: dict[str, tuple[Instruction, Shape]] = {}  # with the shape as it was written
         self._parameters: dict[int, Instruction] = {}
-        self._size, self._height = len(block.statements), 0
+        self._size = len(block.statements)
+        self._height = 0
 
     def build(self) -> _Built:
-        block, computation = self._block, self._computation
+        block = self._block
+        computation = self._computation
         for statement in block.statements:
             try:
                 self._add(statement)
@@ -233,7 +218,8 @@ class _Builder:
             value = self._known_or_excused(statement, operands, shapes, location)
         shape = statement.shape or _handed_on(value, shapes)
         if not value.name:  # or else it only hands an operand on
-            value.name, value.shape = name, shape
+            value.name = name
+            value.shape = shape
         self._values[name] = value, shape
 
     def _source(self, statement: Statement, location: Location) -> Instruction:
@@ -249,7 +235,7 @@ class _Builder:
     def _why_opaque(self, statement: Statement) -> str | None:
         """Why this cannot be one of our ops, as far as that shows before it is checked."""
         opcode = statement.opcode.text
-        op = _hlo_op(opcode)
+        op = hlo_op(opcode)
         if op is None and opcode != "custom-call" and opcode not in _BOOKKEEPING:
             return why_unknown(opcode)
         if is_marked(statement):
@@ -258,7 +244,7 @@ class _Builder:
             if name.text in self._block.unshaped:
                 return f"the text does not give the shape of {name.text}"
         for key, word in statement.attrs.items():
-            if op and key not in _keys_of(op):
+            if op and key not in keys_of(op):
                 return f"{opcode} has no attribute {key} that we know of"
             if op in (ops.dot, ops.convolution) and (refusal := why_unread(key, word.text)):
                 return refusal
@@ -287,13 +273,15 @@ class _Builder:
     def _known(
         self, statement: Statement, operands: list[Instruction], shapes: list[Shape], location: Location
     ) -> Instruction:
-        opcode, shape = statement.opcode.text, statement.shape
-        if opcode == "bitcast" and (tiled := _tiled_bitcast_attrs(statement, shapes)):
+        opcode = statement.opcode.text
+        shape = statement.shape
+        if opcode == "bitcast" and (tiled := tiled_bitcast_attrs(statement, shapes)):
             value = emit(self._computation, ops.tiled_bitcast, operands, tiled, location)
-        elif op := _hlo_op(opcode):
+        elif op := hlo_op(opcode):
             if op in (ops.dot, ops.convolution) and "algorithm" in statement.attrs:
                 operands = [self._rounded_for(statement.attrs["algorithm"], x, location) for x in operands]
-            value = emit(self._computation, op, operands, self._attrs(op, statement, shapes), location)
+            attrs = read_attrs(self._reader, op, statement, shapes, self._call)
+            value = emit(self._computation, op, operands, attrs, location)
         elif opcode == "custom-call":
             value = self._custom_call(statement, operands, location)
         else:
@@ -319,7 +307,7 @@ class _Builder:
         return found
 
     def _only_mixes_precisions(self, statement: Statement, shapes: list[Shape], callees: list[Computation]) -> bool:
-        op = _hlo_op(statement.opcode.text)
+        op = hlo_op(statement.opcode.text)
         if op is None or statement.shape is None:
             return False
         inner = [x.shape for callee in callees for x in (*callee.parameters, callee.root)]
@@ -330,7 +318,7 @@ class _Builder:
         result = in_f32(statement.shape)
         operands = list(map(in_f32, shapes))
         with contextlib.suppress(Error):
-            attrs = self._attrs(op, statement._replace(shape=result), operands)
+            attrs = read_attrs(self._reader, op, statement._replace(shape=result), operands, self._call)
             return op.infer(tuple(operands), attrs)[1].is_compatible_with(result)
         return False
 
@@ -352,7 +340,7 @@ class _Builder:
                 return self._call(name.text)
 
         attrs = opaque_attrs(statement, shapes, refusal, callee)
-        if is_incomplete or _hlo_op(opcode) or opcode in _BOOKKEEPING:
+        if is_incomplete or hlo_op(opcode) or opcode in _BOOKKEEPING:
             attrs = marked(attrs)
         return emit(self._computation, ops.opaque, operands, attrs, location)
 
@@ -363,10 +351,12 @@ class _Builder:
             why = "is used before its definition, or in a cycle" if later else "is not defined in this computation"
             raise self._reader.error(f"{path} {why}", name.at)
         for index in indices:  # since JAX 0.12, dumps leave get-tuple-element out
-            (whole, shape), path = self._values[path], f"{path}#{index}"
+            whole, shape = self._values[path]
+            path = f"{path}#{index}"
             if path not in self._values:
                 element = emit(self._computation, ops.get_tuple_element, [whole], {"index": read_int(index)}, location)
-                element.name, element.shape = path, shape.elements[int(index)]
+                element.name = path
+                element.shape = shape.elements[int(index)]
                 self._values[path] = element, element.shape
         if written:
             with self._reader.blaming(name.at):
@@ -375,53 +365,34 @@ class _Builder:
 
     def _constant(self, shape: Shape, texts: Iterator[Word], location: Location) -> Instruction:
         if shape.is_tuple:
-            op, operands, attrs = ops.tuple_, [self._constant(part, texts, location) for part in shape.elements], {}
+            op = ops.tuple_
+            operands = [self._constant(part, texts, location) for part in shape.elements]
+            attrs = {}
         elif "..." in (word := next(texts)).text and '"' not in word.text:
-            op, operands, attrs = ops.elided_constant, [], implied_attrs(ops.elided_constant, shape, ())
+            op = ops.elided_constant
+            operands = []
+            attrs = implied_attrs(ops.elided_constant, shape, ())
         else:
             with self._reader.blaming(word.at):
                 value = Literal(read_literal(word.text, shape), layout=shape.layout)
-            op, operands, attrs = ops.constant, [], {"value": value}
+            op = ops.constant
+            operands = []
+            attrs = {"value": value}
         return self._computation.insert(Instruction(op, operands, attrs, shape, location))
-
-    def _attrs(self, op: Op, statement: Statement, operands: list[Shape]) -> dict[str, Any]:
-        words = dict(statement.attrs)
-        if statement.shape is None and needs_result_shape(op):
-            raise BadValue(f"{op.name} needs its result's shape written, as in `f32[2,3] {op.name}(...)`")
-        attrs = implied_attrs(op, statement.shape, operands) if statement.shape else {}
-        _respell(op, words)
-        for field in fields_of(op):
-            word = words.get(field.key)
-            if word is None and field.default is None:
-                raise BadValue(f"{op.name} needs the attribute {field.key}")
-            text, at = word or (field.default or "", statement.opcode.at)
-            with self._reader.blaming(at):
-                attrs.update(zip(field.names, field.read(text)))
-                if field.key in op.region_attrs:
-                    names = attrs[field.key]
-                    attrs[field.key] = tuple(map(self._call, names)) if isinstance(names, tuple) else self._call(names)
-        if op is ops.convolution:
-            size = attrs.pop("window_size")
-            if len(operands) == 2 and any(a and a != b for a, b in zip(kernel_window(attrs, operands), size)):
-                raise BadShape(f"the window's size {list(size)} is not that of the kernel {operands[1]}")
-        if op is ops.bitcast:
-            hidden = read_record(words.get("frontend_attributes"))
-            attrs |= {
-                name: read_ints(unquote(hidden[f"mm_{name}"])) for name in BITCAST_ORDERS if f"mm_{name}" in hidden
-            }
-        return attrs
 
     def _call(self, name: str) -> Computation:
         built = self._parser.callee(name)
         self._parser.count_call(name)
-        self._size, self._height = self._size + built.size, max(self._height, built.height + 1)
+        self._size += built.size
+        self._height = max(self._height, built.height + 1)
         return built.computation
 
     def _custom_call(self, statement: Statement, operands: list[Instruction], location: Location) -> Instruction:
         shape = statement.shape
         if "custom_call_target" not in statement.attrs or shape is None:
             raise BadValue("custom-call needs its result's shape, and the attribute custom_call_target")
-        target, registry = unquote(statement.attrs["custom_call_target"].text), self._parser.registry
+        target = unquote(statement.attrs["custom_call_target"].text)
+        registry = self._parser.registry
         op = op_serving(registry, target)
         try:
             config = config_text(statement.attrs.get("backend_config"))
@@ -429,7 +400,8 @@ class _Builder:
         except Error:
             if op is not None:
                 raise
-            config, attrs = "", {}  # another library's, in a form of its own
+            config = ""  # another library's, in a form of its own
+            attrs = {}
         if op is not None and is_json(config) and "api_version" not in statement.attrs:  # as we print it
             check_deprecation(op, self._parser.op_version)
             return emit(self._computation, op, operands, op.signature.decode_attrs(attrs), location)
@@ -452,37 +424,3 @@ def _handed_on(value: Instruction, operands: list[Shape]) -> Shape:
 def _fits_in_f32(callee: Computation, operands: list[Shape], result: Shape) -> bool:
     own = Shape.tuple_of(x.shape for x in (*callee.parameters, callee.root))
     return in_f32(own).is_compatible_with(in_f32(Shape.tuple_of([*operands, result])))
-
-
-def _respell(op: Op, words: dict[str, Word]) -> None:
-    """Where HLO has two ways to say one thing, put it as `fields_of` reads it."""
-    if op is ops.conditional and "true_computation" in words and "false_computation" in words:
-        first, second = words.pop("true_computation"), words.pop("false_computation")
-        words["branch_computations"] = Word(f"{{{first.text},{second.text}}}", first.at)
-    if op is ops.topk:
-        words.setdefault("largest", Word("true", 0))
-    if op is ops.broadcast:
-        words.setdefault("dimensions", Word("{}", 0))
-    if op is ops.compare and (order := words.pop("order", None)):  # since JAX 0.12
-        words["type"] = Word({"TOTAL": "TOTALORDER", "PARTIAL": "FLOAT"}.get(order.text, order.text), order.at)
-
-
-def _hlo_op(opcode: str) -> Op | None:
-    op = DEFAULT.get(opcode)
-    return op if op is not None and op.builtin and not op.target and op is not ops.elided_constant else None
-
-
-@functools.cache
-def _keys_of(op: Op) -> frozenset[str]:
-    """Every attribute that this op may have in text."""
-    return _DROPPED.union((field.key for field in fields_of(op)), _OTHER_KEYS.get(op.name, ()))
-
-
-def _tiled_bitcast_attrs(statement: Statement, operands: list[Shape]) -> dict[str, Shape] | None:
-    hidden = read_record(statement.attrs.get("frontend_attributes"))
-    if "mm_operand" in hidden:
-        return {name: Shape.parse(unquote(hidden[f"mm_{name}"])) for name in ("operand", "result")}
-    is_dense = any(f"mm_{name}" in hidden for name in BITCAST_ORDERS)
-    if not is_dense and statement.shape and len(operands) == 1 and observes_tiles(operands[0], statement.shape):
-        return {"operand": operands[0], "result": statement.shape}
-    return None

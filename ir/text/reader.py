@@ -86,10 +86,12 @@ class Reader:
     """Reads a text's `name`, `header` and `tables`, then its `blocks()`, and places errors in it."""
 
     def __init__(self, text: str, file: str) -> None:
-        self._written, self._file = text, file
+        self._written = text
+        self._file = file
         self._line_starts = [0, *(found.end() for found in re.finditer(r"\r\n?|\n", text))]
         self._text = _COMMENT.sub(_blank, text) if "/*" in text or "//" in text else text
-        self._at, self.end = 0, len(self._text.rstrip())
+        self._at = 0
+        self.end = len(self._text.rstrip())
         self._move(0)
         self._nested: list[Statement] = []  # instructions that were written as operands of the one being read
         self.inline_blocks: list[Block] = []  # computations that were written as attributes
@@ -217,11 +219,13 @@ class Reader:
     def _statements(self) -> list[Statement]:
         """One instruction, after any that are nested in its operands."""
         head = self._need(_HEAD, "an instruction such as `%x = f32[] parameter(0)`")
-        outer, self._nested = self._nested, []
+        outer = self._nested
+        self._nested = []
         shape = None if _OPCODE.match(self._text, self._at) else self._shape()
         statement = self._call(Word(head[2], head.start()), shape)
         statement = statement._replace(is_root=bool(head[1]), attrs=self._attributes(of_instruction=True))
-        found, self._nested = [*self._nested, statement], outer
+        found = [*self._nested, statement]
+        self._nested = outer
         return found
 
     @contextlib.contextmanager
@@ -236,7 +240,8 @@ class Reader:
         opcode = self._need(_OPCODE, "an op and its operands")
         if shape is None and opcode[1] in ("constant", "parameter"):
             raise self.error(f"a {opcode[1]} needs its shape, as in `f32[2] {opcode[1]}(...)`", opcode.start())
-        operands, inside = [], []
+        operands = []
+        inside = []
         if shape and opcode[1] == "constant":
             inside = list(self._literal(shape))
             self._expect(")")

@@ -22,10 +22,12 @@ def convert(x: Any, dtype: DType) -> np.ndarray:
     if x.dtype == dtype:
         return x
     with np.errstate(all="ignore"):
-        source, target = KIND[x.dtype], KIND[dtype]
+        source = KIND[x.dtype]
+        target = KIND[dtype]
         x = widen(x)
         if source == "c" and target != "c":
-            x, source = x.real, "f"
+            x = x.real
+            source = "f"
         if target == "b":
             return np.asarray(x != 0)
         if target in "iu":
@@ -36,7 +38,8 @@ def convert(x: Any, dtype: DType) -> np.ndarray:
 
 def _saturate(x: np.ndarray, dtype: DType) -> np.ndarray:
     low, high = integer_range(dtype)
-    wide, x = working_type(dtype), x.astype(F64)
+    wide = working_type(dtype)
+    x = x.astype(F64)
     inside = np.where((x > low) & (x < high), x, 0).astype(wide)
     return np.where(x >= high, wide.type(high), np.where(x <= low, wide.type(low), inside))
 
@@ -75,7 +78,8 @@ def total_order_key(x: Any) -> np.ndarray:
     """Unsigned integers that sort as -NaN < -inf < ... < -0 < +0 < ... < inf < NaN."""
     x = np.asarray(x)
     raw = bits_of(x)
-    sign, name = raw.dtype.type(1 << (BITS[x.dtype] - 1)), NAME[x.dtype]
+    sign = raw.dtype.type(1 << (BITS[x.dtype] - 1))
+    name = NAME[x.dtype]
     if name.endswith("fnu"):  # there is no sign bit
         return raw
     if name.endswith("fnuz"):  # the one NaN has the bits of -0

@@ -108,7 +108,8 @@ def row_major(rank: int) -> Layout:
 
 def dense_strides(dims: Sequence[int], minor_to_major: Sequence[int]) -> tuple[int, ...]:
     """Each axis's step, in elements."""
-    strides, step = [0] * len(dims), 1
+    strides = [0] * len(dims)
+    step = 1
     for axis in minor_to_major:
         strides[axis] = step
         step *= max(dims[axis], 1)

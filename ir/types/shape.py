@@ -49,7 +49,8 @@ class Shape:
         layout: Layout | Sequence[int] | None = None,
         _bounds: tuple[Dim, ...] | None = None,
     ) -> None:
-        dtype, sizes = dtypes.as_dtype(dtype), None if dims is None else _checked_sizes(dims)
+        dtype = dtypes.as_dtype(dtype)
+        sizes = None if dims is None else _checked_sizes(dims)
         if layout is not None and not isinstance(layout, Layout):
             layout = Layout(layout)
         if layout is not None and (sizes is None or len(layout.minor_to_major) != len(sizes)):
@@ -203,7 +204,8 @@ class Shape:
         if self.dims is None:
             return self
         try:
-            dims, bounds = self.dims[start:stop:step], self.bounds[start:stop:step]
+            dims = self.dims[start:stop:step]
+            bounds = self.bounds[start:stop:step]
         except (TypeError, ValueError) as error:
             raise BadIndex(f"cannot take a sub-shape of {self}: {error}") from None
         return _interned(self.dtype, dims, None, bounds)
@@ -223,10 +225,12 @@ class Shape:
         if self.dims is None or other.dims is None:
             return (other if self.dims is None else self).without_layout().with_dtype(self.dtype)
         require(self.rank == other.rank, "the ranks of {} and {} differ", self, other)
-        dims, bounds = [], []
+        dims = []
+        bounds = []
         for a, b, *limits in zip(self.dims, other.dims, self.bounds, other.bounds):
             require(a is None or b is None or a == b, "the sizes of {} and {} differ", self, other)
-            size, bound = b if a is None else a, min((n for n in limits if n is not None), default=None)
+            size = b if a is None else a
+            bound = min((n for n in limits if n is not None), default=None)
             require(size is None or bound is None or size <= bound, "{} and {} clash on a bound", self, other)
             dims.append(size)
             bounds.append(bound if size is None else None)
@@ -466,7 +470,8 @@ def _read_array(name: str, sizes: str, order: str | None, suffix: str | None) ->
     layout = None if order is None else written_layout(map(int, re.findall(r"[0-9]+", order)), suffix or "")
     if sizes.strip() == "*":
         return Shape(name, None, layout)
-    dims, bounds = [], []
+    dims = []
+    bounds = []
     for size in sizes.split(",") if sizes.strip() else ():
         match = _SIZE.fullmatch(size)
         if not match:

@@ -151,7 +151,8 @@ class Literal:
 
     def max(self) -> Any:
         """The largest element, by the rule of `maximum`: NaN wins, and +0 is above -0."""
-        flat, kind = self._array().ravel(), KIND[self._shape.dtype]
+        flat = self._array().ravel()
+        kind = KIND[self._shape.dtype]
         require(flat.size and kind != "o", "{} has no largest element", self._shape)
         wide = widen(flat)
         return flat[np.argmax(total_order_key(flat) if kind == "f" and not np.isnan(wide).any() else wide)]
@@ -241,7 +242,8 @@ def values_of(literal: Literal) -> np.ndarray:
 
 def _over(shape: Shape, values: Any) -> Literal:
     literal = object.__new__(Literal)
-    literal._shape, literal._values = shape, values
+    literal._shape = shape
+    literal._values = values
     return literal
 
 

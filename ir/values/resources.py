@@ -15,7 +15,9 @@ from .strings import as_bytes, encode_string, encode_varint, read_string, read_v
 
 # TensorFlow's ResourceHandleProto, by field number.
 _FIELDS = {1: "device", 2: "container", 3: "name", 4: "hash_code", 5: "type_name"}
-_VARINT, _LENGTH_PREFIXED = 0, 2
+# Protobuf's wire types, which are the low three bits of a field's tag.
+_VARINT = 0
+_LENGTH_PREFIXED = 2
 
 
 class _State(dict[str, Any]):

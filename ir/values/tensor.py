@@ -31,7 +31,8 @@ class Tensor:
         """A copy of an array, a scalar, a string, or nested lists of them."""
         array = array_from(values, dtype)
         self._shape = _dense(shape_of(array).with_layout(layout))
-        self._array, self._owns = copy_of(array, self._shape), True
+        self._array = copy_of(array, self._shape)
+        self._owns = True
 
     @staticmethod
     def allocate(shape: Shape | str) -> Tensor:
@@ -54,7 +55,8 @@ class Tensor:
         Misaligned memory is copied, and strings and resources are decoded from it: it is then released at once.
         A refused buffer is not released.
         """
-        shape, data = _dense(shape), _bytes_of(memory)
+        shape = _dense(shape)
+        data = _bytes_of(memory)
         if release is not None and not callable(release):
             raise BadType(f"`release` must be callable, not {release!r}")
         if shape.dtype == STRING:
@@ -188,7 +190,8 @@ class _Loan:
     """The base of all views of borrowed memory."""
 
     def __init__(self, data: np.ndarray, release: Callable[[], object] | None) -> None:
-        self._data, self._release = data, release
+        self._data = data
+        self._release = release
         self.__array_interface__ = data.__array_interface__
 
     def __del__(self) -> None:
@@ -219,7 +222,9 @@ _SOLE_HOLDER = _holders(np.empty(1).view())  # the count itself varies with Pyth
 
 def _over(array: np.ndarray | None, shape: Shape, owns: bool = True) -> Tensor:
     tensor = object.__new__(Tensor)
-    tensor._array, tensor._shape, tensor._owns = array, shape, owns
+    tensor._array = array
+    tensor._shape = shape
+    tensor._owns = owns
     return tensor
 
 
