@@ -13,7 +13,8 @@ def place_in_arena(buffers: list[Buffer]) -> int:
     events = [(buffer.live[end], end, -buffer.nbytes, at) for at, buffer in enumerate(buffers) for end in (0, 1)]
     arena = _Arena()
     for _, ends, negative, at in sorted(events):
-        buffer, size = buffers[at], aligned_size(-negative)
+        buffer = buffers[at]
+        size = aligned_size(-negative)
         if not size:
             buffer.index = 0
         elif ends:
@@ -46,7 +47,8 @@ class _Arena:
 
     def _add_hole(self, start: int, end: int) -> None:
         if start < end:
-            self._ends[start], self._starts[end] = end, start
+            self._ends[start] = end
+            self._starts[end] = start
             bisect.insort(self._holes, (end - start, start))
 
     def _take_hole(self, start: int) -> int:

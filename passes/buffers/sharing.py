@@ -48,7 +48,8 @@ class Sharing:
         for life in few:
             bisect.insort(many, life)
         keep, drop = (a, b) if a.kind == "result" or (b.kind != "result" and many is self._lives[a]) else (b, a)
-        self._merged[drop], self._lives[keep] = keep, many
+        self._merged[drop] = keep
+        self._lives[keep] = many
         keep.live = min(a.live[0], b.live[0]), max(a.live[1], b.live[1])
         return keep
 

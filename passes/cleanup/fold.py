@@ -58,7 +58,8 @@ def _fold(computation: Computation, decisions: list[Folding]) -> None:
     known: dict[Instruction, _Known] = {}
     evaluator = _Evaluator()
     for instruction in computation:
-        op, shape = instruction.op, instruction.shape
+        op = instruction.op
+        shape = instruction.shape
         if op is ops.constant:
             known[instruction] = _Known(shape.size, shape.nbytes, 0)
             continue
@@ -79,7 +80,8 @@ def _fold(computation: Computation, decisions: list[Folding]) -> None:
             known[instruction] = fact
             continue
         elif size > max(SMALL, fact.elements) or shape.nbytes > max(MAX_WIDENED, fact.nbytes):
-            known[instruction], declined = fact, f"it would add a constant of {shape.nbytes:,} bytes"
+            known[instruction] = fact
+            declined = f"it would add a constant of {shape.nbytes:,} bytes"
         else:
             declined = _try_to_fold(instruction, known, evaluator)
         decisions.append(Folding(op.name, shape, instruction.location, declined))
@@ -106,7 +108,8 @@ class _Evaluator:
         self.nbytes = 0
 
     def value_of(self, target: Instruction) -> Any:
-        values, stack = self.values, [target]
+        values = self.values
+        stack = [target]
         while self.nbytes > MAX_REMEMBERED:
             self.nbytes -= values.popitem(last=False)[0].shape.nbytes
         while stack:

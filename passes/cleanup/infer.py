@@ -92,7 +92,8 @@ def _can_expand(instruction: Instruction) -> bool:
 
 def _expand(instruction: Instruction) -> tuple[list[Instruction], Instruction]:
     """Replace an op by its expansion. Gives the new instructions, and the one that has its value."""
-    op, previous = instruction.op, instruction.previous
+    op = instruction.op
+    previous = instruction.previous
     assert op.expand is not None
     with trace_before(instruction) as trace:
         result = trace.lift(op.expand(*map(trace.wrap, instruction.operands), **instruction.attrs))

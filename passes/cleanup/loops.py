@@ -60,7 +60,9 @@ def _fixed_slots(loop: Instruction) -> set[int]:
 
 def _forward_fixed(loop: Instruction) -> bool:
     """What the loop only hands on is read from before it; inside it too, if that is a constant."""
-    changed, initial, fixed = False, loop.operands[0].operands, _fixed_slots(loop)
+    changed = False
+    initial = loop.operands[0].operands
+    fixed = _fixed_slots(loop)
     for slot, element in _elements(loop):
         if slot in fixed:
             element.replace_with(initial[slot])
@@ -91,7 +93,9 @@ def _may_move(x: Instruction) -> bool:
 
 
 def _hoist(loop: Instruction, only: Op | None = None) -> bool:
-    body, fixed, initial = loop.regions[1], _fixed_slots(loop), loop.operands[0].operands
+    body = loop.regions[1]
+    fixed = _fixed_slots(loop)
+    initial = loop.operands[0].operands
     outside = {element: initial[slot] for slot, element in _elements(body.parameters[0]) if slot in fixed}
     sizes = {element: element.shape.nbytes for element in outside}  # of the largest array that each depends on
     for x in body:
@@ -143,7 +147,8 @@ def _drop_unread(loop: Instruction) -> bool:
 
 def _set_state(loop: Instruction, kept: Sequence[int], added: list[Instruction]) -> None:
     """Keep these slots of the state, and add slots that hand on these values."""
-    (condition, body), old_initial = loop.regions, loop.operands[0]
+    condition, body = loop.regions
+    old_initial = loop.operands[0]
     initial = emit_before(loop, ops.tuple_, *(old_initial.operands[slot] for slot in kept), *added)
     loop.set_operand(0, initial)
     old_initial.erase_if_dead()

@@ -63,7 +63,8 @@ def _broadcast(anchor: Instruction, source: Instruction, targets: dict[int, int]
     dimensions = tuple(targets[axis] for axis in axes)
     if list(dimensions) != sorted(dimensions):  # XLA wants them in order
         order = tuple(sorted(range(len(axes)), key=dimensions.__getitem__))
-        source, dimensions = emit_before(anchor, ops.transpose, source, dimensions=order), tuple(sorted(dimensions))
+        source = emit_before(anchor, ops.transpose, source, dimensions=order)
+        dimensions = tuple(sorted(dimensions))
     return emit_before(anchor, ops.broadcast, source, dims=anchor.shape.dims, dimensions=dimensions)
 
 
@@ -132,7 +133,8 @@ def merge_slices(outer: Instruction) -> Instruction | None:
 @rule(ops.broadcast)
 def broadcast_from_source(x: Instruction) -> Instruction | None:
     """broadcast(broadcast(x)) and broadcast(x[:, None]) -> broadcast(x); a broadcast that adds no element -> reshape"""
-    inner, targets = x.operands[0], x.attrs["dimensions"]
+    inner = x.operands[0]
+    targets = x.attrs["dimensions"]
     if not inner.shape.is_static:
         return None
     if inner.op is ops.broadcast and inner.operands[0].shape.is_static:
@@ -185,7 +187,8 @@ def compute_before_broadcast(x: Instruction) -> Instruction | None:
 def drop_neutral_operand(x: Instruction) -> Instruction | None:
     """x * 1, x / 1, x - 0 and x + -0.0 -> x"""
     for slot in (1, 0) if x.op.commutative else (1,):
-        number, other = _splat(x.operands[slot]), x.operands[1 - slot]
+        number = _splat(x.operands[slot])
+        other = x.operands[1 - slot]
         if number is None or other.shape.dims != x.shape.dims:
             continue
         if x.op in (ops.multiply, ops.divide):
@@ -231,7 +234,8 @@ def compute_before_reshape(x: Instruction) -> Instruction | None:
     narrows = x.op is ops.convert and x.shape.nbytes < first.shape.nbytes
     if not (narrows or _follows_transpose(first)):
         return None
-    operands, dims = [], first.shape.dims
+    operands = []
+    dims = first.shape.dims
     for y in x.operands:
         if y in reshapes and y.operands[0].shape.dims == dims and y.shape.dims == x.shape.dims:
             operands += y.operands

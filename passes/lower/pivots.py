@@ -51,7 +51,8 @@ def permutation_without_a_loop(element: Instruction) -> Instruction | None:
 
 def _swaps_of(loop: Instruction, slot: int) -> Instruction | None:
     """The pivots, counted from 0, if this part of the loop's state is the order that they give."""
-    start, end = loop.operands[0], loop.attrs["body"].root
+    start = loop.operands[0]
+    end = loop.attrs["body"].root
     if start.op is not ops.tuple_ or end.op is not ops.tuple_:
         return None
     second = end.operands[slot]
@@ -67,7 +68,9 @@ def _swaps_of(loop: Instruction, slot: int) -> Instruction | None:
     counter, kept = _slot(i), _slot(held)
     if at is not i or counter is None or kept is None or end.operands[kept] is not held:
         return None
-    following, pivots, rows = end.operands[counter], start.operands[kept], start.operands[slot]
+    following = end.operands[counter]
+    pivots = start.operands[kept]
+    rows = start.operands[slot]
     counts = following.op is ops.add and following.operands[0] is i and is_all(following.operands[1], 1)
     are_pivots = pivots.op is ops.subtract and is_of_lu(pivots.operands[0], 1) and is_all(pivots.operands[1], 1)
     if not (counts and are_pivots and is_all(start.operands[counter], 0) and iota_axis(rows) == rows.shape.rank - 1):
