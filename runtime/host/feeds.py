@@ -24,7 +24,9 @@ from ...ir.types.tuples import leaves_of, nest
 from ...ir.values import memory
 from ...ir.values.arrays import as_array, as_array_like
 
-MAX_ITEMS, MAX_BYTES = 256, 1 << 30  # a queue is full at either
+# A queue is full at either.
+MAX_ITEMS = 256
+MAX_BYTES = 1 << 30
 _GRACE = 1.0  # seconds: how long a wait that begins after a failed run gives the next run to start
 _POLL = 0.1  # Ctrl-C does not interrupt a lock on every platform
 
@@ -44,7 +46,9 @@ class _Queue:
         self.changed = threading.Condition()
         self._items: deque[tuple[Any, Shape]] = deque()
         self._bytes = 0
-        self._failures, self._cause, self._stopped = 0, "", False
+        self._failures = 0
+        self._cause = ""
+        self._stopped = False
 
     def has_item(self) -> bool:
         return bool(self._items)
@@ -74,7 +78,9 @@ class _Queue:
     def host_waits(self, ready: Callable[[], bool], timeout: float | None, problem: str) -> None:
         if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
             raise BadValue(f"a timeout is None or a number of seconds from 0 up, not {timeout!r}")
-        limit, start, failures = math.inf if timeout is None else timeout, time.monotonic(), self._failures
+        limit = math.inf if timeout is None else timeout
+        start = time.monotonic()
+        failures = self._failures
         while not ready():
             waited = time.monotonic() - start
             if self._failures != failures or (self._stopped and waited >= _GRACE):
@@ -89,7 +95,9 @@ class _Queue:
 
     def fail(self, error: BaseException) -> None:
         with self.changed:
-            self._failures, self._cause, self._stopped = self._failures + 1, f"{type(error).__name__}: {error}", True
+            self._failures += 1
+            self._cause = f"{type(error).__name__}: {error}"
+            self._stopped = True
             self.changed.notify_all()
 
 
@@ -97,7 +105,8 @@ class Infeed:
     """The host's end of `lax.infeed`."""
 
     def __init__(self, queue: _Queue, shapes: Sequence[Shape]) -> None:
-        self._queue, self._shapes = queue, shapes
+        self._queue = queue
+        self._shapes = shapes
 
     @property
     def layout_vector(self) -> list[int]:
@@ -126,7 +135,8 @@ class Outfeed:
     """The host's end of `lax.outfeed`."""
 
     def __init__(self, queue: _Queue, used: bool) -> None:
-        self._queue, self._used = queue, used
+        self._queue = queue
+        self._used = used
 
     def get(self, timeout: float | None = None) -> Any:
         """The oldest value that the program has sent: an array of the caller's own, or a tuple of them."""
@@ -141,7 +151,8 @@ class Feeds:
     """Both queues of one laid-out module. They outlive its runs."""
 
     def __init__(self, program: Program) -> None:
-        self._incoming, self._outgoing = _Queue(), _Queue()
+        self._incoming = _Queue()
+        self._outgoing = _Queue()
         instructions = walk(program.entry)
         shapes: dict[Shape, Shape] = {}
         for instruction in instructions:
@@ -174,7 +185,8 @@ class Feeds:
             return queue.pop()
 
     def send(self, value: Any) -> None:
-        shape, queue = shape_of(value), self._outgoing
+        shape = shape_of(value)
+        queue = self._outgoing
         copy = nest(shape, map(memory.copy_of, leaves_of(value), shape.leaves()))
         with queue.changed:
             queue.program_waits(queue.has_room)

@@ -37,7 +37,8 @@ class _Job:
         self.task: Task | None = task  # None once nobody may start another index
         self.errors: list[BaseException] = []
         self.blas_limits = serial_blas.limits_of_this_thread()  # helpers follow the caller
-        self._count, self._indices = count, itertools.count()
+        self._count = count
+        self._indices = itertools.count()
 
     def work(self, worker: int) -> None:
         try:

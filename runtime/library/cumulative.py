@@ -40,9 +40,12 @@ def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Seq
 
 def _write_task(unit: Unit, x: Instruction) -> Task:
     """Its arguments are the operand, the initial value and the result, seen as [outer, axis, inner]."""
-    f, op, dtype = Function(unit, "cumulative", TASK), reducer(x), x.shape.dtype
+    f = Function(unit, "cumulative", TASK)
+    op = reducer(x)
+    dtype = x.shape.dtype
     axis, backwards = cumulative(x.shape.dims, x.attrs) or (0, False)
-    length, inner = x.shape.dims[axis], strides_of(x.shape)[axis]
+    length = x.shape.dims[axis]
+    inner = strides_of(x.shape)[axis]
     count = unit.vector_bytes // max(dtype.itemsize, 4) * (4 if inner >= 256 else 1)
     columns = math.ceil(inner / count)
     source, initial, target = (
@@ -54,7 +57,8 @@ def _write_task(unit: Unit, x: Instruction) -> Task:
 
     def step(outer: Value, along: Index, across: Index, lanes: Lanes, total: Value) -> Value:
         position = Index.of(outer), along.times(-1).plus(length - 1) if backwards else along, across
-        value, shift = decode(arrays.load(source, position, lanes, {}), dtype), 1
+        value = decode(arrays.load(source, position, lanes, {}), dtype)
+        shift = 1
         while along.step and shift < count:
             earlier = [lane - shift if lane >= shift else count for lane in range(count)]
             value = combine(op, dtype, value.shuffle(earlier, identity(f, op, dtype).spread(count)), value)
@@ -78,7 +82,8 @@ def _write_task(unit: Unit, x: Instruction) -> Task:
                 rest = first_lanes(count, f.value("i64", length - whole))
                 step(tile.index, Index(whole, (), 1), Index(), rest, loop.carried[0])
         else:
-            outer, first = tile.index // columns, tile.index % columns * count
+            outer = tile.index // columns
+            first = tile.index % columns * count
             lanes = first_lanes(count, f.intrinsic("smin", inner - first, count)) if inner % count else Lanes(count)
             with f.loop(0, length, 1, [start.spread(count)], "along") as loop:
                 across = Index.of(first)._replace(step=1)

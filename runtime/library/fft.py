@@ -202,7 +202,8 @@ class _SweepWriter:
 
     def _to_reals(self, length: int) -> None:
         """A transform that is read backwards is the inverse one. What must be real in the spectrum is taken to be."""
-        f, half = self.f, length // 2
+        f = self.f
+        half = length // 2
         zero = f.value(storage_type(self.dtype), 0, self.lanes)
         if length % 2:  # the real part of the transform of half of the spectrum, doubled
             self._clear(length)

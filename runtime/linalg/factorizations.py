@@ -67,7 +67,8 @@ def _swap_rows(group: Group, a: Matrix, j: Index, row: Value) -> None:
 
     def swap(i: Index, chosen: Value) -> None:
         for column in loops.span(0, a.columns):
-            upper, lower = a[j, column], a[i, column]
+            upper = a[j, column]
+            lower = a[i, column]
             a[j, column] = choose(chosen, lower, upper)
             a[i, column] = choose(chosen, upper, lower)
 

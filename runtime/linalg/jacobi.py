@@ -64,7 +64,8 @@ def eigh(group: Group) -> None:
         rotation = _Rotation.clearing(first, a[p, q], second, needed)
         for k in loops.span(0, n):
             a[k, p], a[k, q] = x, y = rotation.of(a[k, p], a[k, q])
-            a[p, k], a[q, k] = x.conjugate(), y.conjugate()
+            a[p, k] = x.conjugate()
+            a[q, k] = y.conjugate()
             if vectors:
                 vectors[k, p], vectors[k, q] = rotation.of(vectors[k, p], vectors[k, q])
         a[p, p] = first - rotation.shift
@@ -159,8 +160,10 @@ def _sort(group: Group, values: Matrix, vectors: Matrix | Transposed | None, des
     for p, q in _pairs(group, values.rows):
         x, y = values[p], values[q]
         swaps = x.real < y.real if descending else x.real > y.real
-        values[p], values[q] = choose(swaps, y, x), choose(swaps, x, y)
+        values[p] = choose(swaps, y, x)
+        values[q] = choose(swaps, x, y)
         if vectors:
             for k in group.loops.span(0, vectors.rows):
                 x, y = vectors[k, p], vectors[k, q]
-                vectors[k, p], vectors[k, q] = choose(swaps, y, x), choose(swaps, x, y)
+                vectors[k, p] = choose(swaps, y, x)
+                vectors[k, q] = choose(swaps, x, y)

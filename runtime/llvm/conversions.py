@@ -28,7 +28,10 @@ from ...ir.types.dtypes import (
 from .spelling import width
 from .writer import Value
 
-_SIGN, _EXPONENT, _MANTISSA_BITS = 0x80000000, 0x7F800000, 23  # of an f32
+# The fields of an f32.
+_SIGN = 0x80000000
+_EXPONENT = 0x7F800000
+_MANTISSA_BITS = 23
 
 
 def storage_type(dtype: DType) -> str:
@@ -66,7 +69,8 @@ def _format(dtype: DType) -> _Format:
     info = ml_dtypes.finfo(dtype)
     with np.errstate(all="ignore"):
         samples = np.array([np.inf, np.nan, 0, float(info.max)], F32).astype(dtype)
-    (overflow, nan, zero, largest), bits = samples.astype(F32).tolist(), samples.view(unsigned_type(dtype)).tolist()
+    overflow, nan, zero, largest = samples.astype(F32).tolist()
+    bits = samples.view(unsigned_type(dtype)).tolist()
     return _Format(
         dropped=_MANTISSA_BITS - info.nmant,
         smallest_normal=2.0**info.minexp,
@@ -146,7 +150,8 @@ def encode(value: Value, dtype: DType) -> Value:
         return value.cast("fptrunc", "half").bits
     if dtype == BF16:
         return (value.bits >> 16).resize(storage)
-    form, x = _format(dtype), abs(value)
+    form = _format(dtype)
+    x = abs(value)
     if form.has_zero:
         halfway = (x + form.smallest_normal) * 0.5
         code = ((halfway > x).select(halfway, x).bits - form.rebias) >> form.dropped
@@ -171,7 +176,9 @@ def rounded(value: Value, dtype: DType, short_nans: bool = False) -> Value:
     if dtype == BF16:
         bits = value.bits + 0x7FFF + ((value.bits >> 16) & 1)
         return ((bits if short_nans else is_nan(value).select(value.bits | 0x400000, bits)) & 0xFFFF0000).as_float()
-    form, x, intrinsic = _format(dtype), abs(value), value.function.intrinsic
+    form = _format(dtype)
+    x = abs(value)
+    intrinsic = value.function.intrinsic
     if not form.has_zero:  # powers of two alone, of which the least is subnormal in f32
         power = ((x.bits + 0x400000) & _EXPONENT).as_float()
         power = (x < 1.5 * form.smallest_normal).select(form.smallest_normal, power)
@@ -185,7 +192,8 @@ def rounded(value: Value, dtype: DType, short_nans: bool = False) -> Value:
     if not form.sign:
         return (value < 0).select(math.nan, x)
     if form.nan is None:  # ml_dtypes makes it a zero of the other sign
-        x, value = is_nan(value).select(0.0, x), is_nan(value).select(-value, value)
+        x = is_nan(value).select(0.0, x)
+        value = is_nan(value).select(-value, value)
     x = intrinsic("copysign", x, value)
     return x if form.has_negative_zero else x + 0.0
 
@@ -193,7 +201,8 @@ def rounded(value: Value, dtype: DType, short_nans: bool = False) -> Value:
 def convert(value: Value, source: DType, target: DType) -> Value:
     if source == target:
         return value
-    signed, element = KIND[source] == "i", register_type(target)
+    signed = KIND[source] == "i"
+    element = register_type(target)
     if target == PRED:
         return value.compare("une" if value.is_float else "ne", 0)
     if KIND[target] != "f":
@@ -207,7 +216,8 @@ def convert(value: Value, source: DType, target: DType) -> Value:
 
 def integer_to_float(value: Value, signed: bool, element: str) -> Value:
     if width(value.element) < 32:  # every CPU converts from s32
-        value, signed = value.resize("i32", signed), True
+        value = value.resize("i32", signed)
+        signed = True
     return value.cast("sitofp" if signed else "uitofp", element)
 
 

@@ -140,7 +140,9 @@ def lane_by_lane(name: str, *operands: Value) -> Value:
         return result.cast("fptrunc", scalars[0].element)
 
     def each(*vectors: Value) -> Value:
-        function, element, lanes = vectors[0].function, vectors[0].element, vectors[0].lanes
+        function = vectors[0].function
+        element = vectors[0].element
+        lanes = vectors[0].lanes
         slots = [function.alloca(lanes * width(element) // 8) for _ in vectors]
         for slot, vector in zip(slots, vectors):
             function.store(slot, vector)

@@ -25,7 +25,10 @@ class Value:
     __slots__ = ("element", "function", "lanes", "ref")
 
     def __init__(self, function: Function, element: str, lanes: int, ref: str) -> None:
-        self.function, self.element, self.lanes, self.ref = function, element, lanes, ref
+        self.function = function
+        self.element = element
+        self.lanes = lanes
+        self.ref = ref
 
     @property
     def type(self) -> str:
@@ -200,7 +203,8 @@ class Loop:
     """The state of a loop's body. Assign `carried` to hand values to the next round; afterwards it holds the last."""
 
     def __init__(self, index: Value, carried: list[Value]) -> None:
-        self.index, self.carried = index, carried
+        self.index = index
+        self.carried = carried
 
 
 class Function:
@@ -209,7 +213,9 @@ class Function:
     def __init__(
         self, unit: Unit, name: str, parameters: dict[str, str], result: str = "void", flags: str = "internal"
     ) -> None:
-        self.unit, self.name, self.result = unit, unit.unique(name), result
+        self.unit = unit
+        self.name = unit.unique(name)
+        self.result = result
         self._names: Counter[str] = Counter(parameters.keys())
         self.parameters = [Value(self, *split_type(kind), f"%{label}") for label, kind in parameters.items()]
         self._head = f"define {flags} {result} @{self.name}({', '.join(map(str, self.parameters))}) #0 {{\nentry:"
@@ -263,7 +269,8 @@ class Function:
     def align(self, *operands: Operand, lanes: int = 1) -> list[Value]:
         """The operands as values of one type. Numbers alone are i64."""
         values = [operand for operand in operands if isinstance(operand, Value)]
-        element, lanes = values[0].element if values else "i64", max([lanes, *(value.lanes for value in values)])
+        element = values[0].element if values else "i64"
+        lanes = max([lanes, *(value.lanes for value in values)])
         return [self.value(element, operand, lanes) for operand in operands]
 
     def call(self, callee: str | Value, result: str, *arguments: Value, pure: bool = False) -> Any:
@@ -287,7 +294,8 @@ class Function:
             function = Function(self.unit, key, {f"x{i}": x.type for i, x in enumerate(arguments)}, "?")
             result = body(*function.parameters)
             function.do(f"ret {result}")
-            function.result, function._head = result.type, function._head.replace("?", result.type)
+            function.result = result.type
+            function._head = function._head.replace("?", result.type)
             self.unit.outlined[key] = function
         function = self.unit.outlined[key]
         return self.call(function.name, function.result, *arguments, pure=True)
@@ -367,7 +375,9 @@ class Function:
     @contextlib.contextmanager
     def when(self, condition: Value, carried: Sequence[Value] = (), rarely: bool = False) -> Iterator[Loop]:
         """A block that may be skipped. Afterwards `carried` holds what it assigned, or else the old values."""
-        then, after, start = self.label("then"), self.label("after"), self._block
+        then = self.label("then")
+        after = self.label("after")
+        start = self._block
         self.branch(condition, then, after, rarely)
         self.begin(then)
         state = Loop(condition, list(carried))

@@ -32,7 +32,8 @@ class Array(NamedTuple):
 
     def parts(self) -> list[Array]:
         """The real and the imaginary ones of a complex array."""
-        dtype, strides = real_type(self.dtype), tuple(2 * stride for stride in self.strides)
+        dtype = real_type(self.dtype)
+        strides = tuple(2 * stride for stride in self.strides)
         return [Array(self.pointer.offset(at * dtype.itemsize), dtype, strides, self.corner) for at in range(2)]
 
     def offset(self, position: Position) -> Index:
@@ -44,7 +45,8 @@ class Array(NamedTuple):
 
     def address(self, offset: Index) -> Value:
         """The constant goes last, where the instruction can hold it."""
-        element, pointer = storage_type(self.dtype), self.pointer
+        element = storage_type(self.dtype)
+        pointer = self.pointer
         for value, factor in offset.terms:
             pointer = pointer.offset(value * factor, element)
         return pointer.offset(offset.constant, element)
@@ -64,7 +66,10 @@ class Block(NamedTuple):
 
 def load(array: Array, position: Position, lanes: Lanes, blocks: Mapping[Value, Block]) -> Value:
     """In the storage type. `blocks` are keyed by their loop variables."""
-    f, element, offset, count = array.pointer.function, storage_type(array.dtype), array.offset(position), lanes.width
+    f = array.pointer.function
+    element = storage_type(array.dtype)
+    offset = array.offset(position)
+    count = lanes.width
     if offset.is_uniform:
         return f.load(array.address(offset), element)
     if array.dtype == C128 and offset.step == 1 and not offset.is_scattered:  # LLVM has no vectors of i128
@@ -89,7 +94,8 @@ def load(array: Array, position: Position, lanes: Lanes, blocks: Mapping[Value, 
 
 
 def store(array: Array, position: Position, lanes: Lanes, raw: Value) -> None:
-    f, offset = raw.function, array.offset(position)
+    f = raw.function
+    offset = array.offset(position)
     if offset.is_uniform:
         f.store(array.address(offset), raw)
     elif array.dtype == C128 and offset.step == 1 and not offset.is_scattered:
@@ -119,7 +125,10 @@ def prefetch(array: Array, position: Position, lanes: Lanes) -> None:
 
 def prefetch_bytes(start: Value, nbytes: int, level: int) -> None:
     """Into the cache of this level, and those further out."""
-    f, to_read, locality, is_data = start.function, 0, 4 - level, 1
+    f = start.function
+    to_read = 0
+    locality = 4 - level
+    is_data = 1
     hints = [f.value("i32", number) for number in (to_read, locality, is_data)]
     for line in range(0, nbytes, _LINE):
         f.call("llvm.prefetch.p0", "void", start.offset(line), *hints)
@@ -142,8 +151,11 @@ def _owners(picks: Sequence[int], nobody: int) -> list[int]:
 
 
 def _load_transposed(array: Array, offset: Index, lanes: Lanes, along: Value, blocks: Mapping[Value, Block]) -> Value:
-    f, element, count = along.function, storage_type(array.dtype), lanes.width
-    square, block = f.alloca(count ** (len(blocks) + 1) * width(element) // 8), blocks[along]
+    f = along.function
+    element = storage_type(array.dtype)
+    count = lanes.width
+    square = f.alloca(count ** (len(blocks) + 1) * width(element) // 8)
+    block = blocks[along]
     for other in blocks.keys() - {along}:
         square = square.offset((other - blocks[other].start) * count**2, element)
     with f.when(along.equals(block.start)):
@@ -155,7 +167,8 @@ def _load_transposed(array: Array, offset: Index, lanes: Lanes, along: Value, bl
 
 def _transposer(caller: Function, element: str, count: int) -> str:
     """The function that writes a square's columns as rows. It reads no more than `rows` by `columns`."""
-    unit, name = caller.unit, f"transpose.{count}x{element}"
+    unit = caller.unit
+    name = f"transpose.{count}x{element}"
     if name not in unit.names:
         f = Function(unit, name, {"source": "ptr", "step": "i64", "rows": "i64", "columns": "i64", "target": "ptr"})
         source, step, rows, columns, target = f.parameters

@@ -58,7 +58,8 @@ class Elements:
     @contextlib.contextmanager
     def _unblocked(self) -> Iterator[None]:
         """For code that does not run exactly once in each round of a block, and so cannot load for the whole block."""
-        blocks, self.blocks = self.blocks, {}
+        blocks = self.blocks
+        self.blocks = {}
         yield
         self.blocks = blocks
 
@@ -162,7 +163,8 @@ class Elements:
         axes = IndexAxes.of(x.attrs)
         operand = x.operands[0]
         indices = x.operands[len(x.operands) // 2]
-        listing, rest = axes.listing(indices.shape.rank), [ZERO] * operand.shape.rank
+        listing = axes.listing(indices.shape.rank)
+        rest = [ZERO] * operand.shape.rank
         for ours, theirs in zip(axes.spanned(operand.shape.rank), axes.window):
             rest[ours] = position[theirs]
         for ours, theirs in zip(axes.batching, axes.index_batching):
@@ -193,7 +195,9 @@ class Elements:
 
         If it `skips`, a vector with no such lane does not compute `new`.
         """
-        f, checks, masks = self.f, [], []
+        f = self.f
+        checks = []
+        masks = []
         for index, size in zip(position, dims):
             if size is None or (index.is_constant and 0 <= index.constant < size):
                 continue
@@ -217,7 +221,8 @@ class Elements:
 
         if not checks:
             return chosen()
-        count, entered = max(self._width(position, lanes), old.lanes), functools.reduce(Value.__and__, checks)
+        count = max(self._width(position, lanes), old.lanes)
+        entered = functools.reduce(Value.__and__, checks)
         with f.when(entered, [old.spread(count)]) as branch, self.scope(), self._unblocked():
             branch.carried = [chosen().spread(count)]
         return branch.carried[0]
@@ -253,7 +258,8 @@ class Elements:
         def nest(indices: list[Index], totals: list[Value]) -> list[Value]:
             if len(indices) == len(sizes):
                 return [*totals[1:], step(indices, totals[0]).spread(totals[0].lanes)]
-            size, last = sizes[len(indices)], len(indices) == len(sizes) - 1
+            size = sizes[len(indices)]
+            last = len(indices) == len(sizes) - 1
             ways = len(totals) if last else 1
             looped = 0 if math.prod(sizes[len(indices) :]) <= UNROLLED else size // ways * ways
             if looped:
@@ -272,7 +278,9 @@ class Elements:
         return 1 if all(index.is_uniform for index in position) else lanes.width
 
     def _window(self, x: Instruction, position: Position, lanes: Lanes) -> Value:
-        (operand, initial), dtype, axes = x.operands, x.shape.dtype, window_axes(x.attrs)
+        operand, initial = x.operands
+        dtype = x.shape.dtype
+        axes = window_axes(x.attrs)
         op = reducer(x)
         wide = total_type(x, math.prod(axis.size for axis in axes))
         dims = [size if max(axis.low, axis.high) > 0 else None for size, axis in zip(operand.shape.dims, axes)]
@@ -292,20 +300,24 @@ class Elements:
         return convert(self._fold([axis.size for axis in axes], [start], step)[0], wide, dtype)
 
     def _dot(self, x: Instruction, position: Position, lanes: Lanes) -> Value:
-        f, lhs = self.f, x.operands[0]
+        f = self.f
+        lhs = x.operands[0]
         wide = accumulator_type(*(y.shape.dtype for y in (*x.operands, x)))
         sizes = [lhs.shape.dims[axis] for axis in x.attrs["lhs_contracting_dims"]]
-        count, tail = self._width(position, lanes), 0
+        count = self._width(position, lanes)
+        tail = 0
         along_sum = count == 1 and bool(sizes) and sizes[-1] >= LANES_ALONG_SUM_FROM
         if along_sum:
             count = min(f.unit.vector_bytes // max(wide.itemsize, 4), 1 << (sizes[-1].bit_length() - 1))
-            lanes, (sizes[-1], tail) = Lanes(count), divmod(sizes[-1], count)
+            lanes = Lanes(count)
+            sizes[-1], tail = divmod(sizes[-1], count)
         ways = 4 if sizes and sizes[-1] >= 8 else 1  # totals, which take turns
         wide = running_type(wide, math.prod(sizes) // ways) if KIND[wide] == "f" else wide
         add = functools.partial(elementwise.combine, ops.add, wide)
 
         def factor(slot: int, ks: list[Index], lanes: Lanes) -> Value:
-            summed, operand = x.attrs[("lhs_contracting_dims", "rhs_contracting_dims")[slot]], x.operands[slot]
+            summed = x.attrs[("lhs_contracting_dims", "rhs_contracting_dims")[slot]]
+            operand = x.operands[slot]
             targets = enumerate(x.axis_maps()[slot])
             at = tuple(ks[summed.index(axis)] if target is None else position[target] for axis, target in targets)
             return convert(self.value(operand, at, lanes), operand.shape.dtype, wide)

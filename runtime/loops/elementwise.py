@@ -90,7 +90,9 @@ def cost(instruction: Instruction) -> int:
 
 def apply(instruction: Instruction, operands: Sequence[Value], inline: bool = True) -> Value:
     """The instruction's result. Unless `inline`, an elementary function is a call, compiled once for all its uses."""
-    op, dtype, function = instruction.op, instruction.operands[-1].shape.dtype, operands[0].function
+    op = instruction.op
+    dtype = instruction.operands[-1].shape.dtype
+    function = operands[0].function
     lanes = max(x.lanes for x in operands)
     operands = [x.spread(lanes) for x in operands]
     if KIND[dtype] == "c" or op is ops.complex_:
@@ -157,7 +159,8 @@ _EXACT_IN_16_BITS = {  # so their results need no rounding
 
 def _quotient(dtype: DType, x: Value, y: Value) -> Value:
     """Rounded toward zero. A divisor that would trap counts as 1."""
-    signed, bits = KIND[dtype] == "i", width(x.element)
+    signed = KIND[dtype] == "i"
+    bits = width(x.element)
     traps = y.equals(0) | (y.equals(-1) & x.equals(1 << (bits - 1))) if signed else y.equals(0)
     divisor = y if y.constant not in (None, 0, -1) else traps.select(1, y)
     if x.lanes == 1 or bits == 64 or y.constant is not None:
@@ -169,7 +172,8 @@ def _quotient(dtype: DType, x: Value, y: Value) -> Value:
 
 
 def _integer_power(dtype: DType, x: Value, y: Value) -> Value:
-    function, signed = x.function, KIND[dtype] == "i"
+    function = x.function
+    signed = KIND[dtype] == "i"
     exponent = (y < 0).select(y & 1, y) if signed else y
     bits = width(x.element) if y.constant is None or y.constant < 0 else int(y.constant).bit_length()
     with function.loop(0, bits, carried=[x.like(1), x, exponent], name="bit") as loop:
@@ -272,13 +276,15 @@ def _reduce_precision(dtype: DType, x: Value, *, exponent_bits: int, mantissa_bi
     if dtype.itemsize == 1:  # these have no infinity to carry into, so they go by way of a type that has
         wide = F16 if float(ml_dtypes.finfo(dtype).max) < 2**16 else F32
         return rounded(_reduce_precision(wide, x, exponent_bits=exponent_bits, mantissa_bits=mantissa_bits), dtype)
-    info, result = ml_dtypes.finfo(dtype), x
+    info = ml_dtypes.finfo(dtype)
+    result = x
     if (dropped := info.nmant - mantissa_bits) > 0:
         raw = encode(x, dtype)
         bits = (raw.bits + ((raw.bits >> dropped) & 1) + ((1 << (dropped - 1)) - 1)) & -(1 << dropped)
         result = decode(bits.cast("bitcast", raw.element), dtype)
     if exponent_bits < info.nexp:
-        bias, size = 2 ** (exponent_bits - 1) - 1, abs(result)
+        bias = 2 ** (exponent_bits - 1) - 1
+        size = abs(result)
         size = (size >= 2.0 ** (bias + 1)).select(math.inf, (size < 2.0 ** (1 - bias)).select(0.0, size))
         result = x.function.intrinsic("copysign", size, result)
     return is_nan(x).select(x if mantissa_bits else math.inf, result)

@@ -76,7 +76,8 @@ class Lanes(NamedTuple):
 
 
 def first_lanes(count: int, active: Value) -> Lanes:
-    f, known = active.function, active.constant
+    f = active.function
+    known = active.constant
     if known is not None:
         mask = None if known >= count else f.vector("i1", [lane < known for lane in range(count)])
         return Lanes(count, mask, active)

@@ -48,9 +48,15 @@ class Nest:
         spans: list[Span],
         partial: set[Root],
     ) -> None:
-        self.elements, self.f, self.stage, self.schedule = elements, elements.f, stage, schedule
-        self.targets, self.spans, self.partial = targets, spans, partial
-        self.position, self.lanes = [span.start for span in spans], Lanes(schedule.lanes)
+        self.elements = elements
+        self.f = elements.f
+        self.stage = stage
+        self.schedule = schedule
+        self.targets = targets
+        self.spans = spans
+        self.partial = partial
+        self.position = [span.start for span in spans]
+        self.lanes = Lanes(schedule.lanes)
         self.loops = [*schedule.order, *schedule.blocked]  # a blocked axis has two
         self.blocks: dict[int, Block] = {}
         # Each reduction stays in registers from this depth in.
@@ -83,10 +89,13 @@ class Nest:
         return identity(self.f, reducer(root.value), self.targets[root].dtype)
 
     def _loop(self, depth: int, totals: Totals) -> Totals:
-        f, axis, schedule = self.f, self.loops[depth], self.schedule
+        f = self.f
+        axis = self.loops[depth]
+        schedule = self.schedule
         start, stop, multiple = self.spans[axis]
         step = schedule.lanes if axis in (schedule.vector, *schedule.blocked) else 1
-        length, left = stop.minus(start), ZERO
+        length = stop.minus(start)
+        left = ZERO
         if axis == schedule.vector and multiple % step:
             left = Index(length.constant % step) if length.is_constant else Index.of(length.first(f) % step)
         stop = stop.minus(left)
@@ -110,14 +119,16 @@ class Nest:
         return dict(zip(totals, loop.carried))
 
     def _writes_out(self, depth: int, rounds: int) -> bool:
-        vector, cost = self.schedule.vector, self.schedule.cost
+        vector = self.schedule.vector
+        cost = self.schedule.cost
         if vector is None and self.stage.space.size <= TINY:
             return rounds <= 1 or cost <= UNROLLABLE
         innermost = depth == len(self.loops) - 1 and self.loops[depth] != vector
         return rounds <= (4 if innermost and cost <= 3 * CHEAP else 1)
 
     def _tail(self, depth: int, start: Index, left: Value, totals: Totals) -> Totals:
-        full, self.lanes = self.lanes, first_lanes(self.schedule.lanes, left)
+        full = self.lanes
+        self.lanes = first_lanes(self.schedule.lanes, left)
         if left.constant is not None:
             totals = self._round(depth, start, totals)
         else:
@@ -129,15 +140,19 @@ class Nest:
 
     def _round(self, depth: int, index: Index, totals: Totals) -> Totals:
         axis = self.loops[depth]
-        outer, self.position[axis] = self.position[axis], index._replace(step=int(axis == self.schedule.vector))
+        outer = self.position[axis]
+        self.position[axis] = index._replace(step=int(axis == self.schedule.vector))
         with self.elements.scope():
             totals = self._level(depth + 1, totals)
         self.position[axis] = outer
         return totals
 
     def _body(self, totals: Totals) -> Totals:
-        elements, position, lanes = self.elements, tuple(self.position), self.lanes
-        stores, totals = [], dict(totals)
+        elements = self.elements
+        position = tuple(self.position)
+        lanes = self.lanes
+        stores = []
+        totals = dict(totals)
         for array in self.upcoming:
             arrays.prefetch(array, position, lanes)
         for root, target in self.targets.items():
@@ -161,10 +176,16 @@ class Nest:
 
     def _flush(self, root: Root, total: Value, depth: int) -> None:
         """Add what the registers hold to the target, which the first round of the outer reduced loops starts."""
-        f, x, target, position = self.f, root.value, self.targets[root], tuple(self.position)
-        op, dtype, lanes = reducer(x), target.dtype, self.lanes
+        f = self.f
+        x = root.value
+        target = self.targets[root]
+        position = tuple(self.position)
+        op = reducer(x)
+        dtype = target.dtype
+        lanes = self.lanes
         if self.schedule.vector in (None, *root.reduced):
-            total, lanes = horizontal(op, dtype, total), Lanes()
+            total = horizontal(op, dtype, total)
+            lanes = Lanes()
         before = self._identity(root) if root in self.partial else self.elements.value(x.operands[1], (), Lanes())
         before = widened(before, dtype)
         progress = ZERO
@@ -176,8 +197,12 @@ class Nest:
         arrays.store(target, position, lanes, encode(combine(op, dtype, before, total), dtype))
 
     def _scatter(self, root: Root, position: Position) -> None:
-        x, target, f, lanes = root.value, self.targets[root], self.f, self.lanes
-        axes, (starts, place) = IndexAxes.of(x.attrs), self.elements.window_starts(x, position, lanes)
+        x = root.value
+        target = self.targets[root]
+        f = self.f
+        lanes = self.lanes
+        axes = IndexAxes.of(x.attrs)
+        starts, place = self.elements.window_starts(x, position, lanes)
         window = {axis: self.stage.space.dims[at] for axis, at in zip(axes.spanned(x.shape.rank), axes.window)}
         inside = f.value("i1", 1)
         for axis, start in starts.items():

@@ -25,7 +25,8 @@ from . import elementwise
 
 def constant(f: Function, x: Instruction) -> Value:
     """A constant of one element, in its storage type."""
-    element, values = storage_type(x.shape.dtype), values_of(x.attrs["value"]).reshape(())
+    element = storage_type(x.shape.dtype)
+    values = values_of(x.attrs["value"]).reshape(())
     if element in ("float", "double") and not np.isnan(values):
         return f.value(element, float(values))
     if KIND[x.shape.dtype] == "c":
@@ -125,7 +126,8 @@ def widened(value: Value, dtype: DType) -> Value:
 
 def identity(f: Function, op: Op, dtype: DType) -> Value:
     """What changes nothing, to the last bit, when it is combined with any value."""
-    kind, element = KIND[dtype], register_type(dtype)
+    kind = KIND[dtype]
+    element = register_type(dtype)
     if op.name in ("maximum", "minimum"):
         limits = (-math.inf, math.inf) if kind == "f" else (0, 1) if kind == "b" else integer_range(dtype)
         return f.value(element, limits[op.name == "minimum"])

@@ -89,7 +89,10 @@ def run_table(unit: Unit, name: str) -> None:
         (row,) = rows.carried
         f.branch(word(row, 0).equals(0), done, go_on)
         f.begin(go_on)
-        task, count, parallel, arguments = word(row, 0, "ptr"), word(row, 1), word(row, 2), word(row, 3)
+        task = word(row, 0, "ptr")
+        count = word(row, 1)
+        parallel = word(row, 2)
+        arguments = word(row, 3)
         with f.loop(0, arguments, name="argument") as at:
             field = word(row, at.index * 2 + _HEAD_WORDS)
             base = field.equals(_NO_FIELD).select(0, word(frame, f.intrinsic("smax", field, 0)))

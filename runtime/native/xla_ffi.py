@@ -35,11 +35,22 @@ from .pool import the_pool
 
 # Offsets in bytes in the structs of jaxlib's xla/ffi/api/c_api.h, which later versions only extend.
 _API_VERSION = 0, 3
-_CALL_EXTENSION, _CALL_API, _CALL_ARGUMENTS, _CALL_RESULTS, _CALL_ATTRIBUTES = 8, 16, 72, 112, 160
-_EXTENSION_TYPE, _EXTENSION_METADATA, _ASKS_FOR_METADATA = 8, 24, 1
-_METADATA_VERSION, _VERSION_BYTES, _METADATA_TRAITS = 8, 24, 32
-_BUFFER_DATA, _SCALAR_VALUE, _API_CREATE_ERROR = 24, 8, 48
-_ERROR_BYTES, _INTERNAL_ERROR = 28, 13
+_CALL_EXTENSION = 8
+_CALL_API = 16
+_CALL_ARGUMENTS = 72
+_CALL_RESULTS = 112
+_CALL_ATTRIBUTES = 160
+_EXTENSION_TYPE = 8
+_EXTENSION_METADATA = 24
+_ASKS_FOR_METADATA = 1
+_METADATA_VERSION = 8
+_VERSION_BYTES = 24
+_METADATA_TRAITS = 32
+_BUFFER_DATA = 24
+_SCALAR_VALUE = 8
+_API_CREATE_ERROR = 48
+_ERROR_BYTES = 28
+_INTERNAL_ERROR = 13
 
 # By their offsets from a frame, in words. A record is such a header and a frame, with offsets where a block has its
 # own addresses. A block starts with two more words.
@@ -51,7 +62,9 @@ _FRAME_OFFSET = abi.WORD * (_BLOCK_WORDS + _HEADER_WORDS)
 # The handler's own words: the main thread's identity, the idle blocks, then a handle and a record for each program.
 _STATE = "minormajor.ffi_state"
 _IDLE_BLOCKS = 16
-_MAIN_THREAD, _IDLE, _TABLE = 0, 1, 1 + _IDLE_BLOCKS
+_MAIN_THREAD = 0
+_IDLE = 1
+_TABLE = 1 + _IDLE_BLOCKS
 _INDEX_BITS = 18  # of a handle. The rest are random, so that one of another process, or of freed code, finds nothing.
 
 _PAGE = 4096

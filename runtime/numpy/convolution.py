@@ -29,7 +29,8 @@ class _Convolution:
         batch, features, *sizes = (lhs.dims[axis] for axis in attrs["lhs_spec"])
         outputs, inputs, *window = (rhs.dims[axis] for axis in attrs["rhs_spec"])
         positions = [batch, *(out.dims[axis] for axis in attrs["out_spec"][2:])]
-        self.groups, self.depth = attrs["feature_group_count"], inputs * math.prod(window)
+        self.groups = attrs["feature_group_count"]
+        self.depth = inputs * math.prod(window)
         self.features_last = inputs >= 8 and strides_of(lhs)[attrs["lhs_spec"][1]] == 1
         self.patches_dims = (self.groups, inputs, *window, *positions)
 

@@ -82,7 +82,8 @@ def _ufunc(x: Instruction) -> tuple[np.ufunc, str | None] | None:
 
 def scalar_expression(x: Instruction) -> str:
     """A template for the op on NumPy scalars, with fields for the operands, the `dtype` and the `reference` call."""
-    given, dtype = x.operands[-1].shape.dtype, x.shape.dtype
+    given = x.operands[-1].shape.dtype
+    dtype = x.shape.dtype
     if _kind(x) not in "biuf" or is_narrow_float(given):
         return "{reference}"
     if found := _ufunc(x):
@@ -94,7 +95,8 @@ def scalar_expression(x: Instruction) -> str:
 
 def function_for(x: Instruction) -> Function | None:
     """For operands that are held as `held_type` says."""
-    name, kind = x.op.name, _kind(x)
+    name = x.op.name
+    kind = _kind(x)
     if found := _ufunc(x):
         return found[0]
     if kind not in "biuf":

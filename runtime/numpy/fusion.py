@@ -35,7 +35,9 @@ class FusionWriter:
     """`inputs` are the values of the kernel's inputs; `outputs` are arrays to fill, or variables for scalars."""
 
     def __init__(self, source: Source, fusion: Fusion, inputs: dict[Instruction, Val], outputs: Sequence[Val]) -> None:
-        self.source, self.tiles, self.values = source, Tiles(source, fusion), dict(inputs)
+        self.source = source
+        self.tiles = Tiles(source, fusion)
+        self.values = dict(inputs)
         self.outputs = dict(zip(fusion.outputs, outputs))
         self.chains = chains_in(fusion)
         self.reads: dict[Instruction, Sequence[Instruction]] = {}  # for each member that is needed, last first
@@ -92,7 +94,8 @@ class FusionWriter:
 
     def _operand(self, x: Instruction, operand: Instruction, dtype: DType | None = None) -> Val:
         """The tile of an operand that `x` needs; if a type is given, held in that, exactly."""
-        value, cuts = self.values[operand], self.tiles.cuts(x)
+        value = self.values[operand]
+        cuts = self.tiles.cuts(x)
         dtype = dtype or value.dtype
         if not value.dims:
             converted = Val(f"{value.name}.astype({self.source.dtype(dtype)})", dtype, value.dims)
@@ -155,7 +158,9 @@ class FusionWriter:
     # Members.
 
     def _view(self, x: Instruction) -> Val:
-        source, shape, cuts = self.source, x.shape, self.tiles.cuts(x)
+        source = self.source
+        shape = x.shape
+        cuts = self.tiles.cuts(x)
         if x.op.name == "constant":
             return Val(source.refer(apply(x.op, (), x.attrs).reshape(())[()], "c"), shape.dtype, None)
         if x.op.name == "iota":
@@ -171,7 +176,8 @@ class FusionWriter:
         value = value if is_tile else self.tiles.tile_of(value, cuts)
         if value.dims is not None and crosses_layout(x):  # NumPy's loops would follow neither side's order
             copy = source.let("ordered", f"{source.refer(laid_out, 'laid_out')}({value.name}, {order_of(shape)})")
-            value, viewed = Val(copy, value.dtype, value.dims), value
+            viewed = value
+            value = Val(copy, viewed.dtype, viewed.dims)
             self.tiles.note_view(value, viewed)
         return value
 
@@ -187,7 +193,9 @@ class FusionWriter:
         return Val(source.let(x.op.name, expression), x.shape.dtype, None)
 
     def _elementwise(self, x: Instruction) -> Val:
-        name, dtype, held = x.op.name, x.shape.dtype, held_type(x.shape.dtype)
+        name = x.op.name
+        dtype = x.shape.dtype
+        held = held_type(x.shape.dtype)
         if chain := self.chains.get(x):
             start = self._array(x, chain.start, chain.start.shape.dtype)
             result = self._destination(x, held if x in self.computed_with else dtype)
@@ -196,11 +204,13 @@ class FusionWriter:
         if name in ("copy", "convert"):
             return self._converted(x, self._array(x, x.operands[0]))
         if (function := function_for(x)) is None:
-            call, result = self._reference(x), self._destination(x, dtype)
+            call = self._reference(x)
+            result = self._destination(x, dtype)
             self.source.line(f"{result.name}[...] = {call}")
             return result
         if name == "select" and all(self.values[operand].dtype == dtype for operand in x.operands[1:]):
-            held, operands = dtype, [self._array(x, operand) for operand in x.operands]
+            held = dtype
+            operands = [self._array(x, operand) for operand in x.operands]
         else:
             operands = [self._array(x, operand, held_type(operand.shape.dtype)) for operand in x.operands]
         result = self._destination(x, held, operands)
@@ -222,8 +232,12 @@ class FusionWriter:
         return result
 
     def _reduce(self, x: Instruction) -> Val | None:
-        source, tiles, cuts = self.source, self.tiles, self.tiles.cuts(x)
-        space, reduced, dtype = x.operands[0].shape, x.attrs["dimensions"], held_type(x.shape.dtype)
+        source = self.source
+        tiles = self.tiles
+        cuts = self.tiles.cuts(x)
+        space = x.operands[0].shape
+        reduced = x.attrs["dimensions"]
+        dtype = held_type(x.shape.dtype)
         ufunc = ufunc_of(x.regions[0])
         assert ufunc is not None
         operand, initial = (self._array(x, operand, dtype) for operand in x.operands)
@@ -240,7 +254,8 @@ class FusionWriter:
             call(operand.name, reduced, initial.name, result.name)
             return self._rounded(x, result, ufunc.__name__)
         # Each tile leaves a partial result, so that the total does not depend on which thread took it.
-        dims, kept = [len(tiles.slices(at)) for at in split] + list(x.shape.dims), tiles.result_cuts(x)
+        dims = [len(tiles.slices(at)) for at in split] + list(x.shape.dims)
+        kept = tiles.result_cuts(x)
         parts = source.fresh("parts")
         tiles.before.append(f"{parts} = {source.refer(scratch, 'allocate')}({dims}, {source.dtype(dtype)})")
         index = [f"i{at}.start // {tiles.extents[at]}" for at in split]
@@ -257,9 +272,12 @@ class FusionWriter:
         return None
 
     def _concatenate(self, x: Instruction) -> Val:
-        result, axis, start = self._destination(x, x.shape.dtype), x.attrs["dimension"], 0
+        result = self._destination(x, x.shape.dtype)
+        axis = x.attrs["dimension"]
+        start = 0
         for operand in x.operands:
-            value, size = self._operand(x, operand, x.shape.dtype), operand.shape.dims[axis]
+            value = self._operand(x, operand, x.shape.dtype)
+            size = operand.shape.dims[axis]
             if operand.shape.size == 1:
                 index = ", ".join(str(start * (at == axis)) for at in range(x.shape.rank))
                 part = Val(f"{result.name}[{index}]", result.dtype, None)

@@ -15,7 +15,9 @@ from ..host.threads import parallel
 from .blocks import TILE, Kernel, blocks
 from .movement import copy
 
-_MIN_WIDTH, _FEW = 16, 4096  # shorter rows, and fewer elements, are quicker one element at a time
+# Shorter rows, and fewer elements, are quicker one element at a time.
+_MIN_WIDTH = 16
+_FEW = 4096
 
 
 def _is_row_major(shape: Shape) -> bool:
@@ -39,14 +41,16 @@ def _moves_rows(table: Shape, indices: Shape, windows: Shape, axes: IndexAxes) -
 
 
 def gather_kernel(instruction: Instruction) -> Kernel | None:
-    (table, indices), result = (operand.shape for operand in instruction.operands), instruction.shape
+    table, indices = (operand.shape for operand in instruction.operands)
+    result = instruction.shape
     if not (_moves_rows(table, indices, result, IndexAxes.of(instruction.attrs)) and _is_row_major(result)):
         return None
     dims = (indices.size, *table.dims[1:])
     pieces = [block[0] for block in blocks(dims, [0])]
 
     def kernel(x: Array, indices: Array, out: Array) -> None:
-        rows, out = indices.ravel(), out.reshape(dims)
+        rows = indices.ravel()
+        out = out.reshape(dims)
         parallel(lambda _, i: x.take(rows[pieces[i]], 0, out[pieces[i]], "clip"), len(pieces))
 
     return kernel
@@ -56,20 +60,25 @@ def scatter_kernel(instruction: Instruction) -> Kernel | None:
     """The result may be the very array that the first operand is."""
     if len(instruction.operands) != 3:
         return None
-    (_, indices, updates), table = (operand.shape for operand in instruction.operands), instruction.shape
+    _, indices, updates = (operand.shape for operand in instruction.operands)
+    table = instruction.shape
     body = instruction.attrs["to_apply"]
     op = regions.single_op(body)
     adds = op is not None and op.name == "add" and table.dtype == working_type(table.dtype)
     axes = IndexAxes.of(instruction.attrs)
     if not ((adds or regions.overwrites(body)) and _moves_rows(table, indices, updates, axes)):
         return None
-    height, width = table.dims[0], math.prod(table.dims[1:])
+    height = table.dims[0]
+    width = math.prod(table.dims[1:])
 
     def kernel(x: Array, indices: Array, updates: Array, out: Array) -> None:
         source = None if np.may_share_memory(x, out) else x.reshape(height, width)
-        rows, updates, out = indices.ravel().astype(np.int64), updates.reshape(-1, width), out.reshape(height, width)
+        rows = indices.ravel().astype(np.int64)
+        updates = updates.reshape(-1, width)
+        out = out.reshape(height, width)
         if not (inside := rows.view(U64) < height).all():
-            rows, updates = rows[inside], updates[inside]
+            rows = rows[inside]
+            updates = updates[inside]
         if adds and width >= _MIN_WIDTH and updates.size >= _FEW and height * len(rows) < 2**62:
             _add_rows(source, rows, updates, out)
             return
@@ -108,6 +117,7 @@ def _add_rows(source: Array | None, rows: Array, updates: Array, out: Array) -> 
             sums = out.take(turn, 0, mode="clip")
             sums += updates.take(sources[~repeated], 0, mode="clip")
             out[turn] = sums
-            targets, sources = targets[repeated], sources[repeated]
+            targets = targets[repeated]
+            sources = sources[repeated]
 
     parallel(piece, len(bounds) - 1)

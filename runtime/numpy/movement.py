@@ -20,7 +20,9 @@ def copy(x: Array, out: Array) -> None:
         out[...] = x
         return
     if out.itemsize <= 2:  # ml_dtypes's own loop is slow
-        x, out = x.view(unsigned_type(x.dtype)), out.view(unsigned_type(x.dtype))
+        bits = unsigned_type(x.dtype)
+        x = x.view(bits)
+        out = out.view(bits)
     blockwise(_copy_block, x, out)
 
 
@@ -54,7 +56,8 @@ class Padding:
 
 
 def pad_kernel(instruction: Instruction) -> Kernel | None:
-    x, attrs = instruction.operands[0].shape, instruction.attrs
+    x = instruction.operands[0].shape
+    attrs = instruction.attrs
     if not x.rank:
         return None
     padding = Padding(x.dims, attrs["low"], attrs["high"], attrs["interior"])

@@ -54,11 +54,13 @@ def _by_size(few: Conversion, many: Conversion) -> Conversion:
 
 def look_up(table: Array, x: Array, out: Array) -> None:
     """The table's entry for the bits of each element."""
-    x, bits = x.view(unsigned_type(x.dtype)), unsigned_type(out.dtype)
+    x = x.view(unsigned_type(x.dtype))
+    bits = unsigned_type(out.dtype)
     x = x if x.shape == out.shape else np.broadcast_to(x, out.shape)
     if not out.flags.c_contiguous:  # `take` works in row-major order, and copies whatever is not
         order = memory_order(out)[::-1]
-        x, out = x.transpose(order), out.transpose(order)
+        x = x.transpose(order)
+        out = out.transpose(order)
     table.view(bits).take(x, out=out.view(bits), mode="wrap")
 
 

@@ -21,7 +21,9 @@ from .movement import copy
 from .narrow import converted, converter
 
 _PER_THREAD = 1 << 21  # the fewest multiply-adds that are worth waking a thread for
-_MAX_TILES, _TILE_EDGE, _THIN = 64, 256, 8
+_MAX_TILES = 64  # of one result
+_TILE_EDGE = 256  # rows or columns: a matrix that is already cut is cut no finer
+_THIN = 8  # with no more rows or columns than this, a product is bound by memory
 _LEAST_CUT = 64  # rows or columns of a thin product's large operand
 
 
@@ -131,7 +133,8 @@ def _tiles(dims: tuple[int, ...], depth: int) -> list[Block]:
 def _thin_product(wide: DType, a: Array, b: Array, c: Array) -> None:
     """`a` has few rows, so reading `b` is all the work: it is cut along its major axis, and converted in cache."""
     rows_fit = b.dtype == wide or _LEAST_CUT * b.shape[1] <= 16 * TILE
-    a, along_depth = converted(a, wide), b.shape[1] < _TILE_EDGE or (b.strides[0] > b.strides[1] and rows_fit)
+    a = converted(a, wide)
+    along_depth = b.shape[1] < _TILE_EDGE or (b.strides[0] > b.strides[1] and rows_fit)
     size = b.shape[0 if along_depth else 1]
     count = min(b.size // TILE, size // _LEAST_CUT, 8 if b.dtype == wide else size)
     cuts = even_slices(size, max(count - count % 2, 1))
@@ -154,7 +157,8 @@ def _thin_product(wide: DType, a: Array, b: Array, c: Array) -> None:
 
 def _stacked_product(views: list[_Matrices], wide: DType, converts: bool) -> Kernel:
     """A kernel that multiplies stacks of matrices. If it `converts`, they may have other types than `wide`."""
-    (lhs, rhs, out), whole = (view.dims for view in views), slice(None)
+    lhs, rhs, out = (view.dims for view in views)
+    whole = slice(None)
     in_place = np.multiply if lhs[-1] == 1 else np.matmul if lhs[-1] <= LONGEST_RUN else matmul
 
     def converting(a: Array, b: Array, c: Array) -> None:

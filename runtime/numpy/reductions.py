@@ -18,12 +18,14 @@ from .blocks import LARGEST_TILE, has_negative_zero
 
 _EXTREMA = (np.maximum, np.minimum)
 _FEW = 2048  # elements
-_SHORT_ROW, _LONG_ROW = 64, 256
+_SHORT_ROW = 64
+_LONG_ROW = 256
 _LONGEST_SUM = 4 * LONGEST_RUN  # for BLAS, which keeps at least four totals along a row; NumPy adds pairwise
 
 
 def reduce_into(ufunc: np.ufunc, x: Array, axes: Ints, initial: Array | None, out: Array) -> None:
-    rest, start = x, None if initial is None else initial[()]
+    rest = x
+    start = None if initial is None else initial[()]
     if x.size >= _FEW and (run := _minor_run(x.shape, x.strides, x.itemsize, axes)):
         by_blas = ufunc is np.add and x.dtype.kind == "f" and x.size <= LARGEST_TILE
         by_blas = by_blas and start is not None and math.copysign(1, start) > 0  # it would turn a sum of -0 into +0
@@ -64,11 +66,14 @@ class _Run(NamedTuple):
 def _minor_run(dims: Ints, strides: Ints, itemsize: int, axes: Ints) -> _Run | None:
     """None where NumPy's own way is as good."""
     minor_to_major = sorted(range(len(dims)), key=strides.__getitem__)
-    steps, real = dense_strides(dims, minor_to_major), [axis for axis in minor_to_major if dims[axis] > 1]
+    steps = dense_strides(dims, minor_to_major)
+    real = [axis for axis in minor_to_major if dims[axis] > 1]
     run = next((list(group) for reduced, group in itertools.groupby(real, axes.__contains__) if reduced), None)
     if run is None or any(strides[axis] != steps[axis] * itemsize for axis in real):
         return None
-    length, width, order = math.prod(dims[axis] for axis in run), steps[run[0]], tuple(minor_to_major[::-1])
+    length = math.prod(dims[axis] for axis in run)
+    width = steps[run[0]]
+    order = tuple(minor_to_major[::-1])
     if width >= _LONG_ROW or (width == 1 and length > _LONGEST_SUM):
         return None
     stack = (-1, length) if width == 1 else (-1, length, width)

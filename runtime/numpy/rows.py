@@ -22,7 +22,9 @@ from .blocks import TILE, Kernel, blocks, has_negative_zero
 
 
 def by_reference(instruction: Instruction) -> Kernel:
-    op, attrs, count = instruction.op, instruction.attrs, len(instruction.operands)
+    op = instruction.op
+    attrs = instruction.attrs
+    count = len(instruction.operands)
 
     def kernel(*arrays: Array) -> None:
         for out, value in zip(arrays[count:], leaves_of(apply(op, arrays[:count], attrs))):
@@ -69,10 +71,12 @@ def _pooling(instruction: Instruction, window: list[WindowAxis], touched: list[i
     neutral = {np.add: 0, np.maximum: -np.inf, np.minimum: np.inf}[ufunc]
     if start is None or widen(start) != neutral or any(axis.size > SHORT_RUN for axis in window):
         return None
-    reference, counts = by_reference(instruction), instruction.shape.dims
+    reference = by_reference(instruction)
+    counts = instruction.shape.dims
 
     def taps(x: Array, number: int) -> list[Array]:
-        axis, before = window[number], [slice(None)] * number
+        axis = window[number]
+        before = [slice(None)] * number
         offsets = range(0, axis.span, axis.rhs_dilate)
         return [x[(*before, slice(at, at + counts[number] * axis.stride, axis.stride))] for at in offsets]
 
@@ -91,7 +95,9 @@ def _pooling(instruction: Instruction, window: list[WindowAxis], touched: list[i
 def argmax_kernel(instruction: Instruction) -> Kernel | None:
     if not (name := regions.arg_reduction(instruction)):
         return None
-    (axis,), find, reference = instruction.attrs["dimensions"], getattr(np, name), by_reference(instruction)
+    (axis,) = instruction.attrs["dimensions"]
+    find = getattr(np, name)
+    reference = by_reference(instruction)
 
     def kernel(x: Array, _iota: Array, worst: Array, zero: Array, values: Array, indices: Array) -> None:
         first = find(widen(x), axis, keepdims=True)

@@ -114,7 +114,8 @@ class _Writer(PlanWalker):
 
     def _home(self, buffer: Buffer) -> Val:
         if buffer not in self.homes:
-            shape, source = buffer.shape, self.source
+            shape = buffer.shape
+            source = self.source
             if buffer.kind == "argument" or buffer.donor is not None:
                 name = f"p{buffer.index if buffer.donor is None else buffer.donor}"
             else:
@@ -139,7 +140,8 @@ class _Writer(PlanWalker):
 
     def _value(self, buffer: Buffer, shape: Shape) -> Val:
         """The buffer as an array of this shape, or as a scalar."""
-        whole, offset = buffer.owner, buffer.offset
+        whole = buffer.owner
+        offset = buffer.offset
         variable = self._variable(whole)
         if variable is not None:
             if variable.dims is None:
@@ -155,7 +157,8 @@ class _Writer(PlanWalker):
         if whole.kind == "arena":
             expression = source.over("arena", whole.index + offset, shape.dtype, shape.dims, order_of(shape))
             return Val(source.let("b", expression, True), shape.dtype, shape.dims, True)
-        home, suffix = self._home(whole), _reshaped(whole.shape, offset, shape)
+        home = self._home(whole)
+        suffix = _reshaped(whole.shape, offset, shape)
         if home.static or not suffix:
             return source.derive(home, suffix, shape.dims)
         self.prologue.append(f"{(name := source.fresh('view'))} = {home.name}{suffix}")
@@ -185,7 +188,8 @@ class _Writer(PlanWalker):
         return array
 
     def _assign(self, buffer: Buffer, shape: Shape, value: Val) -> None:
-        source, target = self.source, self._variable(buffer)
+        source = self.source
+        target = self._variable(buffer)
         if target is None:
             source.copy(value, self._value(buffer, shape))
         elif target.dims is None:
@@ -248,9 +252,11 @@ class _Writer(PlanWalker):
         ]
         value = self._input(update)
         if update.shape.size == 1:  # whole numbers index twice as fast as slices
-            parts, value = list(map(first_index, parts)), self.source.scalar(value)
+            parts = list(map(first_index, parts))
+            value = self.source.scalar(value)
         elif update.shape.dims[0] == 1:
-            parts[0], value = first_index(parts[0]), self.source.derive(value, "[0]", update.shape.dims[1:])
+            parts[0] = first_index(parts[0])
+            value = self.source.derive(value, "[0]", update.shape.dims[1:])
         self.source.line(f"{result.name}{subscript(parts) or '[...]'} = {value.name}")
 
     def _kernel(self, step: Step, kernel: Callable[..., Any] | None) -> None:
@@ -307,7 +313,8 @@ def _reshaped(old: Shape, offset: int, new: Shape) -> str:
     """The method calls that see a dense array's bytes, from `offset` on, under another shape."""
     if old == new and not offset:
         return ""
-    before, after = order_of(old)[::-1], order_of(new)[::-1]
+    before = order_of(old)[::-1]
+    after = order_of(new)[::-1]
     text = "" if before == tuple(range(old.rank)) else f".transpose({before})"
     if new.size != old.size:
         start = offset // old.dtype.itemsize

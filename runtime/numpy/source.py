@@ -54,7 +54,8 @@ class Source:
     @contextlib.contextmanager
     def block(self, header: str) -> Iterator[None]:
         self.line(header)
-        self.depth, count = self.depth + 1, len(self.lines)
+        self.depth += 1
+        count = len(self.lines)
         yield
         if all(line.lstrip().startswith("#") for line in self.lines[count:]):
             self.line("pass")

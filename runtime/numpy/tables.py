@@ -46,7 +46,8 @@ def chains_in(fusion: Fusion) -> dict[Instruction, Chain]:
         if not x.op.elementwise or x.shape.size < _WORTH_A_TABLE or x.shape.dtype.itemsize > 8:
             continue
         feeding = [chains.get(y) or Chain(y, {}) for y in x.operands if constant_behind(y) is None]
-        starts, steps = {chain.start for chain in feeding}, {step: None for chain in feeding for step in chain.steps}
+        starts = {chain.start for chain in feeding}
+        steps = {step: None for chain in feeding for step in chain.steps}
         if len(starts) == 1 and is_narrow_float((start := starts.pop()).shape.dtype) and len(steps) < _MAX_STEPS:
             # A lookup reads an input later than the buffer plan expects: by then, another output may lie there.
             safe = start not in fusion.inputs or len(fusion.outputs) == 1

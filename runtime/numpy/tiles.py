@@ -22,12 +22,14 @@ from .blocks import TILE
 from .source import Source, Val, subscript
 
 Cuts = dict[int, int]  # a value's axes that are cut, and the number of each in the tiling
-_LEAST_ROW, _LEAST_ACROSS = 1024, 32  # elements
+_LEAST_ROW = 1024  # elements that a tile keeps along its minor axis
+_LEAST_ACROSS = 32  # and along the minor axis of an operand that lies in another order
 
 
 def _tile_extents(fusion: Fusion) -> list[int]:
     """Cut the major axes first, until the largest member's tile is small enough."""
-    extents, size = list(fusion.tiling.sizes), max(space_of(member).size for member in fusion.tiling.axes)
+    extents = list(fusion.tiling.sizes)
+    size = max(space_of(member).size for member in fusion.tiling.axes)
     limit = min(TILE, max(TILE // 4, size // 2))
     floors = [([len(extents) - 1], _LEAST_ROW)]
     for x, axes in fusion.tiling.axes.items():
@@ -38,7 +40,8 @@ def _tile_extents(fusion: Fusion) -> list[int]:
                 shares = [least / math.prod(extents[a] for a in axes) for axes, least in kept if at in axes]
                 wanted = max(1, int(extents[at] * max([limit / size, *shares])))
                 extent = min(extents[at], ceil_div(whole, ceil_div(whole, wanted)))  # all tiles alike
-                size, extents[at] = size // extents[at] * extent, extent
+                size = size // extents[at] * extent
+                extents[at] = extent
     return extents
 
 
@@ -53,7 +56,9 @@ class Tiles:
     """In the generated code, `i0` is the tile's slice along the tiling's axis 0, and `n0` is that slice's length."""
 
     def __init__(self, source: Source, fusion: Fusion) -> None:
-        self.source, self.tiling, self.extents = source, fusion.tiling, _tile_extents(fusion)
+        self.source = source
+        self.tiling = fusion.tiling
+        self.extents = _tile_extents(fusion)
         self.cut = [at for at, size in enumerate(fusion.tiling.sizes) if self.extents[at] < size]
         self.before: list[str] = []  # lines that run once, ahead of the tiles
         self._slots: dict[str, tuple[int, int]] = {}  # the scratch that a name holds: (offset, bytes)
@@ -63,7 +68,8 @@ class Tiles:
         self._temporaries: dict[str, str] = {}  # each one's expression
 
     def slices(self, at: int) -> list[slice]:
-        size, extent = self.tiling.sizes[at], self.extents[at]
+        size = self.tiling.sizes[at]
+        extent = self.extents[at]
         return [slice(start, min(start + extent, size)) for start in range(0, size, extent)]
 
     @contextlib.contextmanager
@@ -74,7 +80,8 @@ class Tiles:
             yield
             source.scratch_bytes = max(source.scratch_bytes, self._top)
             return
-        name, tiles = source.fresh("tile"), list(itertools.product(*map(self.slices, self.cut)))
+        name = source.fresh("tile")
+        tiles = list(itertools.product(*map(self.slices, self.cut)))
         with source.block(f"def {name}(worker, number):"):
             source.line(f"[{', '.join(f'i{at}' for at in self.cut)}] = {source.refer(tiles, 'tiles')}[number]")
             first = len(source.lines)
@@ -89,7 +96,8 @@ class Tiles:
         source.scratch_bytes = max(source.scratch_bytes, self._top * min(WORKERS, len(tiles)))
 
     def _maker(self) -> str:
-        source, name = self.source, self.source.fresh("temporaries")
+        source = self.source
+        name = self.source.fresh("temporaries")
         source.setup += [
             f"@{source.refer(functools.cache, 'cache')}",
             f"def {name}(start, {', '.join(f'n{at}' for at in self.cut)}):",
@@ -119,12 +127,14 @@ class Tiles:
 
     def temporary(self, dtype: DType, dims: Sequence[int], order: Sequence[int], cuts: Cuts) -> Val:
         """`dims` are the whole value's, here as in every `Val`."""
-        source, cuts = self.source, {axis: at for axis, at in cuts.items() if dims[axis] > 1}
+        source = self.source
+        cuts = {axis: at for axis, at in cuts.items() if dims[axis] > 1}
         count = math.prod(self.extents[cuts[axis]] if axis in cuts else size for axis, size in enumerate(dims))
         nbytes = aligned_size(count * dtype.itemsize)
         slot = next((slot for slot in reversed(self._free) if slot[1] == nbytes), None)
         if slot is None:
-            slot, self._top = (self._top, nbytes), self._top + nbytes
+            slot = (self._top, nbytes)
+            self._top = self._top + nbytes
         else:
             self._free.remove(slot)
         if self.cut:

@@ -27,7 +27,8 @@ def view(source: Source, x: Instruction, base: Val, starts: Sequence[Val], tiled
     if name == "reverse":
         parts = ["::-1" if axis in x.attrs["dimensions"] else ":" for axis in range(x.shape.rank)]
         return source.derive(base, subscript(parts), base.dims)
-    parts, dims = [], []
+    parts = []
+    dims = []
     for axis, (held, whole, size) in enumerate(zip(base.dims, x.operands[0].shape.dims, x.shape.dims)):
         kept = held == 1 or size == whole or axis in tiled
         dims.append(held if kept else size)
