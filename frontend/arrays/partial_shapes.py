@@ -29,7 +29,8 @@ def numpy_level(
         def expand(*operands: Value, **attributes: Any) -> Value:
             return traced_or_at_once(lambda: expansion(*map(lifted, operands), **attributes))
 
-        target, doc = f"mnp.{name}", expansion.__doc__ or ""
+        target = f"mnp.{name}"
+        doc = expansion.__doc__ or ""
         op = define(f"mnp-{name}", form, *attrs, expands=True, shape=shape, target=target, doc=doc)(expand)
 
         def call(*operands: Value, **attributes: Any) -> Value:

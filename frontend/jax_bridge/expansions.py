@@ -44,7 +44,8 @@ def _folded(sizes: Value) -> tuple[int, ...]:
 
 @rule("dynamic_broadcast_in_dim", "dynamic_iota", "dynamic_reshape")
 def _dynamic_result(importer: Importer, op: Operation, *operands: Value) -> Value:
-    (result,), name = op.shapes, op.name.split("_")[1]
+    (result,) = op.shapes
+    name = op.name.split("_")[1]
     dims = result.dims if result.is_static else _folded(operands[-1])
     return importer.by_table(op, *operands[:-1], name=name, dims=dims)
 
@@ -74,7 +75,8 @@ def _dynamic_pad(importer: Importer, op: Operation, x: Value, value: Value, *amo
 @rule("real_dynamic_slice")
 def _real_dynamic_slice(importer: Importer, op: Operation, x: Value, *bounds: Value) -> Value:
     """With a result of known sizes, as in the expansion of `chlo.scan`, the start need not fold."""
-    (result,), strides = op.shapes, _folded(bounds[2])
+    (result,) = op.shapes
+    strides = _folded(bounds[2])
     if result.is_static and set(strides) == {1}:
         return ops.dynamic_slice(x, *(bounds[0][axis] for axis in range(x.ndim)), dynamic_slice_sizes=result.dims)
     return ops.slice_(x, starts=_folded(bounds[0]), limits=_folded(bounds[1]), strides=strides)
@@ -105,7 +107,8 @@ def _broadcast_select(importer: Importer, op: Operation, *operands: Value) -> Va
 
 @rule("torch_index_select")
 def _index_select(importer: Importer, op: Operation, x: Value, indices: Value) -> Value:
-    axis, batch = op.attrs["dim"] % x.ndim, range(op.attrs["batch_dims"])
+    axis = op.attrs["dim"] % x.ndim
+    batch = range(op.attrs["batch_dims"])
     return ops.gather(
         x,
         indices,
@@ -125,7 +128,9 @@ class _Features:
     def __init__(self, op: Operation, x: Value) -> None:
         if x.size is None:
             raise UnknownSize(f"{op.name} needs known sizes")
-        self.axis, self.epsilon, self.x = op.attrs["feature_index"], op.attrs["epsilon"], x
+        self.axis = op.attrs["feature_index"]
+        self.epsilon = op.attrs["epsilon"]
+        self.x = x
         self.size = x.shape[self.axis]
 
     def full(self, number: float) -> Value:
@@ -135,7 +140,8 @@ class _Features:
         return ops.broadcast(vector, dims=self.x.shape, dimensions=(self.axis,))
 
     def total(self, x: Value) -> Value:
-        zero, others = np.zeros((), x.dtype), [axis for axis in range(x.ndim) if axis != self.axis]
+        zero = np.zeros((), x.dtype)
+        others = [axis for axis in range(x.ndim) if axis != self.axis]
         return ops.reduce(x, zero, dimensions=others, to_apply=trace_region(ops.add, [type_of(zero)] * 2))
 
     def mean(self, x: Value) -> Value:
@@ -165,7 +171,8 @@ def _batch_norm_training(importer: Importer, op: Operation, x: Value, scale: Val
 
 @rule("batch_norm_grad")
 def _batch_norm_grad(importer: Importer, op: Operation, x: Value, *operands: Value) -> list[Value]:
-    features, (scale, mean, variance, grad) = _Features(op, x), operands
+    features = _Features(op, x)
+    scale, mean, variance, grad = operands
     normalized = features.normalized(mean, variance)
     along = ops.multiply(grad, normalized)
     residual = ops.subtract(grad, features.spread(features.mean(grad)))
@@ -198,7 +205,8 @@ def _on_each_device(importer: Importer, op: Operation, *operands: Value) -> list
 
 @rule("custom_call")
 def _custom_call(importer: Importer, op: Operation, *operands: Value) -> Value:
-    target, config = op.attrs["call_target_name"], op.attrs.get("mhlo.backend_config", op.attrs.get("backend_config"))
+    target = op.attrs["call_target_name"]
+    config = op.attrs.get("mhlo.backend_config", op.attrs.get("backend_config"))
     if target.startswith("stablehlo.dynamic_") or target == "shape_assertion":
         raise UnknownSize(f"the custom call {target} needs sizes that fold to constants")
     if target == PYTHON_CALLBACK and importer.program.callbacks:

@@ -57,9 +57,13 @@ class Exporter:
     def __init__(self, program: Program, for_xla: bool, keeps_layouts: bool = True) -> None:
         self._keeps_layouts = keeps_layouts
         self.kernels: list[Instruction] = []
-        self._for_xla, self._lines, self._numbers, self._location = for_xla, [], itertools.count(), NOWHERE
+        self._for_xla = for_xla
+        self._lines = []
+        self._numbers = itertools.count()
+        self._location = NOWHERE
         entry = program.entry
-        inputs, outputs = Shape.tuple_of(program.parameter_shapes), program.result_shape.leaves()
+        inputs = Shape.tuple_of(program.parameter_shapes)
+        outputs = program.result_shape.leaves()
         self.is_ordered = for_xla and any(x.op.stateful and not x.op.builtin for x in walk(entry))
         self._order: Ref | None = None
         outputs += (ORDER,) * self.is_ordered
@@ -85,7 +89,8 @@ class Exporter:
         attrs: dict[str, str] | None = None,
         regions: Sequence[str] = (),
     ) -> list[Ref]:
-        refs, at = self._fresh(results), self._location
+        refs = self._fresh(results)
+        at = self._location
         self._lines.append(
             f"{', '.join(ref.name for ref in refs)}{' = ' * bool(refs)}"
             f'"{name if "." in name else "stablehlo." + name}"({", ".join(x.name for x in operands)})'
@@ -99,9 +104,14 @@ class Exporter:
         return [Ref(f"%v{next(self._numbers)}", shape) for shape in shapes]
 
     def _region(self, shapes: Sequence[Shape], body: Callable[..., Any], end: str = "return") -> str:
-        arguments, outer, self._lines, at = self._fresh(shapes), self._lines, [], self._location
+        arguments = self._fresh(shapes)
+        outer = self._lines
+        self._lines = []
+        at = self._location
         self._emit(end, _flat(body(*arguments)), [])
-        lines, self._lines, self._location = "\n".join(self._lines), outer, at
+        lines = "\n".join(self._lines)
+        self._lines = outer
+        self._location = at
         return f"{{\n^entry({', '.join(f'{x.name}: {write_type(x.shape)}' for x in arguments)}):\n{lines}\n}}"
 
     def _callee(self, computation: Computation, extra: Sequence[Shape] = (), hands_on: bool = False) -> str:
@@ -114,7 +124,8 @@ class Exporter:
         return self._region([*inputs.leaves(), *extra], body)
 
     def _in_order(self, computation: Computation, arguments: Sequence[Any], order: Ref | None) -> Any:
-        outer, self._order = self._order, order
+        outer = self._order
+        self._order = order
         results = self._inline(computation, arguments), self._order or ()
         self._order = outer
         return results
@@ -166,8 +177,11 @@ class Exporter:
         return nest(instruction.shape, iter(results))
 
     def _write_op(self, instruction: Instruction, operands: list[Any], order: Ref | None) -> list[Ref]:
-        name, attrs, extra = instruction.op.name, instruction.attrs, [ORDER] if order else []
-        inputs, results = _flat((*operands, order or ())), [*instruction.shape.leaves(), *extra]
+        name = instruction.op.name
+        attrs = instruction.attrs
+        extra = [ORDER] if order else []
+        inputs = _flat((*operands, order or ()))
+        results = [*instruction.shape.leaves(), *extra]
         if name == "constant":
             return self._constant(values_of(attrs["value"]))
         if name == "while":
@@ -294,7 +308,8 @@ def _dense(values: np.ndarray, shape: Shape) -> str:
 
 
 def _attributes(instruction: Instruction) -> dict[str, str]:
-    name, attrs = instruction.op.name, instruction.attrs
+    name = instruction.op.name
+    attrs = instruction.attrs
     written: dict[str, str] = {}
     structures: dict[str, dict[str, Any]] = {}
     for ours, theirs in spelling.ATTRIBUTES.get(name, {}).items():

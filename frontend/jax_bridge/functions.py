@@ -41,7 +41,8 @@ class JaxFunction:
     """A static, expanded module as a jitted function from leaves to leaves."""
 
     def __init__(self, program: Program, keeps_layouts: bool = True) -> None:
-        self.result_shape, results = program.result_shape, program.result_shape.leaves()
+        self.result_shape = program.result_shape
+        results = program.result_shape.leaves()
         for leaf in (*leaves_in(program.entry.parameters), *results):
             if not leaf.is_static or dtypes.KIND[leaf.dtype] == "o" or dtypes.BITS[leaf.dtype] == 6:
                 raise Unsupported(f"a JAX function cannot take or give {leaf}")
@@ -65,7 +66,8 @@ def to_jax(module: Module) -> Callable[..., Any]:
     def function(*arguments: Any) -> Any:
         with jax_errors("XLA cannot run this module"):
             arrays = _arrays((*map(_as_parameter, arguments, wanted.elements), *arguments[len(wanted.elements) :]))
-            compiled, leaves = compiled_for(shape_of(arrays)), leaves_of(arrays)
+            compiled = compiled_for(shape_of(arrays))
+            leaves = leaves_of(arrays)
             traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
             if traced and compiled.is_ordered:
                 raise Unsupported("JAX's transformations may drop a stateful op: call this module outside them")
@@ -94,7 +96,8 @@ def _hint(wanted: Shape, given: Shape) -> str:
 
 def _call_back(instruction: Instruction, *operands: Any) -> list[Any]:
     """An op's kernel, called from XLA. JAX's settings on XLA's threads would narrow 64-bit types, so words travel."""
-    inputs, outputs = Shape.tuple_of(x.shape for x in instruction.operands), instruction.shape.leaves()
+    inputs = Shape.tuple_of(x.shape for x in instruction.operands)
+    outputs = instruction.shape.leaves()
     outputs += (ORDER,) * instruction.op.stateful
 
     def kernel(*words: Any) -> list[np.ndarray]:

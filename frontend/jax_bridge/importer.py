@@ -47,7 +47,8 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 
 class Importer:
     def __init__(self, program: StableHlo, registry: Registry, keeps_locations: bool = True) -> None:
-        self.program, self.registry = program, registry
+        self.program = program
+        self.registry = registry
         self._values: dict[Any, Value] = {}
         self._imported: dict[Any, tuple[Computation, int] | None] = {}  # with its size; None while it is being read
         self._inlined = 0
@@ -215,7 +216,8 @@ def _translate(op: Operation, field: str, theirs: str, operands: Sequence[Value]
 
 @rule("constant", "chlo.constant", "arith.constant")
 def _constant(importer: Importer, op: Operation) -> Value:
-    values, dims = op.constant(), op.shapes[0].dims
+    values = op.constant()
+    dims = op.shapes[0].dims
     constant = ops.constant(value=borrow(values))
     return constant if values.shape == dims else ops.broadcast(constant, dims=dims, dimensions=())
 
@@ -330,10 +332,12 @@ def _bitcast_convert(importer: Importer, op: Operation, x: Value) -> Value:
     if (x.dtype == dtypes.PRED) == (result.dtype == dtypes.PRED):
         return importer.by_table(op, x)
     bits = type_of(x) if x.dtype == dtypes.PRED else result
-    word, last = dtypes.as_dtype(f"u{bits.dims[-1]}"), bits.rank - 1
+    word = dtypes.as_dtype(f"u{bits.dims[-1]}")
+    last = bits.rank - 1
     places = ops.iota(dtype=word, dims=bits.dims, iota_dimension=last)
     if x.dtype == dtypes.PRED:
-        zero, shifted = np.zeros((), word), ops.shift_left(as_type(x, word), places)
+        zero = np.zeros((), word)
+        shifted = ops.shift_left(as_type(x, word), places)
         packed = ops.reduce(shifted, zero, dimensions=[last], to_apply=trace_region(ops.or_, [type_of(zero)] * 2))
         return ops.bitcast_convert(packed, dtype=result.dtype)
     spread = ops.broadcast(ops.bitcast_convert(x, dtype=word), dims=bits.dims, dimensions=tuple(range(last)))

@@ -94,7 +94,8 @@ class Operation:
     def __init__(self, op: Any) -> None:
         self._op = op
         self.name: str = op.name
-        self.operands, self.results = list(op.operands), list(op.results)
+        self.operands = list(op.operands)
+        self.results = list(op.results)
 
     @property
     def shapes(self) -> list[Shape]:
@@ -239,7 +240,8 @@ def has_op(name: str) -> bool:
 
 def parse(source: bytes) -> StableHlo:
     """Read text, bytecode or a portable artifact."""
-    context, is_text = mlir.make_ir_context(), not source.startswith(b"ML\xefR")
+    context = mlir.make_ir_context()
+    is_text = not source.startswith(b"ML\xefR")
     if is_text and _nesting(source) > _MAX_BRACKETS:
         raise TooLarge(f"brackets nest past the limit of {_MAX_BRACKETS}")
     try:
@@ -260,7 +262,8 @@ def _nesting(text: bytes) -> int:
 def lower(function: Callable[..., Any], arguments: Sequence[Any], pass_from: int) -> tuple[StableHlo, list[np.ndarray]]:
     """What JAX makes of a function for the CPU. It takes its effects' tokens, these constants, and every argument."""
     traced = jax.jit(function, keep_unused=True).trace(*arguments)
-    closed, large = traced.jaxpr, {}
+    closed = traced.jaxpr
+    large = {}
     for at, constant in enumerate(closed.consts):
         if isinstance(constant, jax.core.Tracer):
             raise BadValue(f"the function closes over {constant}, which belongs to a trace of JAX's: pass it in")

@@ -36,7 +36,8 @@ def guarded_division(instruction: Instruction) -> Callable[..., Value] | None:
         return None
 
     def divide(x: Value, y: Value) -> Value:
-        one, all_ones = _filled(1, x), ops.not_(_filled(0, x))
+        one = _filled(1, x)
+        all_ones = ops.not_(_filled(0, x))
         by_zero = ops.compare(y, _filled(0, x), direction="EQ")
         by_minus_one = ops.compare(y, all_ones, direction="EQ") if KIND[x.dtype] == "i" else by_zero
         result = op(x, ops.select(ops.or_(by_zero, by_minus_one), one, y))
@@ -49,7 +50,8 @@ def guarded_division(instruction: Instruction) -> Callable[..., Value] | None:
 def on_whole_bytes(instruction: Instruction) -> Callable[..., Value] | None:
     """The instruction computed in wider types, if it touches one that XLA is not to be trusted with."""
     shapes = leaves_in([instruction, *instruction.operands])
-    narrow, op = [shape for shape in shapes if BITS[shape.dtype] < 8], instruction.op
+    narrow = [shape for shape in shapes if BITS[shape.dtype] < 8]
+    op = instruction.op
     for shape in narrow:
         if BITS[shape.dtype] == 6 or (op.name not in _SAFE_BELOW_A_BYTE and (op.region_attrs or op.target)):
             raise Unsupported(f"XLA cannot run {op.name} on {shape}: convert it to a wider type first")
@@ -69,7 +71,8 @@ def _widened(op: Op, results: Sequence[dtypes.DType], *operands: Value, **attrs:
 
 def plainer(instruction: Instruction) -> Callable[..., Value] | None:
     """The instruction as other ops, if StableHLO lacks it or XLA refuses it on these types."""
-    name, types = instruction.op.name, [x.shape.dtype for x in instruction.operands]
+    name = instruction.op.name
+    types = [x.shape.dtype for x in instruction.operands]
     result = instruction.shape.dtype
     if name == "threefry":
         return in_plain_ops
@@ -123,7 +126,8 @@ def _complex_as_pairs(x: Value) -> Value:
 
 
 def _pairs_as_complex(x: Value) -> Value:
-    dims, ones = x.shape[:-1], [1] * x.ndim
+    dims = x.shape[:-1]
+    ones = [1] * x.ndim
     parts = (ops.slice_(x, starts=[*[0] * len(dims), at], limits=[*dims, at + 1], strides=ones) for at in (0, 1))
     return ops.complex_(*(ops.reshape(part, dims=dims) for part in parts))
 

@@ -98,7 +98,8 @@ class _Body:
 
 def _loop_body(function: Callable[..., Any], init: Any, xs: Any = None) -> tuple[_Body, list[Value], Any]:
     """Trace `function(carry, x) -> (carry, y)`, and again if a weak carry turns out to have another type."""
-    (carry, carry_tree), (rows, row_tree) = _flatten(init), _flatten(xs)
+    carry, carry_tree = _flatten(init)
+    rows, row_tree = _flatten(xs)
     count = len(carry)
 
     def step(*values: Value) -> Any:
@@ -152,11 +153,13 @@ def scan(
     ((steps,),) = lengths
     body, inputs, tree = _loop_body(f, init, xs)
     count = tree.num_leaves
-    carry, arrays = inputs[:count], inputs[count:]
+    carry = inputs[:count]
+    arrays = inputs[count:]
     stacks = [full((steps, *y.shape), 0, y.dtype) for y in body.results[count:]]
 
     def step(counter: Value, *state: Value) -> list[Value]:
-        at, zero = steps - 1 - counter if reverse else counter, convert(0, S64)
+        at = steps - 1 - counter if reverse else counter
+        zero = convert(0, S64)
         rows = [ops.dynamic_slice(x, at, *[zero] * (x.ndim - 1), dynamic_slice_sizes=(1, *x.shape[1:])) for x in arrays]
         results = body(*state[:count], *(reshaped(row, row.shape[1:]) for row in rows))
         written = [

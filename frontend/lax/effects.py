@@ -67,7 +67,8 @@ def outfeed(token: Any, x: Any) -> Value:
 def rng_bit_generator(
     key: Any, shape: Sequence[int], dtype: Any = np.uint32, algorithm: Any = RandomAlgorithm.RNG_DEFAULT
 ) -> tuple[Value, Value]:
-    key, name = operand(key), RandomAlgorithm(int(algorithm)).name.lower()
+    key = operand(key)
+    name = RandomAlgorithm(int(algorithm)).name.lower()
     state = key.view(U64) if key.dtype == U32 else key
     state, bits = unpack(ops.rng_bit_generator(state, algorithm=name, dtype=as_dtype(dtype), dims=integers(shape)))
     return state.view(key.dtype), bits

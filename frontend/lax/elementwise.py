@@ -117,7 +117,8 @@ def pow(x: Any, y: Any) -> Value:
 @polymorphic
 def integer_pow(x: Any, y: int) -> Value:
     """Multiplications, by squaring."""
-    x, result = operand(x), None
+    x = operand(x)
+    result = None
     require(y >= 0 or KIND[x.dtype] in "fc", "an integer cannot be raised to the negative power {}", y)
     for place, bit in enumerate(reversed(f"{y:b}".lstrip("-"))):
         x = apply(ops.multiply, x, x) if place else x
@@ -178,7 +179,8 @@ def convert_element_type(operand: Any, new_dtype: Any) -> Value:
 
 @polymorphic
 def bitcast_convert_type(operand: Any, new_dtype: Any) -> Value:
-    x, dtype = convert(operand, dtype_of(operand)), as_dtype(new_dtype)
+    x = convert(operand, dtype_of(operand))
+    dtype = as_dtype(new_dtype)
     return x if x.dtype == dtype else ops.bitcast_convert(x, dtype=dtype)
 
 

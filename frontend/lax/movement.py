@@ -59,7 +59,9 @@ def broadcast(operand: Any, sizes: Sequence[int]) -> Value:
 
 @public
 def broadcast_in_dim(operand: Any, shape: Sequence[int], broadcast_dimensions: Sequence[int]) -> Value:
-    x, dims, axes = _array(operand), integers(shape), integers(broadcast_dimensions)
+    x = _array(operand)
+    dims = integers(shape)
+    axes = integers(broadcast_dimensions)
     same = x.shape == dims and axes == tuple(range(x.ndim))
     return x if same else apply(ops.broadcast, x, dims=dims, dimensions=axes)
 
@@ -84,14 +86,16 @@ def transpose(operand: Any, permutation: Sequence[int]) -> Value:
 
 @polymorphic
 def rev(operand: Any, dimensions: Sequence[int]) -> Value:
-    x, axes = _array(operand), integers(dimensions)
+    x = _array(operand)
+    axes = integers(dimensions)
     return apply(ops.reverse, x, dimensions=axes) if axes else x
 
 
 def expanded_shape(x: Shape, *, axes: Ints) -> Shape:
     if x.dims is None:
         return x
-    rank, sizes = x.rank + len(axes), iter(x.dims)
+    rank = x.rank + len(axes)
+    sizes = iter(x.dims)
     new = axes_of(axes, rank)
     return x.with_dims([1 if axis in new else next(sizes) for axis in range(rank)])
 
@@ -136,7 +140,8 @@ def concatenate(operands: Sequence[Any], dimension: int) -> Value:
 
 @public
 def split(operand: Any, sizes: Sequence[int], axis: int = 0) -> list[Value]:
-    x, sizes = _array(operand), integers(sizes)
+    x = _array(operand)
+    sizes = integers(sizes)
     fits = sum(sizes) == x.shape[axis_of(axis, x.ndim)] and min(sizes) >= 0
     require(fits, "the sizes {} do not add up to axis {} of {}", sizes, axis, type_of(x))
     ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
@@ -158,7 +163,9 @@ def pad(operand: Any, padding_value: Any, padding_config: Sequence[Sequence[int]
 def slice(
     operand: Any, start_indices: Sequence[int], limit_indices: Sequence[int], strides: Sequence[int] | None = None
 ) -> Value:
-    x, starts, limits = _array(operand), integers(start_indices), integers(limit_indices)
+    x = _array(operand)
+    starts = integers(start_indices)
+    limits = integers(limit_indices)
     ones = (1,) * len(starts)
     steps = ones if strides is None else integers(strides)
     whole = limits == x.shape and starts == (0,) * x.ndim and steps == ones
@@ -240,7 +247,8 @@ def dynamic_slice_in_dim(
 ) -> Value:
     x = _array(operand)
     axis = axis_of(axis, x.ndim)
-    starts, sizes = replaced([0] * x.ndim, axis, start_index), replaced(x.shape, axis, slice_size)
+    starts = replaced([0] * x.ndim, axis, start_index)
+    sizes = replaced(x.shape, axis, slice_size)
     return dynamic_slice(x, starts, sizes, allow_negative_indices=allow_negative_indices)
 
 

@@ -182,7 +182,8 @@ def conv_transpose(
     preferred_element_type: Any = None,
 ) -> Value:
     lhs, rhs = match(lhs, rhs)
-    spatial, ones = "HWD"[: lhs.ndim - 2], (1,) * (lhs.ndim - 2)
+    spatial = "HWD"[: lhs.ndim - 2]
+    ones = (1,) * (lhs.ndim - 2)
     channels_last = f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"
     numbers = conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers or channels_last)
     outputs, inputs, *axes = numbers.rhs_spec
@@ -190,7 +191,8 @@ def conv_transpose(
         window = dilated([rhs.shape[axis] for axis in axes], rhs_dilation or ones)
         padding = [_transposed_padding(size, stride, padding) for size, stride in zip(window, strides)]
     if transpose_kernel:
-        rhs, numbers = rev(rhs, axes), numbers._replace(rhs_spec=(inputs, outputs, *axes))
+        rhs = rev(rhs, axes)
+        numbers = numbers._replace(rhs_spec=(inputs, outputs, *axes))
     window = ones, padding, strides, rhs_dilation
     return conv_general_dilated(lhs, rhs, *window, numbers, preferred_element_type=preferred_element_type)
 
@@ -198,7 +200,8 @@ def conv_transpose(
 @public
 def fft(x: Any, fft_type: Any, fft_lengths: Sequence[int]) -> Value:
     name = one_of(fft_type.upper() if isinstance(fft_type, str) else fft_type.name, FftType.__members__, "fft_type")
-    (x,), lengths = promote(x, to=inexact), integers(fft_lengths)
+    (x,) = promote(x, to=inexact)
+    lengths = integers(fft_lengths)
     x = x if name == "RFFT" else convert(x, common_type(x, 1j)[0])
     return ops.fft(x, fft_type=name, fft_length=lengths) if lengths else x
 

@@ -88,7 +88,8 @@ reduce_xor = _reduce("reduce_xor", ops.xor)
 
 
 def _position_of_extreme(operand: Any, axis: int, index_dtype: Any, direction: str) -> Value:
-    (x,), dtype = match(operand), as_dtype(index_dtype)
+    (x,) = match(operand)
+    dtype = as_dtype(index_dtype)
     axis = axis_of(axis, x.ndim)
     require(x.shape[axis] > 0, "an empty axis has no largest or smallest element")
     require(KIND[dtype] in "iu", "an index must be an integer, not {}", dtype)
@@ -118,7 +119,8 @@ def argmin(operand: Any, axis: int, index_dtype: Any) -> Value:
 def padtype_to_pads(
     in_shape: Sequence[int], window_shape: Sequence[int], window_strides: Sequence[int], padding: str
 ) -> list[tuple[int, int]]:
-    kind, pads = one_of(padding.upper(), ("VALID", "SAME", "SAME_LOWER"), "the padding"), []
+    kind = one_of(padding.upper(), ("VALID", "SAME", "SAME_LOWER"), "the padding")
+    pads = []
     for size, window, stride in zip(*map(integers, (in_shape, window_shape, window_strides)), strict=True):
         total = 0 if kind == "VALID" else max(0, (ceil_div(size, stride) - 1) * stride + window - size)
         low = total - total // 2 if kind == "SAME_LOWER" else total // 2
@@ -276,7 +278,8 @@ def sort_key_val(keys: Any, values: Any, dimension: int = -1, is_stable: bool = 
 @public
 def top_k(operand: Any, k: int, *, axis: int = -1) -> tuple[Value, Value]:
     (x,) = match(operand)
-    axis, last = axis_of(axis, x.ndim), x.ndim - 1
+    axis = axis_of(axis, x.ndim)
+    last = x.ndim - 1
     swap = replaced(replaced(range(x.ndim), axis, last), last, axis)
     values, indices = unpack(ops.topk(permuted(x, swap), k=k, largest=True))
     return permuted(like(values, x), swap), permuted(indices, swap)

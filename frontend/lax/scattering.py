@@ -75,7 +75,9 @@ def gather(
     mode: Any = None,
     fill_value: Any = None,
 ) -> Value:
-    (x,), (indices,), sizes = match(operand), match(start_indices), integers(slice_sizes)
+    (x,) = match(operand)
+    (indices,) = match(start_indices)
+    sizes = integers(slice_sizes)
     numbers = GatherDimensionNumbers(*map(integers, dimension_numbers))
     result = like(ops.gather(x, indices, index_vector_dim=indices.ndim - 1, slice_sizes=sizes, **numbers._asdict()), x)
     if mode_of(mode, "promise_in_bounds") != "fill":
@@ -89,7 +91,8 @@ def gather(
 
 def scatter_with(combine: Callable[..., Value], x: Any, indices: Any, updates: Any, numbers: Any, mode: Any) -> Value:
     """`combine(old, new)` gives each element that is hit."""
-    (x, updates), (indices,) = match(x, updates), match(indices)
+    x, updates = match(x, updates)
+    (indices,) = match(indices)
     window, inserted, axes, batching, index_batching = ScatterDimensionNumbers(*map(integers, numbers))
     if mode_of(mode, "fill") == "clip":
         kept = other_axes(inserted + batching, x.ndim)

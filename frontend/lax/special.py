@@ -51,11 +51,18 @@ def _special(name: str, arity: int) -> Callable[..., Value]:
     return polymorphic(function, name)
 
 
-bessel_i0e, bessel_i1e = _special("bessel_i0e", 1), _special("bessel_i1e", 1)
-erf_inv, erfc = _special("erf_inv", 1), _special("erfc", 1)
-lgamma, digamma, polygamma = _special("lgamma", 1), _special("digamma", 1), _special("polygamma", 2)
-igamma, igammac = _special("igamma", 2), _special("igammac", 2)
-betainc, nextafter, zeta = _special("betainc", 3), _special("nextafter", 2), _special("zeta", 2)
+bessel_i0e = _special("bessel_i0e", 1)
+bessel_i1e = _special("bessel_i1e", 1)
+erf_inv = _special("erf_inv", 1)
+erfc = _special("erfc", 1)
+lgamma = _special("lgamma", 1)
+digamma = _special("digamma", 1)
+polygamma = _special("polygamma", 2)
+igamma = _special("igamma", 2)
+igammac = _special("igammac", 2)
+betainc = _special("betainc", 3)
+nextafter = _special("nextafter", 2)
+zeta = _special("zeta", 2)
 
 __all__ = ["bessel_i0e", "bessel_i1e", "betainc", "digamma", "erf_inv", "erfc", "igamma", "igammac", "lgamma"]
 __all__ += ["nextafter", "polygamma", "zeta"]

@@ -199,13 +199,15 @@ def diag(v: Any, k: int = 0) -> Value:
     require(x.ndim in (1, 2), "diag takes a vector or a matrix, not {}", x)
     if x.ndim == 2:
         return diagonal(x, k)
-    size, zero = x.shape[0] + abs(k), convert(0, x.dtype)
+    size = x.shape[0] + abs(k)
+    zero = convert(0, x.dtype)
     return choose(eye(size, k=k, dtype=PRED), lax.pad(x, zero, [(max(k, 0), max(-k, 0), 0)]), zero)
 
 
 @public
 def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> list[Value]:
-    vectors, axes = [operand(x) for x in xi], list(range(len(xi)))
+    vectors = [operand(x) for x in xi]
+    axes = list(range(len(xi)))
     require(all(x.ndim == 1 for x in vectors), "meshgrid takes vectors, not {}", vectors)
     if one_of(indexing, ("xy", "ij"), "indexing") == "xy":
         axes[:2] = axes[1::-1]

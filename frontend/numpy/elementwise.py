@@ -115,7 +115,8 @@ def _floor_divide(x: Value, y: Value) -> Value:
 
 
 def _hypot(x: Value, y: Value) -> Value:
-    large, small = maximum(abs(x), abs(y)), minimum(abs(x), abs(y))
+    large = maximum(abs(x), abs(y))
+    small = minimum(abs(x), abs(y))
     length = choose(large == 0, large, large * sqrt(1 + square(small / large)))
     return choose(isinf(x) | isinf(y), math.inf, length)
 
@@ -235,9 +236,12 @@ multiply = _binary("multiply", ops.multiply)
 nextafter = _binary("nextafter", lax.nextafter, inexact)
 subtract = _binary("subtract", ops.subtract)
 
-equal, not_equal = _comparison("equal", "EQ"), _comparison("not_equal", "NE")
-less, less_equal = _comparison("less", "LT"), _comparison("less_equal", "LE")
-greater, greater_equal = _comparison("greater", "GT"), _comparison("greater_equal", "GE")
+equal = _comparison("equal", "EQ")
+not_equal = _comparison("not_equal", "NE")
+less = _comparison("less", "LT")
+less_equal = _comparison("less_equal", "LE")
+greater = _comparison("greater", "GT")
+greater_equal = _comparison("greater_equal", "GE")
 logical_and = _logical("logical_and", ops.and_)
 logical_or = _logical("logical_or", ops.or_)
 logical_xor = _logical("logical_xor", ops.xor)
@@ -294,7 +298,8 @@ def modf(x: Any, /) -> tuple[Value, Value]:
 @polymorphic
 def ldexp(x1: Any, x2: Any, /) -> Value:
     require(KIND[dtype_of(x2)] in "biu", "the exponent must be an integer, not {}", dtype_of(x2))
-    (x,), exponent = promote(x1, to=inexact), clip(convert(x2, S64), -2200, 2200)
+    (x,) = promote(x1, to=inexact)
+    exponent = clip(convert(x2, S64), -2200, 2200)
     third = exponent // 3  # no factor overflows by itself
     scaled = convert(x, F64) * 2.0 ** (exponent - 2 * third) * 2.0**third * 2.0**third
     return convert(scaled, x.dtype, x.weak_type)
@@ -318,7 +323,8 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
     if KIND[x.dtype] != "f":
         return x
     info = ml_dtypes.finfo(x.dtype)
-    high, low = float(info.max) if posinf is None else posinf, float(info.min) if neginf is None else neginf
+    high = float(info.max) if posinf is None else posinf
+    low = float(info.min) if neginf is None else neginf
     return select([isnan(x), isposinf(x), isneginf(x)], [convert(new, x.dtype) for new in (nan, high, low)], x)
 
 

@@ -42,7 +42,8 @@ _PICK = re.compile(r"array|(mask |-)?\d{1,99}|((-?\d{1,99})?:){2}(-?[1-9]\d{0,99
 
 def _spelled(index: Any) -> tuple[tuple[str, ...], list[Value]]:
     """An index as words, which an attribute can hold, and the arrays that its "array" words stand for."""
-    words, arrays = [], []
+    words = []
+    arrays = []
     for item in index if isinstance(index, tuple) else (index,):
         if isinstance(item, list | tuple | range):
             item = _from_sequence(item)
@@ -93,7 +94,9 @@ class _Index:
             raise BadIndex(f"too many indices for an array of shape {dims}: [{', '.join(words)}]")
         self.picks: list[Any] = []  # for each axis: a range, an int or an array
         self.dims: Any = []  # of the result
-        remaining, advanced, places = iter(arrays), [], []
+        remaining = iter(arrays)
+        advanced = []
+        places = []
         for place, word in enumerate(words if "..." in words else (*words, "...")):
             if word == "None":
                 self.dims.append(1)
@@ -130,7 +133,8 @@ class _Access(_Index):
 
     def __init__(self, x: Value, words: Sequence[str], arrays: Sequence[Value], mode: str, wrap: bool) -> None:
         super().__init__(x.shape, words, arrays)
-        self.x, self.mode = x, mode
+        self.x = x
+        self.mode = mode
         picks = enumerate(zip(self.picks, x.shape))
         self.points = {axis: position(pick, size, wrap) for axis, (pick, size) in picks if not isinstance(pick, range)}
         self.gathers = any(array.ndim for array in arrays)
@@ -149,7 +153,8 @@ class _Access(_Index):
         self.hits_empty_axis = any(x.shape[axis] == 0 for axis in self.points)
 
     def window(self) -> Value:
-        x, starts = self.x, self.starts
+        x = self.x
+        starts = self.starts
         if not all(isinstance(start, int) for start in starts):
             x = like(ops.dynamic_slice(x, *corner(starts, x.shape), dynamic_slice_sizes=tuple(self.extents)), x)
             starts = [0] * x.ndim
@@ -157,7 +162,8 @@ class _Access(_Index):
         return lax.rev(lax.slice(x, starts, list(map(operator.add, starts, self.extents)), self.steps), self.backward)
 
     def with_window(self, window: Value) -> Value:
-        x, window = self.x, lax.rev(window, self.backward)
+        x = self.x
+        window = lax.rev(window, self.backward)
         if any(step > 1 for step in self.steps):  # what lies between the elements stays
             gaps = [(0, 0, step - 1) for step in self.steps]
             old = lax.dynamic_slice(x, self.starts, self.extents, allow_negative_indices=False)
@@ -220,7 +226,8 @@ def _update_shape(x: Shape, values: Shape, *arrays: Shape, **attrs: Any) -> Shap
 @numpy_level("update", "x: T, values: T, arrays: Ts -> y: T", *_INDEX, "by: string", shape=_update_shape)
 def _update(x: Value, values: Value, *arrays: Value, index: Sequence[str], mode: str, wrap: bool, by: str) -> Value:
     """`x.at[index]`, set to `values` or combined with them. In the mode "fill", what is out of bounds is dropped."""
-    access, combine = _Access(x, index, arrays, mode, wrap), _COMBINE[one_of(by, _COMBINE, "an update")]
+    access = _Access(x, index, arrays, mode, wrap)
+    combine = _COMBINE[one_of(by, _COMBINE, "an update")]
     values = broadcast_to(values, access.dims)
     if 0 in access.dims or access.hits_empty_axis:
         return x
@@ -240,7 +247,8 @@ def _update(x: Value, values: Value, *arrays: Value, index: Sequence[str], mode:
 
 @functools.partial(polymorphic, name="indexing")
 def _get(array: Any, index: Any, mode: Any = None, fill_value: Any = None, wrap: bool = True) -> Value:
-    x, mode = operand(array), mode_of(mode, "clip")
+    x = operand(array)
+    mode = mode_of(mode, "clip")
     words, arrays = _spelled(index)
     # Other modes ignore the fill, and `x` in its place leaves no dead constant in the graph.
     fill = convert(default_fill(x.dtype) if fill_value is None else fill_value, x.dtype) if mode == "fill" else x
@@ -249,7 +257,8 @@ def _get(array: Any, index: Any, mode: Any = None, fill_value: Any = None, wrap:
 
 @functools.partial(polymorphic, name="at")
 def _put(array: Any, index: Any, values: Any, by: str, mode: Any = None, wrap: bool = True) -> Value:
-    x, mode = operand(array), "clip" if mode_of(mode, "fill") == "clip" else "fill"
+    x = operand(array)
+    mode = "clip" if mode_of(mode, "fill") == "clip" else "fill"
     words, arrays = _spelled(index)
     values = asarray(values) if isinstance(values, list | tuple) else values
     operands = (x, convert(values, x.dtype)) if by == "set" else promote(x, values)
@@ -279,7 +288,8 @@ class At:
     """`x.at`, and `x.at[index]`. Each update gives a new array."""
 
     def __init__(self, array: Value, index: Any = ()) -> None:
-        self._array, self._index = array, index
+        self._array = array
+        self._index = index
 
     def __getitem__(self, index: Any) -> At:
         return At(self._array, index)
@@ -326,7 +336,8 @@ def take(
     fill_value: Any = None,
 ) -> Value:
     refuse_out(out)
-    x, axis = ravel(a) if axis is None else operand(a), axis or 0
+    x = ravel(a) if axis is None else operand(a)
+    axis = axis or 0
     indices = indices if type(indices) is int else asarray(indices)
     size = type_of(x).dim(axis)
     if one_of(mode or "fill", ("fill", "clip", "wrap"), "the mode") == "wrap":
@@ -338,7 +349,8 @@ def take(
 def _aligned_index(x: Value, indices: Value, axis: int) -> tuple[Value, ...]:
     """`indices` on one axis, and each other axis at its own position."""
     require(x.ndim == indices.ndim, "the indices {} must have the rank of the array {}", indices, x)
-    ones, axis = [1] * x.ndim, axis_of(axis, x.ndim)
+    ones = [1] * x.ndim
+    axis = axis_of(axis, x.ndim)
     return tuple(
         indices if at == axis else lax.broadcasted_iota(S64, replaced(ones, at, size), at)
         for at, size in enumerate(x.shape)

@@ -75,7 +75,8 @@ def _view(self: Value, dtype: Any) -> Value:
     """The same bytes as another type. Between widths, the last axis grows or shrinks."""
     if (theirs := _held(self)) is not None:
         return theirs.view(dtype)
-    x, dtype = operand(self), as_dtype(dtype)
+    x = operand(self)
+    dtype = as_dtype(dtype)
     x = x.astype(U8) if x.dtype == PRED else x
     parts = BITS[dtype] // BITS[x.dtype]
     if parts == 1:

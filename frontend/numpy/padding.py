@@ -60,7 +60,8 @@ _PAD_OPTIONS = {
 def pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Value:
     if callable(mode) or mode == "median":
         raise LeftToJax
-    x, widths = operand(array), np.atleast_2d(pad_width)
+    x = operand(array)
+    widths = np.atleast_2d(pad_width)
     option = kwargs.pop(_PAD_OPTIONS[one_of(mode, _PAD_OPTIONS, "the mode")] or "", None)
     require(not kwargs, "the mode {} takes no {}", mode, list(kwargs))
     valid = widths.ndim == 2 and widths.shape[1] in (1, 2) and (widths >= 0).all()
@@ -86,7 +87,9 @@ def _pad_by_axis(x: Value, widths: np.ndarray, mode: str, option: Any) -> Value:
 
 def _margin(rows: Value, width: int, mode: str, option: Any) -> Value:
     """What goes before the first row."""
-    dims, value, whole = (width, *rows.shape[1:]), 0 if option is None else option, KIND[rows.dtype] in "iu"
+    dims = (width, *rows.shape[1:])
+    value = 0 if option is None else option
+    whole = KIND[rows.dtype] in "iu"
     if mode in _PAD_STATISTICS:
         value = getattr(rows[:option], _PAD_STATISTICS[mode])(0)
         value = value.round() if whole else value
@@ -95,7 +98,8 @@ def _margin(rows: Value, width: int, mode: str, option: Any) -> Value:
         value = value * (1 - share) + share * rows[0]
         value = lax.floor(value) if whole else value
     elif mode != "constant" and one_of(option or "even", ("even", "odd"), "reflect_type") == "odd" and len(rows) > 1:
-        skipped, longer = int(mode == "reflect"), rows
+        skipped = int(mode == "reflect")
+        longer = rows
         while len(longer) < len(rows) + width:
             longer = concatenate([2 * longer[0] - flip(longer[skipped : len(rows)], 0), longer])
         value = longer[-len(rows) - width : -len(rows)]

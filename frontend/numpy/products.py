@@ -135,7 +135,8 @@ def einsum(
     if not isinstance(subscripts, str):
         subscripts, operands = _from_sublists((subscripts, *operands))
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
-    specs, arrays = inputs.split(","), [operand(x) for x in operands]
+    specs = inputs.split(",")
+    arrays = [operand(x) for x in operands]
     require(len(specs) == len(arrays), "{!r} names {} operands, but there are {}", subscripts, len(specs), len(arrays))
     terms = [(x, _labels(spec, x.ndim)) for x, spec in zip(arrays, specs)]
     used = [label for _, labels in terms for label in labels]

@@ -124,12 +124,16 @@ def _quantifier(name: str, op: Any) -> Callable[..., Value]:
     return polymorphic(function, name)
 
 
-sum, nansum = _total("sum", ops.add), _total("nansum", ops.add, nan=0)
-prod, nanprod = _total("prod", ops.multiply), _total("nanprod", ops.multiply, nan=1)
+sum = _total("sum", ops.add)
+nansum = _total("nansum", ops.add, nan=0)
+prod = _total("prod", ops.multiply)
+nanprod = _total("nanprod", ops.multiply, nan=1)
 max = amax = _extremum("max", ops.maximum)
 min = amin = _extremum("min", ops.minimum)
-nanmax, nanmin = _extremum("nanmax", ops.maximum, True), _extremum("nanmin", ops.minimum, True)
-all, any = _quantifier("all", ops.and_), _quantifier("any", ops.or_)
+nanmax = _extremum("nanmax", ops.maximum, True)
+nanmin = _extremum("nanmin", ops.minimum, True)
+all = _quantifier("all", ops.and_)
+any = _quantifier("any", ops.or_)
 
 
 def _samples(x: Value, axis: Any, keepdims: bool, mask: Any) -> Any:
@@ -247,7 +251,8 @@ def _argmax(x: Value, *, largest: bool, **over: Any) -> Value:
 def _position(name: str, largest: bool, skips_nan: bool = False) -> Callable[..., Value]:
     def function(a: Any, axis: int | None = None, out: None = None, keepdims: bool | None = None) -> Value:
         refuse_out(out)
-        x, over = convert(a, dtype_of(a)), _over(axis if axis is None else operator.index(axis), bool(keepdims))
+        x = convert(a, dtype_of(a))
+        over = _over(axis if axis is None else operator.index(axis), bool(keepdims))
         if not skips_nan:
             return _argmax(x, largest=largest, **over)
         found = _argmax(_without_nan(x, -math.inf if largest else math.inf), largest=largest, **over)
@@ -256,8 +261,10 @@ def _position(name: str, largest: bool, skips_nan: bool = False) -> Callable[...
     return polymorphic(function, name)
 
 
-argmax, nanargmax = _position("argmax", True), _position("nanargmax", True, skips_nan=True)
-argmin, nanargmin = _position("argmin", False), _position("nanargmin", False, skips_nan=True)
+argmax = _position("argmax", True)
+nanargmax = _position("nanargmax", True, skips_nan=True)
+argmin = _position("argmin", False)
+nanargmin = _position("nanargmin", False, skips_nan=True)
 
 
 def _accumulate_shape(x: Shape, *, by: str, axis: int) -> Shape:
@@ -281,8 +288,10 @@ def _cumulative(name: str, op: Any, nan: int | None = None) -> Callable[..., Val
     return polymorphic(function, name)
 
 
-cumsum, nancumsum = _cumulative("cumsum", ops.add), _cumulative("nancumsum", ops.add, nan=0)
-cumprod, nancumprod = _cumulative("cumprod", ops.multiply), _cumulative("nancumprod", ops.multiply, nan=1)
+cumsum = _cumulative("cumsum", ops.add)
+nancumsum = _cumulative("nancumsum", ops.add, nan=0)
+cumprod = _cumulative("cumprod", ops.multiply)
+nancumprod = _cumulative("nancumprod", ops.multiply, nan=1)
 
 
 def _array_api_cumulative(name: str, op: Any, default: Callable[[DType], DType]) -> Callable[..., Value]:

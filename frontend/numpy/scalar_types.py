@@ -47,8 +47,14 @@ float4_e2m1fn, float6_e2m3fn, float6_e3m2fn = _named("float4_e2m1fn float6_e2m3f
 float8_e3m4, float8_e4m3, float8_e4m3b11fnuz = _named("float8_e3m4 float8_e4m3 float8_e4m3b11fnuz")
 float8_e4m3fn, float8_e4m3fnuz, float8_e5m2 = _named("float8_e4m3fn float8_e4m3fnuz float8_e5m2")
 float8_e5m2fnuz, float8_e8m0fnu = _named("float8_e5m2fnuz float8_e8m0fnu")
-int_, uint, single, double, float_, complex_ = int64, uint64, float32, float64, float64, complex128
-csingle, cdouble = complex64, complex128
+int_ = int64
+uint = uint64
+single = float32
+double = float64
+float_ = float64
+complex_ = complex128
+csingle = complex64
+cdouble = complex128
 
 __all__ = ["bfloat16", "bool", "bool_", "complex64", "complex128", "complex_", "complexfloating", "double"]
 __all__ += ["float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz"]

@@ -63,9 +63,11 @@ def quantile(
     keepdims: bool = False,
 ) -> Value:
     refuse_out(out)
-    (x,), (q,) = promote(a, to=inexact), promote(q, to=inexact)
+    (x,) = promote(a, to=inexact)
+    (q,) = promote(q, to=inexact)
     axes = axes_of(axis, x.ndim)
-    count, kept = math.prod(x.shape[at] for at in axes), [n for at, n in enumerate(x.shape) if at not in axes]
+    count = math.prod(x.shape[at] for at in axes)
+    kept = [n for at, n in enumerate(x.shape) if at not in axes]
     require(count, "an empty axis has no quantile")
     rows = sort(reshaped(moveaxis(x, axes, range(len(axes))), (count, *kept)), 0)
     place = q * (count - 1)
@@ -98,7 +100,8 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None, *, meth
     """A binary search for every value at once, in a step for each bit of the size."""
     table, values = promote(a if sorter is None else operand(a)[sorter], v)
     require(table.ndim == 1, "searchsorted looks in a vector, not in {}", table)
-    left, found = one_of(side, ("left", "right"), "the side") == "left", zeros(values.shape, S64)
+    left = one_of(side, ("left", "right"), "the side") == "left"
+    found = zeros(values.shape, S64)
     for bit in reversed(range(table.size.bit_length())):
         further = found + (1 << bit)
         probe = table[further - 1]
@@ -109,7 +112,8 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None, *, meth
 
 @public
 def unravel_index(indices: Any, shape: Any) -> tuple[Value, ...]:
-    dims, flat = integers(shape), operand(indices)
+    dims = integers(shape)
+    flat = operand(indices)
     flat = flat.clip(-math.prod(dims), math.prod(dims) - 1)
     return tuple(flat // math.prod(dims[axis + 1 :]) % size for axis, size in enumerate(dims))
 
@@ -118,7 +122,8 @@ def unravel_index(indices: Any, shape: Any) -> tuple[Value, ...]:
 def nonzero(a: Any, *, size: int | None = None, fill_value: Any = None) -> tuple[Value, ...]:
     if size is None and isinstance(a, Tracer | Node):
         raise BadType(f"the result's size would depend on the values of {a!r}: give `size`")
-    size, mask = int(np.count_nonzero(a)) if size is None else size, convert(a, PRED)
+    size = int(np.count_nonzero(a)) if size is None else size
+    mask = convert(a, PRED)
     require(mask.ndim, "nonzero needs at least one axis")
     flat = ravel(mask)
     found = (zeros(size, S64) - 1).at[choose(flat, flat.cumsum() - 1, size)].set(lax.iota(S64, flat.size))

@@ -104,7 +104,8 @@ def moveaxis(a: Any, source: Any, destination: Any) -> Value:
     x = operand(a)
     sources, destinations = axes_of(source, x.ndim), axes_of(destination, x.ndim)
     require(len(sources) == len(destinations), "{} and {} must name as many axes", source, destination)
-    moved, rest = dict(zip(destinations, sources)), iter(other_axes(sources, x.ndim))
+    moved = dict(zip(destinations, sources))
+    rest = iter(other_axes(sources, x.ndim))
     return permuted(x, [moved[axis] if axis in moved else next(rest) for axis in range(x.ndim)])
 
 
@@ -244,7 +245,8 @@ def append(arr: Any, values: Any, axis: int | None = None) -> Value:
 @polymorphic
 def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Value]:
     x = operand(ary)
-    axis, cuts = axis_of(axis, x.ndim), indices_or_sections
+    axis = axis_of(axis, x.ndim)
+    cuts = indices_or_sections
     if not np.ndim(cuts):
         require(cuts > 0 and x.shape[axis] is not None, "cannot cut axis {} of {} into {} sections", axis, x, cuts)
         each, extra = divmod(x.shape[axis], cuts)
@@ -304,7 +306,8 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Value:
     x = operand(a)
     if axis is None:
         return reshaped(roll(ravel(x), shift, 0), x.shape)
-    shifts, axes = list(shift) if isinstance(shift, tuple | list) or ndim(shift) else [shift], integers(axis)
+    shifts = list(shift) if isinstance(shift, tuple | list) or ndim(shift) else [shift]
+    axes = integers(axis)
     (count,) = broadcast_dims((len(shifts),), (len(axes),))
     for amount, at in zip(shifts * count, (axes * count)[:count]):
         length = x.shape[axis_of(at, x.ndim)]
@@ -317,7 +320,8 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Value:
 
 @public
 def tile(A: Any, reps: Any) -> Value:
-    x, counts = operand(A), integers(reps)
+    x = operand(A)
+    counts = integers(reps)
     rank = max(x.ndim, len(counts))
     pairs = list(zip((1,) * (rank - len(counts)) + counts, (1,) * (rank - x.ndim) + x.shape))
     copies = lax.broadcast_in_dim(x, sum(pairs, ()), range(2 * (rank - x.ndim) + 1, 2 * rank, 2))
@@ -328,7 +332,8 @@ def tile(A: Any, reps: Any) -> Value:
 def repeat(a: Any, repeats: Any, axis: int | None = None, *, total_repeat_length: int | None = None) -> Value:
     x = ravel(a) if axis is None else operand(a)
     axis = axis_of(axis or 0, x.ndim)
-    length, before = x.shape[axis], (slice(None),) * axis
+    length = x.shape[axis]
+    before = (slice(None),) * axis
     if total_repeat_length is not None:
         ends = broadcast_to(repeats, (length,)).cumsum()
         return x[(*before, (lax.iota(S64, total_repeat_length)[:, None] >= ends).sum(1))]

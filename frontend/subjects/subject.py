@@ -112,7 +112,10 @@ def _of_program(program: Program, args: Sequence[Any]) -> Subject:
 
 
 def _of_function(function: Callable[..., Any], args: Sequence[Any]) -> Subject:
-    plain, static, donated, layouts = (function, (), (), (None, None))
+    plain = function
+    static = ()
+    donated = ()
+    layouts = (None, None)
     if isinstance(function, Jitted):
         plain, static, donated, layouts = demands_of(function, len(args))
     call, dynamic = _without(static, plain, args)

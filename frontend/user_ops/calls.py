@@ -133,7 +133,8 @@ def _type_for_weak(natural: DType, signature: Signature, arg: ArgDef, types: Att
     if arg.type_attr is None or arg.type_attr in types:
         names = [TYPE_NAME[types[arg.type_attr]] if arg.type_attr else arg.type]
     else:
-        attr, own = signature.attr(arg.type_attr), TYPE_NAME[natural]
+        attr = signature.attr(arg.type_attr)
+        own = TYPE_NAME[natural]
         names = [attr.default, *([own] if attr.allowed is None or own in attr.allowed else attr.allowed)]
     known = (TYPES.get(name) for name in names if name)
     fitting = [dtype for dtype in known if dtype is not None and weakly_fits(natural, dtype)]

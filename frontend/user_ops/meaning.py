@@ -41,7 +41,9 @@ class Meaning:
     def __init__(
         self, name: str, signature: Signature, shape: Any, kernel: Any, expand: Any, layouts: Any, aggregate: bool
     ) -> None:
-        self._name, self._signature, self._aggregate = name, signature, aggregate
+        self._name = name
+        self._signature = signature
+        self._aggregate = aggregate
         self._rule = None if shape is None else adapted("shape rule", shape, signature)
         self._kernel = None if kernel is None else adapted("kernel", kernel, signature)
         self._expand = None if expand is None else adapted("expansion", expand, signature)
@@ -108,7 +110,8 @@ class Meaning:
         return read_layouts(self._layouts(operands, attrs) if is_static else "any", inputs, outputs)
 
     def _flat_results(self, role: str, given: Any, attrs: Attrs) -> list[Any]:
-        outputs, count = self._signature.outputs, len(self._signature.result_types(attrs))
+        outputs = self._signature.outputs
+        count = len(self._signature.result_types(attrs))
         if len(outputs) == 1 and not length_attr(outputs[0]):
             flat = list(given) if isinstance(given, tuple) else [] if given is None else [given]
         else:
