@@ -4,6 +4,7 @@ import collections
 import contextlib
 import io
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -16,7 +17,7 @@ INTRODUCTION = """\
 
 These are the built-in ops, under HLO's names. An op that StableHLO has means what its specification says, with
 [our numerics](numerics.md). `mm.ops[name]` gives one, `@mm.rewrite(name)` matches it, and `node.attrs` holds the
-attributes below. `minormajor ops NAME` also prints their types, and what the op needs of [layouts](layouts.md).
+attributes below. `minormajor ops NAME` describes any op in full.
 
 `python docs/write_ops.py` writes this page from the registry.
 """
@@ -28,6 +29,9 @@ FAMILIES = {
     "Products and linear algebra": ["products", "convolution", "linalg"],
     "Control flow, tuples and feeds": ["control", "feeds"],
     "Random numbers": ["random"],
+}
+# Those that a rule seldom matches are only named.
+NAMED_FAMILIES = {
     "LAPACK calls, as JAX makes them": ["lapack"],
     "Ops that wait for sizes, and then expand": ["partial_shapes", "interop"],
 }
@@ -43,25 +47,45 @@ def descriptions() -> list[dict]:
 def family_of(name: str) -> str:
     op = mm.ops[name]
     file = (op.kernel or op.expand or op.shape).__module__.rpartition(".")[2]
-    return next((heading for heading, files in FAMILIES.items() if file in files), "Others")
+    return next((heading for heading, files in (FAMILIES | NAMED_FAMILIES).items() if file in files), "Others")
 
 
 def listed(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
-def page() -> str:
+def table(entries: list[dict]) -> str:
     """Ops that differ in nothing but their names share a row."""
-    tables = {heading: collections.defaultdict(list) for heading in (*FAMILIES, "Others")}
+    rows = collections.defaultdict(list)
+    for entry in entries:
+        groups = ", ".join(entry["inputs"]), ", ".join(attr["name"] for attr in entry["attrs"])
+        signature = "; ".join(groups).removesuffix("; ")
+        rows[f"`({signature})` {entry['doc']}".rstrip()].append(entry["name"])
+    lines = ["| Op | (Operands; attributes) and notes |", "|---|---|"]
+    return "\n".join(lines + [f"| {listed(names)} | {text} |" for text, names in rows.items()])
+
+
+def names_alone(entries: list[dict]) -> str:
+    """A LAPACK routine appears once, with the letters of its types."""
+    letters = collections.defaultdict(list)
+    for entry in entries:
+        if typed := re.fullmatch(r"lapack_([sdcz])(\w+)", entry["name"]):
+            letters[f"lapack_[{{}}]{typed[2]}"].append(typed[1])
+        else:
+            letters[entry["name"]] = []
+    return listed(name.format("".join(types)) for name, types in letters.items())
+
+
+def page() -> str:
+    families = {heading: [] for heading in (*FAMILIES, *NAMED_FAMILIES, "Others")}
     for entry in descriptions():
-        cells = listed(entry["inputs"]), listed(attr["name"] for attr in entry["attrs"]), entry["doc"]
-        tables[family_of(entry["name"])][cells].append(entry["name"])
-    lines = [INTRODUCTION]
-    for heading, rows in tables.items():
-        if rows:
-            lines += [f"## {heading}", "", "| Op | Operands | Attributes | Notes |", "|---|---|---|---|"]
-            lines += [f"| {listed(names)} | {' | '.join(cells)} |" for cells, names in rows.items()] + [""]
-    return "\n".join(lines)
+        families[family_of(entry["name"])].append(entry)
+    sections = [INTRODUCTION]
+    for heading, entries in families.items():
+        if entries:
+            write = names_alone if heading in NAMED_FAMILIES else table
+            sections.append(f"## {heading}\n\n{write(entries)}\n")
+    return "\n".join(sections)
 
 
 if __name__ == "__main__":

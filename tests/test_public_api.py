@@ -147,7 +147,8 @@ def test_a_namespace_offers_its_public_names_and_jaxs_alone():
 
 def test_the_manual_names_all_of_them():
     """But for those that mirror JAX's."""
-    pages = (LISTING.parents[1] / "docs" / f"{page}.md" for page in ("api", "layouts", "compare", "diagnose"))
+    titles = ("api", "layouts", "compare", "find-a-nan", "literals-and-tensors")
+    pages = (LISTING.parents[1] / "docs" / f"{title}.md" for title in titles)
     text = "".join(page.read_text(encoding="utf-8") for page in pages)
     words = set(re.findall(r"\w+", " ".join(re.findall(r"`+([^`]+)`+", text))))
     names = (re.match(r"[\w.]+", line)[0] for line in listing() if not line.startswith(("mnp.", "lax.", "pass ")))

@@ -31,7 +31,7 @@ def _fft_shape(x: Shape, *, fft_type: str, fft_length: Ints) -> Shape:
 
 @define("fft", "x: T -> y", "fft_type: string", "fft_length: list(int)", shape=_fft_shape, layouts=Layouts.ROW_MAJOR)
 def fft(x: Array, *, fft_type: str, fft_length: Ints) -> Array:
-    """The discrete Fourier transform of the last axes, computed in double precision."""
+    """The discrete Fourier transform of the last axes."""
     result = _fft_shape(array_shape(x.dtype, x.shape), fft_type=fft_type, fft_length=fft_length)
     if not x.size:
         return np.zeros(result.dims, result.dtype)
