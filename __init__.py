@@ -16,6 +16,7 @@ from .frontend.jit.jitted import jit
 from .frontend.jit.tracing import metadata, trace
 from .frontend.optimizing.graph_passes import graph_pass
 from .frontend.optimizing.optimize import optimize, rewrite
+from .frontend.profile.entry import profile
 from .frontend.user_ops.register import register_op
 from .ir.core.registry import DEFAULT as ops
 from .ir.core.registry import Registry
@@ -58,6 +59,7 @@ __all__ = [
     "ops",
     "optimize",
     "parse",
+    "profile",
     "register_op",
     "rewrite",
     "to_jax",

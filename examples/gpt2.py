@@ -89,12 +89,23 @@ def report_accuracy(model, weights, dtypes, text):
         print(mm.compare(scorer(model, dtype), weights, tokens), flush=True)
 
 
+def report_profile(model, weights, dtypes, prompt, count):
+    """Where the time of one further token goes."""
+    next_token = mm.jit(model.next_token, donate_argnums=1)
+    for dtype in dtypes:
+        stored = dict(narrowed(np, ((name, x.copy()) for name, x in weights.items()), dtype))
+        cache = model.config.empty_cache(len(prompt) + count, dtype)
+        report = mm.profile(next_token, stored, cache, np.array(prompt[-1:], np.int32), np.int32(len(prompt) - 1))
+        print(f"\nEach further token in {dtype}\n{report}", flush=True)
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on Hugging Face, or a folder")
     parser.add_argument("--prompt", default="In the morning, the old fisherman walked down to the")
     parser.add_argument("--tokens", type=int, default=64, help="how many to generate")
     parser.add_argument("--dtype", choices=DTYPES, help="by default, each in turn")
+    parser.add_argument("--profile", action="store_true", help="only report where the time of a token goes")
     options = parser.parse_args(arguments)
     try:
         folder = find_model(options.model)
@@ -109,6 +120,8 @@ def main(arguments=None):
         parser.error(f"--tokens is 2 or more, and with the prompt's {len(prompt)} at most {config.n_positions}")
 
     model, dtypes = GPT2(mm.numpy, mm.lax, config), [options.dtype] if options.dtype else list(DTYPES)
+    if options.profile:
+        return report_profile(model, dict(read_weights(folder)), dtypes, prompt, count)
     hinted = report_layouts(model, sizes, prompt, count)
     tokens = report_speed(folder, dtypes, prompt, count, hinted)
     report_text(tokenizer, dtypes, prompt, tokens)

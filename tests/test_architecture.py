@@ -19,12 +19,12 @@ LAYERS = {
     "runtime": "host; numpy llvm; loops; products; library linalg; native",
     "frontend": (
         "arrays optimizing reports; jax_bridge; user_ops; lax; numpy; jit; "
-        "borrowed jax_jit subjects; diagnose; compare explain; cli"
+        "borrowed jax_jit subjects; diagnose; compare explain profile; cli"
     ),
 }
 MOST_ENTRIES = 18
 LOADED_ON_FIRST_USE = {"jax", "jaxlib", "llvmlite", "scipy", "networkx", "rich", "graphviz", "platformdirs"}
-OURS_THAT_LOAD_THEM = {"jax_bridge", "jax_jit", "borrowed", "compare", "native", "stored"}
+OURS_THAT_LOAD_THEM = {"jax_bridge", "jax_jit", "borrowed", "compare", "native", "profile", "stored"}
 SOURCES = sorted(path.relative_to(ROOT) for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py"))
 
 

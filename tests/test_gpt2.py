@@ -120,6 +120,12 @@ def test_the_command_reports_on_a_folder(folder, capsys, monkeypatch):
     assert "Each further token has 0 copies" in text and "pass `cache[0][0]` in the layout {2,0,1}" in text
 
 
+def test_the_command_profiles_a_token(folder, capsys):
+    gpt2.main(["--model", str(folder), "--prompt", "w3 w1 w4", "--tokens", "2", "--dtype", "f32", "--profile"])
+    text = capsys.readouterr().out
+    assert "Each further token in f32\nOne call: " in text and "gpt2_model.py:" in text and "jax" not in text.split()
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [(["--tokens", "22"], "at most 24"), (["--prompt", ""], "empty"), (["--model", "."], "no config.json")],

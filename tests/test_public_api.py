@@ -47,8 +47,8 @@ def records(hint):
         yield from records(argument)
     if (dataclasses.is_dataclass(hint) or hasattr(hint, "_fields")) and hint not in (mm.Layout, Location):
         yield hint
-        for field in typing.get_type_hints(hint).values():
-            yield from records(field)
+        for name, field in typing.get_type_hints(hint).items():
+            yield from () if name.startswith("_") else records(field)
     elif inspect.isclass(hint) and hint.__name__ == "Report":
         yield hint
         for _, member in inspect.getmembers(hint, lambda member: isinstance(member, property)):
@@ -59,7 +59,7 @@ def handed_out():
     """The classes whose objects users get, though they never name them."""
     kinds = Executable, Infeed, Outfeed, Jitted, Tracer, At, Node, Graph, Location, Op, ArgDef, AttrDef, Resource
     found = {kind.__name__: kind for kind in kinds}
-    for function in (mm.explain, mm.compare, mm.diagnose):
+    for function in (mm.explain, mm.compare, mm.diagnose, mm.profile):
         report = typing.get_type_hints(function)["return"]
         found |= {f"{function.__name__}.{kind.__name__}": kind for kind in records(report)}
     return found
@@ -147,7 +147,7 @@ def test_a_namespace_offers_its_public_names_and_jaxs_alone():
 
 def test_the_manual_names_all_of_them():
     """But for those that mirror JAX's."""
-    titles = ("api", "layouts", "compare", "find-a-nan", "literals-and-tensors")
+    titles = ("api", "layouts", "compare", "find-a-nan", "profile", "literals-and-tensors")
     pages = (LISTING.parents[1] / "docs" / f"{title}.md" for title in titles)
     text = "".join(page.read_text(encoding="utf-8") for page in pages)
     words = set(re.findall(r"\w+", " ".join(re.findall(r"`+([^`]+)`+", text))))

@@ -36,6 +36,7 @@ from ..explain.entry import explain
 from ..jax_bridge.interop import from_stablehlo, to_stablehlo
 from ..jit.executable import compile
 from ..optimizing.optimize import optimize
+from ..profile.entry import profile
 from ..reports.progress import progress
 from ..reports.text import counted, size_text
 from .array_files import arguments_for, write_results
@@ -142,6 +143,15 @@ def _diagnose(options: Options) -> int:
         report.fix.module.save(options.output)
     _show(report, options)
     return OK if report.ok else DIFFERENT
+
+
+def _profile(options: Options) -> None:
+    """Run a module as native code, and report where the time goes."""
+    module, arguments = _read_with_arguments(options)
+    report = profile(module, *arguments)
+    if options.trace:
+        report.save_trace(options.trace)
+    _show(report, options)
 
 
 def _ops(options: Options) -> None:
@@ -280,11 +290,12 @@ def _parser() -> argparse.ArgumentParser:
 
     opt, run, explaining, comparing, listing = map(command, (_opt, _run, _explain, _compare, _ops))
     diagnosing = command(_diagnose)
+    profiling = command(_profile)
     command(_demo)
     command(_cache).add_argument("--clear", action="store_true", help="delete every entry")
-    for each in (opt, run, explaining, comparing, diagnosing):
+    for each in (opt, run, explaining, comparing, diagnosing, profiling):
         each.add_argument("file", nargs="?", default="-", help="HLO text or StableHLO (default: standard input)")
-    for each in (run, comparing, diagnosing):
+    for each in (run, comparing, diagnosing, profiling):
         each.add_argument("arguments", nargs="*", default=[], help=".npy and .npz files (default: random arrays)")
         each.add_argument("--seed", type=_count, default=0, help="of the random arrays (default: 0)")
     for each in (opt, run):
@@ -292,7 +303,7 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("--passes", type=_pass_names, action="extend", metavar="A,B", help=f"these alone, of {known}")
     for each in (opt, explaining):
         each.add_argument("--target", help="whose layouts to choose: cpu (the default), gpu, tpu or a loaded one")
-    for each in (run, explaining, comparing, diagnosing, listing):
+    for each in (run, explaining, comparing, diagnosing, profiling, listing):
         each.add_argument("--json", action="store_true", help="print JSON")
     opt.add_argument("-o", "--output", default="-", metavar="FILE", help="save the module there")
     opt.add_argument("--dump-to", metavar="FOLDER", help="write the module after each pass that changes it")
@@ -308,6 +319,7 @@ def _parser() -> argparse.ArgumentParser:
         "--tolerance", type=float, default=DEFAULT_TOLERANCE, help="the error allowed (default: 0.05, which is 5%%)"
     )
     diagnosing.add_argument("-o", "--output", metavar="FILE", help="save the fixed module there, if there is a fix")
+    profiling.add_argument("--trace", metavar="FILE", help="write a trace that Perfetto opens, as JSON")
     for name, each in commands.choices.items():
         if name not in ("demo", "cache"):
             what = "first run this Python file, for the ops, passes and targets that it defines"

@@ -43,9 +43,9 @@ _POLL_EVERY = 1 << 25  # some tens of milliseconds
 _BRIEF_BELOW = 1 << 15  # a few microseconds: less than it may cost to win the GIL back
 
 
-def emit(plan: Plan) -> Artifact:
+def emit(plan: Plan, make_writer: Callable[[Plan, Unit], Writer] | None = None) -> Artifact:
     unit = Unit(host_machine())
-    writer = _Writer(plan, unit)
+    writer = (make_writer or Writer)(plan, unit)
     launcher = writer.launcher
     manifest = Manifest(
         unit.machine,
@@ -69,7 +69,7 @@ def _constant_bytes(x: Instruction) -> np.ndarray:
     return bytes_of(constant_in_layout(values_of(x.attrs["value"]), order_of(x.shape)), x.shape)
 
 
-class _Writer(PlanWalker):
+class Writer(PlanWalker):
     def __init__(self, plan: Plan, unit: Unit) -> None:
         self.unit = unit
         self.launcher = Launcher(unit)

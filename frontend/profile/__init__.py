@@ -1,0 +1,1 @@
+"""`mm.profile`: where the time of a call goes."""

@@ -1,0 +1,156 @@
+"""A plan's code with instruments in it. Its kernels and its buffers are those of the plain code.
+
+A large step reads the clock before and after. A small one would be drowned by that, so it only stores its number as
+a mark for the sampler, which takes about a cycle and leaves a loop's state in its registers. A few scalar steps in a
+row take no longer than that, so they share one mark. Trips and branches are counted.
+All of this goes to a record, which is one more argument.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from ...ir import ops
+from ...ir.plan.buffers import Buffer, Move
+from ...ir.plan.steps import Block, Plan, Step
+from ...ir.types.dtypes import S64
+from ...ir.types.shape import array_shape
+from ..llvm.writer import Unit, Value
+from .clock import UNMARKED, read_clock
+from .emitter import Writer, emit
+from .loader import NativeRunner
+from .lowerings import lowering_for
+from .work import work_of
+
+# Either is about a microsecond of work, beside which two readings of the clock are a few percent.
+_CLOCKED_WEIGHT = 1 << 15
+_CLOCKED_BYTES = 1 << 15
+_MARKED_COST = 24  # about ten scalar ops
+
+# The record's first words. The mark has a line of the cache to itself, since the sampler takes that away.
+MARK = 8
+WHOLE = 16  # the ticks of the whole program
+READING = 17  # and of one reading of the clock
+_FIRST_PART = 18
+
+
+class Record:
+    """Where the other words are. The parts are the steps, by number, and then the copying of the results."""
+
+    def __init__(self, plan: Plan) -> None:
+        steps = list(plan.entry.all_steps())
+        self.parts = len(steps) + 1
+        self.marks = np.arange(self.parts)  # the one that shows while each part runs
+        self.ticks = slice(_FIRST_PART, _FIRST_PART + self.parts)
+        self.timings = slice(self.ticks.stop, self.ticks.stop + self.parts)  # how often each part was clocked
+        counted = [block for step in steps for block in step.blocks[step.instruction.op is ops.while_ :]]
+        self.counters = {block: at for at, block in enumerate(counted, self.timings.stop)}  # bodies and branches
+        self.size = self.timings.stop + len(counted)
+
+
+class Instrumented:
+    """`run` takes the plain code's arguments and then `words`, to which it adds."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.record = Record(plan)
+        self.words = np.zeros(self.record.size, np.int64)
+        self.words[MARK] = UNMARKED
+        argument = Buffer("argument", array_shape(S64, self.words.shape), len(plan.arguments))
+        plan = dataclasses.replace(plan, arguments=(*plan.arguments, argument))
+        self.run = NativeRunner(emit(plan, functools.partial(_InstrumentedWriter, self.record)), plan).run
+
+
+class _InstrumentedWriter(Writer):
+    def __init__(self, record: Record, plan: Plan, unit: Unit) -> None:
+        self._entry = plan.entry
+        self._record = record
+        self._words = plan.arguments[-1]
+        self._owner = self._record.parts - 1  # the part whose moves are being written
+        self._trips: dict[Block, Value] = {}  # each loop counts on its stack, which may become a register
+        self._marked = UNMARKED
+        self._since_mark = math.inf  # the cost of the steps that share the last mark; infinite once no other may
+        super().__init__(plan, unit)
+
+    def block(self, block: Block) -> None:
+        if block is self._entry:
+            return self._program()
+        if block in self._record.counters:
+            counter = self._trips[block] if block in self._trips else self._word(self._record.counters[block])
+            self._add(counter, 1)
+        if block not in self._trips:  # a loop's body goes on from its condition
+            self._since_mark = math.inf
+        super().block(block)
+
+    def _program(self) -> None:
+        first = read_clock(self.f)
+        start = read_clock(self.f)
+        self._add(self._word(READING), start - first)
+        super().block(self._entry)
+        self._mark(UNMARKED)
+        self._add(self._word(WHOLE), read_clock(self.f) - start)
+
+    def compute(self, step: Step) -> None:
+        work = work_of(step)
+        if lowering_for(step.instruction) is None or sum(x.weight for x in work) >= _CLOCKED_WEIGHT:
+            with self._clocking(step.number):
+                return super().compute(step)
+        self._keep_marked(step.number, sum(x.cost for x in work))
+        self._record.marks[step.number] = self._marked
+        super().compute(step)
+
+    def moves(self, moves: Sequence[Move]) -> None:
+        if sum(move.shape.nbytes for move in moves) >= _CLOCKED_BYTES:
+            with self._clocking(self._owner):
+                return super().moves(moves)
+        if moves:
+            self._keep_marked(self._owner, sum(move.shape.size for move in moves))
+        super().moves(moves)
+
+    def nest(self, step: Step, write: Callable[[Step], None]) -> None:
+        outer = self._owner
+        self._owner = step.number
+        self._mark(step.number)
+        super().nest(step, write)
+        self._owner = outer
+        self._since_mark = math.inf
+
+    @contextlib.contextmanager
+    def repeating(self, step: Step) -> Iterator[None]:
+        f = self.f
+        body = step.blocks[1]
+        trips = self._trips[body] = f.alloca(S64.itemsize)
+        f.store(trips, f.value("i64", 0))
+        with super().repeating(step):
+            yield
+        self._add(self._word(self._record.counters[body]), f.load(trips, "i64"))
+
+    @contextlib.contextmanager
+    def _clocking(self, part: int) -> Iterator[None]:
+        self._mark(UNMARKED)
+        start = read_clock(self.f)
+        yield
+        self._add(self._word(self._record.ticks.start + part), read_clock(self.f) - start)
+        self._add(self._word(self._record.timings.start + part), 1)
+
+    def _word(self, number: int) -> Value:
+        return self._pointer(self._words).offset(number * S64.itemsize)
+
+    def _keep_marked(self, part: int, cost: int) -> None:
+        self._since_mark += cost
+        if self._since_mark > _MARKED_COST:
+            self._mark(part)
+            self._since_mark = cost
+
+    def _mark(self, part: int) -> None:
+        self._marked = part
+        self._since_mark = math.inf
+        self.f.do(f"store volatile i64 {part}, {self._word(MARK)}, align 8")
+
+    def _add(self, pointer: Value, amount: Value | int) -> None:
+        self.f.store(pointer, self.f.load(pointer, "i64") + amount)
