@@ -21,12 +21,18 @@ from .lives import Timeline
 from .overwriting import overwritable
 from .sharing import Pair, Sharing
 
+_WORTH_LODGING = 1 << 16  # bytes. To look for room in smaller donated buffers would only slow the planning.
+
 
 def plan_buffers(program: Program) -> bool:
     """Gives the program its plan, if every size is known. The graph stays as it is."""
     if all(x.shape.is_static for x in walk(program.entry, CONTROL_FLOW)):
         program.plan = _Planner(program).plan()
     return False
+
+
+def _large_heirs(results: Sequence[Buffer]) -> list[Buffer]:
+    return [result for result in results if result.donor is not None and result.nbytes >= _WORTH_LODGING]
 
 
 def _only_counts_for_argmax(iota: Instruction) -> bool:
@@ -60,8 +66,7 @@ class _Planner:
         results = [self._new(leaf, "result", index) for index, leaf in enumerate(program.result_shape.leaves())]
         self.leaving[entry] = self._move(self.buffers[entry.root], results, program.result_shape)
 
-        sharing = self._shared(arguments, results)
-        arena_bytes = place_in_arena([x for x in self.all_buffers if x.kind == "arena" and sharing.find(x) is x])
+        sharing, arena_bytes = self._placed(arguments, results)
         require_fits(arena_bytes + program.result_shape.nbytes, "the program")
         for buffer in self.all_buffers:
             buffer.whole = buffer.whole and sharing.find(buffer.whole)
@@ -76,20 +81,44 @@ class _Planner:
             arena_bytes=arena_bytes,
         )
 
-    def _shared(self, arguments: list[Buffer], results: list[Buffer]) -> Sharing:
+    def _placed(self, arguments: list[Buffer], results: list[Buffer]) -> tuple[Sharing, int]:
+        """Also gives the arena's size.
+
+        A chain of steps takes turns between a donated argument and one spare buffer. If it has an odd length, it ends
+        in the spare one. Then a last move saves a second spare.
+        """
+        lives = [buffer.live for buffer in self.all_buffers]
+
+        def attempt(moved: Buffer | None) -> tuple[Sharing, int]:
+            for buffer, live in zip(self.all_buffers, lives):
+                buffer.live = live
+                buffer.donor = None
+            sharing = self._shared(arguments, results, moved)
+            return sharing, place_in_arena([x for x in self.all_buffers if x.kind == "arena" and sharing.find(x) is x])
+
+        sharing, arena_bytes = attempt(None)
+        largest = max(_large_heirs(results), key=lambda result: result.nbytes, default=None)
+        if largest is None or not 2 * largest.nbytes <= arena_bytes < 3 * largest.nbytes:
+            return sharing, arena_bytes
+        sharing, with_move = attempt(largest)
+        return (sharing, with_move) if with_move <= arena_bytes - largest.nbytes else attempt(None)
+
+    def _shared(self, arguments: list[Buffer], results: list[Buffer], moved: Buffer | None) -> Sharing:
         """Merge what must be one buffer, and then what may be, the largest savings first."""
         sharing = Sharing(self.all_buffers, self.timeline, self.in_place)
         for a, b in self.same:
             sharing.unite(a, b)
         for a, b in [*self.updates, *self.moves]:
-            sharing.unite_if_possible(a, b)
+            if b is not moved:
+                sharing.unite_if_possible(a, b)
         heirs = self.program.heirs
         for argument, result in heirs.items():
             sharing.donate([arguments[argument]], [results[result]])
         sharing.donate([arguments[index] for index in sorted(self.program.donated - heirs.keys())], results)
         for a, b in self.in_place:
-            if b.shape.size > 1:
+            if b.shape.size > 1 and b is not moved:
                 sharing.unite_if_possible(a, b)
+        sharing.lodge(_large_heirs(results))
         return sharing
 
     def _block(self, computation: Computation, sharing: Sharing) -> Block:

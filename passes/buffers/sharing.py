@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from ...ir.plan.buffers import Buffer, Move
+from ...ir.types.dtypes import DType
 from ...ir.types.shape import Shape
 from .lives import Timeline
 
@@ -72,6 +73,17 @@ class Sharing:
                     self.unite(owner, argument).donor = argument.index
                     del alike[place]
                     break
+
+    def lodge(self, hosts: Iterable[Buffer]) -> None:
+        """Let values of the arena stay in these buffers, while those hold nothing."""
+        alike: defaultdict[tuple[DType, int], list[Buffer]] = defaultdict(list)
+        for host in hosts:
+            alike[host.shape.dtype, host.shape.size].append(host)
+        for buffer in self._buffers if alike else ():
+            for host in alike.get((buffer.shape.dtype, buffer.shape.size), ()):
+                if self.find(buffer).kind != "arena":
+                    break
+                self.unite_if_possible(buffer, host)
 
     def _lives_of(self, buffer: Buffer) -> list[_Life]:
         if buffer not in self._lives:

@@ -1,6 +1,7 @@
 """What the buffer plan saves. That it is safe is the random programs' to show."""
 
 import numpy as np
+import pytest
 from workloads import WORKLOADS
 
 import minormajor as mm
@@ -59,3 +60,19 @@ def test_a_transformer_block_needs_under_half_of_all_its_intermediates():
     program = planned(function, *arguments)
     computed = [x for x in program.entry if x.op.name not in ("parameter", "constant", "bitcast", "get-tuple-element")]
     assert program.plan.arena_bytes + program.result_shape.nbytes <= sum(x.shape.nbytes for x in computed) / 2
+
+
+@pytest.mark.parametrize("backend", ["numpy", "native"])
+@pytest.mark.parametrize("layers", [3, 4])
+def test_a_chain_on_a_donated_argument_needs_one_spare_copy(backend, layers):
+    def chain(x, w):
+        for _ in range(layers):
+            x = lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+        return x
+
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-1, 2, dims).astype(np.float32) for dims in [(2, 256, 256, 4), (3, 3, 4, 4)])
+    plan = planned(chain, x, w, donated=[0]).plan
+    assert plan.results[0].donor == 0 and plan.arena_bytes == x.nbytes
+    assert mm.explain(chain, x, w, backend="native").scratch_bytes <= layers * x.nbytes / 3
+    assert np.array_equal(mm.jit(chain, backend, donate_argnums=0)(x.copy(), w), chain(x, w))
