@@ -7,13 +7,20 @@ import numpy as np
 from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.core.regions import arg_reduction
+from ...ir.ops.products import accumulator_type
 from ...ir.program.program import Program
 from ...ir.program.trace import Trace, trace_before
 from ...ir.types.dtypes import BITS, F32, F64, KIND, S32, S64
 from ..cleanup.rewriting import apply_rules
 from .building import reduced
 
-_LONG_SUM, _FEW_RESULTS = 1 << 13, 1 << 12
+_MOST_PIECES = 32
+_LONG_SUM = 1 << 13  # terms
+_FEW_RESULTS = 1 << 12
+# In elements, as measured on f32 with two threads of an AMD Zen 3.
+_LARGE_MATRIX = 1 << 17
+_SHORT_ROW = 1 << 10  # a page. A thread that reads part of one prefetches the other threads' parts too.
+_LEAST_ROWS = 64  # of a piece
 
 
 def split_reductions(program: Program) -> bool:
@@ -21,24 +28,38 @@ def split_reductions(program: Program) -> bool:
 
 
 def sum_of_dots(dot: Instruction) -> Instruction | None:
-    """A dot with a long sum and few results -> the sum of a batch of shorter ones. The order of a sum is free."""
-    (lhs, rhs), attrs, dtype = dot.operands, dot.attrs, dot.shape.dtype
-    summed = attrs["lhs_contracting_dims"] + attrs["rhs_contracting_dims"]
-    plain = len(summed) == 2 and not attrs["lhs_batch_dims"] and dtype in (F32, F64) and lhs.shape.dtype == dtype
-    if not (plain and lhs.shape.is_static and rhs.shape.is_static and rhs.shape.dtype == dtype):
+    """A dot that threads share best by its terms -> the sum of a batch of shorter ones. The order of a sum is free."""
+    lhs, rhs = (x.shape for x in dot.operands)
+    dtype = dot.shape.dtype
+    summed = dot.attrs["lhs_contracting_dims"] + dot.attrs["rhs_contracting_dims"]
+    if len(summed) != 2 or dot.attrs["lhs_batch_dims"] or not (lhs.is_static and rhs.is_static and dot.shape.size):
         return None
-    length = lhs.shape.dims[summed[0]]
-    pieces = next((count for count in range(32, 1, -1) if length % count == 0), None)
-    if length < _LONG_SUM or not 0 < dot.shape.size <= _FEW_RESULTS or pieces is None:
+    if dtype not in (F32, F64) or accumulator_type(lhs.dtype, rhs.dtype, dtype) != dtype:
+        return None
+    length = lhs.dims[summed[0]]
+    pieces = next((count for count in range(_most_pieces(dot, summed), 1, -1) if length % count == 0), None)
+    if pieces is None:
         return None
     with trace_before(dot) as trace:
-        split = [
-            ops.reshape(trace.wrap(x), dims=(*x.shape.dims[:axis], pieces, length // pieces, *x.shape.dims[axis + 1 :]))
-            for x, axis in zip(dot.operands, summed)
-        ]
-        axes = {f"{side}_batch_dims": (axis,) for side, axis in zip(("lhs", "rhs"), summed)}
-        axes |= {f"{side}_contracting_dims": (axis + 1,) for side, axis in zip(("lhs", "rhs"), summed)}
+        split = []
+        axes = {}
+        for side, x, axis in zip(("lhs", "rhs"), dot.operands, summed):
+            dims = x.shape.dims
+            split.append(ops.reshape(trace.wrap(x), dims=(*dims[:axis], pieces, length // pieces, *dims[axis + 1 :])))
+            axes[f"{side}_batch_dims"] = (axis,)
+            axes[f"{side}_contracting_dims"] = (axis + 1,)
         return trace.lift(reduced(ops.add, ops.dot(*split, dtype=dtype, **axes), dtype.type(0), 0))
+
+
+def _most_pieces(dot: Instruction, summed: tuple[int, ...]) -> int:
+    """A long sum may have too few results to share. And a vector times a matrix is quickest by whole rows of that."""
+    length = dot.operands[0].shape.dims[summed[0]]
+    if length >= _LONG_SUM and dot.shape.size <= _FEW_RESULTS:
+        return _MOST_PIECES
+    sums_rows = any(axis == 0 and x.shape.size == length * dot.shape.size for x, axis in zip(dot.operands, summed))
+    if sums_rows and 1 < dot.shape.size <= _SHORT_ROW and length * dot.shape.size >= _LARGE_MATRIX:
+        return min(length // _LEAST_ROWS, _MOST_PIECES)
+    return 1
 
 
 def first_of_extremum(element: Instruction) -> Instruction | None:

@@ -10,14 +10,17 @@ from ...ir.core.graph import Instruction
 from ...ir.core.regions import cumulative
 from ...ir.core.registry import Op
 from ...ir.ops.indexing import IndexAxes
+from ...ir.ops.products import dot_axes
 from ...ir.plan.tiling import is_plain_reduction, is_tileable
 from ...ir.types.dtypes import KIND
 from . import elementwise
 from .reducers import can_call, is_straight
 
-# Multiplications up to which a dot's own loops beat the matrix product's set-up, on the `kinematics` workload.
-_SMALL_DOT = 1 << 13
-_SHORT_DOT = 4  # terms. Packing pays only where each element is used several times.
+# Where a dot's own loops beat the matrix product, on f32 on an AMD Zen 3. Each is the most that they may have.
+_SMALL_DOT = 1 << 13  # multiplications in all: the product has its set-up
+_TINY_MATRICES = 1 << 9  # multiplications in each product of a batch: that has a set-up too
+_SHORT_DOT = 2  # terms: packing pays only where each element is used several times
+_THIN_DOTS = ((4, 63), (8, 1))  # terms, and then rows or columns, whichever are fewer
 _MOST_JOINED = 16  # operands of a fused concatenate, each of which is one more test for every vector
 
 
@@ -33,10 +36,16 @@ def computes(x: Instruction) -> bool:
 
 
 def _is_small_dot(x: Instruction) -> bool:
-    terms = x.index_maps()[0].terms
-    batch = math.prod(x.operands[0].shape.dims[axis] for axis in x.attrs["lhs_batch_dims"])
-    has_no_matrices = x.shape.size == batch > 1
-    return x.shape.size * terms <= _SMALL_DOT or terms <= _SHORT_DOT or has_no_matrices
+    lhs = x.operands[0].shape
+    axes = dot_axes("lhs", lhs.rank, x.attrs)
+    batch, rows, terms = (
+        math.prod(lhs.dims[axis] for axis in run) for run in (axes.batch, axes.free, axes.contracting)
+    )
+    columns = x.shape.size // (batch * rows)
+    each = rows * columns * terms
+    has_no_matrices = batch > 1 and rows * columns == 1
+    is_thin = any(terms <= most_terms and min(rows, columns) <= side for most_terms, side in _THIN_DOTS)
+    return batch * each <= _SMALL_DOT or each <= _TINY_MATRICES or terms <= _SHORT_DOT or is_thin or has_no_matrices
 
 
 def _is_plain_window(x: Instruction) -> bool:

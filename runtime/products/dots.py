@@ -15,6 +15,7 @@ from ..loops.launcher import Launcher
 from . import gemm, gemm_tasks
 from .matrices import Matrices, Product, axes_of, in_order
 
+_PAIRING_FEATURES = frozenset({"avx512bf16", "sse4a"})  # pairs double the speed of AMD's CPUs, which alone have SSE4a
 _THIN = 16  # rows, columns or terms, with which packing takes longer than pairs save
 _LEAST_PAIRED = 1 << 18  # multiply-adds in one matrix product
 _SEARCHED_ALONE = 1 << 16  # elements
@@ -65,13 +66,13 @@ def _as_product(x: Instruction) -> Product:
 
 
 def _pays_in_pairs(unit: Unit, product: Product) -> bool:
-    """Whether to multiply two bf16 to a lane. That doubles the speed of AMD's CPUs, which alone have SSE4a."""
+    """Whether to multiply two bf16 to a lane."""
     wide, a, b, *_ = product
     _, m, n, k = product.sizes
     large = min(m, n, k) > _THIN and m * n * k >= _LEAST_PAIRED
     even = a.columns[0][0] % 2 == b.rows[0][0] % 2 == 0
     narrow = wide == F32 and _fits_bf16(a.dtype) and _fits_bf16(b.dtype)
-    return {"avx512bf16", "sse4a"} <= unit.features and large and even and narrow
+    return unit.features >= _PAIRING_FEATURES and large and even and narrow
 
 
 def _fits_bf16(dtype: DType) -> bool:

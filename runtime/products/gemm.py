@@ -36,7 +36,7 @@ from .methods import MOST_ROWS, Method, best_method, even_block
 # All of these were measured on an AMD Zen 3.
 _PACKED_VECTORS = 8192  # of b at a time: half of the second-level cache, which is larger where vectors are wider
 _MOST_COLUMNS = 512  # of a block that is packed or copied
-_CYCLES_PER_TASK = 1 << 13  # what is worth another thread
+_CYCLES_PER_TASK = 6000  # what is worth another thread
 _COPIED_PER_TASK = 1 << 15  # elements
 _FILLED_ALONE = 1 << 18  # bytes
 _TASKS_PER_THREAD = 4  # so that the others can help one that falls behind

@@ -41,6 +41,7 @@ _OUTER_TILES = {
 }
 _INNER_HEIGHTS = {16: (3, 2, 1), 32: (4, 2, 1)}
 _INNER_WIDTH = 4
+_LEAST_PAIRED_LANES = 4  # no instruction multiplies fewer pairs
 
 
 class Columns(NamedTuple):
@@ -110,7 +111,8 @@ def _dealings(product: Product, most_lanes: int) -> Iterator[Columns]:
     _, _, n, _ = product.sizes
     run = min(product.b.columns[0][0], product.c.columns[0][0])
     lanes = min(most_lanes, 1 << (run.bit_length() - 1))
-    yield Columns(lanes, run, n // run * even_block(run, 1, lanes))
+    if lanes >= _LEAST_PAIRED_LANES or not product.b.partner:
+        yield Columns(lanes, run, n // run * even_block(run, 1, lanes))
     if run % most_lanes and not product.lanewise:
         lanes = min(most_lanes, 1 << (n - 1).bit_length())
         yield Columns(lanes, 0, even_block(n, 1, lanes))
@@ -179,10 +181,8 @@ def _is_far(b: Matrices) -> bool:
 def _streams(product: Product) -> int:
     """How many rows of a far b to read side by side."""
     _, m, _, _ = product.sizes
-    if m > 1:
-        return _STREAMS
     _, pitch = product.b.rows[0]
-    return _PAGE_STREAMS if abs(pitch) > _PAGE else _STREAMS // 2
+    return _PAGE_STREAMS if m == 1 and abs(pitch) > _PAGE else _STREAMS
 
 
 def _term_run(product: Product, lanes: int) -> int:
@@ -213,6 +213,8 @@ def _inner_method(product: Product, is_transposed: bool, columns: Columns, run: 
 
     height = min(_INNER_HEIGHTS[machine.vector_registers], key=tile_cycles)
     packs_a = None if _is_readable(product) and a.adjacent(a.columns, run) else a.copying(lanes)
+    if packs_a is Copying.ALONG and len(a.columns) > 1 and depth % lanes and depth < k:
+        packs_a = Copying.SCATTERED  # a block may start in the middle of a vector
     unpacks_c = _unpacking(product, columns, depth)
 
     cycles = tile_cycles(height)

@@ -10,8 +10,9 @@ import minormajor as mm
 from minormajor.ir import ops
 from minormajor.ir.ops.windows import WindowAxis
 from minormajor.ir.types.dtypes import BF16, C64, F32, F64, PRED, S64
+from minormajor.runtime.llvm.engine import host_machine
 from minormajor.runtime.native import lowerings
-from minormajor.runtime.products import convolution
+from minormajor.runtime.products import convolution, dots, gemm_kernels
 from minormajor.runtime.products.slides import slides_of
 
 
@@ -19,6 +20,21 @@ from minormajor.runtime.products.slides import slides_of
 def no_loop_emitter(monkeypatch):
     """Small dots take the general path too, so that every edge of it is cheap to reach."""
     monkeypatch.setitem(lowerings.LOWERINGS, ops.dot, lowerings.LOWERINGS[ops.dot][1:])
+
+
+@pytest.fixture
+def pairs_on_any_cpu(monkeypatch):
+    """Where the CPU cannot multiply pairs of bf16, two plain steps stand in for that instruction."""
+
+    def in_two_steps(x, y, total):
+        assert total.lanes >= 4
+        for half in (lambda v: v.bits << 16, lambda v: v.bits & -(1 << 16)):
+            total += half(x).as_float() * half(y).as_float()
+        return total
+
+    monkeypatch.setattr(dots, "_PAIRING_FEATURES", frozenset())
+    if "avx512bf16" not in host_machine().features:
+        monkeypatch.setattr(gemm_kernels, "_paired_fma", in_two_steps)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -57,6 +73,25 @@ def test_thin_products_fill_their_results(each_width, no_loop_emitter, dtype):
         check_dot(rng, (), rows, columns, (130,), (dtype,) * 3, any_layout=False)
 
 
+def test_terms_in_runs_that_no_vector_divides(each_width, no_loop_emitter):
+    rng = np.random.default_rng(0)
+    for dtype in (F32, BF16):
+        lhs = numbers(rng, (40, 2, 2, 28), dtype)
+        rhs = numbers(rng, (40, 2, 9, 28), dtype)
+        axes = {"lhs_contracting_dims": (0, 2, 3), "rhs_contracting_dims": (0, 1, 3)}
+        check(ops.dot, [lhs, rhs], rng, any_layout=False, dtype=F32, lhs_batch_dims=(), rhs_batch_dims=(), **axes)
+
+
+@pytest.mark.parametrize("weights", [F32, BF16])
+def test_a_vector_times_a_large_matrix_is_summed_by_pieces(weights):
+    rng = np.random.default_rng(0)
+    x = numbers(rng, (1, 520), F32)
+    w = numbers(rng, (520, 300), weights)
+    executable = mm.compile(mm.trace(lambda x, w: x @ w.astype(F32), x, w), backend="native")
+    assert "[8,65,300]" in str(executable.module)
+    assert np.array_equal(executable(x, w), x @ w.astype(F32))
+
+
 def test_an_infinity_stays_in_its_own_row_and_column(no_loop_emitter):
     for m, layout in [(2, (1, 0)), (2, (0, 1)), (50, (1, 0))]:
         a, b = np.ones((m, 70), F32), np.ones((70, 70), F32)
@@ -66,9 +101,10 @@ def test_an_infinity_stays_in_its_own_row_and_column(no_loop_emitter):
 
 
 @pytest.mark.parametrize("types", [(BF16, BF16, BF16), (F8, F8, F32), (BF16, F8, F32)])
-def test_narrow_terms_in_pairs(types):
+def test_narrow_terms_in_pairs(pairs_on_any_cpu, types):
     rng = np.random.default_rng(0)
-    for groups in [((), (70,), (83,), (98,)), ((2,), (3, 20), (40,), (6, 32)), ((), (20,), (30,), (2102,))] * 3:
+    shapes = [((), (70,), (83,), (98,)), ((2,), (3, 20), (15, 3), (6, 32)), ((), (20,), (30,), (2102,))]
+    for groups in shapes * 3:
         check_dot(rng, *groups, types)
 
 
