@@ -1,6 +1,7 @@
 """The ways to compute a matrix product, and which is quickest: the tile, and what is copied first.
 
-A tile is the few rows and columns of c that are summed in registers. Its kernel needs some elements to be adjacent.
+A tile is the few rows and columns of c that are summed in registers. The vectors of an *outer* tile run along its
+columns, and those of an *inner* tile along its terms. So each needs some elements to be adjacent.
 An operand in which they are not is *packed*, a block at a time, and a result in which they are not is *unpacked*.
 The choice is by a rough count of cycles. It fixes the order of each sum, so it never looks at the number of threads.
 """
@@ -11,7 +12,7 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...ir.types.dtypes import BF16
+from ...ir.types.dtypes import BF16, KIND, DType
 from ...ir.types.layout import ceil_div
 from ..llvm.machine import Machine
 from .gemm_kernels import TABLE_ENTRIES
@@ -30,8 +31,11 @@ _NEAR_TERMS = 32  # of a, which stay in the first-level cache however far apart 
 _PER_CYCLE = 2  # multiply-adds, or loads
 _LATENCY = 4  # cycles of a multiply-add
 _TILE_CYCLES = 20  # to start and to finish a tile, beside those for each of its sums
+_LANE_SUM_CYCLES = 3  # to add up a vector's lanes
 _COPY_CYCLES = {Copying.ALONG: 2, Copying.ACROSS: 6}  # for a vector
 _SCATTERED_CYCLES = 1.5  # for an element
+_WIDENING_CYCLES = 0.5  # for a vector
+_DECODING_CYCLES = 3  # the same, for floats of a byte or less
 _RARE_TILE = 1.05  # any tile but the usual one must win by so much, since it is one more kernel to compile
 
 # The rows, and the vectors in each, of the tiles that fit in so many registers. The first is best for large products.
@@ -39,7 +43,7 @@ _OUTER_TILES = {
     16: ((6, 2), (4, 2), (8, 1), (2, 4), (1, 8)),
     32: ((6, 4), (8, 3), (8, 2), (4, 4), (8, 1), (2, 4), (1, 8)),
 }
-_INNER_HEIGHTS = {16: (3, 2, 1), 32: (4, 2, 1)}
+_INNER_HEIGHT = {16: 2, 32: 4}  # one more fits, but is quicker only if it takes all the rows
 _INNER_WIDTH = 4
 _LEAST_PAIRED_LANES = 4  # no instruction multiplies fewer pairs
 
@@ -87,11 +91,11 @@ def best_method(product: Product, machine: Machine) -> Method:
     return min(methods, key=lambda method: method.cycles)
 
 
-def copy_cycles(way: Copying | None, lanes: int) -> float:
+def copy_cycles(way: Copying | None, lanes: int, widening: float = 0) -> float:
     """For each element."""
     if way is None:
         return 0
-    return _SCATTERED_CYCLES if way is Copying.SCATTERED else _COPY_CYCLES[way] / lanes
+    return _SCATTERED_CYCLES + widening if way is Copying.SCATTERED else (_COPY_CYCLES[way] + widening) / lanes
 
 
 def even_block(size: int, blocks: int, multiple: int) -> int:
@@ -100,8 +104,12 @@ def even_block(size: int, blocks: int, multiple: int) -> int:
 
 def _methods(product: Product, machine: Machine, is_transposed: bool) -> Iterator[Method]:
     lanes = machine.vector_bytes // product.wide.itemsize
+    _, m, _, _ = product.sizes
+    b = product.b
     for columns in _dealings(product, lanes):
-        yield _outer_method(product, is_transposed, columns, machine)
+        yield _outer_method(product, is_transposed, columns, columns.copying(b), machine)
+        if m <= FEW_ROWS and columns.are_adjacent_in(b) and not b.partner:
+            yield _outer_method(product, is_transposed, columns, None, machine)
     if run := _term_run(product, lanes):
         for columns in _dealings(product, min(lanes, _INNER_WIDTH)):
             yield _inner_method(product, is_transposed, columns, run, machine)
@@ -124,6 +132,13 @@ def _is_readable(product: Product) -> bool:
     return (a.dtype, a.pairing) in ((product.wide, Pairing.SINGLE), (BF16, Pairing.ADJACENT))
 
 
+def _widening(x: Matrices, wide: DType) -> float:
+    """The cycles that convert a vector of its elements."""
+    if x.dtype == wide:
+        return 0
+    return _DECODING_CYCLES if KIND[x.dtype] == "f" and x.dtype.itemsize == 1 else _WIDENING_CYCLES
+
+
 def _unpacking(product: Product, columns: Columns, depth: int) -> Copying | None:
     """None if tiles can write to c itself. They may not add to a column that comes twice."""
     _, _, n, k = product.sizes
@@ -133,22 +148,23 @@ def _unpacking(product: Product, columns: Columns, depth: int) -> Copying | None
     return columns.copying(product.c)
 
 
-def _outer_method(product: Product, is_transposed: bool, columns: Columns, machine: Machine) -> Method:
+def _outer_method(
+    product: Product, is_transposed: bool, columns: Columns, packs_b: Copying | None, machine: Machine
+) -> Method:
     """A tile's vectors run along the columns, and it broadcasts each element of a."""
     batch, m, _, k = product.sizes
     _, a, b, _, lanewise = product
     lanes = machine.vector_bytes // product.wide.itemsize
     vectors = columns.total // columns.lanes
 
-    reads_b_in_place = m <= FEW_ROWS and columns.are_adjacent_in(b) and not b.partner
-    packs_b = None if reads_b_in_place else columns.copying(b)
-    most_depth = _streams(product) if reads_b_in_place and _is_far(b) else _PANEL_DEPTH * lanes
+    widening = _widening(b, product.wide)
+    most_depth = _streams(product) if not packs_b and _is_far(b) else _PANEL_DEPTH * lanes
     depth = even_block(k, ceil_div(k, most_depth), min(lanes, most_depth))
 
     def tile_cycles(height: int, across: int) -> float:
         sums = height * across
         loads = (sums if lanewise else height) + across + 2  # the last two read the tables
-        step = max(sums / _PER_CYCLE, loads / _PER_CYCLE, _LATENCY)
+        step = max(sums / _PER_CYCLE + (0 if packs_b else across * widening), loads / _PER_CYCLE, _LATENCY)
         ends = ceil_div(k, depth) * (_TILE_CYCLES + sums)
         return ceil_div(m, height) * ceil_div(vectors, across) * (k * step + ends)
 
@@ -165,8 +181,8 @@ def _outer_method(product: Product, is_transposed: bool, columns: Columns, machi
     unpacks_c = _unpacking(product, columns, depth)
 
     cycles = tile_cycles(height, across)
-    cycles += m * k * copy_cycles(packs_a, lanes)
-    cycles += k * columns.total * copy_cycles(packs_b, columns.lanes) * ceil_div(m, MOST_ROWS)
+    cycles += m * k * copy_cycles(packs_a, lanes, _widening(a, product.wide))
+    cycles += k * columns.total * copy_cycles(packs_b, columns.lanes, widening) * ceil_div(m, MOST_ROWS)
     cycles += m * columns.total * copy_cycles(unpacks_c, columns.lanes)
     width = across * columns.lanes
     return Method(product, is_transposed, columns, height, width, depth, 0, packs_a, packs_b, unpacks_c, batch * cycles)
@@ -202,22 +218,21 @@ def _inner_method(product: Product, is_transposed: bool, columns: Columns, run: 
     lanes = machine.vector_bytes // product.wide.itemsize
     width = columns.lanes
     depth = even_block(k, ceil_div(k, TABLE_ENTRIES), lanes) if run == k else min(k, TABLE_ENTRIES // run * run)
-    steps = k // run * ceil_div(run, lanes)
+    usual = _INNER_HEIGHT[machine.vector_registers]
+    height = m if m <= usual + 1 else usual
 
-    def tile_cycles(height: int) -> float:
-        sums = height * width
-        loads = height + 2 * width  # each of b's is prefetched too
-        step = max(sums / _PER_CYCLE, loads / _PER_CYCLE, _LATENCY)
-        ends = ceil_div(k, depth) * (_TILE_CYCLES + 3 * sums) + k // run * _LATENCY
-        return ceil_div(m, height) * columns.total // width * (steps * step + ends)
+    sums = height * width
+    loads = height + 2 * width  # each of b's is prefetched too
+    step = max(sums / _PER_CYCLE + width * _widening(product.b, product.wide), loads / _PER_CYCLE, _LATENCY)
+    runs = k // run * (ceil_div(run, lanes) * step + _LATENCY)
+    ends = ceil_div(k, depth) * (_TILE_CYCLES + _LANE_SUM_CYCLES * sums)
 
-    height = min(_INNER_HEIGHTS[machine.vector_registers], key=tile_cycles)
     packs_a = None if _is_readable(product) and a.adjacent(a.columns, run) else a.copying(lanes)
     if packs_a is Copying.ALONG and len(a.columns) > 1 and depth % lanes and depth < k:
         packs_a = Copying.SCATTERED  # a block may start in the middle of a vector
     unpacks_c = _unpacking(product, columns, depth)
 
-    cycles = tile_cycles(height)
+    cycles = ceil_div(m, height) * columns.total // width * (runs + ends)
     cycles += m * k * copy_cycles(packs_a, lanes)
     cycles += m * columns.total * copy_cycles(unpacks_c, width)
     return Method(product, is_transposed, columns, height, width, depth, run, packs_a, None, unpacks_c, batch * cycles)
