@@ -1,4 +1,4 @@
-"""A bf16 attention block through the compiler: the same as `minormajor demo`, whose code is frontend/cli/demo.py."""
+"""The same as `minormajor demo`, whose code is frontend/cli/demo.py."""
 
 import sys
 

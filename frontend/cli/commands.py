@@ -181,7 +181,7 @@ def _cache(options: Options) -> None:
 
 
 def _demo(options: Options) -> int:
-    """Take a bf16 attention block through the compiler, and time and compare it with JAX."""
+    """Speed up some JAX functions, and show each report on them."""
     return OK if show_demo() else DIFFERENT
 
 

@@ -1,106 +1,148 @@
-"""`minormajor demo`: a bf16 attention block, from its trace to its comparison with JAX."""
+"""`minormajor demo`: five small JAX functions, each sped up or explained."""
 
 from __future__ import annotations
 
-import functools
+import inspect
+import linecache
 import statistics
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ...ir.module import Module, program_of
-from ...ir.syntax.printer import instruction_names
+from ...ir.module import Module
 from ...ir.types.dtypes import BF16
-from .. import numpy as mnp
+from ...ir.types.shape import Shape
 from ..compare.entry import compare
+from ..diagnose.entry import diagnose
 from ..explain.entry import explain
-from ..jit.jitted import jit
-from ..jit.tracing import trace
+from ..jax_bridge.interop import from_jax
+from ..jax_jit import jit
 from ..optimizing.optimize import optimize
 
 # Locations skip the compiler's own frames. Compiled under a name of its own, this counts as a user's file.
-_FILE = "attention.py"
+_FILE = "model.py"
 _SOURCE = """\
+import jax
+import jax.numpy as jnp
+
 def attention(x, wq, wk, wv, wo):
-    batch, length, width = x.shape
-    q, k, v = ((x @ w).reshape(batch, length, 8, -1).transpose(0, 2, 1, 3) for w in (wq, wk, wv))
-    scores = xp.einsum("bhqd,bhkd->bhqk", q, k) * (width // 8) ** -0.5
-    scores = xp.where(xp.arange(length)[:, None] >= xp.arange(length), scores, -1e9)
-    weights = xp.exp(scores - scores.max(axis=-1, keepdims=True))
-    mixed = weights / weights.sum(axis=-1, keepdims=True) @ v
-    return x + mixed.transpose(0, 2, 1, 3).reshape(x.shape) @ wo
+    q, k, v = ((x @ w).reshape(4, 256, 8, 32).transpose(0, 2, 1, 3) for w in (wq, wk, wv))
+    scores = jnp.einsum("bhqd,bhkd->bhqk", q, k)
+    weights = jax.nn.softmax(scores * 32**-0.5)
+    mixed = (weights @ v).transpose(0, 2, 1, 3)
+    return x + mixed.reshape(x.shape) @ wo
+
+def recurrent(w, xs):
+    return jax.lax.scan(lambda h, x: (jnp.tanh(w @ h + x), None), xs[0], xs)[0]
+
+def momentum(v, g):
+    return 0.9 * v + g.T
+
+def lengths(points):
+    return jnp.sqrt((points * points).sum(1))
+
+def layer_norm(x):
+    centred = x - x.mean(-1, keepdims=True)
+    variance = (centred * centred).mean(-1, keepdims=True)
+    return centred * jax.lax.rsqrt(variance + 1e-5)
 """
 _CALLS = 15
+_OPS_SHOWN = 3
 
-
-def _attention(xp: Any) -> Callable[..., Any]:
-    namespace = {"xp": xp}
-    exec(compile(_SOURCE, _FILE, "exec"), namespace)
-    return namespace["attention"]
+Function = Callable[..., Any]
 
 
 def show_demo() -> bool:
-    """Gives whether the results agree with JAX's."""
-    from rich.console import Console
-    from rich.text import Text
-
-    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
-
-    def section(title: str, *parts: Any) -> None:
-        console.print(Text(f"== {title}", "bold blue"), *parts, "", sep="\n")
-
+    """Gives whether the results agree with JAX's, and the fixes work."""
+    model = _load_model()
+    attention = model["attention"]
     rng = np.random.default_rng(0)
-    weights = [rng.standard_normal((256, 256)) / 16 for _ in range(4)]
+    weights = rng.standard_normal((4, 256, 256)) / 16
     arguments = [x.astype(BF16) for x in (rng.standard_normal((4, 256, 256)), *weights)]
-    attention = _attention(mnp)
-    traced = trace(attention, *arguments)
-    numbered = (f"{number:3}  {line}" for number, line in enumerate(_SOURCE.splitlines(), 1))
-    section(f"{_FILE}, where xp is minormajor.numpy or jax.numpy", *numbered)
-    section("mm.trace: the graph as written", *_listing(traced, 10))
-    section(
-        "mm.optimize: the graph after the passes; {3,1,2,0} is a layout, fastest axis first",
-        *_listing(optimize(traced), 30),
-    )
-    section("mm.explain: what the layouts cost", explain(traced))
-    section("Time, in ms", *_times(arguments))
-    report = compare(attention, *arguments)
-    section("mm.compare", report)
-    exact = compare(attention, *arguments, ulps=0)
-    section("mm.compare with ulps=0, which demands the same bits", exact.first_divergence or exact)
-    return report.ok
+
+    _title("Change one word: from minormajor.jax import jit", attention, model["recurrent"])
+    _show(f"{'ms':28}{'first call':>12}{'later calls':>13}")
+    _show_times(attention, arguments)
+    _show_times(model["recurrent"], [rng.random((32, 32), np.float32) / 32, rng.random((5000, 32), np.float32)])
+
+    _title("mm.optimize: attention's graph, before and after. {3,1,2,0} is a layout, fastest axis first")
+    traced = from_jax(attention, *arguments)
+    _show_start(traced)
+    _show_start(optimize(traced))
+
+    _title("mm.compare: are the numbers JAX's?")
+    comparison = compare(attention, *arguments, backend="native")
+    _show(comparison)
+
+    _title("mm.explain: why is there a copy?", model["momentum"])
+    matrix = Shape("f32", (1000, 1000))
+    explanation = explain(model["momentum"], matrix, matrix)
+    _show_parts(explanation, "Copies")
+    bytes_left = explain(explanation.copies[0].fixes[0].module).bytes_per_call
+    _show(f"With that fix, a call copies {bytes_left} bytes.")
+
+    _title('mm.explain(target="tpu"): why would a TPU run out of memory?', model["lengths"])
+    _show_parts(explain(model["lengths"], Shape("f32", (2**24, 3)), target="tpu"), "Padding")
+
+    _title("mm.diagnose: why is it wrong in f16?", model["layer_norm"])
+    activations = rng.standard_normal((8, 256))
+    activations[:, 7] *= 300  # one large feature, as trained transformers have
+    diagnosis = diagnose(model["layer_norm"], activations.astype(np.float16))
+    _show_parts(diagnosis, "Diagnosis", "Overflow", "Fix")
+    return comparison.ok and bytes_left == 0 and diagnosis.fix is not None
 
 
-def _listing(module: Module, most: int) -> list[str]:
-    """The first instructions, with no attributes, and a count of the rest."""
-    names = instruction_names(program_of(module).entry)
-    body = [x for x in program_of(module).entry if x.op.name != "parameter"]
-    lines = [
-        f"  {names[x]} = {x.shape} {x.op.name}({', '.join(names[operand] for operand in x.operands)})"
-        for x in body[:most]
-    ]
-    if rest := Counter(x.op.name for x in body[most:]):
-        commonest = ", ".join(f"{count} {name}" for name, count in rest.most_common(4))
-        lines.append(f"  and {rest.total()} more: {commonest}, ...")
-    return lines
+def _load_model() -> dict[str, Any]:
+    linecache.cache[_FILE] = (len(_SOURCE), None, _SOURCE.splitlines(keepends=True), _FILE)  # reports quote its lines
+    namespace: dict[str, Any] = {}
+    exec(compile(_SOURCE, _FILE, "exec"), namespace)
+    return namespace
 
 
-def _times(arguments: list[np.ndarray]) -> list[str]:
+def _show(part: Any, style: str = "") -> None:
+    from rich.console import Console
+
+    Console(highlight=False, markup=False, emoji=False, soft_wrap=True).print(part, style=style)
+
+
+def _title(title: str, *functions: Function) -> None:
+    _show(f"\n== {title}", "bold blue")
+    for function in functions:
+        lines, first = inspect.getsourcelines(function)
+        _show("".join(f"{number:3}  {line}" for number, line in enumerate(lines, first)), "dim")
+
+
+def _show_parts(report: Any, *headings: str) -> None:
+    """Of a report, the first paragraph under each of these headings."""
+    from rich.protocol import rich_cast
+
+    paragraphs = rich_cast(report).split("\n\n")  # pyright: ignore[reportAttributeAccessIssue]
+    for heading in headings:
+        _show(next(paragraph for paragraph in paragraphs if paragraph.plain.startswith(heading)))
+
+
+def _show_start(module: Module) -> None:
+    nodes = [node for node in module.instructions if node.op.name != "parameter"]
+    _show(f"{len(nodes)} ops, starting with:")
+    for node in nodes[:_OPS_SHOWN]:
+        _show(f"  {node.name} = {node.shape} {node.op.name}({', '.join(x.name for x in node.operands)})")
+
+
+def _show_times(function: Function, arguments: Sequence[np.ndarray]) -> None:
     """The first call traces and compiles. Each library has loaded before, on a small function."""
     import jax
 
-    compilers = {f"minormajor on {name}": (functools.partial(jit, backend=name), mnp) for name in ("numpy", "native")}
-    lines = [f"  {'':22}{'first call':>12}{'later calls':>13}"]
-    for name, (compiler, xp) in (compilers | {"jax.jit": (jax.jit, jax.numpy)}).items():
-        inputs = arguments if xp is mnp else jax.device_put(arguments)
-        jax.block_until_ready(compiler(lambda w: (w @ w + 1).sum())(inputs[1]))
-        function, times = compiler(_attention(xp)), []
+    inputs = jax.device_put(arguments)
+    for name, compiler in (("jax.jit", jax.jit), ("minormajor", jit)):
+        jax.block_until_ready(compiler(lambda w: (w @ w + 1).sum())(np.ones((64, 64), np.float32)))
+        compiled = compiler(function)
+        jax.clear_caches()  # or the second would find the first one's traces
         time.sleep(0.1)  # lets the last one's spinning threads go to sleep
+        times = []
         for _ in range(_CALLS):
             start = time.perf_counter()
-            jax.block_until_ready(function(*inputs))
+            jax.block_until_ready(compiled(*inputs))
             times.append(1e3 * (time.perf_counter() - start))
-        lines.append(f"  {name:22}{times[0]:12.1f}{statistics.median(times[1:]):13.1f}")
-    return lines
+        _show(f"{function.__name__:12}{name:16}{times[0]:12.1f}{statistics.median(times[1:]):13.2f}")
