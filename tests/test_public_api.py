@@ -147,7 +147,7 @@ def test_a_namespace_offers_its_public_names_and_jaxs_alone():
 
 def test_the_manual_names_all_of_them():
     """But for those that mirror JAX's."""
-    titles = ("api", "layouts", "compare", "find-a-nan", "profile", "literals-and-tensors")
+    titles = ("api", "layouts", "compare", "find-a-nan", "find-the-time", "literals-and-tensors")
     pages = (LISTING.parents[1] / "docs" / f"{title}.md" for title in titles)
     text = "".join(page.read_text(encoding="utf-8") for page in pages)
     words = set(re.findall(r"\w+", " ".join(re.findall(r"`+([^`]+)`+", text))))

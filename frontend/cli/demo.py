@@ -20,6 +20,7 @@ from ..explain.entry import explain
 from ..jax_bridge.interop import from_jax
 from ..jax_jit import jit
 from ..optimizing.optimize import optimize
+from ..profile.entry import profile
 
 # Locations skip the compiler's own frames. Compiled under a name of its own, this counts as a user's file.
 _FILE = "model.py"
@@ -91,6 +92,9 @@ def show_demo() -> bool:
     activations[:, 7] *= 300  # one large feature, as trained transformers have
     diagnosis = diagnose(model["layer_norm"], activations.astype(np.float16))
     _show_parts(diagnosis, "Diagnosis", "Overflow", "Fix")
+
+    _title("mm.profile: where does attention's time go?")
+    _show_parts(profile(attention, *arguments), "One call", "Lines")
     return comparison.ok and bytes_left == 0 and diagnosis.fix is not None
 
 
