@@ -21,6 +21,7 @@ from ..jax_bridge.interop import from_jax
 from ..jax_jit import jit
 from ..optimizing.optimize import optimize
 from ..profile.entry import profile
+from ..reports.text import Printable
 
 # Locations skip the compiler's own frames. Compiled under a name of its own, this counts as a user's file.
 _FILE = "model.py"
@@ -99,7 +100,8 @@ def show_demo() -> bool:
 
 
 def _load_model() -> dict[str, Any]:
-    linecache.cache[_FILE] = (len(_SOURCE), None, _SOURCE.splitlines(keepends=True), _FILE)  # reports quote its lines
+    lines = list[str](_SOURCE.splitlines(keepends=True))
+    linecache.cache[_FILE] = (len(_SOURCE), None, lines, _FILE)  # so that reports can quote them
     namespace: dict[str, Any] = {}
     exec(compile(_SOURCE, _FILE, "exec"), namespace)
     return namespace
@@ -118,11 +120,9 @@ def _title(title: str, *functions: Function) -> None:
         _show("".join(f"{number:3}  {line}" for number, line in enumerate(lines, first)), "dim")
 
 
-def _show_parts(report: Any, *headings: str) -> None:
+def _show_parts(report: Printable, *headings: str) -> None:
     """Of a report, the first paragraph under each of these headings."""
-    from rich.protocol import rich_cast
-
-    paragraphs = rich_cast(report).split("\n\n")  # pyright: ignore[reportAttributeAccessIssue]
+    paragraphs = report.__rich__().split("\n\n")
     for heading in headings:
         _show(next(paragraph for paragraph in paragraphs if paragraph.plain.startswith(heading)))
 
