@@ -102,8 +102,9 @@ def _block_of(method: Method, lanes: int) -> _Block:
     counts[0] = min(batch, counts[0] * ceil_div(max(wanted, 1), math.prod(counts)))
     least = _Block(1, STRIP // 2, method.width)
     while wanted > 1:
-        is_even = math.prod(counts) % WORKERS == 0
-        if math.prod(counts) >= wanted and (is_even or max(counts) >= _TASKS_PER_THREAD * WORKERS):
+        blocks = math.prod(counts)
+        is_even = blocks % WORKERS == 0
+        if blocks >= wanted and (is_even or blocks < WORKERS or max(counts) >= _TASKS_PER_THREAD * WORKERS):
             break
         # Each cut reads something once more. Past one task a thread, only blocks that stay large are worth it.
         room = {axis: sizes[axis] / counts[axis] / least[axis] for axis in (1, 2)}

@@ -10,6 +10,7 @@ import minormajor as mm
 from minormajor.ir import ops
 from minormajor.ir.ops.windows import WindowAxis
 from minormajor.ir.types.dtypes import BF16, C64, F32, F64, PRED, S64
+from minormajor.passes.lower import splitting
 from minormajor.runtime.llvm.engine import host_machine
 from minormajor.runtime.native import lowerings
 from minormajor.runtime.products import convolution, dots, gemm_kernels
@@ -20,6 +21,7 @@ from minormajor.runtime.products.slides import slides_of
 def no_loop_emitter(monkeypatch):
     """Small dots take the general path too, so that every edge of it is cheap to reach."""
     monkeypatch.setitem(lowerings.LOWERINGS, ops.dot, lowerings.LOWERINGS[ops.dot][1:])
+    monkeypatch.setattr(splitting, "_LARGE_MATRIX", np.inf)  # nor is a large one split first
 
 
 @pytest.fixture
