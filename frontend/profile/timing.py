@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import functools
+import collections
+import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,11 +20,15 @@ from ...runtime.native.instrumented import MARK, READING, WHOLE, Instrumented
 from ..jit.builds import Build, Run
 from ..reports.progress import progress
 
-_SECONDS = 0.6  # of calls in all, which gives some 1,500 samples
+_SECONDS = 0.8  # of calls in all, which gives about a thousand samples
 _TURN_SECONDS = 0.02
 _FEWEST_CALLS = 5  # of each kind, for a median that is not a first call's
 _PATIENCE = 4.0  # seconds, after which fewer calls must do
-_KEPT_PER_TURN = 32  # records, of a call so short that a turn has more
+_KEPT_PER_TURN = 32  # calls, of one so short that a turn has more
+_WORTH_SAMPLING = 0.01  # of a call, in steps that read no clock
+
+T = TypeVar("T")
+_Recorded = tuple[float, np.ndarray]  # the seconds of an instrumented call, and its record
 
 
 class Timing(NamedTuple):
@@ -50,27 +55,34 @@ def _in_turns(build: Build, instrumented: Instrumented, leaves: Sequence[np.ndar
     call = _Caller(build, leaves)
     # Each call is one more print, or one more write to the user's log.
     has_effects = any(x.op.stateful and not x.op.builtin for x in walk(build.program.entry))
-    turn = functools.partial(_turn, 0 if has_effects else _TURN_SECONDS)
-    plain: list[float] = []
-    walls: list[float] = []
-    records: list[np.ndarray] = []
+    seconds_a_turn = 0 if has_effects else _TURN_SECONDS
     samples = np.zeros(instrumented.record.parts, np.int64)
+    plain: list[float] = []
+    # On a busy machine, each waking of the sampler may cost the program its core. So calls without it are preferred.
+    sampled: list[_Recorded] = []
+    unsampled: list[_Recorded] = []
 
-    def recorded_call() -> float:
+    def recorded_call() -> _Recorded:
         words[WHOLE:] = 0
-        return call(instrumented.run, words)
+        return call(instrumented.run, words), words.copy()
+
+    def needs_samples() -> bool:
+        return words[instrumented.record.ticks].sum() <= (1 - _WORTH_SAMPLING) * words[WHOLE]
 
     first_tick = clock.ticks()
     start = time.perf_counter()
-    while not _is_enough(len(records), time.perf_counter() - start, has_effects):
-        plain += turn(lambda: call(build.run))
-        with clock.sampling(words[MARK:], samples):
-            for number, seconds in enumerate(turn(recorded_call)):
-                if number < _KEPT_PER_TURN:
-                    walls.append(seconds)
-                    records.append(words.copy())
+    for number in itertools.count():
+        if _is_enough(len(sampled) + len(unsampled), time.perf_counter() - start, has_effects):
+            break
+        plain += _turn(seconds_a_turn, lambda: call(build.run))
+        if number % 2 == 0 and needs_samples():
+            with clock.sampling(words[MARK:], samples):
+                sampled += _turn(seconds_a_turn, recorded_call)
+        else:
+            unsampled += _turn(seconds_a_turn, recorded_call)
     tick = (time.perf_counter() - start) / max(clock.ticks() - first_tick, 1)
-    return _summary(instrumented, statistics.median_low(plain), np.array(walls), np.array(records), tick, samples)
+    walls, records = map(np.array, zip(*(unsampled or sampled)))
+    return _summary(instrumented, statistics.median_low(plain), walls, records, tick, samples)
 
 
 class _Caller:
@@ -93,11 +105,13 @@ class _Caller:
         return time.perf_counter() - start
 
 
-def _turn(seconds: float, call: Callable[[], float]) -> Iterator[float]:
+def _turn(seconds: float, call: Callable[[], T]) -> list[T]:
+    """What the last calls gave, of at least one."""
     end = time.perf_counter() + seconds
-    yield call()
+    kept = collections.deque([call()], _KEPT_PER_TURN)
     while time.perf_counter() < end:
-        yield call()
+        kept.append(call())
+    return list(kept)
 
 
 def _is_enough(calls: int, elapsed: float, has_effects: bool) -> bool:

@@ -20,6 +20,7 @@ from ..loops import elementwise
 _PICKS = (ops.slice_, ops.dynamic_slice, ops.gather)  # they read as many of the first operand's elements as they give
 _RELABELS = (ops.bitcast, ops.copy, ops.transpose, ops.reshape, ops.reverse, ops.broadcast)
 _NO_ARITHMETIC = (ops.convert, ops.select, ops.reduce_precision, ops.real, ops.imag)
+_CUBES = {"potrf": 1 / 3, "getrf": 2 / 3, "geqrf": 4 / 3, "orgqr": 4 / 3}  # of the size, in FLOPs of a square matrix
 _SCALAR_COST = 8  # an op that takes one element at a time, against one that takes a vector of them
 _COMPARISON_COST = 16  # of a sort, which also moves what it compares
 _BYTES_PER_ACCESS = 4  # a load or a store of an f32 costs about as much as adding to it
@@ -96,7 +97,8 @@ def _arithmetic(x: Instruction, count: int) -> tuple[int, int]:
         return 2 * products, products
     if op in LAPACK_OPS:
         problem = Problem.of(x)
-        return problem.batch * problem.work, problem.batch * problem.work * _SCALAR_COST
+        work = problem.batch * problem.work
+        return round(work * _CUBES.get(problem.name, 1)), work * _SCALAR_COST
     if op is ops.fft:
         size = max(x.shape.size, x.operands[0].shape.size)
         flops = round(5 * size * math.log2(max(math.prod(x.attrs["fft_length"]), 1)))  # the customary count

@@ -100,6 +100,11 @@ def test_a_convolution_counts_its_products():
     assert report.flops == 2 * (2 * 5 * 6 * 6) * 27
 
 
+def test_a_factorization_has_its_customary_count():
+    report = mm.profile(lambda x: jax.lax.linalg.cholesky(x, symmetrize_input=False), jnp.eye(60))
+    assert [step.flops for step in report.steps if "potrf" in step.ops[0]] == [60**3 // 3]
+
+
 def test_donated_arguments_are_kept_and_each_call_gets_the_same():
     count = mm.jit(lambda x: lax.while_loop(lambda x: x[0] < 7, lambda x: x + 1, x), donate_argnums=0)
     x = np.zeros(1000, np.float32)
