@@ -24,14 +24,28 @@ class _Caller:
 
     There is one for as long as the function lives, so that `jit(f)(x)` compiles once however often it is written.
     It must not keep the function alive in turn. Whatever `jit` gives does that.
+    Those of equal functions are equal, since each `model.apply` is a new object.
     """
 
-    __slots__ = ("__name__", "__weakref__", "_function", "_statics")
+    __slots__ = ("__name__", "__weakref__", "_function", "_hash", "_statics")
 
     def __init__(self, function: Callable[[], Any], statics: Statics) -> None:
         self.__name__ = jit_internals.name_of(function())
         self._function = function
         self._statics = statics
+        try:
+            self._hash = hash(function())  # kept, since a cache may ask again when the function has gone
+        except TypeError:
+            self._hash = id(self)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Caller) or (self._hash, self._statics) != (other._hash, other._statics):
+            return False
+        mine = self.__wrapped__
+        return self is other or (mine is not None and bool(mine == other.__wrapped__))
 
     @property
     def __wrapped__(self) -> Function:

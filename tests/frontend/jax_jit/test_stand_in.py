@@ -349,3 +349,22 @@ def test_ctrl_c_stops_an_endless_loop():
 def test_the_errors_of_mm_jit_point_here(mistake):
     with pytest.raises(mm.Error, match=r"minormajor\.jax\.jit"):
         mistake()
+
+
+def test_equal_functions_share_their_code(compiled):
+    class Model:
+        def __init__(self, scale):
+            self.scale = scale
+
+        def apply(self, x):
+            return x * self.scale
+
+    model = Model(2)
+    first = jit(model.apply)
+    assert first(1.0) == jit(model.apply)(1.0) == 2
+    assert len(compiled) == 1
+    assert jit(Model(3).apply)(1.0) == 3
+    second = jit(model.apply)
+    del first
+    gc.collect()
+    np.testing.assert_array_equal(second(X), X * 2)
