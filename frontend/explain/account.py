@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from ...ir.program.program import Program
 from ...passes.cleanup.fold import Folding
-from .findings import Allocation, Copy, Fusion, Hint, Padding
+from .findings import Allocation, Copy, Fix, Fusion, Hint, Padding
+from .usage import Usage
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,8 @@ class Account:
     buffer_copies: tuple[Copy, ...]
     padding: tuple[Padding, ...]
     fusions: tuple[Fusion, ...]
-    live_at_peak: tuple[Allocation, ...]
+    usage: Usage
+    memory_fixes: tuple[Fix, ...] = ()
     hints: tuple[Hint, ...] = ()
     scratch: tuple[Allocation, ...] = ()
     folding: tuple[Folding, ...] = ()

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
 
 from ...ir import ops
-from ...ir.core.graph import CONTROL_FLOW, Instruction, walk
-from ...ir.program.program import Program
+from ...ir.core.graph import CONTROL_FLOW, Instruction, leaves_in, walk
+from ...ir.program.program import ArgumentName, Program
 from ...ir.support.errors import NOWHERE, printable
 from ...ir.syntax.printer import opcode_of
 from ...ir.types.layout import Layout
@@ -24,9 +24,12 @@ from .findings import Copy, Demand, Fix, Hint, Padding
 from .memory import Array
 from .padding import Tiler, kind_of, least_padded, padding_of, wasted
 from .planned import Planned, edge_shapes
+from .usage import Usage
 
 _CHECKED_OPS, _FEWEST_CHECKS, _MOST_CHECKS = 50_000, 2, 64  # each check plans the whole module again
 _STREAMED_FROM = 1 << 20  # bytes: a smaller matrix stays in cache
+_WORTH_DONATING = 1 << 20  # bytes saved at the peak, of which they must also be a tenth
+_MOST_DONATED = 4  # arguments that one sentence can name
 
 
 class Advisor:
@@ -83,6 +86,17 @@ class Advisor:
         if not hints or self._with(changes.together(pins)).weight > self.planned.weight:
             return ()
         return tuple(sorted(hints, key=lambda hint: -hint.nbytes))
+
+    def memory_fixes(self, usage: Usage) -> tuple[Fix, ...]:
+        """Donate the state: each argument that comes back among the results, array for array."""
+        state = _state_arguments(self._ready, self._subject.names)
+        if usage.peak_bytes < _WORTH_DONATING or not 0 < len(state) <= _MOST_DONATED:
+            return ()
+        change = changes.donated(state, self._subject.names)
+        trial = self._with(change)
+        saves = usage.peak_bytes - trial.usage().peak_bytes
+        is_worth_it = saves >= max(_WORTH_DONATING, usage.peak_bytes // 10) and trial.weight <= self.planned.weight
+        return (self._made(change, trial, saves),) if is_worth_it else ()
 
     def _edge_name(self, side: str, number: int) -> str:
         if side == "parameter":
@@ -170,7 +184,7 @@ class Advisor:
 
     def _donation(self, argument: int | str) -> Fix | None:
         def check() -> Fix | None:
-            change = changes.donated(argument, self._subject.names)
+            change = changes.donated([argument], self._subject.names)
             trial = self._with(change)
             before, after = (sum(x.copy.nbytes for x in planned.buffer_copies) for planned in (self.planned, trial))
             return self._made(change, trial, before - after) if trial.weight < self.planned.weight else None
@@ -201,6 +215,22 @@ class Advisor:
     def _made(self, change: Change, trial: Planned, saves: int) -> Fix:
         per_call = self.planned.bytes_per_call - trial.bytes_per_call
         return Fix(change.action, saves, per_call, change.in_jax, change.module_maker(self._subject.program))
+
+
+def _state_arguments(program: Program, names: Sequence[ArgumentName]) -> list[int]:
+    held: dict[int, Counter[Shape]] = defaultdict(Counter)
+    spare = Counter(leaf.without_layout() for leaf in program.result_shape.leaves())
+    for at, (name, leaf) in enumerate(zip(names, leaves_in(program.entry.parameters))):
+        if at in program.donated:
+            spare[leaf.without_layout()] -= 1
+        elif isinstance(name.argument, int):
+            held[name.argument][leaf.without_layout()] += 1
+    state = []
+    for argument, shapes in held.items():
+        if shapes <= +spare:
+            state.append(argument)
+            spare -= shapes
+    return state
 
 
 def _result_tied_to(edge: Edge, planned: Planned) -> tuple[Edge, Shape] | None:

@@ -94,19 +94,24 @@ def unpinned(pinning: Instruction) -> Change:
     return Change(f"remove the with_layout at {location}", "remove that with_layout_constraint", edit)
 
 
-def donated(argument: int | str, names: Sequence[ArgumentName]) -> Change:
-    leaves = frozenset(at for at, name in enumerate(names) if name.argument == argument)
-    paths = [re.findall(r"\[[^\]]*\]|\.?[^.\[]+", names[at].text) for at in leaves]
-    shared = itertools.takewhile(lambda steps: len(set(steps)) == 1, zip(*paths))
-    text = printable("".join(steps[0] for steps in shared))
+def donated(arguments: Sequence[int | str], names: Sequence[ArgumentName]) -> Change:
+    """Several positions, or one keyword."""
+    leaves = frozenset(at for at, name in enumerate(names) if name.argument in arguments)
+    texts = " and ".join(f"`{argument_text(argument, names)}`" for argument in arguments)
 
     def edit(program: Program) -> None:
         program.donated |= leaves
 
-    if isinstance(argument, str):
-        option, in_jax = "passing it by position, in mm.jit's donate_argnums", f"donate_argnames={argument!r}"
+    which = arguments[0] if len(arguments) == 1 else tuple(arguments)
+    if isinstance(which, str):
+        option, in_jax = "passing it by position, in mm.jit's donate_argnums", f"donate_argnames={which!r}"
     else:
-        option, in_jax = f"mm.jit(..., donate_argnums={argument})", f"donate_argnums={argument}"
-    return Change(
-        f"donate `{text}`, with {option}, and use only the result afterwards", f"jax.jit(..., {in_jax})", edit
-    )
+        option, in_jax = f"mm.jit(..., donate_argnums={which})", f"donate_argnums={which}"
+    return Change(f"donate {texts}, with {option}, and use only the result afterwards", f"jax.jit(..., {in_jax})", edit)
+
+
+def argument_text(argument: int | str, names: Sequence[ArgumentName]) -> str:
+    """What the names of all its arrays begin with."""
+    paths = [re.findall(r"\[[^\]]*\]|\.?[^.\[]+", name.text) for name in names if name.argument == argument]
+    shared = itertools.takewhile(lambda steps: len(set(steps)) == 1, zip(*paths))
+    return printable("".join(steps[0] for steps in shared))

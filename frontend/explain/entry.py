@@ -60,7 +60,7 @@ def explain(module: Any, *args: Any, backend: str = "native", target: str | Targ
             buffer_copies=given.plain,
             padding=padding_of(memory.arrays, DumpFixes(program, subject.names, memory.arrays, tiler_for(machine))),
             fusions=_fusions(working),
-            live_at_peak=memory.live_at_peak(),
+            usage=memory.usage(),
             remarks=(*remarks, *_unknown_sizes(working)),
         )
         return Report(given.relaid, dumps, ours, target is not None and "mm_memory_report" not in program.marks)
@@ -97,7 +97,7 @@ def _our_account(subject: Subject, planner: PlanningBackend, machine: Target) ->
         buffer_copies=tuple(advisor.buffer_copies()),
         padding=advisor.padding(tiler_for(machine)),
         fusions=_fusions(planned.instructions),
-        live_at_peak=planned.live_at_peak(),
+        usage=planned.usage(),
         folding=tuple(note for _, note in ready.notes if isinstance(note, Folding)),
     )
     if machine is CPU:  # the rest is about our own code
@@ -106,6 +106,7 @@ def _our_account(subject: Subject, planner: PlanningBackend, machine: Target) ->
             account,
             buffer_copies=heaviest_first([*account.buffer_copies, *_copies_on_entry(subject, planned.final)]),
             hints=advisor.hints(),
+            memory_fixes=advisor.memory_fixes(account.usage),
             scratch=largest_first(Allocation(planner.scratch_bytes(x), x.op.name, x.shape, x.location) for x in sized),
         )
     limited = ["Fixes were looked for only for the largest copies."] if advisor.gave_up else []
@@ -135,6 +136,6 @@ def _fusions(instructions: Sequence[Instruction]) -> tuple[Fusion, ...]:
     for fusion in instructions:
         if opcode_of(fusion) == "fusion" and fusion.regions:
             members = [x for x in fusion.regions[0] if opcode_of(x) not in ("parameter", "constant", "tuple")]
-            lines = (x.location._replace(op_type="", op_name="", column=0) for x in members if x.location.file)
-            found.append(Fusion(tuple(map(opcode_of, members)), fusion.shape, tuple(dict.fromkeys(lines))))
+            lines = {x.location[:2]: x.location._replace(column=0) for x in members if x.location.file}
+            found.append(Fusion(tuple(map(opcode_of, members)), fusion.shape, tuple(lines.values())))
     return tuple(found)

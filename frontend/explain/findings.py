@@ -30,7 +30,7 @@ class Fix:
     """A change that was tried, with all that a user must do for it."""
 
     action: str
-    saves: int  # of `bytes_copied`; or, for a buffer's copy or for padding, of those bytes
+    saves: int  # of `bytes_copied`; or, for a buffer's copy, for padding or for the peak, of those bytes
     saves_per_call: int  # of `bytes_per_call`
     in_jax: str  # "" where JAX has no way
     _make: Callable[[], Module] = field(compare=False, repr=False)

@@ -20,8 +20,9 @@ from ...ir.syntax.printer import opcode_of
 from ...ir.types.layout import storage_of
 from ...ir.types.shape import Shape
 from ...ir.types.tuples import element_leaves, leaf_paths
-from .findings import Allocation, largest_first
+from .findings import Allocation
 from .given import calls_on_arrays
+from .usage import Life, Usage, usage_of
 
 _ALIAS = re.compile(r"\{([0-9, ]*)\}: \(([0-9]+), \{\}\)")  # a result's path, and the operand whose memory it takes
 
@@ -33,6 +34,7 @@ class Array:
     first: int
     last: int
     is_new: bool = True  # memory that the call itself must find: no argument, no constant, and not another's
+    is_read_backward: bool = False
 
 
 class Memory:
@@ -51,11 +53,10 @@ class Memory:
             self._hidden.update(leaves)
         self.arrays = [x for x in self._arrays if x not in self._hidden and x.shape.is_static]
 
-    def live_at_peak(self) -> tuple[Allocation, ...]:
+    def usage(self) -> Usage:
         """In the device's main memory."""
         arrays = [x for x in self.arrays if x.is_new and not storage_of(x.shape.layout).memory_space]
-        peak = busiest_moment((x.first, x.last, x.shape.padded_nbytes) for x in arrays)
-        return largest_first(allocation(x.maker, x.shape) for x in arrays if x.first <= peak <= x.last)
+        return usage_of([Life(x.first, x.last, allocation(x.maker, x.shape), x.is_read_backward) for x in arrays])
 
     def _new(self, x: Instruction, is_new: bool = True, taken: Sequence[Array | None] = ()) -> list[Array]:
         """An array for each leaf of its result, but for those that are `taken` over from operands."""
@@ -88,6 +89,8 @@ class Memory:
         if opcode in ("constant", "parameter"):
             return self._new(x, is_new=False)
         self._step(read)
+        for array in read if x.location.is_backward else ():
+            array.is_read_backward = True
         if x.has(Trait.CONTROL_FLOW):
             return self._control_flow(x, operands)
         made = self._new(x, taken=_taken_over(x, operands))
@@ -128,17 +131,6 @@ class Memory:
 
 def allocation(maker: Instruction, shape: Shape) -> Allocation:
     return Allocation(shape.padded_nbytes, opcode_of(maker), shape, maker.location)
-
-
-def busiest_moment(lives: Iterable[tuple[int, int, int]]) -> int:
-    """Each life is a first moment, a last one, and a size."""
-    growth: Counter[int] = Counter()
-    for first, last, nbytes in lives:
-        growth[first] += nbytes
-        growth[last + 1] -= nbytes
-    moments = sorted(growth)
-    totals = dict(zip(moments, itertools.accumulate(growth[moment] for moment in moments)))
-    return max(totals, key=totals.__getitem__, default=0)
 
 
 def _read_in_step(x: Instruction) -> list[int]:

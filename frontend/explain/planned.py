@@ -18,10 +18,11 @@ from ...ir.types.shape import Shape
 from ...passes.layouts import assign_layouts
 from ...passes.layouts.clashes import Clash, Strides, moved_bytes
 from ...passes.pipeline import AFTER_LAYOUTS, Pipeline
-from .findings import Allocation, Copy, bytes_per_call, heaviest_first, largest_first, weight
+from .findings import Copy, bytes_per_call, heaviest_first, weight
 from .given import given_copies
-from .memory import Memory, allocation, busiest_moment
+from .memory import Memory, allocation
 from .trips import Runs, runs_in
+from .usage import Life, Usage, usage_of
 
 
 class BufferCopy(NamedTuple):
@@ -58,10 +59,10 @@ class Planned:
     def memory(self) -> Memory:
         return Memory(self.final)
 
-    def live_at_peak(self) -> tuple[Allocation, ...]:
+    def usage(self) -> Usage:
         plan = self.final.plan
         if plan is None or any(x.shape.padded_nbytes != x.shape.nbytes for x in self.memory.arrays):
-            return self.memory.live_at_peak()
+            return self.memory.usage()
         makers: dict[Buffer, Instruction] = {}
         for instruction, buffers in plan.buffers.items():
             for buffer in buffers:
@@ -69,8 +70,9 @@ class Planned:
         for buffer in plan.results:
             makers.setdefault(buffer, plan.entry.root)
         buffers = [buffer for buffer in makers if buffer.kind in ("arena", "result", "own") and buffer.donor is None]
-        peak = busiest_moment((*x.live, x.nbytes) for x in buffers)
-        return largest_first(allocation(makers[x], x.shape) for x in buffers if x.live[0] <= peak <= x.live[1])
+        backward = [step for step in plan.entry.all_steps() if step.instruction.location.is_backward]
+        read_backward = {buffer.owner for step in backward for buffer in step.reads}
+        return usage_of([Life(*x.live, allocation(makers[x], x.shape), x in read_backward) for x in buffers])
 
     def _runs_of(self, x: Instruction) -> Runs:
         assert isinstance(x.parent, Computation)

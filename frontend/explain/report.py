@@ -7,13 +7,15 @@ from typing import Any
 
 from ...ir.support.files import FilePath
 from ...passes.cleanup.fold import Folding
-from ..reports.text import Line, Printable, as_data, counted
-from . import drawing, text
+from ..reports.page import Block
+from ..reports.text import Printable, as_data, counted
+from . import drawing, graph, text
 from .account import Account
-from .findings import Allocation, Copy, Fusion, Hint, Padding, bytes_per_call
+from .findings import Allocation, Copy, Fix, Fusion, Hint, Padding, bytes_per_call
+from .usage import summed_by_layer
 
 _DATA = """bytes_copied bytes_per_call scratch_bytes peak_bytes copies given_copies buffer_copies padding hints scratch
-folding fusions live_at_peak""".split()  # noqa: SIM905
+folding fusions live_at_peak memory_by_layer memory_fixes""".split()  # noqa: SIM905
 
 
 class Report(Printable):
@@ -65,7 +67,17 @@ class Report(Printable):
     @property
     def live_at_peak(self) -> tuple[Allocation, ...]:
         """Results and intermediate values; arguments and constants are not counted."""
-        return self._main.live_at_peak
+        return self._main.usage.live_at_peak
+
+    @property
+    def memory_by_layer(self) -> dict[str, int]:
+        """The bytes that are live at the peak, by the layer that made them. "" stands for no layer."""
+        return summed_by_layer(self.live_at_peak)
+
+    @property
+    def memory_fixes(self) -> tuple[Fix, ...]:
+        """Donations that lower the peak."""
+        return self._main.memory_fixes
 
     @property
     def bytes_copied(self) -> int:
@@ -82,28 +94,31 @@ class Report(Printable):
 
     @property
     def peak_bytes(self) -> int:
-        return sum(allocation.nbytes for allocation in self.live_at_peak)
+        return self._main.usage.peak_bytes
 
     def to_dict(self) -> dict[str, Any]:
         """Everything in the report, ready for `json.dumps`."""
         return {**{name: as_data(getattr(self, name)) for name in _DATA}, "remarks": list(self._main.remarks)}
 
-    def to_dot(self) -> str:
-        """The optimized graph, or the dump, in Graphviz's language, with layouts on the edges and copies in red."""
-        return drawing.to_dot(self._main.program)
+    def to_dot(self, *, fold: bool = True) -> str:
+        """The optimized graph, or the dump, in Graphviz's language, with layouts on the edges and copies in red.
 
-    def draw(self, path: FilePath) -> None:
+        A large graph is folded until it can be read: its fusions first, then its layers, or else its source lines.
+        """
+        return drawing.to_dot(self._main.program, fold)
+
+    def draw(self, path: FilePath, *, fold: bool = True) -> None:
         """Write `to_dot()` to a .dot file; or, where Graphviz is installed, render it as .svg, .png or .pdf."""
-        drawing.draw(self._main.program, path)
+        drawing.draw(self._main.program, path, fold)
 
     def to_networkx(self) -> Any:
-        """The same graph as a `networkx.MultiDiGraph`."""
-        return drawing.to_networkx(self._main.program)
+        """The graph, never folded, as a `networkx.MultiDiGraph`."""
+        return graph.to_networkx(self._main.program)
 
     def __repr__(self) -> str:
         count = len(self._main.copies) + len(self._main.buffer_copies)
         return f"<Report: {counted(count, 'copy', 'copies')}, {self.bytes_per_call:,} bytes copied in a call>"
 
-    def _lines(self) -> list[Line]:
-        lines = text.account_lines(self._main, () if self._main.is_dump else self._given)
-        return lines + text.comparison_lines(self._ours()) if self._shows_ours else lines
+    def _blocks(self) -> list[Block]:
+        blocks = text.account_blocks(self._main, () if self._main.is_dump else self._given)
+        return blocks + text.comparison_blocks(self._ours()) if self._shows_ours else blocks

@@ -15,7 +15,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 from ...ir.support.errors import Location, printable
 from .page import LISTED, Block, Cell, Curve, Heading, Line, Paragraph, Preformatted, Spans, Table, as_line
 
-_MAX_ROWS = 200  # those after the first LISTED are folded away
+_MAX_ROWS = 100  # those that the text does not list are folded away
 _COLOURS = {"red": "#e0483e", "yellow": "#b8820a", "green": "#2a9648", "cyan": "#2b88cf"}
 _STYLES = {"bold": "font-weight:600", "dim": "opacity:.65"} | {name: f"color:{x}" for name, x in _COLOURS.items()}
 _TABLE = "border-collapse:collapse;margin:2px 0;table-layout:auto;font:inherit;color:inherit"
@@ -28,6 +28,7 @@ _ROW_HEIGHT = 18
 _BAR_WIDTH = 90
 _LABEL_WIDTH = 270
 _LABEL_CHARACTERS = 42
+_UNBROKEN = 30  # characters: a column of shorter cells keeps each on one line
 
 
 def as_html(blocks: Sequence[Block]) -> str:
@@ -77,11 +78,11 @@ def _chain(location: Location) -> str:
 
 def _table(page: Element, table: Table) -> None:
     count = len(table.rows)
-    _rows(page, table, range(min(count, LISTED)))
-    if count > LISTED:
+    _rows(page, table, range(min(count, table.listed)))
+    if count > table.listed:
         folded = SubElement(page, "details")
-        SubElement(folded, "summary", style="opacity:.65;cursor:pointer").text = f"and {count - LISTED:,} more"
-        _rows(folded, table, range(LISTED, min(count, _MAX_ROWS)))
+        SubElement(folded, "summary", style="opacity:.65;cursor:pointer").text = f"and {count - table.listed:,} more"
+        _rows(folded, table, range(table.listed, min(count, _MAX_ROWS)))
         if count > _MAX_ROWS:
             _write(SubElement(folded, "div"), [(f"The last {count - _MAX_ROWS:,} are only in to_dict().", "dim")])
 
@@ -99,17 +100,24 @@ def _rows(parent: Element, table: Table, shown: range) -> None:
         row = SubElement(grid, "tr", style="background:none")
         if longest > 0:
             share = max(table.bars[number], 0) / longest if table.bars[number] < longest else 1
-            bar = f"width:{max(share * _BAR_WIDTH, 1):.0f}px;height:9px;margin:5px 0 0 auto"
+            bar = f"width:{max(share * _BAR_WIDTH, 1):.0f}px;height:9px;margin-top:5px"
             SubElement(SubElement(row, "td", style=_CELL), "div", style=f"{bar};background:{_COLOURS['cyan']}")
+        notes = table.notes[number] if table.notes else ()
         for cell, look in zip(table.rows[number], looks):
-            _write(SubElement(row, "td", style=look), cell)
+            _write(SubElement(row, "td", style=f"{look};border:0" if notes else look), cell)
+        if notes:
+            beneath = SubElement(grid, "tr", style="background:none")
+            SubElement(beneath, "td", style=_CELL)
+            box = SubElement(beneath, "td", style=f"{_CELL};text-align:left", colspan=str(len(row) - 1))
+            for note in notes:
+                _write(SubElement(box, "div"), note)
 
 
 def _alignment(column: Sequence[Cell]) -> str:
-    texts = ("".join(text for text, _ in as_line(cell)).strip() for cell in column)
+    texts = ["".join(text for text, _ in as_line(cell)).strip() for cell in column]
     if all(_NUMBER.fullmatch(text) for text in texts if text):
         return "text-align:right;white-space:nowrap;font-variant-numeric:tabular-nums"
-    return "text-align:left"
+    return "text-align:left" + (";white-space:nowrap" if max(map(len, texts)) <= _UNBROKEN else "")
 
 
 def _canvas(page: Element, height: int) -> Element:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from ...ir.syntax.attributes import TextLocation
 
 # Pieces of text, each with its style: any of bold, dim, red, yellow, green and cyan.
 Line = list[tuple[str, str]]
-Cell = str | Location | Line  # a location shows as its line, its layer, and the library's line
+Cell = str | Location | Line  # a location shows as its line and its layer
 
 LISTED = 12  # rows of a table that the text shows; `to_dict` has them all
 _NAME_SHOWN = 80  # characters, from the end of a path of scopes
@@ -45,6 +46,9 @@ class Table:
     rows: Sequence[Sequence[Cell]]
     bars: Sequence[float] = ()  # in HTML, a bar for each row, in proportion to these
     is_headed: bool = False
+    listed: int = LISTED
+    notes: Sequence[Sequence[Line]] = ()  # lines beneath each row
+    sentence: Sequence[str] = ()  # the words before each cell, if the text is to number the rows and not align them
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,7 @@ Block = Heading | Paragraph | Preformatted | Table | Curve | Spans
 
 
 def place(location: Location) -> Line:
-    """`model.py:12:8 in Block_1/Dense_0, backward (flax/linen/linear.py:287)`"""
+    """`model.py:12:8 in Block_1/Dense_0, backward`. With no layer, a library's line says what the op is for."""
     line = [(str(location), "cyan")]
     if isinstance(location, TextLocation) and location.op_name:  # with no source line, its name is the best lead
         return [*line, (f" ({printable(location.op_name[-_NAME_SHOWN:])})", "")]
@@ -76,7 +80,7 @@ def place(location: Location) -> Line:
         line.append((f" in {printable(location.layer)}", ""))
     if location.is_backward:
         line.append((", backward", ""))
-    if library := location.library:
+    if not location.layer and (library := location.library):
         line.append((f" ({printable(path_in_library(library.file))}:{library.line})", "dim"))
     return line
 
@@ -109,16 +113,34 @@ def as_lines(blocks: Sequence[Block]) -> list[Line]:
 
 
 def _table_lines(table: Table) -> list[Line]:
-    header = [[as_line(name, "dim") for name in table.columns]] if table.is_headed and table.rows else []
-    rows = header + [[as_line(cell) for cell in row] for row in table.rows[:LISTED]]
+    rows = [[as_line(cell) for cell in row] for row in table.rows[: table.listed]]
+    header = [[as_line(name, "dim") for name in table.columns]] if table.is_headed and rows else []
+    shown = _numbered(rows, table.sentence) if table.sentence else _aligned(header + rows)
+    lines = shown[: len(header)]
+    for line, notes in zip(shown[len(header) :], table.notes or itertools.repeat(())):
+        lines += [line, *([("     ", ""), *as_line(note)] for note in notes)]
+    return lines + unlisted(len(table.rows), table.listed)
+
+
+def _numbered(rows: Sequence[Sequence[Line]], sentence: Sequence[str]) -> list[Line]:
+    lines = []
+    for number, row in enumerate(rows, 1):
+        line = [(f"  {number}. ", "")]
+        for words, cell in zip(sentence, row):
+            line += [(words, ""), *cell]
+        lines.append(line)
+    return lines
+
+
+def _aligned(rows: Sequence[Sequence[Line]]) -> list[Line]:
     widths = [max(map(_width, column)) for column in zip(*rows)]
     lines = []
     for *cells, last in rows:
         line = [("  ", "")]
         for cell, width in zip(cells, widths):
             line += [*cell, (" " * (width - _width(cell) + 2), "")]
-        lines.append(line + last)
-    return lines + unlisted(len(table.rows))
+        lines.append([*line, *last])
+    return lines
 
 
 def _width(line: Line) -> int:

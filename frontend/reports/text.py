@@ -44,6 +44,8 @@ def as_data(value: Any) -> Any:
         return _location_data(value)
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)  # JSON has no "nan" or "inf", and `float` reads them back
+    if isinstance(value, dict):
+        return {key: as_data(item) for key, item in value.items()}
     if isinstance(value, Layout):
         return list(value.minor_to_major)
     if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):

@@ -31,8 +31,8 @@ def test_a_long_table_is_cut():
     table = Table(["n"], [[str(n)] for n in range(10_000)])
     assert len(as_lines([table])) == 13
     page = ET.fromstring(as_html([table]))
-    assert len(page.findall("table/tr")) == 13 and len(page.findall(".//td")) == 200
-    assert "The last 9,800 are only in to_dict()." in page.itertext()
+    assert len(page.findall("table/tr")) == 13 and len(page.findall(".//td")) == 100
+    assert "The last 9,900 are only in to_dict()." in page.itertext()
 
 
 def test_plots_take_any_numbers():
