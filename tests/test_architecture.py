@@ -24,7 +24,7 @@ LAYERS = {
 }
 MOST_ENTRIES = 18
 LOADED_ON_FIRST_USE = {"jax", "jaxlib", "llvmlite", "scipy", "networkx", "rich", "graphviz", "platformdirs"}
-OURS_THAT_LOAD_THEM = {"jax_bridge", "jax_jit", "borrowed", "compare", "native", "profile", "stored"}
+OURS_THAT_LOAD_THEM = {"engine", "jax_bridge", "jax_jit", "borrowed", "compare", "native", "profile", "stored"}
 SOURCES = sorted(path.relative_to(ROOT) for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py"))
 
 

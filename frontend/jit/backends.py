@@ -5,13 +5,15 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
+import warnings
 from collections.abc import Iterator
+from typing import Any
 
 from ...ir.core.graph import CONTROL_FLOW, Instruction, leaves_in, walk
 from ...ir.plan.steps import Plan
 from ...ir.plan.target import CPU, Target
 from ...ir.program.program import Program
-from ...ir.support.errors import BadValue, Error, Unsupported
+from ...ir.support.errors import BadValue, Error, Unsupported, printable, user_location
 from ...passes.layouts import layout_problems
 from ...passes.pipeline import FOR_ONE_TARGET, Pipeline
 from ...runtime.host.disk_cache import cache_folder
@@ -104,11 +106,13 @@ class _Native(PlanningBackend):
         return TARGET
 
     def runner(self, plan: Plan) -> Runner:
-        with _loading_native():
-            from ...runtime.native.emitter import emit
-            from ...runtime.native.loader import NativeRunner
+        _start_llvm()
+        from ...runtime.native.emitter import emit
+        from ...runtime.native.loader import NativeRunner
 
-            return NativeRunner(emit(plan), plan)
+        artifact = emit(plan)
+        with _loading_native():
+            return NativeRunner(artifact, plan)
 
     def scratch_bytes(self, x: Instruction) -> int:
         from ...runtime.native.lowerings import scratch_bytes
@@ -118,24 +122,53 @@ class _Native(PlanningBackend):
     def build(self, program: Program, passes: Passes) -> Build:
         if any(leaf.dtype.hasobject for leaf in leaves_in(walk(program.entry, CONTROL_FLOW))):
             return NUMPY.build(program, passes)  # strings and resources are Python objects, which only it can move
-        with _loading_native():
-            from ...runtime.native.loader import NativeRunner
-            from .stored import Stored
+        _start_llvm()
+        from ...runtime.native.loader import NativeRunner
+        from .stored import Stored
 
-            stored = Stored.of(program, passes) if cache_folder() else None
-            if stored and (found := stored.read()):
-                artifact, parameters = found
-                fresh = functools.cache(lambda: PlanningBackend.build(self, program.clone(), passes))
+        stored = Stored.of(program, passes) if cache_folder() else None
+        if stored and (found := stored.read()):
+            artifact, parameters = found
+            fresh = functools.cache(lambda: PlanningBackend.build(self, program.clone(), passes))
+            with _loading_native():
                 runner = NativeRunner(artifact, source=lambda: fresh().runner.source)
-                return Build(self, program, parameters, runner, runner.run, lambda: fresh().program)
+            return Build(self, program, parameters, runner, runner.run, lambda: fresh().program)
         build = super().build(program, passes)
         if stored and isinstance(build.runner, NativeRunner):
             stored.write(build.runner.artifact, list(build.parameters))
         return build
 
 
+class _NativeForAuto(_Native):
+    """`auto` stays on NumPy after `Unsupported`. A fault of ours must neither stop the user's call nor be hidden."""
+
+    def __init__(self) -> None:
+        self._warned: dict[Any, Any] = {}  # so that Python's default filter shows each message once
+
+    def build(self, program: Program, passes: Passes) -> Build:
+        try:
+            return NATIVE.build(program, passes)
+        except Unsupported:
+            raise
+        except Exception as error:
+            cause = printable(f"{type(error).__name__}: {error}")
+            name = printable(program.name)
+            message = f"minormajor failed to compile {name} to native code, so it stays on numpy: {cause}"
+            at = user_location()
+            warnings.warn_explicit(message, UserWarning, at.file, at.line, registry=self._warned)
+            raise Unsupported(message) from error
+
+
+def _start_llvm() -> None:
+    with _loading_native():
+        from ...runtime.llvm.engine import host_machine
+
+        host_machine()
+
+
 @contextlib.contextmanager
 def _loading_native() -> Iterator[None]:
+    """Only for what depends on the machine. A fault in writing the code is ours, and keeps its type and traceback."""
     try:
         yield
     except Error:
@@ -147,7 +180,7 @@ def _loading_native() -> Iterator[None]:
 INTERPRETER = _Interpreter()
 NUMPY = _Numpy()
 NATIVE = _Native()
-BACKENDS = {backend.name: backend for backend in (Auto(NUMPY, NATIVE), INTERPRETER, NUMPY, NATIVE, _Xla())}
+BACKENDS = {backend.name: backend for backend in (Auto(NUMPY, _NativeForAuto()), INTERPRETER, NUMPY, NATIVE, _Xla())}
 
 
 def backend_named(name: str) -> Backend:

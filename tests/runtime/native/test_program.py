@@ -78,3 +78,31 @@ def test_without_llvm_auto_stays_on_numpy_and_native_says_why(monkeypatch):
     assert calls_until_native(mm.compile(module), X[:30]) is None
     with pytest.raises(mm.Error, match=r"did not load.*llvmlite"):
         mm.compile(module, "native")
+
+
+def fail_in(monkeypatch, name, error):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setenv("MINORMAJOR_CACHE", "off")
+    monkeypatch.setattr(f"minormajor.runtime.native.{name}", fail)
+
+
+def test_a_fault_of_the_emitter_shows_on_native_and_is_one_warning_on_auto(monkeypatch):
+    fail_in(monkeypatch, "emitter.emit", KeyError("no such buffer"))
+    monkeypatch.setattr(auto, "_compile_cost", lambda _: 0)
+    module = mm.trace(lambda x: x * 2 + 1, X[:30])
+    with pytest.raises(KeyError, match="no such buffer"):
+        mm.compile(module, "native")
+    executable = mm.compile(module)
+    with pytest.warns(UserWarning, match="stays on numpy: KeyError: 'no such buffer'") as caught:
+        results = [executable(X[:30]) for _ in range(3)]
+    assert [warning.filename for warning in caught] == [__file__]
+    assert executable.backend == "numpy"
+    np.testing.assert_array_equal(results, [X[:30] * 2 + 1] * 3)
+
+
+def test_code_that_the_machine_will_not_load_is_blamed_on_the_machine(monkeypatch):
+    fail_in(monkeypatch, "loader.load", OSError("no executable memory"))
+    with pytest.raises(mm.Error, match=r"did not load.*no executable memory"):
+        mm.compile(mm.trace(lambda x: x * 2 + 1, X[0]), "native")
