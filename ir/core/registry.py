@@ -26,6 +26,8 @@ from ..values.arrays import as_array
 from ..values.memory import require_fits
 from .traits import IndexMap, Trait
 
+_SHOWN_OPERANDS = 6  # in an error
+
 Attrs = Mapping[str, Any]
 
 
@@ -115,7 +117,7 @@ def _infer(op: Op, operands: tuple[Shape, ...], items: Any) -> tuple[Attrs, Shap
             attrs = {name: value for name, value in attrs.items() if name not in op.signature.inferred}
         return attrs, op.shape(*operands, **attrs).without_layout()
     except Error as error:
-        shown = ", ".join(map(str, operands[:6])) + (", ..." if len(operands) > 6 else "")
+        shown = ", ".join(map(str, operands[:_SHOWN_OPERANDS])) + (", ..." if len(operands) > _SHOWN_OPERANDS else "")
         raise about(f"{op.name}({shown})", error) from error.__cause__
 
 
@@ -211,6 +213,12 @@ _BUILTIN_TARGETS: dict[str | None, Op] = {}
 DEFAULT = Registry()
 
 
+def _implied_kind(capital: str) -> str:
+    if capital == "N":
+        return "int >= 0"
+    return "list(type) >= 0" if capital.endswith("s") else "type"
+
+
 def define(name: str, form: str, *attrs: str, **fields: Any) -> Callable[[Callable[..., Any]], Op]:
     """Make a built-in op of its reference kernel (or, with `expands=True`, of its expansion).
 
@@ -220,11 +228,8 @@ def define(name: str, form: str, *attrs: str, **fields: Any) -> Callable[[Callab
     """
     inputs, outputs = ([spec.strip() for spec in side.split(",") if spec.strip()] for side in form.split("->"))
     declared = {spec.partition(":")[0] for spec in attrs}
-    implied = [
-        f"{word}: {'int >= 0' if word == 'N' else 'list(type) >= 0' if word.endswith('s') else 'type'}"
-        for word in dict.fromkeys(re.findall(r"\b[A-Z]\w*", form.split("->")[0]))
-        if word not in declared
-    ]
+    capitals = dict.fromkeys(re.findall(r"\b[A-Z]\w*", form.split("->")[0]))
+    implied = [f"{word}: {_implied_kind(word)}" for word in capitals if word not in declared]
     signature = Signature(inputs, [spec for spec in outputs if ":" in spec], [*implied, *attrs])
     fields["traits"] = frozenset(fields.get("traits", ()))
     role = "expand" if fields.pop("expands", False) else "kernel"

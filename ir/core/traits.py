@@ -52,9 +52,5 @@ class IndexMap(NamedTuple):
         """Whether some index differs from that of the result's axis that it runs along."""
         return any(step != 1 for step in self.steps) or any(start != 0 for start in self.starts)
 
-    @property
-    def is_identity(self) -> bool:
-        return self.along == tuple(range(len(self.along))) and self.terms == 1 and not self.is_shifted
-
 
 SCALAR = IndexMap.following(())

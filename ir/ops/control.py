@@ -91,7 +91,8 @@ def fusion(*arguments: Any, calls: Computation, kind: str) -> Any:
 
 
 def _while_shape(state: Shape, *, condition: Computation, body: Computation) -> Shape:
-    test, after = result_of(condition, [state], "the condition"), result_of(body, [state], "the body")
+    test = result_of(condition, [state], "the condition")
+    after = result_of(body, [state], "the body")
     require(test.is_compatible_with(array_shape(PRED)), "the condition must give pred[], not {}", test)
     require(after.is_compatible_with(state), "the body must give {} back, not {}", state, after)
     return state

@@ -37,6 +37,10 @@ from ..types.dtypes import (
 from ..types.shape import Shape
 from .rules import require_kind, same_positions
 
+_FEW_FOR_ERF = 1024  # elements that Python's own `erf` takes one by one
+_SAFE_EXPONENT = 400  # of each factor: the product and its rounding error are then normal f64s
+_ROUNDS_TO_INFINITY = 2**1024 - 2**970  # the largest f64, and half of its last place
+
 
 def _define(name: str, form: str, *attrs: str, **fields: Any) -> Callable[[Callable[..., Any]], Op]:
     return define(name, form, *attrs, elementwise=True, layouts=Layouts.ALONG, index_maps=same_positions, **fields)
@@ -65,7 +69,8 @@ def _arithmetic(
 
     def kernel(*operands: Array) -> Array:
         dtype = operands[0].dtype
-        wide = C128 if KIND[dtype] == "c" else F64 if precise else working_type(dtype)
+        real_wide = F64 if precise else working_type(dtype)
+        wide = C128 if KIND[dtype] == "c" else real_wide
         value = function(*[widen(x).astype(wide, copy=False) for x in operands])
         return conversions.convert(value, result(dtype))
 
@@ -206,7 +211,7 @@ log2 = _arithmetic("log2", 1, "fc", np.log2, precise=True)
 @_define("erf", "x: T -> z: T", shape=_rule("f"))
 def erf(x: Array) -> Array:
     # Loading SciPy takes longer than most first results. The two functions differ only in the last bit of an f64.
-    if x.size <= 1024 and x.dtype != F64:
+    if x.size <= _FEW_FOR_ERF and x.dtype != F64:
         return conversions.convert(np.vectorize(math.erf, otypes=[F64])(widen(x)), x.dtype)
     from scipy import special
 
@@ -252,7 +257,7 @@ def fma(x: Array, y: Array, addend: Array) -> Array:
     finite = np.isfinite(a) & np.isfinite(b)
     exact = ~(finite & np.isfinite(c)) | (a == 0) | (b == 0)
     np.copyto(result, np.where(finite & ~np.isfinite(c), c, total), where=exact)
-    extreme = ~exact & (np.abs(np.frexp([a, b, np.sqrt(np.abs(c))])[1]).max(0) > 400)
+    extreme = ~exact & (np.abs(np.frexp([a, b, np.sqrt(np.abs(c))])[1]).max(0) > _SAFE_EXPONENT)
     result[extreme] = list(map(_fma_of_fractions, a[extreme], b[extreme], c[extreme]))
     return result
 
@@ -285,7 +290,9 @@ def _sum_rounded_to_odd(x: Array, y: Array) -> Array:
 
 def _fma_of_fractions(x: float, y: float, addend: float) -> float:
     exact = Fraction(x) * Fraction(y) + Fraction(addend)
-    return float(exact) if abs(exact) < 2**1024 - 2**970 else math.inf if exact > 0 else -math.inf
+    if abs(exact) < _ROUNDS_TO_INFINITY:
+        return float(exact)
+    return math.inf if exact > 0 else -math.inf
 
 
 @_define("mulhi", "x: T, y: T -> z: T", shape=_rule("iu"), commutative=True)

@@ -188,7 +188,8 @@ def _reflects(a: Ints, taus: Ints, c: Ints, left: bool, **_: bool) -> bool:
 @_routine("ormqr", "mn k pq -> pq", check=_reflects, left="bool", transpose="bool")
 def _reflect(lapack: _Library, a: Array, taus: Array, c: Array, left: bool, transpose: bool) -> Sequence[Any]:
     """A matrix times the product of Householder reflectors."""
-    trans = "N" if not transpose else "C" if a.dtype.kind == "c" else "T"
+    adjoint = "C" if a.dtype.kind == "c" else "T"
+    trans = adjoint if transpose else "N"
     return lapack.ormqr("RL"[left], trans, a[:, : len(taus)], taus, c, _BLOCK * max(c.shape)) if len(taus) else [c]
 
 

@@ -9,6 +9,8 @@ from .. import ops
 from ..core.graph import Computation, Instruction
 from ..values.literal import values_of
 
+_LARGE_CONSTANT = 1 << 20  # bytes. It is known by its memory: to read it all would cost more than a twin does.
+
 
 def cse_key(instruction: Instruction) -> Hashable:
     op = instruction.op
@@ -17,8 +19,7 @@ def cse_key(instruction: Instruction) -> Hashable:
         values = values_of(attrs["value"])
         if values.dtype.hasobject:
             return instruction.shape, attrs["value"]
-        # A large constant is known by its memory: to read it all would cost more than a twin does.
-        bits = values.tobytes() if values.nbytes < 1 << 20 else (values.ctypes.data, values.strides)
+        bits = values.tobytes() if values.nbytes < _LARGE_CONSTANT else (values.ctypes.data, values.strides)
         return instruction.shape, bits
     if op.name == "elided-constant":
         return instruction

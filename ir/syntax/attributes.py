@@ -73,9 +73,14 @@ _DEFAULTS = {"feature_group_count": "1", "batch_group_count": "1", "transpose_a"
 def _plain(name: str, kind: str) -> Field:
     """An attribute under its own name."""
     write, read = _BY_TYPE[kind if kind in _BY_TYPE else "string"]
-    optional_axes = name.endswith(("_batch_dims", "_batching_dims", "_contracting_dims"))
-    default = "{}" if optional_axes else "false" if kind == "bool" and name != "largest" else _DEFAULTS.get(name)
-    return Field(name, (name,), write, lambda text: (read(text),), default)
+    return Field(name, (name,), write, lambda text: (read(text),), _default_text(name, kind))
+
+
+def _default_text(name: str, kind: str) -> str | None:
+    """None if the attribute must be written."""
+    if name.endswith(("_batch_dims", "_batching_dims", "_contracting_dims")):
+        return "{}"
+    return "false" if kind == "bool" and name != "largest" else _DEFAULTS.get(name)
 
 
 def _columns(rows: Iterable[Ints], count: int) -> Sequence[Ints]:

@@ -108,14 +108,8 @@ class Printer:
                 yield f"{field.key}={text}"
         if op.name == "outfeed":
             yield f"outfeed_shape={operands[0]}"
-        if op.name == "bitcast":  # before layouts are assigned, the shapes may not show its orders
-            shown = implied_attrs(op, instruction.shape, operands)
-            hidden = [name for name in BITCAST_ORDERS if shown[name] != attrs[name]]
-            if observes_tiles(operands[0], instruction.shape):  # written orders also say that it does not
-                hidden = BITCAST_ORDERS
-            if hidden:
-                orders = (f'mm_{name}="{Layout(attrs[name])}"' for name in hidden)
-                yield f"frontend_attributes={{{','.join(orders)}}}"
+        if op.name == "bitcast":
+            yield from _hidden_orders(instruction)
 
     def _as_written(self, attrs: Attrs) -> Iterator[str]:
         for key, text in zip(attrs["keys"], attrs["texts"]):
@@ -156,11 +150,25 @@ def _callees(computation: Computation) -> Iterator[tuple[Computation, str]]:
             yield region, f"{op.name}_{op.region_attrs[number] if len(op.region_attrs) > 1 else 'region'}"
 
 
+def _hidden_orders(bitcast: Instruction) -> Iterator[str]:
+    """Before layouts are assigned, a bitcast's shapes may not show its orders."""
+    operand = bitcast.operands[0].shape
+    shown = implied_attrs(bitcast.op, bitcast.shape, [operand])
+    hidden = [name for name in BITCAST_ORDERS if shown[name] != bitcast.attrs[name]]
+    if observes_tiles(operand, bitcast.shape):  # written orders also say that it does not
+        hidden = BITCAST_ORDERS
+    if hidden:
+        orders = (f'mm_{name}="{Layout(bitcast.attrs[name])}"' for name in hidden)
+        yield f"frontend_attributes={{{','.join(orders)}}}"
+
+
 @functools.lru_cache(maxsize=1024)
 def _identifier(name: str) -> str:
     """The nearest name that XLA allows."""
     name = re.sub(r"[^A-Za-z0-9_.-]", "_", name)
-    return f"{name}_" if name in _KEYWORDS else name if re.match(r"[A-Za-z]|_(?!_)", name) else f"x{name}"
+    if name in _KEYWORDS:
+        return f"{name}_"
+    return name if re.match(r"[A-Za-z]|_(?!_)", name) else f"x{name}"
 
 
 def _unique(wishes: Sequence[tuple[str, str]]) -> list[str]:

@@ -44,10 +44,8 @@ NAME = {dtype: name for name, dtype in BY_NAME.items()}
 # NumPy's own `dtype.kind` calls most of ml_dtypes "V". Here: b(ool), i(nt), u(nsigned), f(loat), c(omplex), o(paque).
 KIND = {dtype: kind for kind, types in _BY_KIND.items() for dtype in types.values()}
 NUMERIC = tuple(dtype for dtype, kind in KIND.items() if kind != "o")
-BITS = {
-    dtype: (ml_dtypes.finfo if kind == "f" else ml_dtypes.iinfo)(dtype).bits if kind in "iuf" else 8 * dtype.itemsize
-    for dtype, kind in KIND.items()
-}
+_INFO = {"f": ml_dtypes.finfo, "i": ml_dtypes.iinfo, "u": ml_dtypes.iinfo}
+BITS = {dtype: _INFO[kind](dtype).bits if kind in _INFO else 8 * dtype.itemsize for dtype, kind in KIND.items()}
 _CANONICAL = {dtype: dtype for dtype in NAME}
 
 
@@ -80,7 +78,9 @@ _WORKING = {dtype: F32 for dtype in NUMERIC if is_narrow_float(dtype)} | {
 
 
 def real_type(dtype: DType) -> DType:
-    return F32 if dtype == C64 else F64 if dtype == C128 else dtype
+    if dtype == C64:
+        return F32
+    return F64 if dtype == C128 else dtype
 
 
 def unsigned_type(dtype: DType) -> DType:

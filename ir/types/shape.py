@@ -82,7 +82,7 @@ class Shape:
     def __str__(self) -> str:
         if self.dims is None:
             return f"{dtypes.NAME[self.dtype]}[*]"
-        sizes = (str(n) if n is not None else "?" if b is None else f"<={b}" for n, b in zip(self.dims, self.bounds))
+        sizes = map(_size_text, self.dims, self.bounds)
         return f"{dtypes.NAME[self.dtype]}[{','.join(sizes)}]{self.layout or ''}"
 
     def __repr__(self) -> str:
@@ -357,6 +357,12 @@ def _integer(value: Any, what: str) -> int:
         return operator.index(value)
     except TypeError:
         raise BadType(f"{what} is an integer, not {value!r}") from None
+
+
+def _size_text(size: Dim, bound: Dim) -> str:
+    if size is not None:
+        return str(size)
+    return "?" if bound is None else f"<={bound}"
 
 
 def _checked_sizes(dims: Iterable[Dim]) -> tuple[Dim, ...]:

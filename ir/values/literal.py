@@ -20,6 +20,10 @@ from .arrays import array_from
 from .memory import read_only, require_fits
 from .strings import as_bytes
 
+_EDGE = 3  # elements printed at each end of a long axis, as in NumPy
+_PRINTED_WHOLE = 1000  # elements, as in NumPy
+_MOST_PRINTED = 10_000  # even in a summary, which grows with the rank
+
 Order = Layout | Sequence[int] | None
 
 
@@ -222,9 +226,9 @@ class Literal:
             return f"({', '.join(map(str, self.elements))})"
         if self._shape.dtype == dtypes.TOKEN:
             return str(self._shape)
-        if math.prod(min(size, 6) for size in self._shape.dims) > 10_000:
+        if math.prod(min(size, 2 * _EDGE) for size in self._shape.dims) > _MOST_PRINTED:
             return f"{self._shape} {{...}}"
-        return f"{self._shape} {_braced(self._values, summarize=self._shape.size > 1000)}"
+        return f"{self._shape} {_braced(self._values, summarize=self._shape.size > _PRINTED_WHOLE)}"
 
     def __repr__(self) -> str:
         return f"<Literal {self}>"
@@ -294,6 +298,6 @@ def _braced(array: np.ndarray, summarize: bool) -> str:
     if array.ndim == 0:
         element = array[()]
         return str(element).lower() if array.dtype == bool else str(element)
-    cut = len(array) > 6 and (summarize or not array.size)
-    rows = [0, 1, 2, None, -3, -2, -1] if cut else range(len(array))
+    cut = len(array) > 2 * _EDGE and (summarize or not array.size)
+    rows = [*range(_EDGE), None, *range(-_EDGE, 0)] if cut else range(len(array))
     return "{" + ", ".join("..." if row is None else _braced(array[row, ...], summarize) for row in rows) + "}"

@@ -14,10 +14,10 @@ from ..support.platform import PHYSICAL_MEMORY, at_fork
 from ..types.layout import ceil_div, has_layout, unflatten
 from ..types.shape import Shape, order_of, strides_of
 
-ALIGNMENT = 64
+ALIGNMENT = 64  # bytes: a cache line, and the widest vector
 # Fresh pages cost more to touch than most kernels cost to run, so freed blocks are kept for the next call.
 _KEPT_FROM = 1 << 12  # bytes: a page
-_MOST_SPARE = 1 << 27
+_MOST_SPARE = 1 << 27  # bytes in all
 _FREELY_SPARE = 1 << 25  # beyond it, spare blocks make way for each new one, so their sum follows the largest call
 
 
