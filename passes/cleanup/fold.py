@@ -23,6 +23,9 @@ MAX_WIDENED = 1 << 22  # bytes that a constant may have if it has more than its 
 MAX_WORK = 1 << 22  # elements computed on the way to one constant, beyond a few passes over its sources
 MAX_REMEMBERED = 1 << 26  # bytes of values that were computed on the way to constants
 MAX_LOOP_WORK = 1 << 22  # as the interpreter counts it: some 2,000 instructions
+_FREE_PASSES = 4  # the few that `MAX_WORK` leaves out
+_MOST_WORK = 1 << 62  # work is summed along every path, which can grow exponentially
+_SHARED_FROM = 1 << 20  # bytes of a view that becomes a constant without a copy
 _STAY = frozenset({"broadcast", "iota", "tuple"})  # these are cheaper as they are
 _OPAQUE = frozenset({"parameter", "opt-barrier", PYTHON_CALLBACK})
 
@@ -70,11 +73,11 @@ def _fold(computation: Computation, decisions: list[Folding]) -> None:
         sources = [known[operand] for operand in dict.fromkeys(instruction.operands)]
         size = sum(leaf.size for leaf in shape.leaves())
         join = sum if op in (ops.concatenate, ops.tuple_) else lambda counts: max(counts, default=0)
-        work = min(size + sum(source.work for source in sources), 1 << 62)
+        work = min(size + sum(source.work for source in sources), _MOST_WORK)
         fact = _Known(join(x.elements for x in sources), join(x.nbytes for x in sources), work)
         if instruction.has_effects:
             declined = "it has effects"
-        elif fact.work > MAX_WORK + 4 * fact.elements:
+        elif fact.work > MAX_WORK + _FREE_PASSES * fact.elements:
             declined = "it is too much work"
         elif op.name in _STAY:
             known[instruction] = fact
@@ -139,7 +142,7 @@ def _constant(value: Any, shape: Shape, anchor: Instruction, known: dict[Instruc
     else:
         array = np.asarray(value)
         # A large view shares the user's weights. A small one must not keep a large intermediate alive.
-        shares = array.nbytes >= 1 << 20 and not array.flags.writeable
+        shares = array.nbytes >= _SHARED_FROM and not array.flags.writeable
         literal = borrow(array if shares else constant_copy(array))
         constant = Instruction(ops.constant, (), {"value": literal}, shape, anchor.location)
     known[constant] = _Known(sum(leaf.size for leaf in shape.leaves()), shape.nbytes, 0)

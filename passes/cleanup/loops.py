@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ...ir import ops
 from ...ir.core.graph import CALLS, Computation, Instruction
@@ -92,12 +92,9 @@ def _may_move(x: Instruction) -> bool:
     return x.op.builtin and not stays and x.shape.is_static and not x.has_effects
 
 
-def _hoist(loop: Instruction, only: Op | None = None) -> bool:
-    body = loop.regions[1]
-    fixed = _fixed_slots(loop)
-    initial = loop.operands[0].operands
-    outside = {element: initial[slot] for slot, element in _elements(body.parameters[0]) if slot in fixed}
-    sizes = {element: element.shape.nbytes for element in outside}  # of the largest array that each depends on
+def _worth_hoisting(body: Computation, fixed: Collection[Instruction]) -> tuple[list[Instruction], list[Instruction]]:
+    """All that depends only on constants and on these elements of the state, and the part that is worth a slot."""
+    sizes = {element: element.shape.nbytes for element in fixed}  # of the largest array that each depends on
     for x in body:
         if x.op is ops.constant:
             sizes[x] = x.shape.nbytes
@@ -106,15 +103,29 @@ def _hoist(loop: Instruction, only: Op | None = None) -> bool:
     worth = [
         x
         for x, size in sizes.items()
-        if x not in outside and not _is_free(x) and x.shape.nbytes <= size and not x.shape.is_tuple
+        if x not in fixed and not _is_free(x) and x.shape.nbytes <= size and not x.shape.is_tuple
     ]
+    return list(sizes), worth
+
+
+def _hoist(loop: Instruction, only: Op | None = None) -> bool:
+    """while (x, w): (x + exp(w), w) -> e = exp(w); while (x, w, e): (x + e, w, e)
+
+    What is larger than all that it is made from stays inside, since it would need a large buffer of its own.
+    """
+    body = loop.regions[1]
+    fixed = _fixed_slots(loop)
+    initial = loop.operands[0].operands
+    outside = {element: initial[slot] for slot, element in _elements(body.parameters[0]) if slot in fixed}
+    invariant, worth = _worth_hoisting(body, outside)
     worth = [x for x in worth if only in (None, x.op)]
     if not worth or loop.parent is None:
         return False
     needed = set(worth)
-    for x in reversed(sizes):
-        needed.update(x.operands if x in needed and x not in outside else ())
-    loop.parent.copy_in((x for x in sizes if x in needed), outside, loop)
+    for x in reversed(invariant):
+        if x in needed and x not in outside:
+            needed.update(x.operands)
+    loop.parent.copy_in((x for x in invariant if x in needed), outside, loop)
     moved = [x for x in worth if any(user not in needed for user in x.users)]
     count = len(initial)
     _set_state(loop, range(count), [outside[x] for x in moved])

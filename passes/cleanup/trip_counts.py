@@ -9,7 +9,10 @@ from ...ir.types.dtypes import KIND
 
 
 def trip_count(loop: Instruction) -> int | None:
-    """The trips of a `while` whose counter steps by a constant towards a constant; None for any other loop."""
+    """The trips of a `while` whose counter steps by a constant towards a constant; None for any other loop.
+
+    In `i = 2; while i < 9: i += 3`, the start is 2, the stop 9 and the step 3: two whole steps and a rest make 3 trips.
+    """
     unfused = _Unfuser()
     init = loop.operands[0]
     test = unfused(loop.attrs["condition"].root)
@@ -34,18 +37,26 @@ def trip_count(loop: Instruction) -> int | None:
 
     direction = test.attrs["direction"]
     for (counter, bound), rising in ((test.operands, ("LT", "LE")), (test.operands[::-1], ("GT", "GE"))):
-        if (slot := slot_of(counter)) is None or (update := part(after, slot)).op not in (ops.add, ops.subtract):
+        slot = slot_of(counter)
+        if slot is None:
+            continue
+        update = part(after, slot)
+        if update.op not in (ops.add, ops.subtract):
             continue
         old, change = update.operands
         if update.op is ops.add and slot_of(old) != slot:
             old, change = change, old
-        start, stop, step = _integer(part(init, slot)), constant(bound), constant(change)
+        start = _integer(part(init, slot))
+        stop = constant(bound)
+        step = constant(change)
         if slot_of(old) != slot or start is None or stop is None or not step:
             continue
         step = step if update.op is ops.add else -step
-        if direction == "NE" or (direction != "EQ" and (direction in rising) == (step > 0)):
+        steps_towards_stop = direction != "EQ" and (direction in rising) == (step > 0)
+        if direction == "NE" or steps_towards_stop:
             whole, rest = divmod(stop - start, step)
-            return max(0, whole + bool(rest or direction in ("LE", "GE")))
+            has_one_more = bool(rest) or direction in ("LE", "GE")
+            return max(0, whole + has_one_more)
     return None
 
 

@@ -95,22 +95,33 @@ def _op_problems(instruction: Instruction, target: Target) -> Iterator[str]:
         if not any(_conforms(leaves, alternative) for alternative in offer.alternatives):
             yield "its layouts are none of those that it offers"
     elif op.layouts is Layouts.ALONG:
-        if not all(physical_order(leaf) == physical_order(results[0]) for leaf in results):
-            yield "its results differ in layout"
-        order = physical_order(results[0])
-        for operand, targets in zip(instruction.operands, instruction.axis_maps()):
-            shared = [targets[axis] for axis in physical_order(operand.shape) if targets[axis] in order]
-            if shared != [axis for axis in order if axis in shared]:
-                yield f"it changes the layout of {operand.shape}"
+        yield from _problems_along(instruction)
     elif op.layouts is Layouts.MATRIX and all(x.shape.size for x in (instruction, *instruction.operands)):
-        inner = []
-        has_matrices = instruction.shape.rank > len(instruction.attrs["lhs_batch_dims"])
-        for side, operand in zip(("lhs", "rhs"), instruction.operands):
-            order = physical_order(operand.shape)
-            contracted = instruction.attrs[f"{side}_contracting_dims"]
-            places = [at for at, axis in enumerate(order) if axis in contracted]
-            inner.append([contracted.index(order[at]) for at in places])
-            if has_matrices and places and places[-1] - places[0] >= len(places):
-                yield f"the contracted axes of {operand.shape} lie apart"
-        if inner[0] != inner[1]:
-            yield "its operands have their contracted axes in different orders"
+        yield from _dot_problems(instruction)
+
+
+def _problems_along(instruction: Instruction) -> Iterator[str]:
+    """The axes that an operand shares with the result must lie in the same order in both."""
+    results = instruction.shape.leaves()
+    order = physical_order(results[0])
+    if any(physical_order(leaf) != order for leaf in results):
+        yield "its results differ in layout"
+    for operand, targets in zip(instruction.operands, instruction.axis_maps()):
+        shared = [targets[axis] for axis in physical_order(operand.shape) if targets[axis] in order]
+        if shared != [axis for axis in order if axis in shared]:
+            yield f"it changes the layout of {operand.shape}"
+
+
+def _dot_problems(dot: Instruction) -> Iterator[str]:
+    """The contracted axes must read as one: side by side in memory, and in the same order in both operands."""
+    orders = []
+    has_matrices = dot.shape.rank > len(dot.attrs["lhs_batch_dims"])
+    for side, operand in zip(("lhs", "rhs"), dot.operands):
+        order = physical_order(operand.shape)
+        contracted = dot.attrs[f"{side}_contracting_dims"]
+        places = [at for at, axis in enumerate(order) if axis in contracted]
+        orders.append([contracted.index(order[at]) for at in places])
+        if has_matrices and places and places[-1] - places[0] >= len(places):
+            yield f"the contracted axes of {operand.shape} lie apart"
+    if orders[0] != orders[1]:
+        yield "its operands have their contracted axes in different orders"

@@ -13,9 +13,9 @@ from .model import Decision, Family
 from .orders import Order
 from .problem import Problem
 
-_SEARCHED_DECISIONS = 12
+_SEARCHED_DECISIONS = 12  # in one search
 _STEPS_PER_SEARCH = 1000  # a few milliseconds
-_STEPS_IN_ALL = 3000
+_STEPS_IN_ALL = 3000  # of all the searches for one problem
 _ACCESSES_PER_STEP = 8  # setting a search up is charged too, or a family with many readers would make it quadratic
 _MOST_PERMUTED_AXES = 3  # past this there are too many orders, and only those on offer are tried
 

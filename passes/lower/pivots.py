@@ -65,7 +65,8 @@ def _swaps_of(loop: Instruction, slot: int) -> Instruction | None:
     if _taken(first.operands[2]) != (order, j) or _taken(second.operands[2]) != (order, i):
         return None
     held, at = _taken(j) or (j, None)
-    counter, kept = _slot(i), _slot(held)
+    counter = _slot(i)
+    kept = _slot(held)
     if at is not i or counter is None or kept is None or end.operands[kept] is not held:
         return None
     following = end.operands[counter]

@@ -107,7 +107,7 @@ def numbers_from_bits(x: Instruction, a: Value, b: Value) -> Value:
     """rng -> arithmetic on the bits of a fresh key"""
     dims = x.shape.dims
     dtype = x.shape.dtype
-    wide = F64 if KIND[dtype] == "f" else S64 if KIND[dtype] == "i" else U64
+    wide = {"f": F64, "i": S64}.get(KIND[dtype], U64)
     low, high = (spread(ops.convert(y, dtype=wide), dims) for y in (a, b))
     if x.attrs["distribution"] == "rng_normal":  # by the method of Box and Muller
         radius = ops.sqrt(ops.multiply(like(-2, low), ops.log_plus_one(ops.negate(_fresh_shares(dims)))))

@@ -67,7 +67,8 @@ def first_of_extremum(element: Instruction) -> Instruction | None:
     reduce = element.operands[0]
     if element.attrs["index"] != 1 or not reduce.shape.is_static or not (name := arg_reduction(reduce)):
         return None
-    (axis,), shape = reduce.attrs["dimensions"], reduce.operands[0].shape
+    (axis,) = reduce.attrs["dimensions"]
+    shape = reduce.operands[0].shape
     dims = shape.dims
     if len(reduce.uses) > 1 or BITS[shape.dtype] < 8:
         return None
