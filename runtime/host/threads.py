@@ -161,7 +161,7 @@ def _is_per_thread(library: Any) -> bool:
 
 @functools.cache
 def _blas_limits(with_scipy: bool) -> list[_BlasLimit]:
-    """Looking takes milliseconds, so it is done again only when SciPy has brought a BLAS of its own."""
+    """Looking takes milliseconds, so `with_scipy` is the cache's key: SciPy brings a BLAS of its own."""
     return list(map(_limit_of, threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers))
 
 

@@ -23,6 +23,8 @@ from ..loops.reducers import identity, reducer, total_type, widened
 from ..loops.tasks import Task
 
 _COST = 4  # machine instructions for a vector
+_WIDE_ROW = 256  # elements that lie within one step along the axis
+_VECTORS_ACROSS = 4  # of such a row, which are summed side by side
 
 
 def applies(x: Instruction) -> bool:
@@ -46,7 +48,8 @@ def _write_task(unit: Unit, x: Instruction) -> Task:
     axis, backwards = cumulative(x.shape.dims, x.attrs) or (0, False)
     length = x.shape.dims[axis]
     inner = strides_of(x.shape)[axis]
-    count = unit.vector_bytes // max(dtype.itemsize, 4) * (4 if inner >= 256 else 1)
+    lanes_of_vector = unit.vector_bytes // max(dtype.itemsize, 4)
+    count = lanes_of_vector * (_VECTORS_ACROSS if inner >= _WIDE_ROW else 1)
     columns = math.ceil(inner / count)
     source, initial, target = (
         Array(f.load(f.parameters[0].offset(8 * number), "ptr"), dtype, (length * inner, inner, 1))

@@ -61,7 +61,8 @@ class Caller:
                 plain += [self.array(argument.dtype, length := next(lengths)), length]
             else:
                 plain.append(argument)
-        known = [ord(x) if isinstance(x, str) else x if isinstance(x, int) else 0 for x in plain]
+        codes = [ord(x) if isinstance(x, str) else x for x in plain]
+        known = [x if isinstance(x, int) else 0 for x in codes]
         constants = f.unit.table(f, routine, np.array(known, np.int32).tobytes())
         pointers = [
             self._address(x) if isinstance(x, Value) else constants.offset(number * _INTEGER_BYTES)

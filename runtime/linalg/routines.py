@@ -134,7 +134,8 @@ def _householder_product(x: _Member, problem: Problem, call: Caller) -> None:
 def _reflect(x: _Member, problem: Problem, call: Caller) -> None:
     a, taus, c = problem.operands
     side = "RL"[problem.number("left")]
-    trans = "N" if not problem.number("transpose") else "C" if problem.is_complex else "T"
+    adjoint = "C" if problem.is_complex else "T"
+    trans = adjoint if problem.number("transpose") else "N"
     reflectors = x.spare_copy(0), a.rows, x.operands[1]  # it writes on their diagonal for a while
     product = x.start_from(2, 0), c.rows
     call("ormqr", side, trans, c.rows, c.columns, taus.rows, *reflectors, *product, Work(problem.dtype), call.integer())

@@ -17,7 +17,7 @@ from .numbers import Number
 from .problems import Part, Problem, Task
 
 _SUMS = 12  # real ones at a time, which leaves four of sixteen registers for their terms
-_MOST_ROWS = 8
+_MOST_ROWS = 8  # at a time
 _MOST_BYTES = 1 << 21  # of a triangle that each panel reads afresh
 _MOST_VECTORS = 3  # across a panel
 
@@ -41,7 +41,12 @@ def right_hand_sides(problem: Problem) -> int:
 def _substitute(
     loops: Loops, problem: Problem, triangle: Matrix, b: Matrix | Transposed, columns: Sequence[Index]
 ) -> None:
-    """Solves for these columns of `b`, a few rows at a time. A solve from the right is that of the transposes."""
+    """Solves for these columns of `b`, a few rows at a time. A solve from the right is that of the transposes.
+
+    A row's `turn` is its place in the order of solving, which is from the last row up if the triangle is upper. Of 14
+    rows, 3 at a time, turns 0 and 1 go first. Turns 2 to 4 then take off the terms of all earlier turns in one loop,
+    which reads each known value once for the three, and lastly their terms in each other, written out.
+    """
     flipped = (problem.letter("trans_x") != "N") != _is_from_right(problem)
     a = transposed_if(flipped, triangle)
     backwards = (problem.letter("uplo") == "L") == flipped

@@ -1,4 +1,4 @@
-"""Element types in memory and in registers, and conversions between them, as `ir/convert.py` means them.
+"""Element types in memory and in registers, and conversions between them, as `ir/types/convert.py` has them.
 
 A narrow float lives in a register as the f32 of the same value, and an integer of under 8 bits as a byte.
 """
@@ -35,11 +35,15 @@ _MANTISSA_BITS = 23
 
 
 def storage_type(dtype: DType) -> str:
-    return "float" if dtype == F32 else "double" if dtype == F64 else f"i{8 * dtype.itemsize}"
+    if dtype == F32:
+        return "float"
+    return "double" if dtype == F64 else f"i{8 * dtype.itemsize}"
 
 
 def register_type(dtype: DType) -> str:
-    return "i1" if dtype == PRED else "float" if is_narrow_float(dtype) else storage_type(dtype)
+    if dtype == PRED:
+        return "i1"
+    return "float" if is_narrow_float(dtype) else storage_type(dtype)
 
 
 class _Format(NamedTuple):

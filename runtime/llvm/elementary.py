@@ -263,6 +263,8 @@ SIMPLE_POWERS: dict[float | None, Callable[[Value], Value]] = {
 
 # Trigonometry.
 
+_FAR_FROM_ZERO = {"float": 2.0**17, "double": 2.0**30}  # beyond it, `_HALF_PI` has too few digits
+
 
 def _quarter_turns(x: Value) -> tuple[Value, Value, Value]:
     """The sine and cosine of what is left of |x| after a whole number of quarter turns, and that number's low bits."""
@@ -275,7 +277,7 @@ def _quarter_turns(x: Value) -> tuple[Value, Value, Value]:
 def _periodic(name: str, x: Value, magnitude: Value, sign: Value) -> Value:
     """`magnitude`, negated where the top bit of `sign` is set. Far from 0, only libm's pi is long enough."""
     usual = (magnitude.bits ^ (sign & x.like(-0.0).bits)).as_float()
-    return patched(usual, abs(x) > (2.0**17 if x.element == "float" else 2.0**30), lambda: lane_by_lane(name, x))
+    return patched(usual, abs(x) > _FAR_FROM_ZERO[x.element], lambda: lane_by_lane(name, x))
 
 
 def sin(x: Value) -> Value:

@@ -92,7 +92,8 @@ class Value:
 
     def resize(self, element: str, signed: bool = False) -> Value:
         """An integer of another width."""
-        return self.cast("trunc" if width(element) < width(self.element) else "sext" if signed else "zext", element)
+        widens = "sext" if signed else "zext"
+        return self.cast("trunc" if width(element) < width(self.element) else widens, element)
 
     def spread(self, lanes: int) -> Value:
         if self.lanes == lanes:
@@ -479,5 +480,5 @@ def forgetting(known: dict[Any, Value]) -> Iterator[None]:
 
 
 def mangled(value: Value) -> str:
-    element = "p0" if value.element == "ptr" else f"f{FLOATS[value.element]}" if value.is_float else value.element
+    element = f"f{FLOATS[value.element]}" if value.is_float else value.element.replace("ptr", "p0")
     return element if value.lanes == 1 else f"v{value.lanes}{element}"

@@ -72,15 +72,8 @@ def load(array: Array, position: Position, lanes: Lanes, blocks: Mapping[Value, 
     count = lanes.width
     if offset.is_uniform:
         return f.load(array.address(offset), element)
-    if array.dtype == C128 and offset.step == 1 and not offset.is_scattered:  # LLVM has no vectors of i128
-        return interleaved.from_floats(
-            f.load(array.address(offset), "double", 2 * count, interleaved.doubled(lanes.mask))
-        )
-    if array.dtype == C128 and lanes.mask is None and not offset.is_scattered:
-        places = (array.address(offset.plus(lane * offset.step)) for lane in range(count))
-        return interleaved.from_floats(interleaved.concatenated([f.load(place, "double", 2) for place in places]))
     if array.dtype == C128:
-        return interleaved.joined(*(load(part, position, lanes, {}) for part in array.parts()))
+        return _load_c128(array, position, offset, lanes)
     if offset.step == 1 and not offset.is_scattered:
         return f.load(array.address(offset), element, count, lanes.mask)
     if abs(offset.step) <= NEAR and not offset.is_scattered:
@@ -91,6 +84,18 @@ def load(array: Array, position: Position, lanes: Lanes, blocks: Mapping[Value, 
     if along is not None and whole_run and not offset.is_scattered:
         return _load_transposed(array, offset, lanes, along, blocks)
     return f.load(array.addresses(offset, count), element, count, lanes.mask)
+
+
+def _load_c128(array: Array, position: Position, offset: Index, lanes: Lanes) -> Value:
+    """As doubles, since LLVM has no vectors of i128."""
+    f = array.pointer.function
+    if offset.step == 1 and not offset.is_scattered:
+        doubles = f.load(array.address(offset), "double", 2 * lanes.width, interleaved.doubled(lanes.mask))
+        return interleaved.from_floats(doubles)
+    if lanes.mask is None and not offset.is_scattered:
+        places = (array.address(offset.plus(lane * offset.step)) for lane in range(lanes.width))
+        return interleaved.from_floats(interleaved.concatenated([f.load(place, "double", 2) for place in places]))
+    return interleaved.joined(*(load(part, position, lanes, {}) for part in array.parts()))
 
 
 def store(array: Array, position: Position, lanes: Lanes, raw: Value) -> None:

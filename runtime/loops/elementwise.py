@@ -25,6 +25,7 @@ from ..llvm.primitives import cancelling_fma, extremum, lane_by_lane, patched
 from ..llvm.spelling import width
 from ..llvm.writer import Function, Unit, Value
 
+_ROUNDING = {2: 5, 1: 10}  # machine instructions to round to a narrow float of so many bytes
 # Each with a rough count of its machine instructions in f32.
 _ELEMENTARY: dict[Op, tuple[Callable[..., Value], int]] = {
     ops.exponential: (elementary.exp, 14),
@@ -84,8 +85,8 @@ def cost(instruction: Instruction) -> int:
     dtype = instruction.shape.dtype
     if instruction.op is ops.power and dtype == F64:
         return _LANE_BY_LANE
-    rounding = 0 if not is_narrow_float(dtype) else 5 if dtype.itemsize == 2 else 10
-    return _COSTS.get(instruction.op, 1) + rounding
+    own = _COSTS.get(instruction.op, 1)
+    return own + _ROUNDING[dtype.itemsize] if is_narrow_float(dtype) else own
 
 
 def apply(instruction: Instruction, operands: Sequence[Value], inline: bool = True) -> Value:

@@ -129,7 +129,12 @@ def identity(f: Function, op: Op, dtype: DType) -> Value:
     kind = KIND[dtype]
     element = register_type(dtype)
     if op.name in ("maximum", "minimum"):
-        limits = (-math.inf, math.inf) if kind == "f" else (0, 1) if kind == "b" else integer_range(dtype)
+        if kind == "f":
+            limits = -math.inf, math.inf
+        elif kind == "b":
+            limits = 0, 1
+        else:
+            limits = integer_range(dtype)
         return f.value(element, limits[op.name == "minimum"])
     return f.value(element, {"add": -0.0 if kind == "f" else 0, "multiply": 1, "and": -1}.get(op.name, 0))
 

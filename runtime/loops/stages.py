@@ -108,9 +108,8 @@ def _stages(
         x = root.value
         space = root.looped.shape
         tiled = tiling.axes.get(x, ())
-        if (
-            x.op is ops.reduce and not root.reduces
-        ):  # it is copied from scratch, and the tiling names its operand's axes
+        if x.op is ops.reduce and not root.reduces:
+            # It is copied from scratch, and the tiling names its operand's axes.
             along = x.index_maps()[0].along
             tiled = tuple(along[axis] or 0 for axis in tiled)
         alone = x if x.op is ops.dot or x.has(Trait.UPDATES) else None
@@ -136,14 +135,26 @@ def _stages(
     return [found[key] for key in sorted(found, key=lambda key: key[0])]
 
 
+def _total_costs(members: Sequence[Instruction], kept: set[Instruction]) -> dict[Instruction, int]:
+    """Of each member and all that is computed for it."""
+    costs: dict[Instruction, int] = {}
+    for x in members:
+        of_operands = sum(costs.get(y, 0) for y in set(x.operands) - kept)
+        costs[x] = min(own_cost(x) + of_operands, _MOST_COST)
+    return costs
+
+
 def _worth_keeping(
     members: Sequence[Instruction], stages: list[Stage], kept: set[Instruction], tiling: Tiling
 ) -> set[Instruction]:
-    """Members that are costly, and would otherwise be computed several times."""
-    costs: dict[Instruction, int] = {}  # of a member and all that is computed for it
-    for x in members:
-        costs[x] = min(own_cost(x) + sum(costs.get(y, 0) for y in set(x.operands) - kept), _MOST_COST)
-    sites: dict[Instruction, set[Hashable]] = {x: set() for x in members}  # the places in the code that compute each
+    """Members that are costly, and would otherwise be computed several times.
+
+    A site is a place in the code that computes a member. Each stage is the site of its roots, and sites pass from
+    readers to operands. In `e = exp(x); e[1:] - e[:-1]`, each slice reads `e` at a position of its own, which makes
+    two sites of one.
+    """
+    costs = _total_costs(members, kept)
+    sites: dict[Instruction, set[Hashable]] = {x: set() for x in members}
     for number, stage in enumerate(stages):
         for root in stage.roots:
             if root.value in sites and (root.output is None or root.value not in kept):

@@ -18,6 +18,7 @@ Block = tuple[slice, ...]
 # Elements. Smaller tiles would fit a nearer cache, but each NumPy call that finds the GIL taken puts a thread to sleep.
 TILE = 1 << 18
 LARGEST_TILE = TILE * 3 // 2  # what is not worth cutting
+_COUNTED_FROM = 1 << 17  # bytes: from here, glibc by default maps fresh pages for each array
 
 
 def even_slices(size: int, count: int) -> list[slice]:
@@ -49,7 +50,7 @@ def scratch(dims: Sequence[int], dtype: DType, minor_to_major: Sequence[int] | N
     """An uninitialized array, by default row-major. Large ones are counted, and their pages are reused."""
     size = math.prod(dims)
     nbytes = size * dtype.itemsize
-    flat = np.empty(size, dtype) if nbytes < 1 << 17 else ALLOCATOR.allocate(nbytes).view(dtype)
+    flat = np.empty(size, dtype) if nbytes < _COUNTED_FROM else ALLOCATOR.allocate(nbytes).view(dtype)
     return flat.reshape(dims) if minor_to_major is None else unflatten(flat, dims, minor_to_major)
 
 

@@ -106,12 +106,15 @@ def function_for(x: Instruction) -> Function | None:
         return _extremum(name, kind, constants)
     if name == "clamp":
         low, _, high = constants
-        at_least, at_most = _extremum("maximum", kind, [None, low]), _extremum("minimum", kind, [None, high])
+        at_least = _extremum("maximum", kind, [None, low])
+        at_most = _extremum("minimum", kind, [None, high])
         return functools.partial(_clamp, at_least, at_most)
     if name in ("divide", "remainder") and (constants[1] or 0) > 0:
         return _quotient if name == "divide" else _remainder
-    if name in ("select", "bitcast-convert"):
-        return _select if name == "select" else _reinterpret if _same_bytes(x) else None
+    if name == "select":
+        return _select
+    if name == "bitcast-convert":
+        return _reinterpret if _same_bytes(x) else None
     precise = held_type(x.shape.dtype) == F32 or name in ("rsqrt", "power")
     return _ELEMENTARY.get(name) if kind == "f" and precise else None
 

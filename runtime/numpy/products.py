@@ -24,6 +24,7 @@ _PER_THREAD = 1 << 21  # the fewest multiply-adds that are worth waking a thread
 _MAX_TILES = 64  # of one result
 _TILE_EDGE = 256  # rows or columns: a matrix that is already cut is cut no finer
 _THIN = 8  # with no more rows or columns than this, a product is bound by memory
+_LEAST_FREE = 32  # rows or columns that must be left when others become a batch; or else a copy is made
 _LEAST_CUT = 64  # rows or columns of a thin product's large operand
 
 
@@ -60,7 +61,12 @@ def _axis_groups(shapes: tuple[Shape, ...], left: DotAxes, right: DotAxes) -> li
 
 
 def _as_matrices(shapes: tuple[Shape, ...], groups: list[list[_Axis]], staged: set[int]) -> list[_Matrices] | None:
-    """The three arrays as BLAS can take them, if copying those in `staged` is enough."""
+    """The three arrays as BLAS can take them, if copying those in `staged` is enough.
+
+    Axes read as one where they are `joined`: in each array, a step along the outer passes all of the inner. For
+    "abk,kn->abn" in row-major, `a` and `b` join, and it is one product of [ab, k] and [k, n]. If the left operand lies
+    as "bak" they do not, so `b` becomes a batch axis, unless that leaves too few rows.
+    """
     strides = [strides_of(shape) for shape in shapes]
 
     def stride(axis: _Axis, side: int) -> int:
@@ -76,9 +82,11 @@ def _as_matrices(shapes: tuple[Shape, ...], groups: list[list[_Axis]], staged: s
         return all(stride(outer, side) == stride(inner, side) * inner.size for side in range(3))
 
     leaders = sorted(range(3), key=staged.__contains__)
-    batch, rows, columns, inner = (
-        sorted(group, key=lambda axis: [-stride(axis, side) for side in leaders]) for group in groups
-    )
+
+    def major_first(axis: _Axis) -> list[int]:
+        return [-stride(axis, side) for side in leaders]
+
+    batch, rows, columns, inner = (sorted(group, key=major_first) for group in groups)
     sides = ((rows, inner), (inner, columns), (rows, columns))
     copies: dict[int, tuple[int, ...]] = {}
     for side in staged:  # a copy keeps its source's minor axis minor where it can
@@ -89,7 +97,7 @@ def _as_matrices(shapes: tuple[Shape, ...], groups: list[list[_Axis]], staged: s
     for free in (rows, columns):  # the outer ones, where they do not join up, count as batch axes
         while not all(itertools.starmap(joined, itertools.pairwise(free))):
             batch.append(free.pop(0))
-            if math.prod(axis.size for axis in free) < 32:
+            if math.prod(axis.size for axis in free) < _LEAST_FREE:
                 return None
     if not all(itertools.starmap(joined, itertools.pairwise(inner))):
         return None
@@ -159,7 +167,12 @@ def _stacked_product(views: list[_Matrices], wide: DType, converts: bool) -> Ker
     """A kernel that multiplies stacks of matrices. If it `converts`, they may have other types than `wide`."""
     lhs, rhs, out = (view.dims for view in views)
     whole = slice(None)
-    in_place = np.multiply if lhs[-1] == 1 else np.matmul if lhs[-1] <= LONGEST_RUN else matmul
+    if lhs[-1] == 1:
+        in_place = np.multiply
+    elif lhs[-1] <= LONGEST_RUN:
+        in_place = np.matmul
+    else:
+        in_place = matmul
 
     def converting(a: Array, b: Array, c: Array) -> None:
         sums = c if c.dtype == wide else np.empty_like(c, wide)
@@ -183,7 +196,8 @@ def _stacked_product(views: list[_Matrices], wide: DType, converts: bool) -> Ker
     left_is_shared, right_is_shared = (parts.count(parts[0]) > 1 for parts in (lefts, rights))
 
     def product(a: Array, b: Array, c: Array) -> None:
-        a, b = converted(a, wide) if left_is_shared else a, converted(b, wide) if right_is_shared else b
+        a = converted(a, wide) if left_is_shared else a
+        b = converted(b, wide) if right_is_shared else b
         with serial_blas:
             parallel(lambda _, i: multiply(a[lefts[i]], b[rights[i]], c[tiles[i]]), len(tiles))
 

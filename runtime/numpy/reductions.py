@@ -18,8 +18,8 @@ from .blocks import LARGEST_TILE, has_negative_zero
 
 _EXTREMA = (np.maximum, np.minimum)
 _FEW = 2048  # elements
-_SHORT_ROW = 64
-_LONG_ROW = 256
+_SHORT_ROW = 64  # shorter rows are transposed, and reduced as columns
+_LONG_ROW = 256  # columns that are enough for NumPy's own loop
 _LONGEST_SUM = 4 * LONGEST_RUN  # for BLAS, which keeps at least four totals along a row; NumPy adds pairwise
 
 
