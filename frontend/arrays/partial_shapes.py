@@ -59,5 +59,8 @@ def broadcast_dims(*operands: tuple[Dim, ...] | None) -> Any:
         sizes = {dims[axis] for dims in ranked if -axis <= len(dims)} - {1}
         known = sizes - {None}
         require(len(known) <= 1, "the shapes {} do not broadcast together", " and ".join(map(str, ranked)))
-        result.append(known.pop() if known else None if sizes else 1)
+        if known:
+            result.append(known.pop())
+        else:
+            result.append(None if sizes else 1)
     return tuple(result) if len(ranked) == len(operands) else None

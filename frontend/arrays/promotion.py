@@ -109,7 +109,9 @@ def dtype_of(x: Any) -> DType:
 
 
 def inexact(dtype: DType) -> DType:
-    return dtype if KIND[dtype] in "fc" else F64 if BITS[dtype] == 64 else F32
+    if KIND[dtype] in "fc":
+        return dtype
+    return F64 if BITS[dtype] == 64 else F32
 
 
 def numeric(dtype: DType) -> DType:

@@ -74,14 +74,8 @@ def plainer(instruction: Instruction) -> Callable[..., Value] | None:
     name = instruction.op.name
     types = [x.shape.dtype for x in instruction.operands]
     result = instruction.shape.dtype
-    if name == "threefry":
-        return in_plain_ops
-    if name == "add-products":
-        return lambda a, b, c, d, subtracts: (ops.subtract if subtracts else ops.add)(
-            ops.multiply(a, b), ops.multiply(c, d)
-        )
-    if name == "bitcast":
-        return _bitcast
+    if name in _NOT_IN_STABLEHLO:
+        return _NOT_IN_STABLEHLO[name]
     if name in _NEWER and not has_op(name):
         return _NEWER[name]
     if name == "topk" and not instruction.attrs["largest"]:
@@ -165,3 +159,14 @@ def _sorted_top_k(x: Value, *, k: int, largest: bool) -> Value:
     comparator = trace_region(before, [type_of(y).with_dims(()) for y in (x, x, positions, positions)])
     ranked = unpack(ops.sort(x, positions, dimension=x.ndim - 1, is_stable=True, to_apply=comparator))
     return tuple(ops.slice_(y, starts=[0] * x.ndim, limits=(*x.shape[:-1], k), strides=[1] * x.ndim) for y in ranked)
+
+
+def _add_products(a: Value, b: Value, c: Value, d: Value, *, subtracts: bool) -> Value:
+    return (ops.subtract if subtracts else ops.add)(ops.multiply(a, b), ops.multiply(c, d))
+
+
+_NOT_IN_STABLEHLO: dict[str, Callable[..., Value]] = {
+    "add-products": _add_products,
+    "bitcast": _bitcast,
+    "threefry": in_plain_ops,
+}

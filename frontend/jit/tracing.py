@@ -79,8 +79,9 @@ def _leaf_names(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
     """What the function calls each leaf of its arguments, as in `x` or `layers.0.bias`; "" if it has no name."""
     code = getattr(fn, "__code__", None)
     names = code.co_varnames[hasattr(fn, "__self__") : code.co_argcount] if code else ()
-    for side, key, *path in optree.tree_paths((args, kwargs)):  # pyright: ignore[reportArgumentType]
-        name = key if side else names[key] if key < len(names) else ""
+    positional = dict(enumerate(names))
+    for is_keyword, key, *path in optree.tree_paths((args, kwargs)):  # pyright: ignore[reportArgumentType]
+        name = key if is_keyword else positional.get(key, "")
         yield ".".join(map(str, [name, *path])) if name else ""
 
 

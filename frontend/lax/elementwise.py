@@ -124,7 +124,9 @@ def integer_pow(x: Any, y: int) -> Value:
         x = apply(ops.multiply, x, x) if place else x
         if bit == "1":
             result = x if result is None else apply(ops.multiply, result, x)
-    return filled(x, 1) if result is None else reciprocal(result) if y < 0 else result
+    if result is None:
+        return filled(x, 1)
+    return reciprocal(result) if y < 0 else result
 
 
 @polymorphic

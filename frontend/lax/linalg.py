@@ -39,7 +39,9 @@ def triangular_solve(
 ) -> Value:
     a, b = match(a, b)
     a = conj(a) if conjugate_a and KIND[a.dtype] == "c" else a
-    matrix = b if b.ndim != a.ndim - 1 else b[..., None] if left_side else b[..., None, :]
+    matrix = b
+    if b.ndim == a.ndim - 1:
+        matrix = b[..., None] if left_side else b[..., None, :]
     flags = {"left_side": bool(left_side), "lower": bool(lower), "unit_diagonal": bool(unit_diagonal)}
     solution = ops.triangular_solve(a, matrix, transpose_a="TRANSPOSE" if transpose_a else "NO_TRANSPOSE", **flags)
     return reshaped(solution, b.shape)

@@ -32,7 +32,7 @@ def identity(op: Op, dtype: DType) -> Value:
     if op in (ops.maximum, ops.minimum):
         limit = extremes(real_type(dtype))[op is ops.minimum]
         return convert(complex(limit, limit) if KIND[dtype] == "c" else limit, dtype)
-    return convert(1 if op is ops.multiply else -1 if op is ops.and_ else 0, dtype)
+    return convert({ops.multiply: 1, ops.and_: -1}.get(op, 0), dtype)
 
 
 def _region(function: Callable[..., Value], operands: Sequence[Value]) -> Computation:

@@ -47,14 +47,18 @@ class GatherScatterMode(enum.Enum):
 
 def mode_of(mode: Any, default: str) -> str:
     """One of "clip", "fill" and "promise_in_bounds", for a name or for a member of our enumeration or of JAX's."""
-    name = default if mode is None else mode.name.lower() if isinstance(mode, enum.Enum) else mode
+    name = default if mode is None else mode
+    name = name.name.lower() if isinstance(name, enum.Enum) else name
     name = "fill" if name in ("drop", "fill_or_drop") else name
     return one_of(name, [member.value for member in GatherScatterMode], "the mode")
 
 
 def default_fill(dtype: DType) -> Any:
     kind = KIND[dtype]
-    return integer_range(dtype)[kind == "u"] if kind in "iu" else True if kind == "b" else float("nan")
+    if kind in "iu":
+        lowest, highest = integer_range(dtype)
+        return highest if kind == "u" else lowest
+    return True if kind == "b" else float("nan")
 
 
 def _with_limits(indices: Value, x: Value, sizes: Sequence[int], axes: Ints) -> tuple[Value, Value]:

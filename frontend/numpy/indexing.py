@@ -41,7 +41,11 @@ _PICK = re.compile(r"array|(mask |-)?\d{1,99}|((-?\d{1,99})?:){2}(-?[1-9]\d{0,99
 
 
 def _spelled(index: Any) -> tuple[tuple[str, ...], list[Value]]:
-    """An index as words, which an attribute can hold, and the arrays that its "array" words stand for."""
+    """An index as words, which an attribute can hold, and the arrays that its "array" words stand for.
+
+    `x[2, ::-1, None, rows]` gives ("2", "::-1", "None", "array") and [rows]. A mask gives a word such as "mask 5" for
+    each of its axes, and the indices of its true elements as arrays.
+    """
     words = []
     arrays = []
     for item in index if isinstance(index, tuple) else (index,):
@@ -95,8 +99,8 @@ class _Index:
         self.picks: list[Any] = []  # for each axis: a range, an int or an array
         self.dims: Any = []  # of the result
         remaining = iter(arrays)
-        advanced = []
-        places = []
+        advanced = []  # the shape of each index that is no slice
+        places = []  # and where it stands: among the words, the result's axes, and the sliced axes
         for place, word in enumerate(words if "..." in words else (*words, "...")):
             if word == "None":
                 self.dims.append(1)
@@ -125,7 +129,9 @@ class _Index:
             raise BadIndex(f"a mask of size {word[5:]} does not fit axis {len(self.picks)} of the shape {dims}")
         pick = next(arrays) if word.startswith(("array", "mask")) else int(word)
         self.picks.append(pick)
-        return () if isinstance(pick, int) else pick.dims if isinstance(pick, Shape) else pick.shape
+        if isinstance(pick, int):
+            return ()
+        return pick.dims if isinstance(pick, Shape) else pick.shape
 
 
 class _Access(_Index):

@@ -48,7 +48,8 @@ def _reshape_shape(x: Shape, *, sizes: Ints) -> Shape:
     divides = want > 0 and (not exact or have % want == 0)
     fills = have == want if exact else want % have == 0
     require(divides if -1 in sizes else fills, "cannot reshape {} into the shape {}", x, sizes)
-    return x.with_dims(size if size != -1 else have // want if exact else None for size in sizes)
+    inferred = have // want if exact and -1 in sizes else None
+    return x.with_dims(inferred if size == -1 else size for size in sizes)
 
 
 @numpy_level("reshape", "x: T -> y: T", "sizes: list(int)", shape=_reshape_shape)

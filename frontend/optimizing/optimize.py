@@ -85,7 +85,9 @@ def rewrite(op: str | Op) -> Callable[[Callable[[Node], Any]], Pass]:
     if not isinstance(op, str | Op):
         raise BadType(f'name the op to match, as in @mm.rewrite("transpose"), not {op!r}')
     # A built-in op's name is checked. A user's, which starts with a capital, may be in any registry.
-    matched = op.name if isinstance(op, Op) else DEFAULT[op].name if op[:1].islower() else op
+    matched = op.name if isinstance(op, Op) else op
+    if isinstance(op, str) and op[:1].islower():
+        matched = DEFAULT[op].name
 
     def decorate(function: Callable[[Node], Any]) -> Pass:
         def rule(instruction: Instruction) -> Instruction | None:

@@ -86,14 +86,8 @@ def dtype_of(value: Any) -> DType:
     return dtype
 
 
-def _flat_operands(signature: Signature, operands: Sequence[Any], attrs: dict[str, Any]) -> list[Value]:
-    """The operands as typed values. Adds to `attrs` what tells the lengths of their lists."""
-    given = {name: attributes.accept(signature.attr(name), value) for name, value in attrs.items()}
-    is_grouped = len(operands) == len(signature.inputs) and all(
-        isinstance(x, list | tuple) for arg, x in zip(signature.inputs, operands) if length_attr(arg)
-    )
-    groups = operands if is_grouped else signature.group_operands(operands, given)
-    slots = members(signature.inputs, groups)
+def _typed(signature: Signature, slots: Sequence[tuple[ArgDef, Any]], given: dict[str, Any]) -> list[Any]:
+    """Each slot's operand. A weak one takes the type that the attributes or the other operands give its slot."""
     flat = [x if is_weak(x) else _strong(x) for _, x in slots]
     types = {arg.type_attr: dtype_of(x) for (arg, _), x in zip(slots, flat) if arg.type_attr and not is_weak(x)}
     types |= given
@@ -107,6 +101,18 @@ def _flat_operands(signature: Signature, operands: Sequence[Any], attrs: dict[st
             flat[at] = array_from(x, dtype)
         if arg.type_attr:
             types.setdefault(arg.type_attr, dtype)
+    return flat
+
+
+def _flat_operands(signature: Signature, operands: Sequence[Any], attrs: dict[str, Any]) -> list[Value]:
+    """The operands as typed values. Adds to `attrs` what tells the lengths of their lists."""
+    given = {name: attributes.accept(signature.attr(name), value) for name, value in attrs.items()}
+    is_grouped = len(operands) == len(signature.inputs) and all(
+        isinstance(x, list | tuple) for arg, x in zip(signature.inputs, operands) if length_attr(arg)
+    )
+    groups = operands if is_grouped else signature.group_operands(operands, given)
+    slots = members(signature.inputs, groups)
+    flat = _typed(signature, slots, given)
     for arg in signature.inputs:
         if name := length_attr(arg):
             listed = tuple(dtype_of(x) for (owner, _), x in zip(slots, flat) if owner is arg)

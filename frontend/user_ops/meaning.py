@@ -112,13 +112,14 @@ class Meaning:
     def _flat_results(self, role: str, given: Any, attrs: Attrs) -> list[Any]:
         outputs = self._signature.outputs
         count = len(self._signature.result_types(attrs))
-        if len(outputs) == 1 and not length_attr(outputs[0]):
-            flat = list(given) if isinstance(given, tuple) else [] if given is None else [given]
+        is_single = len(outputs) == 1 and not length_attr(outputs[0])  # then a list is one array's elements
+        if isinstance(given, tuple if is_single else tuple | list):
+            flat = list(given)
         else:
-            flat = list(given) if isinstance(given, tuple | list) else [] if given is None else [given]
-            if len(outputs) > 1 and len(flat) == len(outputs):
-                is_group = [length_attr(arg) and isinstance(x, tuple | list) for arg, x in zip(outputs, flat)]
-                flat = [x for part, grouped in zip(flat, is_group) for x in (part if grouped else [part])]
+            flat = [] if given is None else [given]
+        if len(outputs) > 1 and len(flat) == len(outputs):
+            is_group = [length_attr(arg) and isinstance(x, tuple | list) for arg, x in zip(outputs, flat)]
+            flat = [x for part, grouped in zip(flat, is_group) for x in (part if grouped else [part])]
         require(len(flat) == count, "the {} of {} gave {} results, not {}", role, self._name, len(flat), count)
         return flat
 
