@@ -13,7 +13,7 @@ import numpy as np
 from ...ir.core.graph import Instruction
 from ...ir.types.dtypes import DType
 from .harms import harm_of
-from .lines import line_of, units
+from .lines import library_line_of, line_of, units
 from .retyping import Alteration
 from .tracked import ABSORPTION, CANCELLATION, NAN, OVERFLOW, UNDERFLOW, Symptom, Tracked
 from .trials import Reference, Trials
@@ -107,7 +107,7 @@ def _grouped(symptoms: Iterable[Symptom]) -> list[list[Symptom]]:
 
 
 def _group_of(symptom: Symptom) -> Hashable:
-    return symptom.kind, symptom.instruction.op, line_of(symptom.instruction)
+    return symptom.kind, symptom.instruction.op, line_of(symptom.instruction), library_line_of(symptom.instruction)
 
 
 def births_reaching(results: Iterable[Tracked], order: Sequence[Instruction]) -> list[Cause]:

@@ -19,10 +19,10 @@ from ..subjects.subject import Subject
 from .births import LOGARITHMS
 from .causes import Cause, Prover, births_reaching, by_error, without_repeats
 from .distance import greatest, may_be_zero
-from .lines import layer_of, line_of, units, whole_line
+from .lines import layer_of, library_line_of, line_of, units, whole_line
 from .lockstep import Lockstep
 from .prescription import Prescription, Search
-from .report import Finding, Fix, Kept, Range, Report, Result, room_of
+from .report import Finding, Fix, Kept, Part, Range, Report, Result, room_of
 from .symptoms import Magnitudes
 from .tracked import ABSORPTION, CANCELLATION, Symptom, Tracked
 from .trials import Reference, Trials
@@ -177,9 +177,9 @@ class Examination:
         sizes = {line_of(line[0]): len(line) for line in units(self._roles.narrower_than(floor), line_of)}
         kept = set(prescription.kept)
         lines = units((x for x in self._order if x in kept), line_of)
-        parts = tuple(_kept(line, len(line) == sizes[line_of(line[0])]) for line in lines)
-        parts = tuple(sorted(parts, key=lambda part: part.location[:2]))
-        return Fix(NAME[floor], parts, prescription.error, self._trials.module(floor, kept))
+        lines.sort(key=lambda line: line[0].location[:2])
+        shown = tuple(_kept(line, len(line) == sizes[line_of(line[0])]) for line in lines)
+        return Fix(NAME[floor], shown, prescription.error, self._trials.module(floor, kept))
 
     def _result(self, path: str, result: Tracked, error: float) -> Result:
         x = result.ours
@@ -211,7 +211,7 @@ def _has_unmeant_infinity(result: Tracked) -> bool:
 def _finding(cause: Cause) -> Finding:
     first = cause.first
     x = first.instruction
-    place = x.location, layer_of(x), first.within
+    place = x.location, first.within
     values = first.index, first.operands, first.value, first.exact
     return Finding(
         first.kind, x.op.name, x.shape.without_layout(), *place, *values, first.share, first.detail, cause.error
@@ -219,5 +219,9 @@ def _finding(cause: Cause) -> Finding:
 
 
 def _kept(line: Sequence[Instruction], is_whole: bool) -> Kept:
-    layers = tuple(dict.fromkeys(filter(None, map(layer_of, line))))
-    return Kept(whole_line(line[0]), is_whole, layers, tuple(dict.fromkeys(x.op.name for x in line)))
+    parts = [] if is_whole and line[0].location.file else units(line, lambda x: (layer_of(x), library_line_of(x)))
+    return Kept(whole_line(line[0]), tuple(Part(part[0].location, _op_names(part)) for part in parts))
+
+
+def _op_names(instructions: Sequence[Instruction]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(x.op.name for x in instructions))

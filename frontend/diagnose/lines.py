@@ -17,12 +17,12 @@ def line_of(x: Instruction) -> Hashable:
 
 
 def layer_of(x: Instruction) -> str:
-    """The named scopes around an op, as in `Block_1/Dense_0`."""
-    scopes = x.location.op_name.split("/")[:-1]
-    return "/".join(scope for scope in scopes if scope.replace(".", "_").isidentifier() and scope not in _JAX_SCOPES)
+    return x.location.layer
 
 
-_JAX_SCOPES = ("while", "body", "cond", "closed_call", "checkpoint", "rematted_computation")
+def library_line_of(x: Instruction) -> Hashable:
+    """The line in Flax, say, that the user's line led to."""
+    return x.location.library and x.location.library[:2]
 
 
 def whole_line(x: Instruction) -> Location:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ...ir.core.graph import CALLS, Instruction
 from ...ir.types.dtypes import DType
-from .lines import Unit, layer_of, line_of, units
+from .lines import Unit, layer_of, library_line_of, line_of, units
 from .trials import Reference, Trials
 
 _COARSE = 12  # ops that round. A line with more calls a layer or a library, and is narrowed down further.
@@ -55,7 +55,7 @@ class Search:
         is_fewest = not self._ran_out
         # Single ops would be dropped until the error is just within the goal, and the next input's is not.
         goal = max(self._error(lines), goal / 2)
-        for key in (layer_of, _op_and_layer):
+        for key in (layer_of, _part_of_layer, _op_of_part):
             lines = self._narrowed(lines, key, suspicion, goal)
         return Prescription([x for line in lines for x in line], self._error(lines), is_fewest)
 
@@ -106,8 +106,12 @@ def _halves(lot: list[Unit]) -> list[list[Unit]]:
     return [half for half in (lot[middle:], lot[:middle]) if half]
 
 
-def _op_and_layer(x: Instruction) -> object:
-    return x.op, layer_of(x)
+def _part_of_layer(x: Instruction) -> object:
+    return layer_of(x), library_line_of(x)
+
+
+def _op_of_part(x: Instruction) -> object:
+    return _part_of_layer(x), x.op
 
 
 def _distances(suspects: Sequence[Instruction]) -> dict[Instruction, float]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import linecache
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,9 +14,11 @@ from ...ir.module import Module
 from ...ir.support.errors import Location, printable
 from ...ir.types.dtypes import BY_NAME
 from ...ir.types.shape import Shape
-from ..reports.text import Line, Printable, as_data, counted, heading, percent
+from ..reports.page import Block, Cell, Heading, Line, Paragraph, Preformatted, Spans, Table, as_line, place, unlisted
+from ..reports.text import Printable, as_data, counted, percent
 
-_LISTED = 6  # findings, results and ranges that the text shows; `to_dict` has them all
+_IN_FULL = 3  # findings
+_FEW = 6  # operands, ops or parts of a line
 _BAR = 16  # characters for a type's whole range
 
 
@@ -38,7 +40,6 @@ class Finding(Printable):
     op: str
     shape: Shape
     location: Location
-    layer: str
     within: tuple[str, ...]  # the loops and branches around it, outermost first
     index: tuple[int, ...]
     operands: tuple[Any, ...]  # at that element; or their largest magnitudes, if the op is not elementwise
@@ -48,8 +49,16 @@ class Finding(Printable):
     detail: str
     error: float  # in the results, when nothing else goes wrong
 
-    def _lines(self) -> list[Line]:
-        return _finding_lines(self)[1:]
+    def _blocks(self) -> list[Block]:
+        return _finding_blocks(self)
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some ops of one layer, on one line of a library."""
+
+    location: Location
+    ops: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -57,9 +66,7 @@ class Kept:
     """A line of a fix."""
 
     location: Location
-    is_whole: bool  # or else only these ops in these layers need the wider type
-    layers: tuple[str, ...]
-    ops: tuple[str, ...]
+    parts: tuple[Part, ...]  # if only these need the wider type
 
 
 @dataclass(frozen=True)
@@ -78,8 +85,8 @@ class Fix(Printable):
         """The program with those lines widened. It takes and gives the same types."""
         return self._module
 
-    def _lines(self) -> list[Line]:
-        return _fix_lines(self, "leaves an error of")[1:]
+    def _blocks(self) -> list[Block]:
+        return _fix_blocks(self, "leaves an error of")
 
 
 @dataclass(frozen=True)
@@ -132,9 +139,9 @@ class Report(Printable):
 
     def to_dict(self) -> dict[str, Any]:
         """Everything in the report but the fix's module, ready for `json.dumps`."""
-        data = {"error": self.error, **as_data(self)}
+        data = {"error": as_data(self.error), **as_data(self)}
         for entry, line in zip(data["ranges"], self.ranges):
-            entry.update(used=line.used, scale_exponent=line.scale_exponent)
+            entry.update(used=as_data(line.used), scale_exponent=line.scale_exponent)
         if self.fix:
             data["fix"]["locations"] = as_data(self.fix.locations)
         return data
@@ -142,15 +149,15 @@ class Report(Printable):
     def __repr__(self) -> str:
         return f"<Report: {_verdict(self)}>"
 
-    def _lines(self) -> list[Line]:
-        lines = heading("Diagnosis", _verdict(self), "green" if self.ok else "red")[1:]
-        lines += [[(f"  {printable(remark)}", "yellow")] for remark in self.remarks]
+    def _blocks(self) -> list[Block]:
+        blocks: list[Block] = [Heading("Diagnosis", _verdict(self), "green" if self.ok else "red")]
+        blocks += [Paragraph(remark, "yellow") for remark in self.remarks]
         if self.fix:
-            lines += _fix_lines(self.fix, f"takes the error from {_worst_text(self)} to")
-        for finding in self.findings[:_LISTED]:
-            lines += _finding_lines(finding)
-        lines += _more(self.findings, "finding")
-        return [*lines, *_result_lines(self.results), *_range_lines(self.ranges)]
+            blocks += _fix_blocks(self.fix, f"takes the error from {_worst_text(self)} to")
+        for finding in self.findings[:_IN_FULL]:
+            blocks += _finding_blocks(finding)
+        blocks += _lesser_blocks(self.findings[_IN_FULL:])
+        return [*blocks, *_result_blocks(self.results), *_range_blocks(self.ranges)]
 
 
 def _verdict(report: Report) -> str:
@@ -170,58 +177,80 @@ def _worst_text(report: Report) -> str:
     return "NaN" if any(result.nans for result in report.results) else percent(report.error)
 
 
-def _fix_lines(fix: Fix, change: str) -> list[Line]:
+def _fix_blocks(fix: Fix, change: str) -> list[Block]:
     summary = f"keep {counted(len(fix.lines), 'line')} in {fix.dtype}, which {change} {percent(fix.error)}"
-    lines = heading("Fix", summary, "green")
+    lines: list[Line] = []
     for line in fix.lines:
         lines.append([(f"  {line.location}", "cyan"), (f"  {_source(line.location)}".rstrip(), "")])
-        if not line.is_whole or not line.location.file:
-            layers = f" in {_some(line.layers)}" if line.layers else ""
-            lines.append([(f"    only {_some(line.ops)}{layers}", "dim")])
-    return lines
+        lines += [[(f"    only {_some(part.ops)}", ""), *place(part.location)[1:]] for part in line.parts[:_FEW]]
+        lines += [[("  ", ""), *more] for more in unlisted(len(line.parts), _FEW)]
+    return [Heading("Fix", summary, "green"), Preformatted(lines)]
 
 
-def _finding_lines(finding: Finding) -> list[Line]:
-    lines = heading("NaN" if finding.kind == "nan" else finding.kind.capitalize(), "")
-    lines[-1] += [(f"{printable(finding.op)} {finding.shape}, at ", ""), (str(finding.location), "cyan")]
+def _finding_blocks(finding: Finding) -> list[Block]:
     element = f"{list(finding.index)}" if finding.index else ""
     if element and finding.kind != "rounding":
-        element += f", among {percent(finding.share)} of all"
-    effect = f"alone, it leaves a result {percent(finding.error)} off"
-    fields = [
+        element += f", like {percent(finding.share)} of all"
+    fields: list[tuple[str, Cell]] = [
+        ("at", finding.location),
         ("line", _source(finding.location)),
-        ("layer", finding.layer),
-        *(("inside", place) for place in finding.within),
+        *(("inside", where) for where in finding.within),
         ("why", finding.detail),
         ("element", element),
         ("operands", _some([f"{x:.5g}" for x in finding.operands])),
         ("gives", "" if finding.value is None else f"{finding.value:.5g}, where f64 gives {finding.exact:.5g}"),
-        ("effect", "a result is lost" if math.isinf(finding.error) else effect),
+        ("effect", _effect(finding)),
     ]
-    return lines + [[(f"  {label:10}", "dim"), (printable(text), "")] for label, text in fields if text]
+    title = "NaN" if finding.kind == "nan" else finding.kind.capitalize()
+    lines = [[(f"  {label:10}", "dim"), *as_line(cell)] for label, cell in fields if cell]
+    return [Heading(title, f"{finding.op} {finding.shape}"), Preformatted(lines)]
 
 
-def _result_lines(results: Sequence[Result]) -> Iterator[Line]:
-    if len(results) < 2:
-        return
-    yield from heading("Results", f"{sum(result.ok for result in results):,} of {len(results):,} within the tolerance")
-    for result in sorted(results, key=lambda result: -result.error)[:_LISTED]:
-        error = f"{result.nans:,} NaN" if result.nans else percent(result.error)
-        yield [(f"  {error:>10}", "" if result.ok else "red"), (f"  {printable(result.path)} {result.shape}", "")]
-    yield from _more(results, "result")
+def _effect(finding: Finding) -> str:
+    return (
+        "a result is lost" if math.isinf(finding.error) else f"alone, it leaves a result {percent(finding.error)} off"
+    )
 
 
-def _range_lines(ranges: Sequence[Range]) -> Iterator[Line]:
+def _lesser_blocks(findings: Sequence[Finding]) -> list[Block]:
+    rows = [(percent(x.error), x.kind, x.op, x.location) for x in findings]
+    return [Heading("Further findings"), Table(("error", "kind", "op", "place"), rows)] if rows else []
+
+
+def _result_blocks(results: Sequence[Result]) -> list[Block]:
+    wrong = sorted((result for result in results if not result.ok), key=lambda result: -result.error)
+    if len(results) < 2 or not wrong:
+        return []
+    rows = [(f"{x.nans:,} NaN" if x.nans else percent(x.error), f"{x.path} {x.shape}") for x in wrong]
+    return [Heading("Wrong results", f"{len(wrong):,} of {len(results):,}"), Table(("error", "result"), rows)]
+
+
+def _range_blocks(ranges: Sequence[Range]) -> list[Block]:
     if not ranges:
-        return
-    yield from heading("Ranges", "the magnitudes in f64, between each type's smallest and largest normal numbers")
-    yield [(f"  {'':{_BAR + 12}}{'smallest':>9}{'largest':>10}{'subnormal':>11}{'scale by':>10}", "dim")]
-    for line in ranges[:_LISTED]:
-        numbers = (
-            f"{line.smallest:9.3g}{line.largest:10.3g}{percent(line.subnormal):>11}{f'2^{line.scale_exponent}':>10}"
+        return []
+    columns = ("type", "its normal range", "smallest", "largest", "subnormal", "to fill it", "line")
+    rows = [
+        (
+            x.dtype,
+            _bar(x),
+            f"{x.smallest:.3g}",
+            f"{x.largest:.3g}",
+            percent(x.subnormal),
+            f"* 2**{x.scale_exponent}",
+            x.location,
         )
-        yield [(f"  {line.dtype:9}{_bar(line)} {numbers}", ""), (f"  {line.location}", "cyan")]
-    yield from _more(ranges, "line")
+        for x in ranges
+    ]
+    # The plot has one type's ends, so it shows the lines of the type that is hardest pressed.
+    alike = [x for x in ranges if x.dtype == ranges[0].dtype]
+    info = ml_dtypes.finfo(BY_NAME[ranges[0].dtype])
+    spans = [(str(x.location), math.log2(x.smallest), math.log2(x.largest), "red" * (x.used > 1)) for x in alike]
+    ends = [(math.log2(float(end)), f"{float(end):.3g}") for end in (info.smallest_normal, info.max)]
+    return [
+        Heading("Ranges", "each line's magnitudes in f64"),
+        Spans(spans, ends),
+        Table(columns, rows, is_headed=True),
+    ]
 
 
 def _bar(line: Range) -> str:
@@ -233,13 +262,9 @@ def _bar(line: Range) -> str:
     return f"{'<' if low < 0 else '['}{cells}{'>' if high > _BAR else ']'}"
 
 
-def _more(items: Sequence[Any], noun: str) -> list[Line]:
-    return [[(f"  and {counted(len(items) - _LISTED, f'more {noun}')}", "dim")]] if len(items) > _LISTED else []
-
-
 def _some(names: Sequence[str]) -> str:
-    rest = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
-    return printable(", ".join(names[:_LISTED])) + rest
+    rest = f" and {len(names) - _FEW} more" if len(names) > _FEW else ""
+    return printable(", ".join(names[:_FEW])) + rest
 
 
 def _source(location: Location) -> str:

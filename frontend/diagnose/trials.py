@@ -26,7 +26,7 @@ from .retyping import Alteration, Retyping, filled, giving
 from .widening import Roles
 
 # Nothing is timed, so that a report is the same in every run. These are rough seconds on one core.
-_BUDGET = 14.0
+_BUDGET = 12.0
 _FEWEST_TRIALS, _MOST_TRIALS = 12, 300
 _INTERPRETED = 4e-5, 2e-9  # for each op that runs, and for each element that it gives
 _COMPILED = 1e-3, 1e-9  # for each op that is written, and for each element

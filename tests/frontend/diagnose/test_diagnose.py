@@ -111,12 +111,12 @@ def test_a_python_scalar_is_exact_in_the_twin_and_nowhere_else():
 def test_a_line_that_calls_a_whole_model_is_narrowed_to_a_layer():
     def model(x):
         for number in range(16):
-            with mm.metadata(file="model.py", line=1, op_name=f"Layer_{number}/op"):
+            with mm.metadata(file="model.py", line=1, op_name=f"Layer_{number}"):
                 x = mnp.sqrt(x * x) if number == 9 else x * 1.03125
         return x
 
     (line,) = mm.diagnose(model, LARGE).fix.lines
-    assert (line.is_whole, line.layers, line.ops) == (False, ("Layer_9",), ("multiply", "sqrt"))
+    assert [(part.location.layer, part.ops) for part in line.parts] == [("Layer_9", ("multiply", "sqrt"))]
 
 
 def test_a_search_that_runs_out_of_trials_still_mends(monkeypatch):
@@ -162,15 +162,16 @@ def test_a_debug_print_is_silent_here_and_stays_in_the_fix(capsys):
 def test_the_report_as_data_and_as_text():
     def function(x):
         with mm.metadata(file="\x1b[2J[red].py", line=7):
-            return {"[bold]\x1b": mnp.sqrt(x * x), "x": x}
+            return {"<b>[bold]\x1b": mnp.sqrt(x * x), "x": x}
 
     report = mm.diagnose(function, LARGE)
-    data = json.loads(json.dumps(report.to_dict()))
+    data = json.loads(json.dumps(report.to_dict(), allow_nan=False))
     assert data["ok"] is False and data["fix"]["locations"][0]["line"] == data["findings"][0]["location"]["line"] == 7
     console = Console(width=200, color_system=None)
     with console.capture() as shown:
         console.print(report)
     assert shown.get().strip() == str(report) and "\x1b" not in str(report) and "[red].py:7" in str(report)
+    assert "&lt;b&gt;" in report._repr_html_() and "<svg" in report._repr_html_()
 
 
 @pytest.mark.parametrize(
