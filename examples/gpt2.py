@@ -99,6 +99,12 @@ def report_profile(model, weights, dtypes, prompt, count):
         print(f"\nEach further token in {dtype}\n{report}", flush=True)
 
 
+def report_diagnosis(model, weights, dtypes, prompt):
+    for dtype in dtypes:
+        print(f"\nThe logits in {dtype}")
+        print(mm.diagnose(scorer(model, dtype), weights, np.array(prompt, np.int32), tolerance=0.01), flush=True)
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on Hugging Face, or a folder")
@@ -106,6 +112,7 @@ def main(arguments=None):
     parser.add_argument("--tokens", type=int, default=64, help="how many to generate")
     parser.add_argument("--dtype", choices=DTYPES, help="by default, each in turn")
     parser.add_argument("--profile", action="store_true", help="only report where the time of a token goes")
+    parser.add_argument("--diagnose", action="store_true", help="only run mm.diagnose, on the prompt's logits")
     options = parser.parse_args(arguments)
     try:
         folder = find_model(options.model)
@@ -122,6 +129,8 @@ def main(arguments=None):
     model, dtypes = GPT2(mm.numpy, mm.lax, config), [options.dtype] if options.dtype else list(DTYPES)
     if options.profile:
         return report_profile(model, dict(read_weights(folder)), dtypes, prompt, count)
+    if options.diagnose:
+        return report_diagnosis(model, dict(read_weights(folder)), dtypes, prompt)
     hinted = report_layouts(model, sizes, prompt, count)
     tokens = report_speed(folder, dtypes, prompt, count, hinted)
     report_text(tokenizer, dtypes, prompt, tokens)
