@@ -120,6 +120,11 @@ def test_the_command_reports_on_a_folder(folder, capsys, monkeypatch):
     assert "Each further token has 0 copies" in text and "pass `cache[0][0]` in the layout {2,0,1}" in text
 
 
+def test_diagnose_blames_the_cast_to_f8(folder, capsys):
+    gpt2.main(["--model", str(folder), "--prompt", "w3 w1 w4", "--tokens", "2", "--dtype", "f8", "--diagnose"])
+    assert "Fix: keep 1 line in f32" in capsys.readouterr().out
+
+
 def test_the_command_profiles_a_token(folder, capsys):
     gpt2.main(["--model", str(folder), "--prompt", "w3 w1 w4", "--tokens", "2", "--dtype", "f32", "--profile"])
     text = capsys.readouterr().out
