@@ -147,12 +147,23 @@ def read_location(text: str) -> Location:
 
 @functools.lru_cache(maxsize=4096)
 def _frames(text: str) -> tuple[Frame, ...]:
-    """JAX puts the stack at which it cached an op before the present one. Their outer frames are then the same."""
+    """JAX puts the stack at which it cached an op before the present one. Their outer frames are then the same.
+
+    JAX 0.12 does so with a loop's body too. That stack leads to the next one's first frame, and is kept up to there.
+    """
     start = 0
+    inner: list[Frame] = []
     for end in _END_OF_STACK.finditer(text):
         if end[1] in text[end.end() :]:
+            earlier = _frames_in(text[start : end.end()])
             start = end.end()
-    return traced_frames(_frame(*match.groups("")) for match in _FRAME.finditer(text, start))
+            following = next(iter(_frames_in(text[start:])), None)
+            inner += earlier[: earlier.index(following)] if following and following in earlier else []
+    return traced_frames([*inner, *_frames_in(text[start:])])
+
+
+def _frames_in(text: str) -> list[Frame]:
+    return [_frame(*match.groups("")) for match in _FRAME.finditer(text)]
 
 
 @functools.lru_cache(maxsize=4096)
