@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from . import ops
 from .core.graph import Computation, Instruction
 from .plan.check import plan_problems
 from .program.program import Program
@@ -63,14 +64,14 @@ def _structure(computation: Computation) -> Iterator[Problem]:
             yield instruction, "its use list is out of date"
     if computation.root not in uses:
         yield computation.root, "the root is not in its computation"
-    numbered = {x: x.attrs["number"] for x in uses if x.op.name == "parameter"}
+    numbered = {x: x.attrs["number"] for x in uses if x.op is ops.parameter}
     if numbered != {parameter: number for number, parameter in enumerate(computation.parameters)}:
         yield computation.root, "the parameters are not numbered from 0"
 
 
 def _shapes(computation: Computation) -> Iterator[Problem]:
     for instruction in computation:
-        if instruction.op.name == "parameter":
+        if instruction.op is ops.parameter:
             continue
         try:
             _, shape = instruction.op.infer(tuple(x.shape for x in instruction.operands), instruction.attrs)

@@ -21,7 +21,7 @@ def cse_key(instruction: Instruction) -> Hashable:
             return instruction.shape, attrs["value"]
         bits = values.tobytes() if values.nbytes < _LARGE_CONSTANT else (values.ctypes.data, values.strides)
         return instruction.shape, bits
-    if op.name == "elided-constant":
+    if op is ops.elided_constant:
         return instruction
     plain = op.builtin and not op.region_attrs
     return op, instruction.shape, *(attrs.values() if plain else map(_attribute, attrs.values()))

@@ -68,13 +68,13 @@ class Printer:
         """An instruction without its metadata."""
         op = instruction.op
         shape = instruction.shape
-        if op.name == "infeed":  # its pins
+        if op is ops.infeed:  # its pins
             shape = with_layouts_of(Shape.tuple_of([instruction.attrs["shape"], TOKEN]), shape)
-        if op.name == "parameter":
+        if op is ops.parameter:
             inside = str(instruction.attrs["number"])
-        elif op.name == "constant":
+        elif op is ops.constant:
             inside = write_literal(values_of(instruction.attrs["value"]))
-        elif op.name == "elided-constant":
+        elif op is ops.elided_constant:
             inside = ELIDED
         else:
             inside = ", ".join([f"%{self.names.get(operand, '?')}" for operand in instruction.operands])
@@ -98,17 +98,17 @@ class Printer:
             else:
                 attrs[name] = f"%{self.computations[attrs[name]]}"
         operands = [operand.shape for operand in instruction.operands]
-        if op.name == "conditional" and operands[0].dtype == dtypes.PRED:
+        if op is ops.conditional and operands[0].dtype == dtypes.PRED:
             yield "true_computation={}, false_computation={}".format(*attrs["branch_computations"])
             return
-        if op.name == "convolution":
+        if op is ops.convolution:
             attrs["window_size"] = kernel_window(attrs, operands)
         for field in fields_of(op):
             if (text := field.write(*[attrs[name] for name in field.names])) != field.default:
                 yield f"{field.key}={text}"
-        if op.name == "outfeed":
+        if op is ops.outfeed:
             yield f"outfeed_shape={operands[0]}"
-        if op.name == "bitcast":
+        if op is ops.bitcast:
             yield from _hidden_orders(instruction)
 
     def _as_written(self, attrs: Attrs) -> Iterator[str]:

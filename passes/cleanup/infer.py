@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ...ir import ops
 from ...ir.core.graph import CALLS, Computation, Instruction
 from ...ir.program.program import Program
 from ...ir.program.trace import trace_before
@@ -44,7 +45,7 @@ def _infer(computation: Computation, expanding: bool, refined_parameters: bool =
         while pending:
             instruction, depth = pending.pop()
             op = instruction.op
-            if op.name == "parameter":
+            if op is ops.parameter:
                 continue
             try:
                 learned = bool(op.region_attrs) and _infer_regions(instruction, expanding)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...ir import ops
 from ...ir.core.graph import Computation, Instruction, walk
 from ...ir.program.program import Program
 from ...ir.support.errors import called_from
@@ -17,7 +18,7 @@ def _inline_within(computation: Computation) -> bool:
         if instruction.op.region_attrs:
             for region in instruction.regions:
                 changed |= _inline_within(region)
-            if instruction.op.name in ("call", "fusion"):
+            if instruction.op in (ops.call, ops.fusion):
                 inline_region(instruction, instruction.regions[0], instruction.operands)
                 changed = True
     return changed
@@ -33,7 +34,7 @@ def inline_region(caller: Instruction, region: Computation, arguments: list[Inst
     for instruction in list(region):
         instruction.unlink()
         computation.insert(instruction, caller)
-        if caller.op.name == "call" and caller.location.op_name:
+        if caller.op is ops.call and caller.location.op_name:
             for inner in walk([instruction]):
                 inner.location = called_from(caller.location, inner.location)
         elif not instruction.location.file:
@@ -41,8 +42,8 @@ def inline_region(caller: Instruction, region: Computation, arguments: list[Inst
     result = region.root
     caller.replace_with(result)
     caller.erase()
-    for user in result.users if result.op.name == "tuple" else ():
-        if user.op.name == "get-tuple-element":
+    for user in result.users if result.op is ops.tuple_ else ():
+        if user.op is ops.get_tuple_element:
             user.replace_with(result.operands[user.attrs["index"]])
             user.erase()
     result.erase_if_dead()

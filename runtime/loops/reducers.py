@@ -128,14 +128,14 @@ def identity(f: Function, op: Op, dtype: DType) -> Value:
     """What changes nothing, to the last bit, when it is combined with any value."""
     kind = KIND[dtype]
     element = register_type(dtype)
-    if op.name in ("maximum", "minimum"):
+    if op in (ops.maximum, ops.minimum):
         if kind == "f":
             limits = -math.inf, math.inf
         elif kind == "b":
             limits = 0, 1
         else:
             limits = integer_range(dtype)
-        return f.value(element, limits[op.name == "minimum"])
+        return f.value(element, limits[op is ops.minimum])
     return f.value(element, {"add": -0.0 if kind == "f" else 0, "multiply": 1, "and": -1}.get(op.name, 0))
 
 

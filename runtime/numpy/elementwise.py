@@ -74,7 +74,7 @@ def _kind(x: Instruction) -> str:
 
 
 def _ufunc(x: Instruction) -> tuple[np.ufunc, str | None] | None:
-    if x.op.name == "compare" and not x.attrs["total_order"] and _kind(x) in "biuf":
+    if x.op is ops.compare and not x.attrs["total_order"] and _kind(x) in "biuf":
         return DIRECTIONS[x.attrs["direction"]], f"{{}} {_COMPARISONS[x.attrs['direction']]} {{}}"
     ufunc, kinds, operator = _UFUNCS.get(x.op.name, (np.add, "", None))
     return (ufunc, operator) if _kind(x) in kinds else None
@@ -88,7 +88,7 @@ def scalar_expression(x: Instruction) -> str:
         return "{reference}"
     if found := _ufunc(x):
         return found[1] or f"np.{found[0].__name__}({', '.join(['{}'] * len(x.operands))})"
-    if x.op.name == "convert" and dtype.kind in "iuf" and not is_narrow_float(dtype) and BITS[dtype] >= 8:
+    if x.op is ops.convert and dtype.kind in "iuf" and not is_narrow_float(dtype) and BITS[dtype] >= 8:
         return "{reference}" if given.kind == "f" != dtype.kind else "{0}.astype({dtype})"
     return _GUARDED.get(x.op.name, "{reference}")
 

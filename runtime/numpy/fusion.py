@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ...ir import ops
 from ...ir.core.graph import Instruction, constant_behind
 from ...ir.core.registry import apply
 from ...ir.ops.reductions import ufunc_of
@@ -71,9 +72,9 @@ class FusionWriter:
         self.unread.subtract(self.reads[x])
         if is_view(x):
             value = self._view(x)
-        elif x.op.name == "reduce":
+        elif x.op is ops.reduce:
             value = self._reduce(x)
-        elif x.op.name == "concatenate":
+        elif x.op is ops.concatenate:
             value = self._concatenate(x)
         else:
             value = self._scalar(x) if x.shape.size == 1 else self._elementwise(x)
@@ -161,9 +162,9 @@ class FusionWriter:
         source = self.source
         shape = x.shape
         cuts = self.tiles.cuts(x)
-        if x.op.name == "constant":
+        if x.op is ops.constant:
             return Val(source.refer(apply(x.op, (), x.attrs).reshape(())[()], "c"), shape.dtype, None)
-        if x.op.name == "iota":
+        if x.op is ops.iota:
             dims = tuple(size if axis == x.attrs["iota_dimension"] else 1 for axis, size in enumerate(shape.dims))
             counts = apply(x.op, (), {**x.attrs, "dims": dims})
             return self.tiles.tile_of(Val(source.refer(counts, "iota"), shape.dtype, dims, True), cuts)
@@ -184,7 +185,7 @@ class FusionWriter:
     def _scalar(self, x: Instruction) -> Val:
         source = self.source
         operands = [source.scalar(self.values[operand]) for operand in x.operands]
-        if x.op.name == "copy":
+        if x.op is ops.copy:
             return Val(source.let("s", operands[0].name), operands[0].dtype, None)
         template = scalar_expression(x)
         reference = f"{self._reference(x)}.flat[0]" if "{reference}" in template else ""
@@ -219,10 +220,10 @@ class FusionWriter:
 
     def _converted(self, x: Instruction, operand: Val) -> Val:
         dtype = x.shape.dtype
-        if operand.dtype == F32 and is_narrow_float(dtype) and x.op.name == "convert" and x in self.computed_with:
+        if operand.dtype == F32 and is_narrow_float(dtype) and x.op is ops.convert and x in self.computed_with:
             result = self._destination(x, F32, [operand])
             self._call(rounder(dtype), "round", operand, result)
-        elif operand.dtype == dtype or x.op.name == "copy":
+        elif operand.dtype == dtype or x.op is ops.copy:
             result = self._destination(x, operand.dtype, [operand])
             if result != operand:
                 self.source.copy(operand, result)

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from ...ir import ops
 from ...ir.core import regions
 from ...ir.core.graph import Instruction
 from ...ir.ops.indexing import IndexAxes
@@ -64,7 +65,7 @@ def scatter_kernel(instruction: Instruction) -> Kernel | None:
     table = instruction.shape
     body = instruction.attrs["to_apply"]
     op = regions.single_op(body)
-    adds = op is not None and op.name == "add" and table.dtype == working_type(table.dtype)
+    adds = op is ops.add and table.dtype == working_type(table.dtype)
     axes = IndexAxes.of(instruction.attrs)
     if not ((adds or regions.overwrites(body)) and _moves_rows(table, indices, updates, axes)):
         return None

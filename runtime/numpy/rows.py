@@ -44,7 +44,10 @@ def _in_blocks(instruction: Instruction, kernel: Kernel, touched: Collection[int
             return array[block]
         return array[tuple(cut for axis, cut in enumerate(block) if axis not in touched)] if array.ndim else array
 
-    return lambda *arrays: parallel(lambda _, i: kernel(*(part(array, pieces[i]) for array in arrays)), len(pieces))
+    def in_pieces(*arrays: Array) -> None:
+        parallel(lambda _, i: kernel(*(part(array, pieces[i]) for array in arrays)), len(pieces))
+
+    return in_pieces
 
 
 def sort_kernel(instruction: Instruction) -> Kernel | None:
@@ -64,7 +67,7 @@ def window_kernel(instruction: Instruction) -> Kernel | None:
 
 def _pooling(instruction: Instruction, window: list[WindowAxis], touched: list[int]) -> Kernel | None:
     """Short windows, one axis at a time. The major axis goes first: it shrinks the array along unbroken runs."""
-    ufunc = ufunc_of(instruction.attrs["to_apply"]) if instruction.op.name == "reduce-window" else None
+    ufunc = ufunc_of(instruction.attrs["to_apply"]) if instruction.op is ops.reduce_window else None
     if ufunc not in (np.add, np.maximum, np.minimum) or KIND[instruction.shape.dtype] != "f":
         return None
     start = regions.scalar_constant(instruction.operands[1])

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...ir import ops
 from ...ir.core.graph import Instruction, constant_behind
 from ...ir.core.registry import Op, apply
 from ...ir.plan.tiling import Fusion
@@ -57,9 +58,9 @@ def chains_in(fusion: Fusion) -> dict[Instruction, Chain]:
 
 def _cost(x: Instruction) -> int:
     """A lookup costs about as much as one cheap op and its rounding."""
-    if x.op.name == "convert":
+    if x.op is ops.convert:
         return int(is_narrow_float(x.shape.dtype))
-    return 1 if x.op.name in ("add", "subtract", "multiply", "divide", "negate", "abs", "compare") else 2
+    return 1 if x.op in (ops.add, ops.subtract, ops.multiply, ops.divide, ops.negate, ops.abs_, ops.compare) else 2
 
 
 @functools.lru_cache(maxsize=32)

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.plan.tiling import Fusion, space_of
 from ...ir.types.dtypes import DType
@@ -47,9 +48,9 @@ def _tile_extents(fusion: Fusion) -> list[int]:
 
 def _read_across(x: Instruction) -> Sequence[int]:
     """A tile that is thin along these leaves many partial sums, or uses little of each cache line that it reads."""
-    if x.op.name == "copy":
+    if x.op is ops.copy:
         return physical_order(x.operands[0].shape)[:1]
-    return x.attrs["dimensions"] if x.op.name == "reduce" else ()
+    return x.attrs["dimensions"] if x.op is ops.reduce else ()
 
 
 class Tiles:
@@ -112,7 +113,7 @@ class Tiles:
         return {} if axes is None else {axes[at]: at for at in self.cut}
 
     def result_cuts(self, x: Instruction) -> Cuts:
-        if x.op.name != "reduce":
+        if x.op is not ops.reduce:
             return self.cuts(x)
         targets = x.axis_maps()[0]
         return {target: at for axis, at in self.cuts(x).items() if (target := targets[axis]) is not None}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.types.shape import physical_order
 from .source import Source, Val, subscript
@@ -11,7 +12,7 @@ from .source import Source, Val, subscript
 
 def crosses_layout(x: Instruction) -> bool:
     """Whether this is a broadcast whose result orders the operand's axes in another way than the operand does."""
-    if x.op.name != "broadcast" or x.operands[0].shape.rank < 2:
+    if x.op is not ops.broadcast or x.operands[0].shape.rank < 2:
         return False
     carried = [x.axis_maps()[0][axis] for axis in physical_order(x.operands[0].shape)]
     return carried != [axis for axis in physical_order(x.shape) if axis in carried]
