@@ -117,12 +117,11 @@ def _run(options: Options) -> None:
 def _explain(options: Options) -> None:
     """Report a module's copies and their causes, its fusions and its peak memory."""
     module = _read(options.file)
-    with _progress("explaining"):
-        report = explain(module, backend=options.backend, target=options.defined.target(options.target))
-        if options.draw:
-            report.draw(options.draw)
+    report = explain(module, backend=options.backend, target=options.defined.target(options.target))
+    if options.draw:
+        report.draw(options.draw, fold=not options.unfolded)
     if options.dot:
-        sys.stdout.write(report.to_dot())
+        sys.stdout.write(report.to_dot(fold=not options.unfolded))
     else:
         _show(report, options)
 
@@ -314,6 +313,7 @@ def _parser() -> argparse.ArgumentParser:
     comparing.add_argument("--backend", default="numpy", help="what runs our side (default: numpy)")
     explaining.add_argument("--dot", action="store_true", help="print the graph as DOT instead")
     explaining.add_argument("--draw", metavar="FILE", help="draw the graph as .dot, .svg, .png or .pdf")
+    explaining.add_argument("--unfolded", action="store_true", help="show every op in the graph, however many")
     comparing.add_argument("--ulps", type=_count, help="the error allowed; 0 demands the same bits")
     diagnosing.add_argument(
         "--tolerance", type=float, default=DEFAULT_TOLERANCE, help="the error allowed (default: 0.05, which is 5%%)"

@@ -17,6 +17,7 @@ from ...passes.layouts.clashes import Clash, Pressure
 from ...passes.layouts.model import Access, Decision, Edge
 from ...passes.layouts.orders import with_order
 from ..jit.entry_copies import layout_name
+from ..reports.progress import progress
 from ..subjects.subject import Subject
 from . import changes
 from .changes import Change
@@ -205,7 +206,8 @@ class Advisor:
         return self._made(change, trial, before - after) if after < before else None
 
     def _with(self, change: Change) -> Planned:
-        return Planned(change.applied(self._ready), self._subject.names)
+        with progress("trying a fix"):
+            return Planned(change.applied(self._ready), self._subject.names)
 
     def _if_it_saves(self, change: Change, trial: Planned) -> Fix | None:
         saves = self.planned.bytes_copied - trial.bytes_copied

@@ -22,6 +22,7 @@ from ...passes.pipeline import BEFORE_LAYOUTS, Pipeline
 from ...passes.targets import resolve_target
 from ..jit.backends import PlanningBackend, backend_named
 from ..jit.entry_copies import conversion, layout_name
+from ..reports.progress import progress
 from ..reports.text import counted
 from ..subjects.subject import Subject, subject_of
 from .account import Account
@@ -42,7 +43,13 @@ def explain(module: Any, *args: Any, backend: str = "native", target: str | Targ
     """
     planner = _planner(backend)
     machine = resolve_target(target)
-    subject = subject_of(module, args)
+    with progress("explaining"):
+        with progress("tracing"):
+            subject = subject_of(module, args)
+        return _report(subject, planner, machine, target is not None)
+
+
+def _report(subject: Subject, planner: PlanningBackend, machine: Target, is_target_named: bool) -> Report:
     program = subject.program
     with collector_paused():
         given = given_copies(program)
@@ -63,7 +70,7 @@ def explain(module: Any, *args: Any, backend: str = "native", target: str | Targ
             usage=memory.usage(),
             remarks=(*remarks, *_unknown_sizes(working)),
         )
-        return Report(given.relaid, dumps, ours, target is not None and "mm_memory_report" not in program.marks)
+        return Report(given.relaid, dumps, ours, is_target_named and "mm_memory_report" not in program.marks)
 
 
 def _planner(name: str) -> PlanningBackend:
@@ -83,6 +90,7 @@ def _is_dump(program: Program) -> bool:
     return has_tiles or any(x.op is ops.opaque for x in everything)
 
 
+@progress("planning")
 @collector_paused()
 def _our_account(subject: Subject, planner: PlanningBackend, machine: Target) -> Account:
     ready = subject.program.clone()

@@ -8,6 +8,7 @@ from typing import Any
 from ...ir.support.files import FilePath
 from ...passes.cleanup.fold import Folding
 from ..reports.page import Block
+from ..reports.progress import progress
 from ..reports.text import Printable, as_data, counted
 from . import drawing, graph, text
 from .account import Account
@@ -109,7 +110,8 @@ class Report(Printable):
 
     def draw(self, path: FilePath, *, fold: bool = True) -> None:
         """Write `to_dot()` to a .dot file; or, where Graphviz is installed, render it as .svg, .png or .pdf."""
-        drawing.draw(self._main.program, path, fold)
+        with progress("drawing"):
+            drawing.draw(self._main.program, path, fold)
 
     def to_networkx(self) -> Any:
         """The graph, never folded, as a `networkx.MultiDiGraph`."""

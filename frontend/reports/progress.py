@@ -1,4 +1,4 @@
-"""What a terminal shows while a report takes long: a spinner, the stage and a clock, which vanish at the end."""
+"""What shows while a report takes long: the stage and a clock, which vanish at the end. Files and pipes get nothing."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 from ...ir.support.context import setting
 from ...ir.support.errors import printable
 
 PATIENCE = 1.0  # seconds, during which nothing is shown
+_TICK = 0.5  # seconds between the updates of a notebook
 
 
 class _Display:
@@ -21,8 +22,33 @@ class _Display:
         self.stages: list[str] = []
         self._start = time.monotonic()
 
+    def _text(self) -> str:
+        return f"{': '.join(self.stages)} ({time.monotonic() - self._start:.0f} s)"
+
     @contextlib.contextmanager
-    def shown_after(self, delay: float) -> Iterator[None]:
+    def in_notebook(self, delay: float) -> Iterator[None]:
+        """One output that is rewritten. That needs no widget, as `rich` would."""
+        display = sys.modules["IPython.display"].display
+        is_done = threading.Event()
+
+        def tick() -> None:
+            if is_done.wait(delay):
+                return
+            output = display({"text/plain": self._text()}, raw=True, display_id=True)
+            while not is_done.wait(_TICK):
+                output.update({"text/plain": self._text()}, raw=True)
+            output.update({"text/plain": ""}, raw=True)
+
+        ticker = threading.Thread(target=copy_context().run, args=[tick], daemon=True)  # the context names the cell
+        ticker.start()
+        try:
+            yield
+        finally:
+            is_done.set()
+            ticker.join()
+
+    @contextlib.contextmanager
+    def on_terminal(self, delay: float) -> Iterator[None]:
         from rich.console import Console
         from rich.live import Live
         from rich.spinner import Spinner
@@ -31,7 +57,7 @@ class _Display:
         spinner = Spinner("dots")
 
         def picture() -> Any:
-            spinner.text = Text(f"{': '.join(self.stages)} ({time.monotonic() - self._start:.0f} s)")
+            spinner.text = Text(self._text())
             return spinner
 
         # The user's function may print, and that must go where it always does.
@@ -61,9 +87,14 @@ def progress(stage: str, delay: float = PATIENCE) -> Iterator[None]:
             yield
         finally:
             display.stages.pop()
-    elif sys.stderr is not None and sys.stderr.isatty():
+    elif _is_notebook() or (sys.stderr is not None and sys.stderr.isatty()):
         display = _Display()
-        with setting(_display, display), progress(stage), display.shown_after(delay):
+        shown = display.in_notebook if _is_notebook() else display.on_terminal
+        with setting(_display, display), progress(stage), shown(delay):
             yield
     else:
         yield
+
+
+def _is_notebook() -> bool:
+    return "IPython.display" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")

@@ -190,7 +190,7 @@ def test_a_terminal_gets_colour_and_progress(tmp_path):
         with open(ours, "rb", buffering=0) as terminal, contextlib.suppress(OSError):  # how Linux ends a terminal
             while chunk := terminal.read(4096):
                 shown += chunk
-    assert process.returncode == 0 and b"explaining" in shown and b"\x1b[" in shown.rpartition(b"explaining")[2]
+    assert process.returncode == 0 and b"reading" in shown and b"\x1b[" in shown.rpartition(b"reading")[2]
 
 
 MINE = """
