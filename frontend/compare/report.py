@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ...ir.support.errors import Location, printable
 from ...ir.types.shape import Shape
 from ..diagnose.distance import DEFAULT_TOLERANCE
-from ..reports.text import Line, Printable, as_data, counted, heading, percent
+from ..reports.page import Block, Cell, Heading, Line, Paragraph, Table, place
+from ..reports.text import Printable, as_data, counted, percent
 
 _LISTED = 8  # results that the text shows; `to_dict` has them all
 
@@ -57,8 +57,8 @@ class Divergence(Printable):
     cause: str | None  # None if no experiment showed one
     evidence: str
 
-    def _lines(self) -> list[Line]:
-        return _divergence_lines(self)[1:]
+    def _blocks(self) -> list[Block]:
+        return _divergence_blocks(self)
 
 
 @dataclass(frozen=True, repr=False)
@@ -84,8 +84,8 @@ class Report(Printable):
     def __repr__(self) -> str:
         return f"<Report: {'; '.join(filter(None, [_verdict(self), _trouble(self)]))}>"
 
-    def _lines(self) -> list[Line]:
-        return _report_lines(self)
+    def _blocks(self) -> list[Block]:
+        return _report_blocks(self)
 
 
 def _verdict(report: Report) -> str:
@@ -111,31 +111,34 @@ def _badness(result: Result) -> tuple[bool, float]:
     return not result.nans, -(result.error or 0)
 
 
-def _report_lines(report: Report) -> list[Line]:
-    lines = heading("Comparison", _verdict(report), "green" if report.ok else "red")[1:]
+def _report_blocks(report: Report) -> list[Block]:
+    blocks: list[Block] = [Heading("Comparison", _verdict(report), "green" if report.ok else "red")]
     if trouble := _trouble(report):
-        lines += heading("Warning", f"{trouble}. mm.diagnose, on the same arguments, tells why", "yellow")[1:]
+        advice = f"{trouble}. mm.diagnose, on the same arguments, tells why"
+        blocks.append(Paragraph([("Warning: ", "bold"), (advice, "yellow")]))
     for result in sorted(report.results, key=lambda result: (result.ok, _badness(result)))[:_LISTED]:
-        lines += heading(f"Result {printable(result.path)}".strip(), str(result.shape))
-        lines += _table(result)
+        blocks += [Heading(f"Result {result.path}".strip(), str(result.shape)), _table(result)]
     if len(report.results) > _LISTED:
-        lines += [[], [(f"and {counted(len(report.results) - _LISTED, 'more result')}", "dim")]]
+        blocks += [Paragraph(""), Paragraph(f"and {counted(len(report.results) - _LISTED, 'more result')}", "dim")]
     if any(result.rows[0].worst_ulps for result in report.results):
-        lines.append([("  (median and worst are in each element's own ULPs; scaled, in those of the largest)", "dim")])
-    return lines + (_divergence_lines(report.first_divergence) if report.first_divergence else [])
+        legend = "  (median and worst are in each element's own ULPs; scaled, in those of the largest)"
+        blocks.append(Paragraph(legend, "dim"))
+    return blocks + (_divergence_blocks(report.first_divergence) if report.first_divergence else [])
 
 
-def _table(result: Result) -> Iterator[Line]:
-    measured = result.rows[0].worst_ulps is not None
-    if measured:
-        yield [(f"  {'ULPs from f64':13}{'median':>9}{'worst':>9}{'scaled':>9}  against minormajor", "dim")]
-    for row in result.rows[0 if measured else 1 :]:
-        errors = "".join(f"{_ulps(x):>9}" for x in (row.median_ulps, row.worst_ulps, row.scaled_ulps) if x is not None)
-        remark = "" if row is result.rows[0] else f"  {_agreement(row, result.shape)}"
-        yield [(f"  {row.name:13}{errors}", ""), (remark, "green" if row.ok else "bold red")]
+def _table(result: Result) -> Table:
+    def remark(row: Row) -> Line:
+        return [] if row is result.rows[0] else [(_agreement(row, result.shape), "green" if row.ok else "bold red")]
+
+    if result.rows[0].worst_ulps is None:
+        return Table((), [(row.name, remark(row)) for row in result.rows[1:]])
+    rows = [(x.name, *map(_ulps, (x.median_ulps, x.worst_ulps, x.scaled_ulps)), remark(x)) for x in result.rows]
+    return Table(("ULPs from f64", "median", "worst", "scaled", "against minormajor"), rows, is_headed=True)
 
 
-def _ulps(error: float) -> str:
+def _ulps(error: float | None) -> str:
+    if error is None:
+        return ""
     return f"{error:.2f}" if error < 100 else f"{error:,.0f}" if error < 1e5 else f"{error:.1e}"
 
 
@@ -148,16 +151,15 @@ def _agreement(row: Row, shape: Shape) -> str:
     return f"{count}, within tolerance" if row.ok else count
 
 
-def _divergence_lines(first: Divergence) -> list[Line]:
-    lines = heading("First divergence", f"{printable(first.op)} {first.shape}, at ")
-    lines[-1].append((str(first.location), "cyan"))
+def _divergence_blocks(first: Divergence) -> list[Block]:
     fields = [
-        *(("inside", place) for place in first.within),
+        *(("inside", where) for where in first.within),
         ("element", str(list(first.index)) if first.index else ""),
         ("operands", ", ".join(map(str, first.operands[:6])) + (", ..." if len(first.operands) > 6 else "")),
         ("minormajor", str(first.ours)),
         (first.against, str(first.theirs)),
     ]
-    lines += [[(f"  {label:13}", "dim"), (text, "")] for label, text in fields if text]
-    cause = printable(first.cause or "not shown")
-    return [*lines, [(f"  {'cause':13}", "dim"), (cause, "bold yellow"), (f": {first.evidence}", "")]]
+    rows: list[tuple[Line, Cell]] = [([(f"{label:11}", "dim")], text) for label, text in fields if text]
+    rows.append(([("cause", "dim")], [(first.cause or "not shown", "bold yellow"), (f": {first.evidence}", "")]))
+    where = [(f"{first.op} {first.shape}, at ", ""), *place(first.location)]
+    return [Heading("First divergence", where), Table((), rows, listed=len(rows))]

@@ -8,12 +8,25 @@ from __future__ import annotations
 
 import math
 import os
-import re
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from ...ir.support.errors import Location, printable
-from .page import LISTED, Block, Cell, Curve, Heading, Line, Paragraph, Preformatted, Spans, Table, as_line
+from .page import (
+    LISTED,
+    Block,
+    Cell,
+    Curve,
+    Heading,
+    Line,
+    Paragraph,
+    Preformatted,
+    Spans,
+    Table,
+    are_numbers,
+    as_line,
+    width_of,
+)
 
 _MAX_ROWS = 100  # those that the text does not list are folded away
 _COLOURS = {"red": "#e0483e", "yellow": "#b8820a", "green": "#2a9648", "cyan": "#2b88cf"}
@@ -21,7 +34,6 @@ _STYLES = {"bold": "font-weight:600", "dim": "opacity:.65"} | {name: f"color:{x}
 _TABLE = "border-collapse:collapse;margin:2px 0;table-layout:auto;font:inherit;color:inherit"
 _CELL = "padding:2px 14px 2px 0;vertical-align:top;border-bottom:1px solid #8883;background:none"
 _MONOSPACE = "font-family:ui-monospace,Menlo,Consolas,monospace;font-size:12px"
-_NUMBER = re.compile(r"[-+]?(?:[\d,.]+(?:e[-+]?\d+)?|inf|nan) ?(?:%|x|bytes|[kMGT]?(?:B|FLOP)(?:/s)?|[mµun]?s)?")
 _PLOT_WIDTH = 720  # pixels, as are the next
 _CURVE_HEIGHT = 110
 _ROW_HEIGHT = 18
@@ -35,9 +47,8 @@ def as_html(blocks: Sequence[Block]) -> str:
     page = Element("div", style="font-size:13px;line-height:1.45;text-align:left;overflow-x:auto")
     for block in blocks:
         match block:
-            case Heading(title, summary, style):
-                heading = SubElement(page, "div", style="margin:14px 0 4px;font-size:14px")
-                _write(heading, [(f"{title}: " if summary else title, "bold"), (summary, style)])
+            case Heading():
+                _write(SubElement(page, "div", style="margin:14px 0 4px;font-size:14px"), block.line)
             case Paragraph(text, style):
                 _write(SubElement(page, "div", style="margin:4px 0"), as_line(text, style))
             case Preformatted(lines):
@@ -92,7 +103,7 @@ def _rows(parent: Element, table: Table, shown: range) -> None:
     longest = max(filter(math.isfinite, table.bars), default=0)
     grid = SubElement(parent, "table", style=_TABLE)
     header = SubElement(grid, "tr", style="background:none")
-    if longest > 0:
+    if longest > 0 and table.columns:
         SubElement(header, "th", style=_CELL)
     for name, look in zip(table.columns, looks):
         _write(SubElement(header, "th", style=f"{look};font-weight:400"), [(name, "dim")])
@@ -114,10 +125,10 @@ def _rows(parent: Element, table: Table, shown: range) -> None:
 
 
 def _alignment(column: Sequence[Cell]) -> str:
-    texts = ["".join(text for text, _ in as_line(cell)).strip() for cell in column]
-    if all(_NUMBER.fullmatch(text) for text in texts if text):
+    lines = list(map(as_line, column))
+    if are_numbers(lines):
         return "text-align:right;white-space:nowrap;font-variant-numeric:tabular-nums"
-    return "text-align:left" + (";white-space:nowrap" if max(map(len, texts)) <= _UNBROKEN else "")
+    return "text-align:left" + (";white-space:nowrap" if max(map(width_of, lines)) <= _UNBROKEN else "")
 
 
 def _canvas(page: Element, height: int) -> Element:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,13 +17,18 @@ Cell = str | Location | Line  # a location shows as its line and its layer
 
 LISTED = 12  # rows of a table that the text shows; `to_dict` has them all
 _NAME_SHOWN = 80  # characters, from the end of a path of scopes
+_NUMBER = re.compile(r"[-+]?(?:[\d,.]+(?:e[-+]?\d+)?|inf|nan) ?(?:%|x|bytes|[kMGT]?(?:B|FLOP)(?:/s)?|[mµun]?s)?")
 
 
 @dataclass(frozen=True)
 class Heading:
     title: str
-    summary: str = ""
+    summary: Cell = ""
     style: str = ""
+
+    @property
+    def line(self) -> Line:
+        return as_line(f"{self.title}: " if self.summary else self.title, "bold") + as_line(self.summary, self.style)
 
 
 @dataclass(frozen=True)
@@ -100,9 +106,9 @@ def as_lines(blocks: Sequence[Block]) -> list[Line]:
     lines: list[Line] = []
     for block in blocks:
         match block:
-            case Heading(title, summary, style):
+            case Heading():
                 lines += [[]] if lines else []
-                lines.append(as_line([(f"{title}: " if summary else title, "bold"), (summary, style)]))
+                lines.append(block.line)
             case Paragraph(text, style):
                 lines.append(as_line(text, style))
             case Preformatted():
@@ -115,7 +121,7 @@ def as_lines(blocks: Sequence[Block]) -> list[Line]:
 def _table_lines(table: Table) -> list[Line]:
     rows = [[as_line(cell) for cell in row] for row in table.rows[: table.listed]]
     header = [[as_line(name, "dim") for name in table.columns]] if table.is_headed and rows else []
-    shown = _numbered(rows, table.sentence) if table.sentence else _aligned(header + rows)
+    shown = _numbered(rows, table.sentence) if table.sentence else _aligned(header, rows)
     lines = shown[: len(header)]
     for line, notes in zip(shown[len(header) :], table.notes or itertools.repeat(())):
         lines += [line, *([("     ", ""), *as_line(note)] for note in notes)]
@@ -132,16 +138,25 @@ def _numbered(rows: Sequence[Sequence[Line]], sentence: Sequence[str]) -> list[L
     return lines
 
 
-def _aligned(rows: Sequence[Sequence[Line]]) -> list[Line]:
-    widths = [max(map(_width, column)) for column in zip(*rows)]
+def _aligned(header: Sequence[Sequence[Line]], rows: Sequence[Sequence[Line]]) -> list[Line]:
+    widths = [max(map(width_of, column)) for column in zip(*header, *rows)]
+    to_the_right = [are_numbers(column) for column in zip(*rows)]
     lines = []
-    for *cells, last in rows:
-        line = [("  ", "")]
-        for cell, width in zip(cells, widths):
-            line += [*cell, (" " * (width - _width(cell) + 2), "")]
-        lines.append([*line, *last])
+    for row in (*header, *rows):
+        line = []
+        for cell, width, is_right in zip(row, widths, to_the_right):
+            gap = (" " * (width - width_of(cell)), "")
+            line += [("  ", ""), gap, *cell] if is_right else [("  ", ""), *cell, gap]
+        while line and not line[-1][0].strip():
+            line.pop()
+        lines.append(line)
     return lines
 
 
-def _width(line: Line) -> int:
+def are_numbers(column: Sequence[Line]) -> bool:
+    texts = ("".join(text for text, _ in cell).strip() for cell in column)
+    return all(_NUMBER.fullmatch(text) for text in texts if text)
+
+
+def width_of(line: Line) -> int:
     return sum(len(text) for text, _ in line)
