@@ -20,6 +20,10 @@ from .orders import Order
 from .problem import Problem
 
 _CHEAPER_ORDERS_TRIED = 4  # the ops round a family may refuse the very best
+# Each axis of a tensor network's arrays floods the whole graph, and to no end. After this many visits of that sort,
+# a flood against strides reaches only a few ops' worth of families.
+_VISITS_IN_VAIN = 8_000
+_SHORT_REACH = 32
 
 Proposal = dict[Decision, Choice]
 Wave = list[tuple[Family, Order]]  # the orders that a flood has yet to offer to each family's accesses
@@ -31,6 +35,7 @@ class Moves:
     def __init__(self, problem: Problem, visits: int) -> None:
         self.problem = problem
         self.visits_left = visits
+        self._visits_in_vain = 0
         self._flooded: set[tuple[Family, Order, bool]] = set()  # in this round, so that a region is flooded once
         self._settled: set[tuple[Decision, Choice]] = set()  # choices whose strides have had their chance
 
@@ -66,14 +71,20 @@ class Moves:
                 if decision.cost(new) >= decision.cost(old) and any(_is_pinned(family) for family, _ in wave):
                     continue
                 if not wave or not all((family, order, eager) in self._flooded for family, order in wave):
-                    yield self._flood({decision: new}, wave, eager)
+                    before = self.visits_left
+                    reach = _SHORT_REACH if self._visits_in_vain > _VISITS_IN_VAIN else None
+                    yield self._flood({decision: new}, wave, eager, reach)
+                    if decision.choice == old:
+                        self._visits_in_vain += before - self.visits_left
 
-    def _flood(self, proposal: Proposal, wave: Wave, eager: bool) -> Proposal:
+    def _flood(self, proposal: Proposal, wave: Wave, eager: bool, reach: int | None = None) -> Proposal:
         """An `eager` flood also changes the other roles of an op that it meets, if that lowers the op's penalty."""
         seen = set()
         for family, order in wave:
             if family in seen:
                 continue
+            if len(seen) == reach:
+                break
             seen.add(family)
             self._flooded.add((family, order, eager))
             self.visits_left -= len(family.accesses)
