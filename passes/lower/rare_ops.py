@@ -6,6 +6,7 @@ import numpy as np
 
 from ...ir import ops
 from ...ir.core.graph import Instruction
+from ...ir.ops.products import accumulator_type
 from ...ir.ops.reductions import halves
 from ...ir.program.control_flow import inline
 from ...ir.program.program import Program
@@ -53,6 +54,22 @@ def count_true_products(x: Instruction, lhs: Value, rhs: Value) -> Value | None:
     counter = S32 if max(lhs.size, rhs.size) < 2**32 else S64
     truths = (ops.convert(ops.convert(y, dtype=PRED), dtype=counter) for y in (lhs, rhs))
     return ops.convert(x.op(*truths, **{**x.attrs, "dtype": counter}), dtype=PRED)
+
+
+@on_tracers
+def multiply_without_sum(x: Instruction, *operands: Value) -> Value | None:
+    """einsum("ij,jk->ijk", a, b) -> 0 + a[:, :, None] * b, which fuses and takes any layouts"""
+    wide = accumulator_type(*(y.shape.dtype for y in (*x.operands, x)))
+    if x.attrs["lhs_contracting_dims"] or KIND[wide] != "f":
+        return None
+    factors = []
+    for operand, along in zip(operands, x.axis_maps()):
+        targets = [axis for axis in along if axis is not None]
+        order = tuple(sorted(range(operand.ndim), key=targets.__getitem__))
+        turned = ops.transpose(ops.convert(operand, dtype=wide), dimensions=order)
+        factors.append(ops.broadcast(turned, dims=x.shape.dims, dimensions=tuple(sorted(targets))))
+    product = ops.multiply(*factors)
+    return ops.convert(ops.add(product, like(0, product)), dtype=x.shape.dtype)
 
 
 @on_tracers
@@ -124,7 +141,7 @@ _READING_EMPTY = (
 )
 _RULES = {
     **{name: [without_empty_operands] for name in _READING_EMPTY},
-    "dot": [without_empty_operands, count_true_products],
+    "dot": [without_empty_operands, count_true_products, multiply_without_sum],
     "convolution": [without_empty_operands, count_true_products],
     "map": [map_as_elementwise],
     "bitcast-convert": [regroup_by_shifts],
