@@ -39,6 +39,10 @@ class Machine(NamedTuple):
     def has_fma(self) -> bool:
         return "fma" in self.features or not self.is_x86
 
+    def masks_loads_of(self, itemsize: int) -> bool:
+        """If not, LLVM writes a branch for each lane."""
+        return ("avx" if itemsize >= 4 else "avx512bw") in self.features
+
     def held_to(self, level: str | None) -> Machine:
         """As another x86 CPU would be, for "sse4", "avx2" or "avx512". Anything else leaves it as it is.
 

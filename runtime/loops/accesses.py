@@ -74,11 +74,11 @@ def load(array: Array, position: Position, lanes: Lanes, blocks: Mapping[Value, 
         return f.load(array.address(offset), element)
     if array.dtype == C128:
         return _load_c128(array, position, offset, lanes)
-    if offset.step == 1 and not offset.is_scattered:
-        return f.load(array.address(offset), element, count, lanes.mask)
     if abs(offset.step) <= NEAR and not offset.is_scattered:
-        low, picks, mask = _near(f, offset.step, lanes)
-        return f.load(array.address(offset.plus(low)), element, len(_owners(picks, 0)), mask).shuffle(picks)
+        is_mostly_whole = lanes.mask is not None and lanes.mask.set_lanes is None and lanes.active is None
+        if is_mostly_whole and not f.unit.machine.masks_loads_of(array.dtype.itemsize):
+            return _load_whole_if_inside(array, offset, lanes)
+        return _load_near(array, offset, lanes)
     along = next((value for value, factor in offset.terms if factor == 1 and value in blocks), None)
     whole_run = lanes.mask is None or lanes.active is not None
     if along is not None and whole_run and not offset.is_scattered:
@@ -96,6 +96,27 @@ def _load_c128(array: Array, position: Position, offset: Index, lanes: Lanes) ->
         places = (array.address(offset.plus(lane * offset.step)) for lane in range(lanes.width))
         return interleaved.from_floats(interleaved.concatenated([f.load(place, "double", 2) for place in places]))
     return interleaved.joined(*(load(part, position, lanes, {}) for part in array.parts()))
+
+
+def _load_near(array: Array, offset: Index, lanes: Lanes) -> Value:
+    f = array.pointer.function
+    element = storage_type(array.dtype)
+    if offset.step == 1:
+        return f.load(array.address(offset), element, lanes.width, lanes.mask)
+    low, picks, mask = _near(f, offset.step, lanes)
+    return f.load(array.address(offset.plus(low)), element, len(_owners(picks, 0)), mask).shuffle(picks)
+
+
+def _load_whole_if_inside(array: Array, offset: Index, lanes: Lanes) -> Value:
+    """A pad's or a concatenate's mask leaves lanes out only at the edges."""
+    f = array.pointer.function
+    assert lanes.mask is not None
+    is_edge = (~lanes.mask).any()
+    with f.when(~is_edge, [f.value(storage_type(array.dtype), 0, lanes.width)]) as whole:
+        whole.carried = [_load_near(array, offset, Lanes(lanes.width))]
+    with f.when(is_edge, whole.carried, rarely=True) as edge:
+        edge.carried = [_load_near(array, offset, lanes)]
+    return edge.carried[0]
 
 
 def store(array: Array, position: Position, lanes: Lanes, raw: Value) -> None:
@@ -119,6 +140,14 @@ def store(array: Array, position: Position, lanes: Lanes, raw: Value) -> None:
         f.store(array.address(offset.plus(low)), raw.spread(lanes.width).shuffle(_owners(picks, 0)), mask)
     else:
         f.store(array.addresses(offset, lanes.width), raw.spread(lanes.width), lanes.mask)
+
+
+def store_interleaved(array: Array, position: Position, vectors: Sequence[Value]) -> None:
+    """Vectors whose lanes take turns in memory, from the first one's position on: `r r`, `g g`, `b b` as `rgbrgb`."""
+    count = vectors[0].lanes
+    filled = [*vectors, *vectors[:1] * (NEAR - len(vectors))]
+    picks = [turn * count + lane for lane in range(count) for turn in range(len(vectors))]
+    vectors[0].function.store(array.address(array.offset(position)), interleaved.concatenated(filled).shuffle(picks))
 
 
 def prefetch(array: Array, position: Position, lanes: Lanes) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from . import elementwise
 from .accesses import Array, Block
 from .indices import ZERO, Index, Lanes, Position, first_lanes
 from .reducers import constant, horizontal, reducer, total_type, widened
+from .survey import JoinedTest
 
 UNROLLED = 9  # steps of a window that are written out
 LANES_ALONG_SUM_FROM = 8  # terms of a dot that is computed one result at a time
@@ -50,6 +51,7 @@ class Elements:
             ops.reduce_window: self._window,
         }
         self.blocks: dict[Value, Block] = {}
+        self.joined_tests: Mapping[Instruction, JoinedTest] = {}  # those of the nest that is being written
         self._known: dict[tuple[object, ...], Value] = {}
 
     def scope(self) -> contextlib.AbstractContextManager[None]:
@@ -227,20 +229,36 @@ class Elements:
             branch.carried = [chosen().spread(count)]
         return branch.carried[0]
 
+    def _tested(
+        self, x: Instruction, source: Position, bounds: Sequence[int | None]
+    ) -> tuple[Position, Sequence[int | None]]:
+        """An operand's position and bounds, counted in elements of the minor axis where the nest has joined two."""
+        if x not in self.joined_tests:
+            return source, bounds
+        major, minor = self.joined_tests[x]
+        size = x.shape.dims[minor]
+        position = list(source)
+        position[major] = source[major].times(size).plus(source[minor])
+        return tuple(position), [
+            bound and bound * size if axis == major else bound for axis, bound in enumerate(bounds)
+        ]
+
     def _pad(self, x: Instruction, position: Position, lanes: Lanes) -> Value:
         operand, filler = x.operands
         source = self._source(x, 0, position, lanes)
         padding = zip(x.attrs["low"], x.attrs["high"], x.attrs["interior"])
         bounds = [size if max(amounts) > 0 else None for size, amounts in zip(operand.shape.dims, padding)]
         outside = self.raw(filler, (), Lanes())
-        return self._inside(source, bounds, lanes, outside, functools.partial(self.raw, operand, source))
+        read = functools.partial(self.raw, operand, source)
+        return self._inside(*self._tested(x, source, bounds), lanes, outside, read)
 
     def _concatenate(self, x: Instruction, position: Position, lanes: Lanes) -> Value:
         result = self.f.value(storage_type(x.shape.dtype), 0)
         for slot, part in enumerate(x.operands):
             source = self._source(x, slot, position, lanes)
             bounds = [size if axis == x.attrs["dimension"] else None for axis, size in enumerate(part.shape.dims)]
-            result = self._inside(source, bounds, lanes, result, functools.partial(self.raw, part, source), skips=True)
+            read = functools.partial(self.raw, part, source)
+            result = self._inside(*self._tested(x, source, bounds), lanes, result, read, skips=True)
         return result
 
     def _undilated(self, index: Index, spacing: int, lanes: Lanes) -> Index:

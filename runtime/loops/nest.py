@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ...ir import ops
 from ...ir.ops.indexing import IndexAxes
+from ...ir.types.dtypes import C128
 from ..llvm.conversions import decode, encode
 from ..llvm.writer import Value
 from . import accesses as arrays
-from .accesses import Array, Block
+from .accesses import NEAR, Array, Block
 from .elements import Elements
 from .elementwise import combine
 from .indices import ZERO, Index, Lanes, Position, first_lanes
@@ -59,6 +61,7 @@ class Nest:
         self.lanes = Lanes(schedule.lanes)
         self.loops = [*schedule.order, *schedule.blocked]  # a blocked axis has two
         self.blocks: dict[int, Block] = {}
+        self._held: dict[Root, list[tuple[Position, Value]]] = {}  # stores that wait for their neighbours in memory
         # Each reduction stays in registers from this depth in.
         self.depths = {
             root: max((depth + 1 for depth, axis in enumerate(self.loops) if axis not in root.reduced), default=0)
@@ -68,11 +71,13 @@ class Nest:
 
     def emit(self) -> None:
         root = self.stage.roots[0]
+        self.elements.joined_tests = self.schedule.joined_tests
         with self.elements.scope():
             if (x := root.value).op is ops.dynamic_update_slice:
                 corner = self.elements.corner(x.operands[2:], x.shape.dims, self.stage.space.dims)
                 self.targets[root] = self.targets[root]._replace(corner=tuple(index.times(-1) for index in corner))
             self._level(0, {})
+        self.elements.joined_tests = {}
 
     def _level(self, depth: int, totals: Totals) -> Totals:
         opened = [root for root, at in self.depths.items() if at == depth]
@@ -100,8 +105,9 @@ class Nest:
             left = Index(length.constant % step) if length.is_constant else Index.of(length.first(f) % step)
         stop = stop.minus(left)
         if length.is_constant and axis not in schedule.blocked and self._writes_out(depth, length.constant // step):
-            for number in range(length.constant // step):
-                totals = self._round(depth, start.plus(number * step), totals)
+            with self._interleaving(depth, length.constant // step):
+                for number in range(length.constant // step):
+                    totals = self._round(depth, start.plus(number * step), totals)
         else:
             with f.loop(start.first(f), stop.first(f), step, list(totals.values()), f"dim{axis}") as loop:
                 if axis in schedule.blocked:
@@ -109,6 +115,29 @@ class Nest:
                 loop.carried = list(self._round(depth, Index.of(loop.index), dict(zip(totals, loop.carried))).values())
             totals = dict(zip(totals, loop.carried))
         return totals if left == ZERO else self._tail(depth, stop, left.first(f), totals)
+
+    @contextlib.contextmanager
+    def _interleaving(self, depth: int, rounds: int) -> Iterator[None]:
+        """Where the innermost rounds fill each other's gaps, as an image's colours do, they share one plain store."""
+        axis = self.loops[depth]
+        vector = self.schedule.vector
+        is_innermost = depth == len(self.loops) - 1 and vector != axis
+        if vector is None or not is_innermost or self.lanes.mask is not None or not 1 < rounds <= NEAR:
+            yield
+            return
+        self._held = {
+            root: []
+            for root, target in self.targets.items()
+            if not self.stage.scatter
+            and (target.strides[axis], target.strides[vector]) == (1, rounds)
+            and target.dtype != C128
+        }
+        yield
+        for root, stores in self._held.items():
+            if stores:  # a reduction has none
+                positions, vectors = zip(*stores)
+                arrays.store_interleaved(self.targets[root], positions[0], vectors)
+        self._held = {}
 
     def _block(self, depth: int, totals: Totals) -> Totals:
         start, length = block = self.blocks[self.loops[depth]]
@@ -167,11 +196,14 @@ class Nest:
             elif x.op is ops.scatter:
                 self._scatter(root, position)
             elif target.dtype != x.shape.dtype:
-                stores.append((target, elements.value(x, position, lanes)))
+                stores.append((root, elements.value(x, position, lanes)))
             else:
-                stores.append((target, elements.raw(root.looped, position, lanes)))
-        for target, raw in stores:  # after every load: a result may take its operand's place
-            arrays.store(target, position, lanes, raw)
+                stores.append((root, elements.raw(root.looped, position, lanes)))
+        for root, raw in stores:  # after every load: a result may take its operand's place
+            if root in self._held:
+                self._held[root].append((position, raw.spread(lanes.width)))
+            else:
+                arrays.store(self.targets[root], position, lanes, raw)
         return totals
 
     def _flush(self, root: Root, total: Value, depth: int) -> None:

@@ -22,7 +22,7 @@ from ...ir.types.shape import order_of
 from .accesses import NEAR, Array
 from .elements import LANES_ALONG_SUM_FROM
 from .stages import Stage
-from .survey import WIDE, Access, Survey
+from .survey import WIDE, Access, JoinedTest, Survey
 
 TINY = 16  # elements of a nest that may be written out one by one
 CHEAP = 12  # the cost of a body that may be written several times over
@@ -48,6 +48,7 @@ class Schedule(NamedTuple):
     lanes: int = 1
     blocked: Sequence[int] = ()  # axes along which an operand that disagrees with the vector's is consecutive
     work: float = 0  # for one element: machine instructions, if each served eight elements
+    joined_tests: Mapping[Instruction, JoinedTest] = {}
 
     def longest_run(self, reduced: Collection[int], extents: Mapping[int, int]) -> int:
         """How many additions follow each other in a sum over these axes: in registers, and then in memory."""
@@ -79,23 +80,34 @@ class Scheduler:
         self.lanes = vector_bytes // (WIDE if is_wide else _NARROWEST)
         self.dims = list(stage.space.dims)
         long_axes = [axis for axis in order_of(stage.space) if self.dims[axis] > 1]
+        self.joined_tests: dict[Instruction, JoinedTest] = {}
         loops = self._join(long_axes, cut=set(extents))
         self.sizes = {axis: extents.get(axis, self.dims[axis]) for axis in loops}  # minor to major
 
     def _join(self, order: list[int], cut: set[int]) -> list[int]:
         """Run on from one axis into the next, where every array does."""
         joined = order[:1]
+        tested = self.survey.tested
         for major in order[1:]:
             minor = joined[-1]
             strides = [(access.strides[minor], access.strides[major]) for access in self.survey.accesses]
             follows = all(inner is not None and outer == inner * self.dims[minor] for inner, outer in strides)
             summed_alike = all((minor in axes) == (major in axes) for axes in self.sums)
-            if follows and summed_alike and not {minor, major} & (cut | self.survey.counted):
+            may_join = follows and summed_alike and not {minor, major} & (cut | self.survey.counted)
+            tests = self._tests_across(minor, major) if major in tested else {}
+            if may_join and minor not in tested and tests is not None:
+                self.joined_tests |= tests
+                tested |= {minor} if tests else set()
                 self.dims[minor] *= self.dims[major]
                 self.dims[major] = 1
             else:
                 joined.append(major)
         return joined
+
+    def _tests_across(self, minor: int, major: int) -> dict[Instruction, JoinedTest] | None:
+        """It pays to test every lane only where the minor axis cannot fill a vector."""
+        size = self.stage.space.dims[minor]
+        return self.survey.tests_across(minor, major, size) if self.dims[minor] == size < self.lanes else None
 
     def schedule(self) -> Schedule:
         cost = self.survey.cost + len(self.survey.accesses)
@@ -106,7 +118,9 @@ class Scheduler:
             order.sort(key=lambda axis: (axis in candidates, axis))
         vector = min(candidates, key=self._vector_time, default=None)
         if vector is None or self._is_written_out(cost) or self._vector_time(vector) >= self._scalar_time():
-            return Schedule(self.dims, order, cost, work=_USUAL_LANES * self._scalar_time())
+            return Schedule(
+                self.dims, order, cost, work=_USUAL_LANES * self._scalar_time(), joined_tests=self.joined_tests
+            )
 
         lanes = min(self.lanes, _power_of_two_from(self.sizes[vector]))
         blocked = self._blocked_axes(vector) if lanes == self.lanes else []
@@ -120,12 +134,13 @@ class Scheduler:
             lanes * self._registers(vector, cost),
             blocked,
             _USUAL_LANES * self._vector_time(vector),
+            self.joined_tests,
         )
 
     def _is_written_out(self, cost: int) -> bool:
         """On a few elements, masks cost more than they save: a load must wait for a masked store to finish."""
         size = self.stage.space.size
-        return size <= TINY and (self.survey.tests_positions or (size not in _WHOLE_VECTORS and cost <= UNROLLABLE))
+        return size <= TINY and (bool(self.survey.bounded) or (size not in _WHOLE_VECTORS and cost <= UNROLLABLE))
 
     def _blocked_axes(self, vector: int) -> list[int]:
         across = dict.fromkeys(self._consecutive_axis(access, vector) for access in self.survey.accesses)
@@ -144,7 +159,7 @@ class Scheduler:
     def _registers(self, vector: int, cost: int) -> int:
         """A cheap body takes several registers at once, which keeps several sums in flight."""
         is_dense = all(access.strides[vector] in (0, 1) for access in self.survey.accesses)
-        if cost > CHEAP or self.survey.counted or not is_dense:
+        if cost > CHEAP or self.survey.counted or self.survey.tested or not is_dense:
             return 1
         size = self.sizes[vector]
         for count in (4, 2):

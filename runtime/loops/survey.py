@@ -6,7 +6,7 @@ For a nest over `(i, j)` that computes `x.T[::2] + b[j]` on a row-major x of f32
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from ...ir import ops
@@ -19,6 +19,7 @@ from .accesses import Array
 from .stages import Stage, own_cost, terms_of
 
 WIDE = 8  # bytes
+_SHORT = 2**30  # elements, whose indices are tested in 32 bits
 
 
 class AffineStep(NamedTuple):
@@ -29,6 +30,13 @@ class AffineStep(NamedTuple):
 
 
 Steps = Sequence[AffineStep | None]  # for each axis of the nest; None where the position does not move
+
+
+class JoinedTest(NamedTuple):
+    """Two axes of a pad or a concatenate. For pixels of 3 colours, `0 <= w < W` is tested as `0 <= 3w + c < 3W`."""
+
+    major: int
+    minor: int
 
 
 class Access(NamedTuple):
@@ -45,8 +53,8 @@ class Survey:
         self.accesses: list[Access] = []
         self.cost = 0  # machine instructions for one vector, beside the accesses
         self.wide_cost = 0  # how much of that, and how many of the accesses, are on elements of 64 bits
-        self.tests_positions = False  # as a pad does, to choose between operands
         self.counted: set[int] = set()  # axes whose index is used for more than an offset, and so cannot be joined
+        self.bounded: list[tuple[Instruction, Steps]] = []  # pads and concatenates, which only test some indices
         self._stored = stored
         self._seen: set[Hashable] = set()
 
@@ -58,6 +66,28 @@ class Survey:
             self._visit(root.looped, own, weight=1, transposable=not stage.scatter)
         if stage.scatter:
             self.counted = set(range(stage.space.rank))
+
+    @property
+    def tested(self) -> set[int]:
+        """The axes along which a pad or a concatenate chooses between operands."""
+        return {axis for x, steps in self.bounded for axis in _using_index(x, steps)}
+
+    def tests_across(self, minor: int, major: int, size: int) -> dict[Instruction, JoinedTest] | None:
+        """How to test the major axis once it is joined with the minor, which has this size. None if that cannot be."""
+        tests = {}
+        for x, steps in self.bounded:
+            inner = steps[minor]
+            outer = steps[major]
+            if outer is None or major not in _using_index(x, steps):
+                continue
+            if inner is None or (inner.distance, outer.distance, x.shape.dims[inner.axis]) != (1, 1, size):
+                return None
+            is_read_one_way = sum(y is x for y, _ in self.bounded) == 1
+            is_short = all(y.shape.size < _SHORT for y in (x, *x.operands))
+            if not is_read_one_way or not is_short or any(x.attrs.get("interior", ())):
+                return None
+            tests[x] = JoinedTest(outer.axis, inner.axis)
+        return tests
 
     def _visit(self, x: Instruction, steps: Steps, weight: int, transposable: bool) -> None:
         if (x, *steps) in self._seen:
@@ -76,11 +106,33 @@ class Survey:
                 self._visit(operand, steps if operand.shape.dims else [None] * len(steps), weight, transposable)
             return
         if x.op is ops.iota or not is_view(x):
-            self.counted |= {axis for axis, step in enumerate(steps) if step}
-            self.tests_positions |= x.op in (ops.concatenate, ops.pad)
+            if x.op in (ops.concatenate, ops.pad):
+                self.bounded.append((x, steps))
+            else:
+                self.counted |= _using_index(x, steps)
             transposable = False
         for operand, index_map in zip(x.operands, x.index_maps()):
             self._visit(operand, _followed(steps, index_map), weight * terms_of(x), transposable)
+
+
+def _using_index(x: Instruction, steps: Steps) -> set[int]:
+    """Those of the nest's axes."""
+    counted = _counted_axes(x)
+    return {axis for axis, step in enumerate(steps) if step and step.axis in counted}
+
+
+def _counted_axes(x: Instruction) -> Container[int]:
+    """Along any other axis, its index only moves the places where its operands are read."""
+    axes = range(x.shape.rank)
+    if x.op is ops.iota:
+        return [x.attrs["iota_dimension"]]
+    if x.op is ops.concatenate:
+        return [x.attrs["dimension"]]
+    if x.op is ops.pad:
+        return [axis for axis in axes if any(x.attrs[side][axis] for side in ("low", "high", "interior"))]
+    if x.op is ops.gather:
+        return [axis for axis in axes if axis not in x.attrs["offset_dims"]]
+    return axes
 
 
 def _strides(array: Array, steps: Steps) -> tuple[int | None, ...]:

@@ -67,6 +67,12 @@ CASES = {
     "small matrices": (lambda x: x @ x, (3001, 3, 3)),
     "long dot": (lambda x: x.T @ x, (16_400, 6)),
     "loop in registers": (stepped, (50, 3)),
+    "pixels padded": (lambda x: mnp.pad(x[:, :, 2:], ((0, 0), (1, 1), (2, 3), (0, 0)))[:, :, 1:] * 2, (5, 21, 37, 3)),
+    "pixels rolled": (lambda x: mnp.roll(x, 1, 1) - mnp.roll(x, -3, 0) + mnp.roll(x, 2, 1)[:, ::-1], (21, 37, 2)),
+    "pixels joined": (lambda x: mnp.concatenate([x[:, 3:], -x[:, :1], x[:, :9]], 1) * 2, (21, 37, 3)),
+    "pixels mirrored": (lambda x: (x[:, ::-1] * 2, x[:, ::-1] > 0), (21, 37, 3)),
+    "pixels gathered": (lambda x: x[INDICES[:50]] * 2, (500, 7, 3)),
+    "no sum": (lambda x: mnp.einsum("ijk,kj->kij", x, x[0].T) + 1, (9, 21, 13)),
 }
 
 
@@ -88,6 +94,11 @@ def test_f32(name):
 @pytest.mark.parametrize(("name", "dtype"), list(zip(CASES, [bf16, np.float64, np.float16] * len(CASES))))
 def test_other_types(name, dtype, some_width):
     check(name, dtype)
+
+
+@pytest.mark.parametrize("name", ["stencil", "rolled", "pixels padded", "pixels mirrored"])
+def test_bytes(name):
+    check(name, np.int8)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int16])
