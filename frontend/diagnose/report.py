@@ -181,7 +181,7 @@ def _fix_blocks(fix: Fix, change: str) -> list[Block]:
     summary = f"keep {counted(len(fix.lines), 'line')} in {fix.dtype}, which {change} {percent(fix.error)}"
     lines: list[Line] = []
     for line in fix.lines:
-        lines.append([(f"  {line.location}", "cyan"), (f"  {_source(line.location)}".rstrip(), "")])
+        lines.append([("  ", ""), place(line.location)[0], (f"  {_source(line.location)}".rstrip(), "")])
         lines += [[(f"    only {_some(part.ops)}", ""), *place(part.location)[1:]] for part in line.parts[:_FEW]]
         lines += [[("  ", ""), *more] for more in unlisted(len(line.parts), _FEW)]
     return [Heading("Fix", summary, "green"), Preformatted(lines)]
@@ -244,7 +244,9 @@ def _range_blocks(ranges: Sequence[Range]) -> list[Block]:
     # The plot has one type's ends, so it shows the lines of the type that is hardest pressed.
     alike = [x for x in ranges if x.dtype == ranges[0].dtype]
     info = ml_dtypes.finfo(BY_NAME[ranges[0].dtype])
-    spans = [(str(x.location), math.log2(x.smallest), math.log2(x.largest), "red" * (x.used > 1)) for x in alike]
+    spans = [
+        (place(x.location)[0][0], math.log2(x.smallest), math.log2(x.largest), "red" * (x.used > 1)) for x in alike
+    ]
     ends = [(math.log2(float(end)), f"{float(end):.3g}") for end in (info.smallest_normal, info.max)]
     return [
         Heading("Ranges", "each line's magnitudes in f64"),

@@ -18,6 +18,7 @@ from ...ir.program.program import ArgumentName, Program
 from ...ir.support.errors import Location
 from ...ir.syntax.attributes import TextLocation
 from .graph import Box, Graph
+from .usage import DEEPEST
 
 # Graphviz's time grows with the number of arrows times their length. Within these limits it is about a second.
 _MOST_OPS = 70  # nodes, where each is an op or a fusion
@@ -25,7 +26,6 @@ _MOST_LAYERS = 48  # where they could be folded further
 _MOST_NODES = 110
 _MOST_LINKS = 160
 _RUNS = 32
-_DEEPEST = 8  # names in a layer's path
 _MOST_ARROWS = 4  # from one argument, or into one source line; more would cross the whole picture
 
 Kind = Literal["op", "step", "argument", "layer", "line", "run"]
@@ -141,7 +141,7 @@ class _Folder:
         """Each with the most nodes that it may give."""
         yield self.op, _MOST_OPS
         yield self._whole_step, _MOST_OPS
-        deepest = min(max(x.location.layer.count("/") for x in self.ops) + 1, _DEEPEST)
+        deepest = min(max(x.location.layer.count("/") for x in self.ops) + 1, DEEPEST)
         shallowest = next((depth for depth in range(1, deepest) if self._has_several_layers(depth)), deepest)
         for opens_loops in (True, False):
             for depth in range(deepest, shallowest - 1, -1):

@@ -12,7 +12,7 @@ from ..reports.page import LISTED, Block, Curve, Heading, Line, Paragraph, Table
 from ..reports.text import counted, size_text
 from .account import Account
 from .findings import Allocation, Copy, Fix, Fusion, Hint, Padding, bytes_per_call, heaviest_first, weight
-from .usage import summed_by_layer
+from .usage import DEEPEST, summed_by_layer
 
 _BRIEFLY = 5  # rows of a table that only supports another
 _NAMED_OPS = 4  # kinds, of those in a fusion
@@ -194,7 +194,7 @@ def _subheading(title: str) -> Paragraph:
 
 def _by_layer(live: Sequence[Allocation]) -> list[Block]:
     """In as much detail as fits a table, but past the names that all layers begin with."""
-    depths = range(1, max(x.location.layer.count("/") for x in live) + 2)
+    depths = range(1, DEEPEST + 1)
     choices = [summed_by_layer(live, depth) for depth in depths]
     telling = [sums for sums in choices if len(sums.keys() - {""}) > 1] or choices[-1:]
     sums = next((sums for sums in reversed(telling) if len(sums) <= LISTED), telling[0])

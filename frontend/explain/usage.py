@@ -11,6 +11,8 @@ from typing import NamedTuple
 from ...ir.support.errors import NOWHERE, Location
 from .findings import Allocation, largest_first
 
+DEEPEST = 8  # names of a layer's path that tables and pictures tell apart
+
 
 class Life(NamedTuple):
     first: int  # moments

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import collections
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -177,5 +178,7 @@ def metadata(
     if line is not None and not (type(line) is int and 0 <= line < 2**31):
         raise BadValue(f"the metadata line is a line number, not {line!r}")
     fields: dict[str, Any] = {name: value for name, value in {**texts, "line": line}.items() if value is not None}
-    with setting(asked_metadata, {**(asked_metadata.get() or {}), **fields}):
+    jax = sys.modules.get("jax")
+    scope = jax.named_scope(op_name) if jax and op_name else contextlib.nullcontext()  # under `mm.grad`, JAX traces
+    with setting(asked_metadata, {**(asked_metadata.get() or {}), **fields}), scope:
         yield

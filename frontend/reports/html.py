@@ -25,6 +25,7 @@ from .page import (
     Table,
     are_numbers,
     as_line,
+    file_name,
     width_of,
 )
 
@@ -32,12 +33,12 @@ _MAX_ROWS = 100  # those that the text does not list are folded away
 _COLOURS = {"red": "#e0483e", "yellow": "#b8820a", "green": "#2a9648", "cyan": "#2b88cf"}
 _STYLES = {"bold": "font-weight:600", "dim": "opacity:.65"} | {name: f"color:{x}" for name, x in _COLOURS.items()}
 _TABLE = "border-collapse:collapse;margin:2px 0;table-layout:auto;font:inherit;color:inherit"
-_CELL = "padding:2px 14px 2px 0;vertical-align:top;border-bottom:1px solid #8883;background:none"
+_CELL = "padding:2px 12px 2px 0;vertical-align:top;border-bottom:1px solid #8883;background:none"
 _MONOSPACE = "font-family:ui-monospace,Menlo,Consolas,monospace;font-size:12px"
 _PLOT_WIDTH = 720  # pixels, as are the next
 _CURVE_HEIGHT = 110
 _ROW_HEIGHT = 18
-_BAR_WIDTH = 90
+_BAR_WIDTH = 60
 _LABEL_WIDTH = 270
 _LABEL_CHARACTERS = 42
 _UNBROKEN = 30  # characters: a column of shorter cells keeps each on one line
@@ -68,7 +69,7 @@ def _write(parent: Element, cell: Cell) -> None:
     line = as_line(cell)
     if isinstance(cell, Location) and cell.file:
         parent.set("title", _chain(cell))
-        line[0] = printable(f"{os.path.basename(cell.file)}:{cell.line}"), "cyan"
+        line[0] = printable(f"{os.path.basename(file_name(cell.file))}:{cell.line}"), "cyan"
     _write_line(parent, line)
 
 
@@ -83,7 +84,7 @@ def _write_line(parent: Element, line: Line) -> None:
 
 def _chain(location: Location) -> str:
     """What shows under the pointer: the whole path, and the callers."""
-    lines = [f"{frame.file}:{frame.line} {frame.function}".strip() for frame in location.frames[:LISTED]]
+    lines = [f"{file_name(frame.file)}:{frame.line} {frame.function}".strip() for frame in location.frames[:LISTED]]
     return "\n".join(map(printable, lines or [str(location)]))
 
 
@@ -106,7 +107,10 @@ def _rows(parent: Element, table: Table, shown: range) -> None:
     if longest > 0 and table.columns:
         SubElement(header, "th", style=_CELL)
     for name, look in zip(table.columns, looks):
-        _write(SubElement(header, "th", style=f"{look};font-weight:400"), [(name, "dim")])
+        _write(
+            SubElement(header, "th", style=f"{look};font-weight:400;white-space:normal;vertical-align:bottom"),
+            [(name, "dim")],
+        )
     for number in shown:
         row = SubElement(grid, "tr", style="background:none")
         if longest > 0:
@@ -128,7 +132,7 @@ def _alignment(column: Sequence[Cell]) -> str:
     lines = list(map(as_line, column))
     if are_numbers(lines):
         return "text-align:right;white-space:nowrap;font-variant-numeric:tabular-nums"
-    return "text-align:left" + (";white-space:nowrap" if max(map(width_of, lines)) <= _UNBROKEN else "")
+    return "text-align:left" + (";white-space:nowrap" if max(map(width_of, lines)) <= _UNBROKEN else ";min-width:15em")
 
 
 def _canvas(page: Element, height: int) -> Element:

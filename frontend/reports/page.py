@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -79,7 +80,7 @@ Block = Heading | Paragraph | Preformatted | Table | Curve | Spans
 
 def place(location: Location) -> Line:
     """`model.py:12:8 in Block_1/Dense_0, backward`. With no layer, a library's line says what the op is for."""
-    line = [(str(location), "cyan")]
+    line = [(str(location._replace(file=file_name(location.file))), "cyan")]
     if isinstance(location, TextLocation) and location.op_name:  # with no source line, its name is the best lead
         return [*line, (f" ({printable(location.op_name[-_NAME_SHOWN:])})", "")]
     if location.layer:
@@ -89,6 +90,13 @@ def place(location: Location) -> Line:
     if not location.layer and (library := location.library):
         line.append((f" ({printable(path_in_library(library.file))}:{library.line})", "dim"))
     return line
+
+
+def file_name(file: str) -> str:
+    """A notebook's cell runs as a file with a made-up name, and is known to its user as `In[3]`."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython.display" in sys.modules else None
+    cell = shell.compile.format_code_name(file) if shell and hasattr(shell.compile, "format_code_name") else None
+    return cell[1] if cell else file
 
 
 def as_line(cell: Cell, style: str = "") -> Line:

@@ -82,3 +82,12 @@ def test_a_notebook_gets_one_line_of_progress_that_vanishes(monkeypatch):
     with progress("slow", delay=0):
         is_shown.wait()
     assert shown[0].startswith("slow (") and shown[-1] == ""
+
+
+def test_a_notebooks_cell_goes_by_its_number(monkeypatch):
+    compiler = types.SimpleNamespace(format_code_name={ODD_NAME: ("Cell", "In[3]")}.get)
+    shell = types.SimpleNamespace(compile=compiler)
+    monkeypatch.setitem(sys.modules, "IPython", types.SimpleNamespace(get_ipython=lambda: shell))
+    monkeypatch.setitem(sys.modules, "IPython.display", types.SimpleNamespace())
+    report = mm.explain(written_on(mnp), X)
+    assert "at In[3]:1" in str(report) and ">In[3]:1<" in report._repr_html_()

@@ -129,6 +129,15 @@ def test_our_own_tracing_looks_past_a_library():
     assert (location.library[:2], location.layer) == ((FLAX.file, 1), "encoder/act")
 
 
+def test_a_name_from_metadata_is_a_layer_in_a_gradient_too():
+    def loss(x):
+        with mm.metadata(op_name="encoder/act"):
+            return mnp.sin(x).sum()
+
+    products = [x.location for x in mm.trace(mm.grad(loss), X).instructions if x.op.name == "multiply"]
+    assert [(x.layer, x.is_backward) for x in products] == [("encoder/act", True)]
+
+
 @pytest.mark.parametrize("parents", [(0, 1), (1, 2)])
 def test_a_dumps_callers_are_numbered_in_either_way(parents):
     module = mm.parse(f"""HloModule m
