@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import math
 from typing import Any
@@ -12,28 +13,25 @@ from ...ir.support.errors import Location
 from ...ir.types.layout import Layout
 from ...ir.types.shape import Shape
 from .html import as_html
-from .page import Block, Line, Preformatted, as_lines
+from .page import Block, as_lines
 
 
-class Printable:
-    """Shows as plain text, through `rich` in colour, and in a notebook as HTML. Define `_blocks`, or else `_lines`."""
+class Printable(abc.ABC):
+    """Shows as plain text, through `rich` in colour, and in a notebook as HTML."""
 
-    def _blocks(self) -> list[Block]:
-        return [Preformatted(self._lines())]
-
-    def _lines(self) -> list[Line]:
-        return as_lines(self._blocks())
+    @abc.abstractmethod
+    def _blocks(self) -> list[Block]: ...
 
     def _repr_html_(self) -> str:
         return as_html(self._blocks())
 
     def __str__(self) -> str:
-        return "\n".join("".join(text for text, _ in line) for line in self._lines())
+        return "\n".join("".join(text for text, _ in line) for line in as_lines(self._blocks()))
 
     def __rich__(self) -> Any:
         from rich.text import Text
 
-        return Text("\n").join(Text.assemble(*line) for line in self._lines())
+        return Text("\n").join(Text.assemble(*line) for line in as_lines(self._blocks()))
 
 
 def as_data(value: Any) -> Any:
@@ -73,10 +71,6 @@ def size_text(nbytes: int) -> str:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:,.1f} TB"
-
-
-def heading(title: str, summary: str, style: str = "") -> list[Line]:
-    return [[], [(f"{title}: ", "bold"), (summary, style)]]
 
 
 def percent(share: float) -> str:
