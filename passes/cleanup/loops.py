@@ -11,20 +11,22 @@ from ...ir.core.traits import Trait
 from ...ir.program.program import Program
 from ...ir.program.trace import emit, emit_before
 from ...ir.types.shape import Shape
+from .loop_state import has_plain_state
+from .sparse_sums import add_sparsely
 
 
 def simplify_loops(program: Program) -> bool:
     changed = False
     for computation in reversed(program.entry.array_regions()):
         for loop in computation:
-            if loop.op is ops.while_ and _is_plain(loop):
+            if loop.op is ops.while_ and has_plain_state(loop):
                 changed |= _forward_fixed(loop) | _hoist(loop) | _drop_unread(loop)
-    return changed
+    return add_sparsely(program.entry) or changed
 
 
 def unchanging_slots(loop: Instruction) -> set[int]:
     """The slots of the state whose copies `hoist_copies` can move."""
-    return _fixed_slots(loop) if _is_plain(loop) else set()
+    return _fixed_slots(loop) if has_plain_state(loop) else set()
 
 
 def hoist_copies(program: Program) -> bool:
@@ -32,21 +34,13 @@ def hoist_copies(program: Program) -> bool:
     changed = False
     for computation in reversed(program.entry.array_regions()):
         for loop in computation:
-            if loop.op is ops.while_ and _is_plain(loop) and _hoist(loop, only=ops.copy):
+            if loop.op is ops.while_ and has_plain_state(loop) and _hoist(loop, only=ops.copy):
                 changed = True
                 _drop_unread(loop)
                 loop.operands[0].shape = loop.shape
                 for slot, element in _elements(loop.regions[1].parameters[0]):
                     element.shape = loop.shape.elements[slot]
     return changed
-
-
-def _is_plain(loop: Instruction) -> bool:
-    """Whether the state is a tuple that is only ever built and taken apart."""
-    wholes = [loop, *(region.parameters[0] for region in loop.regions)]
-    built = loop.operands[0].op is ops.tuple_ and loop.regions[1].root.op is ops.tuple_ and loop.shape.is_static
-    apart = all(not x.is_root and all(user.op is ops.get_tuple_element for user in x.users) for x in wholes)
-    return built and apart and not loop.regions[1].root.uses
 
 
 def _elements(whole: Instruction) -> list[tuple[int, Instruction]]:
@@ -59,7 +53,7 @@ def _fixed_slots(loop: Instruction) -> set[int]:
 
 
 def _forward_fixed(loop: Instruction) -> bool:
-    """What the loop only hands on is read from before it; inside it too, if that is a constant."""
+    """What the loop only hands on is read from before it; inside it too, if that is a constant or repeats one."""
     changed = False
     initial = loop.operands[0].operands
     fixed = _fixed_slots(loop)
@@ -70,18 +64,23 @@ def _forward_fixed(loop: Instruction) -> bool:
             changed = True
     for region in loop.regions:
         for slot, element in _elements(region.parameters[0]):
-            if slot in fixed and initial[slot].op is ops.constant:
+            if slot in fixed and _is_constant(initial[slot]):
                 changed |= _read_constant(element, initial[slot], except_for=(loop.regions[1].root, slot))
     return changed
+
+
+def _is_constant(x: Instruction) -> bool:
+    return (x.operands[0] if x.op is ops.broadcast else x).op is ops.constant
 
 
 def _read_constant(element: Instruction, constant: Instruction, except_for: tuple[Instruction, int]) -> bool:
     uses = [use for use in element.uses if use != except_for]
     if not uses or element.parent is None:
         return False
-    twin = element.parent.insert(constant.clone(()), element)
+    twins: dict[Instruction, Instruction] = {}
+    element.parent.copy_in([*constant.operands, constant], twins, element)
     for user, slot in uses:
-        user.set_operand(slot, twin)
+        user.set_operand(slot, twins[constant])
     element.erase_if_dead()
     return True
 

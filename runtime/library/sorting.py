@@ -28,8 +28,8 @@ from .sort_kernels import INDEX_BYTES, SLACK, Entries, sort_entries
 from .sweeps import Sweep, emitter, major_first, position_of
 
 # Lengths from which NumPy's vectorized quicksort wins even through Python, on an AMD Zen 3 with AVX2.
-_VALUES_BY_NUMPY = 1 << 12  # a sort of one array by its own values
-_ORDER_BY_NUMPY = 1 << 19  # any other by keys
+_VALUES_BY_NUMPY = 1 << 16  # a sort of one array by its own values
+_ORDER_BY_NUMPY = 1 << 21  # any other by keys
 _LONGEST = 2**31 - SLACK
 _KEY_BYTES = 8  # at most
 _COST = 64  # machine instructions for an element, for deciding on threads
