@@ -25,6 +25,7 @@ from .cleanup.simplify import simplify
 from .dumps import Dumps
 from .fusion.fuse import fuse, written_bounds
 from .layouts import assign_layouts, check_layouts, complete_layouts, layout_problems
+from .lower.branches import select_tiny_branches
 from .lower.complex import split_complex
 from .lower.fft import expand_fft
 from .lower.linear_algebra import lower_linear_algebra
@@ -59,7 +60,7 @@ class UntilStable:
 
 @dataclass(frozen=True)
 class Lower:
-    """Each of the `LOWERINGS` that the target asks for. If any changes the graph, the stages `then` follow."""
+    """Each of the `REWRITES` that the target asks for. If any changes the graph, the stages `then` follow."""
 
     then: tuple[Any, ...] = ()
 
@@ -80,8 +81,9 @@ PASSES = {  # those that users may name
         Pass("plan-buffers", plan_buffers),
     )
 }
-LOWERINGS = {  # in the order in which they run
+REWRITES = {  # in the order in which they run
     Rewrite.LINEAR_ALGEBRA: lower_linear_algebra,
+    Rewrite.TINY_BRANCHES: select_tiny_branches,
     Rewrite.RARE_OPS: lower_rare_ops,
     Rewrite.PLACED_UPDATES: lower_placed_updates,
     Rewrite.FFT: expand_fft,
@@ -158,7 +160,7 @@ class Pipeline:
 
     def _lower(self, stage: Lower) -> bool:
         asked = self.program.target.abilities.rewrites
-        changed = self.run([Pass(kind.value, lower) for kind, lower in LOWERINGS.items() if kind in asked])
+        changed = self.run([Pass(kind.value, lower) for kind, lower in REWRITES.items() if kind in asked])
         if changed:
             self.run(stage.then)
         return changed

@@ -23,6 +23,7 @@ class Rewrite(enum.Enum):
     """What a back end may ask to have lowered to other ops. Each value names the pass that does so."""
 
     LINEAR_ALGEBRA = "lower-linear-algebra"
+    TINY_BRANCHES = "select-tiny-branches"
     RARE_OPS = "lower-rare-ops"
     PLACED_UPDATES = "lower-placed-updates"
     FFT = "expand-fft"

@@ -119,7 +119,8 @@ class Value:
 
     def select(self, on_true: Operand, on_false: Operand) -> Value:
         x, y = self.function.align(on_true, on_false, lanes=self.lanes)
-        return self.function.emit(x.element, x.lanes, f"select {self}, {x}, {y}")
+        hint = ", !unpredictable !{}" if x.lanes == 1 else ""  # or LLVM may turn it into a jump
+        return self.function.emit(x.element, x.lanes, f"select {self}, {x}, {y}{hint}")
 
     def offset(self, count: Operand, element: str = "i8") -> Value:
         """This pointer, `count` elements on."""

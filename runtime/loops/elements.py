@@ -24,6 +24,7 @@ from . import accesses as arrays
 from . import elementwise
 from .accesses import Array, Block
 from .indices import ZERO, Index, Lanes, Position, first_lanes
+from .interior import Interior
 from .reducers import constant, horizontal, reducer, total_type, widened
 from .survey import JoinedTest
 
@@ -52,6 +53,7 @@ class Elements:
         }
         self.blocks: dict[Value, Block] = {}
         self.joined_tests: Mapping[Instruction, JoinedTest] = {}  # those of the nest that is being written
+        self.interior: Interior | None = None  # of the vector loop that is being written
         self._known: dict[tuple[object, ...], Value] = {}
 
     def scope(self) -> contextlib.AbstractContextManager[None]:
@@ -203,8 +205,11 @@ class Elements:
         for index, size in zip(position, dims):
             if size is None or (index.is_constant and 0 <= index.constant < size):
                 continue
-            if index.is_constant:
+            holds = self.interior.holds(index, size) if self.interior else None
+            if index.is_constant or holds is False:
                 return old
+            if holds:
+                continue
             if index.is_uniform:
                 checks.append(index.first(f).compare("ult", size))
             else:

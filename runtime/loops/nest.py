@@ -16,6 +16,7 @@ from .accesses import NEAR, Array, Block
 from .elements import Elements
 from .elementwise import combine
 from .indices import ZERO, Index, Lanes, Position, first_lanes
+from .interior import Interior
 from .reducers import call_region, horizontal, identity, reducer, widened
 from .schedule import CHEAP, TINY, UNROLLABLE, Schedule
 from .stages import Root, Stage
@@ -112,9 +113,39 @@ class Nest:
             with f.loop(start.first(f), stop.first(f), step, list(totals.values()), f"dim{axis}") as loop:
                 if axis in schedule.blocked:
                     self.blocks[axis] = Block(loop.index, f.intrinsic("smin", stop.first(f) - loop.index, step))
-                loop.carried = list(self._round(depth, Index.of(loop.index), dict(zip(totals, loop.carried))).values())
+                if axis == schedule.vector and schedule.has_interior and not totals:
+                    self._round_by_place(depth, loop.index)
+                else:
+                    carried = dict(zip(totals, loop.carried))
+                    loop.carried = list(self._round(depth, Index.of(loop.index), carried).values())
             totals = dict(zip(totals, loop.carried))
         return totals if left == ZERO else self._tail(depth, stop, left.first(f), totals)
+
+    def _round_by_place(self, depth: int, counter: Value) -> None:
+        """One body for the edges, which is written first because it shows where they are, and one for the interior."""
+        f = self.f
+        choose, at_edge, inside, done = map(f.label, ("choose", "edge", "interior", "round.done"))
+
+        def write_body(label: str) -> None:
+            f.begin(label)
+            with f.scope():
+                self._round(depth, Index.of(counter), {})
+            f.jump(done)
+
+        interior = self.elements.interior = Interior(counter, self.schedule.dims[self.loops[depth]])
+        f.jump(choose)
+        write_body(at_edge)
+        span = interior.settle()
+        starts = len(span) - self.schedule.lanes + 1
+        f.begin(choose)
+        if starts > 0:
+            with f.scope():
+                f.branch((counter - span.start).compare("uge", starts), at_edge, inside, rarely=True)
+            write_body(inside)
+        else:
+            f.jump(at_edge)
+        f.begin(done)
+        self.elements.interior = None
 
     @contextlib.contextmanager
     def _interleaving(self, depth: int, rounds: int) -> Iterator[None]:
@@ -239,9 +270,14 @@ class Nest:
         inside = f.value("i1", 1)
         for axis, start in starts.items():
             inside &= start.compare("ule", x.shape.dims[axis] - window.get(axis, 1))
-            place[axis] = place[axis].plus(Index.of(start))
             if self.owned is not None and axis == self.owned[0]:
                 inside &= (start >= self.owned[1]) & (start < self.owned[2])
+        if self.stage.space.size == 1:  # a lone element that is dropped goes to a spare place, which takes no jump
+            starts = {axis: inside.select(start, 0) for axis, start in starts.items()}
+            target = target._replace(pointer=inside.select(target.pointer, f.alloca(target.dtype.itemsize)))
+            inside = f.value("i1", 1)
+        for axis, start in starts.items():
+            place[axis] = place[axis].plus(Index.of(start))
         with f.when(inside), self.elements.scope():
             update = self.elements.value(root.looped, position, lanes)
             old = decode(arrays.load(target, tuple(place), lanes, {}), target.dtype)

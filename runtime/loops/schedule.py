@@ -27,6 +27,8 @@ from .survey import WIDE, Access, JoinedTest, Survey
 TINY = 16  # elements of a nest that may be written out one by one
 CHEAP = 12  # the cost of a body that may be written several times over
 UNROLLABLE = 40  # and of one that a tiny nest may write out for each element
+_TWICE_WRITTEN = 200  # and of one that gains enough from an interior to be compiled twice
+_INTERIOR_FROM = 4  # vectors along the axis
 _WHOLE_VECTORS = (4, 8, 16)  # sizes that need no mask
 _SHORT_SUM = 32  # terms that may be summed inside the vector loop
 _SUM_ACROSS_LANES = 12
@@ -49,6 +51,7 @@ class Schedule(NamedTuple):
     blocked: Sequence[int] = ()  # axes along which an operand that disagrees with the vector's is consecutive
     work: float = 0  # for one element: machine instructions, if each served eight elements
     joined_tests: Mapping[Instruction, JoinedTest] = {}
+    has_interior: bool = False  # the vector loop gets a second body, for where no pad or concatenate has an edge
 
     def longest_run(self, reduced: Collection[int], extents: Mapping[int, int]) -> int:
         """How many additions follow each other in a sum over these axes: in registers, and then in memory."""
@@ -126,6 +129,8 @@ class Scheduler:
         blocked = self._blocked_axes(vector) if lanes == self.lanes else []
         inner = [] if blocked else self._inside_vector_loop(order, vector)
         outer = [axis for axis in order if axis != vector and axis not in inner]
+        is_tested = vector in self.survey.tested or bool(self.joined_tests)
+        is_long = self.sizes[vector] >= _INTERIOR_FROM * lanes
         return Schedule(
             self.dims,
             [*outer, vector, *inner],
@@ -135,6 +140,7 @@ class Scheduler:
             blocked,
             _USUAL_LANES * self._vector_time(vector),
             self.joined_tests,
+            has_interior=is_tested and is_long and not blocked and cost <= _TWICE_WRITTEN,
         )
 
     def _is_written_out(self, cost: int) -> bool:

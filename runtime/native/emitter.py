@@ -39,6 +39,7 @@ _TABLE_FROM = 8  # steps in a row. With fewer, a loop gains more from direct cal
 _STEPS_PER_FUNCTION = 64  # LLVM's time on one function grows faster than its length
 # Work is counted here in the elements that a step touches, and a few more for the step itself.
 _STEP_WORK = 16
+_PICKING = (ops.dynamic_slice, ops.dynamic_update_slice, ops.gather, ops.scatter)
 _POLL_EVERY = 1 << 25  # some tens of milliseconds
 _BRIEF_BELOW = 1 << 15  # a few microseconds: less than it may cost to win the GIL back
 
@@ -79,6 +80,7 @@ class Writer(PlanWalker):
         self.work = 0
         self.has_loops = False
         self.locals: dict[Buffer, Value] = {}  # buffers that the current loop keeps on the stack
+        self._count: Value | None = None  # of that loop's work since the last poll
         self._exits: list[str] = []  # the label after each loop that is being written
         self.launcher.f = main = Function(unit, abi.ENTRY, {"frame": "ptr"}, "i32", flags="")
         program = self._function("program", lambda: self.block(plan.entry))
@@ -145,7 +147,7 @@ class Writer(PlanWalker):
 
     def compute(self, step: Step) -> None:
         x = step.instruction
-        self.work += _STEP_WORK + sum(leaf.size for leaf in leaves_in([x, *x.operands]))
+        self.work += _STEP_WORK + _elements_touched(step)
         if (lowering := lowering_for(x)) is None:
             return self._leave_to_host(step)
         operands = list(map(self._pointer, step.reads))
@@ -169,28 +171,40 @@ class Writer(PlanWalker):
         f = self.f
         before = self.work
         self.has_loops = True
-        local = {buffer: f.alloca(buffer.nbytes) for buffer in _small_buffers(step)}
-        state = [(self._pointer(buffer), local[buffer], buffer.nbytes) for buffer in step.writes if buffer in local]
+        with contextlib.nullcontext() if self.locals else self._on_the_stack(step):
+            test = f.label("test")
+            self._exits.append(f.label("done"))
+            f.jump(test)
+            f.begin(test)
+            with f.scope():
+                yield
+                count = self._shared_count() if self._count is None else self._count
+                self._poll(count, self.work - before + _STEP_WORK)
+            f.jump(test)
+            f.begin(self._exits.pop())
+
+    @contextlib.contextmanager
+    def _on_the_stack(self, loop: Step) -> Iterator[None]:
+        """A loop's small buffers, and its count of work, which LLVM can then keep in registers."""
+        f = self.f
+        local = {buffer: f.alloca(buffer.nbytes) for buffer in _small_buffers(loop)}
+        if not local:
+            yield
+            return
+        state = [(self._pointer(buffer), local[buffer], buffer.nbytes) for buffer in loop.writes if buffer in local]
+        self._count = f.alloca(abi.WORD)
+        state.append((self._shared_count(), self._count, abi.WORD))
         for home, pointer, nbytes in state:
             copy_bytes(self.launcher, home, pointer, nbytes)
         self.locals = local
-        # Outer loops share the frame's count with this one, but to keep it there would slow each trip.
-        shared_count = self.launcher.frame.offset(abi.WORD * abi.WORK)
-        count = f.alloca(abi.WORD) if local else shared_count
-        f.store(count, f.load(shared_count, "i64"))
-        test = f.label("test")
-        self._exits.append(f.label("done"))
-        f.jump(test)
-        f.begin(test)
-        with f.scope():
-            yield
-            self._poll(count, self.work - before + _STEP_WORK)
-        f.jump(test)
-        f.begin(self._exits.pop())
-        f.store(shared_count, f.load(count, "i64"))
+        yield
         self.locals = {}
+        self._count = None
         for home, pointer, nbytes in state:
             copy_bytes(self.launcher, pointer, home, nbytes)
+
+    def _shared_count(self) -> Value:
+        return self.launcher.frame.offset(abi.WORD * abi.WORK)
 
     def leave_unless(self, condition: Block) -> None:
         f = self.f
@@ -214,15 +228,28 @@ class Writer(PlanWalker):
         return (f.when(number.equals(at)) for at in range(len(step.blocks)))
 
 
-def _is_tiny(step: Step) -> bool:
+def _looped_sizes(step: Step) -> list[int]:
     """An update is as large as what it writes."""
     spaces = (Root(x, None).looped.shape if x.has(Trait.UPDATES) else space_of(x) for x in step.fusion.members)
-    return all(leaf.size <= _TINY for space in spaces for leaf in space.leaves())
+    return [leaf.size for space in spaces for leaf in space.leaves()]
+
+
+def _is_tiny(step: Step) -> bool:
+    return max(_looped_sizes(step), default=0) <= _TINY
+
+
+def _elements_touched(step: Step) -> int:
+    """A step that picks from a large array, or updates a part of it, does not pass over all of it."""
+    x = step.instruction
+    whole = sum(leaf.size for leaf in leaves_in([x, *x.operands]))
+    members = step.fusion.members
+    picks = all(member.op.elementwise or member.op in _PICKING or member.has(Trait.VIEW) for member in members)
+    return min(whole, sum(_looped_sizes(step))) if picks else whole
 
 
 def _inlines(step: Step) -> bool:
     if step.blocks:
-        return step.instruction.op is ops.conditional
+        return True
     lowering = lowering_for(step.instruction)
     return lowering is not None and lowering.inlines
 
@@ -234,7 +261,9 @@ def _small_buffers(loop: Step) -> list[Buffer]:
     if len(steps) > _STEPS_PER_FUNCTION or not all(map(_inlines, steps)):
         return []
     written = [
-        *(buffer for step in steps for buffer in step.writes),
+        # An inner loop's state may be memory that it only reads.
+        *(buffer for step in steps if step.instruction.op is not ops.while_ for buffer in step.writes),
+        *(move.target for step in steps for move in step.entering),
         *(move.target for block in blocks for move in block.leaving),
     ]
     return [buffer for buffer in dict.fromkeys(written) if 0 < buffer.shape.size <= _TINY]

@@ -91,3 +91,50 @@ def test_a_branch_does_not_write_over_what_is_read_after_it():
     module = mm.from_jax(f, X, np.int32(0))
     for i in np.int32([0, 1]):
         assert_results([mm.compile(module, "native")(X, i)], interpret(module, [X, i]))
+
+
+TABLE = np.random.default_rng(1).standard_normal((400, 2)).astype(np.float32)
+READS = {
+    "one row": lambda table, i: table[i[0]],
+    "rows that repeat, or are out of bounds": lambda table, i: table.at[i].get(mode="fill", fill_value=0),
+    "a slice and rows": lambda table, i: (
+        table[i].sum(0) * lax.dynamic_slice(table, (i[1], 0), (2, 2)) + table[i + 1][0]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", READS)
+def test_the_gradient_of_a_read_in_a_loop_touches_only_its_rows(name):
+    def loss(table, places):
+        return lax.scan(lambda total, i: (total * 0.9 - jnp.sin(READS[name](table, i)).sum(), None), 0.0, places)[0]
+
+    places = np.int32([[3, 3, 3], [7, 900, 3], [4, 3, 4], [399, 0, 399]])
+    module = mm.from_jax(jax.grad(loss), TABLE, places)
+    optimized = mm.optimize(module)
+    expected = mm.compile(module, "interpreter")(TABLE, places)
+    assert mm.compile(optimized, "interpreter")(TABLE, places).tobytes() == expected.tobytes()
+    executable = mm.compile(module, "native")
+    np.testing.assert_allclose(executable(TABLE, places), expected, rtol=1e-5)
+    for loop in (step for step in program_of(executable.module).plan.entry.steps if step.blocks):
+        assert not list(whole_passes(loop))
+
+
+def test_a_total_that_may_hold_a_negative_zero_still_has_the_zeros_added():
+    def add_ones(total):
+        return lax.fori_loop(0, 2, lambda i, total: total + jnp.zeros_like(total).at[i].add(1), total)
+
+    start = np.full(400, -0.0, np.float32)
+    assert not np.signbit(mm.compile(mm.from_jax(add_ones, start), "native")(start)).any()
+
+
+@pytest.mark.parametrize("size", [3, 100])
+def test_tiny_branches_and_inner_loops_keep_their_meaning(size):
+    def join(parents, edge):
+        a, b = (lax.while_loop(lambda i: parents[i] != i, lambda i: parents[i], end) for end in edge)
+        return lax.cond(a != b, lambda: (parents.at[a].set(b), a + 1), lambda: (parents, -b))
+
+    arguments = [np.arange(size, dtype=np.int32), np.random.default_rng(0).integers(0, size, (150, 2), np.int32)]
+    module = mm.from_jax(lambda *given: lax.scan(join, *given), *arguments)
+    executable = mm.compile(module, "native")
+    assert_results(executable(*arguments), interpret(module, arguments))
+    assert ("conditional" in str(executable.module)) == (size == 3)

@@ -189,7 +189,7 @@ def test_a_transformer_block_needs_under_half_the_memory_of_its_intermediates(mo
     every = sum(x.shape.nbytes for x in module.instructions if x.op.name not in free)
     executable = mm.compile(module, "numpy")
     ALLOCATOR.usage()
-    monkeypatch.setattr(ALLOCATOR, "_spare", [])  # or old blocks would go uncounted
+    monkeypatch.setattr(ALLOCATOR, "_spare", {})  # or old blocks would go uncounted
     tracemalloc.start()
     try:
         executable(*arguments)
