@@ -145,7 +145,7 @@ def store(array: Array, position: Position, lanes: Lanes, raw: Value) -> None:
 def store_interleaved(array: Array, position: Position, vectors: Sequence[Value]) -> None:
     """Vectors whose lanes take turns in memory, from the first one's position on: `r r`, `g g`, `b b` as `rgbrgb`."""
     count = vectors[0].lanes
-    filled = [*vectors, *vectors[:1] * (NEAR - len(vectors))]
+    filled = [*vectors, *[vectors[0]] * (NEAR - len(vectors))]
     picks = [turn * count + lane for lane in range(count) for turn in range(len(vectors))]
     vectors[0].function.store(array.address(array.offset(position)), interleaved.concatenated(filled).shuffle(picks))
 

@@ -165,9 +165,12 @@ class Scheduler:
     def _registers(self, vector: int, cost: int) -> int:
         """A cheap body takes several registers at once, which keeps several sums in flight."""
         is_dense = all(access.strides[vector] in (0, 1) for access in self.survey.accesses)
-        if cost > CHEAP or self.survey.counted or self.survey.tested or not is_dense:
-            return 1
         size = self.sizes[vector]
+        if self.survey.counted or not is_dense:
+            return 1
+        if cost > CHEAP or self.survey.tested:
+            # Bytes have room for more lanes. With four times as many, the masked edges cost more than that saves.
+            return 2 if self.survey.has_only_bytes and size >= 2 * _UNROLLED_FROM and not self.sums else 1
         for count in (4, 2):
             least = _UNROLLED_WITH_TAIL_FROM if size % (count * self.lanes) else _UNROLLED_FROM
             if size >= least * count:

@@ -14,7 +14,7 @@ from ...ir.core.graph import Instruction
 from ...ir.core.traits import IndexMap
 from ...ir.ops.indexing import IndexAxes
 from ...ir.plan.tiling import is_view, reads_in_step
-from ...ir.types.dtypes import real_type
+from ...ir.types.dtypes import KIND, real_type
 from .accesses import Array
 from .stages import Stage, own_cost, terms_of
 
@@ -54,6 +54,7 @@ class Survey:
         self.cost = 0  # machine instructions for one vector, beside the accesses
         self.wide_cost = 0  # how much of that, and how many of the accesses, are on elements of 64 bits
         self.counted: set[int] = set()  # axes whose index is used for more than an offset, and so cannot be joined
+        self.has_only_bytes = True  # of integers or preds, in whatever differs from one element to the next
         self.bounded: list[tuple[Instruction, Steps]] = []  # pads and concatenates, which only test some indices
         self._stored = stored
         self._seen: set[Hashable] = set()
@@ -94,6 +95,7 @@ class Survey:
             return
         self._seen.add((x, *steps))
         is_wide = any(steps) and any(real_type(y.shape.dtype).itemsize == WIDE for y in (x, *x.operands[-1:]))
+        self.has_only_bytes &= not any(steps) or (x.shape.dtype.itemsize == 1 and KIND[x.shape.dtype] in "biu")
         if x in self._stored:
             self.wide_cost += weight if any(steps) and real_type(x.shape.dtype).itemsize == WIDE else 0
             self.accesses.append(Access(_strides(self._stored[x], steps), weight, transposable=transposable))
