@@ -339,6 +339,9 @@ class Function:
             self.do(f"store {value}, {pointer}, align 1")
         elif chosen and chosen[-1] - chosen[0] < len(chosen):  # a plain store of a run is far quicker, on AMD's CPUs
             self.store(pointer.offset(chosen[0], value.element), value.shuffle(chosen))
+        elif chosen and "avx512bw" not in self.unit.features:  # and so is a store for each lane
+            for lane in chosen:
+                self.store(pointer.offset(lane, value.element), value.shuffle([lane]))
         else:
             name = "store" if pointer.lanes == 1 else "scatter"
             self.call(

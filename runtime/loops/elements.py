@@ -202,6 +202,7 @@ class Elements:
         f = self.f
         checks = []
         masks = []
+        inside = real = lanes.maybe_real  # those that the tests which are known now leave
         for index, size in zip(position, dims):
             if size is None or (index.is_constant and 0 <= index.constant < size):
                 continue
@@ -212,6 +213,8 @@ class Elements:
                 continue
             if index.is_uniform:
                 checks.append(index.first(f).compare("ult", size))
+            elif not index.terms:
+                inside = [lane for lane in inside if 0 <= index.constant + lane * index.step < size]
             else:
                 short = (
                     self.short_axes
@@ -221,6 +224,10 @@ class Elements:
                 masks.append(index.value(f, lanes.width, "i32" if short else "i64").compare("ult", size))
                 if skips and index.step == 1 and not index.is_scattered:
                     checks.append(index.plus(lanes.width - 1).first(f).compare("ult", size + lanes.width - 1))
+        if not inside:
+            return old
+        if inside != real:
+            masks.append(f.vector("i1", [lane in inside for lane in range(lanes.width)]))
         mask = functools.reduce(Value.__and__, masks) if masks else None
 
         def chosen() -> Value:

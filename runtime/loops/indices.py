@@ -71,8 +71,19 @@ class Lanes(NamedTuple):
     mask: Value | None = None
     active: Value | None = None  # set where the mask is only the end of a loop: the number of real lanes
 
+    @property
+    def maybe_real(self) -> list[int]:
+        known = None if self.mask is None else self.mask.set_lanes
+        return list(range(self.width)) if known is None else known
+
     def only(self, mask: Value) -> Lanes:
-        return Lanes(self.width, mask if self.mask is None else self.mask & mask)
+        """A mask that is known now stays so: it needs no masked load."""
+        if self.mask is None:
+            return Lanes(self.width, mask)
+        if self.mask.set_lanes is None or mask.set_lanes is None:
+            return Lanes(self.width, self.mask & mask)
+        both = set(self.mask.set_lanes) & set(mask.set_lanes)
+        return Lanes(self.width, mask.function.vector("i1", [lane in both for lane in range(self.width)]))
 
 
 def first_lanes(count: int, active: Value) -> Lanes:

@@ -23,6 +23,8 @@ from .stages import Root, Stage
 
 Totals = dict[Root, Value]  # the reductions that are in registers
 
+_SHORT_ROW = 96  # the cost of a padded row that is written out, so that each vector's mask is known
+
 
 class Span(NamedTuple):
     """A tile's range along one axis."""
@@ -183,6 +185,8 @@ class Nest:
         cost = self.schedule.cost
         if vector is None and self.stage.space.size <= TINY:
             return rounds <= 1 or cost <= UNROLLABLE
+        if self.loops[depth] == vector and self.schedule.tests_lanes and depth == len(self.loops) - 1:
+            return rounds <= 1 or rounds * cost <= _SHORT_ROW
         innermost = depth == len(self.loops) - 1 and self.loops[depth] != vector
         return rounds <= (4 if innermost and cost <= 3 * CHEAP else 1)
 

@@ -52,6 +52,7 @@ class Schedule(NamedTuple):
     work: float = 0  # for one element: machine instructions, if each served eight elements
     joined_tests: Mapping[Instruction, JoinedTest] = {}
     has_interior: bool = False  # the vector loop gets a second body, for where no pad or concatenate has an edge
+    tests_lanes: bool = False  # a pad or a concatenate chooses between operands along the vector axis
 
     def longest_run(self, reduced: Collection[int], extents: Mapping[int, int]) -> int:
         """How many additions follow each other in a sum over these axes: in registers, and then in memory."""
@@ -84,23 +85,23 @@ class Scheduler:
         self.dims = list(stage.space.dims)
         long_axes = [axis for axis in order_of(stage.space) if self.dims[axis] > 1]
         self.joined_tests: dict[Instruction, JoinedTest] = {}
+        self.tested = self.survey.tested
         loops = self._join(long_axes, cut=set(extents))
         self.sizes = {axis: extents.get(axis, self.dims[axis]) for axis in loops}  # minor to major
 
     def _join(self, order: list[int], cut: set[int]) -> list[int]:
         """Run on from one axis into the next, where every array does."""
         joined = order[:1]
-        tested = self.survey.tested
         for major in order[1:]:
             minor = joined[-1]
             strides = [(access.strides[minor], access.strides[major]) for access in self.survey.accesses]
             follows = all(inner is not None and outer == inner * self.dims[minor] for inner, outer in strides)
             summed_alike = all((minor in axes) == (major in axes) for axes in self.sums)
             may_join = follows and summed_alike and not {minor, major} & (cut | self.survey.counted)
-            tests = self._tests_across(minor, major) if major in tested else {}
-            if may_join and minor not in tested and tests is not None:
+            tests = self._tests_across(minor, major) if major in self.tested else {}
+            if may_join and minor not in self.tested and tests is not None:
                 self.joined_tests |= tests
-                tested |= {minor} if tests else set()
+                self.tested |= {minor} if tests else set()
                 self.dims[minor] *= self.dims[major]
                 self.dims[major] = 1
             else:
@@ -129,7 +130,7 @@ class Scheduler:
         blocked = self._blocked_axes(vector) if lanes == self.lanes else []
         inner = [] if blocked else self._inside_vector_loop(order, vector)
         outer = [axis for axis in order if axis != vector and axis not in inner]
-        is_tested = vector in self.survey.tested or bool(self.joined_tests)
+        is_tested = vector in self.tested
         is_long = self.sizes[vector] >= _INTERIOR_FROM * lanes
         return Schedule(
             self.dims,
@@ -141,6 +142,7 @@ class Scheduler:
             _USUAL_LANES * self._vector_time(vector),
             self.joined_tests,
             has_interior=is_tested and is_long and not blocked and cost <= _TWICE_WRITTEN,
+            tests_lanes=is_tested,
         )
 
     def _is_written_out(self, cost: int) -> bool:
@@ -168,7 +170,7 @@ class Scheduler:
         size = self.sizes[vector]
         if self.survey.counted or not is_dense:
             return 1
-        if cost > CHEAP or self.survey.tested:
+        if cost > CHEAP or self.tested:
             # Bytes have room for more lanes. With four times as many, the masked edges cost more than that saves.
             return 2 if self.survey.has_only_bytes and size >= 2 * _UNROLLED_FROM and not self.sums else 1
         for count in (4, 2):
