@@ -375,7 +375,7 @@ def _lower_module(context: Any, *operands: Any, call: _Call) -> list[Any]:
 def _lower_callbacks(context: Any, op: Any, call: _Call) -> None:
     for inner in [inner.operation for region in op.regions for block in region for inner in block]:
         _lower_callbacks(context, inner, call)
-    if op.name == "stablehlo.custom_call":
+    if op.name == "stablehlo.custom_call" and "number" in op.attributes:  # a layout's pin has none
         inputs, outputs = ([_aval(shape_of_type(x.type)) for x in values] for values in (op.operands, op.results))
         with ir.InsertionPoint(op), jax.enable_x64():
             lowering = mlir.lower_fun(call.callbacks[op.attributes["number"].value], multiple_results=True)

@@ -13,7 +13,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import numpy as np
@@ -22,6 +22,7 @@ from jax._src import effects as jax_effects
 from jax._src.interpreters import mlir, partial_eval
 from jax.extend import source_info_util
 
+from ...ir.support.errors import Unsupported
 from ...ir.types.shape import TOKEN, Shape
 from .internals import JAX_OWN_RULES, StableHlo, ir, shape_of_type, stablehlo, stored
 from .spelling import write_type
@@ -55,6 +56,9 @@ class Compiled:
 
     def __call__(self) -> None:
         """It passes for a callback, since those alone an executable keeps alive, also while it runs."""
+
+    def __reduce__(self) -> NoReturn:
+        raise Unsupported("only this process can run an executable that calls minormajor's code: use `jax.export`")
 
 
 # From the function's name, what lowers it, and the result that is meant for each donated operand. None is for XLA.

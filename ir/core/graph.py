@@ -154,7 +154,9 @@ class Instruction:
 
 def _index_maps(op: Op, shapes: tuple[Shape, ...], *attrs: tuple[str, Any]) -> Sequence[IndexMap]:
     assert op.index_maps is not None, f"{op.name} has no index maps"
-    return tuple(op.index_maps(*shapes, **dict(attrs)))
+    maps = tuple(op.index_maps(*shapes, **dict(attrs)))
+    assert Trait.VIEW not in op.traits or not any(None in m.steps for m in maps), f"{op.name} moves unevenly: no view"
+    return maps
 
 
 _cached_index_maps = functools.lru_cache(maxsize=4096)(_index_maps)

@@ -11,7 +11,7 @@ AxisMap = tuple[int | None, ...]  # for each axis of an operand: the result's ax
 
 class Trait(enum.Enum):
     MOVES = "each element of its result has the very bits of an operand's element"
-    VIEW = "it only picks other indices into its first operand, or has no operand; so it costs nothing to repeat"
+    VIEW = "strides alone, with no copy, can show its first operand as its result; or it has no operand"
     UPDATES = "its result is its first operand with a part rewritten, which can be done in place"
     NAMES_MEMORY = "it does no work: its value is memory that exists already"
     ASSOCIATIVE = "a reduction by it may take its terms in any order"

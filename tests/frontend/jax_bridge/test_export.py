@@ -161,6 +161,14 @@ def test_the_back_end_honours_layouts_and_keeps_64_bits():
     assert not np.shares_memory(executable(X), X)
 
 
+def test_the_back_end_takes_a_pin_beside_a_users_kernel():
+    halve = mm.register_op(
+        "Halve", ["x: float"], ["y: float"], shape=lambda x: x, kernel=lambda x: x / 2, registry=mm.Registry()
+    )
+    function = mm.jit(lambda x: halve(lax.with_layout(x + 1, (0, 1))), backend="xla")
+    np.testing.assert_array_equal(function(X), (X + 1) / 2)
+
+
 @pytest.mark.parametrize(
     ("function", "argument", "cause"),
     [

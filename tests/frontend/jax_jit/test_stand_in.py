@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import serialize_executable
 from jax.experimental.buffer_callback import buffer_callback
 
 import minormajor as mm
@@ -368,3 +369,8 @@ def test_equal_functions_share_their_code(compiled):
     del first
     gc.collect()
     np.testing.assert_array_equal(second(X), X * 2)
+
+
+def test_an_executable_says_why_it_cannot_be_serialized():
+    with pytest.raises(mm.Error, match="only this process"):
+        serialize_executable.serialize(jit(shrink).lower(TINY).compile())

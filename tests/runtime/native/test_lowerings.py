@@ -93,7 +93,8 @@ def stays_native(function, *shapes):
         return set()
     used = {x.op for x in walk(program.entry)}
     steps = NATIVE.plan(program, None).entry.all_steps()
-    assert not [step.instruction for step in steps if not step.blocks and not lowering_for(step.instruction)], shapes
+    in_python = [step.instruction for step in steps if not step.blocks and not lowering_for(step.instruction)]
+    assert not in_python, f"on {shapes}, these have no native rule, rewrite or lowering"
     return used
 
 
@@ -110,7 +111,8 @@ def test_no_built_in_op_goes_back_to_python():
     structure = {op for op in BUILT_IN if op.traits & {Trait.CALLS, Trait.NAMES_MEMORY} or op is ops.bitcast}
     library_calls = {op for op in LOWERINGS if op.target}  # each is tried beside its kernel
     by_nature = {op for op in BUILT_IN if op.stateful and op not in used}  # feeds, callbacks, and what cannot run
-    assert {op.name for op in set(BUILT_IN) - used - structure - library_calls - by_nature} == set()
+    untried = {op.name for op in set(BUILT_IN) - used - structure - library_calls - by_nature}
+    assert not untried, "add a use of each to USES"
     assert {op.name for op in by_nature} <= {"infeed", "outfeed", "elided-constant"}
 
 
