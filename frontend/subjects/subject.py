@@ -12,6 +12,7 @@ import numpy as np
 
 from ...ir.core.graph import Instruction, leaves_in
 from ...ir.module import Module, program_of
+from ...ir.ops.opaque import refuse_opaque
 from ...ir.program.program import ArgumentName, Program
 from ...ir.support.errors import BadShape, BadType, Error
 from ...ir.types.shape import Shape
@@ -46,6 +47,7 @@ class Subject:
 
     def arguments(self, report: str) -> tuple[Any, ...]:
         """An array, or a tuple of them, for each parameter: what a report needs that runs the program."""
+        refuse_opaque(self.program.entry)
         parameters = Shape.tuple_of(self.program.parameter_shapes)
         if self.leaves is None:
             raise BadType(f"{report} runs the program, so it needs arrays for {parameters}: a shape is not an array")
