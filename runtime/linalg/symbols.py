@@ -86,7 +86,7 @@ def count_callers(unit: Unit, name: str) -> None:
     (change,) = f.parameters
     symbol = f"lapack.{_TRUCE}"
     unit.imports.add(symbol)
-    unit.globals.append(f"@{symbol} = external global i8")
+    unit.globals[symbol] = f"@{symbol} = external global i8"
     truce = Value(f, "ptr", 1, f"@{symbol}")
     lock, inside, saved, getter, setter = (truce.offset(getattr(_Truce, field[0]).offset) for field in _Truce._fields_)
     with f.when(f.load(getter, "i64").compare("ne", 0)):

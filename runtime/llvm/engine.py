@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import llvmlite.binding as llvm
 
 from ...ir.support.platform import at_fork
 from .machine import Machine
 
-# Every call into LLVM, disposal too, is made under this lock. A fork waits for it, since the child would have no
-# thread to release the locks that LLVM and llvmlite take inside.
+# Every call into LLVM but a batch's `Job.run` is made under this lock. A fork waits for it, since the child
+# would have no thread to release the locks that LLVM and llvmlite take inside.
 _lock = threading.RLock()
 at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
@@ -46,19 +48,66 @@ def _target_machine(machine: Machine, effort: int) -> llvm.TargetMachine:
     )
 
 
-_compiler_for = functools.cache(_target_machine)  # an engine takes its own away with it, but these can be kept
+_idle_compilers: dict[tuple[Machine, int], list[llvm.TargetMachine]] = {}  # each serves one thread at a time
+
+
+@contextlib.contextmanager
+def _compiler(machine: Machine, effort: int) -> Iterator[llvm.TargetMachine]:
+    idle = _idle_compilers.setdefault((machine, effort), [])
+    with _lock:
+        compiler = idle.pop() if idle else _target_machine(machine, effort)
+    try:
+        yield compiler
+    finally:
+        idle.append(compiler)
+
+
+class Job:
+    """One module on its way to object code: made, then `run` on any thread, and then `close`d.
+
+    An effort of 0 compiles several times faster than 2, and keeps no value in a register for long.
+    """
+
+    def __init__(self, source: str, machine: Machine, effort: int = 2) -> None:
+        self._settings = machine, effort
+        self._buffer = None
+        with _lock, _compiler(machine, effort) as compiler:
+            self._context = llvm.create_context()
+            self._module = llvm.parse_assembly(source, self._context)
+            self._module.verify()
+            with compiler.target_data as layout:
+                self._module.data_layout = str(layout)
+            if " alwaysinline" in source:
+                _inline(self._module, compiler)
+
+    def run(self) -> None:
+        """Nearly all the work, in one call, since each return from C waits for the GIL.
+
+        llvmlite puts one lock around all its calls, which LLVM does not need for a module with its own context and
+        compiler. It has no public way to leave that out. If the private one goes, jobs merely take turns.
+        """
+        locked = llvm.ffi.lib.LLVMPY_TargetMachineEmitToMemory
+        with _compiler(*self._settings) as compiler:
+            self._buffer = getattr(locked, "_cfn", locked)(compiler, self._module, 1, ctypes.c_char_p())
+
+    def close(self) -> bytes:
+        """The object code, which is empty unless it has run."""
+        library = llvm.ffi.lib
+        code = b""
+        with _lock:
+            if buffer := self._buffer:
+                code = ctypes.string_at(library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer))
+                library.LLVMPY_DisposeMemoryBuffer(buffer)
+            self._module.close()
+            self._context.close()
+        return code
 
 
 def compile_to_object(source: str, machine: Machine, effort: int = 2) -> bytes:
-    """An effort of 0 compiles several times faster than 2, and keeps no value in a register for long."""
-    with _lock, llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-        compiler = _compiler_for(machine, effort)
-        module.verify()
-        with compiler.target_data as layout:
-            module.data_layout = str(layout)
-        if " alwaysinline" in source:
-            _inline(module, compiler)
-        return compiler.emit_object(module)
+    with _lock:
+        job = Job(source, machine, effort)
+        job.run()
+        return job.close()
 
 
 def _inline(module: llvm.ModuleRef, compiler: llvm.TargetMachine) -> None:

@@ -220,7 +220,7 @@ class Function:
         self.result = result
         self._names: Counter[str] = Counter(parameters.keys())
         self.parameters = [Value(self, *split_type(kind), f"%{label}") for label, kind in parameters.items()]
-        self._head = f"define {flags} {result} @{self.name}({', '.join(map(str, self.parameters))}) #0 {{\nentry:"
+        self._flags = flags
         self._allocas: list[str] = []
         self._lines: list[str] = []
         self._block = "entry"
@@ -228,10 +228,18 @@ class Function:
         self._entry_values: dict[str, Value] = {}
         self._comments = 0
         self.hint = "t"  # what new values are named after
-        unit.functions.append(self)
+        unit.functions[self.name] = self
+
+    @property
+    def signature(self) -> str:
+        return f"{self.result} @{self.name}({', '.join(map(str, self.parameters))}) #0"
+
+    @property
+    def body(self) -> str:
+        return "\n".join(["{\nentry:", *self._allocas, *self._lines, "}"])
 
     def __str__(self) -> str:
-        return "\n".join([self._head, *self._allocas, *self._lines, "}"])
+        return f"define {self._flags} {self.signature} {self.body}"
 
     def _fresh(self, hint: str) -> str:
         self._names[hint] += 1
@@ -293,11 +301,10 @@ class Function:
         """`body(*arguments)` as a call to a pure function that is emitted once for each name and type."""
         key = ".".join([name, *map(mangled, arguments)])
         if key not in self.unit.outlined:
-            function = Function(self.unit, key, {f"x{i}": x.type for i, x in enumerate(arguments)}, "?")
+            function = Function(self.unit, key, {f"x{i}": x.type for i, x in enumerate(arguments)})
             result = body(*function.parameters)
             function.do(f"ret {result}")
             function.result = result.type
-            function._head = function._head.replace("?", result.type)
             self.unit.outlined[key] = function
         function = self.unit.outlined[key]
         return self.call(function.name, function.result, *arguments, pure=True)
@@ -431,12 +438,12 @@ class Unit:
         self.machine = machine
         self.features = machine.features
         self.vector_bytes = machine.vector_bytes
-        self.functions: list[Function] = []
+        self.functions: dict[str, Function] = {}
         self.declarations: dict[str, str] = {}
         self.outlined: dict[str, Function] = {}
         self.linked: dict[str, Callable[[Unit], None]] = {}  # shared functions that it uses, and what defines each
         self.imports: set[str] = set()  # functions of other libraries, which the loader finds
-        self.globals: list[object] = ["@true = internal global i1 1"]
+        self.globals: dict[str, object] = {"true": "@true = internal global i1 1"}  # none is ever written
         self.names: Counter[str] = Counter(_TAKEN_NAMES)
 
     def link(self, write: Callable[..., None], *variant: Any) -> str:
@@ -462,16 +469,19 @@ class Unit:
         """A pointer to read-only bytes."""
         name = self.unique(hint)
         escaped = "\\" + data.hex("\\") if data else ""
-        self.globals.append(f'@{name} = private constant [{len(data)} x i8] c"{escaped}", align 64')
+        self.globals[name] = f'@{name} = private constant [{len(data)} x i8] c"{escaped}", align 64'
         return Value(function, "ptr", 1, f"@{name}")
 
-    def __str__(self) -> str:
+    @property
+    def attributes(self) -> str:
+        """Of every function."""
         bits = 8 * self.vector_bytes
         tuning = f'"tune-cpu"="{self.machine.model}" "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
-        attributes = f"attributes #0 = {{ nounwind {tuning} }}"
-        return "\n\n".join(
-            [*map(str, self.globals), *map(str, self.functions), "\n".join(self.declarations.values()), attributes]
-        )
+        return f"attributes #0 = {{ nounwind {tuning} }}"
+
+    def __str__(self) -> str:
+        definitions = map(str, [*self.globals.values(), *self.functions.values()])
+        return "\n\n".join([*definitions, "\n".join(self.declarations.values()), self.attributes])
 
 
 @contextlib.contextmanager

@@ -26,8 +26,9 @@ class Launcher:
 
     f: Function
 
-    def __init__(self, unit: Unit) -> None:
+    def __init__(self, unit: Unit, finished: Callable[[str], None]) -> None:
         self.unit = unit
+        self.finished = finished  # is told of each function that may now be compiled
         self.scratch_bytes = 0  # for each thread
         self.shared_bytes = 0
         self.threaded = False
@@ -81,6 +82,7 @@ class Launcher:
             if self._table is None or not self._table.is_last_in(f):
                 self._table = Table(f)
             self._table.add(task, arguments, count, parallel)
+            self.finished(task)
         else:
             self._call(task, self._block_of(arguments), f.value("i64", 0), f.value("i64", count), parallel)
         self._unpolled += work
@@ -95,6 +97,7 @@ class Launcher:
 
     def _call(self, task: str, block: Value, start: Value, stop: Value, parallel: bool) -> None:
         f = self.f
+        self.finished(task)
         callee = Value(f, "ptr", 1, f"@{task}")
         work = block, start, stop, Address(f, abi.SCRATCH)
         if parallel:

@@ -60,7 +60,7 @@ class Table:
         self._name = f.unit.unique("steps.table")
         self._rows: list[str] = []
         self._words = 1
-        f.unit.globals.append(self)
+        f.unit.globals[self._name] = self
         f.call(f.unit.link(run_table), "void", f.parameters[0], Value(f, "ptr", 1, f"@{self._name}"))
         self._end = f, f.length
 

@@ -22,6 +22,7 @@ from ...ir.values.literal import values_of
 from ...ir.values.sharing import constant_in_layout
 from ..host.walk import PlanWalker
 from ..llvm import abi
+from ..llvm.batch import Batch
 from ..llvm.engine import host_machine
 from ..llvm.writer import Function, Unit, Value
 from ..loops.fusions import copy_bytes
@@ -29,8 +30,8 @@ from ..loops.launcher import Launcher
 from ..loops.stages import Root
 from ..loops.tables import Address
 from .artifact import Artifact, Manifest, Result
+from .compilation import Compilation, needs_of
 from .host_steps import bytes_of
-from .linking import needs_of, object_code, shared_functions
 from .lowerings import lowering_for
 from .slots import fed_buffers, slots_of
 
@@ -44,10 +45,17 @@ _POLL_EVERY = 1 << 25  # some tens of milliseconds
 _BRIEF_BELOW = 1 << 15  # a few microseconds: less than it may cost to win the GIL back
 
 
-def emit(plan: Plan, make_writer: Callable[[Plan, Unit], Writer] | None = None) -> Artifact:
+def emit(plan: Plan, make_writer: Callable[[Plan, Launcher], Writer] | None = None) -> Artifact:
     unit = Unit(host_machine())
-    writer = (make_writer or Writer)(plan, unit)
-    launcher = writer.launcher
+    with Batch(unit.machine) as batch:
+        compilation = Compilation(unit, batch)
+        launcher = Launcher(unit, compilation.finished)
+        writer = (make_writer or Writer)(plan, launcher)
+        compilation.finished(abi.ENTRY)
+        compilation.flush()
+        source = str(unit)
+        constants = list(map(_constant_bytes, plan.constants.values()))
+    objects, shared = compilation.collect()
     manifest = Manifest(
         unit.machine,
         needs_of(unit),
@@ -61,9 +69,7 @@ def emit(plan: Plan, make_writer: Callable[[Plan, Unit], Writer] | None = None) 
         is_threaded=launcher.threaded,
         is_brief=not writer.has_loops and writer.work < _BRIEF_BELOW,
     )
-    source = str(unit)
-    constants = list(map(_constant_bytes, plan.constants.values()))
-    return Artifact(manifest, source, [object_code(source, unit.machine)], shared_functions(unit), constants)
+    return Artifact(manifest, source, objects, shared, constants)
 
 
 def _constant_bytes(x: Instruction) -> np.ndarray:
@@ -71,9 +77,9 @@ def _constant_bytes(x: Instruction) -> np.ndarray:
 
 
 class Writer(PlanWalker):
-    def __init__(self, plan: Plan, unit: Unit) -> None:
-        self.unit = unit
-        self.launcher = Launcher(unit)
+    def __init__(self, plan: Plan, launcher: Launcher) -> None:
+        self.unit = unit = launcher.unit
+        self.launcher = launcher
         self.buffers = plan.buffers
         self.slots = slots_of(plan)
         self.host_steps: list[int] = []
@@ -96,6 +102,7 @@ class Writer(PlanWalker):
         write()
         inner.do("ret i1 0")
         self.launcher.f = outer
+        self.launcher.finished(inner.name)
         return inner.name
 
     def _call(self, name: str, write: Callable[[], None]) -> None:

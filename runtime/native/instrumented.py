@@ -21,7 +21,8 @@ from ...ir.plan.buffers import Buffer, Move
 from ...ir.plan.steps import Block, Plan, Step
 from ...ir.types.dtypes import S64
 from ...ir.types.shape import array_shape
-from ..llvm.writer import Unit, Value
+from ..llvm.writer import Value
+from ..loops.launcher import Launcher
 from .clock import UNMARKED, read_clock
 from .emitter import Writer, emit
 from .loader import NativeRunner
@@ -67,7 +68,7 @@ class Instrumented:
 
 
 class _InstrumentedWriter(Writer):
-    def __init__(self, record: Record, plan: Plan, unit: Unit) -> None:
+    def __init__(self, record: Record, plan: Plan, launcher: Launcher) -> None:
         self._entry = plan.entry
         self._record = record
         self._words = plan.arguments[-1]
@@ -75,7 +76,7 @@ class _InstrumentedWriter(Writer):
         self._trips: dict[Block, Value] = {}  # each loop counts on its stack, which may become a register
         self._marked = UNMARKED
         self._since_mark = math.inf  # the cost of the steps that share the last mark; infinite once no other may
-        super().__init__(plan, unit)
+        super().__init__(plan, launcher)
 
     def block(self, block: Block) -> None:
         if block is self._entry:

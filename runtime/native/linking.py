@@ -1,16 +1,16 @@
-"""Code that all programs share, compiled and loaded once in a process, and the symbols of other libraries."""
+"""Code that all programs share, loaded once in a process, and the symbols of other libraries."""
 
 from __future__ import annotations
 
 import ctypes
 import importlib
-import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ..host.disk_cache import Entry
 from ..llvm.engine import LoadedCode, compile_to_object, host_machine
 from ..llvm.machine import Machine
+from ..llvm.parts import without_comments
 from ..llvm.writer import Unit
 
 # For each prefix of an imported symbol, as in "lapack.dgetrf": the module whose `address_of` finds the rest.
@@ -23,38 +23,24 @@ class SharedFunction(NamedTuple):
     needs: tuple[str, ...]  # the shared functions and the imported symbols that it calls
 
 
-_compiled: dict[tuple[Machine, str], dict[str, SharedFunction]] = {}  # a few for each element type
 _loaded: dict[tuple[Machine, str], LoadedCode] = {}
-_COMMENT = re.compile(r"^  ; .*\n", re.MULTILINE)
 _permanent: list[LoadedCode] = []
 
 
+def entry_for(source: str, machine: Machine, effort: int = 2) -> Entry | None:
+    """The place of its object code in the cache on disk. Comments are no part of the key."""
+    return Entry.of([b"object", repr((machine.identity, effort)).encode(), without_comments(source).encode()])
+
+
 def object_code(source: str, machine: Machine, effort: int = 2) -> bytes:
-    """From the cache on disk, or else compiled and put there. Comments are no part of the key."""
-    entry = Entry.of([b"object", repr((machine.identity, effort)).encode(), _COMMENT.sub("", source).encode()])
+    """From the cache on disk, or else compiled and put there."""
+    entry = entry_for(source, machine, effort)
     if entry and (code := entry.read()):
         return code
     code = compile_to_object(source, machine, effort)
     if entry:
         entry.write(code)
     return code
-
-
-def needs_of(unit: Unit) -> tuple[str, ...]:
-    return (*unit.linked, *sorted(unit.imports))
-
-
-def shared_functions(unit: Unit) -> dict[str, SharedFunction]:
-    """Those that a unit links, and those that they link in turn."""
-    found: dict[str, SharedFunction] = {}
-    for symbol, write in unit.linked.items():
-        key = unit.machine, symbol
-        if key not in _compiled:
-            write(own := Unit(unit.machine))
-            function = SharedFunction(object_code(str(own), own.machine), needs_of(own))
-            _compiled[key] = shared_functions(own) | {symbol: function}
-        found |= _compiled[key]
-    return found
 
 
 def resolve(symbols: tuple[str, ...], shared: Mapping[str, SharedFunction], machine: Machine) -> dict[str, int]:

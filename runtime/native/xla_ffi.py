@@ -260,7 +260,7 @@ def _define_handler(unit: Unit) -> None:
 
 
 def _define(unit: Unit) -> None:
-    unit.globals.append(f"@{_STATE} = external global i64")
+    unit.globals[_STATE] = f"@{_STATE} = external global i64"
     _define_blocks(unit)
     _define_services(unit)
     _define_handler(unit)

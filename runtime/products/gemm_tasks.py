@@ -118,7 +118,7 @@ def define_job(unit: Unit, job: ProductJob | CopyJob) -> str:
             words.append(f"ptrtoint (ptr @{field} to i64)" if isinstance(field, str) else int(field or 0))
     name = unit.unique("job")
     items = ", ".join(f"i64 {word}" for word in words + tail)
-    unit.globals.append(f"@{name} = private constant [{len(words + tail)} x i64] [{items}]")
+    unit.globals[name] = f"@{name} = private constant [{len(words + tail)} x i64] [{items}]"
     return name
 
 

@@ -11,7 +11,7 @@ import minormajor as mm
 from minormajor.frontend.cli import main
 from minormajor.passes.pipeline import Pipeline
 from minormajor.runtime.host import disk_cache
-from minormajor.runtime.native import linking
+from minormajor.runtime.llvm import engine
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 
@@ -27,7 +27,7 @@ def folder(tmp_path, monkeypatch):
 def work(monkeypatch):
     """What has been done since it was last cleared: "passes" and "llvm"."""
     done = set()
-    for owner, name, label in ((Pipeline, "run", "passes"), (linking, "compile_to_object", "llvm")):
+    for owner, name, label in ((Pipeline, "run", "passes"), (engine.Job, "run", "llvm")):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, real=real, label=label: done.add(label) or real(*args))
     return done
@@ -68,7 +68,7 @@ def test_whatever_shapes_the_code_is_in_the_key(folder, work, monkeypatch):
         lambda: monkeypatch.setattr(disk_cache, "_code_version", lambda: b"next"),
     ):
         work.clear()
-        before = linking.host_machine()
+        before = engine.host_machine()
         change()
         run(abs, X)
         assert "passes" in work or not before.is_x86
@@ -136,9 +136,9 @@ def test_the_command_shows_and_clears_only_our_own_files(folder, capsys):
 
 RESTART = """
 import sys, numpy as np, minormajor as mm
-from minormajor.runtime.native import linking
+from minormajor.runtime.llvm import engine
 if sys.argv[1] == "warm":
-    linking.compile_to_object = None
+    engine.Job.run = None
 x = np.linspace(0, 1, 90_000, dtype="f4").reshape(300, 300)
 print(mm.jit(lambda x: mm.numpy.tanh(x @ x / 99).sum(), "native")(x))
 """

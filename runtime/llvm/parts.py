@@ -1,0 +1,78 @@
+"""Cuts a unit into modules that compile apart: on several threads, and while the rest is still being written.
+
+Say that `main` runs a table of the tasks `a` and `b`, both call `exp`, and `main` inlines `c`. The parts may be:
+
+    define a, exp        define b; declare exp        define main, the table and a copy of c; declare a, b
+
+The cuts depend on the text alone, so every run on every number of threads makes the same objects.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+from .writer import Unit
+
+# LLVM takes 4 ms for an empty module and 40 ms for one of this many lines, on an AMD Zen 3.
+_PART_LINES = 500
+_COMMENT = re.compile(r"^  ; .*\n", re.MULTILINE)
+_SYMBOL = re.compile(r"@([\w.]+)")
+_INLINED = re.compile(r"@([\w.]+)\(.*\) alwaysinline")
+
+
+def without_comments(text: str) -> str:
+    return _COMMENT.sub("", text)
+
+
+class Parts:
+    """Calls `ship` with the text of each part."""
+
+    def __init__(self, unit: Unit, ship: Callable[[str], None]) -> None:
+        self._unit = unit
+        self._ship = ship
+        self._placed: set[str] = set()
+        self._defined: dict[str, str] = {}  # in the part that is being filled
+        self._used: dict[str, None] = {}  # by that part, in order
+        self._lines = 0
+
+    def add(self, name: str) -> None:
+        """A function that is finished, and so is all that it uses."""
+        waiting = [name]
+        while waiting:
+            name = waiting.pop()
+            if name in self._unit.functions and name not in self._placed:
+                self._placed.add(name)
+                waiting += self._define(name, "")
+                if self._lines >= _PART_LINES:
+                    self.flush()
+
+    def _define(self, name: str, linkage: str) -> list[str]:
+        """Along with its data and what it inlines. Gives the other symbols that those use."""
+        if function := self._unit.functions.get(name):
+            text = without_comments(function.body)
+            self._defined[name] = f"define {linkage} {function.signature} {text}"
+        else:
+            text = self._defined[name] = str(self._unit.globals[name])
+        self._lines += text.count("\n")
+        inlined = _INLINED.findall(text) if "alwaysinline" in text else []
+        others = []
+        for symbol in dict.fromkeys(_SYMBOL.findall(text)):
+            if symbol not in inlined and symbol not in self._unit.globals:
+                self._used[symbol] = None
+                others.append(symbol)
+            elif symbol not in self._defined:
+                others += self._define(symbol, "internal")
+        return others
+
+    def flush(self) -> None:
+        if self._defined:
+            declarations = [self._declaration(name) for name in self._used if name not in self._defined]
+            self._ship("\n".join([*self._defined.values(), *declarations, self._unit.attributes]))
+        self._defined = {}
+        self._used = {}
+        self._lines = 0
+
+    def _declaration(self, name: str) -> str:
+        function = self._unit.functions.get(name)
+        return f"declare {function.signature}" if function else self._unit.declarations[name]
