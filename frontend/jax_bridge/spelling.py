@@ -11,6 +11,7 @@ from ...ir.types import dtypes
 from ...ir.types.shape import TOKEN, Shape
 
 _STRING = r'"((?:[^"\\]++|\\.)*+)"'
+_PLACE_IN_TEXT = re.compile(r'loc\("-":(\d+):(\d+)\)')  # of an op that was printed with no location
 _NAME = re.compile(rf"loc\((?:{_STRING}\()?{_STRING}[()]")
 _FRAME = re.compile(rf"(?:{_STRING}\()?{_STRING}:(\d+):(\d+)")
 _END_OF_STACK = re.compile(r'(\("[^"]*+":\d++:\d++)[^()"]*+\)\)+ at ')
@@ -139,6 +140,8 @@ def write_type(shape: Shape) -> str:
 @functools.lru_cache(maxsize=4096)
 def read_location(text: str) -> Location:
     """MLIR prints one as `loc("the op's name"(callsite("f"("a.py":5:2) at "g"("a.py":9:4))))`."""
+    if place := _PLACE_IN_TEXT.fullmatch(text):
+        return location_in((Frame("<stablehlo>", int(place[1]), int(place[2])),))
     name = _NAME.match(text)
     op_name = name and (name[2] if name[1] is None or name[1].endswith(":") else name[1])
     first = _FRAME.search(text)
@@ -172,5 +175,7 @@ def _frame(function: str, file: str, line: str, column: str) -> Frame:
 
 
 def _unescape(text: str) -> str:
+    if "\\" not in text:
+        return text
     raw = re.sub(rb"\\(\\|\w\w)", lambda m: m[1] if len(m[1]) == 1 else bytes([int(m[1], 16)]), text.encode())
     return raw.decode(errors="replace")

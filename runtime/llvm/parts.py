@@ -16,7 +16,7 @@ from .writer import Unit
 
 # LLVM takes 4 ms for an empty module and 40 ms for one of this many lines, on an AMD Zen 3.
 _PART_LINES = 500
-_COMMENT = re.compile(r"^  ; .*\n", re.MULTILINE)
+_COMMENT = re.compile(r"\n  ; .*")
 _SYMBOL = re.compile(r"@([\w.]+)")
 _INLINED = re.compile(r"@([\w.]+)\(.*\) alwaysinline")
 

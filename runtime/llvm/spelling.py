@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 
 import numpy as np
@@ -29,8 +30,19 @@ def constant_text(element: str, number: float) -> str:
         assert not number, "generated code holds no address"
         return "null"
     if element in FLOATS:
-        with np.errstate(all="ignore"):
-            rounded = float(np.dtype(f"f{FLOATS[element] // 8}").type(number))
-        return f"0x{struct.pack('>d', rounded).hex()}"
+        return _float_text(element, struct.pack(">d", number))
+    return _integer_text(element, int(number))
+
+
+@functools.lru_cache(maxsize=4096)
+def _float_text(element: str, double: bytes) -> str:
+    """Keyed by its bytes, since -0.0 == 0.0."""
+    with np.errstate(all="ignore"):
+        rounded = float(np.dtype(f"f{FLOATS[element] // 8}").type(*struct.unpack(">d", double)))
+    return f"0x{struct.pack('>d', rounded).hex()}"
+
+
+@functools.lru_cache(maxsize=4096)
+def _integer_text(element: str, number: int) -> str:
     bits = width(element)
-    return str(int(number) & 1 if bits == 1 else (int(number) + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1))
+    return str(number & 1 if bits == 1 else (number + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1))

@@ -22,17 +22,14 @@ class Value:
     Integer operators wrap. `>>`, `//` and `%` are unsigned, and the comparisons signed (ordered, on floats).
     """
 
-    __slots__ = ("element", "function", "lanes", "ref")
+    __slots__ = ("element", "function", "lanes", "ref", "type")
 
     def __init__(self, function: Function, element: str, lanes: int, ref: str) -> None:
         self.function = function
         self.element = element
         self.lanes = lanes
         self.ref = ref
-
-    @property
-    def type(self) -> str:
-        return vector_type(self.element, self.lanes)
+        self.type = vector_type(element, lanes)
 
     @property
     def is_float(self) -> bool:
@@ -78,8 +75,9 @@ class Value:
         raise TypeError("an LLVM value has no truth value at compile time")
 
     def binary(self, opcode: str, other: Operand, result: str | None = None) -> Value:
-        x, y = self.function.align(self, other)
-        return self.function.emit(result or x.element, x.lanes, f"{opcode} {x}, {y.ref}")
+        y = self.like(other)
+        x = self.spread(y.lanes)
+        return self.function.emit(result or x.element, x.lanes, f"{opcode} {x.type} {x.ref}, {y.ref}")
 
     def compare(self, predicate: str, other: Operand) -> Value:
         """`predicate` is LLVM's: "oeq", "une", "ult", ..."""
@@ -218,7 +216,7 @@ class Function:
         self.unit = unit
         self.name = unit.unique(name)
         self.result = result
-        self._names: Counter[str] = Counter(parameters.keys())
+        self._names = dict.fromkeys(parameters, 1)
         self.parameters = [Value(self, *split_type(kind), f"%{label}") for label, kind in parameters.items()]
         self._flags = flags
         self._allocas: list[str] = []
@@ -242,8 +240,8 @@ class Function:
         return f"define {self._flags} {self.signature} {self.body}"
 
     def _fresh(self, hint: str) -> str:
-        self._names[hint] += 1
-        return f"{hint}.{self._names[hint]}"
+        count = self._names[hint] = self._names.get(hint, 0) + 1
+        return f"{hint}.{count}"
 
     def do(self, text: str) -> None:
         self._lines.append(f"  {text}")

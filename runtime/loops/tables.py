@@ -21,7 +21,7 @@ class Address(Value):
 
     def __init__(self, function: Function, field: int, displacement: int = 0) -> None:
         self.function = function
-        self.element = "ptr"
+        self.element = self.type = "ptr"
         self.lanes = 1
         self.field = field
         self.displacement = displacement
