@@ -54,6 +54,7 @@ conformance: $(INSTALLED)
 	$(RUN) ../shared/conformance.py interpreter --need 1 & first=$$!; \
 	$(RUN) ../shared/conformance.py numpy --need 1; second=$$?; wait $$first && exit $$second
 	$(RUN) ../shared/conformance.py native --need 1
+	$(RUN) ../shared/libraries.py native --check
 
 bench: $(INSTALLED)
 	$(RUN) benchmarks/speed.py numpy --first 0.2 --steady 1.7

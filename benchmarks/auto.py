@@ -18,6 +18,7 @@ from workloads import WORKLOADS
 import minormajor as mm
 
 SHARED = Path(__file__).parents[2] / "shared"
+ROUNDS = 3  # the median counts
 MOST_SECONDS = 3  # of calls, for a program that has not moved by then
 
 
@@ -52,6 +53,18 @@ def extended(measured, calls):
     return measured[-1] + each * (calls - len(measured))
 
 
+def measure(module, arguments):
+    """The worst ratio, and the row that shows it."""
+    fixed = [
+        totals(module, arguments, backend, lambda _, found: len(found) > 1 and found[-1] - found[0] > 0.05)
+        for backend in ("numpy", "native")
+    ]
+    auto = totals(module, arguments, "auto", lambda run, found: run.backend == "native" or found[-1] > MOST_SECONDS)
+    worst = max(spent / min(extended(side, calls) for side in fixed) for calls, spent in enumerate(auto, 1))
+    figures = "".join(f"{side[0] * 1e3:8.0f}{(side[-1] - side[0]) / (len(side) - 1) * 1e3:9.3f}" for side in fixed)
+    return worst, f"{figures}{len(auto):10}{worst:7.2f}"
+
+
 def main():
     os.environ["MINORMAJOR_CACHE"] = "off"
     for backend in ("numpy", "native"):
@@ -62,14 +75,8 @@ def main():
         if sys.argv[1:] and sys.argv[1] not in name:
             continue
         module, arguments = make()
-        fixed = [
-            totals(module, arguments, backend, lambda _, found: len(found) > 1 and found[-1] - found[0] > 0.05)
-            for backend in ("numpy", "native")
-        ]
-        auto = totals(module, arguments, "auto", lambda run, found: run.backend == "native" or found[-1] > MOST_SECONDS)
-        worst[name] = max(spent / min(extended(side, calls) for side in fixed) for calls, spent in enumerate(auto, 1))
-        figures = "".join(f"{side[0] * 1e3:8.0f}{(side[-1] - side[0]) / (len(side) - 1) * 1e3:9.3f}" for side in fixed)
-        print(f"{name:30}{figures}{len(auto):10}{worst[name]:7.2f}", flush=True)
+        worst[name], row = statistics.median_low(measure(module, arguments) for _ in range(ROUNDS))
+        print(f"{name:30}{row}", flush=True)
     print(f"geometric mean {statistics.geometric_mean(worst.values()):.2f}; worst {max(worst.values()):.2f}")
 
 

@@ -10,7 +10,7 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.core
@@ -47,15 +47,23 @@ _MAX_BRACKETS = 512
 _FIELD = re.compile(r"(\w+) = (\[[^\]]*\]|-?\w+)")
 
 
+class _Readers(NamedTuple):
+    """A module repeats a few types and attributes. It has its own caches, since their keys keep its context alive."""
+
+    shape: Callable[[Any], Shape]
+    attribute: Callable[[Any], Any]
+
+
 class StableHlo:
     """A parsed and verified MLIR module, and the Python functions that its custom calls name by number."""
 
     def __init__(self, module: Any, callbacks: Sequence[Callable[..., Any]] = ()) -> None:
         self._module = module
         self.callbacks = callbacks
-        self.attrs = Operation(module.operation).attrs
-        functions = (Operation(op.operation) for op in module.body.operations if op.operation.name == "func.func")
-        self.functions = {function.attrs["sym_name"]: function for function in functions}
+        readers = _Readers(functools.cache(shape_of_type), functools.cache(_attribute))
+        self.attrs = Operation(module.operation, readers).attrs
+        members = (Operation(op.operation, readers) for op in module.body.operations)
+        self.functions = {member.attrs["sym_name"]: member for member in members if member.name == "func.func"}
 
     def text(self, locations: bool = False) -> str:
         return self._module.operation.get_asm(enable_debug_info=locations)
@@ -78,28 +86,30 @@ class StableHlo:
 class Block:
     """The one block of a region. Values are opaque, and good as keys."""
 
-    def __init__(self, block: Any) -> None:
+    def __init__(self, block: Any, readers: _Readers) -> None:
         self._block = block
+        self._readers = readers
         self.arguments = list(block.arguments)
 
     @property
     def shapes(self) -> list[Shape]:
-        return [shape_of_type(argument.type) for argument in self.arguments]
+        return [self._readers.shape(argument.type) for argument in self.arguments]
 
     def __iter__(self) -> Iterator[Operation]:
-        return (Operation(op.operation) for op in self._block.operations)
+        return (Operation(op.operation, self._readers) for op in self._block.operations)
 
 
 class Operation:
-    def __init__(self, op: Any) -> None:
+    def __init__(self, op: Any, readers: _Readers) -> None:
         self._op = op
+        self._readers = readers
         self.name: str = op.name
         self.operands = list(op.operands)
         self.results = list(op.results)
 
     @property
     def shapes(self) -> list[Shape]:
-        return [shape_of_type(result.type) for result in self.results]
+        return [self._readers.shape(result.type) for result in self.results]
 
     @property
     def location(self) -> Location:
@@ -109,11 +119,12 @@ class Operation:
     def regions(self) -> list[Block]:
         if any(len(region.blocks) != 1 for region in self._op.regions):
             raise Unsupported(f"{self.name} needs a body of exactly one block", self.location)
-        return [Block(region.blocks[0]) for region in self._op.regions]
+        return [Block(region.blocks[0], self._readers) for region in self._op.regions]
 
     @functools.cached_property
     def attrs(self) -> dict[str, Any]:
-        return {name: _attribute(self._op.attributes[name]) for name in self._op.attributes}
+        attributes = self._op.attributes
+        return {name: self._readers.attribute(attributes[name]) for name in attributes}
 
     @property
     def function_results(self) -> list[Shape]:

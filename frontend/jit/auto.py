@@ -28,9 +28,10 @@ from ..optimizing.optimize import pin_layouts
 from .builds import Backend, Build, Compiled, Passes
 
 # How much longer native code takes to compile than NumPy code, in the unit of `runtime/numpy/work.py` and fitted alike.
-COMPILE_COST = 10_000_000
+COMPILE_COST = 20_000_000
 COMPILE_COST_PER_OP = 400_000  # of the steps that differ from each other
 _PRODUCT_OPS = 40  # what a matrix product counts as, for the kernels that it needs
+_PRODUCT_DRIVER_OPS = 60  # and the first of them, for the loops around those kernels, which all products share
 
 _moving = threading.RLock()  # so that threads which reach the limit together compile once
 
@@ -141,11 +142,13 @@ def _may_run_long(step: Step) -> bool:
 
 def _compile_cost(plan: Plan) -> int:
     """Steps that are alike share their code."""
-    sizes = {}
+    sizes: dict[object, int] = {}
     for step in plan.entry.all_steps():
         x = step.instruction
         members = [x] if step.blocks else walk([x])
         is_product = x.op in (ops.dot, ops.convolution)
         key = (x.op, x.shape.dtype) if is_product else (x.shape, len(members), members[-1].op)
         sizes[key] = _PRODUCT_OPS if is_product else len(members)
+        if is_product:
+            sizes["driver"] = _PRODUCT_DRIVER_OPS
     return COMPILE_COST + COMPILE_COST_PER_OP * sum(sizes.values())
