@@ -131,7 +131,7 @@ def test_a_forked_child_calls_and_compiles_while_the_parent_does(tmp_path):
             while not done.is_set():
                 check(old + fresh())
         check(old := fresh())
-        threading.Thread(target=keep_busy, daemon=True).start()
+        (busy := threading.Thread(target=keep_busy, daemon=True)).start()
         for _ in range(6):
             check(old)
             if not (child := os.fork()):
@@ -141,6 +141,7 @@ def test_a_forked_child_calls_and_compiles_while_the_parent_does(tmp_path):
             assert os.waitpid(child, 0)[1] == 0
         done.set()
         check(old)
+        busy.join()  # or else Python may end it inside optree, which aborts
     """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
