@@ -40,7 +40,8 @@ def arguments_for(module: Module, paths: Sequence[str], seed: int) -> tuple[Any,
 def write_results(path: str, results: Sequence[np.ndarray]) -> None:
     if not path.endswith(".npz") and len(results) != 1:
         raise BadValue(f"the module has {len(results)} results, and a .npy file holds one: write a .npz")
-    buffer, stored = io.BytesIO(), list(map(_storable, results))
+    buffer = io.BytesIO()
+    stored = list(map(_storable, results))
     if path.endswith(".npz"):
         np.savez(buffer, *stored)
     else:

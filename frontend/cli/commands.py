@@ -43,7 +43,12 @@ from .array_files import arguments_for, write_results
 from .demo import show_demo
 from .user_files import ALL_OURS, Definitions, as_users_mistake
 
-OK, DIFFERENT, BAD_INPUT, OUR_FAULT, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 70, 130, 141
+OK = 0
+DIFFERENT = 1
+BAD_INPUT = 2
+OUR_FAULT = 70
+INTERRUPTED = 130
+PIPE_CLOSED = 141
 _MLIR_BYTECODE = b"ML\xefR"
 _MLIR_TEXT = re.compile(r'(?:\s++|//[^\n]*+)*+(?:module\b|"?func\.func\b|"builtin\.module"|[#!]\w)')
 
@@ -52,7 +57,8 @@ _progress = functools.partial(progress, delay=0)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options, launcher = _parser().parse_args(argv), user_location()
+    options = _parser().parse_args(argv)
+    launcher = user_location()
     try:
         status = _execute(options)
         sys.stdout.flush()

@@ -45,7 +45,9 @@ def in_users_code(found: Finding, history: Sequence[Any], our_side: Callable[...
 
 def in_xla(found: Finding) -> Iterator[Cause]:
     """The narrowest explanations come first."""
-    x, dtype, operands = found.instruction, found.ours.dtype, found.operands_of(found.instruction)
+    x = found.instruction
+    dtype = found.ours.dtype
+    operands = found.operands_of(found.instruction)
     if x.op.elementwise or x.op in _ACCUMULATING:
         flushed = _flushed(run(x, _flushed(operands)))
         if found.is_theirs(flushed) and not found.is_theirs(run(x, operands)):
@@ -64,7 +66,8 @@ def in_xla(found: Finding) -> Iterator[Cause]:
 
 def _in_isolation(found: Finding, operands: tuple[Any, ...]) -> Iterator[Cause]:
     """What XLA makes of the op when it sees nothing of its operands, or only those that are constant."""
-    x, dtype = found.instruction, found.ours.dtype
+    x = found.instruction
+    dtype = found.ours.dtype
     alone = graphs.alone(x)
     (result,) = jitted(alone)(*operands)
     if found.is_theirs(result):
@@ -104,7 +107,8 @@ def _contractions(found: Finding, operands: Sequence[Any]) -> Iterator[tuple[Ins
             continue
         x, y = found.operands_of(product)
         for view in reversed(views):
-            x, y = run(view, [x]), y if view.op is ops.negate else run(view, [y])
+            x = run(view, [x])
+            y = y if view.op is ops.negate else run(view, [y])
         terms = [x, operands[1]] if at == 0 else [operands[0], x]
         if total.op is ops.subtract:
             terms[1] = ops.negate(terms[1])

@@ -64,7 +64,8 @@ def relative_tolerance(dtype: DType) -> float:
 
 def ulp_errors(x: np.ndarray, exact: np.ndarray) -> tuple[float, float, float]:
     """The median and the worst error in ULPs of each element, and the worst in ULPs of the largest magnitude."""
-    value, target = precise(x).ravel(), precise(exact).ravel()
+    value = precise(x).ravel()
+    target = precise(exact).ravel()
     same = (value == target) | (np.isnan(value) & np.isnan(target))
     error = np.where(same, 0, np.where(np.isfinite(value - target), np.abs(value - target), np.inf))
     each = error / _spacing(np.where(np.isfinite(target), np.abs(target), 0), x.dtype)

@@ -28,7 +28,9 @@ Wrong = dict[int, tuple[int, ...]]  # the numbers of the results that differ, ea
 
 def first_divergence(runs: Runs, ulps: int | None, wrong: dict[str, Wrong]) -> Divergence:
     """The user's rules and kernels are suspected first: testing them needs no XLA."""
-    written, history, arguments = runs.written, runs.history, runs.arguments
+    written = runs.written
+    history = runs.history
+    arguments = runs.arguments
     our_side = functools.partial(sides.ours, backend=runs.backend)
     outputs = written.entry.root.operands
     if causes.rules_in(history) or any(map(graphs.has_two_meanings, walk(written.entry))):
@@ -57,7 +59,8 @@ def _first_call(runs: Runs, ulps: int | None) -> Divergence | None:
     lines = {x.location[:2] for x in walk(runs.written.entry)}
 
     def check(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], theirs: Any) -> None:
-        given, location = jax.tree.leaves((args, kwargs, theirs)), traced_location()
+        given = jax.tree.leaves((args, kwargs, theirs))
+        location = traced_location()
         if found or location[:2] not in lines or any(isinstance(x, jax.core.Tracer) for x in given):
             return
         if not isinstance(theirs, jax.Array) or any(callable(x) and not isinstance(x, type) for x in given):
@@ -67,7 +70,8 @@ def _first_call(runs: Runs, ulps: int | None) -> Divergence | None:
         if shape_of(ours) != shape_of(theirs):
             return
         if (wrong := Tolerance(ulps, relative_tolerance(ours.dtype)).exceeded(ours, theirs)).any():
-            name, index = function.__name__, first_index(wrong)
+            name = function.__name__
+            index = first_index(wrong)
             arrays = [np.asarray(x) for x in jax.tree.leaves(args) if isinstance(x, np.ndarray | float)]
             operands = tuple(_shown(x[index] if x.shape == ours.shape else x) for x in arrays)
             cause = f"JAX's own {name}", "it gives this value for the call alone, on the same arguments"
@@ -88,7 +92,9 @@ def _on_host(leaf: Any) -> Any:
 def _at_result(runs: Runs, name: str, wrong: Wrong) -> Divergence:
     """The last resort: the op that gives the first result that differs."""
     at, index = next(iter(wrong.items()))
-    x, ours, theirs = runs.written.entry.root.operands[at], runs.ours[at], runs.theirs[name][at]
+    x = runs.written.entry.root.operands[at]
+    ours = runs.ours[at]
+    theirs = runs.theirs[name][at]
     comparable = shape_of(ours) == shape_of(theirs)
     values = (_shown(ours[index]), _shown(theirs[index])) if comparable else (shape_of(ours), shape_of(theirs))
     operands = _operands_at(values_at(x.operands, runs.arguments), index, x.op.elementwise and comparable)
@@ -97,7 +103,8 @@ def _at_result(runs: Runs, name: str, wrong: Wrong) -> Divergence:
 
 
 def _described(found: Finding, against: str, explanations: Iterator[causes.Cause]) -> Divergence:
-    x, index = found.instruction, found.index
+    x = found.instruction
+    index = found.index
     cause = next(explanations, (None, "no experiment accounts for the difference"))
     operands = _operands_at(found.operands_of(x), index, x.op.elementwise)
     values = _shown(found.ours[index]), _shown(found.theirs[index])

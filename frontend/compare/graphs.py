@@ -67,7 +67,8 @@ def _giving(entry: Computation, outputs: Sequence[Instruction]) -> Program:
 
 def up_to(outputs: Sequence[Instruction]) -> Program:
     """Their computation, cut down to these values."""
-    source, entry = outputs[0].parent, Computation()
+    source = outputs[0].parent
+    entry = Computation()
     assert source is not None
     copies = {x: add_parameter(entry, x.shape, x.location) for x in source.parameters}
     entry.copy_in(backward_slice(outputs), copies)
@@ -76,7 +77,8 @@ def up_to(outputs: Sequence[Instruction]) -> Program:
 
 def alone(instruction: Instruction, constants: Sequence[Instruction] = ()) -> Program:
     """One op, with a parameter for each operand. Those among `constants` it computes for itself."""
-    entry, copies = Computation(), {}
+    entry = Computation()
+    copies = {}
     parameters = [add_parameter(entry, x.shape, x.location) for x in instruction.operands]
     entry.copy_in(backward_slice(constants), copies)
     operands = list(map(copies.get, instruction.operands, parameters))

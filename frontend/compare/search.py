@@ -67,7 +67,9 @@ def values_at(values: Sequence[Instruction], arguments: Sequence[Any]) -> tuple[
 
 class Search:
     def __init__(self, ours: Side, theirs: Side, ulps: int | None) -> None:
-        self._ours, self._theirs, self._ulps = ours, theirs, ulps
+        self._ours = ours
+        self._theirs = theirs
+        self._ulps = ulps
         self._probes_left = _MAX_PROBES
 
     def first(
@@ -119,8 +121,10 @@ class Search:
         if self._probes_left < 0:
             return None
         probe = graphs.up_to(outputs)
-        relative, ends = relative_tolerances(probe.entry), probe.entry.root.operands
-        ours, theirs = self._ours(probe)(*arguments), self._theirs(probe)(*arguments)
+        relative = relative_tolerances(probe.entry)
+        ends = probe.entry.root.operands
+        ours = self._ours(probe)(*arguments)
+        theirs = self._theirs(probe)(*arguments)
         for at, output in enumerate(outputs):
             if judged is not None and output not in judged:
                 continue
@@ -149,13 +153,16 @@ class Search:
 
     def _differing_trips(self, loop: Instruction, state: Any) -> Iterator[tuple[Computation, Any, str]]:
         body: Computation = loop.attrs["body"]
-        step, tolerance = graphs.up_to([body.root]), Tolerance(self._ulps, relative_tolerances(body)[body.root])
+        step = graphs.up_to([body.root])
+        tolerance = Tolerance(self._ulps, relative_tolerances(body)[body.root])
         goes_on = as_specified(graphs.up_to([loop.attrs["condition"].root]))
-        ours, theirs = self._ours(step), self._theirs(step)
+        ours = self._ours(step)
+        theirs = self._theirs(step)
         for trip in range(_MAX_TRIPS):
             if not goes_on(state)[0]:
                 return
-            (after,), (other,) = ours(state), theirs(state)
+            (after,) = ours(state)
+            (other,) = theirs(state)
             if any(tolerance.exceeded(x, y).any() for x, y in zip(leaves_of(after), leaves_of(other))):
                 yield body, state, f"iteration {trip} of the loop"
             state = after
@@ -170,7 +177,8 @@ def _before_moving(found: Finding) -> Finding | None:
 
     This gives the same difference at the op that made the element, as seen through the one that moved it.
     """
-    mover, values = found.instruction, found.operands_of(found.instruction)
+    mover = found.instruction
+    values = found.operands_of(found.instruction)
     starts = np.cumsum([0, *(value.size for value in values)])
     numbered = [np.asarray(start + np.arange(value.size).reshape(value.shape)) for start, value in zip(starts, values)]
     sources = run(mover, numbered)

@@ -35,7 +35,8 @@ from ..optimizing.optimize import optimize
 from . import graphs
 
 Side = Callable[[Program], Callable[..., Any]]
-EAGER, JIT = "eager JAX", "jax.jit"
+EAGER = "eager JAX"
+JIT = "jax.jit"
 _NOT_COMPUTED = (ops.constant, ops.tuple_, ops.get_tuple_element)
 _BY_IEEE = (ops.add, ops.subtract, ops.multiply, ops.divide, ops.sqrt)
 

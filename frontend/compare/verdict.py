@@ -31,9 +31,11 @@ _F64_WORK = 1 << 29  # elements; a loop that waits for a float may never end in 
 
 def judge(runs: Runs, ulps: int | None) -> Report:
     entry = graphs.by_expansions(runs.written).entry
-    relative, exact = relative_tolerances(entry), _in_f64(entry.root.operands, runs.arguments)
+    relative = relative_tolerances(entry)
+    exact = _in_f64(entry.root.operands, runs.arguments)
     others = greatest(exact.values())
-    results, indices = [], []
+    results = []
+    indices = []
     for at, (path, output, ours) in enumerate(zip(runs.paths, entry.root.operands, runs.ours)):
         theirs = {name: values[at] for name, values in runs.theirs.items()}
         indices.append(_disagreements(ours, theirs, exact.get(output), ulps, relative[output]))
@@ -54,13 +56,15 @@ def _error(ours: np.ndarray, exact: np.ndarray, others: float) -> float:
 
 def _in_f64(outputs: Sequence[Instruction], arguments: tuple[Any, ...]) -> dict[Instruction, np.ndarray]:
     """The same program in f64, for each result to which that means something."""
-    members, tainted = backward_slice(outputs), set()
+    members = backward_slice(outputs)
+    tainted = set()
     for x in members:
         if not tainted.isdisjoint(x.operands) or not all(map(has_f64_meaning, walk([x]))):
             tainted.add(x)
     if not (outputs := [x for x in outputs if x not in tainted]):
         return {}
-    module, arguments = graphs.widened(graphs.up_to(outputs), F64), wider(arguments, F64)
+    module = graphs.widened(graphs.up_to(outputs), F64)
+    arguments = wider(arguments, F64)
     with contextlib.suppress(Exception):  # a user's kernel may fail on f64, in any way
         if all(trip_count(x) is not None for x in walk(module.entry) if x.op is ops.while_):
             return dict(zip(outputs, sides.ours(module)(*arguments)))
@@ -76,7 +80,9 @@ def _disagreements(
 
     Where both we and eager JAX miss the f64 result, the program's own rounding decides, and the default allows that.
     """
-    noise, undecided, eager = 0.0, False, theirs[EAGER]
+    noise = 0.0
+    undecided = False
+    eager = theirs[EAGER]
     if ulps is None and exact is not None and eager.shape == ours.shape:
         if is_inexact(ours.dtype):
             noise = min(largest(precise(x) - exact) for x in (ours, eager))

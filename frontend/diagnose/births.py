@@ -25,7 +25,8 @@ def births_in(step: Step, unrounded: Callable[[], np.ndarray]) -> tuple[Births, 
         infinities = frozenset().union(*(y.infinities for y in step.operands))
         none = frozenset[Symptom]()
         return nans if np.isnan(step.ours).any() else none, infinities if np.isinf(step.ours).any() else none
-    is_nan, is_infinite = np.isnan(step.ours), np.isinf(step.ours)
+    is_nan = np.isnan(step.ours)
+    is_infinite = np.isinf(step.ours)
     nans, new_nans = _inherited(step, is_nan, lambda y: np.isnan(y.ours) & bool(y.nans), lambda y: y.nans)
     infinities, new_infinities = _inherited_infinities(step, is_infinite)
     if new_nans.any():
@@ -43,7 +44,8 @@ def _inherited(
     step: Step, among: np.ndarray, marks: Callable[[Tracked], np.ndarray], births: Callable[[Tracked], Births]
 ) -> tuple[Births, np.ndarray]:
     """The births in operands that account for these elements, and the elements that no operand accounts for."""
-    found, left = frozenset[Symptom](), among
+    found = frozenset[Symptom]()
+    left = among
     for slot, operand in enumerate(step.operands):
         if operand.is_finite:
             continue

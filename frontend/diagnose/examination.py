@@ -114,7 +114,8 @@ class Examination:
 
     def _type_that_mends(self) -> tuple[DType, float]:
         """f32 if that is enough, or else f64; and the error that is left with every op in it."""
-        reference, trials = self._reference, self._trials
+        reference = self._reference
+        trials = self._trials
         if self._roles.narrower_than(F32):
             in_f32 = trials.run(F32, self._roles.rounding, rounds_results=False)
         else:
@@ -137,7 +138,8 @@ class Examination:
 
     def _question_the_twin(self, doubtful: Sequence[int]) -> None:
         """A result that f32 gets wrong may be one that f64 gets wrong too, or one that should be zero."""
-        reference, nudged = self._reference, self._trials.nudged()
+        reference = self._reference
+        nudged = self._trials.nudged()
         others = greatest(reference.exact)
         zeros = []
         for at in doubtful:

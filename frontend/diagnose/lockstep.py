@@ -96,7 +96,8 @@ class Lockstep:
         return apply(op, wider(tuple(operands), F64), attrs)
 
     def _observed(self, step: Step, unrounded: Callable[[], np.ndarray]) -> Tracked:
-        x, dtype = step.instruction, step.ours.dtype
+        x = step.instruction
+        dtype = step.ours.dtype
         error = max((y.error for y in step.operands), default=0.0)
         coarsest = min((y.coarsest for y in step.operands), key=_precision, default=F64)
         if not is_inexact(dtype) or not step.ours.size:
@@ -157,7 +158,8 @@ class Lockstep:
 
     def _skip(self, x: Instruction, state: Any, trips: int) -> tuple[int, Any]:
         """Run at most so many trips unwatched. Stop short of the last, and of one that brings a NaN or an infinity."""
-        done, stride = 0, trips
+        done = 0
+        stride = trips
         while (asked := min(stride, trips - done)) > 0:
             count, ours = self._runner(x, "ours")(asked, _side(state, "ours"))
             if any(map(_gains_nonfinite, leaves_of(state), leaves_of(ours))):

@@ -31,7 +31,9 @@ class Search:
     def __init__(
         self, trials: Trials, reference: Reference, floor: DType, candidates: Sequence[Instruction], error: float
     ) -> None:
-        self._trials, self._reference, self._floor = trials, reference, floor
+        self._trials = trials
+        self._reference = reference
+        self._floor = floor
         self._candidates = candidates
         self._errors = {frozenset(candidates): error}
         self._ran_out = False

@@ -91,7 +91,8 @@ def _cancellation(step: Step, error: float) -> Iterator[Symptom]:
     """The subtraction itself is exact. It lays bare what its operands have lost."""
     if not error:
         return
-    exact, terms = sample(step.exact), [sample(y.exact) for y in step.operands]
+    exact = sample(step.exact)
+    terms = [sample(y.exact) for y in step.operands]
     larger = np.maximum(*map(np.abs, terms))
     errors = np.abs(sample(step.ours) - exact)
     cancelled = (np.abs(exact) < CANCELLED * larger) & (errors > 0) & (errors < math.inf)
@@ -115,7 +116,8 @@ def _right_bits(operand: Tracked, exact: np.ndarray, among: np.ndarray) -> int |
 def _absorption(step: Step) -> Iterator[Symptom]:
     first, second = (sample(y.ours) for y in step.operands)
     unrounded = first + second if step.instruction.op is ops.add else first - second
-    smaller, larger = np.minimum(np.abs(first), np.abs(second)), np.maximum(np.abs(first), np.abs(second))
+    smaller = np.minimum(np.abs(first), np.abs(second))
+    larger = np.maximum(np.abs(first), np.abs(second))
     lost = np.abs(sample(step.ours) - unrounded)
     absorbed = (smaller < ABSORBED * float(ml_dtypes.finfo(step.ours.dtype).eps) * larger) & (lost > smaller / 8)
     absorbed &= lost < math.inf

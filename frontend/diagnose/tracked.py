@@ -12,8 +12,12 @@ from ...ir.core.graph import Instruction
 from ...ir.types.dtypes import F64, DType
 from .distance import largest, precise
 
-OVERFLOW, UNDERFLOW, NAN = "overflow", "underflow", "nan"
-CANCELLATION, ABSORPTION, ROUNDING = "cancellation", "absorption", "rounding"
+OVERFLOW = "overflow"
+UNDERFLOW = "underflow"
+NAN = "nan"
+CANCELLATION = "cancellation"
+ABSORPTION = "absorption"
+ROUNDING = "rounding"
 _SAMPLE = 4096  # elements of an array whose digits are looked at. All are checked for range.
 
 

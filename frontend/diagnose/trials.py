@@ -27,7 +27,8 @@ from .widening import Roles
 
 # Nothing is timed, so that a report is the same in every run. These are rough seconds on one core.
 _BUDGET = 12.0
-_FEWEST_TRIALS, _MOST_TRIALS = 12, 300
+_FEWEST_TRIALS = 12
+_MOST_TRIALS = 300
 _INTERPRETED = 4e-5, 2e-9  # for each op that runs, and for each element that it gives
 _COMPILED = 1e-3, 1e-9  # for each op that is written, and for each element
 _PRODUCT = 4e-11  # for each term of a dot
@@ -36,7 +37,9 @@ _NUDGE = 1 + math.pi * 2.0**-50  # a dozen ULPs of f64, with bits all the way do
 
 class Trials:
     def __init__(self, program: Program, arguments: Sequence[Any], roles: Roles, seen: Lockstep) -> None:
-        self._program, self._arguments, self._roles = program, arguments, roles
+        self._program = program
+        self._arguments = arguments
+        self._roles = roles
         self._limits = {x: trip_limit(trips) for x, trips in seen.longest.items() if trip_count(x) is None}
         written, steps, elements, terms = _work(program.entry, 1, seen.runs)
         interpreted = steps * _INTERPRETED[0] + elements * _INTERPRETED[1]

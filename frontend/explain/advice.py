@@ -27,7 +27,9 @@ from .padding import Tiler, kind_of, least_padded, padding_of, wasted
 from .planned import Planned, edge_shapes
 from .usage import Usage
 
-_CHECKED_OPS, _FEWEST_CHECKS, _MOST_CHECKS = 50_000, 2, 64  # each check plans the whole module again
+_CHECKED_OPS = 50_000  # in all: each check plans the whole module again
+_FEWEST_CHECKS = 2
+_MOST_CHECKS = 64
 _STREAMED_FROM = 1 << 20  # bytes: a smaller matrix stays in cache
 _WORTH_DONATING = 1 << 20  # bytes saved at the peak, of which they must also be a tenth
 _MOST_DONATED = 4  # arguments that one sentence can name
@@ -114,9 +116,11 @@ class Advisor:
 
     def _demand(self, found: Pressure, shape: Shape, transpose: Instruction | None) -> Demand:
         decision = found.access.decision
-        op, location = self._op_name(decision), NOWHERE if decision.edge else decision.instruction.location
+        op = self._op_name(decision)
+        location = NOWHERE if decision.edge else decision.instruction.location
         if transpose:
-            op, location = f"a transpose of {op}", transpose.location
+            op = f"a transpose of {op}"
+            location = transpose.location
         if found.shunned:
             price = "be read through strides, which is slower" if found.shunned == "strides" else "be padded more"
             array = f"{found.origin.shape.without_layout()} at {self._op_name(found.origin.decision)}"
@@ -134,8 +138,10 @@ class Advisor:
         return names.get(decision.op) or printable(own)
 
     def _reason(self, access: Access) -> str:
-        decision, shape = access.decision, with_order(access.shape.without_layout(), access.chosen)
-        name, layout = self._op_name(decision), layout_name(shape)
+        decision = access.decision
+        shape = with_order(access.shape.without_layout(), access.chosen)
+        name = self._op_name(decision)
+        layout = layout_name(shape)
         if decision.edge:
             return f"{name} is {'passed' if decision.edge[0] == 'parameter' else 'returned'} {layout}"
         if decision.op is ops.reshape:
@@ -247,7 +253,8 @@ def _result_tied_to(edge: Edge, planned: Planned) -> tuple[Edge, Shape] | None:
 
 def _dot_that_reads_across(matrix: Instruction) -> Instruction | None:
     """A product of this large matrix with a vector, if every such product sums over the matrix's major axis."""
-    shape, found = matrix.shape, None
+    shape = matrix.shape
+    found = None
     if shape.is_tuple or not shape.is_static or shape.rank != 2 or 1 in shape.dims or shape.nbytes < _STREAMED_FROM:
         return None
     for view in (matrix, *(user for user, _ in matrix.uses if user.op is ops.bitcast and user.shape.rank == 2)):

@@ -104,9 +104,11 @@ def donated(arguments: Sequence[int | str], names: Sequence[ArgumentName]) -> Ch
 
     which = arguments[0] if len(arguments) == 1 else tuple(arguments)
     if isinstance(which, str):
-        option, in_jax = "passing it by position, in mm.jit's donate_argnums", f"donate_argnames={which!r}"
+        option = "passing it by position, in mm.jit's donate_argnums"
+        in_jax = f"donate_argnames={which!r}"
     else:
-        option, in_jax = f"mm.jit(..., donate_argnums={which})", f"donate_argnums={which}"
+        option = f"mm.jit(..., donate_argnums={which})"
+        in_jax = f"donate_argnums={which}"
     return Change(f"donate {texts}, with {option}, and use only the result afterwards", f"jax.jit(..., {in_jax})", edit)
 
 

@@ -157,13 +157,16 @@ def _offsets(shape: Shape, numbers: np.ndarray, with_tiles: bool) -> np.ndarray:
         axes = [(zero, 1)] * (len(tile) - len(axes)) + axes
         blocks = []
         within = []
-        merged, length = zero, 1
+        merged = zero
+        length = 1
         for (position, size), step in zip(axes[-len(tile) :], tile):
-            merged, length = merged * size + position, length * size
+            merged = merged * size + position
+            length = length * size
             if step != COMBINE:
                 blocks.append((merged // step, -(-length // step)))
                 within.append((merged % step, step))
-                merged, length = zero, 1
+                merged = zero
+                length = 1
         axes = [*axes[: -len(tile)], *blocks, *within]
     return functools.reduce(lambda offset, axis: offset * axis[1] + axis[0], axes, zero)
 

@@ -74,7 +74,8 @@ def roles(instruction: Instruction) -> Iterator[tuple[str, Computation]]:
 def to_networkx(program: Program) -> Any:
     import networkx
 
-    graph, result = Graph(program), networkx.MultiDiGraph(name=program.name)
+    graph = Graph(program)
+    result = networkx.MultiDiGraph(name=program.name)
     for x, name in graph.names.items():
         facts = {"op": opcode_of(x), "shape": str(x.shape), "location": str(x.location), "bytes_copied": moved_bytes(x)}
         result.add_node(name, **facts)

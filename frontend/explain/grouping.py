@@ -202,7 +202,8 @@ class _Folder:
         """XLA's own steps have no source line, and go with a step that reads them."""
         adopted: dict[Instruction, Location] = {}
         for source, user, slot in reversed(self._graph.edges):
-            maker, reader = self._step(source, True)[0], self._step(user, True)[0]
+            maker = self._step(source, True)[0]
+            reader = self._step(user, True)[0]
             location = adopted.get(reader, reader.location)
             if slot is not None and _is_nameless(maker.location) and not _is_nameless(location):
                 adopted[maker] = location

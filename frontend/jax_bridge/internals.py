@@ -314,7 +314,8 @@ def stored(x: Any) -> Any:
 
 def keep_conversions(is_kept: Callable[[Any, Any], bool]) -> None:
     """Stop traces from folding the conversion of a constant to a type, wherever `is_kept(constant, type)`."""
-    rules, primitive = _partial_eval.const_fold_rules, jax.lax.convert_element_type_p
+    rules = _partial_eval.const_fold_rules
+    primitive = jax.lax.convert_element_type_p
     fold = rules[primitive]
     rules[primitive] = lambda xs, params, avals: (
         None if is_kept(xs[0], params["new_dtype"]) else fold(xs, params, avals)

@@ -47,7 +47,9 @@ def _from_exported(exported: jax.export.Exported, registry: Registry | None) -> 
     """An export drops its unused parameters, and takes the platform's number first if it has several."""
     if exported.ordered_effects:
         raise Unsupported(f"the effects of {exported.fun_name} are not supported")
-    code, platforms, first = internals.parse(bytes(exported.mlir_module_serialized)), exported.platforms, []
+    code = internals.parse(bytes(exported.mlir_module_serialized))
+    platforms = exported.platforms
+    first = []
     if len(platforms) > 1:
         number = platforms.index("cpu") if "cpu" in platforms else 0
         first = [np.array(number, _entry(code).regions[0].shapes[0].dtype)]
@@ -135,7 +137,8 @@ def _module(
     The entry's first parameters and results may be `tokens` that order JAX's effects. The module has none of those.
     """
     main = _entry(code)
-    inputs, results = main.regions[0].shapes, main.function_results[tokens:]
+    inputs = main.regions[0].shapes
+    results = main.function_results[tokens:]
 
     def graph(body: Callable[..., Sequence[Value]]) -> Computation:
         with collector_paused(), Trace(location=main.location).active() as trace:

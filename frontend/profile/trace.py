@@ -10,7 +10,9 @@ from ...ir import ops
 from .findings import ops_in, scopes_around, totals
 from .tree import Node, timeline
 
-_STEPS, _LAYERS = 1, 2  # the tracks
+# The tracks.
+_STEPS = 1
+_LAYERS = 2
 _OPS_NAMED = 3
 
 Event = dict[str, Any]

@@ -261,8 +261,10 @@ def _solve(x: _Panels, number: Value) -> None:
     letters = list(map(x.problem.letter, ("side", "uplo", "trans_x", "diag")))
     panel = x.span(number, right_hand_sides(x.problem))
     if letters[0] == "L":
-        corner, sizes = (0, panel.start), (x.m, panel.width)
+        corner = (0, panel.start)
+        sizes = (x.m, panel.width)
     else:
-        corner, sizes = (panel.start, 0), (panel.width, x.n)
+        corner = (panel.start, 0)
+        sizes = (panel.width, x.n)
     x.call("lacpy", "A", *sizes, *x.at(*corner, x.operands[1]), *x.at(*corner))
     x.call("trsm", *letters, *sizes, x.call.scalar(1), x.operands[0], x.problem.sizes[0], *x.at(*corner))

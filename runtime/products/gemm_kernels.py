@@ -149,7 +149,8 @@ def _multiply_add(x: Value, y: Value, total: Value) -> Value:
 
 def _paired_fma(x: Value, y: Value, total: Value) -> Value:
     """Two steps of a sum at once. It flushes subnormals, so there must be none, whether read or made."""
-    function, halves = total.function, vector_type("bfloat", 2 * total.lanes)
+    function = total.function
+    halves = vector_type("bfloat", 2 * total.lanes)
     x, y = (function.emit("bfloat", 2 * total.lanes, f"bitcast {v.spread(total.lanes)} to {halves}") for v in (x, y))
     return function.call(f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.lanes}", total.type, total, x, y)
 
@@ -190,7 +191,10 @@ def outer_tiles(
 ) -> None:
     """Vectors run along the columns."""
     tiles = _Tiles(unit, name, height)
-    f, a, b, c = tiles.f, tiles.a, tiles.b, tiles.c
+    f = tiles.f
+    a = tiles.a
+    b = tiles.b
+    c = tiles.c
     element = register_type(wide)
     accumulate = _paired_fma if terms is Terms.PAIRED else _multiply_add
     zeros = [f.value(element, 0, lanes)] * (height * width // lanes)
@@ -236,7 +240,9 @@ def _lane_sums(vectors: list[Value]) -> Value:
 def inner_tiles(unit: Unit, name: str, wide: DType, b_type: DType, height: int, width: int) -> None:
     """Vectors run along the terms, `run` of which are adjacent in a and b. The last vector of a run steps back."""
     tiles = _Tiles(unit, name, height)
-    f, a, b = tiles.f, tiles.a, tiles.b
+    f = tiles.f
+    a = tiles.a
+    b = tiles.b
     element = register_type(wide)
     lanes = unit.vector_bytes // wide.itemsize
     run = lesser(tiles.run, tiles.depth)

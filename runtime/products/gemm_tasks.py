@@ -306,7 +306,8 @@ def fill(unit: Unit, name: str) -> None:
 
 def find_tiny(unit: Unit, name: str) -> None:
     """Set the byte at the second argument if a range of the first's bf16 has one nearer 0 than `TINY`, but not 0."""
-    f, lanes = Function(unit, name, TASK, flags=""), unit.vector_bytes // 2
+    f = Function(unit, name, TASK, flags="")
+    lanes = unit.vector_bytes // 2
     arguments, start, stop, _ = f.parameters
     numbers, found, size = (f.load(arguments.offset(8 * at), kind) for at, kind in enumerate(("ptr", "ptr", "i64")))
     with f.loop(start, stop, lanes, carried=[f.value("i16", -1, lanes)]) as i:
