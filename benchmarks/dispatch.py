@@ -43,7 +43,7 @@ def main(backend="native"):
         ours, theirs = microseconds(our_call, (jax.jit(fn), on_device))
         ratios.append(ours / theirs)
         print(f"{name:30}{ours:8.2f}{theirs:8.2f}{ours / theirs:7.2f}")
-    return max(ratios) >= (STAND_IN_ALLOWANCE if backend == "stand-in" else 1)
+    return int(max(ratios) >= (STAND_IN_ALLOWANCE if backend == "stand-in" else 1))
 
 
 if __name__ == "__main__":
