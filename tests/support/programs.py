@@ -1,7 +1,8 @@
 """Random programs with inputs, each reproducible from its seed.
 
-Results are exact by construction. Sums and dots see only small whole numbers, so their order cannot show; nothing
-reads the sign of a NaN; and an elementary function, which may be a few ULPs off, is only ever a result.
+Results are exact by construction. Sums and dots see only small whole numbers, so their order cannot show; a complex
+product rounds only once; nothing reads the sign of a NaN; and an elementary function, which may be a few ULPs off, is
+only ever a result.
 """
 
 import math
@@ -19,7 +20,7 @@ from minormajor.ir.program import control_flow
 from minormajor.ir.program import program as ir_program
 from minormajor.ir.program.trace import Trace, trace_region, unpack
 from minormajor.ir.types.convert import convert
-from minormajor.ir.types.dtypes import BITS, BY_NAME, F32, F64, KIND, NUMERIC, PRED, S32, integer_range
+from minormajor.ir.types.dtypes import BITS, BY_NAME, C64, F32, F64, KIND, NUMERIC, PRED, S32, integer_range
 from minormajor.ir.types.shape import Shape, shape_of
 
 COMMON_TYPES = [F32] * 5 + [
@@ -39,7 +40,8 @@ ARITHMETIC = [ops.add, ops.add, ops.subtract, ops.multiply, ops.multiply]
 EXTREMA, LOGIC = [ops.maximum, ops.minimum], [ops.and_, ops.or_, ops.xor]
 SHIFTS = [ops.shift_left, ops.shift_right_logical, ops.shift_right_arithmetic]
 INTEGER = [*ARITHMETIC, *ARITHMETIC, *EXTREMA, *LOGIC, *SHIFTS, ops.divide, ops.remainder]
-BINARY = {"b": LOGIC + EXTREMA, "i": INTEGER, "u": INTEGER, "f": ARITHMETIC + EXTREMA, "c": ARITHMETIC}
+COMPLEX = [ops.add, ops.add, ops.subtract, *[lambda x, y: ops.multiply(x, _exact_factor(y))] * 2]
+BINARY = {"b": LOGIC + EXTREMA, "i": INTEGER, "u": INTEGER, "f": ARITHMETIC + EXTREMA, "c": COMPLEX}
 ELEMENTARY = [ops.exponential, ops.log, ops.tanh, ops.sine, ops.cosine, ops.logistic, ops.rsqrt, ops.erf]
 
 
@@ -136,6 +138,14 @@ def _summable(x):
     if KIND[x.dtype] == "c":
         return ops.convert(_summable(ops.real(x)), dtype=x.dtype)
     return ops.floor(ops.clamp(_full(-4, x.dtype), x, _full(4, x.dtype))) if KIND[x.dtype] == "f" else x
+
+
+def _exact_factor(z):
+    """A complex64 product may round its four real ones, unless a factor's parts are -1, 0 or 1."""
+    if z.dtype != C64:
+        return z
+    parts = (ops.floor(ops.clamp(_full(-1, F32), part(z), _full(1, F32))) for part in (ops.real, ops.imag))
+    return ops.complex_(*parts)
 
 
 class _Builder:
