@@ -7,8 +7,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from ...ir import ops
 from ...ir.core.graph import Instruction, leaves_in
 from ...ir.core.registry import Op
@@ -19,6 +17,7 @@ from ...ir.types import dtypes
 from ...ir.types.dtypes import BITS, KIND, PRED, S32, working_type
 from ...ir.types.layout import inverse
 from ...ir.types.tuples import pack
+from ..arrays.promotion import filled
 from .importer import as_type
 from .internals import has_op
 from .threefry import in_plain_ops
@@ -36,9 +35,9 @@ def guarded_division(instruction: Instruction) -> Callable[..., Value] | None:
         return None
 
     def divide(x: Value, y: Value) -> Value:
-        one = _filled(1, x)
-        all_ones = ops.not_(_filled(0, x))
-        by_zero = ops.compare(y, _filled(0, x), direction="EQ")
+        one = filled(x, 1)
+        all_ones = ops.not_(filled(x, 0))
+        by_zero = ops.compare(y, filled(x, 0), direction="EQ")
         by_minus_one = ops.compare(y, all_ones, direction="EQ") if KIND[x.dtype] == "i" else by_zero
         result = op(x, ops.select(ops.or_(by_zero, by_minus_one), one, y))
         result = ops.select(by_minus_one, ops.negate(result), result)
@@ -99,10 +98,6 @@ def _compare_parts(x: Value, y: Value, *, direction: str, total_order: bool = Fa
     return ops.select(ops.compare(ops.real(x), ops.real(y), direction="EQ"), imaginary, real)
 
 
-def _filled(number: float, like: Value) -> Value:
-    return ops.broadcast(np.array(number, like.dtype), dims=like.shape, dimensions=())
-
-
 def _clamp(low: Value, x: Value, high: Value) -> Value:
     low, high = (y if y.ndim else ops.broadcast(y, dims=x.shape, dimensions=()) for y in (low, high))
     return ops.minimum(ops.maximum(x, low), high)
@@ -127,8 +122,8 @@ def _pairs_as_complex(x: Value) -> Value:
 
 
 _NEWER: dict[str, Callable[..., Value]] = {  # than JAX 0.10
-    "exp2": lambda x: ops.power(_filled(2, x), x),
-    "log2": lambda x: ops.divide(ops.log(x), _filled(math.log(2), x)),
+    "exp2": lambda x: ops.power(filled(x, 2), x),
+    "log2": lambda x: ops.divide(ops.log(x), filled(x, math.log(2))),
     "fma": lambda x, y, addend: ops.add(ops.multiply(x, y), addend),
 }
 _ON_COMPLEX: dict[str, Callable[..., Value]] = {
@@ -137,7 +132,7 @@ _ON_COMPLEX: dict[str, Callable[..., Value]] = {
     "minimum": lambda x, y: ops.select(_compare_parts(x, y, direction="LT"), x, y),
     "clamp": _clamp,
     "bitcast-convert": _regroup_complex,
-    "cbrt": lambda x: ops.power(x, _filled(1 / 3, x)),
+    "cbrt": lambda x: ops.power(x, filled(x, 1 / 3)),
 }
 
 

@@ -23,7 +23,7 @@ from ...ir.program.trace import Trace, Value, type_of
 from ...ir.support.errors import NOWHERE
 from ...ir.types.dtypes import U32, U64
 from ...ir.types.shape import Shape
-from ..arrays.promotion import stretch
+from ..arrays.promotion import filled, stretch
 from .internals import StableHlo
 
 _SIZES = re.compile(r"(?<=tensor<)(\d+x)+")
@@ -66,12 +66,8 @@ def _stretches(old: Sequence[int], new: Sequence[int]) -> bool:
 
 
 def _split(bits: Value) -> list[Value]:
-    high = ops.shift_right_logical(bits, _filled(32, bits))
+    high = ops.shift_right_logical(bits, filled(bits, 32))
     return [ops.convert(half, dtype=U32) for half in (bits, high)]
-
-
-def _filled(number: int, like: Value) -> Value:
-    return ops.broadcast(np.array(number, like.dtype), dims=like.shape, dimensions=())
 
 
 def _outline(code: StableHlo, name: str) -> str:
@@ -117,7 +113,7 @@ def _agrees(graph: Computation) -> bool:
 
 def in_plain_ops(key_low: Value, key_high: Value, x: Value, y: Value) -> Value:
     """The op as a loop over its groups of rounds, for XLA, which takes very long to compile them written out."""
-    parity = ops.xor(ops.xor(key_low, key_high), _filled(THREEFRY_PARITY, x))
+    parity = ops.xor(ops.xor(key_low, key_high), filled(x, THREEFRY_PARITY))
 
     def spread(scalar: Value) -> Value:
         return ops.broadcast(scalar, dims=x.shape, dimensions=())
@@ -137,4 +133,4 @@ def in_plain_ops(key_low: Value, key_high: Value, x: Value, y: Value) -> Value:
 
     start = [U32.type(1), ops.add(x, key_low), ops.add(y, key_high), key_high, parity, key_low]
     low, high = (ops.convert(half, dtype=U64) for half in control_flow.while_loop(goes_on, four_rounds, start)[1:3])
-    return ops.or_(ops.shift_left(high, _filled(32, high)), low)
+    return ops.or_(ops.shift_left(high, filled(high, 32)), low)
