@@ -21,11 +21,13 @@ from jax._src import dtypes as _dtypes
 from jax._src import pjit
 from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.numpy import indexing as _indexing
+from jax._src.random import threefry2x32 as _threefry
 from jax.extend import mlir as jax_mlir
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir as _ir
 from jax.extend.mlir import passmanager
 from jax.extend.mlir.dialects import stablehlo as _stablehlo
+from jax.extend.random import threefry2x32_p
 from jax.interpreters import ad, batching, mlir
 
 from ...ir.support.errors import BadValue, Location, TooLarge, Unsupported
@@ -39,8 +41,18 @@ ir: Any = _ir
 stablehlo: Any = _stablehlo
 stablehlo.register_stablehlo_passes()
 
-# Under these, a function that `minormajor.jax.jit` made is lowered as any other, and not to a call of native code.
-JAX_OWN_RULES: Any = ((pjit.jit_p, pjit._pjit_lowering),)
+# JAX 0.12 writes Threefry out at each use. Its twin stays a function, which `threefry.py` can make one op.
+_threefry_p = Primitive(threefry2x32_p.name)
+_threefry_p.multiple_results = True
+_threefry_p.def_effectful_abstract_eval(threefry2x32_p.abstract_eval)
+mlir.register_lowering(_threefry_p, _threefry._threefry2x32_cpu_lowering_rule, inline=False)
+
+# How JAX lowers a program for us. A function that `minormajor.jax.jit` made is lowered as any other, and not to a call
+# of native code.
+IMPORT_RULES: Any = (
+    (pjit.jit_p, pjit._pjit_lowering),
+    (threefry2x32_p, mlir.lower_fun(_threefry_p.bind, multiple_results=True)),
+)
 
 _EXPANSION = "builtin.module(func.func(chlo-legalize-to-stablehlo,stablehlo-legalize-deprecated-ops))"
 _MAX_BRACKETS = 512
@@ -287,7 +299,7 @@ def lower(function: Callable[..., Any], arguments: Sequence[Any], pass_from: int
             return jax.core.eval_jaxpr(closed.jaxpr, [large.get(*entry) for entry in enumerate(closed.consts)], *leaves)
 
         traced = jax.jit(opened, keep_unused=True).trace(large, jax.tree.leaves(arguments))
-    lowered = traced.lower(lowering_platforms=("cpu",), _private_parameters=mlir.LoweringParameters(JAX_OWN_RULES))
+    lowered = traced.lower(lowering_platforms=("cpu",), _private_parameters=mlir.LoweringParameters(IMPORT_RULES))
     constants = [*lowered._lowering.const_args, *large.values()]  # JAX 0.12 takes those of inner functions out too
     callbacks = lowered._lowering.compile_args["host_callbacks"]
     with_x64 = [functools.partial(_call_with_x64, jax.enable_x64.value, callback) for callback in callbacks]

@@ -24,7 +24,7 @@ from jax.extend import source_info_util
 
 from ...ir.support.errors import Unsupported
 from ...ir.types.shape import TOKEN, Shape
-from .internals import JAX_OWN_RULES, StableHlo, ir, shape_of_type, stablehlo, stored
+from .internals import IMPORT_RULES, StableHlo, ir, shape_of_type, stablehlo, stored
 from .spelling import write_type
 
 MARK = "minormajor:"
@@ -90,7 +90,7 @@ def take_over_marked(compiler: Compiler) -> None:
                 versions[donations] = compiler(name.removeprefix(MARK), lambda: _lower(context, jaxpr), donations)
             if (version := versions[donations]) is not None:
                 return _call(context, jaxpr, version, [*tokens, *operands])
-            context.module_context = _under_own_rules(context.module_context)  # what it calls goes to XLA with it
+            context.module_context = _under_import_rules(context.module_context)  # what it calls goes to XLA with it
         return pjit._pjit_lowering(context, *operands, name=name, jaxpr=jaxpr, **options)
 
     mlir.register_lowering(pjit.jit_p, rule, cacheable=False)
@@ -109,9 +109,9 @@ def _ordered_effects(jaxpr: Any) -> list[Any]:
     return list(jax_effects.ordered_effects.filter_in(jaxpr.effects))
 
 
-def _under_own_rules(module: Any, /, **changes: Any) -> Any:
+def _under_import_rules(module: Any, /, **changes: Any) -> Any:
     parameters = module.lowering_parameters
-    rules = (*(parameters.override_lowering_rules or ()), *JAX_OWN_RULES)
+    rules = (*(parameters.override_lowering_rules or ()), *IMPORT_RULES)
     return module.replace(lowering_parameters=dataclasses.replace(parameters, override_lowering_rules=rules), **changes)
 
 
@@ -141,7 +141,7 @@ def _donations(operands: Sequence[Any]) -> tuple[tuple[int, int], ...]:
 def _lower(context: Any, jaxpr: Any) -> Lowered:
     """In a module of its own. The arrays that the function closes over do not pass through MLIR."""
     caches = dict.fromkeys(("ip", "symbol_table", "lowering_cache", "cached_primitive_lowerings"))
-    module = _under_own_rules(context.module_context, module=ir.Module.create(), host_callbacks=[], **caches)
+    module = _under_import_rules(context.module_context, module=ir.Module.create(), host_callbacks=[], **caches)
     opened, closed_over = partial_eval.separate_consts(jaxpr)
     hoisted = core.jaxpr_const_args(opened.jaxpr)
     effects = _ordered_effects(jaxpr)

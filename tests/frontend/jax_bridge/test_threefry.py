@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import minormajor as mm
+from minormajor.frontend.jax_bridge.internals import lower
 
 KEY = np.array([7, 2**32 - 3], np.uint32)
 
@@ -30,7 +31,8 @@ def test_the_bits_are_jaxs(backend):
 
 
 def test_a_function_that_only_has_the_name_is_imported_as_written():
-    text = jax.jit(draws).lower(KEY).as_text().replace("[13, 15, 26, 6]", "[13, 15, 26, 7]")
-    module = mm.from_stablehlo(text)
+    text = lower(draws, [KEY], pass_from=2**20)[0].text()
+    assert "call @threefry2x32" in text
+    module = mm.from_stablehlo(text.replace("[13, 15, 26, 6]", "[13, 15, 26, 7]"))
     assert "threefry" not in names(module)
     assert not np.array_equal(mm.compile(module)(KEY)[0], draws(KEY)[0])
