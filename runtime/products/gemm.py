@@ -121,7 +121,8 @@ def _tiles_kernel(unit: Unit, method: Method) -> str:
     if method.term_run:
         return unit.link(kernels.inner_tiles, wide, b_type, method.height, method.width)
     terms = Terms.LANEWISE if lanewise else Terms.PAIRED if b.partner else Terms.PLAIN
-    return unit.link(kernels.outer_tiles, wide, b_type, method.height, method.width, method.columns.lanes, terms)
+    tile = method.height, method.width, method.columns.lanes
+    return unit.link(kernels.outer_tiles, wide, b_type, *tile, terms, method.streams_b)
 
 
 def _copy_kernel(

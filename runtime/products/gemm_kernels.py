@@ -187,9 +187,9 @@ class Terms(enum.Enum):
 
 
 def outer_tiles(
-    unit: Unit, name: str, wide: DType, b_type: DType, height: int, width: int, lanes: int, terms: Terms
+    unit: Unit, name: str, wide: DType, b_type: DType, height: int, width: int, lanes: int, terms: Terms, streams: bool
 ) -> None:
-    """Vectors run along the columns."""
+    """Vectors run along the columns. If it `streams` b from memory, each tile prefetches the one below it."""
     tiles = _Tiles(unit, name, height)
     f = tiles.f
     a = tiles.a
@@ -198,6 +198,7 @@ def outer_tiles(
     element = register_type(wide)
     accumulate = _paired_fma if terms is Terms.PAIRED else _multiply_add
     zeros = [f.value(element, 0, lanes)] * (height * width // lanes)
+    tile_below = (entry(b.rows, 1) - entry(b.rows, 0)) * tiles.depth
     with f.loop(0, tiles.columns, width, name="j") as j:
         columns = [j.index, *(lesser(j.index + at, tiles.columns - lanes) for at in range(lanes, width, lanes))]
         c_start = entry(c.columns, j.index)
@@ -209,6 +210,8 @@ def outer_tiles(
             along_a = entry(a.columns, k.index)
             down_b = entry(b.rows, k.index)
             right = [read(column.offset(down_b), b_type, wide, lanes) for column in b_columns]
+            if streams:
+                prefetch_bytes(b_columns[0].offset(down_b + tile_below), width * b_type.itemsize, level=2)
             sums = iter(k.carried)
             k.carried = []
             for row in tiles.a_rows:

@@ -38,6 +38,10 @@ _WIDENING_CYCLES = 0.5  # for a vector
 _DECODING_CYCLES = 3  # the same, for floats of a byte or less
 _RARE_TILE = 1.05  # any tile but the usual one must win by so much, since it is one more kernel to compile
 
+# Where it pays to prefetch an unpacked b, on an AMD Zen 5: from so many bytes of it, and up to so many rows of a.
+_STREAMED_BYTES = 1 << 20
+_STREAMED_ROWS = 16
+
 # The rows, and the vectors in each, of the tiles that fit in so many registers. The first is best for large products.
 _OUTER_TILES = {
     16: ((6, 2), (4, 2), (8, 1), (2, 4), (1, 8)),
@@ -81,6 +85,13 @@ class Method(NamedTuple):
     packs_b: Copying | None
     unpacks_c: Copying | None
     cycles: float
+
+    @property
+    def streams_b(self) -> bool:
+        """Whether tiles wait for b to come from memory."""
+        _, m, n, k = self.product.sizes
+        is_large = n * k * self.product.b.dtype.itemsize >= _STREAMED_BYTES
+        return not self.packs_b and is_large and m <= _STREAMED_ROWS and _is_far(self.product.b)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -208,3 +208,8 @@ def test_zeros_that_no_memory_could_hold(attrs, expected):
     run = mm.jit(lambda x, w: ops.convolution(x, w, **attrs), backend="native")
     result = run(np.arange(1, 5, dtype=F32).reshape(1, 1, 2, 2), np.arange(1, 10, dtype=F32).reshape(1, 1, 3, 3))
     assert result[0, 0].tolist() == expected
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_few_rows_times_a_matrix_that_is_prefetched_past_its_end(rows):
+    check_dot(np.random.default_rng(rows), (), (rows,), (1100,), (301,), (F32, F32, F32), any_layout=False)
