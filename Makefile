@@ -58,7 +58,7 @@ conformance: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(RUN) benchmarks/speed.py numpy --first 0.2 --steady 1.7
-	$(RUN) benchmarks/speed.py native --first 1 --steady 0.7 --worst 1.25
+	$(RUN) benchmarks/speed.py native --first 0.5 --steady 0.35 --worst 1.25
 
 gpt2: $(INSTALLED)
 	$(RUN) examples/gpt2.py
