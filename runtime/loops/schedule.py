@@ -109,9 +109,10 @@ class Scheduler:
         return joined
 
     def _tests_across(self, minor: int, major: int) -> dict[Instruction, JoinedTest] | None:
-        """It pays to test every lane only where the minor axis cannot fill a vector."""
+        """It pays to test every lane only where the minor axis cannot fill a vector. An op keeps just one such test."""
         size = self.stage.space.dims[minor]
-        return self.survey.tests_across(minor, major, size) if self.dims[minor] == size < self.lanes else None
+        tests = self.survey.tests_across(minor, major, size) if self.dims[minor] == size < self.lanes else None
+        return None if tests and tests.keys() & self.joined_tests.keys() else tests
 
     def schedule(self) -> Schedule:
         cost = self.survey.cost + len(self.survey.accesses)
