@@ -3,21 +3,21 @@
 import sys as _sys
 import typing as _typing
 
-from .frontend import jax_jit as _jax_jit
-from .frontend import lax, numpy
-from .frontend.borrowed.namespaces import install as _install
-from .frontend.borrowed.transforms import grad, jacfwd, jacrev, jvp, value_and_grad, vjp, vmap
-from .frontend.compare.entry import compare
-from .frontend.diagnose.entry import diagnose
-from .frontend.explain.entry import explain
-from .frontend.jax_bridge.interop import from_jax, from_stablehlo, to_jax, to_stablehlo
+from .frontend.graphs import lax, numpy
+from .frontend.graphs.optimizing.graph_passes import graph_pass
+from .frontend.graphs.optimizing.optimize import optimize, rewrite
+from .frontend.graphs.user_ops.register import register_op
+from .frontend.jax import takeover as _takeover
+from .frontend.jax.bridge.interop import from_jax, from_stablehlo, to_jax, to_stablehlo
+from .frontend.jax.delegation.namespaces import install as _install
+from .frontend.jax.delegation.transforms import grad, jacfwd, jacrev, jvp, value_and_grad, vjp, vmap
 from .frontend.jit.executable import compile
 from .frontend.jit.jitted import jit
 from .frontend.jit.tracing import metadata, trace
-from .frontend.optimizing.graph_passes import graph_pass
-from .frontend.optimizing.optimize import optimize, rewrite
-from .frontend.profile.entry import profile
-from .frontend.user_ops.register import register_op
+from .frontend.reports.compare.entry import compare
+from .frontend.reports.diagnose.entry import diagnose
+from .frontend.reports.explain.entry import explain
+from .frontend.reports.profile.entry import profile
 from .ir.core.registry import DEFAULT as ops
 from .ir.core.registry import Registry
 from .ir.module import Module
@@ -72,7 +72,7 @@ __all__ = [
 
 # No file at the root may be called numpy.py or random.py, so imports find these namespaces by another way.
 # These four stay out of `__all__`, lest `from minormajor import *` hide their namesakes.
-jax = _sys.modules[f"{__name__}.jax"] = _jax_jit
+jax = _sys.modules[f"{__name__}.jax"] = _takeover
 if _typing.TYPE_CHECKING:
     from jax import nn as nn
     from jax import random as random

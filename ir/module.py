@@ -40,7 +40,7 @@ class Module:
         """Write the module's text, whole or not at all."""
         printer.save(self._program, path)
 
-    if TYPE_CHECKING:  # `frontend.borrowed` supplies it
+    if TYPE_CHECKING:  # `frontend.jax.delegation` supplies it
 
         def __call__(self, *args: Any) -> Any: ...
 

@@ -18,13 +18,14 @@ LAYERS = {
     "passes": "cleanup dumps targets; lower layouts fusion buffers; pipeline",
     "runtime": "host; numpy llvm; loops; products; library linalg; native",
     "frontend": (
-        "arrays optimizing reports; jax_bridge; user_ops; lax; numpy; jit; "
-        "borrowed jax_jit subjects; diagnose; compare explain profile; cli"
+        "arrays optimizing rendering; bridge; user_ops; lax; numpy; jit; "
+        "delegation takeover subjects; diagnose; compare explain profile; cli"
     ),
 }
+GROUPS = {"graphs", "jax", "reports"}  # folders of `frontend` that only gather others, which are the layers
 MOST_ENTRIES = 18
 LOADED_ON_FIRST_USE = {"jax", "jaxlib", "llvmlite", "scipy", "networkx", "rich", "graphviz", "platformdirs"}
-OURS_THAT_LOAD_THEM = {"engine", "jax_bridge", "jax_jit", "borrowed", "compare", "native", "profile", "stored"}
+OURS_THAT_LOAD_THEM = {"engine", "bridge", "takeover", "delegation", "compare", "native", "profile", "stored"}
 SOURCES = sorted(path.relative_to(ROOT) for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py"))
 
 
@@ -66,7 +67,7 @@ def test_imports_follow_the_layers_inside_each_folder(trees):
         for height, layer in enumerate(layers.split(";"))
         for entry in layer.split()
     }
-    entry_of = {path: (path.parts[0], Path(path.parts[1]).stem) for path in SOURCES}
+    entry_of = {path: (path.parts[0], Path(path.parts[1 + (path.parts[1] in GROUPS)]).stem) for path in SOURCES}
     assert heights.keys() == {entry for entry in entry_of.values() if entry[1] != "__init__"}
     wrong = [
         f"{path} imports {used}"
@@ -90,7 +91,7 @@ def test_folders_are_small_and_the_tests_mirror_them():
         assert len(entries) <= MOST_ENTRIES, folder
         assert len({entry.stem for entry in entries}) == len(entries), f"{folder} has a file named as a folder is"
         mirrored = folder.relative_to("tests") if folder.parts[0] == "tests" else folder
-        assert folder == Path("tests/support") or ((ROOT / mirrored).is_dir() and len(mirrored.parts) <= 2), folder
+        assert folder == Path("tests/support") or ((ROOT / mirrored).is_dir() and len(mirrored.parts) <= 3), folder
 
 
 def test_no_import_hides_in_a_function_but_to_load_a_heavy_library_late(trees):

@@ -12,8 +12,8 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import minormajor as mm
-from minormajor.frontend.explain import advice
 from minormajor.frontend.jit import auto
+from minormajor.frontend.reports.explain import advice
 from minormajor.ir.values.memory import ALLOCATOR
 
 CONFIG = Config(n_layer=2, n_head=2, n_embd=16, n_positions=24, layer_norm_epsilon=1e-5)

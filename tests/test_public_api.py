@@ -16,10 +16,10 @@ import numpy as np
 import minormajor as mm
 from minormajor import lax
 from minormajor import numpy as mnp
+from minormajor.frontend.graphs.numpy.indexing import At
+from minormajor.frontend.graphs.optimizing.graph_passes import Graph
 from minormajor.frontend.jit.executable import Executable
 from minormajor.frontend.jit.jitted import Jitted
-from minormajor.frontend.numpy.indexing import At
-from minormajor.frontend.optimizing.graph_passes import Graph
 from minormajor.ir.core.registry import Op
 from minormajor.ir.program.trace import Node, Tracer
 from minormajor.ir.signatures.specs import ArgDef, AttrDef

@@ -29,16 +29,16 @@ from ...ir.types.shape import shape_of
 from ...ir.types.tuples import leaves_of
 from ...passes.pipeline import PASSES
 from ...runtime.host.disk_cache import MOST_BYTES, cache_folder, stored_sizes
-from ..compare.entry import compare
-from ..diagnose.distance import DEFAULT_TOLERANCE
-from ..diagnose.entry import diagnose
-from ..explain.entry import explain
-from ..jax_bridge.interop import from_stablehlo, to_stablehlo
+from ..graphs.optimizing.optimize import optimize
+from ..jax.bridge.interop import from_stablehlo, to_stablehlo
 from ..jit.executable import compile
-from ..optimizing.optimize import optimize
-from ..profile.entry import profile
-from ..reports.progress import progress
-from ..reports.text import counted, size_text
+from ..reports.compare.entry import compare
+from ..reports.diagnose.distance import DEFAULT_TOLERANCE
+from ..reports.diagnose.entry import diagnose
+from ..reports.explain.entry import explain
+from ..reports.profile.entry import profile
+from ..reports.rendering.progress import progress
+from ..reports.rendering.text import counted, size_text
 from .array_files import arguments_for, write_results
 from .demo import show_demo
 from .user_files import ALL_OURS, Definitions, as_users_mistake

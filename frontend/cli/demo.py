@@ -14,14 +14,14 @@ import numpy as np
 from ...ir.module import Module
 from ...ir.types.dtypes import BF16
 from ...ir.types.shape import Shape
-from ..compare.entry import compare
-from ..diagnose.entry import diagnose
-from ..explain.entry import explain
-from ..jax_bridge.interop import from_jax
-from ..jax_jit import jit
-from ..optimizing.optimize import optimize
-from ..profile.entry import profile
-from ..reports.text import Printable
+from ..graphs.optimizing.optimize import optimize
+from ..jax.bridge.interop import from_jax
+from ..jax.takeover import jit
+from ..reports.compare.entry import compare
+from ..reports.diagnose.entry import diagnose
+from ..reports.explain.entry import explain
+from ..reports.profile.entry import profile
+from ..reports.rendering.text import Printable
 
 # Locations skip the compiler's own frames. Compiled under a name of its own, this counts as a user's file.
 _FILE = "model.py"

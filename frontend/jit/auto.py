@@ -24,7 +24,7 @@ from ...ir.support.errors import Unsupported
 from ...ir.support.platform import at_fork
 from ...passes.pipeline import FOR_ANY_TARGET, FOR_ONE_TARGET, Pipeline
 from ...runtime.numpy.runner import NumpyRunner, OutOfWork
-from ..optimizing.optimize import pin_layouts
+from ..graphs.optimizing.optimize import pin_layouts
 from .builds import Backend, Build, Compiled, Passes
 
 # How much longer native code takes to compile than NumPy code, in the unit of `runtime/numpy/work.py` and fitted alike.

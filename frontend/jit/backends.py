@@ -38,7 +38,7 @@ class _Xla(Backend):
     takes_devices = True
 
     def build(self, program: Program, passes: Passes) -> Build:
-        from ..jax_bridge.backend import XlaRunner
+        from ..jax.bridge.backend import XlaRunner
 
         # Layouts that the user had us choose are kept. Those chosen here, for no known device, would only hinder.
         was_laid_out = next(layout_problems(program), None) is None

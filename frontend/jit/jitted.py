@@ -21,9 +21,9 @@ from ...ir.program.program import Program
 from ...ir.support.errors import BadValue, Error
 from ...ir.values.sharing import Pool
 from ...runtime.host.feeds import uses_feeds
-from ..arrays.dispatch import holds_jax_tracers
-from ..numpy import asarray
-from ..optimizing.optimize import pin_layouts
+from ..graphs.arrays.dispatch import holds_jax_tracers
+from ..graphs.numpy import asarray
+from ..graphs.optimizing.optimize import pin_layouts
 from .argnums import Argnums, as_argnums
 from .backends import backend_named
 from .builds import Passes

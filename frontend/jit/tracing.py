@@ -26,8 +26,8 @@ from ...ir.types.shape import Shape, shape_of
 from ...ir.types.tuples import pack
 from ...ir.values.arrays import as_array
 from ...ir.values.literal import Literal
-from ..arrays.argument_names import argument_names
-from ..arrays.dispatch import from_users_code
+from ..graphs.arrays.argument_names import argument_names
+from ..graphs.arrays.dispatch import from_users_code
 
 WEAK = {int: dtypes.S64, float: dtypes.F64, complex: dtypes.C128}
 _SORTED_DICTS: Any = (dict, getattr(builtins, "frozendict", dict))  # the second came with Python 3.15

@@ -1,1 +1,1 @@
-"""What the reports share."""
+"""The questions that users ask of a program: `compare`, `diagnose`, `explain` and `profile`."""

@@ -35,7 +35,7 @@ asked_metadata: ContextVar[dict[str, Any] | None] = ContextVar("metadata", defau
 
 
 class Tracer:
-    """Stands for an array inside a trace. `frontend.numpy` gives it its operators and methods."""
+    """Stands for an array inside a trace. `frontend.graphs.numpy` gives it its operators and methods."""
 
     __slots__ = ("_instruction", "_trace", "weak_type")
     __array_priority__ = 1000

@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 import minormajor as mm
-from minormajor.frontend.arrays import dispatch
+from minormajor.frontend.graphs.arrays import dispatch
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 SHAPES = {

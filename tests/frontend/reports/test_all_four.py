@@ -14,7 +14,7 @@ import pytest
 import minormajor as mm
 from minormajor import numpy as mnp
 from minormajor.frontend.cli import main
-from minormajor.frontend.reports.progress import progress
+from minormajor.frontend.reports.rendering.progress import progress
 
 ODD_NAME = "<img src=x>&amp;\x1b.py"
 X = np.array([[1, -2], [3, 4]], np.float32)

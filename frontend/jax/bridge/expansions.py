@@ -1,0 +1,221 @@
+"""StableHLO that is no single op of ours: dynamic ops, older spellings, batch normalization and custom calls."""
+
+from __future__ import annotations
+
+import functools
+import json
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+
+from ....ir import ops
+from ....ir.core.graph import Instruction
+from ....ir.core.interpreter import run
+from ....ir.core.registry import op_serving
+from ....ir.program.custom_calls import PYTHON_CALLBACK, custom_call, python_callback
+from ....ir.program.trace import Value, instruction_of, trace_region, type_of
+from ....ir.support.errors import Unsupported, require
+from ....ir.types.convert import convert
+from ....ir.types.tuples import one_or_tuple
+from ....ir.values.literal import Literal
+from ...graphs.arrays.promotion import choose
+from . import internals
+from .importer import Importer, UnknownSize, as_type, rule
+from .internals import Operation
+
+
+def _folded(sizes: Value) -> tuple[int, ...]:
+    """The numbers in an operand that depends on constants alone."""
+    known: dict[Instruction, Any] = {}
+    stack = [instruction_of(sizes)]
+    while stack:
+        top = stack[-1]
+        if top.op is ops.parameter or top.has_effects:
+            raise UnknownSize("a dynamic op's sizes must fold to constants, but these depend on an argument")
+        if missing := [x for x in top.operands if x not in known]:
+            stack += missing
+        elif stack.pop() not in known:
+            with np.errstate(all="ignore"):
+                known[top] = run(top, [known[x] for x in top.operands])
+    return tuple(known[instruction_of(sizes)].ravel().tolist())
+
+
+@rule("dynamic_broadcast_in_dim", "dynamic_iota", "dynamic_reshape")
+def _dynamic_result(importer: Importer, op: Operation, *operands: Value) -> Value:
+    (result,) = op.shapes
+    name = op.name.split("_")[1]
+    dims = result.dims if result.is_static else _folded(operands[-1])
+    return importer.by_table(op, *operands[:-1], name=name, dims=dims)
+
+
+@rule("rng")
+def _rng(importer: Importer, op: Operation, a: Value, b: Value, sizes: Value) -> Value:
+    return ops.rng(a, b, distribution=f"rng_{op.attrs['rng_distribution'].lower()}", dims=_folded(sizes))
+
+
+@rule("dynamic_gather")
+def _dynamic_gather(importer: Importer, op: Operation, x: Value, indices: Value, sizes: Value) -> Value:
+    return importer.by_table(op, x, indices, name="gather", slice_sizes=_folded(sizes))
+
+
+@rule("dynamic_conv")
+def _dynamic_conv(importer: Importer, op: Operation, lhs: Value, rhs: Value, padding: Value) -> Value:
+    edges = _folded(padding)
+    return importer.by_table(op, lhs, rhs, name="convolution", pad_low=edges[::2], pad_high=edges[1::2])
+
+
+@rule("dynamic_pad")
+def _dynamic_pad(importer: Importer, op: Operation, x: Value, value: Value, *amounts: Value) -> Value:
+    low, high, interior = map(_folded, amounts)
+    return ops.pad(x, value, low=low, high=high, interior=interior)
+
+
+@rule("real_dynamic_slice")
+def _real_dynamic_slice(importer: Importer, op: Operation, x: Value, *bounds: Value) -> Value:
+    """With a result of known sizes, as in the expansion of `chlo.scan`, the start need not fold."""
+    (result,) = op.shapes
+    strides = _folded(bounds[2])
+    if result.is_static and set(strides) == {1}:
+        return ops.dynamic_slice(x, *(bounds[0][axis] for axis in range(x.ndim)), dynamic_slice_sizes=result.dims)
+    return ops.slice_(x, starts=_folded(bounds[0]), limits=_folded(bounds[1]), strides=strides)
+
+
+@rule("get_dimension_size")
+def _dimension_size(importer: Importer, op: Operation, x: Value) -> Value:
+    if (size := x.shape[op.attrs["dimension"]]) is None:
+        raise UnknownSize(f"get_dimension_size needs a known size, which {x!r} lacks")
+    return ops.constant(value=Literal(size, "s32"))
+
+
+@rule("einsum", "unary_einsum")
+def _einsum(importer: Importer, op: Operation, *operands: Value) -> Value:
+    if not all(type_of(x).is_static for x in operands):
+        raise UnknownSize("einsum needs known sizes")
+    einsum = functools.partial(jax.numpy.einsum, op.attrs["einsum_config"], preferred_element_type=op.shapes[0].dtype)
+    with jax.enable_x64():
+        program, _ = internals.lower(einsum, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands], sys.maxsize)
+    expansion = Importer(program, importer.registry, keeps_locations=False)
+    return expansion.block(program.functions["main"].regions[0], operands)
+
+
+@rule("chlo.broadcast_select")
+def _broadcast_select(importer: Importer, op: Operation, *operands: Value) -> Value:
+    return choose(*operands)
+
+
+@rule("torch_index_select")
+def _index_select(importer: Importer, op: Operation, x: Value, indices: Value) -> Value:
+    axis = op.attrs["dim"] % x.ndim
+    batch = range(op.attrs["batch_dims"])
+    return ops.gather(
+        x,
+        indices,
+        offset_dims=[*range(len(batch), axis), *range(axis + indices.ndim - len(batch), op.shapes[0].rank)],
+        collapsed_slice_dims=[axis],
+        start_index_map=[axis],
+        operand_batching_dims=batch,
+        start_indices_batching_dims=batch,
+        index_vector_dim=indices.ndim,
+        slice_sizes=[1 if at == axis or at in batch else size for at, size in enumerate(x.shape)],
+    )
+
+
+class _Features:
+    """Moves between an array and vectors that hold one number for each of its features."""
+
+    def __init__(self, op: Operation, x: Value) -> None:
+        if x.size is None:
+            raise UnknownSize(f"{op.name} needs known sizes")
+        self.axis = op.attrs["feature_index"]
+        self.epsilon = op.attrs["epsilon"]
+        self.x = x
+        self.size = x.shape[self.axis]
+
+    def full(self, number: float) -> Value:
+        return ops.broadcast(convert(number, self.x.dtype), dims=(self.size,), dimensions=())
+
+    def spread(self, vector: Value) -> Value:
+        return ops.broadcast(vector, dims=self.x.shape, dimensions=(self.axis,))
+
+    def total(self, x: Value) -> Value:
+        zero = np.zeros((), x.dtype)
+        others = [axis for axis in range(x.ndim) if axis != self.axis]
+        return ops.reduce(x, zero, dimensions=others, to_apply=trace_region(ops.add, [type_of(zero)] * 2))
+
+    def mean(self, x: Value) -> Value:
+        return ops.divide(self.total(x), self.full(x.size // max(self.size, 1)))
+
+    def deviation(self, variance: Value) -> Value:
+        return self.spread(ops.sqrt(ops.add(variance, self.full(self.epsilon))))
+
+    def normalized(self, mean: Value, variance: Value) -> Value:
+        return ops.divide(ops.subtract(self.x, self.spread(mean)), self.deviation(variance))
+
+
+@rule("batch_norm_inference")
+def _batch_norm(importer: Importer, op: Operation, x: Value, scale: Value, offset: Value, *moments: Value) -> Value:
+    features = _Features(op, x)
+    return ops.add(ops.multiply(features.spread(scale), features.normalized(*moments)), features.spread(offset))
+
+
+@rule("batch_norm_training")
+def _batch_norm_training(importer: Importer, op: Operation, x: Value, scale: Value, offset: Value) -> list[Value]:
+    features = _Features(op, x)
+    mean = features.mean(x)
+    centered = ops.subtract(x, features.spread(mean))
+    variance = features.mean(ops.multiply(centered, centered))
+    return [_batch_norm(importer, op, x, scale, offset, mean, variance), mean, variance]
+
+
+@rule("batch_norm_grad")
+def _batch_norm_grad(importer: Importer, op: Operation, x: Value, *operands: Value) -> list[Value]:
+    features = _Features(op, x)
+    scale, mean, variance, grad = operands
+    normalized = features.normalized(mean, variance)
+    along = ops.multiply(grad, normalized)
+    residual = ops.subtract(grad, features.spread(features.mean(grad)))
+    residual = ops.subtract(residual, ops.multiply(normalized, features.spread(features.mean(along))))
+    gain = ops.divide(features.spread(scale), features.deviation(variance))
+    return [ops.multiply(gain, residual), features.total(along), features.total(grad)]
+
+
+def _is_for_one_device(importer: Importer) -> bool:
+    return all(importer.program.attrs.get(f"mhlo.num_{what}", 1) == 1 for what in ("partitions", "replicas"))
+
+
+@rule("all_reduce", "all_gather", "all_to_all", "reduce_scatter", "collective_broadcast", "collective_permute")
+def _collective(importer: Importer, op: Operation, *operands: Value) -> list[Value]:
+    """A device that is alone gets back what it sent."""
+    groups = op.attrs.get("replica_groups", op.attrs.get("source_target_pairs"))
+    names_device_0 = isinstance(groups, np.ndarray) and groups.size > 0 and not groups.any()
+    if not (names_device_0 and _is_for_one_device(importer)):
+        raise Unsupported(f"the collective {op.name} is supported over one device alone")
+    return [as_type(x, shape.dtype) for x, shape in zip(operands, op.shapes)]
+
+
+@rule("sdy.manual_computation")
+def _on_each_device(importer: Importer, op: Operation, *operands: Value) -> list[Value]:
+    (body,) = op.regions
+    if not _is_for_one_device(importer) or body.shapes != list(map(type_of, operands)):
+        raise Unsupported(f"{op.name} is supported on one device alone")
+    return importer.block(body, operands)
+
+
+@rule("custom_call")
+def _custom_call(importer: Importer, op: Operation, *operands: Value) -> Value:
+    target = op.attrs["call_target_name"]
+    config = op.attrs.get("mhlo.backend_config", op.attrs.get("backend_config"))
+    if target.startswith("stablehlo.dynamic_") or target == "shape_assertion":
+        raise UnknownSize(f"the custom call {target} needs sizes that fold to constants")
+    if target == PYTHON_CALLBACK and importer.program.callbacks:
+        function = importer.program.callbacks[op.attrs["mhlo.backend_config"]["index"]]
+        return python_callback(function, operands, op.shapes, op.attrs.get("has_side_effect", False))
+    if target == "LayoutConstraint":
+        require(len(op.attrs.get("result_layouts", ())) == 1, "LayoutConstraint needs one result layout")
+        return ops.layout_constraint(*operands, order=op.attrs["result_layouts"][0].tolist())
+    if isinstance(config, str) and config.startswith("{") and (ours := op_serving(importer.registry, target)):
+        return ours(*operands, **ours.signature.decode_attrs(json.loads(config)))
+    config = config if isinstance(config, dict) and config else op.attrs.get("mhlo.attributes", {})
+    return custom_call(target, operands, one_or_tuple(op.shapes), config, importer.registry)

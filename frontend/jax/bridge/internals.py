@@ -1,0 +1,433 @@
+"""This file and `jit_internals` hold every call into JAX's compiler internals, for JAX 0.10 to 0.12.
+
+The rest of the bridge sees plain Python values.
+"""
+
+from __future__ import annotations
+
+import codecs
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import jax.core
+import numpy as np
+from jax._src import config as _config
+from jax._src import core as _core
+from jax._src import dtypes as _dtypes
+from jax._src import pjit
+from jax._src.interpreters import partial_eval as _partial_eval
+from jax._src.numpy import indexing as _indexing
+from jax._src.random import threefry2x32 as _threefry
+from jax.extend import mlir as jax_mlir
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir as _ir
+from jax.extend.mlir import passmanager
+from jax.extend.mlir.dialects import stablehlo as _stablehlo
+from jax.extend.random import threefry2x32_p
+from jax.interpreters import ad, batching, mlir
+
+from ....ir.support.errors import BadValue, Location, TooLarge, Unsupported
+from ....ir.types import dtypes
+from ....ir.types.convert import convert
+from ....ir.types.shape import Shape
+from .spelling import read_location, read_type, write_type
+
+# Their members are made at run time, out of a type checker's sight.
+ir: Any = _ir
+stablehlo: Any = _stablehlo
+stablehlo.register_stablehlo_passes()
+
+# JAX 0.12 writes Threefry out at each use. Its twin stays a function, which `threefry.py` can make one op.
+_threefry_p = Primitive(threefry2x32_p.name)
+_threefry_p.multiple_results = True
+_threefry_p.def_effectful_abstract_eval(threefry2x32_p.abstract_eval)
+mlir.register_lowering(_threefry_p, _threefry._threefry2x32_cpu_lowering_rule, inline=False)
+
+# How JAX lowers a program for us. A function that `minormajor.jax.jit` made is lowered as any other, and not to a call
+# of native code.
+IMPORT_RULES: Any = (
+    (pjit.jit_p, pjit._pjit_lowering),
+    (threefry2x32_p, mlir.lower_fun(_threefry_p.bind, multiple_results=True)),
+)
+
+_EXPANSION = "builtin.module(func.func(chlo-legalize-to-stablehlo,stablehlo-legalize-deprecated-ops))"
+_MAX_BRACKETS = 512
+_FIELD = re.compile(r"(\w+) = (\[[^\]]*\]|-?\w+)")
+
+
+class _Readers(NamedTuple):
+    """A module repeats a few types and attributes. It has its own caches, since their keys keep its context alive."""
+
+    shape: Callable[[Any], Shape]
+    attribute: Callable[[Any], Any]
+
+
+class StableHlo:
+    """A parsed and verified MLIR module, and the Python functions that its custom calls name by number."""
+
+    def __init__(self, module: Any, callbacks: Sequence[Callable[..., Any]] = ()) -> None:
+        self._module = module
+        self.callbacks = callbacks
+        readers = _Readers(functools.cache(shape_of_type), functools.cache(_attribute))
+        self.attrs = Operation(module.operation, readers).attrs
+        members = (Operation(op.operation, readers) for op in module.body.operations)
+        self.functions = {member.attrs["sym_name"]: member for member in members if member.name == "func.func"}
+
+    def text(self, locations: bool = False) -> str:
+        return self._module.operation.get_asm(enable_debug_info=locations)
+
+    def bytecode(self) -> bytes:
+        return mlir.module_to_bytecode(self._module)
+
+    def refined(self, shapes: Sequence[Shape]) -> StableHlo:
+        """The static program for arguments of these shapes. JAX's assertions on their sizes are checked."""
+        module = parse(self.bytecode())._module
+        if shapes:
+            types = ",".join(map(write_type, shapes))
+            _run_passes(module, f"builtin.module(stablehlo-refine-arguments{{types='{types}'}})")
+        try:
+            return parse(jax_mlir.refine_polymorphic_shapes(mlir.module_to_bytecode(module)))
+        except (ValueError, jax.errors.JaxRuntimeError) as error:
+            raise _refusal("this program's dynamic sizes do not fold to constants that fit", error) from None
+
+
+class Block:
+    """The one block of a region. Values are opaque, and good as keys."""
+
+    def __init__(self, block: Any, readers: _Readers) -> None:
+        self._block = block
+        self._readers = readers
+        self.arguments = list(block.arguments)
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [self._readers.shape(argument.type) for argument in self.arguments]
+
+    def __iter__(self) -> Iterator[Operation]:
+        return (Operation(op.operation, self._readers) for op in self._block.operations)
+
+
+class Operation:
+    def __init__(self, op: Any, readers: _Readers) -> None:
+        self._op = op
+        self._readers = readers
+        self.name: str = op.name
+        self.operands = list(op.operands)
+        self.results = list(op.results)
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [self._readers.shape(result.type) for result in self.results]
+
+    @property
+    def location(self) -> Location:
+        return read_location(str(self._op.location))
+
+    @property
+    def regions(self) -> list[Block]:
+        if any(len(region.blocks) != 1 for region in self._op.regions):
+            raise Unsupported(f"{self.name} needs a body of exactly one block", self.location)
+        return [Block(region.blocks[0], self._readers) for region in self._op.regions]
+
+    @functools.cached_property
+    def attrs(self) -> dict[str, Any]:
+        attributes = self._op.attributes
+        return {name: self._readers.attribute(attributes[name]) for name in attributes}
+
+    @property
+    def function_results(self) -> list[Shape]:
+        return [shape_of_type(result) for result in self._op.attributes["function_type"].value.results]
+
+    def text(self) -> str:
+        return self._op.get_asm(assume_verified=True, use_local_scope=True)
+
+    def constant(self) -> np.ndarray:
+        """A constant's elements; a scalar if they are all the same."""
+        shape = self.shapes[0]
+        if dtypes.KIND[shape.dtype] != "c":  # jaxlib cannot wrap a complex attribute
+            value = self._op.attributes["value"]
+            if isinstance(value, ir.DenseElementsAttr):
+                return _elements(value)
+        detached = self._op.clone(ip=False)  # or else printing it would number the whole function
+        return _read_elements(detached.operation.get_asm(assume_verified=True), shape)
+
+    def expansion(self, operands: Sequence[Shape]) -> StableHlo:
+        """A function that does in plain StableHLO what this CHLO op or deprecated op does."""
+        parameters = ", ".join(f"%x{number}: {write_type(shape)}" for number, shape in enumerate(operands))
+        with self._op.context, ir.Location.unknown():
+            module = ir.Module.parse(f"func.func @main({parameters}) {{ return }}")
+            function = module.body.operations[0].operation
+            block = function.regions[0].blocks[0]
+            block.operations[0].operation.erase()
+            with ir.InsertionPoint(block):
+                twin = self._op.clone().operation
+                for slot, argument in enumerate(block.arguments):
+                    twin.operands[slot] = argument
+                ir.Operation.create("func.return", operands=list(twin.results))
+            types = [x.type for x in block.arguments], [x.type for x in twin.results]
+            function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
+            _run_passes(module, _EXPANSION)
+        return StableHlo(module)
+
+
+def shape_of_type(mlir_type: Any) -> Shape:
+    if isinstance(mlir_type, ir.TupleType):
+        return Shape.tuple_of(shape_of_type(mlir_type.get_type(at)) for at in range(mlir_type.num_types))
+    return read_type(str(mlir_type))
+
+
+def _attribute(attribute: Any) -> Any:
+    """Lists become tuples, structures dicts, and enums their names."""
+    if isinstance(attribute, ir.DenseI64ArrayAttr | ir.DenseBoolArrayAttr):
+        return tuple(map(int, attribute))
+    if isinstance(attribute, ir.StringAttr):
+        return attribute.value_bytes.decode(errors="surrogateescape")
+    if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.FlatSymbolRefAttr):
+        return attribute.value
+    if isinstance(attribute, ir.ArrayAttr):
+        return tuple(map(_attribute, attribute))
+    if isinstance(attribute, ir.DictAttr):
+        return {entry.name: _attribute(entry.attr) for entry in attribute}
+    if isinstance(attribute, ir.DenseElementsAttr):
+        return np.broadcast_to(_elements(attribute), attribute.type.shape)
+    text = str(attribute)
+    if text.startswith("#stablehlo.conv<"):
+        numbers = stablehlo.ConvDimensionNumbers(attribute)
+        lhs = numbers.input_batch_dimension, numbers.input_feature_dimension, *numbers.input_spatial_dimensions
+        out = numbers.output_batch_dimension, numbers.output_feature_dimension, *numbers.output_spatial_dimensions
+        rhs = numbers.kernel_output_feature_dimension, numbers.kernel_input_feature_dimension
+        return {"lhs_spec": lhs, "rhs_spec": (*rhs, *numbers.kernel_spatial_dimensions), "out_spec": out}
+    if text.startswith(("#stablehlo.", "#chlo.")):
+        return {name: _field(value) for name, value in _FIELD.findall(text)}
+    return text.split()[-1].rstrip(">") if text.startswith(("#stablehlo<", "#chlo<")) else text
+
+
+def _field(text: str) -> Any:
+    if text.startswith("["):
+        return tuple(map(int, re.findall(r"-?\d+", text)))
+    return text if text[0].isalpha() else int(text)
+
+
+def _elements(attribute: Any) -> np.ndarray:
+    shape = shape_of_type(attribute.type)
+    if shape.dtype.isbuiltin != 1 or not shape.size:  # jaxlib has no buffer for the types of ml_dtypes
+        return _read_elements(str(attribute), shape)
+    view = np.asarray(memoryview(attribute))
+    return np.array(view[(0,) * view.ndim] if attribute.is_splat else view, shape.dtype)
+
+
+def _read_elements(text: str, shape: Shape) -> np.ndarray:
+    """The value of a printed constant: hexadecimal bytes, a resource that follows it, or a list of numbers."""
+    part = dtypes.real_type(shape.dtype)
+    if raw := re.search(r'(?:dense<"0x|: "0x\w{8})(\w*)"', text):
+        flat = np.frombuffer(bytes.fromhex(raw[1]), part)
+    elif listed := re.search(r"dense<([^>]*)>", text):
+        words = re.findall(r"[\w.+-]+", listed[1])
+        flat = convert(np.array([0.0 if "x" in word else float(word) for word in words]), part)
+        for at, word in enumerate(words):
+            if "x" in word:
+                flat.view(dtypes.unsigned_type(part))[at] = int(word, 16)
+    else:
+        raise BadValue(f"the elements of this {shape} constant were left out when it was printed")
+    flat = flat.view(shape.dtype)
+    if flat.size not in (1, shape.size):
+        raise BadValue(f"{flat.size} elements cannot fill a {shape} constant")
+    return flat.reshape(() if flat.size == 1 else shape.dims)
+
+
+def _refusal(what: str, error: Any) -> BadValue | Unsupported:
+    """MLIR's first complaint, at its line and column."""
+    for diagnostic in getattr(error, "error_diagnostics", ()):
+        location = read_location(str(diagnostic.location))
+        if diagnostic.message.startswith('`!"quant"'):  # JAX does not load that dialect
+            return Unsupported("quantized types (!quant.uniform) are not supported", location)
+        return BadValue(f"{what}: {diagnostic.message[:1000]}", location)
+    return BadValue(f"{what}: {str(error)[:1000]}")
+
+
+def _run_passes(module: Any, pipeline: str) -> None:
+    try:
+        passmanager.PassManager.parse(pipeline, module.context).run(module.operation)
+    except ir.MLIRError as error:
+        raise _refusal("jaxlib cannot rewrite this StableHLO", error) from None
+
+
+def has_op(name: str) -> bool:
+    """Whether this jaxlib's StableHLO has an op of one word."""
+    return hasattr(stablehlo, f"{name.title()}Op")
+
+
+def parse(source: bytes) -> StableHlo:
+    """Read text, bytecode or a portable artifact."""
+    context = mlir.make_ir_context()
+    is_text = not source.startswith(b"ML\xefR")
+    if is_text and _nesting(source) > _MAX_BRACKETS:
+        raise TooLarge(f"brackets nest past the limit of {_MAX_BRACKETS}")
+    try:
+        if not is_text and b"StableHLO_v" in source[:32]:
+            return StableHlo(jax_mlir.deserialize_portable_artifact(source, context))
+        return StableHlo(ir.Module.parse(source.removeprefix(codecs.BOM_UTF8), context))
+    except (ir.MLIRError, jax.errors.JaxRuntimeError) as error:
+        raise _refusal("invalid StableHLO", error) from None
+
+
+def _nesting(text: bytes) -> int:
+    """How deep brackets go, outside strings and comments. MLIR's parser recurses on them with no limit."""
+    code = np.frombuffer(re.sub(rb'"[^"\n]*"|//.*|->', b"", text), np.uint8)
+    brackets = code[np.isin(code, list(b"([{<>}])"))]
+    return int(np.cumsum(np.where(np.isin(brackets, list(b"([{<")), 1, -1)).max(initial=0))
+
+
+def lower(function: Callable[..., Any], arguments: Sequence[Any], pass_from: int) -> tuple[StableHlo, list[np.ndarray]]:
+    """What JAX makes of a function for the CPU. It takes its effects' tokens, these constants, and every argument."""
+    traced = jax.jit(function, keep_unused=True).trace(*arguments)
+    closed = traced.jaxpr
+    large = {}
+    for at, constant in enumerate(closed.consts):
+        if isinstance(constant, jax.core.Tracer):
+            raise BadValue(f"the function closes over {constant}, which belongs to a trace of JAX's: pass it in")
+        if constant.size * constant.dtype.itemsize >= pass_from:
+            large[at] = constant
+    if large:
+
+        @functools.wraps(function, ("__name__",))
+        def opened(large: dict[int, Any], leaves: list[Any]) -> Any:
+            return jax.core.eval_jaxpr(closed.jaxpr, [large.get(*entry) for entry in enumerate(closed.consts)], *leaves)
+
+        traced = jax.jit(opened, keep_unused=True).trace(large, jax.tree.leaves(arguments))
+    lowered = traced.lower(lowering_platforms=("cpu",), _private_parameters=mlir.LoweringParameters(IMPORT_RULES))
+    constants = [*lowered._lowering.const_args, *large.values()]  # JAX 0.12 takes those of inner functions out too
+    callbacks = lowered._lowering.compile_args["host_callbacks"]
+    with_x64 = [functools.partial(_call_with_x64, jax.enable_x64.value, callback) for callback in callbacks]
+    code = StableHlo(lowered.compiler_ir("stablehlo"), with_x64)
+    return code, [np.asarray(stored(x)) for x in constants]
+
+
+def _call_with_x64(enabled: bool, callback: Callable[..., Any], *arguments: Any) -> Any:
+    """JAX narrows a callback's arguments and results by the setting of the moment, and a module runs under any."""
+    with jax.enable_x64(enabled):
+        return callback(*arguments)
+
+
+def jit_options(function: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """The static and the donated positions of a function that `jax.jit` made; None for any other."""
+    info = getattr(function, "_jit_info", None)
+    return info and (tuple(info.static_argnums), tuple(info.donate_argnums))
+
+
+def stored(x: Any) -> Any:
+    """A JAX array as a program sees it: a PRNG key is its bits."""
+    return jax.random.key_data(x) if jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+
+
+def keep_conversions(is_kept: Callable[[Any, Any], bool]) -> None:
+    """Stop traces from folding the conversion of a constant to a type, wherever `is_kept(constant, type)`."""
+    rules = _partial_eval.const_fold_rules
+    primitive = jax.lax.convert_element_type_p
+    fold = rules[primitive]
+    rules[primitive] = lambda xs, params, avals: (
+        None if is_kept(xs[0], params["new_dtype"]) else fold(xs, params, avals)
+    )
+
+
+def accept_as_array(kind: type, aval_of: Callable[[Any], Any], convert: Callable[[Any], Any]) -> None:
+    """Let JAX's primitives and jitted functions take objects of this class, as what `convert` makes of them."""
+    _core.pytype_aval_mappings[kind] = aval_of
+    _dtypes.register_canonicalize_value_handler(kind, convert)
+
+
+def convert_indices(convert: Callable[[Any], Any]) -> None:
+    """Pass each index of `x[...]` and `x.at[...]` through `convert`. JAX reads them by class, and has no hook."""
+    indexer = _indexing.NDIndexer
+    read = indexer.from_raw_indices
+    indexer.from_raw_indices = lambda indices, *args, **kwargs: read(convert(indices), *args, **kwargs)  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def trace_settings() -> Any:
+    """All of JAX's settings that may change a trace, as a key."""
+    return _config.trace_context()
+
+
+def whole_tracebacks() -> Any:
+    """A context in which JAX leaves its own frames in tracebacks."""
+    return _config.traceback_filtering("off")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Call:
+    """A program of one function. Each of its custom calls holds the number of the JAX function that stands for it."""
+
+    bytecode: bytes
+    results: Sequence[Shape]
+    callbacks: Sequence[Callable[..., Any]]
+
+    def __repr__(self) -> str:
+        return f"<module giving {Shape.tuple_of(self.results)}>"
+
+
+def jitted(program: StableHlo, results: Sequence[Shape], callbacks: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
+    """A JAX function whose lowering is the body of `program`, so that XLA fuses and shards it with its caller."""
+    call = _Call(program.bytecode(), results, callbacks)
+
+    def minormajor(*leaves: Any) -> Any:
+        return _module_p.bind(*leaves, call=call)
+
+    return jax.jit(minormajor)
+
+
+def _aval(shape: Shape) -> Any:
+    return jax.core.ShapedArray(shape.dims, shape.dtype)
+
+
+def _lower_module(context: Any, *operands: Any, call: _Call) -> list[Any]:
+    module = ir.Module.parse(call.bytecode)
+    block = module.body.operations[0].regions[0].blocks[0]
+    for argument, operand in zip(block.arguments, operands):
+        argument.replace_all_uses_with(operand)
+    *body, end = [op.operation for op in block.operations]
+    for op in body:
+        ir.InsertionPoint.current.insert(op.detach_from_parent())
+    for op in body if call.callbacks else ():
+        _lower_callbacks(context, op, call)
+    return list(end.operands)
+
+
+def _lower_callbacks(context: Any, op: Any, call: _Call) -> None:
+    for inner in [inner.operation for region in op.regions for block in region for inner in block]:
+        _lower_callbacks(context, inner, call)
+    if op.name == "stablehlo.custom_call" and "number" in op.attributes:  # a layout's pin has none
+        inputs, outputs = ([_aval(shape_of_type(x.type)) for x in values] for values in (op.operands, op.results))
+        with ir.InsertionPoint(op), jax.enable_x64():
+            lowering = mlir.lower_fun(call.callbacks[op.attributes["number"].value], multiple_results=True)
+            values = lowering(context.replace(avals_in=inputs, avals_out=outputs), *op.operands)
+        for result, value in zip(op.results, values):
+            result.replace_all_uses_with(value)
+        op.erase()
+
+
+def _batch_module(operands: Sequence[Any], axes: Sequence[int | None], *, call: _Call) -> tuple[Any, list[int]]:
+    mapped = {at: jax.numpy.moveaxis(operands[at], axis, 0) for at, axis in enumerate(axes) if axis is not None}
+    results = jax.lax.map(lambda xs: _module_p.bind(*(xs.get(*x) for x in enumerate(operands)), call=call), mapped)
+    return results, [0] * len(results)
+
+
+def _eagerly(*leaves: Any, call: _Call) -> Any:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(_module_p.bind, call=call))(*leaves)
+
+
+def _refuse_derivative(*_: Any, call: _Call) -> NoReturn:
+    raise Unsupported("JAX cannot differentiate a module: take the gradient first, as in mm.from_jax(jax.grad(f), x)")
+
+
+_module_p = Primitive("minormajor")
+_module_p.multiple_results = True
+_module_p.def_abstract_eval(lambda *_, call: [_aval(shape) for shape in call.results])
+_module_p.def_impl(_eagerly)
+mlir.register_lowering(_module_p, _lower_module, cacheable=False)
+batching.primitive_batchers[_module_p] = _batch_module
+ad.primitive_jvps[_module_p] = _refuse_derivative

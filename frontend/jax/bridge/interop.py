@@ -1,0 +1,65 @@
+"""The way to and from JAX. Each function loads the bridge, and with it JAX, on first use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ....ir.core.graph import Computation
+from ....ir.core.registry import Registry, define
+from ....ir.module import Module
+from ....ir.program.control_flow import inline
+from ....ir.program.trace import Value, type_of
+from ....ir.types.shape import Shape
+
+
+def from_stablehlo(source: Any, registry: Registry | None = None) -> Module:
+    """Read StableHLO: text, bytecode, a portable artifact, or a `jax.export.Exported`."""
+    from . import sources
+
+    return sources.from_stablehlo(source, registry)
+
+
+def from_jax(function: Callable[..., Any], *args: Any, registry: Registry | None = None) -> Module:
+    """Trace a JAX function on arrays or shapes. Its parameters and results are the flattened pytrees."""
+    from . import sources
+
+    return sources.from_jax(function, args, registry)
+
+
+def to_stablehlo(module: Module) -> str:
+    """The module as StableHLO text. Tuples among its parameters and results are flattened."""
+    from . import functions
+
+    return functions.to_stablehlo(module)
+
+
+def to_jax(module: Module) -> Callable[..., Any]:
+    """The module as a JAX function, which also works under `jax.jit` and on sharded arguments."""
+    from . import functions
+
+    return functions.to_jax(module)
+
+
+def _specialized(code: str, shapes: tuple[Shape, ...]) -> Computation:
+    from . import sources
+
+    return sources.specialized(code, shapes)
+
+
+def _call_shape(*arguments: Shape, code: str, result: Shape) -> Shape:
+    return _specialized(code, arguments).root.shape if all(shape.is_static for shape in arguments) else result
+
+
+@define(
+    "stablehlo-call",
+    "arguments: Ts -> y",
+    "code: string",
+    "result: shape",
+    shape=_call_shape,
+    target="minormajor.stablehlo",
+    expands=True,
+)
+def _stablehlo_call(*arguments: Value, code: str, result: Shape) -> Value:
+    """A StableHLO program that computes with its arguments' sizes. It is imported once they are known."""
+    return inline(_specialized(code, tuple(map(type_of, arguments))), arguments)

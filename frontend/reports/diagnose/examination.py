@@ -1,0 +1,229 @@
+"""The course of one diagnosis: watch both runs, judge the results, prove the causes, and find the fix."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Container, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ....ir import ops
+from ....ir.core.graph import CALLS, Instruction, backward_slice, walk
+from ....ir.program.program import Program
+from ....ir.types.dtypes import F32, F64, NAME, DType, real_type
+from ....ir.types.shape import shape_of
+from ..rendering.progress import progress
+from ..subjects.subject import Subject
+from .births import LOGARITHMS
+from .causes import Cause, Prover, births_reaching, by_error, without_repeats
+from .distance import greatest, may_be_zero
+from .lines import layer_of, library_line_of, line_of, units, whole_line
+from .lockstep import Lockstep
+from .prescription import Prescription, Search
+from .report import Finding, Fix, Kept, Part, Range, Report, Result, room_of
+from .symptoms import Magnitudes
+from .tracked import ABSORPTION, CANCELLATION, Symptom, Tracked
+from .trials import Reference, Trials
+from .widening import Roles, cast, is_inexact
+
+_MANY = 3  # causes
+
+
+class Examination:
+    def __init__(self, subject: Subject, program: Program, arguments: Sequence[Any], tolerance: float) -> None:
+        self._subject = subject
+        self._tolerance = tolerance
+        self._entry = program.entry
+        self._order = walk(program.entry, CALLS)
+        self._roles = Roles(program.entry)
+        self._seen = Lockstep(self._roles)
+        with progress("running beside f64"):
+            self._results = self._seen.run(program.entry, arguments, [name.text for name in subject.names])
+        self._reference = Reference([result.exact for result in self._results])
+        self._trials = Trials(program, arguments, self._roles, self._seen)
+        self._remarks: list[str] = []
+        self._errors = self._judged()
+
+    def report(self) -> Report:
+        findings, fix = self._investigated() if self._is_wrong() else ([], None)
+        if self._roles.rounding and not self._roles.narrower_than(F64):
+            self._remarks.append("The program is in f64 already, so only NaNs and infinities are looked for.")
+        results = tuple(map(self._result, self._subject.result_names, self._results, self._errors))
+        ranges = tuple(sorted(self._ranges(), key=room_of))
+        ok = not self._is_wrong()
+        return Report(ok, self._tolerance, results, tuple(map(_finding, findings)), fix, ranges, tuple(self._remarks))
+
+    def _judged(self) -> list[float]:
+        errors = self._reference.errors([result.ours for result in self._results])
+        return [math.inf if _has_unmeant_infinity(x) else error for x, error in zip(self._results, errors)]
+
+    def _is_wrong(self) -> bool:
+        return bool(self._seen.endless) or any(error > self._tolerance for error in self._errors)
+
+    def _investigated(self) -> tuple[list[Cause], Fix | None]:
+        floor, left = self._type_that_mends()
+        if not self._is_wrong():
+            return [], None
+        prover = Prover(self._trials, self._reference, self._roles, floor, self._tolerance)
+        sources = self._sources()
+        endless = [Cause([loop], math.inf) for loop in self._seen.endless[:1]]
+        births = births_reaching(self._wrong_results(), self._order)
+        inherent = [birth for birth in births if birth.first.is_inherent]
+        if inherent:
+            self._remarks.append("No wider type helps: f64 gives the same NaN or infinity.")
+        with progress("testing causes"):
+            symptoms = (symptom for symptom in self._seen.symptoms.values() if symptom.instruction in sources)
+            harmful = prover.harmful(symptoms, math.inf if endless else max(self._errors))
+        grave = [cause for cause in harmful if cause.error > self._tolerance]
+        mild = [cause for cause in harmful if cause.error <= self._tolerance]
+        found = [*inherent, *self._magnifier(grave, sources), *grave, *births, *endless]
+        prescription = self._prescription(floor, left, [*found, *mild], sources)
+        if not found:
+            mild += prover.roundings(self._by_growth(prescription.kept if prescription else sources))
+        return without_repeats([*found, *by_error(mild)]), prescription and self._fix(floor, prescription)
+
+    def _sources(self) -> dict[Instruction, None]:
+        """All that the wrong results are computed from."""
+        root = self._entry.root
+        if root.op is not ops.tuple_ or len(root.operands) != len(self._results) or self._seen.endless:
+            return dict.fromkeys(self._order)
+        wrong = [x for x, error in zip(root.operands, self._errors) if error > self._tolerance]
+        return dict.fromkeys(walk(backward_slice(wrong), CALLS))
+
+    def _by_growth(self, instructions: Iterable[Instruction]) -> list[Symptom]:
+        growths = [self._seen.growths[x] for x in instructions if x in self._seen.growths]
+        return [symptom for _, symptom in sorted(growths, key=lambda entry: -entry[0])]
+
+    def _magnifier(self, grave: Sequence[Cause], sources: Iterable[Instruction]) -> list[Cause]:
+        """Any sum of random terms cancels or absorbs here and there. If that is enough, blame what magnifies it."""
+        everyday = [
+            cause for cause in grave if cause.first.kind in (CANCELLATION, ABSORPTION) and cause.first.share < 0.5
+        ]
+        if not _MANY <= len(everyday) == len(grave):
+            return []
+        symptom = self._by_growth(sources)[0]
+        if any(symptom.instruction is other.instruction for cause in grave for other in cause.symptoms):
+            return []
+        detail = f"it magnifies any small error: {symptom.detail}"
+        return [Cause([dataclasses.replace(symptom, detail=detail)], grave[0].error)]
+
+    def _wrong_results(self) -> list[Tracked]:
+        return [result for result, error in zip(self._results, self._errors) if error > self._tolerance]
+
+    def _type_that_mends(self) -> tuple[DType, float]:
+        """f32 if that is enough, or else f64; and the error that is left with every op in it."""
+        reference = self._reference
+        trials = self._trials
+        if self._roles.narrower_than(F32):
+            in_f32 = trials.run(F32, self._roles.rounding, rounds_results=False)
+        else:
+            in_f32 = [result.ours for result in self._results]
+        errors = [reference.error(at, x) for at, x in enumerate(in_f32)]
+        if doubtful := [at for at, error in enumerate(errors) if error > self._tolerance]:
+            self._question_the_twin(doubtful)
+        floor, best = (F32, in_f32) if reference.avoidable(in_f32) <= self._tolerance else (F64, reference.exact)
+        rounded = [cast(x, result.ours.dtype) for x, result in zip(best, self._results)]
+        errors = reference.errors(rounded)
+        for at, x in enumerate(rounded):
+            if reference.error(at, x) > self._tolerance and at not in reference.unknown:
+                name = f"result {self._subject.result_names[at]}".strip()
+                self._remarks.append(f"No wider type inside helps: {NAME[x.dtype]} cannot hold the {name} itself.")
+                break
+        is_hopeless = reference.unknown or any(
+            birth.is_inherent for x in self._wrong_results() for birth in x.infinities
+        )
+        return floor, math.inf if is_hopeless else max(errors, default=0.0)
+
+    def _question_the_twin(self, doubtful: Sequence[int]) -> None:
+        """A result that f32 gets wrong may be one that f64 gets wrong too, or one that should be zero."""
+        reference = self._reference
+        nudged = self._trials.nudged()
+        others = greatest(reference.exact)
+        zeros = []
+        for at in doubtful:
+            is_unsteady = reference.error(at, nudged[at]) > self._tolerance
+            is_noise = is_unsteady or not reference.scales[at]
+            if is_noise and may_be_zero(self._results[at].ours, reference.exact[at], others):
+                reference.scales[at] = others
+                zeros.append(self._subject.result_names[at])
+            elif is_unsteady:
+                reference.unknown.add(at)
+        if zeros:
+            self._errors = self._judged()
+            rest = f" and {len(zeros) - 1} more" if len(zeros) > 1 else ""
+            self._remarks.append(f"Measured against the largest result, being zero but for rounding: {zeros[0]}{rest}.")
+        if reference.unknown:
+            self._remarks.append(
+                "No wider type helps: the problem is ill-conditioned. "
+                "In f64, a change in the arguments' 15th digit moves a result by more than the tolerance."
+            )
+
+    def _prescription(
+        self, floor: DType, left: float, found: Sequence[Cause], sources: Container[Instruction]
+    ) -> Prescription | None:
+        candidates = self._roles.narrower_than(floor)
+        if left > self._tolerance or not candidates:
+            return None
+        suspects = [symptom.instruction for cause in found[:_MANY] for symptom in cause.symptoms]
+        growths = {x: growth for x, (growth, _) in self._seen.growths.items() if x in sources}
+        with progress("looking for a fix"):
+            search = Search(self._trials, self._reference, floor, candidates, left)
+            prescription = search.fewest(suspects, sources, growths, self._tolerance)
+        if not prescription.is_fewest:
+            self._remarks.append(f"The search stopped after {self._trials.made} trials, so fewer lines may do.")
+        return prescription
+
+    def _fix(self, floor: DType, prescription: Prescription) -> Fix:
+        sizes = {line_of(line[0]): len(line) for line in units(self._roles.narrower_than(floor), line_of)}
+        kept = set(prescription.kept)
+        lines = units((x for x in self._order if x in kept), line_of)
+        lines.sort(key=lambda line: line[0].location[:2])
+        shown = tuple(_kept(line, len(line) == sizes[line_of(line[0])]) for line in lines)
+        return Fix(NAME[floor], shown, prescription.error, self._trials.module(floor, kept))
+
+    def _result(self, path: str, result: Tracked, error: float) -> Result:
+        x = result.ours
+        counts = (0, 0) if result.is_finite else (int(np.isnan(x).sum()), int(np.isinf(x).sum()))
+        return Result(path, shape_of(x), error <= self._tolerance, error, *counts)
+
+    def _ranges(self) -> list[Range]:
+        seen = self._seen.magnitudes
+        found = []
+        for line in units((x for x in seen if seen[x].count), lambda x: (line_of(x), _type_of(x))):
+            total = Magnitudes()
+            for x in line:
+                total |= seen[x]
+            ends = total.smallest, total.largest
+            found.append(Range(whole_line(line[0]), NAME[_type_of(line[0])], *ends, total.subnormal / total.count))
+        return found
+
+
+def _type_of(x: Instruction) -> DType:
+    return next(real_type(leaf.dtype) for leaf in x.shape.leaves() if is_inexact(leaf.dtype))
+
+
+def _has_unmeant_infinity(result: Tracked) -> bool:
+    """One that was written or passed in is meant. So is log(0) among finite numbers: that is how masks are made."""
+    is_mask = all(birth.instruction.op in LOGARITHMS and birth.is_inherent for birth in result.infinities)
+    return bool(result.infinities) and not (is_mask and np.isfinite(result.ours).any())
+
+
+def _finding(cause: Cause) -> Finding:
+    first = cause.first
+    x = first.instruction
+    place = x.location, first.within
+    values = first.index, first.operands, first.value, first.exact
+    return Finding(
+        first.kind, x.op.name, x.shape.without_layout(), *place, *values, first.share, first.detail, cause.error
+    )
+
+
+def _kept(line: Sequence[Instruction], is_whole: bool) -> Kept:
+    parts = [] if is_whole and line[0].location.file else units(line, lambda x: (layer_of(x), library_line_of(x)))
+    return Kept(whole_line(line[0]), tuple(Part(part[0].location, _op_names(part)) for part in parts))
+
+
+def _op_names(instructions: Sequence[Instruction]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(x.op.name for x in instructions))

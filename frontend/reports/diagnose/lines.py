@@ -1,0 +1,36 @@
+"""The units in which a program is kept wide: the user's lines, and parts of them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+
+from ....ir.core.graph import Instruction
+from ....ir.support.errors import Location
+
+Unit = list[Instruction]
+
+
+def line_of(x: Instruction) -> Hashable:
+    """An op whose line is not known is a unit of its own."""
+    return x.location[:2] if x.location.file else x
+
+
+def layer_of(x: Instruction) -> str:
+    return x.location.layer
+
+
+def library_line_of(x: Instruction) -> Hashable:
+    """The line in Flax, say, that the user's line led to."""
+    return x.location.library and x.location.library[:2]
+
+
+def whole_line(x: Instruction) -> Location:
+    return Location(*x.location[:2]) if x.location.file else x.location
+
+
+def units(instructions: Iterable[Instruction], key: Callable[[Instruction], Hashable]) -> list[Unit]:
+    found = defaultdict(list)
+    for x in instructions:
+        found[key(x)].append(x)
+    return list(found.values())

@@ -1,0 +1,124 @@
+"""Running variants of a program, and judging their results against the twin's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ....ir import ops
+from ....ir.core.graph import CALLS, Computation, Instruction
+from ....ir.core.interpreter import evaluate
+from ....ir.core.traits import Trait
+from ....ir.module import Module
+from ....ir.program.program import Program
+from ....ir.program.trace import Value
+from ....ir.types.dtypes import F64, KIND, DType
+from ....ir.types.tuples import leaves_of
+from ....passes.cleanup.trip_counts import trip_count
+from ...jit.executable import compile
+from ..rendering.progress import progress
+from .distance import distance, has_nan, largest, precise
+from .lockstep import Lockstep, trip_limit
+from .retyping import Alteration, Retyping, filled, giving
+from .widening import Roles
+
+# Nothing is timed, so that a report is the same in every run. These are rough seconds on one core.
+_BUDGET = 12.0
+_FEWEST_TRIALS = 12
+_MOST_TRIALS = 300
+_INTERPRETED = 4e-5, 2e-9  # for each op that runs, and for each element that it gives
+_COMPILED = 1e-3, 1e-9  # for each op that is written, and for each element
+_PRODUCT = 4e-11  # for each term of a dot
+_NUDGE = 1 + math.pi * 2.0**-50  # a dozen ULPs of f64, with bits all the way down
+
+
+class Trials:
+    def __init__(self, program: Program, arguments: Sequence[Any], roles: Roles, seen: Lockstep) -> None:
+        self._program = program
+        self._arguments = arguments
+        self._roles = roles
+        self._limits = {x: trip_limit(trips) for x, trips in seen.longest.items() if trip_count(x) is None}
+        written, steps, elements, terms = _work(program.entry, 1, seen.runs)
+        interpreted = steps * _INTERPRETED[0] + elements * _INTERPRETED[1]
+        compiled = written * _COMPILED[0] + elements * _COMPILED[1]
+        self._compiles = compiled < interpreted
+        seconds = min(compiled, interpreted) + terms * _PRODUCT
+        self.left = min(max(int(_BUDGET / seconds), _FEWEST_TRIALS), _MOST_TRIALS)
+        self.made = 0
+
+    def run(
+        self,
+        floor: DType,
+        kept: Container[Instruction],
+        altered: Mapping[Instruction, Sequence[Alteration]] | None = None,
+        rounds_results: bool = True,
+    ) -> list[np.ndarray]:
+        self.left -= 1
+        self.made += 1
+        source = self._program.entry
+        retyping = Retyping(self._roles, floor, kept, altered or {}, self._limits)
+        with progress(f"trial {self.made}"):
+            entry = retyping.computation(source, self._program.parameter_shapes)
+            if rounds_results:
+                giving(entry, source.root.shape)
+            if self._compiles:
+                return leaves_of(compile(Module(Program(entry)))(*self._arguments))
+            return leaves_of(evaluate(entry, self._arguments))
+
+    def nudged(self) -> list[np.ndarray]:
+        """The twin's results for arguments that differ in f64's last digits. Equal ones stay equal."""
+        floats = [x for x in self._program.entry.parameters if not x.shape.is_tuple and KIND[x.shape.dtype] == "f"]
+        return self.run(F64, self._roles.rounding, {x: [_nudged] for x in floats}, rounds_results=False)
+
+    def module(self, floor: DType, kept: Container[Instruction]) -> Module:
+        """It takes and gives what the program does."""
+        source = self._program.entry
+        entry = Retyping(self._roles, floor, kept, is_quiet=False).computation(source, self._program.parameter_shapes)
+        program = self._program.clone()
+        program.entry = giving(entry, source.root.shape)
+        program.origin = None
+        program.marks = {}
+        return Module(program)
+
+
+def _nudged(parameter: Value, _: Sequence[Value]) -> Value:
+    wide = ops.convert(parameter, dtype=F64)
+    return ops.multiply(wide, filled(wide, _NUDGE))
+
+
+def _work(computation: Computation, runs: int, trips: Mapping[Instruction, int]) -> np.ndarray:
+    """The ops that are written, those that run, the elements that they give, and the terms of products."""
+    total = np.zeros(4)
+    for x in computation:
+        total += 1, runs, 0, 0
+        if x.has(CALLS):
+            total += sum(_work(region, max(trips.get(x, runs), runs), trips) for region in x.regions)
+        elif not x.shape.is_tuple and not x.has(Trait.VIEW) and not x.has(Trait.NAMES_MEMORY):
+            size = x.shape.size or 0
+            terms = x.index_maps()[1].terms if x.op in (ops.dot, ops.convolution) and x.op.index_maps else 0
+            read = sum(y.shape.size or 0 for y in x.operands) if terms or x.op is ops.reduce else 0
+            total += 0, 0, runs * (size + read), runs * size * terms
+    return total
+
+
+class Reference:
+    """The twin's results, and the magnitude that each one's error is a share of."""
+
+    def __init__(self, exact: Sequence[np.ndarray]) -> None:
+        self.exact = exact
+        self.scales = [0.0 if KIND[x.dtype] == "o" else largest(precise(x)) for x in exact]
+        self.unknown: set[int] = set()  # results that not even f64 gets right
+
+    def errors(self, results: Sequence[np.ndarray]) -> list[float]:
+        """Infinite for a result that holds NaN."""
+        return [math.inf if has_nan(x) else self.error(at, x) for at, x in enumerate(results)]
+
+    def error(self, at: int, result: np.ndarray) -> float:
+        return distance(result, self.exact[at], self.scales[at])
+
+    def avoidable(self, results: Sequence[np.ndarray]) -> float:
+        """The worst error among those that the twin does not share."""
+        return max((self.error(at, x) for at, x in enumerate(results) if at not in self.unknown), default=0.0)
