@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 from ...ir.types.layout import ceil_div
+from ...ir.values.memory import aligned_size
 from ..host.threads import WORKERS
 from ..llvm import abi
 from ..llvm.writer import Function, Unit, Value
@@ -16,6 +17,7 @@ T = TypeVar("T")
 # Work is counted in elements times the machine instructions for each. This much takes about a tenth of a second.
 _WORK_BETWEEN_POLLS = 1 << 31
 _MOST_ON_STACK = 1024  # bytes of scratch for a task that is inlined
+_MOST_FOR_IDLE_THREADS = 1 << 20  # bytes of scratch that a task with few indices may reserve and leave unused
 
 
 class Launcher:
@@ -30,6 +32,7 @@ class Launcher:
         self.unit = unit
         self.finished = finished  # is told of each function that may now be compiled
         self.scratch_bytes = 0  # for each thread
+        self.total_scratch_bytes = 0  # for all of them, in a task that does not keep them all busy
         self.shared_bytes = 0
         self.threaded = False
         self.inlining = False  # set while a tiny step is written, whose operands may be in registers
@@ -65,9 +68,14 @@ class Launcher:
         A long task runs in slices, so that Ctrl-C need not wait for all of its `work`.
         """
         f = self.f
-        self.scratch_bytes = max(self.scratch_bytes, scratch_bytes)
         parallel = parallel and WORKERS > 1 and count > 1
         self.threaded |= parallel
+        by_index = parallel and (WORKERS - count) * scratch_bytes > _MOST_FOR_IDLE_THREADS
+        if parallel and not by_index:
+            self.scratch_bytes = max(self.scratch_bytes, scratch_bytes)
+        else:
+            total = aligned_size(scratch_bytes) * (count if by_index else 1)
+            self.total_scratch_bytes = max(self.total_scratch_bytes, total)
         per_slice = ceil_div(count * _WORK_BETWEEN_POLLS, max(work, 1) * WORKERS) * WORKERS
         if per_slice < count:
             block = self._block_of(arguments)
@@ -75,7 +83,10 @@ class Launcher:
                 self._call(task, block, loop.index, f.intrinsic("smin", loop.index + per_slice, count), parallel)
                 self.poll()
             return
-        if self.inlining and not parallel and scratch_bytes <= _MOST_ON_STACK:
+        if by_index:
+            task = self.once((task, scratch_bytes), lambda: self._with_scratch_by_index(task, scratch_bytes))
+            self._call(task, self._block_of(arguments), f.value("i64", 0), f.value("i64", count), parallel, stride=0)
+        elif self.inlining and not parallel and scratch_bytes <= _MOST_ON_STACK:
             block = self._block_of(arguments)
             f.do(f"call void @{task}({block}, i64 0, i64 {count}, {f.alloca(scratch_bytes)}) alwaysinline")
         elif self.tabulating and fits_a_table(arguments):
@@ -89,19 +100,31 @@ class Launcher:
         if self._unpolled >= _WORK_BETWEEN_POLLS:
             self.poll()
 
+    def _with_scratch_by_index(self, task: str, scratch_bytes: int) -> str:
+        """The same task, for threads that are all given one scratch: its first index picks its part of that."""
+        f = Function(self.unit, "by_index", abi.TASK)
+        arguments, start, stop, scratch = f.parameters
+        own = scratch.offset(start * aligned_size(scratch_bytes))
+        f.call(Value(f, "ptr", 1, f"@{task}"), "void", arguments, start, stop, own)
+        f.do("ret void")
+        return f.name
+
     def _block_of(self, arguments: Sequence[Value]) -> Value:
         block = self.f.alloca(abi.WORD * len(arguments))
         for number, argument in enumerate(arguments):
             self.f.store(block.offset(abi.WORD * number), argument)
         return block
 
-    def _call(self, task: str, block: Value, start: Value, stop: Value, parallel: bool) -> None:
+    def _call(
+        self, task: str, block: Value, start: Value, stop: Value, parallel: bool, stride: int | None = None
+    ) -> None:
         f = self.f
         self.finished(task)
         callee = Value(f, "ptr", 1, f"@{task}")
         work = block, start, stop, Address(f, abi.SCRATCH)
         if parallel:
-            f.call(self.word(abi.PARALLEL), "void", self.word(abi.POOL), callee, *work, self.word(abi.STRIDE, "i64"))
+            apart = self.word(abi.STRIDE, "i64") if stride is None else f.value("i64", stride)
+            f.call(self.word(abi.PARALLEL), "void", self.word(abi.POOL), callee, *work, apart)
         else:
             f.call(callee, "void", *work)
 

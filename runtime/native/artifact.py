@@ -31,6 +31,7 @@ class Manifest(NamedTuple):
     fed_slots: int
     arena_bytes: int
     scratch_bytes: int  # for each thread
+    total_scratch_bytes: int  # the least for all threads together: a serial task may use the whole of it
     shared_bytes: int
     host_steps: tuple[int, ...]  # the numbers of the plan's steps that have no code
     is_threaded: bool

@@ -64,6 +64,7 @@ def emit(plan: Plan, make_writer: Callable[[Plan, Launcher], Writer] | None = No
         fed_slots=len(fed_buffers(plan)),
         arena_bytes=plan.arena_bytes,
         scratch_bytes=launcher.scratch_bytes,
+        total_scratch_bytes=launcher.total_scratch_bytes,
         shared_bytes=launcher.shared_bytes,
         host_steps=tuple(writer.host_steps),
         is_threaded=launcher.threaded,

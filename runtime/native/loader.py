@@ -82,7 +82,8 @@ def _maker(result: Result) -> Callable[[Sequence[np.ndarray]], np.ndarray]:
 def memory_sizes(artifact: Artifact) -> tuple[int, int, int]:
     """Of the arena, all the threads' scratch, and the shared scratch."""
     manifest = artifact.manifest
-    return aligned_size(manifest.arena_bytes), aligned_size(manifest.scratch_bytes) * WORKERS, manifest.shared_bytes
+    scratch_bytes = max(aligned_size(manifest.scratch_bytes) * WORKERS, manifest.total_scratch_bytes)
+    return aligned_size(manifest.arena_bytes), scratch_bytes, manifest.shared_bytes
 
 
 def frame_fields(artifact: Artifact, memory: int) -> dict[int, int]:
@@ -92,7 +93,7 @@ def frame_fields(artifact: Artifact, memory: int) -> dict[int, int]:
     fields = {
         abi.ARENA: memory,
         abi.SCRATCH: memory + arena_bytes,
-        abi.STRIDE: scratch_bytes // WORKERS,
+        abi.STRIDE: aligned_size(manifest.scratch_bytes),
         abi.SHARED: memory + arena_bytes + scratch_bytes,
     }
     if manifest.is_threaded:
