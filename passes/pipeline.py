@@ -40,6 +40,7 @@ class Pass:
     name: str
     run: Callable[[Program], bool]  # edits the program, and says whether it did
     is_users: bool = False  # then its work is always verified
+    is_required: bool = False  # a back end needs it, whichever passes the user chose
     takes_fusions_apart: bool = False  # first, since it decides afresh
     settles: bool = True  # a second run straight after the first would find nothing
 
@@ -60,7 +61,7 @@ class UntilStable:
 
 @dataclass(frozen=True)
 class Lower:
-    """Each of the `REWRITES` that the target asks for. If any changes the graph, the stages `then` follow."""
+    """Each of the `REWRITES` that the target asks for. If any changes the graph, `then` and dce follow."""
 
     then: tuple[Any, ...] = ()
 
@@ -68,9 +69,9 @@ class Lower:
 PASSES = {  # those that users may name
     entry.name: entry
     for entry in (
-        Pass("inline", inline),
-        Pass("infer-shapes", infer_shapes),
-        Pass("expand", expand),
+        Pass("inline", inline, is_required=True),
+        Pass("infer-shapes", infer_shapes, is_required=True),
+        Pass("expand", expand, is_required=True),
         Pass("fold", fold),
         Pass("simplify", simplify),
         Pass("simplify-loops", simplify_loops, settles=False),  # an outer loop may hand constants to an inner one
@@ -78,7 +79,7 @@ PASSES = {  # those that users may name
         Pass("dce", dce),
         Pass("assign-layouts", assign_layouts, takes_fusions_apart=True),
         Pass("fuse", fuse, takes_fusions_apart=True),
-        Pass("plan-buffers", plan_buffers),
+        Pass("plan-buffers", plan_buffers, is_required=True),
     )
 }
 REWRITES = {  # in the order in which they run
@@ -91,7 +92,6 @@ REWRITES = {  # in the order in which they run
     Rewrite.STENCILS: lower_stencils,
     Rewrite.REDUCTIONS: split_reductions,
 }
-_COMPLETE_LAYOUTS = Pass("complete-layouts", complete_layouts)
 _CLEAN_UP = UntilStable(("simplify", "fold", "cse", "simplify-loops"))
 
 PIPELINE = (
@@ -147,22 +147,18 @@ class Pipeline:
 
     def ensure_expanded(self) -> None:
         """After the user's own list of passes: what no compiling back end can do without."""
-        self.run(("inline", "infer-shapes", "expand"))
+        self.run(_required(FOR_ANY_TARGET, self.program))
 
     def ensure_planned(self) -> None:
-        """The same for a back end that takes a plan. Each has fusions of its own kind, made within those written."""
-        if self.program.plan is not None and _was_fully_prepared(self.program):
-            return
-        bounds = written_bounds(self.program)
-        fusing = [Pass("fuse", functools.partial(fuse, bounds=bounds))] if bounds else []
-        self.ensure_expanded()
-        self.run((Lower(then=("dce",)), _COMPLETE_LAYOUTS, *fusing, "plan-buffers"))
+        """The same for a back end that takes a plan."""
+        if self.program.plan is None or not _was_fully_prepared(self.program):
+            self.run(_required(PIPELINE, self.program))
 
     def _lower(self, stage: Lower) -> bool:
         asked = self.program.target.abilities.rewrites
         changed = self.run([Pass(kind.value, lower) for kind, lower in REWRITES.items() if kind in asked])
         if changed:
-            self.run(stage.then)
+            self.run((*stage.then, "dce"))
         return changed
 
     def _until_stable(self, passes: Sequence[Pass]) -> bool:
@@ -197,6 +193,22 @@ class Pipeline:
         if self._dumps and (changed or program.plan):
             self._dumps.write(program, current.name, [note for _, note in program.notes[first_note:]])
         return changed
+
+
+def _required(stages: Sequence[Any], program: Program) -> list[Pass | Lower]:
+    """These stages without their optimizations, so that the layouts and fusions that the program has are kept."""
+    bounds = written_bounds(program)  # each back end has fusions of its own kind, and makes them within these
+    required: list[Pass | Lower] = []
+    for stage in map(_resolved, stages):
+        if isinstance(stage, Lower):
+            required.append(Lower())
+        elif stage is PASSES["assign-layouts"]:
+            required.append(Pass("complete-layouts", complete_layouts))
+        elif stage is PASSES["fuse"] and bounds:
+            required.append(Pass("fuse", functools.partial(fuse, bounds=bounds)))
+        elif isinstance(stage, Pass) and stage.is_required:
+            required.append(stage)
+    return required
 
 
 def _resolved(entry: Any) -> Pass | UntilStable | Lower:
@@ -236,5 +248,5 @@ def _is_finished(program: Program) -> bool:
     trial = program.clone()
     if fused := inline(trial):
         merge_views(trial)
-    names = ("expand", "dce", *_CLEAN_UP.passes, "assign-layouts", *([] if fused else ["fuse"]))
-    return not any(PASSES[name].run(trial) for name in names)
+    stages = PIPELINE[: PIPELINE.index("fuse" if fused else "plan-buffers")]
+    return not any(Pipeline(trial).run([stage]) for stage in stages)

@@ -14,6 +14,7 @@ from ...ir.plan.steps import Plan
 from ...ir.plan.target import CPU, Target
 from ...ir.program.program import Program
 from ...ir.support.errors import BadValue, Error, Unsupported, printable, user_location
+from ...ir.values.memory import require_fits
 from ...passes.layouts import layout_problems
 from ...passes.pipeline import FOR_ONE_TARGET, Pipeline
 from ...runtime.host.disk_cache import cache_folder
@@ -77,6 +78,7 @@ class PlanningBackend(Backend):
         plan = self.plan(program, passes)
         if plan is None:
             return INTERPRETER.build(program, ())
+        require_fits(plan.arena_bytes + program.result_shape.nbytes, "the program")
         return self._finished(program, lambda _: self.runner(plan))
 
 

@@ -14,7 +14,6 @@ from ...ir.plan.tiling import contiguous_offset
 from ...ir.program.program import Program
 from ...ir.types.shape import Shape
 from ...ir.types.tuples import element_leaves
-from ...ir.values.memory import require_fits
 from ..cleanup.trip_counts import trip_count
 from .arena import place_in_arena
 from .lives import Timeline
@@ -67,7 +66,6 @@ class _Planner:
         self.leaving[entry] = self._move(self.buffers[entry.root], results, program.result_shape)
 
         sharing, arena_bytes = self._placed(arguments, results)
-        require_fits(arena_bytes + program.result_shape.nbytes, "the program")
         for buffer in self.all_buffers:
             buffer.whole = buffer.whole and sharing.find(buffer.whole)
         self.buffers = {x: tuple(map(sharing.find, buffers)) for x, buffers in self.buffers.items()}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from ....ir.core.traits import Trait
 from ....ir.plan.buffers import Buffer, Move
 from ....ir.plan.steps import Block, Step
 from ....ir.program.program import ArgumentName, Program
-from ....ir.support.errors import Location, TooLarge, printable
+from ....ir.support.errors import Location, printable
 from ....ir.types.shape import Shape
 from ....passes.layouts import assign_layouts
 from ....passes.layouts.clashes import Clash, Strides, moved_bytes
@@ -39,8 +38,7 @@ class Planned:
         assign_layouts(ready)
         self.clashes = [note for _, note in ready.notes if isinstance(note, Clash)]
         self.final = ready.clone()
-        with contextlib.suppress(TooLarge):  # for this machine's memory, which is no reason not to study it
-            Pipeline(self.final).run(AFTER_LAYOUTS)
+        Pipeline(self.final).run(AFTER_LAYOUTS)
         self.instructions = walk(self.final.entry, CALLS)
         self._runs = runs_in(self.final)
         # Under tiles a reshape may move data too, and so may a copy that only moves an axis of size 1.
