@@ -19,7 +19,7 @@ LAYERS = {
     "runtime": "host; numpy llvm; loops; products; library linalg; native",
     "frontend": (
         "arrays optimizing rendering; bridge; user_ops; lax; numpy; jit; "
-        "delegation takeover subjects; diagnose; compare explain profile; cli"
+        "delegation takeover subjects accuracy; diagnose compare explain profile; cli"
     ),
 }
 GROUPS = {"graphs", "jax", "reports"}  # folders of `frontend` that only gather others, which are the layers

@@ -32,8 +32,8 @@ from ...runtime.host.disk_cache import MOST_BYTES, cache_folder, stored_sizes
 from ..graphs.optimizing.optimize import optimize
 from ..jax.bridge.interop import from_stablehlo, to_stablehlo
 from ..jit.executable import compile
+from ..reports.accuracy.measure import DEFAULT_TOLERANCE
 from ..reports.compare.entry import compare
-from ..reports.diagnose.distance import DEFAULT_TOLERANCE
 from ..reports.diagnose.entry import diagnose
 from ..reports.explain.entry import explain
 from ..reports.profile.entry import profile

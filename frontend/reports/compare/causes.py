@@ -15,7 +15,7 @@ from ....ir.core.interpreter import run
 from ....ir.types.convert import convert, widen
 from ....ir.types.dtypes import F32, KIND, is_narrow_float
 from ....passes.pipeline import Pass
-from ..diagnose.widening import wider
+from ..accuracy.widening import wider
 from . import graphs
 from .search import VIEWS, Finding
 from .sides import jitted

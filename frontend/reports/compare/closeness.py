@@ -12,8 +12,8 @@ from ....ir import ops
 from ....ir.core.graph import Computation, Instruction
 from ....ir.types.convert import bits_of, total_order_key, widen
 from ....ir.types.dtypes import BF16, F16, F32, F64, KIND, DType, real_type
-from ..diagnose.distance import largest, precise
-from ..diagnose.widening import is_inexact
+from ..accuracy.measure import largest, precise
+from ..accuracy.widening import is_inexact
 
 # The default tolerance, in ULPs of the largest magnitude. Narrower types get 1.
 _DEFAULT_ULPS = {F64: 4096, F32: 256, F16: 4, BF16: 3}

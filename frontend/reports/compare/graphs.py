@@ -16,7 +16,7 @@ from ....ir.types.dtypes import DType
 from ....ir.types.shape import shape_of
 from ....passes.cleanup.infer import expand, specialized
 from ....passes.cleanup.inline import inline
-from ..diagnose.widening import wider
+from ..accuracy.widening import wider
 
 
 def as_written(program: Program, arguments: Sequence[Any]) -> Program:

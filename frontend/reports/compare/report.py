@@ -8,7 +8,7 @@ from typing import Any
 
 from ....ir.support.errors import Location, printable
 from ....ir.types.shape import Shape
-from ..diagnose.distance import DEFAULT_TOLERANCE
+from ..accuracy.measure import DEFAULT_TOLERANCE
 from ..rendering.page import Block, Cell, Heading, Line, Paragraph, Table, place
 from ..rendering.text import Printable, as_data, counted, percent
 

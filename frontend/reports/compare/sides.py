@@ -31,7 +31,7 @@ from ...jax.bridge.internals import stored
 from ...jax.bridge.interop import to_jax
 from ...jax.bridge.sources import jax_errors
 from ...jit.executable import compile
-from ..diagnose.widening import rounds
+from ..accuracy.widening import rounds
 from . import graphs
 
 Side = Callable[[Program], Callable[..., Any]]

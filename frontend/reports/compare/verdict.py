@@ -15,8 +15,8 @@ from ....ir.types.convert import widen
 from ....ir.types.dtypes import F64
 from ....ir.types.shape import shape_of
 from ....passes.cleanup.trip_counts import trip_count
-from ..diagnose.distance import distance, greatest, largest, may_be_zero, precise
-from ..diagnose.widening import has_f64_meaning, is_inexact, wider
+from ..accuracy.measure import distance, greatest, largest, may_be_zero, precise
+from ..accuracy.widening import has_f64_meaning, is_inexact, wider
 from ..rendering.progress import progress
 from . import graphs, sides
 from .closeness import Tolerance, relative_tolerances, ulp_errors

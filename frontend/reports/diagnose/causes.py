@@ -12,12 +12,12 @@ import numpy as np
 
 from ....ir.core.graph import Instruction
 from ....ir.types.dtypes import DType
-from .harms import harm_of
+from ..accuracy.widening import Roles
+from .injections import harm_of
 from .lines import library_line_of, line_of, units
 from .retyping import Alteration
 from .tracked import ABSORPTION, CANCELLATION, NAN, OVERFLOW, UNDERFLOW, Symptom, Tracked
 from .trials import Reference, Trials
-from .widening import Roles
 
 _MATTERS = 1 / 4  # of the tolerance, since several causes may add up
 # One loss often shows twice: `(x + h) - x` absorbs h, and then cancels. These prefer the name that says more.

@@ -10,9 +10,9 @@ import numpy as np
 
 from ....ir.core.registry import compute, handler
 from ....ir.support.errors import BadType, BadValue
+from ..accuracy.measure import DEFAULT_TOLERANCE
 from ..rendering.progress import progress
-from .distance import DEFAULT_TOLERANCE
-from .examination import Examination
+from .analysis import Examination
 from .report import Report
 from .tracing import prepared, with_every_rounding
 

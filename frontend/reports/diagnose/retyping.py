@@ -25,7 +25,7 @@ from ....ir.types.convert import convert
 from ....ir.types.dtypes import DType
 from ....ir.types.shape import Shape
 from ....ir.types.tuples import with_leaves
-from .widening import HOLDERS, Roles, is_inexact, wider, wider_op
+from ..accuracy.widening import HOLDERS, Roles, is_inexact, wider, wider_op
 
 # From a kept op's wide result and its wide operands: what its users get instead.
 Alteration = Callable[[Value, Sequence[Value]], Value]

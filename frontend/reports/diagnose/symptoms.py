@@ -12,8 +12,8 @@ import numpy as np
 from ....ir import ops
 from ....ir.core import regions
 from ....ir.types.dtypes import NAME
-from .births import too_large
-from .distance import largest, precise
+from ..accuracy.measure import largest, precise
+from .origins import too_large
 from .tracked import ABSORPTION, CANCELLATION, OVERFLOW, UNDERFLOW, Step, Symptom, Tracked, sample, sample_stride
 
 SUMS = (ops.add, ops.subtract)

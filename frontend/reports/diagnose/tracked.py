@@ -10,7 +10,7 @@ import numpy as np
 
 from ....ir.core.graph import Instruction
 from ....ir.types.dtypes import F64, DType
-from .distance import largest, precise
+from ..accuracy.measure import largest, precise
 
 OVERFLOW = "overflow"
 UNDERFLOW = "underflow"

@@ -19,11 +19,11 @@ from ....ir.types.dtypes import F64, KIND, DType
 from ....ir.types.tuples import leaves_of
 from ....passes.cleanup.trip_counts import trip_count
 from ...jit.executable import compile
+from ..accuracy.measure import distance, has_nan, largest, precise
+from ..accuracy.widening import Roles
 from ..rendering.progress import progress
-from .distance import distance, has_nan, largest, precise
-from .lockstep import Lockstep, trip_limit
 from .retyping import Alteration, Retyping, filled, giving
-from .widening import Roles
+from .shadow_run import Lockstep, trip_limit
 
 # Nothing is timed, so that a report is the same in every run. These are rough seconds on one core.
 _BUDGET = 12.0

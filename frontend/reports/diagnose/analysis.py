@@ -14,19 +14,19 @@ from ....ir.core.graph import CALLS, Instruction, backward_slice, walk
 from ....ir.program.program import Program
 from ....ir.types.dtypes import F32, F64, NAME, DType, real_type
 from ....ir.types.shape import shape_of
+from ..accuracy.measure import greatest, may_be_zero
+from ..accuracy.widening import Roles, cast, is_inexact
 from ..rendering.progress import progress
 from ..subjects.subject import Subject
-from .births import LOGARITHMS
 from .causes import Cause, Prover, births_reaching, by_error, without_repeats
-from .distance import greatest, may_be_zero
+from .fix_search import Prescription, Search
 from .lines import layer_of, library_line_of, line_of, units, whole_line
-from .lockstep import Lockstep
-from .prescription import Prescription, Search
+from .origins import LOGARITHMS
 from .report import Finding, Fix, Kept, Part, Range, Report, Result, room_of
+from .shadow_run import Lockstep
 from .symptoms import Magnitudes
 from .tracked import ABSORPTION, CANCELLATION, Symptom, Tracked
 from .trials import Reference, Trials
-from .widening import Roles, cast, is_inexact
 
 _MANY = 3  # causes
 

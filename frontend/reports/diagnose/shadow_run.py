@@ -23,13 +23,13 @@ from ....ir.types.dtypes import F64, KIND, S32, real_type
 from ....ir.types.shape import Shape
 from ....ir.types.tuples import leaves_of, nest
 from ...jit.executable import compile
+from ..accuracy.measure import distance, has_nan
+from ..accuracy.widening import Roles, cast, distinct, is_inexact, wider, wider_op
 from ..rendering.text import percent
-from .births import births_in
-from .distance import distance, has_nan
+from .origins import births_in
 from .retyping import Retyping, at_most, giving, is_print
 from .symptoms import Magnitudes, symptoms_of
 from .tracked import NAN, ROUNDING, Step, Symptom, Tracked, sample, sample_stride
-from .widening import Roles, cast, distinct, is_inexact, wider, wider_op
 
 # A loop's trips are all watched until it has had this many, and this many ops. Later ones are compiled, and watched at
 # growing intervals, and wherever the state gains a NaN or an infinity.
