@@ -20,6 +20,7 @@ from minormajor.frontend.graphs.numpy.indexing import At
 from minormajor.frontend.graphs.optimizing.graph_passes import Graph
 from minormajor.frontend.jit.executable import Executable
 from minormajor.frontend.jit.jitted import Jitted
+from minormajor.frontend.reports.rendering.text import Printable
 from minormajor.ir.core.registry import Op
 from minormajor.ir.program.trace import Node, Tracer
 from minormajor.ir.signatures.specs import ArgDef, AttrDef
@@ -49,7 +50,7 @@ def records(hint):
         yield hint
         for name, field in typing.get_type_hints(hint).items():
             yield from () if name.startswith("_") else records(field)
-    elif inspect.isclass(hint) and hint.__name__ == "Report":
+    elif inspect.isclass(hint) and issubclass(hint, Printable):
         yield hint
         for _, member in inspect.getmembers(hint, lambda member: isinstance(member, property)):
             yield from records(typing.get_type_hints(member.fget)["return"])

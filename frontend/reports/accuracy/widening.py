@@ -127,7 +127,7 @@ class Roles:
 
     def __init__(self, entry: Computation) -> None:
         everything = [x for x in walk(entry, CALLS) if not x.has(CALLS)]
-        # These run in their own types even in the twin.
+        # These run in their own types even in the shadow.
         self.fixed = {x for x in everything if not all(map(has_f64_meaning, walk([x])))} | _samplers(everything)
         self.rounding = dict.fromkeys(x for x in everything if x not in self.fixed and rounds(x))
 

@@ -17,10 +17,10 @@ from ....ir.types.dtypes import F32, KIND, is_narrow_float
 from ....passes.pipeline import Pass
 from ..accuracy.widening import wider
 from . import graphs
-from .search import VIEWS, Finding
+from .search import VIEWS, Mismatch
 from .sides import jitted
 
-Cause = tuple[str, str]  # its name, and the evidence
+Explanation = tuple[str, str]  # its name, and the evidence
 _ACCUMULATING = (ops.reduce, ops.reduce_window, ops.dot, ops.convolution)
 _SWITCHES = {
     "excess precision": ("xla_allow_excess_precision", False),
@@ -34,7 +34,7 @@ def rules_in(history: Sequence[Any]) -> list[Pass]:
     )
 
 
-def in_users_code(found: Finding, history: Sequence[Any], our_side: Callable[..., Any]) -> Iterator[Cause]:
+def in_users_code(found: Mismatch, history: Sequence[Any], our_side: Callable[..., Any]) -> Iterator[Explanation]:
     for rule in rules_in(history):
         others = [passes and [step for step in passes if step is not rule] for passes in history]
         if found.is_theirs(found.run(functools.partial(our_side, history=others))):
@@ -43,7 +43,7 @@ def in_users_code(found: Finding, history: Sequence[Any], our_side: Callable[...
         yield f"the kernel of {found.instruction.op.name}", "its `expand` gives another value on the same operands"
 
 
-def in_xla(found: Finding) -> Iterator[Cause]:
+def in_xla(found: Mismatch) -> Iterator[Explanation]:
     """The narrowest explanations come first."""
     x = found.instruction
     dtype = found.ours.dtype
@@ -64,7 +64,7 @@ def in_xla(found: Finding) -> Iterator[Cause]:
     yield from _in_isolation(found, operands)
 
 
-def _in_isolation(found: Finding, operands: tuple[Any, ...]) -> Iterator[Cause]:
+def _in_isolation(found: Mismatch, operands: tuple[Any, ...]) -> Iterator[Explanation]:
     """What XLA makes of the op when it sees nothing of its operands, or only those that are constant."""
     x = found.instruction
     dtype = found.ours.dtype
@@ -93,7 +93,7 @@ def _flushed(value: Any) -> Any:
     return convert(np.where(tiny, np.copysign(np.zeros_like(wide), wide), wide), value.dtype)
 
 
-def _contractions(found: Finding, operands: Sequence[Any]) -> Iterator[tuple[Instruction, np.ndarray]]:
+def _contractions(found: Mismatch, operands: Sequence[Any]) -> Iterator[tuple[Instruction, np.ndarray]]:
     """For each product that a sum or a difference reads: the result if that product is not rounded."""
     total = found.instruction
     if total.op not in (ops.add, ops.subtract) or KIND[total.shape.dtype] != "f":

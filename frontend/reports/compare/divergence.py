@@ -16,17 +16,17 @@ from ....ir.support.errors import traced_location
 from ....ir.types.convert import widen
 from ....ir.types.shape import shape_of
 from ...graphs.arrays.dispatch import traced_or_at_once
+from ..accuracy.measure import Tolerance, relative_tolerance
 from . import causes, graphs, sides
-from .closeness import Tolerance, relative_tolerance
-from .programs import Runs
+from .programs import Executions
 from .report import Divergence
-from .search import Finding, Search, first_index, values_at
+from .search import Bisection, Mismatch, first_index, values_at
 from .sides import EAGER, JIT
 
 Wrong = dict[int, tuple[int, ...]]  # the numbers of the results that differ, each with an element that does
 
 
-def first_divergence(runs: Runs, ulps: int | None, wrong: dict[str, Wrong]) -> Divergence:
+def first_divergence(runs: Executions, ulps: int | None, wrong: dict[str, Wrong]) -> Divergence:
     """The user's rules and kernels are suspected first: testing them needs no XLA."""
     written = runs.written
     history = runs.history
@@ -34,12 +34,12 @@ def first_divergence(runs: Runs, ulps: int | None, wrong: dict[str, Wrong]) -> D
     our_side = functools.partial(sides.ours, backend=runs.backend)
     outputs = written.entry.root.operands
     if causes.rules_in(history) or any(map(graphs.has_two_meanings, walk(written.entry))):
-        search = Search(functools.partial(our_side, history=history), sides.as_specified, ulps)
+        search = Bisection(functools.partial(our_side, history=history), sides.as_specified, ulps)
         if found := search.first(outputs, [outputs[at] for places in wrong.values() for at in places], arguments):
             against = "as written" if causes.rules_in(history) else "expansion"
             return _described(found, against, causes.in_users_code(found, history, our_side))
     name, side = (JIT, sides.jitted) if wrong[JIT] else (EAGER, runs.op_by_op)
-    found = Search(our_side, side, ulps).first(outputs, [outputs[at] for at in wrong[name]], arguments)
+    found = Bisection(our_side, side, ulps).first(outputs, [outputs[at] for at in wrong[name]], arguments)
     if runs.watch_calls and not (found and _reproduces(runs, name, side)) and (call := _first_call(runs, ulps)):
         lines = list(dict.fromkeys(x.location[:2] for x in walk(written.entry)))
         if not found or found.instruction.location[:2] not in lines[: lines.index(call.location[:2])]:
@@ -47,13 +47,13 @@ def first_divergence(runs: Runs, ulps: int | None, wrong: dict[str, Wrong]) -> D
     return _described(found, name, causes.in_xla(found)) if found else _at_result(runs, name, wrong[name])
 
 
-def _reproduces(runs: Runs, name: str, side: sides.Side) -> bool:
+def _reproduces(runs: Executions, name: str, side: sides.Evaluator) -> bool:
     """Whether XLA gives for our graph what JAX gave. It may not, since JAX spells a few functions with other ops."""
     pairs = zip(side(runs.written)(*runs.arguments), runs.theirs[name])
     return all(shape_of(x) == shape_of(y) and not Tolerance(0).exceeded(x, y).any() for x, y in pairs)
 
 
-def _first_call(runs: Runs, ulps: int | None) -> Divergence | None:
+def _first_call(runs: Executions, ulps: int | None) -> Divergence | None:
     """The first call of `mnp` or `lax` that gives eager JAX another value than us, on the same arguments."""
     found: list[Divergence] = []
     lines = {x.location[:2] for x in walk(runs.written.entry)}
@@ -89,7 +89,7 @@ def _on_host(leaf: Any) -> Any:
     return leaf.item() if leaf.weak_type and not leaf.ndim else np.asarray(leaf)
 
 
-def _at_result(runs: Runs, name: str, wrong: Wrong) -> Divergence:
+def _at_result(runs: Executions, name: str, wrong: Wrong) -> Divergence:
     """The last resort: the op that gives the first result that differs."""
     at, index = next(iter(wrong.items()))
     x = runs.written.entry.root.operands[at]
@@ -102,7 +102,7 @@ def _at_result(runs: Runs, name: str, wrong: Wrong) -> Divergence:
     return Divergence(x.op.name, shape_of(ours), x.location, (), index, operands, *values, name, None, evidence)
 
 
-def _described(found: Finding, against: str, explanations: Iterator[causes.Cause]) -> Divergence:
+def _described(found: Mismatch, against: str, explanations: Iterator[causes.Explanation]) -> Divergence:
     x = found.instruction
     index = found.index
     cause = next(explanations, (None, "no experiment accounts for the difference"))

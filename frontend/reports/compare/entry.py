@@ -11,10 +11,10 @@ from ....ir.core.registry import compute, handler
 from ....ir.support.errors import BadType, BadValue
 from ...jit.backends import backend_named
 from ..rendering.progress import progress
-from .report import Report
+from .report import Comparison
 
 
-def compare(fn_or_module: Any, *args: Any, ulps: int | None = None, backend: str = "numpy") -> Report:
+def compare(fn_or_module: Any, *args: Any, ulps: int | None = None, backend: str = "numpy") -> Comparison:
     """Run a program on a back end, on eager JAX and under `jax.jit`, and report the differences.
 
     `ulps=0` demands the same bits, and `ulps=n` at most n steps between floats. By default, rounding may differ.
@@ -29,5 +29,5 @@ def compare(fn_or_module: Any, *args: Any, ulps: int | None = None, backend: str
     from . import programs, verdict  # these load JAX
 
     with progress("comparing with JAX"), np.errstate(all="ignore"):
-        runs = programs.runs_of(fn_or_module, args, backend, wants_bits=ulps is not None)
+        runs = programs.executions_of(fn_or_module, args, backend, wants_bits=ulps is not None)
         return verdict.judge(runs, None if ulps is None else int(ulps))

@@ -21,13 +21,13 @@ from ...jit.tracing import WEAK, argument_array
 from ..rendering.progress import progress
 from ..subjects.subject import Subject, subject_of
 from . import graphs, sides
-from .sides import EAGER, JIT, Side
+from .sides import EAGER, JIT, Evaluator
 
 _FEW_OPS = 200  # XLA takes about 40 ms to compile each, of which one in five differs from all before it
 
 
 @dataclass(frozen=True)
-class Runs:
+class Executions:
     written: Program  # static, with a flat tuple of results, and before any pass
     history: tuple[Any, ...]  # the lists of passes that it has been through
     backend: str
@@ -35,11 +35,11 @@ class Runs:
     paths: Sequence[str]
     ours: list[np.ndarray]
     theirs: dict[str, list[np.ndarray]]
-    op_by_op: Side
+    op_by_op: Evaluator
     watch_calls: Callable[[Watcher], Any] | None  # runs a function on `mnp` again, on eager JAX
 
 
-def runs_of(given: Any, args: Sequence[Any], backend: str, wants_bits: bool) -> Runs:
+def executions_of(given: Any, args: Sequence[Any], backend: str, wants_bits: bool) -> Executions:
     """An optimized module would hand a rule's mistake to JAX as well, so JAX gets the module that it came from."""
     types = [x.dtype for x in jax.tree.leaves(args) if isinstance(x, np.ndarray) and x.dtype in KIND]
     x64 = jax.enable_x64.value or any(real_type(dtype).itemsize == 8 for dtype in types)
@@ -66,7 +66,7 @@ def runs_of(given: Any, args: Sequence[Any], backend: str, wants_bits: bool) -> 
         eager, jit = _at_once(eagerly, jitted) if is_quick else (eagerly(), jitted())
     watch_calls = functools.partial(on_jax, False) if on_jax and not subject.is_jax else None
     theirs = {EAGER: list(eager), JIT: list(jit)}
-    return Runs(written, history, backend, arguments, subject.result_names, ours, theirs, op_by_op, watch_calls)
+    return Executions(written, history, backend, arguments, subject.result_names, ours, theirs, op_by_op, watch_calls)
 
 
 def _on_jax(subject: Subject, x64: bool) -> Callable[..., list[np.ndarray]] | None:

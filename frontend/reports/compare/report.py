@@ -16,7 +16,7 @@ _LISTED = 8  # results that the text shows; `to_dict` has them all
 
 
 @dataclass(frozen=True)
-class Row:
+class SideRow:
     """One way to run the program, on one result. The errors are ULPs from the f64 result, or None if there is none."""
 
     name: str
@@ -29,10 +29,10 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Result:
+class ComparedResult:
     path: str  # in the pytree of results
     shape: Shape
-    rows: tuple[Row, ...]  # minormajor, eager JAX and jax.jit
+    rows: tuple[SideRow, ...]  # minormajor, eager JAX and jax.jit
     nans: int = 0  # in ours
     error: float | None = None  # our worst, as a share of the largest magnitude in f64
 
@@ -62,10 +62,10 @@ class Divergence(Printable):
 
 
 @dataclass(frozen=True, repr=False)
-class Report(Printable):
+class Comparison(Printable):
     """What `compare` found. Print it."""
 
-    results: tuple[Result, ...]
+    results: tuple[ComparedResult, ...]
     first_divergence: Divergence | None
     ulps: int | None
 
@@ -82,13 +82,13 @@ class Report(Printable):
         return {"ok": self.ok, **as_data(self)}
 
     def __repr__(self) -> str:
-        return f"<Report: {'; '.join(filter(None, [_verdict(self), _trouble(self)]))}>"
+        return f"<Comparison: {'; '.join(filter(None, [_verdict(self), _trouble(self)]))}>"
 
     def _blocks(self) -> list[Block]:
         return _report_blocks(self)
 
 
-def _verdict(report: Report) -> str:
+def _verdict(report: Comparison) -> str:
     names = sorted({row.name for result in report.results for row in result.rows if not row.ok})
     limit = "the default tolerance" if report.ulps is None else counted(report.ulps, "ULP")
     if names:
@@ -96,7 +96,7 @@ def _verdict(report: Report) -> str:
     return "agrees with eager JAX and jax.jit, " + ("bit for bit" if report.ulps == 0 else f"within {limit}")
 
 
-def _trouble(report: Report) -> str:
+def _trouble(report: Comparison) -> str:
     """To agree with JAX is not to be right: it may be wrong in the same way."""
     worst = min(report.results, key=_badness, default=None)
     if worst is None or not (worst.nans or (worst.error or 0) > DEFAULT_TOLERANCE):
@@ -107,11 +107,11 @@ def _trouble(report: Report) -> str:
     return f"{name} is {'infinitely far' if worst.error == math.inf else percent(worst.error or 0)} from f64"
 
 
-def _badness(result: Result) -> tuple[bool, float]:
+def _badness(result: ComparedResult) -> tuple[bool, float]:
     return not result.nans, -(result.error or 0)
 
 
-def _report_blocks(report: Report) -> list[Block]:
+def _report_blocks(report: Comparison) -> list[Block]:
     blocks: list[Block] = [Heading("Comparison", _verdict(report), "green" if report.ok else "red")]
     if trouble := _trouble(report):
         advice = f"{trouble}. mm.diagnose, on the same arguments, tells why"
@@ -126,8 +126,8 @@ def _report_blocks(report: Report) -> list[Block]:
     return blocks + (_divergence_blocks(report.first_divergence) if report.first_divergence else [])
 
 
-def _table(result: Result) -> Table:
-    def remark(row: Row) -> Line:
+def _table(result: ComparedResult) -> Table:
+    def remark(row: SideRow) -> Line:
         return [] if row is result.rows[0] else [(_agreement(row, result.shape), "green" if row.ok else "bold red")]
 
     if result.rows[0].worst_ulps is None:
@@ -142,7 +142,7 @@ def _ulps(error: float | None) -> str:
     return f"{error:.2f}" if error < 100 else f"{error:,.0f}" if error < 1e5 else f"{error:.1e}"
 
 
-def _agreement(row: Row, shape: Shape) -> str:
+def _agreement(row: SideRow, shape: Shape) -> str:
     if row.shape != shape:
         return f"it gives {row.shape}"
     if not row.differing:

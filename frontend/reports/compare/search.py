@@ -21,9 +21,9 @@ from ....ir.core.interpreter import run
 from ....ir.ops.control import branch_number
 from ....ir.program.program import Program
 from ....ir.types.tuples import leaves_of
+from ..accuracy.measure import Tolerance, relative_tolerances
 from . import graphs
-from .closeness import Tolerance, relative_tolerances
-from .sides import Side, as_specified
+from .sides import Evaluator, as_specified
 
 _MAX_PROBES = 60  # each is one compilation by XLA
 _MAX_TRIPS = 10_000  # of a loop that is stepped through
@@ -33,12 +33,12 @@ VIEWS = (ops.broadcast, ops.reshape, ops.transpose, ops.slice_, ops.reverse, ops
 
 
 @dataclass(frozen=True)
-class Finding:
+class Mismatch:
     """One element on which the sides differ, and the probe that shows it."""
 
     instruction: Instruction
     arguments: Sequence[Any]  # of its computation
-    run: Callable[[Side], Any]  # gives the instruction's value in the same probe, from any side
+    run: Callable[[Evaluator], Any]  # gives the instruction's value in the same probe, from any side
     leaf: int  # of that value
     index: tuple[int, ...]
     ours: np.ndarray
@@ -65,8 +65,8 @@ def values_at(values: Sequence[Instruction], arguments: Sequence[Any]) -> tuple[
     return as_specified(graphs.up_to(values))(*arguments) if values else ()
 
 
-class Search:
-    def __init__(self, ours: Side, theirs: Side, ulps: int | None) -> None:
+class Bisection:
+    def __init__(self, ours: Evaluator, theirs: Evaluator, ulps: int | None) -> None:
         self._ours = ours
         self._theirs = theirs
         self._ulps = ulps
@@ -78,7 +78,7 @@ class Search:
         suspects: Sequence[Instruction],
         arguments: Sequence[Any],
         within: tuple[str, ...] = (),
-    ) -> Finding | None:
+    ) -> Mismatch | None:
         """The first op that differs on the way to those `outputs` that are `suspects`."""
         found = self._probe(outputs, arguments, within, suspects)
         if found is None:
@@ -90,7 +90,7 @@ class Search:
             found = earlier
         return self._inside(found) or found
 
-    def _bisect(self, found: Finding, targets: Sequence[Instruction]) -> Finding:
+    def _bisect(self, found: Mismatch, targets: Sequence[Instruction]) -> Mismatch:
         """Short prefixes come first: they compile quickly, and most differences start early."""
         order = [x for x in backward_slice(targets) if x.op not in _GIVEN]
         position = {x: at for at, x in enumerate(order)}
@@ -105,7 +105,7 @@ class Search:
                 agreeing = cut
         return found
 
-    def _differing_operand(self, found: Finding) -> Finding | None:
+    def _differing_operand(self, found: Mismatch) -> Mismatch | None:
         """A prefix may have hidden an operand's difference, by showing a value that it is made from."""
         operands = (x for x in dict.fromkeys(found.instruction.operands) if x.op not in _GIVEN)
         return next(filter(None, (self._probe([x], found.arguments, found.within) for x in operands)), None)
@@ -116,7 +116,7 @@ class Search:
         arguments: Sequence[Any],
         within: tuple[str, ...],
         judged: Sequence[Instruction] | None = None,
-    ) -> Finding | None:
+    ) -> Mismatch | None:
         self._probes_left -= 1
         if self._probes_left < 0:
             return None
@@ -132,10 +132,10 @@ class Search:
             for leaf, (x, y) in enumerate(zip(leaves_of(ours[at]), leaves_of(theirs[at]))):
                 if (wrong := tolerance.exceeded(x, y)).any():
                     again = functools.partial(_output, probe, arguments, at)
-                    return Finding(output, arguments, again, leaf, first_index(wrong), x, y, tolerance, within)
+                    return Mismatch(output, arguments, again, leaf, first_index(wrong), x, y, tolerance, within)
         return None
 
-    def _inside(self, found: Finding) -> Finding | None:
+    def _inside(self, found: Mismatch) -> Mismatch | None:
         """Go on in the branch that is taken, or in the first trip of a loop that differs from the same state."""
         caller = found.instruction
         if caller.op is ops.conditional:
@@ -168,11 +168,11 @@ class Search:
             state = after
 
 
-def _output(probe: Program, arguments: Sequence[Any], at: int, side: Side) -> Any:
+def _output(probe: Program, arguments: Sequence[Any], at: int, side: Evaluator) -> Any:
     return side(probe)(*arguments)[at]
 
 
-def _before_moving(found: Finding) -> Finding | None:
+def _before_moving(found: Mismatch) -> Mismatch | None:
     """An op that only moves elements cannot change one, but its presence can change how XLA computes it.
 
     This gives the same difference at the op that made the element, as seen through the one that moved it.

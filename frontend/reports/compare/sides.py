@@ -34,7 +34,7 @@ from ...jit.executable import compile
 from ..accuracy.widening import rounds
 from . import graphs
 
-Side = Callable[[Program], Callable[..., Any]]
+Evaluator = Callable[[Program], Callable[..., Any]]
 EAGER = "eager JAX"
 JIT = "jax.jit"
 _NOT_COMPUTED = (ops.constant, ops.tuple_, ops.get_tuple_element)

@@ -15,25 +15,33 @@ from ....ir.types.convert import widen
 from ....ir.types.dtypes import F64
 from ....ir.types.shape import shape_of
 from ....passes.cleanup.trip_counts import trip_count
-from ..accuracy.measure import distance, greatest, largest, may_be_zero, precise
+from ..accuracy.measure import (
+    Tolerance,
+    largest,
+    largest_float,
+    may_be_zero,
+    precise,
+    relative_error,
+    relative_tolerances,
+    ulp_errors,
+)
 from ..accuracy.widening import has_f64_meaning, is_inexact, wider
 from ..rendering.progress import progress
 from . import graphs, sides
-from .closeness import Tolerance, relative_tolerances, ulp_errors
 from .divergence import first_divergence
-from .programs import Runs
-from .report import Report, Result, Row
+from .programs import Executions
+from .report import ComparedResult, Comparison, SideRow
 from .search import first_index
 from .sides import EAGER, JIT
 
 _F64_WORK = 1 << 29  # elements; a loop that waits for a float may never end in another precision
 
 
-def judge(runs: Runs, ulps: int | None) -> Report:
+def judge(runs: Executions, ulps: int | None) -> Comparison:
     entry = graphs.by_expansions(runs.written).entry
     relative = relative_tolerances(entry)
     exact = _in_f64(entry.root.operands, runs.arguments)
-    others = greatest(exact.values())
+    others = largest_float(exact.values())
     results = []
     indices = []
     for at, (path, output, ours) in enumerate(zip(runs.paths, entry.root.operands, runs.ours)):
@@ -43,15 +51,15 @@ def judge(runs: Runs, ulps: int | None) -> Report:
         rows += [_row(name, x, ours, indices[-1][name] is None, exact.get(output)) for name, x in theirs.items()]
         nans = int(np.isnan(ours).sum()) if is_inexact(ours.dtype) else 0
         error = _error(ours, exact[output], others) if output in exact else None
-        results.append(Result(path, shape_of(ours), tuple(rows), nans, error))
+        results.append(ComparedResult(path, shape_of(ours), tuple(rows), nans, error))
     wrong = {name: {at: x[name] for at, x in enumerate(indices) if x[name] is not None} for name in (JIT, EAGER)}
     with progress("looking for the first op that differs"):
         first = first_divergence(runs, ulps, wrong) if any(wrong.values()) else None
-    return Report(tuple(results), first, ulps)
+    return Comparison(tuple(results), first, ulps)
 
 
 def _error(ours: np.ndarray, exact: np.ndarray, others: float) -> float:
-    return distance(ours, exact, others if may_be_zero(ours, exact, others) else None)
+    return relative_error(ours, exact, others if may_be_zero(ours, exact, others) else None)
 
 
 def _in_f64(outputs: Sequence[Instruction], arguments: tuple[Any, ...]) -> dict[Instruction, np.ndarray]:
@@ -98,8 +106,8 @@ def _disagreements(
     return {name: first(other) for name, other in theirs.items()}
 
 
-def _row(name: str, x: np.ndarray, ours: np.ndarray, ok: bool, exact: np.ndarray | None) -> Row:
+def _row(name: str, x: np.ndarray, ours: np.ndarray, ok: bool, exact: np.ndarray | None) -> SideRow:
     if shape_of(x) != shape_of(ours):
-        return Row(name, shape_of(x), False, ours.size)
+        return SideRow(name, shape_of(x), False, ours.size)
     differing = 0 if x is ours else int(Tolerance(0).exceeded(ours, x).sum())
-    return Row(name, shape_of(x), ok, differing, *(() if exact is None else ulp_errors(x, exact)))
+    return SideRow(name, shape_of(x), ok, differing, *(() if exact is None else ulp_errors(x, exact)))

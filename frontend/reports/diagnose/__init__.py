@@ -1,1 +1,1 @@
-"""`mm.diagnose`: a program beside its f64 twin, and experiments that show which roundings matter."""
+"""`mm.diagnose`: a program beside its f64 shadow, and experiments that show which roundings matter."""

@@ -1,4 +1,4 @@
-"""The course of one diagnosis: watch both runs, judge the results, prove the causes, and find the fix."""
+"""The course of one diagnosis: the shadow run, the verdict, the causes, and the fix."""
 
 from __future__ import annotations
 
@@ -14,16 +14,16 @@ from ....ir.core.graph import CALLS, Instruction, backward_slice, walk
 from ....ir.program.program import Program
 from ....ir.types.dtypes import F32, F64, NAME, DType, real_type
 from ....ir.types.shape import shape_of
-from ..accuracy.measure import greatest, may_be_zero
+from ..accuracy.measure import largest_float, may_be_zero
 from ..accuracy.widening import Roles, cast, is_inexact
 from ..rendering.progress import progress
 from ..subjects.subject import Subject
-from .causes import Cause, Prover, births_reaching, by_error, without_repeats
-from .fix_search import Prescription, Search
-from .lines import layer_of, library_line_of, line_of, units, whole_line
+from .causes import Cause, CauseTester, by_error, origins_reaching, without_repeats
+from .fix_search import FixSearch, KeptSet
+from .lines import groups_of, layer_of, library_line_of, line_of, whole_line
 from .origins import LOGARITHMS
-from .report import Finding, Fix, Kept, Part, Range, Report, Result, room_of
-from .shadow_run import Lockstep
+from .report import DiagnosedResult, Diagnosis, Finding, KeptLine, KeptOps, PrecisionFix, Range, room_of
+from .shadow_run import ShadowRun
 from .symptoms import Magnitudes
 from .tracked import ABSORPTION, CANCELLATION, Symptom, Tracked
 from .trials import Reference, Trials
@@ -31,14 +31,14 @@ from .trials import Reference, Trials
 _MANY = 3  # causes
 
 
-class Examination:
+class Analysis:
     def __init__(self, subject: Subject, program: Program, arguments: Sequence[Any], tolerance: float) -> None:
         self._subject = subject
         self._tolerance = tolerance
         self._entry = program.entry
         self._order = walk(program.entry, CALLS)
         self._roles = Roles(program.entry)
-        self._seen = Lockstep(self._roles)
+        self._seen = ShadowRun(self._roles)
         with progress("running beside f64"):
             self._results = self._seen.run(program.entry, arguments, [name.text for name in subject.names])
         self._reference = Reference([result.exact for result in self._results])
@@ -46,14 +46,16 @@ class Examination:
         self._remarks: list[str] = []
         self._errors = self._judged()
 
-    def report(self) -> Report:
+    def report(self) -> Diagnosis:
         findings, fix = self._investigated() if self._is_wrong() else ([], None)
         if self._roles.rounding and not self._roles.narrower_than(F64):
             self._remarks.append("The program is in f64 already, so only NaNs and infinities are looked for.")
         results = tuple(map(self._result, self._subject.result_names, self._results, self._errors))
         ranges = tuple(sorted(self._ranges(), key=room_of))
         ok = not self._is_wrong()
-        return Report(ok, self._tolerance, results, tuple(map(_finding, findings)), fix, ranges, tuple(self._remarks))
+        return Diagnosis(
+            ok, self._tolerance, results, tuple(map(_finding, findings)), fix, ranges, tuple(self._remarks)
+        )
 
     def _judged(self) -> list[float]:
         errors = self._reference.errors([result.ours for result in self._results])
@@ -62,27 +64,27 @@ class Examination:
     def _is_wrong(self) -> bool:
         return bool(self._seen.endless) or any(error > self._tolerance for error in self._errors)
 
-    def _investigated(self) -> tuple[list[Cause], Fix | None]:
+    def _investigated(self) -> tuple[list[Cause], PrecisionFix | None]:
         floor, left = self._type_that_mends()
         if not self._is_wrong():
             return [], None
-        prover = Prover(self._trials, self._reference, self._roles, floor, self._tolerance)
+        tester = CauseTester(self._trials, self._reference, self._roles, floor, self._tolerance)
         sources = self._sources()
         endless = [Cause([loop], math.inf) for loop in self._seen.endless[:1]]
-        births = births_reaching(self._wrong_results(), self._order)
-        inherent = [birth for birth in births if birth.first.is_inherent]
+        origins = origins_reaching(self._wrong_results(), self._order)
+        inherent = [origin for origin in origins if origin.first.is_inherent]
         if inherent:
             self._remarks.append("No wider type helps: f64 gives the same NaN or infinity.")
         with progress("testing causes"):
             symptoms = (symptom for symptom in self._seen.symptoms.values() if symptom.instruction in sources)
-            harmful = prover.harmful(symptoms, math.inf if endless else max(self._errors))
+            harmful = tester.harmful(symptoms, math.inf if endless else max(self._errors))
         grave = [cause for cause in harmful if cause.error > self._tolerance]
         mild = [cause for cause in harmful if cause.error <= self._tolerance]
-        found = [*inherent, *self._magnifier(grave, sources), *grave, *births, *endless]
-        prescription = self._prescription(floor, left, [*found, *mild], sources)
+        found = [*inherent, *self._magnifier(grave, sources), *grave, *origins, *endless]
+        kept_set = self._kept_set(floor, left, [*found, *mild], sources)
         if not found:
-            mild += prover.roundings(self._by_growth(prescription.kept if prescription else sources))
-        return without_repeats([*found, *by_error(mild)]), prescription and self._fix(floor, prescription)
+            mild += tester.roundings(self._by_growth(kept_set.kept if kept_set else sources))
+        return without_repeats([*found, *by_error(mild)]), kept_set and self._fix(floor, kept_set)
 
     def _sources(self) -> dict[Instruction, None]:
         """All that the wrong results are computed from."""
@@ -122,7 +124,7 @@ class Examination:
             in_f32 = [result.ours for result in self._results]
         errors = [reference.error(at, x) for at, x in enumerate(in_f32)]
         if doubtful := [at for at, error in enumerate(errors) if error > self._tolerance]:
-            self._question_the_twin(doubtful)
+            self._question_the_shadow(doubtful)
         floor, best = (F32, in_f32) if reference.avoidable(in_f32) <= self._tolerance else (F64, reference.exact)
         rounded = [cast(x, result.ours.dtype) for x, result in zip(best, self._results)]
         errors = reference.errors(rounded)
@@ -132,15 +134,15 @@ class Examination:
                 self._remarks.append(f"No wider type inside helps: {NAME[x.dtype]} cannot hold the {name} itself.")
                 break
         is_hopeless = reference.unknown or any(
-            birth.is_inherent for x in self._wrong_results() for birth in x.infinities
+            origin.is_inherent for x in self._wrong_results() for origin in x.infinities
         )
         return floor, math.inf if is_hopeless else max(errors, default=0.0)
 
-    def _question_the_twin(self, doubtful: Sequence[int]) -> None:
+    def _question_the_shadow(self, doubtful: Sequence[int]) -> None:
         """A result that f32 gets wrong may be one that f64 gets wrong too, or one that should be zero."""
         reference = self._reference
         nudged = self._trials.nudged()
-        others = greatest(reference.exact)
+        others = largest_float(reference.exact)
         zeros = []
         for at in doubtful:
             is_unsteady = reference.error(at, nudged[at]) > self._tolerance
@@ -160,38 +162,38 @@ class Examination:
                 "In f64, a change in the arguments' 15th digit moves a result by more than the tolerance."
             )
 
-    def _prescription(
+    def _kept_set(
         self, floor: DType, left: float, found: Sequence[Cause], sources: Container[Instruction]
-    ) -> Prescription | None:
+    ) -> KeptSet | None:
         candidates = self._roles.narrower_than(floor)
         if left > self._tolerance or not candidates:
             return None
         suspects = [symptom.instruction for cause in found[:_MANY] for symptom in cause.symptoms]
         growths = {x: growth for x, (growth, _) in self._seen.growths.items() if x in sources}
         with progress("looking for a fix"):
-            search = Search(self._trials, self._reference, floor, candidates, left)
-            prescription = search.fewest(suspects, sources, growths, self._tolerance)
-        if not prescription.is_fewest:
+            search = FixSearch(self._trials, self._reference, floor, candidates, left)
+            kept_set = search.fewest(suspects, sources, growths, self._tolerance)
+        if not kept_set.is_fewest:
             self._remarks.append(f"The search stopped after {self._trials.made} trials, so fewer lines may do.")
-        return prescription
+        return kept_set
 
-    def _fix(self, floor: DType, prescription: Prescription) -> Fix:
-        sizes = {line_of(line[0]): len(line) for line in units(self._roles.narrower_than(floor), line_of)}
-        kept = set(prescription.kept)
-        lines = units((x for x in self._order if x in kept), line_of)
+    def _fix(self, floor: DType, kept_set: KeptSet) -> PrecisionFix:
+        sizes = {line_of(line[0]): len(line) for line in groups_of(self._roles.narrower_than(floor), line_of)}
+        kept = set(kept_set.kept)
+        lines = groups_of((x for x in self._order if x in kept), line_of)
         lines.sort(key=lambda line: line[0].location[:2])
         shown = tuple(_kept(line, len(line) == sizes[line_of(line[0])]) for line in lines)
-        return Fix(NAME[floor], shown, prescription.error, self._trials.module(floor, kept))
+        return PrecisionFix(NAME[floor], shown, kept_set.error, self._trials.module(floor, kept))
 
-    def _result(self, path: str, result: Tracked, error: float) -> Result:
+    def _result(self, path: str, result: Tracked, error: float) -> DiagnosedResult:
         x = result.ours
         counts = (0, 0) if result.is_finite else (int(np.isnan(x).sum()), int(np.isinf(x).sum()))
-        return Result(path, shape_of(x), error <= self._tolerance, error, *counts)
+        return DiagnosedResult(path, shape_of(x), error <= self._tolerance, error, *counts)
 
     def _ranges(self) -> list[Range]:
         seen = self._seen.magnitudes
         found = []
-        for line in units((x for x in seen if seen[x].count), lambda x: (line_of(x), _type_of(x))):
+        for line in groups_of((x for x in seen if seen[x].count), lambda x: (line_of(x), _type_of(x))):
             total = Magnitudes()
             for x in line:
                 total |= seen[x]
@@ -206,7 +208,7 @@ def _type_of(x: Instruction) -> DType:
 
 def _has_unmeant_infinity(result: Tracked) -> bool:
     """One that was written or passed in is meant. So is log(0) among finite numbers: that is how masks are made."""
-    is_mask = all(birth.instruction.op in LOGARITHMS and birth.is_inherent for birth in result.infinities)
+    is_mask = all(origin.instruction.op in LOGARITHMS and origin.is_inherent for origin in result.infinities)
     return bool(result.infinities) and not (is_mask and np.isfinite(result.ours).any())
 
 
@@ -220,9 +222,9 @@ def _finding(cause: Cause) -> Finding:
     )
 
 
-def _kept(line: Sequence[Instruction], is_whole: bool) -> Kept:
-    parts = [] if is_whole and line[0].location.file else units(line, lambda x: (layer_of(x), library_line_of(x)))
-    return Kept(whole_line(line[0]), tuple(Part(part[0].location, _op_names(part)) for part in parts))
+def _kept(line: Sequence[Instruction], is_whole: bool) -> KeptLine:
+    parts = [] if is_whole and line[0].location.file else groups_of(line, lambda x: (layer_of(x), library_line_of(x)))
+    return KeptLine(whole_line(line[0]), tuple(KeptOps(part[0].location, _op_names(part)) for part in parts))
 
 
 def _op_names(instructions: Sequence[Instruction]) -> tuple[str, ...]:

@@ -13,9 +13,9 @@ import numpy as np
 from ....ir.core.graph import Instruction
 from ....ir.types.dtypes import DType
 from ..accuracy.widening import Roles
-from .injections import harm_of
-from .lines import library_line_of, line_of, units
-from .retyping import Alteration
+from .injections import injection_for
+from .lines import groups_of, library_line_of, line_of
+from .retyping import Injection
 from .tracked import ABSORPTION, CANCELLATION, NAN, OVERFLOW, UNDERFLOW, Symptom, Tracked
 from .trials import Reference, Trials
 
@@ -36,7 +36,7 @@ class Cause(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Prover:
+class CauseTester:
     trials: Trials
     reference: Reference
     roles: Roles
@@ -66,10 +66,10 @@ class Prover:
     def roundings(self, suspects: Iterable[Symptom]) -> list[Cause]:
         """For the first few lines among these: what the rounding of their results does, and no other."""
         by_instruction = {symptom.instruction: symptom for symptom in suspects}
-        lines = {line_of(line[0]): line for line in units(self.roles.rounding, line_of)}
+        lines = {line_of(line[0]): line for line in groups_of(self.roles.rounding, line_of)}
         fewest, most = _LINES_TRIED
         found = []
-        for first, *_ in units(by_instruction, line_of)[: min(max(self.trials.left, fewest), most)]:
+        for first, *_ in groups_of(by_instruction, line_of)[: min(max(self.trials.left, fewest), most)]:
             shown = by_instruction[first]
             results = self._results_with([dataclasses.replace(shown, instruction=x) for x in lines[line_of(first)]])
             found.append(Cause([shown], max(self.reference.error(at, x) for at, x in enumerate(results))))
@@ -78,10 +78,10 @@ class Prover:
 
     def _results_with(self, symptoms: Iterable[Symptom]) -> list[np.ndarray]:
         kept = set(self.roles.rounding)
-        altered: dict[Instruction, list[Alteration]] = defaultdict(list)
+        altered: dict[Instruction, list[Injection]] = defaultdict(list)
         for symptom in symptoms:
-            if harm := harm_of(symptom):
-                altered[symptom.instruction].append(harm)
+            if injection := injection_for(symptom):
+                altered[symptom.instruction].append(injection)
             else:
                 kept.discard(symptom.instruction)
         return self.trials.run(self.floor, kept, altered, rounds_results=False)
@@ -110,24 +110,26 @@ def _group_of(symptom: Symptom) -> Hashable:
     return symptom.kind, symptom.instruction.op, line_of(symptom.instruction), library_line_of(symptom.instruction)
 
 
-def births_reaching(results: Iterable[Tracked], order: Sequence[Instruction]) -> list[Cause]:
-    """The births of the results' NaNs and infinities, with each overflow before the NaN that it leads to."""
+def origins_reaching(results: Iterable[Tracked], order: Sequence[Instruction]) -> list[Cause]:
+    """The origins of the results' NaNs and infinities, with each overflow before the NaN that it leads to."""
     position = {x: at for at, x in enumerate(order)}
-    births = {birth for result in results for birth in _with_ancestors(result.nans | result.infinities)}
-    firsts = sorted(births, key=lambda birth: (_rank(birth), position[birth.instruction], _trips(birth), birth.index))
+    origins = {origin for result in results for origin in _with_ancestors(result.nans | result.infinities)}
+    firsts = sorted(
+        origins, key=lambda origin: (_rank(origin), position[origin.instruction], _trips(origin), origin.index)
+    )
     return [Cause(group, math.inf) for group in _grouped(firsts)]
 
 
-def _with_ancestors(births: Iterable[Symptom]) -> Iterator[Symptom]:
-    for birth in births:
-        yield birth
-        yield from birth.infinities
+def _with_ancestors(origins: Iterable[Symptom]) -> Iterator[Symptom]:
+    for origin in origins:
+        yield origin
+        yield from origin.infinities
 
 
-def _rank(birth: Symptom) -> int:
-    return 1 if birth.kind == NAN else 2 if birth.is_pole else 0
+def _rank(origin: Symptom) -> int:
+    return 1 if origin.kind == NAN else 2 if origin.is_pole else 0
 
 
-def _trips(birth: Symptom) -> list[tuple[int, str]]:
+def _trips(origin: Symptom) -> list[tuple[int, str]]:
     """A key by which "iteration 9" comes before "iteration 10"."""
-    return [(len(place), place) for place in birth.within]
+    return [(len(place), place) for place in origin.within]

@@ -12,12 +12,12 @@ from ....ir.core.registry import compute, handler
 from ....ir.support.errors import BadType, BadValue
 from ..accuracy.measure import DEFAULT_TOLERANCE
 from ..rendering.progress import progress
-from .analysis import Examination
-from .report import Report
+from .analysis import Analysis
+from .report import Diagnosis
 from .tracing import prepared, with_every_rounding
 
 
-def diagnose(fn_or_module: Any, *args: Any, tolerance: float = DEFAULT_TOLERANCE) -> Report:
+def diagnose(fn_or_module: Any, *args: Any, tolerance: float = DEFAULT_TOLERANCE) -> Diagnosis:
     """Run a program beside the same in f64. Report where it goes wrong, and which lines to keep in f32.
 
     A result may be off by `tolerance` times its largest magnitude.
@@ -32,4 +32,4 @@ def diagnose(fn_or_module: Any, *args: Any, tolerance: float = DEFAULT_TOLERANCE
         with progress("tracing"):
             subject = with_every_rounding(fn_or_module, args)
         arguments = subject.arguments("diagnose")
-        return Examination(subject, prepared(subject.program), arguments, float(tolerance)).report()
+        return Analysis(subject, prepared(subject.program), arguments, float(tolerance)).report()

@@ -11,12 +11,12 @@ from ....ir import ops
 from ....ir.core.graph import Instruction
 from ....ir.program.trace import Value
 from ....ir.types.dtypes import DType
-from .retyping import Alteration, filled
+from .retyping import Injection, filled
 from .symptoms import ABSORBED, CANCELLED, SUMS
 from .tracked import ABSORPTION, CANCELLATION, OVERFLOW, ROUNDING, UNDERFLOW, Symptom
 
 
-def harm_of(symptom: Symptom) -> Alteration | None:
+def injection_for(symptom: Symptom) -> Injection | None:
     """None if it happens inside the op, which must then run as it was written."""
     x = symptom.instruction
     if x.shape.is_tuple or (symptom.kind in (CANCELLATION, ABSORPTION) and x.op not in SUMS):

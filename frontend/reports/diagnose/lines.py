@@ -1,4 +1,4 @@
-"""The units in which a program is kept wide: the user's lines, and parts of them."""
+"""The groups of ops in which a program is kept wide: the user's lines, and parts of them."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from collections.abc import Callable, Hashable, Iterable
 from ....ir.core.graph import Instruction
 from ....ir.support.errors import Location
 
-Unit = list[Instruction]
+OpGroup = list[Instruction]
 
 
 def line_of(x: Instruction) -> Hashable:
-    """An op whose line is not known is a unit of its own."""
+    """An op whose line is not known is a group of its own."""
     return x.location[:2] if x.location.file else x
 
 
@@ -29,7 +29,7 @@ def whole_line(x: Instruction) -> Location:
     return Location(*x.location[:2]) if x.location.file else x.location
 
 
-def units(instructions: Iterable[Instruction], key: Callable[[Instruction], Hashable]) -> list[Unit]:
+def groups_of(instructions: Iterable[Instruction], key: Callable[[Instruction], Hashable]) -> list[OpGroup]:
     found = defaultdict(list)
     for x in instructions:
         found[key(x)].append(x)

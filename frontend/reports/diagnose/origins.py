@@ -1,4 +1,4 @@
-"""Where each NaN and infinity of an array was born. One that `select` drops, or that ends as a number, is forgotten."""
+"""Where each NaN and infinity of an array arose. One that `select` drops, or that ends as a number, is forgotten."""
 
 from __future__ import annotations
 
@@ -10,17 +10,17 @@ import numpy as np
 from ....ir import ops
 from ....ir.core.traits import Trait
 from ....ir.types.dtypes import NAME
-from .tracked import NAN, OVERFLOW, Step, Symptom, Tracked, number
+from .tracked import NAN, OVERFLOW, Evaluation, Symptom, Tracked, number
 
-Births = frozenset[Symptom]
+Origins = frozenset[Symptom]
 LOGARITHMS = (ops.log, ops.log2, ops.log_plus_one)
 _HAVE_POLES = (*LOGARITHMS, ops.divide, ops.rsqrt, ops.power, ops.atanh, ops.tan)
 
 
-def births_in(step: Step, unrounded: Callable[[], np.ndarray]) -> tuple[Births, Births]:
+def origins_in(step: Evaluation, unrounded: Callable[[], np.ndarray]) -> tuple[Origins, Origins]:
     """Those of the result's NaNs, and those of its infinities. `unrounded` runs the op in f64 on our operands."""
     x = step.instruction
-    if x.has(Trait.MOVES) or x.op is ops.dynamic_update_slice:  # a NaN that was written is born where it is used
+    if x.has(Trait.MOVES) or x.op is ops.dynamic_update_slice:  # a NaN that was written has its origin where it is used
         nans = frozenset().union(*(y.nans for y in step.operands))
         infinities = frozenset().union(*(y.infinities for y in step.operands))
         none = frozenset[Symptom]()
@@ -36,14 +36,14 @@ def births_in(step: Step, unrounded: Callable[[], np.ndarray]) -> tuple[Births, 
     return nans, infinities
 
 
-def _inherited_infinities(step: Step, among: np.ndarray) -> tuple[Births, np.ndarray]:
+def _inherited_infinities(step: Evaluation, among: np.ndarray) -> tuple[Origins, np.ndarray]:
     return _inherited(step, among, lambda y: np.isinf(y.ours), lambda y: y.infinities)
 
 
 def _inherited(
-    step: Step, among: np.ndarray, marks: Callable[[Tracked], np.ndarray], births: Callable[[Tracked], Births]
-) -> tuple[Births, np.ndarray]:
-    """The births in operands that account for these elements, and the elements that no operand accounts for."""
+    step: Evaluation, among: np.ndarray, marks: Callable[[Tracked], np.ndarray], origins: Callable[[Tracked], Origins]
+) -> tuple[Origins, np.ndarray]:
+    """The origins in operands that account for these elements, and the elements that no operand accounts for."""
     found = frozenset[Symptom]()
     left = among
     for slot, operand in enumerate(step.operands):
@@ -53,39 +53,39 @@ def _inherited(
         if step.instruction.op is ops.select:
             reaching = reaching & (step.operands[0].ours == (slot == 1))
         if (among & reaching).any():
-            found |= births(operand)
+            found |= origins(operand)
             left = left & ~reaching
     return found, np.asarray(left)
 
 
-def _nan(step: Step, born: np.ndarray, unrounded: np.ndarray) -> Symptom:
-    at = int(born.argmax())
+def _nan(step: Evaluation, new: np.ndarray, unrounded: np.ndarray) -> Symptom:
+    at = int(new.argmax())
     if np.isfinite(unrounded.flat[at]):  # the type has no infinity, or infinities met inside a sum
-        return _overflow(step, born, unrounded)
-    infinities, unexplained = _inherited_infinities(step, born)
+        return _overflow(step, new, unrounded)
+    infinities, unexplained = _inherited_infinities(step, new)
     if any(not y.is_finite and not y.nans and np.isnan(y.ours).any() for y in step.operands):
         detail = "it is given a NaN that is written in the program, as for an index out of bounds"
     else:
         detail = "it is not defined for these operands" if unexplained.flat[at] else "it makes NaN of an infinity"
     is_inherent = bool(np.isnan(step.exact.flat[at]))
-    return step.symptom(NAN, at, float(born.mean()), detail, is_inherent=is_inherent, infinities=infinities)
+    return step.symptom(NAN, at, float(new.mean()), detail, is_inherent=is_inherent, infinities=infinities)
 
 
-def _infinity(step: Step, born: np.ndarray, unrounded: np.ndarray) -> Symptom:
-    at = int(born.argmax())
+def _infinity(step: Evaluation, new: np.ndarray, unrounded: np.ndarray) -> Symptom:
+    at = int(new.argmax())
     op = step.instruction.op
     if np.isinf(unrounded.flat[at]) and (op in _HAVE_POLES or op.name.endswith("gamma_ffi")):
         is_inherent = not np.isfinite(step.exact.flat[at])
         detail = "it is infinite for these operands"
-        return step.symptom(OVERFLOW, at, float(born.mean()), detail, is_inherent=is_inherent, is_pole=True)
-    return _overflow(step, born, unrounded)
+        return step.symptom(OVERFLOW, at, float(new.mean()), detail, is_inherent=is_inherent, is_pole=True)
+    return _overflow(step, new, unrounded)
 
 
-def _overflow(step: Step, born: np.ndarray, unrounded: np.ndarray) -> Symptom:
-    at = int(np.where(born, np.nan_to_num(np.abs(unrounded)), -1).argmax())
+def _overflow(step: Evaluation, new: np.ndarray, unrounded: np.ndarray) -> Symptom:
+    at = int(np.where(new, np.nan_to_num(np.abs(unrounded)), -1).argmax())
     is_inherent = not np.isfinite(step.exact.flat[at])
     detail = too_large(number(unrounded.flat[at]), step.ours.dtype)
-    return step.symptom(OVERFLOW, at, float(born.mean()), detail, is_inherent=is_inherent)
+    return step.symptom(OVERFLOW, at, float(new.mean()), detail, is_inherent=is_inherent)
 
 
 def too_large(value: complex, dtype: np.dtype) -> str:

@@ -23,7 +23,7 @@ _BAR = 16  # characters for a type's whole range
 
 
 @dataclass(frozen=True)
-class Result:
+class DiagnosedResult:
     path: str  # in the pytree of results
     shape: Shape
     ok: bool
@@ -54,7 +54,7 @@ class Finding(Printable):
 
 
 @dataclass(frozen=True)
-class Part:
+class KeptOps:
     """Some ops of one layer, on one line of a library."""
 
     location: Location
@@ -62,17 +62,17 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Kept:
+class KeptLine:
     """A line of a fix."""
 
     location: Location
-    parts: tuple[Part, ...]  # if only these need the wider type
+    parts: tuple[KeptOps, ...]  # if only these need the wider type
 
 
 @dataclass(frozen=True)
-class Fix(Printable):
+class PrecisionFix(Printable):
     dtype: str  # "f32", or "f64" where that is not enough
-    lines: tuple[Kept, ...]
+    lines: tuple[KeptLine, ...]
     error: float  # what a run of `module` leaves
     _module: Module = field(repr=False)
 
@@ -118,14 +118,14 @@ def room_of(line: Range) -> float:
 
 
 @dataclass(frozen=True, repr=False)
-class Report(Printable):
+class Diagnosis(Printable):
     """What `diagnose` found. Print it."""
 
     ok: bool
     tolerance: float
-    results: tuple[Result, ...]
+    results: tuple[DiagnosedResult, ...]
     findings: tuple[Finding, ...]  # worst first
-    fix: Fix | None
+    fix: PrecisionFix | None
     ranges: tuple[Range, ...]  # those nearest to an end of their type first
     remarks: tuple[str, ...]
 
@@ -147,7 +147,7 @@ class Report(Printable):
         return data
 
     def __repr__(self) -> str:
-        return f"<Report: {_verdict(self)}>"
+        return f"<Diagnosis: {_verdict(self)}>"
 
     def _blocks(self) -> list[Block]:
         blocks: list[Block] = [Heading("Diagnosis", _verdict(self), "green" if self.ok else "red")]
@@ -160,7 +160,7 @@ class Report(Printable):
         return [*blocks, *_result_blocks(self.results), *_range_blocks(self.ranges)]
 
 
-def _verdict(report: Report) -> str:
+def _verdict(report: Diagnosis) -> str:
     limit = percent(report.tolerance)
     if report.ok:
         return f"sound: the worst result is {percent(report.error)} from f64, within {limit}"
@@ -173,11 +173,11 @@ def _verdict(report: Report) -> str:
     return f"a result is {percent(report.error)} from f64, where {limit} is allowed"
 
 
-def _worst_text(report: Report) -> str:
+def _worst_text(report: Diagnosis) -> str:
     return "NaN" if any(result.nans for result in report.results) else percent(report.error)
 
 
-def _fix_blocks(fix: Fix, change: str) -> list[Block]:
+def _fix_blocks(fix: PrecisionFix, change: str) -> list[Block]:
     summary = f"keep {counted(len(fix.lines), 'line')} in {fix.dtype}, which {change} {percent(fix.error)}"
     lines: list[Line] = []
     for line in fix.lines:
@@ -217,7 +217,7 @@ def _lesser_blocks(findings: Sequence[Finding]) -> list[Block]:
     return [Heading("Further findings"), Table(("error", "kind", "op", "place"), rows)] if rows else []
 
 
-def _result_blocks(results: Sequence[Result]) -> list[Block]:
+def _result_blocks(results: Sequence[DiagnosedResult]) -> list[Block]:
     wrong = sorted((result for result in results if not result.ok), key=lambda result: -result.error)
     if len(results) < 2 or not wrong:
         return []

@@ -28,7 +28,7 @@ from ....ir.types.tuples import with_leaves
 from ..accuracy.widening import HOLDERS, Roles, is_inexact, wider, wider_op
 
 # From a kept op's wide result and its wide operands: what its users get instead.
-Alteration = Callable[[Value, Sequence[Value]], Value]
+Injection = Callable[[Value, Sequence[Value]], Value]
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Retyping:
     roles: Roles
     floor: DType
     kept: Container[Instruction]
-    altered: Mapping[Instruction, Sequence[Alteration]] = field(default_factory=dict)
+    altered: Mapping[Instruction, Sequence[Injection]] = field(default_factory=dict)
     trip_limits: Mapping[Instruction, int] = field(default_factory=dict)  # a loop that reaches its limit gives NaN
     is_quiet: bool = True  # whether to leave out prints
 

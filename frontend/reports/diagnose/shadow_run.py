@@ -1,4 +1,4 @@
-"""A program and its f64 twin, run side by side, one op at a time. Only live values are held."""
+"""A program and its f64 shadow, run side by side, one op at a time. Only live values are held."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ from ....ir.types.dtypes import F64, KIND, S32, real_type
 from ....ir.types.shape import Shape
 from ....ir.types.tuples import leaves_of, nest
 from ...jit.executable import compile
-from ..accuracy.measure import distance, has_nan
+from ..accuracy.measure import has_nan, relative_error
 from ..accuracy.widening import Roles, cast, distinct, is_inexact, wider, wider_op
 from ..rendering.text import percent
-from .origins import births_in
+from .origins import origins_in
 from .retyping import Retyping, at_most, giving, is_print
 from .symptoms import Magnitudes, symptoms_of
-from .tracked import NAN, ROUNDING, Step, Symptom, Tracked, sample, sample_stride
+from .tracked import NAN, ROUNDING, Evaluation, Symptom, Tracked, sample, sample_stride
 
 # A loop's trips are all watched until it has had this many, and this many ops. Later ones are compiled, and watched at
 # growing intervals, and wherever the state gains a NaN or an infinity.
@@ -42,7 +42,7 @@ def trip_limit(trips: int) -> int:
     return min(10 * trips + 1000, 2**31 - 1)
 
 
-class Lockstep:
+class ShadowRun:
     def __init__(self, roles: Roles) -> None:
         self._roles = roles
         self.symptoms: dict[tuple[Instruction, str], Symptom] = {}  # the run of each that touched most elements
@@ -50,7 +50,7 @@ class Lockstep:
         self.growths: dict[Instruction, tuple[float, Symptom]] = {}  # by how much an op's error passed its operands'
         self.runs: Counter[Instruction] = Counter()  # of each loop's body
         self.longest: Counter[Instruction] = Counter()  # the most trips that each loop made at once
-        self.endless: list[Symptom] = []  # loops that end in the twin alone
+        self.endless: list[Symptom] = []  # loops that end in the shadow alone
         self._watched: Counter[Instruction] = Counter()
         self._wider_op = functools.cache(functools.partial(wider_op, floor=F64))
         self._runner = functools.cache(self._compiled_loop)
@@ -81,21 +81,21 @@ class Lockstep:
         ours = run(x, _side(operands, "ours"))
         is_untouched = all(y.exact is y.ours for y in inputs)
         is_wide = x in self._roles.rounding and wider(x.shape, F64) != x.shape
-        exact = ours if is_untouched and not is_wide else self._in_twin(x, _side(operands, "exact"))
-        unrounded = functools.cache(lambda: exact if is_untouched else self._in_twin(x, _side(operands, "ours")))
+        exact = ours if is_untouched and not is_wide else self._in_shadow(x, _side(operands, "exact"))
+        unrounded = functools.cache(lambda: exact if is_untouched else self._in_shadow(x, _side(operands, "ours")))
         results = [
-            self._observed(Step(x, within, inputs, *pair), lambda at=at: leaves_of(unrounded())[at])
+            self._observed(Evaluation(x, within, inputs, *pair), lambda at=at: leaves_of(unrounded())[at])
             for at, pair in enumerate(zip(leaves_of(ours), leaves_of(exact)))
         ]
         return nest(x.shape, iter(results))
 
-    def _in_twin(self, x: Instruction, operands: Sequence[Any]) -> Any:
+    def _in_shadow(self, x: Instruction, operands: Sequence[Any]) -> Any:
         if x in self._roles.fixed:
             return run(x, [_cast_to(y.shape, value) for y, value in zip(x.operands, operands)])
         op, attrs = self._wider_op(x)
         return apply(op, wider(tuple(operands), F64), attrs)
 
-    def _observed(self, step: Step, unrounded: Callable[[], np.ndarray]) -> Tracked:
+    def _observed(self, step: Evaluation, unrounded: Callable[[], np.ndarray]) -> Tracked:
         x = step.instruction
         dtype = step.ours.dtype
         error = max((y.error for y in step.operands), default=0.0)
@@ -111,13 +111,13 @@ class Lockstep:
         )
         if not may_change or np.isfinite(distinct(step.ours)).all():
             return Tracked(step.ours, step.exact, error=error, coarsest=coarsest)
-        return Tracked(step.ours, step.exact, False, *births_in(step, unrounded), error, coarsest)
+        return Tracked(step.ours, step.exact, False, *origins_in(step, unrounded), error, coarsest)
 
-    def _note(self, step: Step, error_before: float, unrounded: Callable[[], np.ndarray]) -> float:
+    def _note(self, step: Evaluation, error_before: float, unrounded: Callable[[], np.ndarray]) -> float:
         """Record what a rounding op did. Gives its result's error."""
         x = step.instruction
         ours, exact = sample(step.ours), sample(step.exact)
-        error = distance(ours, exact)
+        error = relative_error(ours, exact)
         if (growth := error - error_before) > self.growths.get(x, (0.0,))[0]:
             self.growths[x] = growth, _rounding(step, ours, exact, error_before, error)
         magnitudes = Magnitudes.of(step)
@@ -136,7 +136,7 @@ class Lockstep:
         result = self._computation(x.regions[ours], [inputs[ours]], inside)
         if exact == ours:
             return result
-        branch = self._twin(x.regions[exact])
+        branch = self._shadow(x.regions[exact])
         return _with(result, exact=evaluate(branch, [wider(_side(inputs[exact], "exact"), F64)]))
 
     def _loop(self, x: Instruction, state: Any, within: tuple[str, ...]) -> Any:
@@ -184,17 +184,17 @@ class Lockstep:
             self.endless.append(Symptom(ROUNDING, x, within, (), (), None, None, 1.0, detail))
         return trips + count * (count < limit), _with(state, **{side: end})
 
-    def _twin(self, computation: Computation) -> Computation:
+    def _shadow(self, computation: Computation) -> Computation:
         shapes = [wider(x.shape, F64).without_layout() for x in computation.parameters]
-        twin = Retyping(self._roles, F64, self._roles.rounding).computation(computation, shapes)
-        return giving(twin, wider(computation.root.shape, F64))
+        shadow = Retyping(self._roles, F64, self._roles.rounding).computation(computation, shapes)
+        return giving(shadow, wider(computation.root.shape, F64))
 
     def _compiled_loop(self, x: Instruction, side: str) -> Callable[[int, Any], tuple[int, Any]]:
         """From the most trips to make and a state, the trips that were made and the state after them."""
         state = x.shape.without_layout()
         regions = {name: x.attrs[name] for name in ("condition", "body")}
         if side == "exact":
-            regions = {name: self._twin(region) for name, region in regions.items()}
+            regions = {name: self._shadow(region) for name, region in regions.items()}
             state = wider(state, F64)
         else:
             quiet = Retyping(self._roles, F64, ())
@@ -215,13 +215,13 @@ def _argument(parameter: Instruction, array: np.ndarray, name: str) -> Tracked:
         return Tracked(array, array)
     if not (is_nan := np.isnan(array)).any():
         return Tracked(array, array, is_finite=False)
-    step = Step(parameter, (), [], array, array)
+    step = Evaluation(parameter, (), [], array, array)
     detail = f"the argument {name} holds NaN already"
-    birth = step.symptom(NAN, int(is_nan.argmax()), float(is_nan.mean()), detail, is_inherent=True)
-    return Tracked(array, array, is_finite=False, nans=frozenset([birth]))
+    origin = step.symptom(NAN, int(is_nan.argmax()), float(is_nan.mean()), detail, is_inherent=True)
+    return Tracked(array, array, is_finite=False, nans=frozenset([origin]))
 
 
-def _rounding(step: Step, ours: np.ndarray, exact: np.ndarray, before: float, after: float) -> Symptom:
+def _rounding(step: Evaluation, ours: np.ndarray, exact: np.ndarray, before: float, after: float) -> Symptom:
     at = int(np.nan_to_num(np.abs(ours - exact)).argmax()) * sample_stride(step.ours.size)
     return step.symptom(ROUNDING, at, 1.0, f"the error grows here from {percent(before)} to {percent(after)}")
 
@@ -241,7 +241,7 @@ def _with(value: Any, **sides: Any) -> Any:
     value = dataclasses.replace(value, **{name: np.asarray(x) for name, x in sides.items()})
     if not is_inexact(value.ours.dtype):
         return value
-    error = distance(sample(value.ours), sample(value.exact))
+    error = relative_error(sample(value.ours), sample(value.exact))
     if np.isfinite(value.ours).all():
         return Tracked(value.ours, value.exact, error=error, coarsest=value.coarsest)
     return dataclasses.replace(value, is_finite=False, error=error)

@@ -14,7 +14,7 @@ from ....ir.core import regions
 from ....ir.types.dtypes import NAME
 from ..accuracy.measure import largest, precise
 from .origins import too_large
-from .tracked import ABSORPTION, CANCELLATION, OVERFLOW, UNDERFLOW, Step, Symptom, Tracked, sample, sample_stride
+from .tracked import ABSORPTION, CANCELLATION, OVERFLOW, UNDERFLOW, Evaluation, Symptom, Tracked, sample, sample_stride
 
 SUMS = (ops.add, ops.subtract)
 CANCELLED = 1 / 8  # a sum that is this share of its larger term has lost three bits
@@ -25,7 +25,7 @@ _SUMS_OF_MANY = (ops.dot, ops.convolution, ops.reduce, ops.reduce_window)
 
 @dataclass(frozen=True)
 class Magnitudes:
-    """The finite, nonzero values that the twin has for some results."""
+    """The finite, nonzero values that the shadow has for some results."""
 
     smallest: float = math.inf
     largest: float = 0.0
@@ -33,7 +33,7 @@ class Magnitudes:
     subnormal: int = 0  # how many are under the smallest normal number of the type that was written
 
     @staticmethod
-    def of(step: Step) -> Magnitudes:
+    def of(step: Evaluation) -> Magnitudes:
         sizes = np.abs(step.exact)
         low, high = float(sizes.min(initial=math.inf)), float(sizes.max(initial=0))
         info = ml_dtypes.finfo(step.ours.dtype)
@@ -50,7 +50,7 @@ class Magnitudes:
 
 
 def symptoms_of(
-    step: Step, magnitudes: Magnitudes, error: float, unrounded: Callable[[], np.ndarray]
+    step: Evaluation, magnitudes: Magnitudes, error: float, unrounded: Callable[[], np.ndarray]
 ) -> Iterator[Symptom]:
     """`error` is the result's, and `unrounded` runs the op in f64 on our operands."""
     x = step.instruction
@@ -67,7 +67,7 @@ def symptoms_of(
         yield from _cancellation_inside(step, error)
 
 
-def _overflow(step: Step, unrounded: np.ndarray) -> Iterator[Symptom]:
+def _overflow(step: Evaluation, unrounded: np.ndarray) -> Iterator[Symptom]:
     sizes = np.abs(unrounded)
     past = (sizes > float(ml_dtypes.finfo(step.ours.dtype).max)) & (sizes < math.inf)
     past &= ~(np.abs(precise(step.ours) - unrounded) <= _LOST * sizes)
@@ -76,7 +76,7 @@ def _overflow(step: Step, unrounded: np.ndarray) -> Iterator[Symptom]:
         yield step.symptom(OVERFLOW, at, float(past.mean()), too_large(unrounded.flat[at], step.ours.dtype))
 
 
-def _underflow(step: Step, unrounded: np.ndarray) -> Iterator[Symptom]:
+def _underflow(step: Evaluation, unrounded: np.ndarray) -> Iterator[Symptom]:
     tiny = float(ml_dtypes.finfo(step.ours.dtype).smallest_normal)
     sizes = np.abs(unrounded)
     lost = np.abs(precise(step.ours) - unrounded)
@@ -87,7 +87,7 @@ def _underflow(step: Step, unrounded: np.ndarray) -> Iterator[Symptom]:
         yield step.symptom(UNDERFLOW, at, float(under.mean()), detail)
 
 
-def _cancellation(step: Step, error: float) -> Iterator[Symptom]:
+def _cancellation(step: Evaluation, error: float) -> Iterator[Symptom]:
     """The subtraction itself is exact. It lays bare what its operands have lost."""
     if not error:
         return
@@ -113,7 +113,7 @@ def _right_bits(operand: Tracked, exact: np.ndarray, among: np.ndarray) -> int |
     return max(measured, ml_dtypes.finfo(operand.coarsest).nmant - 1, 1)
 
 
-def _absorption(step: Step) -> Iterator[Symptom]:
+def _absorption(step: Evaluation) -> Iterator[Symptom]:
     first, second = (sample(y.ours) for y in step.operands)
     unrounded = first + second if step.instruction.op is ops.add else first - second
     smaller = np.minimum(np.abs(first), np.abs(second))
@@ -127,7 +127,7 @@ def _absorption(step: Step) -> Iterator[Symptom]:
         yield step.symptom(ABSORPTION, _position(step, at), float(absorbed.mean()), detail)
 
 
-def _absorption_inside(step: Step, unrounded: np.ndarray) -> Iterator[Symptom]:
+def _absorption_inside(step: Evaluation, unrounded: np.ndarray) -> Iterator[Symptom]:
     """A scatter rounds after each update, so its totals can stall."""
     lost = np.abs(precise(step.ours) - unrounded)
     stalled = (lost > float(ml_dtypes.finfo(step.ours.dtype).eps) * np.abs(unrounded)) & (lost < math.inf)
@@ -136,7 +136,7 @@ def _absorption_inside(step: Step, unrounded: np.ndarray) -> Iterator[Symptom]:
         yield step.symptom(ABSORPTION, int(np.where(stalled, lost, 0).argmax()), float(stalled.mean()), detail)
 
 
-def _cancellation_inside(step: Step, error: float) -> Iterator[Symptom]:
+def _cancellation_inside(step: Evaluation, error: float) -> Iterator[Symptom]:
     """A sum of many terms has cancelled if its error is far greater than any of theirs."""
     one_rounding = float(ml_dtypes.finfo(step.ours.dtype).eps) / 2
     if not max(one_rounding, *(y.error for y in step.operands)) < CANCELLED * error < math.inf:
@@ -149,5 +149,5 @@ def _cancellation_inside(step: Step, error: float) -> Iterator[Symptom]:
         yield step.symptom(CANCELLATION, _position(step, at), 1.0, detail)
 
 
-def _position(step: Step, in_sample: int) -> int:
+def _position(step: Evaluation, in_sample: int) -> int:
     return in_sample * sample_stride(step.ours.size)

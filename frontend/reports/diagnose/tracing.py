@@ -1,4 +1,4 @@
-"""A subject in which every rounding is an op. The twin must see the 1e-8 that is 0 in f16."""
+"""A subject in which every rounding is an op. The shadow must see the 1e-8 that is 0 in f16."""
 
 from __future__ import annotations
 

@@ -31,28 +31,28 @@ class Symptom:
     index: tuple[int, ...]  # of one element that shows it
     operands: tuple[Any, ...]  # at that element; or their largest magnitudes, if the op is not elementwise
     value: Any
-    exact: Any  # the twin's
+    exact: Any  # the shadow's
     share: float  # of the elements that it happened to
     detail: str
     is_inherent: bool = False  # it happens in f64 too
     is_pole: bool = False  # an infinity that is the exact answer, as of 1 / 0
-    infinities: frozenset[Symptom] = frozenset()  # for a NaN: the births of those that it was made of
+    infinities: frozenset[Symptom] = frozenset()  # for a NaN: the origins of those that it was made of
     digits: tuple[int | None, ...] = ()  # for a cancellation: each operand's right mantissa bits, or None for all
 
 
 @dataclass(frozen=True)
 class Tracked:
     ours: np.ndarray
-    exact: np.ndarray  # the twin's, in f64; or the very array `ours`, if nothing has been rounded yet
+    exact: np.ndarray  # the shadow's, in f64; or the very array `ours`, if nothing has been rounded yet
     is_finite: bool = True
-    nans: frozenset[Symptom] = frozenset()  # where the NaNs in `ours` were born
-    infinities: frozenset[Symptom] = frozenset()  # likewise. One that was written or passed in has no birth.
-    error: float = 0.0  # as `distance` gives it, roughly
+    nans: frozenset[Symptom] = frozenset()  # where the NaNs in `ours` arose
+    infinities: frozenset[Symptom] = frozenset()  # likewise. One that was written or passed in has no origin.
+    error: float = 0.0  # as `relative_error` gives it, roughly
     coarsest: DType = F64  # of the types that were rounded to on the way
 
 
 @dataclass(frozen=True)
-class Step:
+class Evaluation:
     """One run of an op that gives an array; or one array of an op that gives several."""
 
     instruction: Instruction

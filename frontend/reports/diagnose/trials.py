@@ -1,4 +1,4 @@
-"""Running variants of a program, and judging their results against the twin's."""
+"""Running variants of a program, and judging their results against the shadow's."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from ....ir.types.dtypes import F64, KIND, DType
 from ....ir.types.tuples import leaves_of
 from ....passes.cleanup.trip_counts import trip_count
 from ...jit.executable import compile
-from ..accuracy.measure import distance, has_nan, largest, precise
+from ..accuracy.measure import has_nan, largest, precise, relative_error
 from ..accuracy.widening import Roles
 from ..rendering.progress import progress
-from .retyping import Alteration, Retyping, filled, giving
-from .shadow_run import Lockstep, trip_limit
+from .retyping import Injection, Retyping, filled, giving
+from .shadow_run import ShadowRun, trip_limit
 
 # Nothing is timed, so that a report is the same in every run. These are rough seconds on one core.
 _BUDGET = 12.0
@@ -36,7 +36,7 @@ _NUDGE = 1 + math.pi * 2.0**-50  # a dozen ULPs of f64, with bits all the way do
 
 
 class Trials:
-    def __init__(self, program: Program, arguments: Sequence[Any], roles: Roles, seen: Lockstep) -> None:
+    def __init__(self, program: Program, arguments: Sequence[Any], roles: Roles, seen: ShadowRun) -> None:
         self._program = program
         self._arguments = arguments
         self._roles = roles
@@ -53,7 +53,7 @@ class Trials:
         self,
         floor: DType,
         kept: Container[Instruction],
-        altered: Mapping[Instruction, Sequence[Alteration]] | None = None,
+        altered: Mapping[Instruction, Sequence[Injection]] | None = None,
         rounds_results: bool = True,
     ) -> list[np.ndarray]:
         self.left -= 1
@@ -69,7 +69,7 @@ class Trials:
             return leaves_of(evaluate(entry, self._arguments))
 
     def nudged(self) -> list[np.ndarray]:
-        """The twin's results for arguments that differ in f64's last digits. Equal ones stay equal."""
+        """The shadow's results for arguments that differ in f64's last digits. Equal ones stay equal."""
         floats = [x for x in self._program.entry.parameters if not x.shape.is_tuple and KIND[x.shape.dtype] == "f"]
         return self.run(F64, self._roles.rounding, {x: [_nudged] for x in floats}, rounds_results=False)
 
@@ -105,7 +105,7 @@ def _work(computation: Computation, runs: int, trips: Mapping[Instruction, int])
 
 
 class Reference:
-    """The twin's results, and the magnitude that each one's error is a share of."""
+    """The shadow's results, and the magnitude that each one's error is a share of."""
 
     def __init__(self, exact: Sequence[np.ndarray]) -> None:
         self.exact = exact
@@ -117,8 +117,8 @@ class Reference:
         return [math.inf if has_nan(x) else self.error(at, x) for at, x in enumerate(results)]
 
     def error(self, at: int, result: np.ndarray) -> float:
-        return distance(result, self.exact[at], self.scales[at])
+        return relative_error(result, self.exact[at], self.scales[at])
 
     def avoidable(self, results: Sequence[np.ndarray]) -> float:
-        """The worst error among those that the twin does not share."""
+        """The worst error among those that the shadow does not share."""
         return max((self.error(at, x) for at, x in enumerate(results) if at not in self.unknown), default=0.0)

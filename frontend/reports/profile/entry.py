@@ -16,11 +16,11 @@ from ....runtime.host.threads import WORKERS
 from ...jit.backends import NATIVE, PlanningBackend
 from ..rendering.progress import progress
 from ..subjects.subject import subject_of
-from .findings import Machine
-from .report import Report, report_of
+from .findings import MachinePeaks
+from .report import Profile, report_of
 
 
-def profile(fn_or_module: Any, *args: Any) -> Report:
+def profile(fn_or_module: Any, *args: Any) -> Profile:
     """Run a function, a module or an executable as native code, and report where the time of one call goes.
 
     It is called several times, and the arguments are left as they are, even donated ones.
@@ -41,7 +41,7 @@ def profile(fn_or_module: Any, *args: Any) -> Report:
                 raise Unsupported("an op has no shape rule, so this program has no native code to profile")
         readings = timing.time_calls(build, plan, leaves)
         root, measured = shares.timed_tree(plan, readings)
-        return report_of(root, readings.seconds, measured, Machine(*machine_peaks(), WORKERS))
+        return report_of(root, readings.seconds, measured, MachinePeaks(*machine_peaks(), WORKERS))
 
 
 def _require_native(program: Program) -> None:

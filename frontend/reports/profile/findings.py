@@ -9,10 +9,10 @@ from typing import NamedTuple, TypeVar
 
 from ....ir import ops
 from ....ir.support.errors import Location, with_metadata
-from .tree import Node, Share
+from .tree import Share, TimedStep
 
 
-class Machine(NamedTuple):
+class MachinePeaks(NamedTuple):
     """The most that it does, on all these threads."""
 
     flops_per_second: float  # in f32
@@ -69,7 +69,7 @@ class BranchCost(Cost):
     taken: tuple[int, ...]  # how often each branch was; on a predicate, the true one comes first
 
 
-Row = TypeVar("Row", bound=Cost)
+AnyCost = TypeVar("AnyCost", bound=Cost)
 
 
 def totals(shares: Sequence[Share]) -> tuple[float, float, int, int]:
@@ -82,7 +82,7 @@ def totals(shares: Sequence[Share]) -> tuple[float, float, int, int]:
     )
 
 
-def by_line(root: Node) -> tuple[LineCost, ...]:
+def by_line(root: TimedStep) -> tuple[LineCost, ...]:
     groups = defaultdict(list)
     for node in root.walk():
         for share in node.shares if node.runs else ():
@@ -100,7 +100,7 @@ def _common(shares: Sequence[Share]) -> Location:
     return with_metadata(location, {"op_name": location.layer if is_one_layer else ""})
 
 
-def by_scope(root: Node) -> tuple[ScopeCost, ...]:
+def by_scope(root: TimedStep) -> tuple[ScopeCost, ...]:
     groups = defaultdict(list)
     for share in root.all_shares():
         for name in scopes_around(share.location):
@@ -114,7 +114,7 @@ def scopes_around(location: Location) -> list[str]:
     return ["/".join(names[: depth + 1]) for depth in range(len(names))]
 
 
-def by_step(root: Node) -> tuple[StepCost, ...]:
+def by_step(root: TimedStep) -> tuple[StepCost, ...]:
     return _slowest_first(
         StepCost(*totals(node.shares), step.number, node.slowest.location, ops_in(node.shares), node.shape, node.runs)
         for node in root.walk()
@@ -122,7 +122,7 @@ def by_step(root: Node) -> tuple[StepCost, ...]:
     )
 
 
-def loops_in(root: Node) -> tuple[LoopCost, ...]:
+def loops_in(root: TimedStep) -> tuple[LoopCost, ...]:
     return _slowest_first(
         LoopCost(*totals(node.all_shares()), node.slowest.location, node.runs, trips=node.taken[1])
         for node in root.walk()
@@ -130,7 +130,7 @@ def loops_in(root: Node) -> tuple[LoopCost, ...]:
     )
 
 
-def branches_in(root: Node) -> tuple[BranchCost, ...]:
+def branches_in(root: TimedStep) -> tuple[BranchCost, ...]:
     return _slowest_first(
         BranchCost(*totals(node.all_shares()), node.slowest.location, node.taken)
         for node in root.walk()
@@ -146,5 +146,5 @@ def ops_in(shares: Iterable[Share]) -> tuple[str, ...]:
     return tuple(sorted(seconds, key=seconds.__getitem__, reverse=True))
 
 
-def _slowest_first(rows: Iterable[Row]) -> tuple[Row, ...]:
+def _slowest_first(rows: Iterable[AnyCost]) -> tuple[AnyCost, ...]:
     return tuple(sorted(rows, key=lambda row: -row.seconds))

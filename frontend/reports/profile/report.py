@@ -11,20 +11,20 @@ from ....ir.support.files import FilePath, write_whole
 from ..rendering.page import LISTED, Block, Cell, Heading, Paragraph, Spans, Table
 from ..rendering.text import Printable, as_data, counted, size_text
 from . import findings
-from .findings import BranchCost, Cost, LineCost, LoopCost, Machine, ScopeCost, StepCost
+from .findings import BranchCost, Cost, LineCost, LoopCost, MachinePeaks, ScopeCost, StepCost
 from .trace import as_trace, title_of
-from .tree import Node, timeline
+from .tree import TimedStep, timeline
 
 _NOTABLE_DISTORTION = 0.2
 _RESOLUTION = 0.002  # of a call. A part below it may have had no sample, and its rates would mean nothing.
 _OPS_SHOWN = 3
 
 
-def report_of(root: Node, seconds: float, measured: float, machine: Machine) -> Report:
+def report_of(root: TimedStep, seconds: float, measured: float, machine: MachinePeaks) -> Profile:
     shares = root.all_shares()
     _, backward, flops, nbytes = findings.totals(shares)
     forward = sum(x.seconds for x in shares if "jvp(" in x.location.op_name and not x.location.is_backward)
-    return Report(
+    return Profile(
         seconds=seconds,
         forward_seconds=forward if backward else seconds,
         backward_seconds=backward,
@@ -42,7 +42,7 @@ def report_of(root: Node, seconds: float, measured: float, machine: Machine) -> 
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Report(Printable):
+class Profile(Printable):
     """Where the time of one call goes. Each list has its slowest entry first."""
 
     seconds: float  # of a call with no instruments in it
@@ -51,13 +51,13 @@ class Report(Printable):
     flops: int
     nbytes: int
     distortion: float  # how much more than `seconds` the parts added up to before they were scaled, as a share of it
-    machine: Machine
+    machine: MachinePeaks
     lines: tuple[LineCost, ...]
     scopes: tuple[ScopeCost, ...]
     steps: tuple[StepCost, ...]
     loops: tuple[LoopCost, ...]
     branches: tuple[BranchCost, ...]
-    _root: Node
+    _root: TimedStep
 
     def to_dict(self) -> dict[str, Any]:
         """Everything in the report, ready for `json.dumps`."""
@@ -68,7 +68,7 @@ class Report(Printable):
         write_whole(path, as_trace(self._root))
 
     def __repr__(self) -> str:
-        return f"<Report: {_time_text(self.seconds)} a call, in {counted(len(self.steps), 'step')}>"
+        return f"<Profile: {_time_text(self.seconds)} a call, in {counted(len(self.steps), 'step')}>"
 
     def _blocks(self) -> list[Block]:
         lines = [(_ops_text(x.ops), x.location) for x in self.lines]

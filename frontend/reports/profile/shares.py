@@ -12,10 +12,10 @@ from ....ir.plan.steps import Block, Plan, Step
 from ....ir.support.errors import NOWHERE, Location
 from ....runtime.native.work import Work, work_of
 from .timing import Timing
-from .tree import THE_CALL, Node, Share
+from .tree import THE_CALL, Share, TimedStep
 
 
-def timed_tree(plan: Plan, timing: Timing) -> tuple[Node, float]:
+def timed_tree(plan: Plan, timing: Timing) -> tuple[TimedStep, float]:
     """The tree, whose shares add up to a plain call, and what they added up to as they were measured."""
     root = _counted_tree(plan, timing.runs)
     parts = [*list(root.walk())[1:], root]
@@ -32,27 +32,27 @@ def timed_tree(plan: Plan, timing: Timing) -> tuple[Node, float]:
     return root, measured
 
 
-def _counted_tree(plan: Plan, counts: dict[Block, int]) -> Node:
+def _counted_tree(plan: Plan, counts: dict[Block, int]) -> TimedStep:
     """In place of seconds, its shares have their ops' weights."""
 
-    def nodes(block: Block, runs: int, around: Location) -> list[Node]:
+    def nodes(block: Block, runs: int, around: Location) -> list[TimedStep]:
         return [node(step, runs, around) for step in block.steps]
 
-    def node(step: Step, runs: int, around: Location) -> Node:
+    def node(step: Step, runs: int, around: Location) -> TimedStep:
         x = step.instruction
         work = work_of(step)
         here = _first_known(x.location, *(each.instruction.location for each in work), around)
         if not step.blocks:
-            return Node(step, runs, [_share(each, runs, here) for each in work], [])
+            return TimedStep(step, runs, [_share(each, runs, here) for each in work], [])
         taken = tuple(counts.get(block, 0) for block in step.blocks)
         if x.op is ops.while_:
             taken = (taken[1] + runs, taken[1])  # each run ends with one more test
         nbytes = runs * _moved(step.entering) + sum(n * _moved(block.leaving) for block, n in zip(step.blocks, taken))
         inner = [each for block, n in zip(step.blocks, taken) for each in nodes(block, n, here)]
-        return Node(step, runs, [Share(x.op.name, here, sum(taken) + nbytes, 0, nbytes)], inner, taken)
+        return TimedStep(step, runs, [Share(x.op.name, here, sum(taken) + nbytes, 0, nbytes)], inner, taken)
 
     nbytes = _moved(plan.entry.leaving)
-    return Node(None, 1, [Share("call", THE_CALL, 1 + nbytes, 0, nbytes)], nodes(plan.entry, 1, NOWHERE))
+    return TimedStep(None, 1, [Share("call", THE_CALL, 1 + nbytes, 0, nbytes)], nodes(plan.entry, 1, NOWHERE))
 
 
 def _share(work: Work, runs: int, around: Location) -> Share:

@@ -52,7 +52,7 @@ def time_calls(build: Build, plan: Plan, leaves: Sequence[np.ndarray]) -> Timing
 
 def _in_turns(build: Build, instrumented: Instrumented, leaves: Sequence[np.ndarray]) -> Timing:
     words = instrumented.words
-    call = _Caller(build, leaves)
+    call = _CallTimer(build, leaves)
     # Each call is one more print, or one more write to the user's log.
     has_effects = any(x.op.stateful and not x.op.builtin for x in walk(build.program.entry))
     seconds_a_turn = 0 if has_effects else _TURN_SECONDS
@@ -85,7 +85,7 @@ def _in_turns(build: Build, instrumented: Instrumented, leaves: Sequence[np.ndar
     return _summary(instrumented, statistics.median_low(plain), walls, records, tick, samples)
 
 
-class _Caller:
+class _CallTimer:
     """Times one call. What the program may write over is a copy, made again before each."""
 
     def __init__(self, build: Build, leaves: Sequence[np.ndarray]) -> None:

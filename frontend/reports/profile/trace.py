@@ -8,7 +8,7 @@ from typing import Any
 
 from ....ir import ops
 from .findings import ops_in, scopes_around, totals
-from .tree import Node, timeline
+from .tree import TimedStep, timeline
 
 # The tracks.
 _STEPS = 1
@@ -18,7 +18,7 @@ _OPS_NAMED = 3
 Event = dict[str, Any]
 
 
-def as_trace(root: Node) -> bytes:
+def as_trace(root: TimedStep) -> bytes:
     spans = timeline(root)
     events = [
         {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": "minormajor"}},
@@ -30,13 +30,13 @@ def as_trace(root: Node) -> bytes:
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ns"}).encode()
 
 
-def title_of(node: Node) -> str:
+def title_of(node: TimedStep) -> str:
     if node.step and node.step.instruction.op is ops.while_:
         return f"while, {node.taken[1]:,} trips"
     return ", ".join(ops_in(node.shares)[:_OPS_NAMED])
 
 
-def _details(node: Node) -> dict[str, Any]:
+def _details(node: TimedStep) -> dict[str, Any]:
     location = node.slowest.location
     _, _, flops, nbytes = totals(node.all_shares())
     return {
@@ -50,7 +50,7 @@ def _details(node: Node) -> dict[str, Any]:
     }
 
 
-def _layer_events(kernels: list[tuple[Node, float, float]]) -> list[Event]:
+def _layer_events(kernels: list[tuple[TimedStep, float, float]]) -> list[Event]:
     """Neighbours in one scope make one event, at each depth."""
     paths = []
     for node, _, _ in kernels:

@@ -23,14 +23,14 @@ class Share(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Node:
+class TimedStep:
     step: Step | None  # None for the call itself: Python's part, and the copying of results
     runs: int
     shares: list[Share]  # its own
-    inner: list[Node]  # the steps of its blocks, in order
+    inner: list[TimedStep]  # the steps of its blocks, in order
     taken: tuple[int, ...] = ()  # the runs of each block
 
-    def walk(self) -> Iterator[Node]:
+    def walk(self) -> Iterator[TimedStep]:
         yield self
         for node in self.inner:
             yield from node.walk()
@@ -48,7 +48,7 @@ class Node:
         return max(self.shares, key=lambda share: share.seconds)
 
 
-def timeline(node: Node, start: float = 0) -> list[tuple[Node, float, float]]:
+def timeline(node: TimedStep, start: float = 0) -> list[tuple[TimedStep, float, float]]:
     """Each node that ran, with its start and its end, and before those inside it. Its own time comes first."""
     end = start + sum(share.seconds for share in node.shares)
     spans = []

@@ -14,8 +14,8 @@ from workloads import WORKLOADS
 import minormajor as mm
 from minormajor import lax
 from minormajor import numpy as mnp
+from minormajor.frontend.reports.accuracy.measure import Tolerance
 from minormajor.frontend.reports.compare import programs, sides
-from minormajor.frontend.reports.compare.closeness import Tolerance
 
 f32 = np.float32
 X = np.random.default_rng(0).standard_normal((4, 8)).astype(f32)
@@ -319,5 +319,5 @@ def test_xla_compiles_only_the_open_ops_of_a_large_program(monkeypatch):
 
     compiled, jitted = [], sides.jitted
     monkeypatch.setattr(sides, "jitted", lambda module: compiled.append(module) or jitted(module))
-    runs = programs.runs_of(function, (X[0], TINY), "numpy", wants_bits=False)
+    runs = programs.executions_of(function, (X[0], TINY), "numpy", wants_bits=False)
     assert len(compiled) == 2 and runs.theirs["eager JAX"][1] == 0
