@@ -9,7 +9,7 @@ from ..types.shape import Shape
 
 # argument, constant: memory that the program only reads. own: an op brings the memory itself (a fed array, strings).
 # result: fresh for each call, or a donated argument. arena: a stretch of one block that calls reuse.
-# part: a stretch of another buffer. none: no memory, for the iota of an argmax, whose kernel counts by itself.
+# part: a stretch of another buffer. none: no memory, for an iota that all its users ignore (see `Abilities`).
 Kind = Literal["argument", "constant", "own", "result", "arena", "part", "none"]
 
 

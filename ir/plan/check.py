@@ -18,6 +18,7 @@ def plan_problems(plan: Plan) -> Iterator[Problem]:
         if step.number != number:
             yield step.instruction, f"it is step {number}, and not {step.number}"
         yield from ((step.instruction, why) for why in _step_problems(step))
+    yield from _uses_of_no_memory(plan)
     yield from _Memory(plan).follow(plan.entry)
 
 
@@ -31,6 +32,21 @@ def _step_problems(step: Step) -> Iterator[str]:
         yield "it writes memory that the program may only read"
     if step.tiling and any(len(axes) != len(step.tiling.sizes) for axes in step.tiling.axes.values()):
         yield "a member's axes do not match its tiling"
+
+
+def _uses_of_no_memory(plan: Plan) -> Iterator[Problem]:
+    """Only an operand that the target is known to ignore may lack memory."""
+    ignores = plan.target.abilities.ignores
+    for block in plan.entry.all_blocks():
+        used = [(block.root, buffer) for move in block.leaving for buffer in (move.source, move.target)]
+        for step in block.steps:
+            x = step.instruction
+            slots = [slot for slot, operand in enumerate(x.operands) for _ in operand.shape.leaves()]
+            used += [(x, buffer) for slot, buffer in zip(slots, step.reads) if not ignores(x, slot)]
+            used += [(x, buffer) for buffer in step.writes]
+        for x, buffer in used:
+            if buffer.owner.kind == "none":
+                yield x, f"it uses a {buffer.shape} that has no memory"
 
 
 class _Memory:

@@ -11,6 +11,7 @@ from typing import Any
 
 from .. import ops
 from ..core.graph import Instruction
+from ..core.regions import arg_reduction
 from ..core.registry import DEFAULT, Layouts, Op
 from ..support.errors import BadType, BadValue
 from ..types.shape import Shape
@@ -36,12 +37,18 @@ def _fuses_by_tiles(x: Instruction) -> bool:
     return is_tileable(x) or (x.op is ops.concatenate and len(x.operands) <= _MOST_JOINED_BY_TILES)
 
 
+def _is_iota_of_argmax(x: Instruction, slot: int) -> bool:
+    return slot == 1 and x.operands[slot].shape.size > 0 and bool(arg_reduction(x))
+
+
 @dataclass(frozen=True)
 class Abilities:
     """What a back end's code can do. The defaults describe one that works on whole tiles, as NumPy does."""
 
     fuses: Callable[[Instruction], bool] = _fuses_by_tiles  # whether this may be a member of a fusion
     cuts: Callable[[Instruction], bool] = is_tileable  # whether a part of this member can be computed alone
+    # Whether a step never reads the operand in this slot. An iota that no step reads is given no memory.
+    ignores: Callable[[Instruction, int], bool] = _is_iota_of_argmax
     writes_last: bool = False  # a fusion can hold back its outputs until it has read all that a tile needs
     rewrites: frozenset[Rewrite] = frozenset()
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 from ...ir import ops
 from ...ir.core.graph import CONTROL_FLOW, Computation, Instruction, leaves_in, walk
-from ...ir.core.regions import arg_reduction
 from ...ir.plan.buffers import Buffer, Kind, Move
 from ...ir.plan.steps import Block, Plan, Step
 from ...ir.plan.tiling import contiguous_offset
@@ -32,10 +31,6 @@ def plan_buffers(program: Program) -> bool:
 
 def _large_heirs(results: Sequence[Buffer]) -> list[Buffer]:
     return [result for result in results if result.donor is not None and result.nbytes >= _WORTH_LODGING]
-
-
-def _only_counts_for_argmax(iota: Instruction) -> bool:
-    return not iota.is_root and iota.shape.size > 0 and all(at == 1 and arg_reduction(user) for user, at in iota.uses)
 
 
 class _Planner:
@@ -175,7 +170,7 @@ class _Planner:
             return self._read_by(x)
         if op is ops.constant:
             return [self._new(x.shape, "constant")]
-        if op is ops.iota and _only_counts_for_argmax(x):
+        if op is ops.iota and not x.is_root and all(self.program.target.abilities.ignores(*use) for use in x.uses):
             return [self._new(x.shape, "none")]
         if (offset := contiguous_offset(x)) is None:
             return None

@@ -66,6 +66,7 @@ TARGET = with_abilities(
     Abilities(
         fuses=support.computes,
         cuts=lambda x: True,  # any element can be computed alone
+        ignores=lambda x, slot: False,
         writes_last=True,
         rewrites=frozenset(Rewrite),
     ),
