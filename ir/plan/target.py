@@ -38,7 +38,7 @@ def _fuses_by_tiles(x: Instruction) -> bool:
 
 
 def _is_iota_of_argmax(x: Instruction, slot: int) -> bool:
-    return slot == 1 and x.operands[slot].shape.size > 0 and bool(arg_reduction(x))
+    return slot == 1 and arg_reduction(x) is not None and x.operands[slot].shape.size > 0
 
 
 @dataclass(frozen=True)

@@ -104,15 +104,23 @@ class _Planner:
         for a, b in [*self.updates, *self.moves]:
             if b is not moved:
                 sharing.unite_if_possible(a, b)
-        heirs = self.program.heirs
-        for argument, result in heirs.items():
-            sharing.donate([arguments[argument]], [results[result]])
-        sharing.donate([arguments[index] for index in sorted(self.program.donated - heirs.keys())], results)
+        self._donate(sharing, arguments, results)
         for a, b in self.in_place:
             if b.shape.size > 1 and b is not moved:
                 sharing.unite_if_possible(a, b)
         sharing.lodge(_large_heirs(results))
         return sharing
+
+    def _donate(self, sharing: Sharing, arguments: list[Buffer], results: list[Buffer]) -> None:
+        """An argument goes to the result that its caller names; or else to one that it becomes; or else to any."""
+        heirs = self.program.heirs
+        for argument, result in heirs.items():
+            sharing.donate_if_possible(arguments[argument], results[result])
+        unnamed = dict.fromkeys(arguments[index] for index in sorted(self.program.donated - heirs.keys()))
+        for source, target in [*self.updates, *self.moves]:
+            if source in unnamed:
+                sharing.donate_if_possible(source, target)
+        sharing.donate(list(unnamed), results)
 
     def _block(self, computation: Computation, sharing: Sharing) -> Block:
         steps = [

@@ -61,18 +61,31 @@ class Sharing:
             self.unite(a, b)
 
     def donate(self, donated: list[Buffer], results: list[Buffer]) -> None:
-        """Each argument, as it dies, goes to the next result of its shape to be born."""
+        """Each argument, as it dies, goes to the next result of its shape to be born.
+
+        That may be in a branch, though a later branch still reads the argument.
+        """
+        deaths = {argument: self._lives_of(argument)[0].last for argument in donated if self.find(argument) is argument}
         waiting: defaultdict[Shape, list[tuple[int, int]]] = defaultdict(list)
-        births = ((self._lives_of(self.find(result))[0].first, at) for at, result in enumerate(results) if donated)
-        for birth, at in sorted(births):
+        free = (at for at, result in enumerate(results) if deaths and result.donor is None)
+        for birth, at in sorted((self._lives_of(results[at])[0].first, at) for at in free):
             waiting[results[at].shape].append((birth, at))
-        for argument in sorted(donated, key=lambda x: x.live[1]):
-            alike = [] if argument.shape.dtype.hasobject else waiting[argument.shape]
-            for place in range(bisect.bisect_left(alike, (argument.live[1], 0)), len(alike)):
-                if self._may_share(argument, owner := self.find(results[alike[place][1]])):
-                    self.unite(owner, argument).donor = argument.index
+        for argument in sorted(deaths, key=deaths.__getitem__):
+            alike = waiting[argument.shape]
+            for place in range(bisect.bisect_left(alike, (deaths[argument], 0)), len(alike)):
+                if self.donate_if_possible(argument, results[alike[place][1]]):
                     del alike[place]
                     break
+
+    def donate_if_possible(self, argument: Buffer, heir: Buffer) -> bool:
+        """To the result that `heir` has become one with, if there is any."""
+        result = self.find(heir)
+        are_free = self.find(argument) is argument and result.kind == "result" and result.donor is None
+        fits = argument.shape == result.shape and not argument.shape.dtype.hasobject
+        if are_free and fits and self._may_share(argument, result):
+            self.unite(result, argument).donor = argument.index
+            return True
+        return False
 
     def lodge(self, hosts: Iterable[Buffer]) -> None:
         """Let values of the arena stay in these buffers, while those hold nothing."""

@@ -8,6 +8,7 @@ from jax import lax
 from properties import assert_results, interpret
 
 import minormajor as mm
+from minormajor.frontend.jit.backends import NATIVE, NUMPY
 from minormajor.ir.core.traits import Trait
 from minormajor.ir.module import program_of
 
@@ -61,9 +62,9 @@ TRIPS = {
 }
 
 
-def whole_passes(loop):
-    """What touches as many bytes as the buffer has, on each trip."""
-    for block in (inner for outer in loop.blocks for inner in outer.all_blocks()):
+def whole_passes(*blocks):
+    """What touches as many bytes as the buffer has."""
+    for block in (inner for outer in blocks for inner in outer.all_blocks()):
         moves = [*block.leaving, *(move for step in block.steps for move in step.entering)]
         yield from (move for move in moves if move.shape.nbytes >= X.nbytes)
         for step in block.steps:
@@ -80,7 +81,41 @@ def test_no_trip_copies_the_buffer(name):
         executable = mm.compile(module, backend)
         assert_results(executable(X), interpret(module, [X]), what=backend)
         (loop,) = (step for step in program_of(executable.module).plan.entry.steps if step.blocks)
-        assert not list(whole_passes(loop)), backend
+        assert not list(whole_passes(*loop.blocks)), backend
+
+
+def maybe(update, i, x):
+    return lax.cond(i % 2 == 0, lambda: update(x, i), lambda: x)
+
+
+DONATING = {
+    **{name: lambda i, x, y, trip=trip: trip(x, i) for name, trip in TRIPS.items()},
+    "first branch": lambda i, x, y: lax.cond(i > 1, lambda: x, lambda: put(x, i)),
+    "two in a row": lambda i, x, y: maybe(shift, i + 1, maybe(put, i, x)),
+    "after an update": lambda i, x, y: maybe(shift, i, put(x, i)),
+    "before an update": lambda i, x, y: put(maybe(shift, i, x), i),
+    "loop in a branch": lambda i, x, y: maybe(lambda x, i: lax.fori_loop(0, i, lambda j, x: put(x, j), x), i, x),
+    "branch in a loop": lambda i, x, y: lax.fori_loop(0, i, lambda j, x: maybe(put, j, x), x),
+    "one of two": lambda i, x, y: lax.switch(i, [lambda: (put(x, i), y), lambda: (x, put(y, i)), lambda: (x, y)]),
+    "two, crossed": lambda i, x, y: (maybe(put, i, y), maybe(shift, i, x)),
+    "read in a branch": lambda i, x, y: lax.cond(i > 1, lambda: (x, x[i] + y[0]), lambda: (put(x, i), x[i])),
+    "one that dies early": lambda i, x, y: maybe(put, i + (y[0, 0] > 0), x),
+}
+
+
+@pytest.mark.parametrize("name", DONATING)
+def test_a_donated_argument_is_updated_where_it_lies(name):
+    module = mm.from_jax(DONATING[name], np.int32(0), X, X)
+    for backend in (NUMPY, NATIVE):
+        program = program_of(module).clone()
+        program.donated = frozenset({1, 2})
+        plan = backend.plan(program, None)
+        assert not list(whole_passes(plan.entry)), backend.name
+        runner = backend.runner(plan)
+        for i in range(3):
+            arguments = [np.array(i, np.int32), X.copy(), -X]
+            expected = interpret(module, arguments)
+            assert_results(runner.run(*arguments), expected, what=backend.name)
 
 
 def test_a_branch_does_not_write_over_what_is_read_after_it():
@@ -116,7 +151,7 @@ def test_the_gradient_of_a_read_in_a_loop_touches_only_its_rows(name):
     executable = mm.compile(module, "native")
     np.testing.assert_allclose(executable(TABLE, places), expected, rtol=1e-5)
     for loop in (step for step in program_of(executable.module).plan.entry.steps if step.blocks):
-        assert not list(whole_passes(loop))
+        assert not list(whole_passes(*loop.blocks))
 
 
 def test_a_total_that_may_hold_a_negative_zero_still_has_the_zeros_added():
