@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..signatures.attributes import Region
@@ -16,14 +16,19 @@ from .traits import AxisMap, IndexMap, Trait
 CALLS = Trait.CALLS
 CONTROL_FLOW = Trait.CONTROL_FLOW
 
+# What a text said that changes no value here, by HLO's key and in HLO's spelling: {"sharding": "{replicated}"}.
+Annotations = Mapping[str, str]
+_NONE: Annotations = {}
+
 
 class Instruction:
     """One op applied to earlier values; it is also the value that this gives.
 
-    `attrs` may be shared between instructions: replace it, never edit it.
+    `attrs` and `annotations` may be shared between instructions: replace them, never edit them.
     """
 
     __slots__ = (
+        "annotations",
         "attrs",
         "location",
         "name",
@@ -48,6 +53,7 @@ class Instruction:
         self.operands = list(operands)
         self.uses: dict[tuple[Instruction, int], None] = {}  # a dict, so that the order repeats from run to run
         self.name = ""  # only what a text called it
+        self.annotations = _NONE
         self.parent: Computation | None = None
         for slot, operand in enumerate(operands):
             operand.uses[self, slot] = None
@@ -149,6 +155,7 @@ class Instruction:
             attrs = {**attrs, **{name: _clone_regions(attrs[name]) for name in self.op.region_attrs}}
         twin = Instruction(self.op, operands, attrs, self.shape, self.location)
         twin.name = self.name
+        twin.annotations = self.annotations
         return twin
 
 
@@ -173,6 +180,7 @@ class Computation(Region):
 
     def __init__(self, name: str = "") -> None:
         self.name = name
+        self.annotations = _NONE  # an entry's are those of its module's first line
         self.parameters: list[Instruction] = []
         self._end = object.__new__(Instruction)
         self._end.next = self._end.previous = self._end
@@ -224,6 +232,7 @@ class Computation(Region):
 
     def clone(self) -> Computation:
         twin = Computation(self.name)
+        twin.annotations = self.annotations
         twin.parameters = [twin.insert(parameter.clone(())) for parameter in self.parameters]
         twin.root = twin.splice(self, twin.parameters)
         return twin

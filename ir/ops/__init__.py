@@ -85,7 +85,7 @@ from .movement import (
     slice_,
     transpose,
 )
-from .opaque import opaque
+from .opaque import annotate, opaque
 from .products import dot
 from .random import rng, rng_bit_generator, rng_get_and_update_state, threefry
 from .reductions import map_, reduce

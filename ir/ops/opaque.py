@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..core.graph import Instruction, walk
-from ..core.registry import Op
+from ..core.registry import Op, define
 from ..signatures.signature import Signature
 from ..support.errors import Unsupported
 from ..types.layout import Layout, row_major
@@ -45,9 +45,18 @@ opaque = Op(
 )
 
 
+@define(
+    "annotate", "x: T -> y: T", "call: string", target="minormajor.annotate", shape=lambda x, *, call: x, expands=True
+)
+def annotate(x: Any, *, call: str) -> Any:
+    """The same value. It stands for a custom call such as `Sharding`, which only says where a value should live."""
+    return x
+
+
 def written_attribute(x: Instruction, key: str) -> str:
-    """The text of an opaque op's attribute; "" if it has none."""
-    return dict(zip(x.attrs["keys"], x.attrs["texts"])).get(key, "") if x.op is opaque else ""
+    """The text of an annotation, or of an opaque op's attribute; "" if it has none."""
+    own = dict(zip(x.attrs["keys"], x.attrs["texts"])) if x.op is opaque else {}
+    return own.get(key) or x.annotations.get(key, "")
 
 
 def refuse_opaque(instructions: Iterable[Instruction]) -> None:

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 from ..core.registry import Attrs, Op
 from ..support.errors import BadValue, Location
 from ..types.shape import Ints, Shape, order_of
-from ..types.tuples import with_leaves
+from ..types.tuples import leaf_paths, with_leaves
 
 FORMAT = 1  # of saved files
 BITCAST_ORDERS = ("operand_order", "order")
+_DONOR = re.compile(r"\(\s*([0-9]+)\s*,\s*(\{[0-9,\s]*\})")  # a parameter's number, and the path to one of its leaves
 
 
 class TextLocation(Location):
@@ -53,6 +54,24 @@ def read_ints(text: str) -> Ints:
 
 def _braced(items: Iterable[Any], separator: str = ",") -> str:
     return "{" + separator.join(map(str, items)) + "}"
+
+
+def write_path(path: Ints) -> str:
+    """The way to a leaf of a nested tuple."""
+    return _braced(path)
+
+
+def read_donors(text: str, parameters: Sequence[Shape]) -> frozenset[int]:
+    """The numbers of the leaves that an `input_output_alias` or a `buffer_donor` names."""
+    donors = {(read_int(number), *read_ints(path)) for number, path in _DONOR.findall(text)}
+    paths = leaf_paths(Shape.tuple_of(parameters)) if donors else ()
+    return frozenset(leaf for leaf, path in enumerate(paths) if path in donors)
+
+
+def with_entries(record: str | None, entries: str) -> str:
+    """A record such as `{a="1"}`, which may be missing, with more entries."""
+    others = (record or "{}")[1:-1].strip()
+    return f"{{{others},{entries}}}" if others else f"{{{entries}}}"
 
 
 def _read_word(text: str) -> str:

@@ -20,7 +20,18 @@ from ..types.layout import Layout
 from ..types.shape import TOKEN, Shape
 from ..types.tuples import leaf_paths
 from ..values.literal import values_of
-from .attributes import BITCAST_ORDERS, FORMAT, TextLocation, fields_of, implied_attrs, kernel_window, with_layouts_of
+from .attributes import (
+    BITCAST_ORDERS,
+    FORMAT,
+    TextLocation,
+    fields_of,
+    implied_attrs,
+    kernel_window,
+    read_donors,
+    with_entries,
+    with_layouts_of,
+    write_path,
+)
 from .literals import ELIDED, quote, write_literal
 
 # XLA takes none of these for a name.
@@ -28,11 +39,11 @@ _KEYWORDS = {*dtypes.BY_NAME, "s1", "u1", "opaque", "ENTRY", "HloModule", "ROOT"
 _KEYWORDS |= {"manual", "maximal", "replicated", "unknown", "unreduced"}
 
 
-def print_program(program: Program, notes: Mapping[Instruction, str] = MappingProxyType({}), header: str = "") -> str:
-    """Each note is a comment beneath its instruction. `header` is more attributes for the first line."""
+def print_program(program: Program, notes: Mapping[Instruction, str] = MappingProxyType({}), versions: str = "") -> str:
+    """Each note is a comment beneath its instruction. `versions` joins the module's frontend attributes."""
     printer = Printer(program.entry)
     name = _identifier(program.name)
-    lines = [f"HloModule {name}{_marks(program)}, entry_computation_layout={_entry_layout(program)}{header}"]
+    lines = [", ".join([f"HloModule {name}", *_spelled(_header(program, versions))])]
     for computation, label in printer.computations.items():
         lines += ["", f"{'ENTRY ' * (computation is program.entry)}%{label} {{"]
         for instruction in computation:
@@ -44,9 +55,9 @@ def print_program(program: Program, notes: Mapping[Instruction, str] = MappingPr
 
 
 def save(program: Program, path: FilePath, remarks: Sequence[str] = ()) -> None:
-    versions = f', frontend_attributes={{mm_format="{FORMAT}", mm_op_version="{program.registry.op_version}"}}'
+    versions = f'mm_format="{FORMAT}", mm_op_version="{program.registry.op_version}"'
     comment = "".join(f"// {printable(remark)}\n" for remark in remarks)
-    write_whole(path, (print_program(program, header=versions) + comment).encode())
+    write_whole(path, (print_program(program, versions=versions) + comment).encode())
 
 
 def instruction_names(computation: Computation) -> dict[Instruction, str]:
@@ -79,10 +90,12 @@ class Printer:
         else:
             inside = ", ".join([f"%{self.names.get(operand, '?')}" for operand in instruction.operands])
         head = f"{'ROOT ' * instruction.is_root}%{self.names.get(instruction, '?')} = {_shape(shape)}"
-        attributes = _custom_call(instruction) if op.target else self._attributes(instruction)
-        return ", ".join([f"{head} {'custom-call' if op.target else opcode_of(instruction)}({inside})", *attributes])
+        attributes = dict(_custom_call(instruction) if op.target else self._attributes(instruction))
+        attributes |= _annotations(instruction, attributes)
+        opcode = "custom-call" if op.target else opcode_of(instruction)
+        return ", ".join([f"{head} {opcode}({inside})", *_spelled(attributes)])
 
-    def _attributes(self, instruction: Instruction) -> Iterator[str]:
+    def _attributes(self, instruction: Instruction) -> Iterator[tuple[str, str]]:
         op = instruction.op
         attrs = dict(instruction.attrs)
         if op is ops.opaque:
@@ -90,7 +103,7 @@ class Printer:
             return
         if op is ops.tiled_bitcast:
             if (attrs["operand"], attrs["result"]) != (instruction.operands[0].shape, instruction.shape):
-                yield f'frontend_attributes={{mm_operand="{attrs["operand"]}",mm_result="{attrs["result"]}"}}'
+                yield "frontend_attributes", f'{{mm_operand="{attrs["operand"]}",mm_result="{attrs["result"]}"}}'
             return
         for name in op.region_attrs:
             if isinstance(attrs[name], tuple):
@@ -99,40 +112,64 @@ class Printer:
                 attrs[name] = f"%{self.computations[attrs[name]]}"
         operands = [operand.shape for operand in instruction.operands]
         if op is ops.conditional and operands[0].dtype == dtypes.PRED:
-            yield "true_computation={}, false_computation={}".format(*attrs["branch_computations"])
+            yield from zip(("true_computation", "false_computation"), attrs["branch_computations"])
             return
         if op is ops.convolution:
             attrs["window_size"] = kernel_window(attrs, operands)
         for field in fields_of(op):
             if (text := field.write(*[attrs[name] for name in field.names])) != field.default:
-                yield f"{field.key}={text}"
+                yield field.key, text
         if op is ops.outfeed:
-            yield f"outfeed_shape={operands[0]}"
+            yield "outfeed_shape", str(operands[0])
         if op is ops.bitcast:
             yield from _hidden_orders(instruction)
 
-    def _as_written(self, attrs: Attrs) -> Iterator[str]:
+    def _as_written(self, attrs: Attrs) -> Iterator[tuple[str, str]]:
         for key, text in zip(attrs["keys"], attrs["texts"]):
             callees = (callee for callee, owner in zip(attrs["callees"], attrs["callee_keys"]) if owner == key)
             names = ", ".join(f"%{self.computations[callee]}" for callee in callees)
-            yield f"{key}={text or (f'{{{names}}}' if key.endswith('computations') else names)}"
+            yield key, text or (f"{{{names}}}" if key.endswith("computations") else names)
 
 
-def _marks(program: Program) -> str:
-    marks = dict(program.marks)
-    if program.donated:
+def _spelled(attributes: Mapping[str, str]) -> Iterator[str]:
+    return (f"{key}={text}" for key, text in attributes.items())
+
+
+def _header(program: Program, versions: str) -> dict[str, str]:
+    header = dict(program.marks)
+    written = dict(program.entry.annotations)
+    aliases = written.pop("input_output_alias", "")
+    aliased = read_donors(aliases, program.parameter_shapes)
+    donors = program.donated
+    if aliased and aliased <= donors:
+        header["input_output_alias"] = aliases
+        donors -= aliased
+    if donors:
         paths = leaf_paths(Shape.tuple_of(program.parameter_shapes))
-        donors = (f"({paths[at][0]}, {{{','.join(map(str, paths[at][1:]))}}})" for at in sorted(program.donated))
-        marks["buffer_donor"] = f"{{ {', '.join(donors)} }}"
-    return "".join(f", {key}={text}" for key, text in marks.items())
+        listed = (f"({paths[at][0]}, {write_path(paths[at][1:])})" for at in sorted(donors))
+        header["buffer_donor"] = f"{{ {', '.join(listed)} }}"
+    header |= {"entry_computation_layout": _entry_layout(program), **written}
+    if versions:
+        header["frontend_attributes"] = with_entries(header.get("frontend_attributes"), versions)
+    return header
 
 
-def _custom_call(instruction: Instruction) -> Iterator[str]:
+def _annotations(instruction: Instruction, own: Mapping[str, str]) -> Mapping[str, str]:
+    """They print beside the op's own attributes, and in place of those of the same key."""
+    written = instruction.annotations
+    key = "frontend_attributes"
+    return {**written, key: with_entries(written[key], own[key][1:-1])} if key in written and key in own else written
+
+
+def _custom_call(instruction: Instruction) -> Iterator[tuple[str, str]]:
     op = instruction.op
-    yield f"custom_call_target={quote(op.target or '')}"
+    if op is ops.annotate:
+        yield "custom_call_target", quote(instruction.attrs["call"])
+        return
+    yield "custom_call_target", quote(op.target or "")
     if op.stateful:
-        yield "custom_call_has_side_effect=true"
-    yield f"backend_config={json.dumps(op.signature.encode_attrs(instruction.attrs), separators=(',', ':'))}"
+        yield "custom_call_has_side_effect", "true"
+    yield "backend_config", json.dumps(op.signature.encode_attrs(instruction.attrs), separators=(",", ":"))
 
 
 def opcode_of(instruction: Instruction) -> str:
@@ -150,7 +187,7 @@ def _callees(computation: Computation) -> Iterator[tuple[Computation, str]]:
             yield region, f"{op.name}_{op.region_attrs[number] if len(op.region_attrs) > 1 else 'region'}"
 
 
-def _hidden_orders(bitcast: Instruction) -> Iterator[str]:
+def _hidden_orders(bitcast: Instruction) -> Iterator[tuple[str, str]]:
     """Before layouts are assigned, a bitcast's shapes may not show its orders."""
     operand = bitcast.operands[0].shape
     shown = implied_attrs(bitcast.op, bitcast.shape, [operand])
@@ -159,7 +196,7 @@ def _hidden_orders(bitcast: Instruction) -> Iterator[str]:
         hidden = BITCAST_ORDERS
     if hidden:
         orders = (f'mm_{name}="{Layout(bitcast.attrs[name])}"' for name in hidden)
-        yield f"frontend_attributes={{{','.join(orders)}}}"
+        yield "frontend_attributes", f"{{{','.join(orders)}}}"
 
 
 @functools.lru_cache(maxsize=1024)

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..support.errors import NOWHERE, BadValue, Location, location_in
@@ -19,6 +19,8 @@ from .reader import Reader, Statement, Word
 _MAX_FRAMES = 100  # as many as JAX records
 _ENTRY = re.compile(rf'([\w.-]++)\s*+=\s*+((?:{QUOTED}|[^\s,{{}}"]++|\{{[^{{}}]*+\}})++)|{QUOTED}|[\w.-]++')
 _MLIR_ENTRY = re.compile(rf'([\w.]++)\s*+=\s*+((?:{QUOTED}|<[^<>]*+>|\[[^\[\]]*+\]|[^,"}}])++)|{QUOTED}|[\w.]++')
+_OUR_ENTRY = re.compile(rf"(?<=[{{,])\s*+mm_\w++={QUOTED},?|{QUOTED}")
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0e-\x1f\x7f-\x9f]")
 _DOT_ALGORITHM = re.compile(r"unset|dot_(?:any_f8_\w+|tf32_\w+|\w+_x\d|(?P<type>bf16|f16|f32|f64)_(?P=type)_\w+)")
 
 
@@ -40,6 +42,22 @@ def why_unread(key: str, text: str) -> str | None:
 def read_record(word: Word | None) -> dict[str, str]:
     """The entries of `{a=1 b="x"}`, still as text."""
     return {key: value for key, value in _ENTRY.findall(word.text) if key} if word else {}
+
+
+def one_line(text: str) -> str:
+    """An attribute's value as it may be printed back."""
+    return _UNPRINTABLE.sub(lambda char: f"\\{ord(char[0]):03o}", re.sub(r"\s*[\r\n]\s*", " ", text))
+
+
+def annotations_in(attrs: Mapping[str, Word], keys: Collection[str]) -> dict[str, str]:
+    """The attributes of these keys, less the frontend attributes that our own printer added."""
+    found = {key: one_line(word.text) for key, word in attrs.items() if key in keys}
+    if "mm_" in (record := found.get("frontend_attributes", "")):
+        others = _OUR_ENTRY.sub(lambda entry: entry[0] if entry[0].startswith('"') else "", record)[1:-1].strip(", ")
+        found["frontend_attributes"] = f"{{{others}}}"
+        if not others:
+            del found["frontend_attributes"]
+    return found
 
 
 class Sources:

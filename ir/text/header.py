@@ -7,15 +7,14 @@ import re
 from ..core.graph import Computation
 from ..program.program import Program
 from ..support.errors import BadShape, BadValue, Unsupported
-from ..syntax.attributes import FORMAT, read_int, read_ints, with_layouts_of
+from ..syntax.attributes import FORMAT, read_donors, read_int, with_layouts_of
 from ..syntax.literals import unquote
 from ..types.shape import Shape, read_shape
-from ..types.tuples import leaf_paths
-from .annotations import read_record
+from .annotations import annotations_in, read_record
 from .reader import Reader
 
 _KEPT = ("is_scheduled", "replica_count", "num_partitions", "mm_memory_report")
-_DONOR = re.compile(r"\(\s*([0-9]+)\s*,\s*(\{[0-9,\s]*\})")  # a parameter's number, and the path to one of its leaves
+_RESPELLED = (*_KEPT, "entry_computation_layout", "buffer_donor")
 
 
 def read_versions(reader: Reader, op_version: int) -> int:
@@ -31,14 +30,13 @@ def read_versions(reader: Reader, op_version: int) -> int:
 def apply_header(reader: Reader, program: Program) -> None:
     header = reader.header
     program.marks = {key: header[key].text for key in _KEPT if key in header and header[key].text.isalnum()}
+    program.entry.annotations = annotations_in(header, header.keys() - _RESPELLED)
     if layouts := header.get("entry_computation_layout"):
         with reader.blaming(layouts.at):
             _pin_entry(program, layouts.text)
     for word in filter(None, map(header.get, ("input_output_alias", "buffer_donor"))):
         with reader.blaming(word.at):
-            donors = {(read_int(number), *read_ints(path)) for number, path in _DONOR.findall(word.text)}
-        paths = leaf_paths(Shape.tuple_of(program.parameter_shapes))
-        program.donated |= {leaf for leaf, path in enumerate(paths) if path in donors}
+            program.donated |= read_donors(word.text, program.parameter_shapes)
 
 
 def _pin_entry(program: Program, text: str) -> None:

@@ -25,20 +25,21 @@ from .annotations import read_record
 from .reader import Reader, Statement, Word
 
 # Hints, and facts about devices and schedules: none of them changes a value.
-_DROPPED = frozenset(
-    """backend_config control-predecessors cross_program_prefetch_index execution_thread frontend_attributes
-    indices_are_sorted infeed_config inferred_dimension is_composite operand_precision origin original_value
-    outfeed_config outfeed_shape output_to_operand_aliasing parameter_replication result_accuracy sharding statistics
+_ANNOTATIONS = frozenset(
+    """backend_config cross_program_prefetch_index execution_thread frontend_attributes indices_are_sorted
+    infeed_config inferred_dimension is_composite operand_precision origin original_value outfeed_config
+    output_to_operand_aliasing parameter_replication result_accuracy sharding statistics
     unique_indices""".split()  # noqa: SIM905
 )
-_OTHER_KEYS = {  # dropped too, respelt, or made into other ops
-    "compare": ("order",),
-    "conditional": ("true_computation", "false_computation"),
+_OWN_ANNOTATIONS = {
     "convolution": ("algorithm", "convolution_kind"),
-    "dot": ("algorithm",),
+    "dot": ("algorithm",),  # its rounding is made into other ops
     "map": ("dimensions",),
     "topk": ("is_stable",),
 }
+_OF_CUSTOM_CALLS = _ANNOTATIONS | {"api_version", "custom_call_has_side_effect", "operand_layout_constraints"}
+_DROPPED = ("control-predecessors", "outfeed_shape")
+_RESPELLED = {"compare": ("order",), "conditional": ("true_computation", "false_computation")}
 
 
 def read_attrs(
@@ -91,7 +92,15 @@ def hlo_op(opcode: str) -> Op | None:
 @functools.cache
 def keys_of(op: Op) -> frozenset[str]:
     """Every attribute that this op may have in text."""
-    return _DROPPED.union((field.key for field in fields_of(op)), _OTHER_KEYS.get(op.name, ()))
+    return annotation_keys(op).union((field.key for field in fields_of(op)), _DROPPED, _RESPELLED.get(op.name, ()))
+
+
+@functools.cache
+def annotation_keys(op: Op) -> frozenset[str]:
+    """The attributes that an instruction of this op keeps as text."""
+    if op is ops.opaque:  # it holds the others itself
+        return frozenset({"sharding"})
+    return _OF_CUSTOM_CALLS if op.target else _ANNOTATIONS.union(_OWN_ANNOTATIONS.get(op.name, ()))
 
 
 def tiled_bitcast_attrs(statement: Statement, operands: list[Shape]) -> dict[str, Shape] | None:

@@ -30,10 +30,10 @@ from ..syntax.printer import opcode_of
 from ..types.dtypes import KIND, U32
 from ..types.shape import MAX_NESTING, Shape
 from ..values.literal import Literal
-from .annotations import Sources, config_text, is_json, operand_type, read_config, why_unread
+from .annotations import Sources, annotations_in, config_text, is_json, operand_type, read_config, why_unread
 from .header import apply_header, check_signature, check_written, read_versions
 from .memory_reports import is_memory_report, report_block
-from .opcodes import hlo_op, keys_of, read_attrs, tiled_bitcast_attrs
+from .opcodes import annotation_keys, hlo_op, keys_of, read_attrs, tiled_bitcast_attrs
 from .pasted import completed, decoded, unwrapped
 from .reader import CALLEE_KEYS, LOOSE, Block, Reader, Statement, Word
 from .unknown import callee_names, excuse, in_f32, is_marked, marked, may_mix_precisions, opaque_attrs, why_unknown
@@ -220,6 +220,8 @@ class _Builder:
         if not value.name:  # or else it only hands an operand on
             value.name = name
             value.shape = shape
+            if statement.attrs:
+                value.annotations = _annotations(statement, value)
         self._values[name] = value, shape
 
     def _source(self, statement: Statement, location: Location) -> Instruction:
@@ -405,11 +407,24 @@ class _Builder:
         if op is not None and is_json(config) and "api_version" not in statement.attrs:  # as we print it
             check_deprecation(op, self._parser.op_version)
             return emit(self._computation, op, operands, op.signature.decode_attrs(attrs), location)
-        return self._traced(lambda *xs: custom_call(target, xs, shape, attrs, registry), operands, location)
+        value = self._traced(lambda *xs: custom_call(target, xs, shape, attrs, registry), operands, location)
+        if value in operands:
+            return emit(self._computation, ops.annotate, [value], {"call": target}, location)
+        return value
 
     def _traced(self, function: Callable[..., Value], operands: list[Instruction], location: Location) -> Instruction:
         with Trace(self._computation, location=location).active() as trace:
             return trace.lift(function(*map(trace.wrap, operands)))
+
+
+def _annotations(statement: Statement, value: Instruction) -> dict[str, str]:
+    """If it was read as another op, only its sharding is still true."""
+    op = value.op
+    is_as_written = statement.opcode.text == ("custom-call" if op.target else opcode_of(value))
+    found = annotations_in(statement.attrs, annotation_keys(op) if is_as_written else ("sharding",))
+    if op.target and "api_version" not in found and is_json(found.get("backend_config", "")):
+        del found["backend_config"]  # the op's own attributes, as we print them
+    return found
 
 
 def _handed_on(value: Instruction, operands: list[Shape]) -> Shape:

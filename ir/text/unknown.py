@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterable, Sequence
 from ..core.graph import Computation
 from ..core.registry import Attrs
 from ..support.errors import Error, Unsupported
+from ..syntax.attributes import with_entries
 from ..types.dtypes import F32, KIND
 from ..types.layout import suffix_of
 from ..types.shape import Shape, read_shape
-from .annotations import read_record
+from .annotations import one_line, read_record
 from .reader import CALLEE_KEYS, Statement, Word
 
 _COLLECTIVE = re.compile(
     r"(ragged-)?all-|collective-|reduce-scatter|cross-replica|(send|recv)(-done)?$|(partition|replica)-id"
 )
 _NAME = re.compile(r"[\w.-]+")
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0e-\x1f\x7f-\x9f]")
 # On a known op that we could not check, so that its printed text opens in the same way.
 _MARK = 'mm_opaque="true"'
 UNCHECKED = Word(f"{{{_MARK}}}", 0)
@@ -41,9 +41,8 @@ def is_marked(statement: Statement) -> bool:
 
 def marked(attrs: Attrs) -> Attrs:
     texts = dict(zip(attrs["keys"], attrs["texts"]))
-    others = texts.get("frontend_attributes", "{}")[1:-1].strip()
-    if _MARK not in others:
-        texts["frontend_attributes"] = f"{{{others},{_MARK}}}" if others else UNCHECKED.text
+    if _MARK not in (others := texts.get("frontend_attributes", "{}")):
+        texts["frontend_attributes"] = with_entries(others, _MARK)
     return {**attrs, "keys": tuple(texts), "texts": tuple(texts.values())}
 
 
@@ -87,14 +86,14 @@ def opaque_attrs(
     texts: dict[str, str] = {}
     callees: list[tuple[str, Computation]] = []
     for key, word in statement.attrs.items():
-        if key == "control-predecessors":  # these names may not outlast a pass
+        if key in ("control-predecessors", "sharding"):  # the names may not outlast a pass; the other is an annotation
             continue
         found = [callee(Word(name, word.at)) for name in callee_names(key, word)]
         if found and None not in found:
             callees += [(key, computation) for computation in found if computation]
             texts[key] = ""
         else:
-            texts[key] = _UNPRINTABLE.sub(lambda char: f"\\{ord(char[0]):03o}", re.sub(r"\s*[\r\n]\s*", " ", word.text))
+            texts[key] = one_line(word.text)
     return {
         "opcode": statement.opcode.text,
         "keys": tuple(texts),

@@ -101,6 +101,8 @@ def _expand(instruction: Instruction) -> tuple[list[Instruction], Instruction]:
     if not result.shape.is_compatible_with(instruction.shape):
         raise BadShape(f"{op.name} expands to {result.shape}, but its shape rule says {instruction.shape}")
     made = instruction.inserted_since(previous)
+    if "sharding" in instruction.annotations and result.op is not ops.parameter:
+        result.annotations = {**result.annotations, "sharding": instruction.annotations["sharding"]}
     instruction.replace_with(result)
     instruction.erase()
     return made, result

@@ -28,7 +28,7 @@ def _merge_twins(program: Program, may_merge: Callable[[Instruction], bool]) -> 
             operands = instruction.operands
             if instruction.op.commutative and all(x.shape.dtype == operands[0].shape.dtype for x in operands):
                 operands = sorted(operands, key=id)
-            twin = first.setdefault((cse_key(instruction), *operands), instruction)
+            twin = first.setdefault((cse_key(instruction), *operands, *instruction.annotations.items()), instruction)
             if twin is not instruction:
                 instruction.replace_with(twin)
                 instruction.erase()

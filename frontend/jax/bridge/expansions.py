@@ -218,4 +218,5 @@ def _custom_call(importer: Importer, op: Operation, *operands: Value) -> Value:
     if isinstance(config, str) and config.startswith("{") and (ours := op_serving(importer.registry, target)):
         return ours(*operands, **ours.signature.decode_attrs(json.loads(config)))
     config = config if isinstance(config, dict) and config else op.attrs.get("mhlo.attributes", {})
-    return custom_call(target, operands, one_or_tuple(op.shapes), config, importer.registry)
+    value = custom_call(target, operands, one_or_tuple(op.shapes), config, importer.registry)
+    return ops.annotate(value, call=target) if any(value is x for x in operands) else value

@@ -162,7 +162,7 @@ class Exporter:
             return tuple(operands)
         if name == "get-tuple-element":
             return operands[0][instruction.attrs["index"]]
-        if name in ("copy", "layout-constraint"):
+        if name in ("annotate", "copy", "layout-constraint"):
             return operands[0]
         if name in ("call", "fusion"):
             return self._inline(instruction.regions[0], operands)

@@ -13,12 +13,23 @@ from ....ir.core.graph import Computation, Instruction, walk
 from ....ir.core.registry import DEFAULT, Registry
 from ....ir.ops.control import branch_number
 from ....ir.program import control_flow
-from ....ir.program.trace import Trace, Value, current_trace, instruction_of, trace_of, trace_region, type_of, unpack
+from ....ir.program.trace import (
+    Trace,
+    Tracer,
+    Value,
+    current_trace,
+    instruction_of,
+    trace_of,
+    trace_region,
+    type_of,
+    unpack,
+)
 from ....ir.support.errors import NOWHERE, BadValue, Error, Location, TooLarge, Unsupported, called_from, user_location
 from ....ir.types import dtypes
 from ....ir.types.tuples import one_or_tuple, pack
 from ....ir.values.literal import Literal, borrow, values_of
 from . import spelling, unknown
+from .annotations import Meshes, annotate_entry, annotations_of
 from .internals import Block, Operation, StableHlo
 from .threefry import as_threefry
 
@@ -30,6 +41,7 @@ _UNWRITTEN = {"index_vector_dim": 0, "dimension": -1, "is_stable": False, "lower
 _DEPRECATED = re.compile(r"stablehlo\.(broadcast|create_token|dot)")
 _COLLECTIVE = re.compile(r"stablehlo\.(all_\w+|collective_\w+|cross-replica-sum|reduce_scatter|send|recv|async_\w+)")
 _OF_OTHER_DEVICES = ("stablehlo.custom_call", "stablehlo.partition_id", "sdy.manual_computation")
+_ANNOTATED = frozenset({"mhlo.frontend_attributes", "mhlo.sharding", "precision_config", "sdy.sharding", "sharding"})
 
 Rule = Callable[..., Any]
 _RULES: dict[str, Rule] = {}
@@ -52,6 +64,8 @@ class Importer:
         self._values: dict[Any, Value] = {}
         self._imported: dict[Any, tuple[Computation, int] | None] = {}  # with its size; None while it is being read
         self._inlined = 0
+        self._has_begun = False
+        self._meshes = Meshes(program)
         self._keeps_locations = keeps_locations
         self.keeps_unknown = False  # as opaque ops, in place of refusing them
 
@@ -59,6 +73,7 @@ class Importer:
         """Record a block's ops in the current trace. Gives what it returns."""
         trace = current_trace()
         assert trace is not None
+        self._has_begun = True
         outer = trace.location or NOWHERE
         self._values.update(zip(block.arguments, [trace.wrap(trace.lift(x)) for x in arguments]))
         for op in block:
@@ -77,6 +92,8 @@ class Importer:
                 raise TooLarge("calls and regions nest too deeply", location) from None
             if not isinstance(results, list):
                 results = [results] if len(op.results) == 1 else unpack(results)
+            if operands and not _ANNOTATED.isdisjoint(op.attrs):
+                self._annotate(op, operands, results)
             self._values.update(zip(op.results, results))
         raise BadValue("a block must end with a return", outer)
 
@@ -90,6 +107,16 @@ class Importer:
                 raise
             return unknown.opaque(op, operands, list(map(self.region, op.regions)), error.cause)
 
+    def _annotate(self, op: Operation, operands: Sequence[Value], results: Sequence[Value]) -> None:
+        """An op that became several leaves what is said of it on the last one."""
+        if not results or op.name in ("func.call", "stablehlo.composite") or not isinstance(results[0], Tracer):
+            return
+        x = instruction_of(results[0])
+        if len(results) > 1 and x.op is ops.get_tuple_element:
+            x = x.operands[0]
+        if x not in map(instruction_of, operands) and len(x.shape.leaves()) == len(results):
+            x.annotations = annotations_of(op.attrs, self._meshes)
+
     def _operand(self, key: Any, trace: Trace) -> Value:
         value = self._values[key]
         if trace_of(value) is not trace and (literal := _literal(value)):  # a region gets its own copy
@@ -97,7 +124,25 @@ class Importer:
         return value
 
     def function(self, block: Block) -> Callable[..., list[Value]]:
-        return lambda *arguments: self.block(block, arguments)
+        """A block as a Python function. The entry's also keeps what is said of its parameters and results."""
+        read = self.block if self._has_begun else self._entry
+        return lambda *arguments: read(block, arguments)
+
+    def _entry(self, block: Block, arguments: Sequence[Value]) -> list[Value]:
+        trace = current_trace()
+        assert trace is not None
+        inputs = [trace.lift(x) for x in arguments]
+        functions = self.program.functions
+        public = (f for f in functions.values() if f.attrs.get("sym_visibility", "public") == "public")
+        main = functions.get("main") or next(public)
+        results = self.block(block, list(map(trace.wrap, inputs)))
+        is_partitioned = self.program.attrs.get("mhlo.num_partitions", 1) > 1
+        for at, attrs in enumerate(main.attrs.get("res_attrs", ()) if is_partitioned else ()):
+            if written := annotations_of(attrs, self._meshes):
+                results[at] = ops.annotate(results[at], call="Sharding")
+                instruction_of(results[at]).annotations = written
+        annotate_entry(trace.computation, self.program, main, inputs, self._meshes)
+        return results
 
     def region(self, block: Block) -> Computation:
         return trace_region(lambda *arguments: pack(self.block(block, arguments)), block.shapes)
@@ -244,7 +289,12 @@ def _top_k(importer: Importer, op: Operation, x: Value) -> Value:
     return ops.topk(x, k=op.attrs["k"], largest=True)
 
 
-@rule("sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier", "sdy.sharding_group", "tensor.cast")
+@rule("sdy.sharding_constraint", "sdy.reshard")
+def _sharding_constraint(importer: Importer, op: Operation, x: Value) -> Value:
+    return ops.annotate(x, call="Sharding")
+
+
+@rule("sdy.propagation_barrier", "sdy.sharding_group", "tensor.cast")
 def _identity(importer: Importer, op: Operation, x: Value) -> list[Value]:
     return [x]
 

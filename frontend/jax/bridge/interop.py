@@ -15,16 +15,16 @@ from ....ir.types.shape import Shape
 
 def from_stablehlo(source: Any, registry: Registry | None = None) -> Module:
     """Read StableHLO: text, bytecode, a portable artifact, or a `jax.export.Exported`."""
-    from . import sources
+    from . import annotations, sources
 
-    return sources.from_stablehlo(source, registry)
+    return annotations.with_stated_donations(sources.from_stablehlo(source, registry))
 
 
 def from_jax(function: Callable[..., Any], *args: Any, registry: Registry | None = None) -> Module:
     """Trace a JAX function on arrays or shapes. Its parameters and results are the flattened pytrees."""
-    from . import sources
+    from . import annotations, sources
 
-    return sources.from_jax(function, args, registry)
+    return annotations.with_stated_donations(sources.from_jax(function, args, registry))
 
 
 def to_stablehlo(module: Module) -> str:

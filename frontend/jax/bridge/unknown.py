@@ -23,6 +23,7 @@ _KEYS = {
 _AXES = ("all_gather_dim", "scatter_dimension", "dimension")  # HLO has a list for each
 _API_VERSIONS = ("UNSPECIFIED", "ORIGINAL", "STATUS_RETURNING", "STATUS_RETURNING_UNIFIED", "TYPED_FFI")
 _LEFT_OUT = ("operand_layouts", "result_layouts", "called_computations")
+_ANNOTATIONS = ("mhlo.frontend_attributes", "mhlo.sharding", "sdy.sharding")
 
 
 def opaque(op: Operation, operands: Sequence[Value], regions: Sequence[Computation], refusal: str) -> Value:
@@ -54,7 +55,7 @@ def _laid_out(shapes: Sequence[Shape], orders: Sequence[np.ndarray] | None) -> S
 
 def _attributes(op: Operation) -> Iterator[tuple[str, str]]:
     for name, value in op.attrs.items():
-        if name in _LEFT_OUT or (type(value) in (str, dict, tuple) and len(value) == 0):
+        if name in (*_LEFT_OUT, *_ANNOTATIONS) or (type(value) in (str, dict, tuple) and len(value) == 0):
             continue
         if name in _AXES:
             yield "dimensions", f"{{{value}}}"
