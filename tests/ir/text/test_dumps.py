@@ -60,7 +60,7 @@ def test_the_header_keeps_its_schedule_devices_and_donations():
     marks = "is_scheduled=true, num_partitions=2, input_output_alias={ {}: (0, {}, may-alias) }"
     module = round_trip(mm.parse(entry(X, "y = f32[2,3] negate(x)").replace("HloModule m", f"HloModule m, {marks}")))
     assert marks in str(module)
-    assert "buffer_donor" in _hlo.hlo_module_from_text(str(module)).to_string()
+    assert "may-alias" in _hlo.hlo_module_from_text(str(module)).to_string()
     assert "is_scheduled" not in str(mm.optimize(module))
     assert run(module, ONES, backend="numpy")[0, 0] == -1 and ONES[0, 0] == 1
 
