@@ -25,7 +25,17 @@ LAYERS = {
 GROUPS = {"graphs", "jax", "reports"}  # folders of `frontend` that only gather others, which are the layers
 MOST_ENTRIES = 18
 LOADED_ON_FIRST_USE = {"jax", "jaxlib", "llvmlite", "scipy", "networkx", "rich", "graphviz", "platformdirs"}
-OURS_THAT_LOAD_THEM = {"engine", "bridge", "takeover", "delegation", "compare", "native", "profile", "stored"}
+OURS_THAT_LOAD_THEM = {
+    "engine",
+    "bridge",
+    "takeover",
+    "delegation",
+    "compare",
+    "native",
+    "profile",
+    "stored",
+    "jax_calls",
+}
 SOURCES = sorted(path.relative_to(ROOT) for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py"))
 
 

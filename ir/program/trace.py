@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any, NoReturn
@@ -31,7 +31,7 @@ from .constants import Constants
 Value = Any  # a tracer inside a trace, and a NumPy array outside
 
 # The (op_type, op_name, file, line) that the user asked for, on top of the line that we find.
-asked_metadata: ContextVar[dict[str, Any] | None] = ContextVar("metadata", default=None)
+asked_metadata: ContextVar[Mapping[str, Any] | None] = ContextVar("metadata", default=None)
 
 
 class Tracer:

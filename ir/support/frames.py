@@ -31,6 +31,10 @@ def path_in_library(file: str) -> str:
     return match[1] if match else ""
 
 
+def is_users(frame: Frame) -> bool:
+    return not frame.file.startswith(OURS) and not path_in_library(frame.file)
+
+
 def traced_frames(frames: Iterable[Frame]) -> tuple[Frame, ...]:
     """A stack, innermost first, without our own frames. It ends where the user's code asked us for the trace."""
     kept: list[Frame] = []
@@ -38,7 +42,7 @@ def traced_frames(frames: Iterable[Frame]) -> tuple[Frame, ...]:
     for frame in frames:
         if not frame.file.startswith(OURS):
             kept.append(frame)
-            has_users = has_users or not path_in_library(frame.file)
+            has_users = has_users or is_users(frame)
         elif has_users:
             break
     return tuple(kept)

@@ -20,7 +20,7 @@ from ....ir.program.trace import Trace, Value, unpack
 from ....ir.support.collector import collector_paused
 from ....ir.support.errors import BadType, BadValue, Error, Unsupported, require
 from ....ir.types.dtypes import PRED
-from ....ir.types.shape import Shape
+from ....ir.types.shape import TOKEN, Shape
 from ....ir.types.tuples import one_or_tuple, pack
 from ...graphs.arrays.argument_names import argument_names
 from . import expansions, internals  # noqa: F401 (`expansions` registers its rules)
@@ -69,11 +69,15 @@ def from_jax(function: Callable[..., Any], args: Sequence[Any], registry: Regist
     if not callable(function):
         raise BadType(f"from_jax takes a function, not {type(function).__name__}")
     leaves, tree = jax.tree.flatten(tuple(args))
+    if any(isinstance(leaf, jax.Ref) for leaf in leaves):
+        raise Unsupported("a module cannot update a ref in place: pass its value, and return the new one")
     with jax_errors("JAX cannot trace this function"):
-        code, constants = internals.lower(function, tree.unflatten(_abstract(leaves)), _PASS_FROM)
+        code, constants = internals.lower(function, tree.unflatten(abstract(leaves)), _PASS_FROM)
     main = _entry(code)
     shapes = _pinned(main.regions[0].shapes, main.attrs.get("arg_attrs", ()))
     tokens = len(shapes) - len(constants) - len(leaves)
+    if any(shape != TOKEN for shape in shapes[:tokens]):
+        raise Unsupported("the function closes over a ref, which a module cannot update: pass its value as an argument")
     shapes = [
         shape.with_layout(leaf.layout) if isinstance(leaf, Shape) and leaf.layout else shape
         for shape, leaf in zip(shapes[tokens + len(constants) :], leaves)
@@ -86,7 +90,7 @@ def from_jax(function: Callable[..., Any], args: Sequence[Any], registry: Regist
     return module
 
 
-def _abstract(leaves: Sequence[Any]) -> list[Any]:
+def abstract(leaves: Sequence[Any]) -> list[Any]:
     for leaf in leaves:
         if isinstance(leaf, Shape):
             known = leaf.is_static and not leaf.is_tuple

@@ -6,7 +6,7 @@ import functools
 import re
 
 from ....ir.support.errors import Location, Unsupported, location_in
-from ....ir.support.frames import Frame, traced_frames
+from ....ir.support.frames import Frame, is_users, traced_frames
 from ....ir.types import dtypes
 from ....ir.types.shape import TOKEN, Shape
 
@@ -153,6 +153,8 @@ def _frames(text: str) -> tuple[Frame, ...]:
     """JAX puts the stack at which it cached an op before the present one. Their outer frames are then the same.
 
     JAX 0.12 does so with a loop's body too. That stack leads to the next one's first frame, and is kept up to there.
+    Outer frames also match where a library nests its traces, as Diffrax does. A stack that only there reaches the
+    user's code is a real one.
     """
     start = 0
     inner: list[Frame] = []
@@ -160,8 +162,12 @@ def _frames(text: str) -> tuple[Frame, ...]:
         if end[1] in text[end.end() :]:
             earlier = _frames_in(text[start : end.end()])
             start = end.end()
-            following = next(iter(_frames_in(text[start:])), None)
-            inner += earlier[: earlier.index(following)] if following and following in earlier else []
+            following_end = _END_OF_STACK.search(text, start)
+            following = _frames_in(text[start : following_end.end() if following_end else None])
+            if following and following[0] in earlier:
+                inner += earlier[: earlier.index(following[0])]
+            elif any(map(is_users, earlier)) and not any(map(is_users, following)):
+                inner += earlier
     return traced_frames([*inner, *_frames_in(text[start:])])
 
 

@@ -14,10 +14,13 @@ from ..rendering.progress import progress
 from .report import Comparison
 
 
-def compare(fn_or_module: Any, *args: Any, ulps: int | None = None, backend: str = "numpy") -> Comparison:
+def compare(
+    fn_or_module: Any, *args: Any, ulps: int | None = None, backend: str = "numpy", **kwargs: Any
+) -> Comparison:
     """Run a program on a back end, on eager JAX and under `jax.jit`, and report the differences.
 
     `ulps=0` demands the same bits, and `ulps=n` at most n steps between floats. By default, rounding may differ.
+    Other keywords go to the function.
     """
     if not isinstance(ulps, numbers.Integral | None):
         raise BadType(f"`ulps` is a whole number or None, not {ulps!r}")
@@ -29,5 +32,5 @@ def compare(fn_or_module: Any, *args: Any, ulps: int | None = None, backend: str
     from . import programs, verdict  # these load JAX
 
     with progress("comparing with JAX"), np.errstate(all="ignore"):
-        runs = programs.executions_of(fn_or_module, args, backend, wants_bits=ulps is not None)
+        runs = programs.executions_of(fn_or_module, args, kwargs, backend, wants_bits=ulps is not None)
         return verdict.judge(runs, None if ulps is None else int(ulps))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -39,12 +39,14 @@ class Executions:
     watch_calls: Callable[[Watcher], Any] | None  # runs a function on `mnp` again, on eager JAX
 
 
-def executions_of(given: Any, args: Sequence[Any], backend: str, wants_bits: bool) -> Executions:
+def executions_of(
+    given: Any, args: Sequence[Any], kwargs: Mapping[str, Any], backend: str, wants_bits: bool
+) -> Executions:
     """An optimized module would hand a rule's mistake to JAX as well, so JAX gets the module that it came from."""
-    types = [x.dtype for x in jax.tree.leaves(args) if isinstance(x, np.ndarray) and x.dtype in KIND]
+    types = [x.dtype for x in jax.tree.leaves((args, kwargs)) if isinstance(x, np.ndarray) and x.dtype in KIND]
     x64 = jax.enable_x64.value or any(real_type(dtype).itemsize == 8 for dtype in types)
     with progress("tracing"), jax.enable_x64(x64):
-        subject = subject_of(given, args)
+        subject = subject_of(given, args, kwargs)
     arguments = subject.arguments("compare")
     origin, history = subject.program.origin or (subject.program, ())
     graphs.require_repeatable(origin)

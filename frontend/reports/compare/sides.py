@@ -111,7 +111,12 @@ def on_jax(function: Callable[..., Any], args: Sequence[Any], x64: bool, *watche
     """Call a function with JAX standing in for `mnp`, `lax` and the ops."""
     standing_in = setting(handler, _call_op)
     with jax_errors("JAX cannot run this function"), jax.enable_x64(x64), standing_in, dispatch.to_jax(*watcher):
-        return jax.tree.map(jax.numpy.asarray, function(*jax.tree.map(jax.numpy.asarray, args)))
+        return jax.tree.map(jax.numpy.asarray, function(*jax.tree.map(_copied, args)))
+
+
+def _copied(leaf: Any) -> Any:
+    """A jitted function may donate its arguments, and the user's must stay."""
+    return leaf.copy() if isinstance(leaf, jax.Array) else jax.numpy.asarray(leaf)
 
 
 def host_leaves(tree: Any) -> list[np.ndarray]:

@@ -17,10 +17,10 @@ from .report import Diagnosis
 from .tracing import prepared, with_every_rounding
 
 
-def diagnose(fn_or_module: Any, *args: Any, tolerance: float = DEFAULT_TOLERANCE) -> Diagnosis:
+def diagnose(fn_or_module: Any, *args: Any, tolerance: float = DEFAULT_TOLERANCE, **kwargs: Any) -> Diagnosis:
     """Run a program beside the same in f64. Report where it goes wrong, and which lines to keep in f32.
 
-    A result may be off by `tolerance` times its largest magnitude.
+    A result may be off by `tolerance` times its largest magnitude. Other keywords go to the function.
     """
     if not isinstance(tolerance, numbers.Real) or isinstance(tolerance, bool):
         raise BadType(f"`tolerance` is a number, such as 0.05 for 5%, not {tolerance!r}")
@@ -30,6 +30,6 @@ def diagnose(fn_or_module: Any, *args: Any, tolerance: float = DEFAULT_TOLERANCE
         raise BadValue("diagnose needs concrete arrays: call it outside the traced function")
     with progress("diagnosing"), np.errstate(all="ignore"):
         with progress("tracing"):
-            subject = with_every_rounding(fn_or_module, args)
+            subject = with_every_rounding(fn_or_module, args, kwargs)
         arguments = subject.arguments("diagnose")
         return Analysis(subject, prepared(subject.program), arguments, float(tolerance)).report()

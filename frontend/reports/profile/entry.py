@@ -20,10 +20,11 @@ from .findings import MachinePeaks
 from .report import Profile, report_of
 
 
-def profile(fn_or_module: Any, *args: Any) -> Profile:
+def profile(fn_or_module: Any, *args: Any, **kwargs: Any) -> Profile:
     """Run a function, a module or an executable as native code, and report where the time of one call goes.
 
     It is called several times, and the arguments are left as they are, even donated ones.
+    Keywords go to the function.
     """
     if handler.get() is not compute:
         raise BadValue("profile needs concrete arrays: call it outside the traced function")
@@ -32,7 +33,7 @@ def profile(fn_or_module: Any, *args: Any) -> Profile:
 
     with progress("profiling"):
         with progress("compiling"), collector_paused():
-            subject = subject_of(fn_or_module, args)
+            subject = subject_of(fn_or_module, args, kwargs)
             leaves = leaves_of(subject.arguments("profile"))
             _require_native(subject.program)
             # The cache of whole programs is passed by, since it has no plan to give.

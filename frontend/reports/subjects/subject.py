@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ....ir import ops
 from ....ir.core.graph import Instruction, leaves_in
 from ....ir.module import Module, program_of
 from ....ir.ops.opaque import refuse_opaque
 from ....ir.program.program import ArgumentName, Program
-from ....ir.support.errors import BadShape, BadType, Error
+from ....ir.program.trace import emit
+from ....ir.support.errors import BadShape, BadType, BadValue, Error
 from ....ir.types.shape import Shape
 from ....ir.types.tuples import nest, with_leaves
 from ....ir.values.arrays import array_from, as_array_like
 from ....passes.cleanup.infer import infer_shapes, specialized
+from ....passes.cleanup.inline import inline
 from ....passes.pipeline import Pipeline
-from ...graphs.arrays.argument_names import double_quoted
+from ...graphs.arrays.argument_names import argument_names, double_quoted
 from ...graphs.optimizing.optimize import pin_layouts
 from ...jax.bridge.interop import from_jax
-from ...jit.argnums import positions
+from ...jit.argnums import Argnums, positions
 from ...jit.executable import Executable, argument_leaves, narrowed_arguments
 from ...jit.jitted import Jitted, demands_of
 from ...jit.tracing import WEAK, WrittenForJax, describe, flattened, trace
@@ -54,32 +57,52 @@ class Subject:
         return nest(parameters, iter(self.leaves))
 
 
-def subject_of(given: Any, args: Sequence[Any]) -> Subject:
-    """A module, an executable, or a function on `mnp` or `jax.numpy`, jitted or not. Arguments may be mere shapes."""
-    if isinstance(given, Executable):
-        return _of_program(_as_compiled(given), args)
-    if isinstance(given, Module):
-        return _of_program(program_of(given), args)
+def subject_of(given: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Subject:
+    """A module, an executable, or a function on `mnp` or `jax.numpy`, jitted or not. Arguments may be mere shapes.
+
+    A keyword that holds no array is handed to the function as it is.
+    """
+    kwargs = kwargs or {}
+    if isinstance(given, Executable | Module):
+        if kwargs:
+            raise BadType(f"`{next(iter(kwargs))}` is no option of this report, and a module takes no keywords")
+        return _of_program(_as_compiled(given) if isinstance(given, Executable) else program_of(given), args)
     if not callable(given):
         cure = ": read a text with mm.parse, or a file with mm.load" if isinstance(given, str) else ""
         raise BadType(f"expected a module, an executable or a function, not {type(given).__name__}{cure}")
     if "jax" not in sys.modules:
-        return _of_function(given, args)
-    from ...jax.bridge import internals
+        return _of_function(given, args, kwargs)
+    return _of_either_function(given, args, kwargs)
 
-    if options := internals.jit_options(given):
-        return _of_jax_function(given, args, *options)
+
+def _of_either_function(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Subject:
+    """JAX traces a function that computes anything with JAX. We trace the others, and those that JAX cannot."""
+    from ...jax.bridge import internals
+    from . import jax_calls
+
+    def by_us() -> Subject:
+        with jax_calls.keeping_named_scopes():
+            return _of_function(function, args, kwargs)
+
+    if isinstance(function, Jitted):
+        return by_us()
+    options = internals.jit_options(getattr(function, "jitted_fn", function))  # `nnx.jit` holds a `jax.jit`
+    is_jax_only = options is not None or jax_calls.is_jax_only(function, (args, kwargs))
+    if not is_jax_only and (subject := jax_calls.without_jax(by_us)):
+        return subject
     try:
-        return _of_function(given, args)
-    except Exception as our_error:
-        if isinstance(given, Jitted):
+        return _of_jax_function(function, args, kwargs, *(options or ((), ())))
+    except Exception as jax_error:
+        if jax_calls.changes_closed_over_object(jax_error):
+            cure = "pass it as an argument, and the report will work on a copy"
+            raise BadValue(f"the function updates an NNX object that it closes over: {cure}") from jax_error
+        if is_jax_only:
             raise
         try:
-            return _of_jax_function(given, args, (), ())
-        except Exception:
-            if isinstance(our_error, Error) and not isinstance(our_error, WrittenForJax):
-                raise our_error from None
-            raise
+            return by_us()
+        except Exception as our_error:
+            is_ours = isinstance(our_error, Error) and not isinstance(our_error, WrittenForJax)
+            raise (our_error if is_ours else jax_error) from None
 
 
 def _as_compiled(executable: Executable) -> Program:
@@ -113,63 +136,84 @@ def _of_program(program: Program, args: Sequence[Any]) -> Subject:
     return Subject(program, _arrays(leaves, program), _names_in(program))
 
 
-def _of_function(function: Callable[..., Any], args: Sequence[Any]) -> Subject:
+def _of_function(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Subject:
     plain = function
     static = ()
     donated = ()
     layouts = (None, None)
     if isinstance(function, Jitted):
-        plain, static, donated, layouts = demands_of(function, len(args))
-    call, dynamic = _without(static, plain, args)
-    program = program_of(trace(call, *dynamic))
+        plain, static, _, layouts = demands_of(function, len(args))
+        donated = function.options.donate_argnums
+    dynamic = [None if at in static else x for at, x in enumerate(args)]
+    keywords = {key: x for key, x in kwargs.items() if any(map(_is_array, flattened(x)[0]))}
+
+    @functools.wraps(plain, updated=())
+    def call(*tracers: Any, **traced: Any) -> Any:
+        return plain(*(args[at] if at in static else x for at, x in enumerate(tracers)), **{**kwargs, **traced})
+
+    is_whole = not static and len(keywords) == len(kwargs)
+    program = program_of(trace(plain if is_whole else call, *dynamic, **keywords))
     pin_layouts(program, *layouts)
     if isinstance(function, Jitted) and function.options.passes is not None:
         program = program.successor(function.options.passes)
         Pipeline(program).run(function.options.passes)
-    return _finished(program, flattened(dynamic)[0], positions(donated, args), (call, dynamic), is_jax=False)
+    program.donated = _leaves_of(Argnums(plain, donated), len(args), program.argument_names)
+    leaves = _arrays(flattened((dynamic, keywords))[0], program)
+    again = (lambda args, kwargs: call(*args, **kwargs)), [dynamic, keywords]
+    return Subject(program, leaves, program.argument_names, False, again)
+
+
+def _is_array(leaf: Any) -> bool:
+    has_elements = hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, np.generic | type)
+    return has_elements or isinstance(leaf, Shape)
 
 
 def _of_jax_function(
-    function: Callable[..., Any], args: Sequence[Any], static: tuple[int, ...], donated: tuple[int, ...]
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    static: tuple[int, ...],
+    donated: tuple[int, ...],
 ) -> Subject:
     import jax
 
     from ...jax.bridge import internals
+    from . import jax_calls
 
-    call, dynamic = _without(static, function, args)
-    paths: list[str] = []
+    pure = jax_calls.pure_call(function, args, kwargs, positions(static, args))
+    program = program_of(from_jax(pure.function, *pure.leaves))
+    kept = _drop_unchanged(program, pure.states) if pure.states else range(len(pure.result_names))
+    program.result_names = tuple(pure.result_names[at] for at in kept)
+    program.argument_names = argument_names(function, pure.paths)
+    written = {pure.states.get(at) for at in kept}.intersection(pure.refs)
+    program.donated = _leaves_of(Argnums(function, donated), len(args), program.argument_names).union(written)
 
-    @functools.wraps(call, updated=())
-    def noting_paths(*tracers: Any) -> Any:
-        results = call(*tracers)
-        paths[:] = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(results)]
-        return results
+    def call(*leaves: Any) -> list[Any]:
+        results = pure.function(*leaves)
+        return [results[at] for at in kept]
 
-    program = program_of(from_jax(noting_paths, *dynamic))
-    program.result_names = tuple(paths)
-    leaves = [internals.stored(x) if isinstance(x, jax.Array) else x for x in jax.tree.leaves(dynamic)]
-    return _finished(program, leaves, positions(donated, args), (call, dynamic), is_jax=True)
-
-
-def _without(
-    static: tuple[int, ...], function: Callable[..., Any], args: Sequence[Any]
-) -> tuple[Callable[..., Any], list[Any]]:
-    """The function with these arguments fixed, and the arguments with None in their places."""
-    fixed = positions(static, args)
-    if not fixed:
-        return function, list(args)
-
-    def call(*dynamic: Any) -> Any:
-        return function(*(args[at] if at in fixed else x for at, x in enumerate(dynamic)))
-
-    call.__dict__["__wrapped__"] = function  # for its parameters' names
-    return call, [None if at in fixed else x for at, x in enumerate(args)]
+    leaves = [internals.stored(x) if isinstance(x, jax.Array) else x for x in pure.leaves]
+    return Subject(program, _arrays(leaves, program), program.argument_names, True, (call, pure.leaves))
 
 
-def _finished(program: Program, leaves: Sequence[Any], donated: Sequence[int], call: Any, is_jax: bool) -> Subject:
-    names = program.argument_names
-    program.donated = frozenset(leaf for leaf, name in enumerate(names) if name.argument in donated)
-    return Subject(program, _arrays(leaves, program), names, is_jax, call)
+def _drop_unchanged(program: Program, states: Mapping[int, int]) -> Sequence[int]:
+    """State that the function only reads is no result. Gives the numbers of the results that stay."""
+    inline(program)
+    entry = program.entry
+    results = entry.root.operands if entry.root.op is ops.tuple_ else [entry.root]
+    kept = [at for at, x in enumerate(results) if at not in states or x is not entry.parameters[states[at]]]
+    if len(kept) < len(results):
+        old = entry.root
+        entry.root = emit(entry, ops.tuple_, [results[at] for at in kept], {}, old.location)
+        old.erase_if_dead()
+        program.result_pins = tuple(program.result_pins[at] for at in kept)
+    return kept
+
+
+def _leaves_of(arguments: Argnums, given: int, names: Sequence[ArgumentName]) -> frozenset[int]:
+    """The numbers of these arguments' leaves, in a call that gives so many by position."""
+    keys = {*arguments.positions(given), *arguments.keywords(given)}
+    return frozenset(leaf for leaf, name in enumerate(names) if name.argument in keys)
 
 
 def _arrays(leaves: Sequence[Any], program: Program) -> tuple[np.ndarray, ...] | None:

@@ -319,5 +319,5 @@ def test_xla_compiles_only_the_open_ops_of_a_large_program(monkeypatch):
 
     compiled, jitted = [], sides.jitted
     monkeypatch.setattr(sides, "jitted", lambda module: compiled.append(module) or jitted(module))
-    runs = programs.executions_of(function, (X[0], TINY), "numpy", wants_bits=False)
+    runs = programs.executions_of(function, (X[0], TINY), {}, "numpy", wants_bits=False)
     assert len(compiled) == 2 and runs.theirs["eager JAX"][1] == 0
