@@ -36,7 +36,9 @@ from .report import Report
 _UNKNOWN_SIZES = "Some sizes are unknown, and those arrays are left out: explain a module with known sizes."
 
 
-def explain(module: Any, *args: Any, backend: str = "native", target: str | Target | None = None) -> Report:
+def explain(
+    module: Any, *args: Any, backend: str = "native", target: str | Target | None = None, **kwargs: Any
+) -> Report:
     """Report each copy with its cause and fix, the padding, folding, fusions and memory.
 
     It takes a module, an executable, or a function with its arguments. Of a dump, it reports the dump's own.
@@ -45,7 +47,7 @@ def explain(module: Any, *args: Any, backend: str = "native", target: str | Targ
     machine = resolve_target(target)
     with progress("explaining"):
         with progress("tracing"):
-            subject = subject_of(module, args)
+            subject = subject_of(module, args, kwargs)
         return _report(subject, planner, machine, target is not None)
 
 

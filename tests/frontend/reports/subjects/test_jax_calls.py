@@ -83,7 +83,9 @@ def test_compare_leaves_a_donated_argument_alive():
 
 def test_an_equinox_module_holds_functions_and_settings():
     eqx = pytest.importorskip("equinox")
-    model = eqx.nn.Sequential([eqx.nn.Lambda(jnp.negative), eqx.nn.Dropout(inference=True), eqx.nn.Lambda(eqx.nn.PReLU(0.5))])
+    model = eqx.nn.Sequential(
+        [eqx.nn.Lambda(jnp.negative), eqx.nn.Dropout(inference=True), eqx.nn.Lambda(eqx.nn.PReLU(0.5))]
+    )
 
     def twice(model, x, times):
         return model, sum(model(x) for _ in range(times))
