@@ -18,6 +18,10 @@ def window_sum(x, sizes, strides):
     return lax.reduce_window(x, x.dtype.type(0), lax.add, sizes, strides, "VALID")
 
 
+def dilated_sum(x, sizes, dilation):
+    return lax.reduce_window(x, x.dtype.type(0), lax.add, sizes, (1,) * x.ndim, "VALID", base_dilation=dilation)
+
+
 def correlated(x, kernel, groups=1):
     return lax.conv_general_dilated(x, kernel, (1,), "VALID", feature_group_count=groups)
 
@@ -45,6 +49,8 @@ CASES = {
     "cumulative, backwards": (lambda x: lax.cumsum(x[::-1], 0, reverse=True), (200_003,), (0,)),
     "window": (lambda x: window_sum(x, (5001,), (1,)), (5020,), (0,)),
     "square window": (lambda x: window_sum(x, (90, 90, 1), (90, 90, 1)), (90, 90, 9), (0, 1)),
+    "dilated window": (lambda x: dilated_sum(x, (10_001,), (2,)), (5020,), (0,)),
+    "dilated window, down": (lambda x: dilated_sum(x, (9001, 1), (3, 1)), (3001, 9), (0,)),
     "small dot": (times, (8001,), (0,), (8001,)),
     "vectors": (times, (1_000_003,), (0,), (1_000_003,)),
     "dots of rows": (lambda x, y: mnp.einsum("nk,nk->n", x, y), (3, 300_001), (1,), (3, 300_001)),
@@ -84,7 +90,7 @@ def test_narrow_products(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", ["columns, then used", "cumulative, down", "window"])
+@pytest.mark.parametrize("name", ["columns, then used", "cumulative, down", "window", "dilated window"])
 def test_a_narrow_sum_rounds_once(name, backend):
     function, dims, _ = CASES[name]
     exact = mm.jit(function, "interpreter")(np.ones(dims))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..core.registry import Attrs, Op, define
-from ..support.errors import require
+from ..support.errors import TooLarge, require
 from ..types.dtypes import C64, C128, F32, F64, KIND, S32, Array, DType, real_type
 from ..types.layout import unflatten
 from ..types.shape import Ints, Shape, array_shape
@@ -26,6 +26,10 @@ _PREFIXES = {F32: "s", F64: "d", C64: "c", C128: "z"}
 _COMPLEX_NAMES = {"orgqr": "ungqr", "ormqr": "unmqr", "syevd": "heevd", "syrk": "herk", "sytrd": "hetrd"}
 NOT_FINITE = -4  # the `info` for input that an iteration would never finish on
 _BLOCK = 64  # workspace is asked for in multiples of LAPACK's largest block size
+_USUAL_BLOCK = 32
+_LARGEST_INTEGER = 2**31 - 1  # of LAPACK's
+_EXACT_IN_F32 = 1 << 24
+_ROUNDING = 1.001  # a greater length that is given as an f32 may have been rounded down
 
 
 class _Library:
@@ -69,10 +73,47 @@ def _results(form: str, dtype: DType, operands: Sequence[Shape], attrs: Attrs) -
         wanted = array_shape(types[kind], [*batch, *map(sizes.setdefault, axes, own)])
         require(operand == wanted, "{} must be {}", operand, wanted)
     m, n = sizes.get("m", sizes["n"]), sizes["n"]
-    u, v = (min(m, n),) * 2 if attrs.get("mode") == ord("S") else (m, n)
+    is_thin = attrs.get("mode") == ord("S") or (attrs.get("mode") == ord("N") and attrs.get("thin"))
+    u, v = (min(m, n),) * 2 if is_thin else (m, n)
     sizes = {"k": min(m, n), "j": max(n - 1, 0), "u": u, "v": v} | sizes
     present = [(kind, axes) for kind, axes in outputs if kind != "?" or KIND[dtype] == "f"]
     return [array_shape(types[kind], [*batch, *map(sizes.get, axes)]) for kind, axes in present]
+
+
+def work_length(answer: Any) -> int:
+    """The length for a work array, from LAPACK's answer to a query."""
+    length = int(np.real(answer))  # exactly that, since some routines choose their steps by the room that they get
+    return min(max(length, 1) if length < _EXACT_IN_F32 else int(length * _ROUNDING), _LARGEST_INTEGER)
+
+
+def _blocks(count: int) -> int:
+    return min(_BLOCK * count, _LARGEST_INTEGER)
+
+
+def _workspace(name: str, operands: Sequence[Shape], attrs: Attrs) -> int:
+    """The length of a routine's longest work array, by LAPACK's documentation. It is 0 for those that stay short."""
+    if name == "ormqr":
+        return _USUAL_BLOCK * operands[2].dims[-1 if attrs["left"] else -2] + _BLOCK * (_BLOCK + 1)
+    if name in ("geqrf", "geqp3"):
+        return (_USUAL_BLOCK + 2 * (name == "geqp3")) * (operands[0].dims[-1] + 1)
+    if name not in ("syevd", "gesdd", "gesvd") or attrs["mode"] == ord("N"):
+        return 0
+    short, long = sorted(operands[0].dims[-2:])
+    if name == "syevd":
+        return 2 * short**2 + 6 * short + 1
+    if name == "gesvd":  # a matrix that is far from square is first reduced to a triangle, which takes a square more
+        return (5 * long >= 8 * short) * short**2 + 3 * _USUAL_BLOCK * short
+    if KIND[operands[0].dtype] == "c":
+        return short * max(5 * short + 5, 2 * long + 2 * short + 1)
+    return (4 if long >= 11 * short // 6 else 3) * short**2 + 7 * short
+
+
+def _require_32_bits(name: str, operands: Sequence[Shape], attrs: Attrs) -> None:
+    """LAPACK's own arithmetic on sizes would wrap around unnoticed, even in a query for the workspace."""
+    own_axes = [x.dims[max(y.rank for y in operands) - 2 :] for x in operands]
+    needed = max(_workspace(name, operands, attrs), *(size for dims in own_axes for size in dims))
+    if needed > _LARGEST_INTEGER:
+        raise TooLarge(f"{operands[0]} is too large for LAPACK: a size or workspace of {needed:,} overflows 32 bits")
 
 
 def _routine(
@@ -80,10 +121,10 @@ def _routine(
 ) -> Callable[[Routine], Routine]:
     """Define the ops that map a function of single matrices over the batch axes.
 
-    Each attribute is given with the letters that it may be, or as "int" or "bool". With a `target`, one op serves
-    every element type.
+    Each attribute is given with the letters that it may be, or with its type. With a `target`, one op serves every
+    element type.
     """
-    letters = {attr: allowed for attr, allowed in choices.items() if allowed not in ("int", "bool")}
+    letters = {attr: allowed for attr, allowed in choices.items() if allowed.isupper()}
     specs = [f"{attr}: {'int' if attr in letters else kind}" for attr, kind in choices.items()]
     inputs = ", ".join(f"{x}: {x.upper()}" for x, _ in zip("abcd", form.split("->")[0].split()))
 
@@ -93,6 +134,7 @@ def _routine(
             require(attrs[attr] in allowed.encode(), "{} must be the code of one of the letters {}", attr, allowed)
         results = _results(form, operands[0].dtype, operands, attrs)
         require(check is None or check(*(x.dims for x in operands), **attrs), "the sizes and attributes do not fit")
+        _require_32_bits(name, operands, attrs)
         return one_or_tuple(results)
 
     def layouts(*operands: Shape, **attrs: Any) -> tuple[list[Ints], list[Ints]]:
@@ -127,8 +169,8 @@ def _routine(
 
 def typed_config(attrs: Attrs) -> dict[str, np.generic]:
     """A routine's attributes with the types that XLA insists on."""
-    kinds = {name: np.int32 if name in ("low", "high") else np.uint8 for name in attrs}
-    return {name: (np.bool_ if isinstance(value, bool) else kinds[name])(value) for name, value in attrs.items()}
+    kinds = {"low": np.int32, "high": np.int32, "left": np.bool_, "transpose": np.bool_}
+    return {name: kinds.get(name, np.uint8)(value) for name, value in attrs.items() if name != "thin"}
 
 
 @_routine("getrf", "mn -> mn i:k i:")
@@ -157,14 +199,14 @@ def _triangular_solve(blas: _Library, a: Array, b: Array, side: str, uplo: str, 
 @_routine("geqrf", "mn -> mn k")
 def _qr(lapack: _Library, a: Array) -> Sequence[Any]:
     """QR factors, with Q as Householder reflectors."""
-    return lapack.geqrf(a, lwork=_BLOCK * a.shape[1])
+    return lapack.geqrf(a, lwork=_blocks(a.shape[1]))
 
 
 @_routine("geqp3", "mn i:n -> mn i:n k")
 def _pivoted_qr(lapack: _Library, a: Array, fixed: Array) -> Sequence[Any]:
     """QR factors with column pivoting. The columns that the second operand marks stay in front."""
     if not fixed.any():
-        return lapack.geqp3(a, lwork=_BLOCK * (a.shape[1] + 1))
+        return lapack.geqp3(a, lwork=_blocks(a.shape[1] + 1))
     # SciPy takes no marks: order the other columns by what the marked ones leave of them.
     front = np.flatnonzero(fixed)
     order = np.argsort(fixed == 0, kind="stable")
@@ -178,7 +220,7 @@ def _pivoted_qr(lapack: _Library, a: Array, fixed: Array) -> Sequence[Any]:
 @_routine("orgqr", "mn k -> mn", check=lambda a, taus: a[-2] >= a[-1] >= taus[-1])
 def _householder_product(lapack: _Library, a: Array, taus: Array) -> Sequence[Any]:
     """The product of Householder reflectors."""
-    return lapack.orgqr(a, taus, lwork=_BLOCK * a.shape[1]) if len(taus) else [np.eye(*a.shape)]
+    return lapack.orgqr(a, taus, lwork=_blocks(a.shape[1])) if len(taus) else [np.eye(*a.shape)]
 
 
 def _reflects(a: Ints, taus: Ints, c: Ints, left: bool, **_: bool) -> bool:
@@ -190,22 +232,23 @@ def _reflect(lapack: _Library, a: Array, taus: Array, c: Array, left: bool, tran
     """A matrix times the product of Householder reflectors."""
     adjoint = "C" if a.dtype.kind == "c" else "T"
     trans = adjoint if transpose else "N"
-    return lapack.ormqr("RL"[left], trans, a[:, : len(taus)], taus, c, _BLOCK * max(c.shape)) if len(taus) else [c]
+    work = _blocks(c.shape[left] + _BLOCK)
+    return lapack.ormqr("RL"[left], trans, a[:, : len(taus)], taus, c, work) if len(taus) else [c]
 
 
-def _svd(name: str, lapack: _Library, a: Array, mode: str) -> Sequence[Any]:
+def _svd(name: str, lapack: _Library, a: Array, mode: str, thin: bool) -> Sequence[Any]:
     if not np.isfinite(a).all():
         return a, np.nan, np.nan, np.nan, NOT_FINITE
     options = {"compute_uv": mode != "N", "full_matrices": mode == "A"}
     work, _ = getattr(lapack, f"{name}_lwork")(*a.shape, **options)
-    u, s, vt, info = getattr(lapack, name)(a, lwork=int(np.real(work) * 1.001) + 1, **options)
+    u, s, vt, info = getattr(lapack, name)(a, lwork=work_length(work), **options)
     return (a, s, 0, 0, info) if mode == "N" else (a, s, u, vt, info)
 
 
 for _name in ("gesdd", "gesvd"):
     _driver = functools.partial(_svd, _name)
-    _driver.__doc__ = "Singular values and vectors."
-    _routine(_name, "mn -> mn r:k mu vn i:", mode="ASN")(_driver)
+    _driver.__doc__ = "Singular values and vectors. Mode N leaves the vectors zero, and `thin` sizes them as in mode S."
+    _routine(_name, "mn -> mn r:k mu vn i:", mode="ASN", thin="bool = false")(_driver)
 
 
 @_routine("syevd", "nn -> nn r:n i:", mode="VN", uplo="LU")
@@ -221,7 +264,8 @@ def _eig(lapack: _Library, a: Array, compute_left: str, compute_right: str) -> S
     if not np.isfinite(a).all():
         return *[np.nan] * (3 if a.dtype.kind == "c" else 4), NOT_FINITE
     wanted = compute_left == "V", compute_right == "V"
-    *values, left, right, info = lapack.geev(a, *wanted, lwork=2 * _BLOCK * len(a))
+    work, _ = lapack.geev_lwork(len(a), *wanted)
+    *values, left, right, info = lapack.geev(a, *wanted, lwork=work_length(work))
 
     def unpacked(vectors: Array) -> Array:
         return vectors if len(values) == 1 else _paired(vectors, values[1])
@@ -243,20 +287,21 @@ def _schur(lapack: _Library, a: Array, mode: str, sort: str) -> Sequence[Any]:
     """The Schur form, its vectors, and the eigenvalues."""
     if not np.isfinite(a).all():
         return *[np.nan] * (3 if a.dtype.kind == "c" else 4), 0, NOT_FINITE
-    form, count, *values, vectors, _, info = lapack.gees(lambda *_: 0, a, mode == "V", lwork=2 * _BLOCK * len(a))
+    gees = functools.partial(lapack.gees, lambda *_: 0, a, mode == "V")
+    form, count, *values, vectors, _, info = gees(lwork=work_length(gees(lwork=-1)[-2][0]))
     return form, vectors if mode == "V" else 0, *values, count, info
 
 
 @_routine("gehrd", "nn -> nn j i:", check=lambda a, low, high: 1 <= low <= high <= a[-1], low="int", high="int")
 def _hessenberg(lapack: _Library, a: Array, low: int, high: int) -> Sequence[Any]:
     """The Hessenberg form, above the reflectors that lead to it."""
-    return lapack.gehrd(a, low - 1, high - 1, lwork=2 * _BLOCK * len(a)) if len(a) > 1 else [a]
+    return lapack.gehrd(a, low - 1, high - 1, lwork=_blocks(2 * len(a))) if len(a) > 1 else [a]
 
 
 @_routine("sytrd", "nn -> nn r:n r:j j i:", uplo="LU")
 def _tridiagonal(lapack: _Library, a: Array, uplo: str) -> Sequence[Any]:
     """The tridiagonal form of a Hermitian matrix, and the reflectors that lead to it."""
-    return lapack.sytrd(a, lower=uplo == "L", lwork=_BLOCK * len(a)) if len(a) > 1 else [a.real, a.real[0]]
+    return lapack.sytrd(a, lower=uplo == "L", lwork=_blocks(len(a))) if len(a) > 1 else [a.real, a.real[0]]
 
 
 @_routine("gtsv", "n n n nq -> n n n nq i:")

@@ -10,6 +10,7 @@ from ..types.convert import convert, widen
 from ..types.dtypes import C64, C128, F32, F64, KIND, Array, DType, real_type
 from ..types.shape import Ints, Shape, array_shape
 from .lapack import ROUTINES
+from .reductions import running_type
 from .rules import ranked, require_kind, static
 
 _TRANSFORMS = {"FFT": "fftn", "IFFT": "ifftn", "RFFT": "rfftn", "IRFFT": "irfftn"}
@@ -132,5 +133,6 @@ def csr_product(values: Array, row_starts: Array, columns: Array, dense: Array) 
     used = columns[: starts[-1]].astype(np.int64)
     if starts[0] or (np.diff(starts) < 0).any() or len(used) != starts[-1] or ((used < 0) | (used >= len(dense))).any():
         raise BadIndex("the indices of a sparse matrix are out of order or out of range")
-    matrix = csr_array((widen(values[: len(used)]), used, starts), shape=(len(starts) - 1, len(dense)))
+    wide = running_type(values.dtype, int(np.diff(starts).max(initial=0)))
+    matrix = csr_array((convert(values[: len(used)], wide), used, starts), shape=(len(starts) - 1, len(dense)))
     return convert(matrix @ widen(dense), dense.dtype)

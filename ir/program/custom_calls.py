@@ -26,6 +26,7 @@ _ELEMENTWISE = {
     for op in (ops.acos, ops.acosh, ops.asin, ops.asinh, ops.atanh, ops.cosh, ops.erf, ops.sinh, ops.tan)
 }
 _PORTABLE_LAPACK = {"Qr": "geqrf", "ProductOfElementaryHouseholderReflectors": "orgqr"}
+_SVDS = {op.target: op for (name, _), op in ROUTINES.items() if name in ("gesdd", "gesvd")}
 
 PYTHON_CALLBACK = "xla_ffi_python_cpu_callback"
 _ANY_ARRAYS = Signature(["arrays: Ts"], [], ["Ts: list(type) >= 0"])
@@ -53,6 +54,8 @@ def _dispatch(
     first = type_of(operands[0]) if operands else None
     if target == "LayoutConstraint" and "order" not in config and not result.is_tuple and result.dims is not None:
         return ops.layout_constraint(*operands, order=order_of(result))
+    if target in _SVDS and config.get("mode") == ord("N") and len(leaves) == 5:
+        return _singular_values(_SVDS[target], operands, leaves)
     if op := op_serving(registry, target):
         return op(*operands, **config)
     if target in _ANNOTATIONS and first:
@@ -95,6 +98,13 @@ def python_callback(
     values = iter(unpack(op(*(x for x, is_token in zip(operands, are_tokens) if not is_token))))
     tokens = itertools.compress(operands, are_tokens)
     return [next(tokens if result == TOKEN else values) for result in results]
+
+
+def _singular_values(svd: Op, operands: Sequence[Value], results: Sequence[Shape]) -> Value:
+    """JAX declares vectors that nothing fills, either thin or full. Full ones may be far larger than the matrix."""
+    matrix, values, _, _, info = unpack(svd(*operands, mode=ord("N"), thin=True))
+    vectors = (ops.broadcast(np.zeros((), x.dtype), dims=x.dims, dimensions=()) for x in results[2:4])
+    return ops.tuple_(matrix, values, *vectors, info)
 
 
 def _approximate_top_k(operands: Sequence[Value], result: Shape, axis: int) -> Value:

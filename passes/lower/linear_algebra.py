@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.ops.lapack import ROUTINES
 from ...ir.ops.linalg import not_positive_definite, solve_letters
 from ...ir.program.program import Program
 from ...ir.program.trace import Value, trace_before, type_of, unpack
-from ...ir.types.dtypes import F32, S32, is_narrow_float
+from ...ir.types.dtypes import F32, PRED, S32, is_narrow_float
 from ..cleanup.rewriting import apply_rules
+from .building import full
 from .pivots import is_all, is_of_lu, permutation_without_a_loop
 
 
@@ -19,6 +18,7 @@ def lower_linear_algebra(program: Program) -> bool:
     rules = {
         "cholesky": [cholesky_by_lapack],
         "triangular-solve": [solve_by_blas],
+        "convolution": [convolve_only_padding],
         "compare": [lu_never_fails],
         "get-tuple-element": [permutation_without_a_loop],
     }
@@ -27,10 +27,6 @@ def lower_linear_algebra(program: Program) -> bool:
 
 def _widened(x: Value) -> Value:
     return ops.convert(x, dtype=F32) if is_narrow_float(type_of(x).dtype) else x
-
-
-def _filled(value: np.generic, dims: tuple[int, ...]) -> Value:
-    return ops.broadcast(value, dims=dims, dimensions=())
 
 
 def solve_by_blas(x: Instruction) -> Instruction | None:
@@ -55,11 +51,23 @@ def cholesky_by_lapack(x: Instruction) -> Instruction | None:
         factor, info = unpack(ROUTINES["potrf", dtype](a, uplo=ord("UL"[lower])))
         rows, columns = (ops.iota(dtype=S32, dims=dims, iota_dimension=len(dims) - back) for back in (2, 1))
         inside = ops.compare(rows, columns, direction="GE" if lower else "LE")
-        triangle = ops.select(inside, factor, _filled(dtype.type(0), dims))
-        succeeded = ops.compare(info, _filled(np.int32(0), dims[:-2]), direction="EQ")
+        triangle = ops.select(inside, factor, full(0, dtype, dims))
+        succeeded = ops.compare(info, full(0, S32, dims[:-2]), direction="EQ")
         everywhere = ops.broadcast(succeeded, dims=dims, dimensions=tuple(range(len(dims) - 2)))
-        result = ops.select(everywhere, triangle, _filled(not_positive_definite(dtype), dims))
+        result = ops.select(everywhere, triangle, full(not_positive_definite(dtype), dtype, dims))
         return trace.lift(ops.convert(result, dtype=x.shape.dtype))
+
+
+def convolve_only_padding(x: Instruction) -> Instruction | None:
+    """convolution(an empty image, w) -> convolution(one zero of its padding, w), which is NaN where w is not finite"""
+    lhs, rhs = x.operands
+    if not all(y.shape.is_static for y in (lhs, rhs, x)) or lhs.shape.size or not (rhs.shape.size and x.shape.size):
+        return None
+    space = [lhs.shape.dims[axis] for axis in x.attrs["lhs_spec"][2:]]
+    pad_high = tuple(high if size else high - 1 for high, size in zip(x.attrs["pad_high"], space))
+    with trace_before(x) as trace:
+        zeros = full(0, lhs.shape.dtype, [max(size, 1) for size in lhs.shape.dims])
+        return trace.lift(ops.convolution(zeros, trace.wrap(rhs), **{**x.attrs, "pad_high": pad_high}))
 
 
 def lu_never_fails(x: Instruction) -> Instruction | None:
@@ -68,4 +76,4 @@ def lu_never_fails(x: Instruction) -> Instruction | None:
     if x.attrs["direction"] != "GE" or not is_of_lu(info, 2) or not is_all(zero, 0):
         return None
     with trace_before(x) as trace:
-        return trace.lift(_filled(np.True_, x.shape.dims))
+        return trace.lift(full(True, PRED, x.shape.dims))

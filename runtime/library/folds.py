@@ -15,14 +15,16 @@ from ...ir.ops.reductions import halves
 from ...ir.ops.windows import WindowAxis, window_axes
 from ...ir.plan.steps import Step
 from ...ir.plan.tiling import is_plain_reduction
-from ..llvm.conversions import rounded
+from ...ir.types.dtypes import DType
+from ..llvm.conversions import convert
 from ..llvm.writer import Function, Value
+from ..loops.accesses import Array
 from ..loops.elements import Elements
 from ..loops.elementwise import combine
 from ..loops.fusions import copy_into
 from ..loops.indices import Index, Lanes
 from ..loops.launcher import Launcher
-from ..loops.reducers import call_region, reducer
+from ..loops.reducers import call_region, reducer, total_type, widened
 from ..loops.tasks import Task
 from .sweeps import Carried, Sweep, adjacent_axis, emitter, major_first, position_of
 
@@ -30,17 +32,27 @@ _BODY_COST = 8  # machine instructions that a body is taken to cost, for decidin
 _NONE_YET = -1  # as the number of a window's chosen element
 
 
+def _total_type(x: Instruction) -> DType:
+    """Of a plain reduction. A long sum is kept in a wider type, or it would drift."""
+    return total_type(x, x.index_maps()[0].terms)
+
+
+def _load_terms(sweep: Sweep, arrays: Sequence[Array], position: tuple[Index, ...]) -> Carried:
+    values = sweep.load(arrays, position)
+    return [widened(values[0], _total_type(sweep.x))] if is_plain_reduction(sweep.x) else values
+
+
 def _combined(sweep: Sweep, totals: Carried, values: Carried) -> Carried:
-    """A plain sum of narrow floats is rounded only at the end, as everywhere."""
+    """A plain sum is rounded to its own type only at the end, as everywhere."""
     x = sweep.x
     if is_plain_reduction(x):
-        return [combine(reducer(x), x.shape.dtype, totals[0], values[0])]
+        return [combine(reducer(x), _total_type(x), totals[0], values[0])]
     return call_region(sweep.f, x.regions[0], [*totals, *values])
 
 
 def _store_totals(sweep: Sweep, position: tuple[Index, ...], totals: Carried) -> None:
     if is_plain_reduction(sweep.x):
-        totals = [rounded(totals[0], sweep.x.shape.dtype)]
+        totals = [convert(totals[0], _total_type(sweep.x), sweep.x.shape.dtype)]
     sweep.store(sweep.results, position, totals)
 
 
@@ -53,9 +65,9 @@ def emit_reduce(sweep: Sweep) -> Task:
     with sweep.over(major_first(arrays[0], dims, kept), adjacent_axis(arrays[0], kept)) as outer:
 
         def add(inner: dict[int, Index], totals: Carried) -> Carried:
-            return _combined(sweep, totals, sweep.load(arrays, position_of(outer, inner)))
+            return _combined(sweep, totals, _load_terms(sweep, arrays, position_of(outer, inner)))
 
-        totals = sweep.fold(summed, sweep.load(initial, ()), add)
+        totals = sweep.fold(summed, _load_terms(sweep, initial, ()), add)
         _store_totals(sweep, tuple(outer[axis] for axis in kept), totals)
     return sweep.task(_BODY_COST * math.prod(dims))
 
@@ -100,9 +112,9 @@ def emit_reduce_window(sweep: Sweep) -> Task:
 
         def add(inner: dict[int, Index], totals: Carried) -> Carried:
             position, inside = _in_window(sweep.f, windows, dims, outer, inner)
-            return sweep.only_if(inside, totals, lambda: _combined(sweep, totals, sweep.load(arrays, position)))
+            return sweep.only_if(inside, totals, lambda: _combined(sweep, totals, _load_terms(sweep, arrays, position)))
 
-        totals = sweep.fold(dict(enumerate(x.attrs["window_size"])), sweep.load(initial, ()), add)
+        totals = sweep.fold(dict(enumerate(x.attrs["window_size"])), _load_terms(sweep, initial, ()), add)
         _store_totals(sweep, position_of(outer), totals)
     return sweep.task(_BODY_COST * result.size * math.prod(x.attrs["window_size"]))
 
@@ -113,20 +125,20 @@ def _running_totals(sweep: Sweep, axis: int, backwards: bool) -> Task:
     dims = sweep.x.operands[0].shape.dims
     others = [other for other in range(len(dims)) if other != axis]
     with sweep.over(major_first(arrays[0], dims, others), adjacent_axis(arrays[0], others)) as outer:
-        start = sweep.load(initial, ())
+        start = _load_terms(sweep, initial, ())
 
         def place(count: Index) -> tuple[Index, ...]:
             return position_of(outer, {axis: count.times(-1).plus(dims[axis] - 1) if backwards else count})
 
         def add(inner: dict[int, Index], totals: Carried) -> Carried:
             position = place(inner[axis].plus(1))
-            values = sweep.load(arrays, position)
+            values = _load_terms(sweep, arrays, position)
             totals = _combined(sweep, values, totals) if backwards else _combined(sweep, totals, values)
             _store_totals(sweep, position, _combined(sweep, start, totals) if backwards else totals)
             return totals
 
         # The initial value comes first in each window, so it cannot be part of a total that grows backwards.
-        first = sweep.load(arrays, place(Index(0)))
+        first = _load_terms(sweep, arrays, place(Index(0)))
         with_start = _combined(sweep, start, first)
         _store_totals(sweep, place(Index(0)), with_start)
         sweep.fold({axis: dims[axis] - 1}, first if backwards else with_start, add)

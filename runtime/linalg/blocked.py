@@ -15,7 +15,7 @@ from ..llvm.writer import Function, Value
 from ..loops.launcher import Launcher
 from .fortran import Caller
 from .matrices import Index, Loops, Matrix, clear, copy
-from .problems import Part, Problem, Task
+from .problems import Extent, Problem, ProblemTask
 from .symbols import serial_blas
 from .triangular import right_hand_sides
 
@@ -102,7 +102,7 @@ class _Launches:
         self._problem = problem
         self.width = _width(problem)
         triangles = (
-            Part(problem.dtype, self.width, problem.sizes[1]).nbytes if problem.name.endswith(("qr", "qrf")) else 0
+            Extent(problem.dtype, self.width, problem.sizes[1]).nbytes if problem.name.endswith(("qr", "qrf")) else 0
         )
         self._arguments = [*pointers, launcher.shared_scratch(triangles)]
 
@@ -113,13 +113,13 @@ class _Launches:
         arguments = [*self._arguments, launcher.f.value("i64", turn)]
         launcher.launch(task.name, arguments, count, True, task.scratch_bytes, work)
 
-    def _task(self, write: Callable[[_Panels, Value], None]) -> Task:
+    def _task(self, write: Callable[[_Panels, Value], None]) -> ProblemTask:
         f = Function(self._launcher.unit, write.__name__.strip("_"), TASK)
         panels = _Panels(f, self._problem)
         with serial_blas(f), f.loop(f.parameters[1], f.parameters[2], name="panel") as loop:
             write(panels, loop.index)
         f.do("ret void")
-        return Task(f.name, 0, panels.call.scratch_bytes)
+        return ProblemTask(f.name, 0, panels.call.scratch_bytes)
 
 
 def emit(launcher: Launcher, problem: Problem, pointers: Sequence[Value]) -> None:
@@ -219,7 +219,7 @@ def _factor_qr(x: _Panels, panel: _Span) -> None:
     pointer, _ = triangle = x.triangle(panel)
     work = x.call.array(x.problem.dtype, x.width**2)
     x.call("geqrt", rows, panel.width, count, *x.at(panel.start, panel.start), *triangle, work, x.call.integer())
-    t = Matrix(x.loops, Part(x.problem.dtype, x.width, x.width), pointer)
+    t = Matrix(x.loops, Extent(x.problem.dtype, x.width, x.width), pointer)
     taus = Matrix(x.loops, x.problem.results[1], x.results[1])
     for j in x.loops.span(0, count):
         taus[panel.start + j] = t[j, j]

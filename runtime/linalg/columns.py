@@ -9,7 +9,7 @@ from ..llvm.writer import Value
 from .groups import Group
 from .matrices import Index, Matrix, clear, copy
 from .numbers import Number, sqrt
-from .problems import Part, Problem
+from .problems import Extent, Problem
 
 _WIDTH = 4  # columns at a time: each vector that is loaded serves them all
 _TWO_VECTORS_FROM = 8  # vectors in a column: below that, too much of a double one would lie above the diagonal
@@ -31,7 +31,7 @@ def cholesky(group: Group) -> None:
     lanes *= 2 if n >= _TWO_VECTORS_FROM * lanes else 1
     blocks = ceil_div(n, lanes)
     panels = ceil_div(n, _WIDTH)
-    padded = Part(dtype, blocks * lanes, panels * _WIDTH)
+    padded = Extent(dtype, blocks * lanes, panels * _WIDTH)
     a = group.spare(padded)
     vectors = Matrix(loops, padded._replace(rows=blocks), a.pointer, lanes)
     given = group.operand(0)

@@ -8,15 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...ir.ops.lapack import full_name
+from ...ir.ops.lapack import full_name, work_length
 from ...ir.types.dtypes import DType
 from ...ir.values.memory import aligned_size
 from ..llvm.writer import Function, Value
 from .symbols import address_of
 
 _INTEGER_BYTES = 4
-_MOST_ELEMENTS = 2**31 - 1
-_ROUNDING = 1.001  # a size that is given as an f32 may have been rounded down
 
 
 class Work(NamedTuple):
@@ -93,4 +91,4 @@ def _work_lengths(routine: str, arguments: Sequence[Argument]) -> list[int]:
     if answers:
         prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(arrays))
         prototype(address_of(routine))(*(array.ctypes.data for array in arrays))
-    return [min(int(float(answer[0].real) * _ROUNDING) + 1, _MOST_ELEMENTS) for answer in answers]
+    return [work_length(answer[0]) for answer in answers]

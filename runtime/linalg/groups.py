@@ -13,7 +13,7 @@ from ..llvm.conversions import register_type
 from ..llvm.writer import Value
 from . import packing
 from .matrices import Loops, Matrix, copy
-from .problems import Part, Problem
+from .problems import Extent, Problem
 
 # A difference of fewer roundings than this, times the root of the size, may be zero in another order of the sums.
 _NOISE = 16
@@ -41,7 +41,7 @@ class Group:
         self._results: dict[int, Matrix] = {}
         self._sure: Matrix | None = None
 
-    def spare(self, part: Part) -> Matrix:
+    def spare(self, part: Extent) -> Matrix:
         pointer = self._scratch.offset(self.scratch_bytes)
         self.scratch_bytes += aligned_size(part.nbytes * self.lanes)
         return self._matrix(part, pointer)
@@ -71,7 +71,7 @@ class Group:
 
     def may_be_unsure(self) -> None:
         """To be said outside all loops, before any `expect`."""
-        self._sure = self.spare(Part(S32, 1))
+        self._sure = self.spare(Extent(S32, 1))
         self._sure[0] = 1
 
     def expect(self, condition: Value) -> None:
@@ -103,7 +103,7 @@ class Group:
                     self._move(packing.unpack, part, len(self.problem.operands) + number, matrix)
         return unsure
 
-    def _matrix(self, part: Part, pointer: Value) -> Matrix:
+    def _matrix(self, part: Extent, pointer: Value) -> Matrix:
         self._matrices.append(Matrix(self.loops, part, pointer, self.lanes))
         return self._matrices[-1]
 
@@ -118,7 +118,7 @@ class Group:
         else:
             copy(self._pointers[operand], matrix.pointer, part.nbytes)
 
-    def _move(self, mover: Callable[..., None], part: Part, number: int, matrix: Matrix) -> None:
+    def _move(self, mover: Callable[..., None], part: Extent, number: int, matrix: Matrix) -> None:
         move(mover, part.dtype, part.size, self.lanes, self._pointers[number], matrix.pointer, self._count)
 
 

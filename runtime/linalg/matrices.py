@@ -9,7 +9,7 @@ from ...ir.types.dtypes import KIND, S32, real_type
 from ..llvm.conversions import register_type
 from ..llvm.writer import Function, Value
 from .numbers import Number
-from .problems import Part
+from .problems import Extent
 
 Index = Any  # a Python integer in unrolled code, and otherwise maybe an i64
 
@@ -76,7 +76,7 @@ class Matrix:
     With one lane that is LAPACK's own layout. Unrolled code keeps the elements in registers until `flush`.
     """
 
-    def __init__(self, loops: Loops, part: Part, pointer: Value, lanes: int = 1) -> None:
+    def __init__(self, loops: Loops, part: Extent, pointer: Value, lanes: int = 1) -> None:
         self.rows = part.rows
         self.columns = part.columns
         self.pointer = pointer

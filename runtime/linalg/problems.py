@@ -17,7 +17,7 @@ from ..llvm.writer import Value
 NAMES = {op: name for (name, _), op in ROUTINES.items()}
 
 
-class Part(NamedTuple):
+class Extent(NamedTuple):
     """What one member of the batch has of an operand or a result. A vector is one column."""
 
     dtype: DType
@@ -39,17 +39,17 @@ class Problem(NamedTuple):
 
     name: str  # of the real routine, without its type's letter
     batch: int  # how many members it has
-    operands: tuple[Part, ...]
-    results: tuple[Part, ...]
+    operands: tuple[Extent, ...]
+    results: tuple[Extent, ...]
     attrs: tuple[tuple[str, int], ...]
 
     @staticmethod
     def of(x: Instruction) -> Problem:
         batch_rank = max(operand.shape.rank for operand in x.operands) - 2
 
-        def part(shape: Shape, is_read: bool = True) -> Part:
+        def part(shape: Shape, is_read: bool = True) -> Extent:
             rows, columns = (*shape.dims[batch_rank:], 1, 1)[:2]
-            return Part(shape.dtype, rows, columns, is_read)
+            return Extent(shape.dtype, rows, columns, is_read)
 
         operands = tuple(part(operand.shape) for operand in x.operands)
         results = tuple(part(leaf, _is_read(x, number)) for number, leaf in enumerate(x.shape.leaves()))
@@ -69,7 +69,17 @@ class Problem(NamedTuple):
         return KIND[self.dtype] == "c"
 
     @property
-    def parts(self) -> tuple[Part, ...]:
+    def is_iterative(self) -> bool:
+        return self.name in ("syevd", "gesdd", "gesvd", "geev", "gees")
+
+    @property
+    def finds_vectors(self) -> bool:
+        """Of an SVD or a Hermitian eigenproblem. JAX asks for them even where it wants only the values."""
+        vectors = {"syevd": self.results[:1], "gesdd": self.results[2:4], "gesvd": self.results[2:4]}.get(self.name, ())
+        return any(part.is_read for part in vectors) and self.letter("mode") != "N"
+
+    @property
+    def parts(self) -> tuple[Extent, ...]:
         return self.operands + self.results
 
     @property
@@ -80,11 +90,10 @@ class Problem(NamedTuple):
     @property
     def work(self) -> int:
         """Roughly the operations for one member of the batch."""
+        passes = min(self.sizes) * (8 if self.is_iterative else 1)
         if self.name in ("gtsv", "perturbed"):
-            terms = 16
-        else:
-            terms = min(self.sizes) * (8 if self.name in ("syevd", "gesdd", "gesvd", "geev", "gees") else 1)
-        return terms * max(part.size for part in self.parts if part.is_read) * (4 if self.is_complex else 1)
+            passes = 16
+        return passes * max(part.size for part in self.parts if part.is_read) * (4 if self.is_complex else 1)
 
     def letter(self, name: str) -> str:
         return chr(self.number(name))
@@ -101,7 +110,7 @@ class Problem(NamedTuple):
         return [pointer.offset(index * part.nbytes) for pointer, part in zip(pointers, self.parts)]
 
 
-class Task(NamedTuple):
+class ProblemTask(NamedTuple):
     """Its arguments are a problem's operands and results."""
 
     name: str

@@ -13,10 +13,11 @@ from ...ir.ops.lapack import NOT_FINITE
 from ...ir.types.dtypes import S32
 from ..llvm.primitives import extremum
 from ..llvm.writer import Function, Unit, Value
+from ..products.searches import any_not_finite
 from .fortran import Caller, Work
 from .matrices import Loops, Matrix, clear, copy
 from .numbers import Number, choose, larger, sqrt, with_sign
-from .problems import Part, Problem
+from .problems import Extent, Problem
 
 
 class Routine(NamedTuple):
@@ -71,12 +72,8 @@ class _Member:
 
     def is_finite(self) -> Value:
         """Whether all of the first operand is."""
-        a = self.operand(0)
-
-        def and_next(at: Value, so_far: Value) -> list[Value]:
-            return [so_far & (a[at] - a[at]).size().equals(0)]
-
-        return self.loops.fold(0, a.rows * a.columns, [self.f.value("i1", 1)], and_next)[0]
+        count = self.problem.operands[0].nbytes // self.problem.real.itemsize
+        return ~any_not_finite(self.operands[0], self.problem.real, count)
 
     @contextlib.contextmanager
     def if_finite(self, spoiled: range) -> Iterator[None]:
@@ -141,16 +138,11 @@ def _reflect(x: _Member, problem: Problem, call: Caller) -> None:
     call("ormqr", side, trans, c.rows, c.columns, taus.rows, *reflectors, *product, Work(problem.dtype), call.integer())
 
 
-def _finds_vectors(problem: Problem) -> bool:
-    """Of an SVD. JAX asks for them even where it wants only the values."""
-    return problem.letter("mode") != "N" and any(part.is_read for part in problem.results[2:4])
-
-
 def _svd(x: _Member, problem: Problem, call: Caller) -> None:
     m, n = problem.sizes
     short, long = sorted((m, n))
     _, values, u, vt, info = x.results
-    mode = problem.letter("mode") if _finds_vectors(problem) else "N"
+    mode = problem.letter("mode") if problem.finds_vectors else "N"
     with x.if_finite(spoiled=range(1, 4)):
         arrays = m, n, x.start_from(0, 0), m, values, u, m, vt, problem.results[3].rows, Work(problem.dtype)
         if problem.name == "gesvd":
@@ -255,7 +247,7 @@ def _perturbed_solve(x: _Member, problem: Problem, call: Caller) -> None:
     """The band has a row for what pivoting fills in, and then the three diagonals from the top."""
     b = problem.operands[3]
     n = b.rows
-    shape = Part(problem.dtype, 4, n)
+    shape = Extent(problem.dtype, 4, n)
     band = Matrix(x.loops, shape, call.array(shape.dtype, shape.size))
     pivots = call.array(S32, n)
     below, diagonal, above = map(x.operand, range(3))

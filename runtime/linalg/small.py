@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ...ir.ops.reductions import LONGEST_RUN
 from ...ir.types.layout import ceil_div
 from ...ir.values.memory import aligned_size
 from ..llvm.abi import TASK
 from ..llvm.writer import Function, Unit, Value
-from . import columns, factorizations, jacobi, triangular
+from . import factorizations, triangular
 from .groups import Group
 from .matrices import Loops, copy
-from .problems import Problem, Task
+from .problems import Problem, ProblemTask
 from .routines import write_routine
 from .symbols import serial_blas
 
@@ -37,47 +38,35 @@ _ALGORITHMS = {
     "geqrf": _Algorithm(factorizations.qr, 24**3, 64**3),
     "orgqr": _Algorithm(factorizations.householder_product, 20**3, 56**3),
     "gtsv": _Algorithm(factorizations.tridiagonal_solve, 128, 1 << 22),
-    "syevd": _Algorithm(jacobi.eigh, 8 * 6**3, 8 * 22**3),
-    "gesdd": _Algorithm(jacobi.singular_values, 8 * 6**3, 8 * 18**3),
-    "gesvd": _Algorithm(jacobi.singular_values, 8 * 6**3, 8 * 18**3),
 }
 
 
-class Method(NamedTuple):
-    write: Callable[[Group], None]
-    lanes: int  # members of the batch at a time
+def applies(problem: Problem, vector_bytes: int) -> bool:
+    return lanes_for(problem, vector_bytes) > 0
 
 
-def method_for(unit: Unit, problem: Problem) -> Method | None:
-    """None if none of these algorithms beats LAPACK on it."""
+def lanes_for(problem: Problem, vector_bytes: int) -> int:
+    """How many members of the batch to take at a time; 0 if none of these algorithms beats LAPACK on it."""
     algorithm = _ALGORITHMS.get(problem.name)
-    if algorithm is None or not all(part.size for part in problem.parts) or not _gives_all_that_is_read(problem):
-        return None
-    lanes = max(unit.vector_bytes // problem.real.itemsize, _LEAST_LANES)
+    if algorithm is None or not all(part.size for part in problem.parts):
+        return 0
+    if problem.name != "gtsv" and max(problem.sizes) > LONGEST_RUN:  # our sums are running totals, and would drift
+        return 0
+    lanes = max(vector_bytes // problem.real.itemsize, _LEAST_LANES)
     filled = min(problem.batch, lanes) / lanes
     limit = algorithm.in_groups * min(lanes / _MEASURED_LANES, 1) * filled**3
     fits = lanes * sum(part.nbytes for part in problem.operands) <= _MOST_PACKED
     if problem.batch >= _LEAST_GROUP and problem.work <= limit and fits:
-        return Method(algorithm.write, lanes)
-    if columns.applies(problem):
-        return Method(columns.cholesky, 1)
-    return Method(algorithm.write, 1) if problem.work <= algorithm.alone else None
-
-
-def _gives_all_that_is_read(problem: Problem) -> bool:
-    """The signs of singular vectors must be LAPACK's, and so must what is left where none were asked for."""
-    if problem.name in ("gesdd", "gesvd"):
-        return not any(part.is_read for part in problem.results[2:4])
-    return problem.name != "syevd" or problem.letter("mode") == "V" or not problem.results[0].is_read
+        return lanes
+    return 1 if problem.work <= algorithm.alone else 0
 
 
 def is_unrolled(problem: Problem) -> bool:
-    sweeps = 3 if problem.name in ("syevd", "gesdd", "gesvd") else 1  # their code is that of one sweep
-    return problem.work <= _MOST_UNROLLED * sweeps
+    return problem.work <= _MOST_UNROLLED
 
 
-def write_task(unit: Unit, problem: Problem, method: Method) -> Task:
-    lanes = method.lanes
+def write_task(unit: Unit, problem: Problem) -> ProblemTask:
+    lanes = lanes_for(problem, unit.vector_bytes)
     f = Function(unit, problem.name, TASK)
     arguments, start, stop, scratch = f.parameters
     pointers = problem.pointers(arguments)
@@ -88,13 +77,13 @@ def write_task(unit: Unit, problem: Problem, method: Method) -> Task:
         first = problem.member(pointers, index * lanes)
         count = f.value("i64", loops.least(problem.batch - index * lanes, lanes))
         group = Group(problem, loops, lanes, first, count, scratch)
-        method.write(group)
+        _ALGORITHMS[problem.name].write(group)
         scratch_bytes = group.scratch_bytes
         if (unsure := group.finish()) is not None:
             with f.when(unsure.any(), rarely=True):
                 scratch_bytes += _redo(problem, first, unsure, count, scratch.offset(scratch_bytes))
     f.do("ret void")
-    return Task(f.name, groups, scratch_bytes)
+    return ProblemTask(f.name, groups, scratch_bytes)
 
 
 def _redo(problem: Problem, first: Sequence[Value], unsure: Value, count: Value, scratch: Value) -> int:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...ir.core.graph import Instruction
+from ...ir.ops.reductions import LONGEST_RUN, running_type
 from ...ir.plan.steps import Step
-from ...ir.types.dtypes import F32, KIND, S64, DType, is_narrow_float, real_type
+from ...ir.types.dtypes import F32, KIND, S64, DType, real_type
 from ..llvm.abi import TASK, WORD
-from ..llvm.conversions import convert, decode, encode, storage_type, wrapped
+from ..llvm.conversions import convert, decode, encode, register_type, storage_type, wrapped
 from ..llvm.writer import Function, Unit, Value
 from ..loops.launcher import Launcher
 from .matrices import Loops
@@ -54,7 +55,7 @@ def _write_task(unit: Unit, x: Instruction) -> str:
             f.store(refused, f.value("i8", 1))
         return ~is_bad
 
-    def sum_part(row: Value, first: Value, last: Value, start: Value | int, lanes: int) -> None:
+    def sum_part(row: Value, first: Value, last: Value, start: Value | int, lanes: int, wide: DType) -> None:
         def add_term(at: Value, total: Value) -> Sequence[Value]:
             column = index(columns, at)
             with f.when(unless(column.compare("uge", x.operands[3].shape.dims[0])), [total]) as block:
@@ -65,25 +66,30 @@ def _write_task(unit: Unit, x: Instruction) -> str:
                         terms.element, [-1, 1] * (lanes // 2)
                     )
                     product += turned * _read(values, at * parts + 1, dtype)
-                block.carried = [total + product]
+                block.carried = [total + product.cast("fpext", total.element)]
             return block.carried
 
-        zero = decode(f.value(storage_type(dtype), 0, lanes), dtype).like(0)
-        (total,) = loops.fold(first, last, [zero], add_term)
-        if KIND[dtype] != "f":
-            total = wrapped(total, dtype)
-        elif is_narrow_float(dtype):
-            total = convert(total, F32, dtype)
+        (total,) = loops.fold(first, last, [f.value(register_type(wide), 0, lanes)], add_term)
+        total = convert(total, wide, dtype) if KIND[dtype] == "f" else wrapped(total, dtype)
         f.store(result.offset((row * width + start) * dtype.itemsize), encode(total, dtype))
 
     lanes = _VECTORS * unit.vector_bytes // max(dtype.itemsize, F32.itemsize)
+
+    def sum_row(row: Value, first: Value, last: Value, most_entries: int) -> None:
+        wide = running_type(dtype, most_entries) if KIND[dtype] == "f" else dtype
+        for block in loops.span(0, width // lanes) if width >= lanes else ():
+            sum_part(row, first, last, block * lanes, lanes, wide)
+        if width % lanes:
+            sum_part(row, first, last, width - width % lanes, width % lanes, wide)
+
     for row in loops.span(f.parameters[1], f.parameters[2]):
         first, last = index(row_starts, row), index(row_starts, row + 1)
         is_late = row.equals(0) & first.compare("ne", 0)
         with f.when(unless(first.compare("ugt", last) | last.compare("ugt", stored) | is_late)):
-            for block in loops.span(0, width // lanes) if width >= lanes else ():
-                sum_part(row, first, last, block * lanes, lanes)
-            if width % lanes:
-                sum_part(row, first, last, width - width % lanes, width % lanes)
+            with f.when(last - first <= LONGEST_RUN):
+                sum_row(row, first, last, LONGEST_RUN)
+            if stored > LONGEST_RUN:
+                with f.when(last - first > LONGEST_RUN, rarely=True):
+                    sum_row(row, first, last, stored)
     f.do("ret void")
     return f.name

@@ -14,7 +14,7 @@ from . import packing
 from .groups import Group, move
 from .matrices import Index, Loops, Matrix, Transposed, copy, transposed_if
 from .numbers import Number
-from .problems import Part, Problem, Task
+from .problems import Extent, Problem, ProblemTask
 
 _SUMS = 12  # real ones at a time, which leaves four of sixteen registers for their terms
 _MOST_ROWS = 8  # at a time
@@ -24,9 +24,12 @@ _MOST_VECTORS = 3  # across a panel
 
 def solve(group: Group) -> None:
     a = group.operand(0)
-    b = transposed_if(_is_from_right(group.problem), group.result(0, start_from=1))
+    solution = group.result(0, start_from=1)
+    b = transposed_if(_is_from_right(group.problem), solution)
+    group.may_be_unsure()
     for column in group.loops.span(0, b.columns):
         _substitute(group.loops, group.problem, a, b, [column])
+    group.expect_finite(solution)
 
 
 def _is_from_right(problem: Problem) -> bool:
@@ -109,7 +112,7 @@ def suits_panels(problem: Problem) -> bool:
     return problem.name == "trsm" and problem.results[0].size > 0 and problem.operands[0].nbytes <= _MOST_BYTES
 
 
-def write_panels(unit: Unit, problem: Problem) -> Task:
+def write_panels(unit: Unit, problem: Problem) -> ProblemTask:
     """A task with an index for each panel of each member."""
     f = Function(unit, "trsm", TASK)
     arguments, start, stop, scratch = f.parameters
@@ -117,7 +120,7 @@ def write_panels(unit: Unit, problem: Problem) -> Task:
     loops = Loops(f)
     lanes, vectors, panels = _Panels.of(unit, problem)
     n, _ = problem.sizes
-    shape = Part(problem.dtype, n, vectors)
+    shape = Extent(problem.dtype, n, vectors)
     for index in loops.span(start, stop):
         a, b, solution = problem.member(pointers, index // panels)
         first = index % panels * (vectors * lanes)
@@ -127,7 +130,7 @@ def write_panels(unit: Unit, problem: Problem) -> Task:
         )
         _move_panel(loops, problem, solution, first, lanes, vectors, scratch, inwards=False)
     f.do("ret void")
-    return Task(f.name, problem.batch * panels, aligned_size(shape.nbytes * lanes))
+    return ProblemTask(f.name, problem.batch * panels, aligned_size(shape.nbytes * lanes))
 
 
 def _move_panel(

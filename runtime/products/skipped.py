@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from ...ir.core.graph import Instruction
 from ...ir.ops.windows import WindowAxis
-from ...ir.types.dtypes import F32, F64, KIND, DType
+from ...ir.types.dtypes import F32, KIND, DType
 from ...ir.types.shape import strides_of
 from ..llvm.abi import TASK
 from ..llvm.conversions import convert, encode, storage_type
 from ..llvm.writer import Function, Unit, Value
 from ..loops.launcher import Launcher
-from .gemm_kernels import read
+from .searches import any_not_finite, is_not_finite
 
 
 class _Numbers(NamedTuple):
@@ -76,26 +76,14 @@ def mend(unit: Unit, name: str, weight_type: DType, result_type: DType) -> None:
     arguments = f.parameters[0]
     weights, results, marks = (f.load(arguments.offset(at, "ptr"), "ptr") for at in range(3))
     given = {field: f.load(arguments.offset(at, "i64"), "i64") for at, field in enumerate(_Numbers._fields, 3)}
-    wide = F64 if weight_type == F64 else F32
-    lanes = unit.vector_bytes // wide.itemsize
-
-    def is_not_finite(index: Value, lanes: int) -> Value:
-        weight = read(weights.offset(index, storage_type(weight_type)), weight_type, wide, lanes)
-        return abs(weight).compare("uge", math.inf)
 
     def index_along(element: Value, size: str, stride: str) -> Value:
         return element // given[stride] % given[size]
 
-    whole = given["weights"] & -lanes
-    with f.loop(0, whole, lanes, [f.value("i32", 0, lanes)]) as i:
-        i.carried = [i.carried[0] | is_not_finite(i.index, lanes).resize("i32", signed=True)]
-    with f.loop(whole, given["weights"], carried=[(i.carried[0] < 0).any()]) as i:
-        i.carried = [i.carried[0] | is_not_finite(i.index, 1)]
-
-    with f.when(i.carried[0], rarely=True):
+    with f.when(any_not_finite(weights, weight_type, given["weights"]), rarely=True):
         with f.loop(0, given["features"] * given["taps"]) as i:
             f.store(marks.offset(i.index), f.value("i8", 0))
-        with f.loop(0, given["weights"]) as i, f.when(is_not_finite(i.index, 1)):
+        with f.loop(0, given["weights"]) as i, f.when(is_not_finite(weights, weight_type, i.index)):
             feature = index_along(i.index, "features", "weight_feature_stride")
             f.store(
                 marks.offset(feature * given["taps"] + index_along(i.index, "taps", "tap_stride")), f.value("i8", 1)

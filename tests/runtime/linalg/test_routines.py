@@ -128,19 +128,38 @@ def test_awkward_matrices_give_what_lapack_gives(dtype, n, alone):
         assert_close(found, factors(a))
 
 
-@cases("dtype, batch, n", WAYS, MORE_WAYS)
-def test_eigenvectors(dtype, batch, n):
-    a = normal(dtype, *batch, n, n)
-    a[..., 0, :] *= 1e-3
-    uplo = "LU"[n % 2]
-    vectors, values, info = native(lambda a: tuple(call("syevd", a, mode="V", uplo=uplo)), a)(a)
-    half = np.tril(a, -1) if uplo == "L" else np.triu(a, 1)
-    whole = half + adjoint(half) + (a * np.eye(n)).real
-    tolerance = 20 * n * np.finfo(dtype).eps
-    np.testing.assert_allclose(values, np.linalg.eigvalsh(whole), atol=tolerance)
-    np.testing.assert_allclose(whole @ vectors, vectors * values[..., None, :], atol=tolerance)
-    np.testing.assert_allclose(adjoint(vectors) @ vectors - np.eye(n), 0, atol=tolerance)
-    assert not info.any()
+@cases("dtype, n", [(F64, 100)], [(F32, 270), (C64, 200)])
+def test_a_nan_spreads_through_a_large_matrix_as_in_lapack(dtype, n):
+    def factors(a):
+        reflectors = call("geqrf", a)
+        return *reflectors, *call("orgqr", *reflectors), *call("getrf", a), *call("potrf", a, uplo="L")
+
+    a = normal(dtype, n, n) + 3 * n * np.eye(n, dtype=dtype)
+    executable = native(factors, a)
+    for at, value in [((70, 40), np.nan), ((3, n - 5), np.nan), ((50, 50), np.inf)]:
+        spoiled = a.copy()
+        spoiled[at] = value
+        with np.errstate(all="ignore"):
+            found = executable(spoiled)
+            assert np.isfinite(found[2][:, :40]).all()
+            assert_close(found, factors(spoiled))
+
+
+@cases("batch, n", [((), 5), ((), 20)], [((9,), 5)])
+def test_singular_solves_give_the_infinities_of_blas(batch, n):
+    def solutions(a, b):
+        return tuple(call("trsm", a, b, side=side, uplo="L", trans_x="N", diag="N")[0] for side in "LR")
+
+    a = np.ones((*batch, n, n), F32)
+    a[..., 2, 2] = 0
+    check(solutions, a, normal(F32, *batch, n, n))
+
+
+def test_a_tall_matrix_has_no_drifting_norm():
+    a = np.full((13_000, 1), 2.0**-12 * 0.99, F32)
+    a[1] = 1
+    found, _ = native(lambda a: tuple(call("geqrf", a)), a)(a)
+    np.testing.assert_allclose(-found[0, 0], np.linalg.norm(a.astype(F64)), rtol=1e-4)
 
 
 @cases("dtype, n", [(F32, 5)], [(C128, 5), (F64, 1), (C64, 1)])

@@ -33,3 +33,13 @@ def test_bad_indices_are_refused():
             executable(values, np.array(starts, np.int32), COLUMNS, dense)
     with pytest.raises(mm.Error, match="out of order or out of range"):
         executable(values, STARTS, -COLUMNS, dense)
+
+
+@pytest.mark.parametrize("backend", ["interpreter", "native"])
+@pytest.mark.parametrize("dtype", [F32, C64], ids=str)
+def test_a_long_row_does_not_drift(backend, dtype):
+    values = np.full(50_002, 2.0**-24 * 0.99, dtype)
+    values[[0, -1]] = 1
+    arguments = values, np.array([0, 50_001, 50_002], S32), np.zeros(len(values), S32), np.ones(1, dtype)
+    found = mm.jit(lambda *xs: csr_product(*xs), backend)(*arguments)
+    np.testing.assert_allclose(found, [values[:-1].astype(complex).sum(), 1], rtol=1e-4)

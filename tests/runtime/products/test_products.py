@@ -213,3 +213,12 @@ def test_zeros_that_no_memory_could_hold(attrs, expected):
 @pytest.mark.parametrize("rows", [1, 5])
 def test_a_few_rows_times_a_matrix_that_is_prefetched_past_its_end(rows):
     check_dot(np.random.default_rng(rows), (), (rows,), (1100,), (301,), (F32, F32, F32), any_layout=False)
+
+
+@pytest.mark.parametrize("backend", ["interpreter", "numpy", "native"])
+@pytest.mark.parametrize("dtype", [F32, C64], ids=str)
+def test_the_padding_of_an_empty_image_meets_the_weights(backend, dtype):
+    attrs = convolution_attrs(2, dtype=dtype, pad_low=(2, 0), lhs_dilate=(3, 1))
+    weights = np.array([1, np.nan, np.inf], dtype).reshape(3, 1, 1, 1)
+    result = mm.jit(lambda x, w: ops.convolution(x, w, **attrs), backend)(np.ones((1, 1, 0, 2), dtype), weights)
+    assert result.shape == (1, 3, 2, 2) and not result[0, 0].any() and np.isnan(result[0, 1:]).all()
