@@ -32,7 +32,6 @@ from .lower.linear_algebra import lower_linear_algebra
 from .lower.placed_updates import lower_placed_updates
 from .lower.rare_ops import lower_rare_ops
 from .lower.splitting import split_reductions
-from .lower.stencils import lower_stencils
 
 
 @dataclass(frozen=True, repr=False)
@@ -89,7 +88,6 @@ REWRITES = {  # in the order in which they run
     Rewrite.PLACED_UPDATES: lower_placed_updates,
     Rewrite.FFT: expand_fft,
     Rewrite.COMPLEX: split_complex,
-    Rewrite.STENCILS: lower_stencils,
     Rewrite.REDUCTIONS: split_reductions,
 }
 _CLEAN_UP = UntilStable(("simplify", "fold", "cse", "simplify-loops"))

@@ -29,7 +29,6 @@ class Rewrite(enum.Enum):
     PLACED_UPDATES = "lower-placed-updates"
     FFT = "expand-fft"
     COMPLEX = "split-complex"
-    STENCILS = "lower-stencils"
     REDUCTIONS = "split-reductions"
 
 

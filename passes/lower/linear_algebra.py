@@ -8,10 +8,9 @@ from ...ir.ops.lapack import ROUTINES
 from ...ir.ops.linalg import not_positive_definite, solve_letters
 from ...ir.program.program import Program
 from ...ir.program.trace import Value, trace_before, type_of, unpack
-from ...ir.types.dtypes import F32, PRED, S32, is_narrow_float
+from ...ir.types.dtypes import F32, S32, is_narrow_float
 from ..cleanup.rewriting import apply_rules
 from .building import full
-from .pivots import is_all, is_of_lu, permutation_without_a_loop
 
 
 def lower_linear_algebra(program: Program) -> bool:
@@ -19,8 +18,6 @@ def lower_linear_algebra(program: Program) -> bool:
         "cholesky": [cholesky_by_lapack],
         "triangular-solve": [solve_by_blas],
         "convolution": [convolve_only_padding],
-        "compare": [lu_never_fails],
-        "get-tuple-element": [permutation_without_a_loop],
     }
     return apply_rules(program, rules, "lower-linear-algebra")
 
@@ -68,12 +65,3 @@ def convolve_only_padding(x: Instruction) -> Instruction | None:
     with trace_before(x) as trace:
         zeros = full(0, lhs.shape.dtype, [max(size, 1) for size in lhs.shape.dims])
         return trace.lift(ops.convolution(zeros, trace.wrap(rhs), **{**x.attrs, "pad_high": pad_high}))
-
-
-def lu_never_fails(x: Instruction) -> Instruction | None:
-    """info >= 0 -> true. Only a wrong size would make it negative, and JAX spends a pass over the factors on that."""
-    info, zero = x.operands
-    if x.attrs["direction"] != "GE" or not is_of_lu(info, 2) or not is_all(zero, 0):
-        return None
-    with trace_before(x) as trace:
-        return trace.lift(full(True, PRED, x.shape.dims))

@@ -74,3 +74,8 @@ def test_sizes_that_overflow_32_bits_are_refused(name, dtype, attrs, fits, overf
 def test_a_huge_eigenproblem_is_refused_at_the_users_line():
     with pytest.raises(mm.Error, match=r"(?s)f32\[33000,33000\] is too large for LAPACK.*test_against_jax.py"):
         mm.from_jax(lambda a: jnp.linalg.eigh(a), jax.ShapeDtypeStruct((33_000, 33_000), F32))
+
+
+@pytest.mark.parametrize("dims", [(3, 3), (2, 9, 5, 3)], ids=str)
+def test_pivots_and_their_permutation(dims):
+    check(jax.lax.linalg.lu, normal(dims))
