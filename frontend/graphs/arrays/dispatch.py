@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import optree
@@ -26,10 +26,10 @@ from ....ir.program.constants import Constants
 from ....ir.program.trace import Node, Trace, Tracer, instruction_of
 from ....ir.support.context import setting
 from ....ir.support.errors import BadIndex, BadType, BadValue, Error, Location, TooLarge, Unsupported
+from ....ir.support.frames import OURS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_PACKAGE = __name__.partition(".")[0]
 _MISTAKES = {
     IndexError: BadIndex,
     TypeError: BadType,
@@ -37,8 +37,10 @@ _MISTAKES = {
     ArithmeticError: BadValue,
     AttributeError: BadType,
     RecursionError: TooLarge,
+    MemoryError: TooLarge,
     NotImplementedError: Unsupported,
 }
+_CALLED_BY_US = ("numpy", "scipy", "ml_dtypes", "optree", "llvmlite", "enum", "contextlib", "functools", "concurrent")
 _NAMESPACES: dict[str, ModuleType] = {}  # ours, by the path of the one in JAX
 Watcher = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any], Any], None]
 _jax_watcher: ContextVar[Watcher | None] = ContextVar("jax_watcher", default=None)
@@ -66,8 +68,14 @@ def borrow_with(call: Borrow) -> None:
 
 def jax_is_tracing() -> bool:
     """Whether this thread is inside `jax.jit`, `jax.grad` or the like. It never loads JAX."""
-    is_clean = getattr(sys.modules.get("jax._src.core"), "trace_state_clean", None)
-    return is_clean is not None and not is_clean()
+    if "jax.core" not in sys.modules:
+        return False
+    if is_clean := getattr(sys.modules.get("jax._src.core"), "trace_state_clean", None):
+        return not is_clean()
+    trace_state = importlib.import_module("jax.extend.core").get_opaque_trace_state  # public, but slower
+    current = trace_state()
+    with sys.modules["jax.core"].eval_context():
+        return current != trace_state()
 
 
 def is_jax_tracer(value: Any) -> bool:
@@ -118,6 +126,9 @@ def public(function: Function, name: str | None = None, *, partial: bool = False
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if goes_to_jax(args, kwargs):
+            if jax_traces_for_us():
+                args = unseen_by_jax(args)
+                kwargs = {key: unseen_by_jax(value) for key, value in kwargs.items()}
             result = hand_over(under_jax or _namesake(call), args, kwargs)
             if watcher := _jax_watcher.get():
                 watcher(function, args, kwargs, result)
@@ -140,6 +151,16 @@ def public(function: Function, name: str | None = None, *, partial: bool = False
 
 def hand_over(theirs: Callable[..., Any], args: Iterable[Any], kwargs: dict[str, Any]) -> Any:
     return theirs(*map(for_jax, args), **{key: for_jax(value) for key, value in kwargs.items()})
+
+
+def unseen_by_jax(value: Any) -> Any:
+    """A user's function as a new object. JAX keeps its trace of one that it has seen, with the values read then."""
+    if type(value) in (list, tuple):
+        return type(value)(map(unseen_by_jax, value))
+    if not callable(value) or isinstance(value, type) or not sys.modules["jax"].tree_util.all_leaves([value]):
+        return value
+    is_jaxs = str(getattr(value, "__module__", "")).partition(".")[0] == "jax"
+    return value if is_jaxs or is_exported(value) or isinstance(value, np.ufunc) else functools.partial(value)
 
 
 def as_ours(name: str, error: Exception, at: Location | None = None) -> Error:
@@ -174,7 +195,7 @@ def traced_or_at_once(function: Callable[..., Any], /, *args: Any, **kwargs: Any
     """Call a function on tracers. Outside a trace it gets one of its own, and its results are new arrays."""
     if isinstance(handler.get(), Trace):
         return function(*args, **kwargs)
-    constants = Constants(borrows=True, watches=any(map(_calls_back, (*args, *kwargs.values()))))
+    constants = Constants(runs_at_once=not any(map(_calls_back, (*args, *kwargs.values()))))
     with Trace(constants=constants).active() as trace:
         leaves, tree = optree.tree_flatten(function(*args, **kwargs))
         computation = trace.finish(tuple(leaf for leaf in leaves if isinstance(leaf, Tracer)))
@@ -198,10 +219,27 @@ def _require_static(function: Callable[..., Any], values: Iterable[Any]) -> None
             _require_static(function, value.values() if isinstance(value, dict) else value)
 
 
+@contextlib.contextmanager
+def within_limits(doing: str) -> Iterator[None]:
+    """Running out of memory or of Python's stack is an error of ours, unless the user's own code did it."""
+    try:
+        yield
+    except (MemoryError, RecursionError) as error:
+        raise_past_limit(doing, error)
+
+
+def raise_past_limit(doing: str, error: MemoryError | RecursionError) -> NoReturn:
+    if isinstance(error, Error) or from_users_code(error):
+        raise error
+    lacked = "memory" if isinstance(error, MemoryError) else "room on Python's stack"
+    raise TooLarge(f"there is not enough {lacked} to {doing}: {error}".removesuffix(": ")) from error
+
+
 def from_users_code(error: BaseException) -> bool:
     """Whether a function that the user gave us, such as a loop's body, raised it. Then it passes unchanged."""
-    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__))
-    return any(module.partition(".")[0] not in (_PACKAGE, "numpy", "ml_dtypes", "optree", "enum") for module in modules)
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    others = [frame for frame in frames if not frame.f_code.co_filename.startswith(OURS)]
+    return any(str(frame.f_globals.get("__name__")).partition(".")[0] not in _CALLED_BY_US for frame in others)
 
 
 def is_exported(value: Any) -> bool:

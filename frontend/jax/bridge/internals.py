@@ -1,13 +1,13 @@
-"""This file and `jit_internals` hold every call into JAX's compiler internals, for JAX 0.10 to 0.12.
-
-The rest of the bridge sees plain Python values.
-"""
+"""The calls into JAX's compiler internals, so that the rest of the bridge sees plain Python values."""
 
 from __future__ import annotations
 
 import codecs
+import contextlib
 import functools
+import inspect
 import re
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
@@ -15,15 +15,8 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import jax.core
 import numpy as np
-from jax._src import config as _config
-from jax._src import core as _core
-from jax._src import dtypes as _dtypes
-from jax._src import pjit
-from jax._src.interpreters import partial_eval as _partial_eval
-from jax._src.numpy import indexing as _indexing
-from jax._src.random import threefry2x32 as _threefry
 from jax.extend import mlir as jax_mlir
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, primitives
 from jax.extend.mlir import ir as _ir
 from jax.extend.mlir import passmanager
 from jax.extend.mlir.dialects import stablehlo as _stablehlo
@@ -33,7 +26,8 @@ from jax.interpreters import ad, batching, mlir
 from ....ir.support.errors import BadValue, Location, TooLarge, Unsupported
 from ....ir.types import dtypes
 from ....ir.types.convert import convert
-from ....ir.types.shape import Shape
+from ....ir.types.shape import TOKEN, Shape
+from .private_names import TESTED_VERSIONS, private, version_hint
 from .spelling import read_location, read_type, write_type
 
 # Their members are made at run time, out of a type checker's sight.
@@ -41,18 +35,25 @@ ir: Any = _ir
 stablehlo: Any = _stablehlo
 stablehlo.register_stablehlo_passes()
 
-# JAX 0.12 writes Threefry out at each use. Its twin stays a function, which `threefry.py` can make one op.
-_threefry_p = Primitive(threefry2x32_p.name)
-_threefry_p.multiple_results = True
-_threefry_p.def_effectful_abstract_eval(threefry2x32_p.abstract_eval)
-mlir.register_lowering(_threefry_p, _threefry._threefry2x32_cpu_lowering_rule, inline=False)
 
-# How JAX lowers a program for us. A function that `minormajor.jax.jit` made is lowered as any other, and not to a call
-# of native code.
-IMPORT_RULES: Any = (
-    (pjit.jit_p, pjit._pjit_lowering),
-    (threefry2x32_p, mlir.lower_fun(_threefry_p.bind, multiple_results=True)),
-)
+def _import_rules() -> Iterator[tuple[Any, Any]]:
+    """How JAX lowers a program for us."""
+    # A function that `minormajor.jax.jit` made is lowered as any other, and not to a call of native code.
+    if lower_jit := private("jax._src.pjit:_pjit_lowering"):
+        yield primitives.jit_p, lower_jit
+    # JAX 0.12 writes Threefry out at each use. Its twin stays a function, which `threefry.py` can make one op.
+    if lower_threefry := private("jax._src.random.threefry2x32:_threefry2x32_cpu_lowering_rule"):
+        twin = Primitive(threefry2x32_p.name)
+        twin.multiple_results = True
+        twin.def_effectful_abstract_eval(threefry2x32_p.abstract_eval)
+        mlir.register_lowering(twin, lower_threefry, inline=False)
+        yield threefry2x32_p, mlir.lower_fun(twin.bind, multiple_results=True)
+
+
+IMPORT_RULES: Any = tuple(_import_rules())
+_TAKES_RULES = "_private_parameters" in inspect.signature(jax.stages.Traced.lower).parameters
+_trace_context = private("jax._src.config:trace_context")
+_traceback_filtering = private("jax._src.config:traceback_filtering")
 
 _EXPANSION = "builtin.module(func.func(chlo-legalize-to-stablehlo,stablehlo-legalize-deprecated-ops))"
 _MAX_BRACKETS = 512
@@ -282,9 +283,14 @@ def _nesting(text: bytes) -> int:
     return int(np.cumsum(np.where(np.isin(brackets, list(b"([{<")), 1, -1)).max(initial=0))
 
 
-def lower(function: Callable[..., Any], arguments: Sequence[Any], pass_from: int) -> tuple[StableHlo, list[np.ndarray]]:
+def lower(function: Callable[..., Any], arguments: Sequence[Any], pass_from: int) -> tuple[StableHlo, list[Any]]:
     """What JAX makes of a function for the CPU. It takes its effects' tokens, these constants, and every argument."""
-    traced = jax.jit(function, keep_unused=True).trace(*arguments)
+
+    @functools.wraps(function, ("__name__",), ())
+    def anew(*args: Any) -> Any:  # JAX would reuse its trace of `function`, with the values that it read then
+        return function(*args)
+
+    traced = jax.jit(anew, keep_unused=True).trace(*arguments)
     closed = traced.jaxpr
     large = {}
     for at, constant in enumerate(closed.consts):
@@ -299,12 +305,18 @@ def lower(function: Callable[..., Any], arguments: Sequence[Any], pass_from: int
             return jax.core.eval_jaxpr(closed.jaxpr, [large.get(*entry) for entry in enumerate(closed.consts)], *leaves)
 
         traced = jax.jit(opened, keep_unused=True).trace(large, jax.tree.leaves(arguments))
-    lowered = traced.lower(lowering_platforms=("cpu",), _private_parameters=mlir.LoweringParameters(IMPORT_RULES))
-    constants = [*lowered._lowering.const_args, *large.values()]  # JAX 0.12 takes those of inner functions out too
-    callbacks = lowered._lowering.compile_args["host_callbacks"]
-    with_x64 = [functools.partial(_call_with_x64, jax.enable_x64.value, callback) for callback in callbacks]
+    rules: Any = {"_private_parameters": mlir.LoweringParameters(IMPORT_RULES)} if _TAKES_RULES else {}
+    lowered = traced.lower(lowering_platforms=("cpu",), **rules)
+    hoisted = private("_lowering.const_args", lowered)  # JAX 0.12 takes the constants of inner functions out too
+    constants = [*(hoisted or ()), *large.values()]
+    callbacks = (private("_lowering.compile_args", lowered) or {}).get("host_callbacks")
+    with_x64 = [functools.partial(_call_with_x64, jax.enable_x64.value, callback) for callback in callbacks or ()]
     code = StableHlo(lowered.compiler_ir("stablehlo"), with_x64)
-    return code, [np.asarray(stored(x)) for x in constants]
+    inputs = [shape for shape in code.functions["main"].regions[0].shapes if shape != TOKEN]
+    lacks_constants = hoisted is None and len(inputs) != len(constants) + len(jax.tree.leaves(arguments))
+    if lacks_constants or (callbacks is None and "callback" in code.text()):
+        raise Unsupported(f"this function's constants or callbacks cannot be read: use JAX {TESTED_VERSIONS}")
+    return code, [np.asarray(x) if isinstance(x, np.ndarray | np.generic) else stored(x) for x in constants]
 
 
 def _call_with_x64(enabled: bool, callback: Callable[..., Any], *arguments: Any) -> Any:
@@ -315,8 +327,10 @@ def _call_with_x64(enabled: bool, callback: Callable[..., Any], *arguments: Any)
 
 def jit_options(function: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
     """The static and the donated positions of a function that `jax.jit` made; None for any other."""
-    info = getattr(function, "_jit_info", None)
-    return info and (tuple(info.static_argnums), tuple(info.donate_argnums))
+    if not isinstance(function, jax.stages.Wrapped):
+        return None
+    static, donated = (private(f"_jit_info.{kind}_argnums", function) or () for kind in ("static", "donate"))
+    return tuple(static), tuple(donated)
 
 
 def stored(x: Any) -> Any:
@@ -326,7 +340,9 @@ def stored(x: Any) -> Any:
 
 def keep_conversions(is_kept: Callable[[Any, Any], bool]) -> None:
     """Stop traces from folding the conversion of a constant to a type, wherever `is_kept(constant, type)`."""
-    rules = _partial_eval.const_fold_rules
+    if (rules := private("jax._src.interpreters.partial_eval:const_fold_rules")) is None:
+        warnings.warn(f"the rounding of Python scalars will not be examined.{version_hint()}", stacklevel=1)
+        return
     primitive = jax.lax.convert_element_type_p
     fold = rules[primitive]
     rules[primitive] = lambda xs, params, avals: (
@@ -336,25 +352,27 @@ def keep_conversions(is_kept: Callable[[Any, Any], bool]) -> None:
 
 def accept_as_array(kind: type, aval_of: Callable[[Any], Any], convert: Callable[[Any], Any]) -> None:
     """Let JAX's primitives and jitted functions take objects of this class, as what `convert` makes of them."""
-    _core.pytype_aval_mappings[kind] = aval_of
-    _dtypes.register_canonicalize_value_handler(kind, convert)
+    if (avals := private("jax._src.core:pytype_aval_mappings")) is not None:
+        avals[kind] = aval_of
+    if register := private("jax._src.dtypes:register_canonicalize_value_handler"):
+        register(kind, convert)
 
 
 def convert_indices(convert: Callable[[Any], Any]) -> None:
     """Pass each index of `x[...]` and `x.at[...]` through `convert`. JAX reads them by class, and has no hook."""
-    indexer = _indexing.NDIndexer
-    read = indexer.from_raw_indices
-    indexer.from_raw_indices = lambda indices, *args, **kwargs: read(convert(indices), *args, **kwargs)  # pyright: ignore[reportAttributeAccessIssue]
+    if read := private("jax._src.numpy.indexing:NDIndexer.from_raw_indices"):
+        indexer = private("jax._src.numpy.indexing:NDIndexer")
+        indexer.from_raw_indices = lambda indices, *args, **kwargs: read(convert(indices), *args, **kwargs)
 
 
 def trace_settings() -> Any:
-    """All of JAX's settings that may change a trace, as a key."""
-    return _config.trace_context()
+    """All of JAX's settings that may change a trace, as a key. If they cannot be read, no two keys are equal."""
+    return _trace_context() if _trace_context else object()
 
 
 def whole_tracebacks() -> Any:
     """A context in which JAX leaves its own frames in tracebacks."""
-    return _config.traceback_filtering("off")
+    return contextlib.nullcontext() if _traceback_filtering is None else _traceback_filtering("off")
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -15,7 +15,7 @@ import optree
 
 from ....ir.program.trace import Node, Tracer
 from ....ir.values.arrays import as_array
-from ...graphs.arrays.dispatch import is_exported
+from ...graphs.arrays.dispatch import is_exported, unseen_by_jax
 from ..bridge.internals import stored
 from .stand_in import shape_for_jax
 
@@ -39,12 +39,16 @@ class _ArrayInt(int):
 
 
 class Arguments:
-    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], is_jaxs: bool
+    ) -> None:
         if int in map(type, (*args, *kwargs.values())):
             arrays = _array_parameters(function)
             args = tuple(_marked(x) if at in arrays else x for at, x in enumerate(args))
             kwargs = {name: _marked(x) if name in arrays else x for name, x in kwargs.items()}
         leaves, self._tree = _flatten((args, kwargs))
+        leaves = unseen_by_jax(leaves) if is_jaxs else leaves
+        self._has_users_nodes = _has_users_nodes(self._tree)
         self._kinds = list(map(_kind, leaves))
         self._leaves = list(map(_accepted, leaves, self._kinds))
 
@@ -54,7 +58,7 @@ class Arguments:
 
     @property
     def has_functions(self) -> bool:
-        return any(callable(leaf) and not _is_constant(leaf) for leaf in self._leaves)
+        return self._has_users_nodes or any(callable(leaf) and not _is_constant(leaf) for leaf in self._leaves)
 
     def attempts(self, last: Kind) -> list[Kind]:
         """How far to trace, from all the way down to `last`, less those that would repeat the next."""
@@ -70,6 +74,8 @@ class Arguments:
 
     def key(self, up_to: Kind) -> Hashable | None:
         """All that the trace depends on. None if a static value may change, as a function's globals do."""
+        if self._has_users_nodes:
+            return None
         parts: list[Any] = [self._tree]
         for leaf, kind in zip(self._leaves, self._kinds):
             if kind <= up_to:
@@ -120,6 +126,13 @@ def _flatten(tree: Any) -> tuple[list[Any], Any]:
     return _flatten(tree) if unknown else (leaves, structure)
 
 
+def _has_users_nodes(tree: Any) -> bool:
+    """Whether a pytree's structure may hold the user's code or mutable data: in a class of theirs, or a `Partial`."""
+    kind = (tree.node_data() or [tuple])[0]
+    is_plain = kind in (tuple, list, dict, type(None)) or kind.__module__.startswith("jax.")
+    return not is_plain or kind is jax.tree_util.Partial or any(map(_has_users_nodes, tree.children()))
+
+
 def _kind(leaf: Any) -> Kind:
     if isinstance(leaf, Tracer | Node):
         return Kind.TRACER
@@ -132,7 +145,7 @@ def _kind(leaf: Any) -> Kind:
 
 def _accepted(leaf: Any, kind: Kind) -> Any:
     if isinstance(leaf, jax.Array):
-        return leaf.item() if getattr(leaf, "weak_type", False) and not leaf.ndim else np.asarray(stored(leaf))
+        return leaf.item() if getattr(leaf, "weak_type", False) and not leaf.ndim else stored(leaf)
     if isinstance(leaf, _ArrayInt):
         return int(leaf)
     return as_array(leaf) if kind is Kind.ARRAY else leaf

@@ -32,6 +32,7 @@ from ...jit.cache import Cache
 from ...jit.executable import Executable, compile
 from ..bridge import expansions, internals  # noqa: F401 (`expansions` registers its rules)
 from ..bridge.importer import Importer
+from ..bridge.private_names import version_hint
 from .arguments import Arguments, Kind, fixed_functions, type_for_jax
 from .stand_in import ClosureImporter, jax_standing_in
 
@@ -69,7 +70,7 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
     """JAX does not say which values a function must see: `unique` needs all, and `histogram` only `bins`. So we try."""
     name = getattr(function, "__name__", "call")
     with _as_our_errors(name):
-        arguments = Arguments(function, args, kwargs)
+        arguments = Arguments(function, args, kwargs, is_pure)
     is_eager = current_trace() is None
     attempts = arguments.attempts(Kind.ARRAY if is_eager else Kind.TRACER)
 
@@ -104,7 +105,7 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
 
 def _directly(function: Callable[..., Any], arguments: Arguments) -> Any:
     """Our tracers come here only to be held by a function that is made, so they stay ours."""
-    arrays = [jax.numpy.asarray(x) if isinstance(x, np.ndarray) else x for x in arguments.traced(Kind.ARRAY)]
+    arrays = [jax.numpy.array(x) if isinstance(x, np.ndarray) else x for x in arguments.traced(Kind.ARRAY)]
     args, kwargs = arguments.rebuilt(Kind.ARRAY, arrays)
     return function(*args, **kwargs) if arguments.has_tracers else hand_over(function, args, kwargs)
 
@@ -226,4 +227,5 @@ def _as_our_errors(name: str) -> Iterator[None]:
         if isinstance(error, Error) or is_users_frame(frames[-1][0]):
             raise
         lines = [Location(frame.f_code.co_filename, line) for frame, line in frames if is_users_frame(frame)]
-        raise as_ours(name, error, lines[-1] if lines else None) from error
+        ours = as_ours(name, error)
+        raise type(ours)(ours.cause + version_hint(), lines[-1] if lines else None) from error
