@@ -14,6 +14,7 @@ from ...ir.plan.steps import Plan
 from ...ir.plan.target import CPU, Target
 from ...ir.program.program import Program
 from ...ir.support.errors import BadValue, Error, Unsupported, printable, user_location
+from ...ir.support.stack import extra_frames
 from ...ir.values.memory import require_fits
 from ...passes.layouts import layout_problems
 from ...passes.pipeline import FOR_ONE_TARGET, Pipeline
@@ -23,6 +24,8 @@ from ...runtime.numpy import kernels
 from ...runtime.numpy.runner import NumpyRunner
 from .auto import Auto
 from .builds import Backend, Build, Passes, Runner
+
+_EMITTER_FRAMES = 1000  # it recurses through nested loops, and then through the deepest fusion that the passes make
 
 
 class _Interpreter(Backend):
@@ -112,7 +115,8 @@ class _Native(PlanningBackend):
         from ...runtime.native.emitter import emit
         from ...runtime.native.loader import NativeRunner
 
-        artifact = emit(plan)
+        with extra_frames(_EMITTER_FRAMES):
+            artifact = emit(plan)
         with _loading_native():
             return NativeRunner(artifact, plan)
 

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..graphs.arrays.dispatch import raise_past_limit
 from .cache import CAPACITY, Cache
+from .keys import state_key
 from .specialization import Guard, Specialization
 
 _CANDIDATES = 4  # guards that are asked before a key is made, which takes as long as five of them
@@ -39,11 +41,14 @@ class Dispatcher:
         self._candidates: Cache[tuple[Specialization, ...]] = Cache()  # an index into the cache, by sizes
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], read: Read) -> Any:
-        found = self.latest
-        if found is None or (arrays := found.guard(args, kwargs)) is None:
-            found, arrays = self._find(args, kwargs, read)
-            self.latest = found
-        return found.rebuild(found.compiled.build.run(*arrays))
+        try:
+            found = self.latest
+            if found is None or (arrays := found.guard(args, kwargs)) is None:
+                found, arrays = self._find(args, kwargs, read)
+                self.latest = found
+            return found.rebuild(found.compiled.build.run(*arrays))
+        except (MemoryError, RecursionError) as error:
+            raise_past_limit("run this program", error)
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any], read: Read) -> Found:
         sizes = tuple([x.shape for x in args if type(x) is np.ndarray])
@@ -69,3 +74,16 @@ class Dispatcher:
         if not found.has_guard:
             found.guard = call.write_guard(found)
         return found
+
+
+class DispatcherByState:
+    """For a mutable object that is called, such as a dataclass: each state that it is in has its own traces."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+        self._dispatchers: Cache[Dispatcher] = Cache()
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], read: Read) -> Any:
+        key = state_key(self._owner)
+        dispatcher = self._dispatchers.get(key) or self._dispatchers.put(key, Dispatcher())
+        return dispatcher.run(args, kwargs, read)

@@ -19,6 +19,7 @@ from ...ir.types.tuples import nest, with_leaves
 from ...passes.cleanup.infer import specialized
 from ...passes.pipeline import Pipeline
 from ...runtime.host.feeds import Feeds, uses_feeds
+from ..graphs.arrays.dispatch import within_limits
 from .backends import backend_named
 from .builds import Build, Passes
 from .dispatcher import Call, Dispatcher
@@ -27,6 +28,7 @@ from .specialization import Guard, Intake, Rebuild, Specialization, checked
 from .tracing import describe
 
 
+@within_limits("compile this module")
 def compile(module: Module, backend: str = "auto", passes: Sequence[Any] | None = None) -> Executable:
     """Optimize a module and make it callable. `passes=()` runs it as written, which is the interpreter's default."""
     return Executable(module, backend, tuple(passes) if isinstance(passes, list) else passes)

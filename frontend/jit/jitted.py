@@ -19,7 +19,6 @@ from ...ir.core.registry import compute, handler
 from ...ir.program.constants import Constants
 from ...ir.program.program import Program
 from ...ir.support.errors import BadValue, Error
-from ...ir.values.sharing import Pool
 from ...runtime.host.feeds import uses_feeds
 from ..graphs.arrays.dispatch import holds_jax_tracers
 from ..graphs.numpy import asarray
@@ -27,9 +26,9 @@ from ..graphs.optimizing.optimize import pin_layouts
 from .argnums import Argnums, as_argnums
 from .backends import backend_named
 from .builds import Passes
-from .dispatcher import Call, Dispatcher
+from .dispatcher import Call, Dispatcher, DispatcherByState
 from .guards import write_guard
-from .keys import leaf_key, static_key, structure_key
+from .keys import is_hashable, leaf_key, static_key, structure_key
 from .pickling import DOTTED_NAMES_FROM, bearer_of_name, twin_of
 from .specialization import Guard, Intake, Specialization
 from .tracing import WEAK, flattened, name_of, names_in, rebuilt, trace_flat
@@ -80,8 +79,8 @@ class Jitted:
         self.options = options
         self._static = Argnums(fn, options.static_argnums)
         self._donated = Argnums(fn, options.donate_argnums)
-        self._dispatcher = Dispatcher()
-        self._borrowed = Pool()
+        owner = fn.__self__ if isinstance(fn, types.MethodType) else fn
+        self._dispatcher = Dispatcher() if is_hashable(owner) else DispatcherByState(owner)
 
     def __repr__(self) -> str:
         return f"<jit of {self.__wrapped__!r}>"
@@ -162,7 +161,7 @@ class Jitted:
         def call(*tracers: Any) -> Any:
             return self._apply(static, rebuilt(tree, tracers))
 
-        program, result_tree = trace_flat(call, leaves, self._name, Constants(borrows=True, earlier=self._borrowed))
+        program, result_tree = trace_flat(call, leaves, self._name, Constants(may_retrace=True))
         pin_layouts(program, self.options.in_layouts, self.options.out_layouts)
         program.donated = donated
         return program, result_tree

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable
+import pickle
+import types
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from ...ir.types.shape import Shape
 from .tracing import WEAK, describe
 
 _PLAIN = frozenset({str, int, bool, type(None)})
+_READ_BELOW = 1 << 12  # bytes of an array that a callable object holds
 
 
 def leaf_key(leaf: Any) -> Hashable:
@@ -40,34 +43,56 @@ def structure_key(tree: optree.PyTreeSpec) -> Hashable:
 
 
 def static_key(value: Any) -> Hashable:
-    if not _is_hashable(value):
+    if not is_hashable(value):
         raise BadType(f"a static argument must be hashable, and a {type(value).__name__} is not")
     return exact_key(value)
 
 
-def exact_key(value: Any) -> Hashable:
+def exact_key(value: Any, array_key: Callable[[np.ndarray], Hashable] = np.ndarray.tobytes) -> Hashable:
     """Tells apart what Python calls equal but a trace does not: 1, 1.0 and True, or 0.0 and -0.0.
 
-    It holds a container's present contents, so that a later change to the container makes another key.
+    It holds the present contents of whatever is compared by value, so that a later change makes another key.
     """
+    return (type(value), value) if type(value) in _PLAIN else _key(value, array_key, ())
+
+
+def _key(value: Any, array_key: Callable[[np.ndarray], Hashable], holders: tuple[int, ...]) -> Hashable:
     kind = type(value)
     if kind in _PLAIN:
         return kind, value
+    if id(value) in holders:
+        return holders.index(id(value))
+    holders += (id(value),)
+
+    def keys(parts: Iterable[Any]) -> list[Hashable]:
+        return [_key(part, array_key, holders) for part in parts]
+
     if isinstance(value, tuple | list):
-        return kind, *map(exact_key, value)
+        return kind, *keys(value)
     if isinstance(value, float | complex | np.inexact):
         return kind, np.asarray(value).tobytes()
     if isinstance(value, set | frozenset):
-        return kind, frozenset(map(exact_key, value))
-    if kind is dict:
-        return kind, *map(exact_key, value.items())
-    if isinstance(value, np.ndarray):
-        return kind, value.dtype, value.shape, value.tobytes()
-    whole = value if _is_hashable(value) else _ByEquality(value)
+        return kind, frozenset(keys(value))
+    if kind in (dict, types.MappingProxyType):
+        return kind, *keys(value.items())
+    if isinstance(value, np.ndarray) or (hasattr(kind, "__array__") and not is_hashable(value)):
+        array = np.asarray(value)
+        return kind, array.dtype, array.shape, array_key(array)
+    if not is_hashable(value):
+        return kind, *keys(_state(value))
     if dataclasses.is_dataclass(kind) and kind.__eq__ is not object.__eq__:
         compared = [getattr(value, field.name, None) for field in dataclasses.fields(kind) if field.compare]
-        return kind, exact_key(compared), whole
-    return kind, whole
+        return kind, value, *keys(compared)
+    return kind, hash(value), value  # an object equals itself however it has changed, but its hash tells
+
+
+def _state(value: Any) -> list[Any]:
+    """All that a copy of the object would be made from."""
+    try:
+        _, *parts = value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    except TypeError:
+        raise BadType(f"a {type(value).__name__} can be neither hashed nor copied, so no trace can be kept") from None
+    return [list(part) if isinstance(part, Iterator) else part for part in parts]
 
 
 def is_constant(value: Any) -> bool:
@@ -79,7 +104,7 @@ def is_constant(value: Any) -> bool:
     return isinstance(value, str | int | float | None) or type(value).__hash__ is object.__hash__
 
 
-def _is_hashable(value: Any) -> bool:
+def is_hashable(value: Any) -> bool:
     try:
         hash(value)
     except TypeError:
@@ -87,14 +112,20 @@ def _is_hashable(value: Any) -> bool:
     return True
 
 
-class _ByEquality:
-    """Lets a node's metadata be in a key though it has no hash."""
+def state_key(owner: Any) -> Hashable:
+    """Of a callable object. Its large arrays are captured at the trace, as those are that a function closes over."""
+    return exact_key(owner, lambda array: array.tobytes() if array.nbytes < _READ_BELOW else _SameMemory(array))
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+
+class _SameMemory:
+    """The key of an array that is too large to read at every call. Holding it keeps its address from being reused."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self._array = array
+        self._place = array.ctypes.data, array.strides
 
     def __hash__(self) -> int:
-        return 0
+        return hash(self._place)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByEquality) and (self.value is other.value or self.value == other.value)
+        return isinstance(other, _SameMemory) and self._place == other._place

@@ -27,12 +27,13 @@ from ...ir.types.tuples import pack
 from ...ir.values.arrays import as_array
 from ...ir.values.literal import Literal
 from ..graphs.arrays.argument_names import argument_names
-from ..graphs.arrays.dispatch import from_users_code
+from ..graphs.arrays.dispatch import from_users_code, within_limits
 
 WEAK = {int: dtypes.S64, float: dtypes.F64, complex: dtypes.C128}
 _SORTED_DICTS: Any = (dict, getattr(builtins, "frozendict", dict))  # the second came with Python 3.15
 
 
+@within_limits("trace this function")
 def trace(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Module:
     """Record `fn` as a module, with nothing optimized. Arguments are pytrees of arrays, Python scalars or shapes."""
     leaves, tree = flattened((args, kwargs))

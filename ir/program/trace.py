@@ -23,12 +23,15 @@ from ..support.errors import (
     traced_location,
     with_metadata,
 )
+from ..support.stack import extra_frames
 from ..types.shape import MAX_NESTING, Shape, shape_of
 from ..values.arrays import as_array
 from ..values.literal import Literal
 from .constants import Constants
 
 Value = Any  # a tracer inside a trace, and a NumPy array outside
+
+_FRAMES_PER_LEVEL = 32  # of ours, at most, between the body of one loop or branch and that of the next
 
 # The (op_type, op_name, file, line) that the user asked for, on top of the line that we find.
 asked_metadata: ContextVar[Mapping[str, Any] | None] = ContextVar("metadata", default=None)
@@ -349,7 +352,7 @@ def add_parameter(computation: Computation, shape: Shape, location: Location) ->
 def trace_closure(function: Callable[..., Value], shapes: Sequence[Shape]) -> tuple[Computation, list[Value]]:
     """Trace `function` on parameters of these shapes. Each outer value that it uses is one more parameter."""
     parent = current_trace()
-    with Trace(parent=parent).active() as trace:
+    with extra_frames(_FRAMES_PER_LEVEL), Trace(parent=parent).active() as trace:
         computation = trace.finish(function(*map(trace.parameter, shapes)))
     return computation, [parent.wrap(outer) for outer in trace.captures] if parent else []
 

@@ -12,10 +12,11 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from ..types.layout import has_layout, inverse
-from .memory import ALLOCATOR
+from .memory import ALLOCATOR, require_fits
 
 _CHUNK = 1 << 16  # elements that are read at a time, so that a buffer for them stays in the cache
 _POOLED_FROM = 1 << 14  # bytes. A smaller constant weighs less than the graph that holds it.
+_ORDER_KEPT_FROM = 1 << 20  # bytes. Layout assignment takes a smaller constant to be in any order that suits it.
 
 # The arrays that jit functions close over, by their ids. A foreign one lies in memory that other arrays may alias.
 _Roots = dict[int, weakref.ref[np.ndarray]]
@@ -36,7 +37,7 @@ def _is_foreign(root: np.ndarray) -> bool:
 
 
 def close_over(array: np.ndarray) -> None:
-    """Keep calls from writing over this memory, though it be donated. A program or a later trace will read it."""
+    """Keep calls from writing over this memory, though it be donated. A later trace will read it."""
     root = _root(array)
     roots = _closed_over_foreign if _is_foreign(root) else _closed_over
     roots[id(root)] = weakref.ref(root, functools.partial(roots.pop, id(root)))
@@ -74,78 +75,63 @@ def _is_closed_over(array: np.ndarray, root: np.ndarray) -> bool:
     return any(other is not None and np.may_share_memory(array, other) for other in others)
 
 
-def is_numpys(array: np.ndarray) -> bool:
-    """Whether NumPy allocated its memory. Then a read-only flag does not bind earlier views, and can be lifted."""
-    return _root(array).base is None
+def _distinct(array: np.ndarray) -> np.ndarray:
+    """Without the repeats of a broadcast."""
+    return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
 
 
-def is_frozen(array: np.ndarray) -> bool:
-    """Whether it is read-only, and so is all that it is a view of."""
-    holder: Any = array
-    while holder is not None:
-        if isinstance(holder, memoryview):
-            if not holder.readonly:
-                return False
-            holder = holder.obj
-        elif isinstance(holder, bytearray) or (isinstance(holder, np.ndarray) and holder.flags.writeable):
-            return False
-        else:
-            holder = getattr(holder, "base", None)
-    return True
-
-
-def _chunks(array: np.ndarray) -> Iterator[np.ndarray]:
-    """The bytes of its elements in the order of memory, without the repeats of a broadcast."""
-    distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+def _chunks(*arrays: np.ndarray) -> Iterator[Any]:
+    """Contiguous runs of elements in the order of memory: of one array, or a tuple of runs of several."""
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
-    operand_flags: Any = ["readonly", "contig"]
-    chunks: Any = np.nditer(distinct, flags, operand_flags, order="K", buffersize=_CHUNK)
-    return (chunk.view(np.uint8) for chunk in chunks)
+    operand_flags: Any = [["readonly", "contig"]] * len(arrays)
+    return np.nditer(arrays, flags, operand_flags, order="K", buffersize=_CHUNK)
 
 
-def checksum(array: np.ndarray) -> int:
-    total = 0
+def have_same_bits(first: np.ndarray, second: np.ndarray) -> bool:
+    """Of two arrays of one type and shape."""
+    return all(a.tobytes() == b.tobytes() for a, b in _chunks(_distinct(first), _distinct(second)))
+
+
+# Row-major copies by type, shape and checksum, for as long as a graph or a compiled program holds them.
+_copies: weakref.WeakValueDictionary[Hashable, np.ndarray] = weakref.WeakValueDictionary()
+
+
+def _shared_copy(array: np.ndarray) -> np.ndarray:
+    """A row-major copy that nobody may write to. Equal ones are one, so specializations share their weights."""
+    if array.nbytes < _POOLED_FROM or array.dtype.hasobject:
+        return _frozen_copy(array)
+    require_fits(array.nbytes, "a constant")
+    checksum = 0
     for chunk in _chunks(array):
-        total = zlib.crc32(chunk.data, total)
-    return total
+        checksum = zlib.crc32(chunk.view(np.uint8).data, checksum)
+    key = array.dtype, array.shape, checksum
+    copy = _copies.get(key)
+    if copy is None or not have_same_bits(copy, array):
+        copy = _copies[key] = _frozen_copy(array)
+    return copy
 
 
-class Pool:
-    """Finds an array by its contents, for as long as something else keeps it alive. Nobody may write to them."""
-
-    def __init__(self) -> None:
-        self._arrays: weakref.WeakValueDictionary[Hashable, np.ndarray] = weakref.WeakValueDictionary()
-
-    def equal_to(self, array: np.ndarray, its_checksum: int) -> np.ndarray | None:
-        found = self._arrays.get((array.dtype, array.shape, array.strides, its_checksum))
-        if found is None or byte_bounds(found) == byte_bounds(array):
-            return found
-        return found if all(map(np.array_equal, _chunks(found), _chunks(array))) else None
-
-    def add(self, array: np.ndarray, its_checksum: int) -> None:
-        self._arrays[array.dtype, array.shape, array.strides, its_checksum] = array
+def _frozen_copy(array: np.ndarray) -> np.ndarray:
+    copy = array.copy()
+    copy.flags.writeable = False
+    return copy
 
 
-_COPIES = Pool()
+def _copy_in_order(array: np.ndarray, major_to_minor: Sequence[int]) -> np.ndarray:
+    return _shared_copy(array.transpose(major_to_minor)).transpose(inverse(major_to_minor))
 
 
 def constant_copy(array: np.ndarray) -> np.ndarray:
-    """A row-major copy that nobody may write to. Equal ones are one, so specializations share their weights."""
-    copy = array.copy()
-    copy.flags.writeable = False
-    if copy.nbytes < _POOLED_FROM or copy.dtype.hasobject:
-        return copy
-    its_checksum = checksum(copy)
-    found = _COPIES.equal_to(copy, its_checksum)
-    if found is not None:
-        return found
-    _COPIES.add(copy, its_checksum)
-    return copy
+    """A shared, read-only copy. A large one keeps the order of its axes in memory, so `w` and `w.T` have one copy."""
+    if array.nbytes < _ORDER_KEPT_FROM:
+        return _shared_copy(array)
+    major_to_minor = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+    copy = _copy_in_order(_distinct(array), major_to_minor)
+    return copy if copy.shape == array.shape else np.broadcast_to(copy, array.shape)
 
 
 def constant_in_layout(array: np.ndarray, minor_to_major: Sequence[int]) -> np.ndarray:
     """A constant's own array if it is aligned and has this layout, or else a shared copy that is and does."""
     if array.flags.aligned and has_layout(array, minor_to_major):
         return array
-    major_to_minor = minor_to_major[::-1]
-    return constant_copy(array.transpose(major_to_minor)).transpose(inverse(major_to_minor))
+    return _copy_in_order(array, minor_to_major[::-1])

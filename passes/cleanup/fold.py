@@ -141,7 +141,7 @@ def _constant(value: Any, shape: Shape, anchor: Instruction, known: dict[Instruc
         constant = Instruction(ops.tuple_, parts, {}, shape, anchor.location)
     else:
         array = np.asarray(value)
-        # A large view shares the user's weights. A small one must not keep a large intermediate alive.
+        # A large view shares its constant's memory. A small one must not keep a large intermediate alive.
         shares = array.nbytes >= _SHARED_FROM and not array.flags.writeable
         literal = borrow(array if shares else constant_copy(array))
         constant = Instruction(ops.constant, (), {"value": literal}, shape, anchor.location)

@@ -141,7 +141,7 @@ def convert(x: Any, dtype: DType, weak: bool = False) -> Value:
     elif type(x) in _SCALARS:
         x = lifted(_scalar(x, repr(x), dtype))
     else:
-        x = x if type(x) is Tracer else lifted(x if isinstance(x, Node | Literal) else _concrete(x))
+        x = x if type(x) is Tracer else lifted(x if isinstance(x, Node) or hasattr(x, "__array__") else _concrete(x))
         if instruction_of(x).shape.dtype != dtype:
             is_nonzero = dtype == PRED and KIND[x.dtype] == "c"  # HLO's convert would look at the real part alone
             x = ops.compare(x, filled(x, 0), direction="NE") if is_nonzero else ops.convert(x, dtype=dtype)

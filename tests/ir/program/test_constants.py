@@ -3,6 +3,7 @@
 import gc
 import tracemalloc
 
+import jax
 import numpy as np
 import pytest
 
@@ -51,34 +52,93 @@ def read_only(buffer):
 
 @pytest.mark.parametrize("write", [fill, fill_alias, swap, negate])
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x[::-1], lambda x: x[1::2], read_only])
-def test_a_refilled_array_gives_the_eager_values_or_an_error(write, view):
+def test_a_refilled_array_gives_the_eager_values(write, view):
     function = refilling(write, view)
     assert np.array_equal(mm.compile(mm.trace(function, ZERO), "interpreter")(ZERO), function(ZERO))
-    with pytest.raises(mm.Error, match=r"was written to later in the trace(.|\n)*test_constants.py"):
-        mm.jit(function)(ZERO)
+    assert np.array_equal(mm.jit(function)(ZERO), function(ZERO))
 
 
-def test_a_write_through_an_earlier_view_of_a_frozen_array_is_refused():
-    buffer = np.ones(LARGE, np.float32)
-    view = buffer[:]
-    buffer.flags.writeable = False
-
-    def function(x):
-        total = x + buffer
-        view[5] += 1
-        return total
-
-    for run in (mm.jit(function), lambda x: mm.trace(function, x)):
-        with pytest.raises(mm.Error, match="was written to"):
-            run(ZERO)
+def mapped(path, size):
+    np.save(path, np.ones((size, size), np.float32))
+    return np.load(path, mmap_mode="r"), np.load(path, mmap_mode="r+")
 
 
-def test_an_array_that_jit_must_copy_anyway_may_be_refilled():
+def writable(_, size):
+    return (np.ones((size, size), np.float32),) * 2
+
+
+def frozen_after_a_view(_, size):
+    weights = np.ones((size, size), np.float32)
+    alias = weights[:]
+    weights.flags.writeable = False
+    return weights, alias
+
+
+def read_only_buffer(_, size):
+    alias = np.ones((size, size), np.float32)
+    return np.asarray(alias.data.toreadonly()), alias
+
+
+CAPTURES = {
+    "jit": lambda f, x: mm.jit(f),
+    "native": lambda f, x: mm.jit(f, "native"),
+    "trace": lambda f, x: mm.compile(mm.trace(f, x)),
+    "from_jax": lambda f, x: mm.compile(mm.from_jax(f, x)),
+    "vmap": lambda f, x: mm.jit(lambda x: mm.vmap(f)(x[None])[0]),
+}
+
+
+@pytest.mark.parametrize("source", [mapped, writable, frozen_after_a_view, read_only_buffer])
+@pytest.mark.parametrize("capture", CAPTURES)
+def test_a_later_write_changes_nothing(capture, source, tmp_path):
+    weights, alias = source(tmp_path / "weights.npy", 512)
+    x = np.ones(512, np.float32)
+    function = CAPTURES[capture](lambda x: (x @ weights + x @ weights.T) / mnp.sum(weights, 0), x)
+    assert (function(x) == 2).all()
+    alias *= 3
+    assert (function(x) == 2).all()
+
+
+def test_tracing_again_reads_everything_again():
+    weights = np.ones(4, np.float32)
+
+    def step(_, x):
+        return x * weights.sum() + weights
+
+    def loop(x):
+        return lax.fori_loop(0, 1, step, x).sum()
+
+    def scaled(x):
+        return x * weights.sum()
+
+    x = np.ones(4, np.float32)
+    for total in (4, 8):
+        assert (mm.from_jax(scaled, x)(x) == total).all()
+        assert (mm.grad(loop)(x) == total).all()
+        assert (mnp.piecewise(x, [x > 0], [scaled]) == total).all()
+        assert (mnp.apply_along_axis(jax.tree_util.Partial(scaled), 0, x) == total).all()
+        weights *= 2
+
+
+@pytest.mark.parametrize("dtype", [np.float32, mnp.bfloat16])
+@pytest.mark.parametrize("trace", [mm.trace, mm.from_jax])
+def test_a_jax_array_is_shared_and_outlives_its_donation(trace, dtype):
+    weights = jax.numpy.ones(LARGE, dtype)
+    x = np.zeros(LARGE, dtype)
+    module = trace(lambda x: x + weights, x)
+    (constant,) = (node.attrs["value"] for node in module.instructions if node.op.name == "constant")
+    assert np.shares_memory(np.asarray(constant), np.asarray(weights))
+    jax.jit(lambda w: w + 1, donate_argnums=0)(weights).block_until_ready()
+    weights.delete()
+    assert (module(x) == 1).all()
+
+
+def test_a_small_or_byte_swapped_array_may_be_refilled():
     for function in (refilling(fill, lambda x: x[:100]), refilling(fill, lambda x: x, ">f4")):
         assert np.array_equal(mm.jit(function, "interpreter")(ZERO), function(ZERO))
 
 
-def test_a_write_after_the_last_use_is_refused_in_an_eager_loop_too():
+def test_a_write_after_the_last_use_changes_nothing_in_an_eager_loop():
     buffer = np.ones(LARGE, np.float32)
 
     def body(_, x):
@@ -86,15 +146,14 @@ def test_a_write_after_the_last_use_is_refused_in_an_eager_loop_too():
         buffer[0] += 1
         return total
 
-    with pytest.raises(mm.Error, match="was written to"):
-        lax.fori_loop(0, 1, body, np.zeros_like(buffer))
+    assert (lax.fori_loop(0, 1, body, np.zeros_like(buffer)) == 1).all()
 
 
 def test_many_uses_read_an_array_few_times_and_a_write_among_them_is_refused(monkeypatch):
     reads = []
-    checksum = constants.checksum
-    monkeypatch.setattr(constants, "_RECHECKED_BYTES", 0)
-    monkeypatch.setattr(constants, "checksum", lambda array: reads.append(None) or checksum(array))
+    compare = constants.have_same_bits
+    monkeypatch.setattr(constants, "_MOST_COMPARED", 0)
+    monkeypatch.setattr(constants, "have_same_bits", lambda *arrays: reads.append(None) or compare(*arrays))
     table = np.ones(LARGE, np.float32)
 
     def function(x, written_at=None):
@@ -110,7 +169,9 @@ def test_many_uses_read_an_array_few_times_and_a_write_among_them_is_refused(mon
 
 WEIGHTS = np.linspace(0, 1, 512 * 1024, dtype=np.float32).reshape(512, 1024)
 USES = {
-    "borrowed": (lambda x: x @ WEIGHTS, 0),
+    "as they are": (lambda x: x @ WEIGHTS, 1),
+    "tied": (lambda x: x @ WEIGHTS @ WEIGHTS.T, 1),
+    "broadcast": (lambda x: x @ WEIGHTS + mnp.asarray(np.broadcast_to(WEIGHTS, (9, 512, 1024)))[3, 0], 1),
     "folded": (lambda x: x @ (mnp.asarray(WEIGHTS) * 3), 1),
     "computed by NumPy": (lambda x: x @ (WEIGHTS * 3), 1),
     "copied": (lambda x: sum(x @ WEIGHTS[:, at : at + 256] for at in range(0, 1024, 256)), 1),
