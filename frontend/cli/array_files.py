@@ -59,10 +59,16 @@ def _storable(array: np.ndarray) -> np.ndarray:
 
 
 def _typed(array: np.ndarray, wanted: Shape) -> np.ndarray:
-    """Raw bytes take the type that their field names, or else the parameter's."""
+    """Raw bytes take the type that their field names. Without one, only bf16 can be told by its width."""
     if array.dtype.kind == "S" and wanted.dtype == dtypes.STRING:
         return array.astype(object)
-    dtype = dtypes.BY_NAME.get(array.dtype.names[0]) if array.dtype.names else wanted.dtype
+    if array.dtype == np.dtype("V1"):
+        name = dtypes.NAME[wanted.dtype] if wanted.dtype.itemsize == 1 and wanted.dtype.isbuiltin != 1 else "f8e4m3fn"
+        raise BadType(
+            f"the file for {wanted} does not say which one-byte type it holds, since `np.save` writes them all alike. "
+            f'Name the type when you save it, as in `np.save(path, x.view([("{name}", "V1")]))`'
+        )
+    dtype = dtypes.BY_NAME.get(array.dtype.names[0]) if array.dtype.names else dtypes.BF16
     raw = array.dtype.kind == "V" and dtype is not None and dtype.isbuiltin != 1 and not dtype.hasobject
     return array.view(dtype) if raw and dtype is not None and dtype.itemsize == array.itemsize else array
 
@@ -82,9 +88,10 @@ def _read(path: str) -> list[tuple[str, np.ndarray]]:
 
 
 def _decode(data: bytes) -> np.ndarray:
-    data = data.replace(b"'<f1'", b"'|V1'", b"'<f1'" in data[:32])  # NumPy writes this for f8e5m2, and cannot read it
+    is_e5m2 = b"'<f1'" in data[:32]  # NumPy writes this for f8e5m2 alone, and cannot read it
     try:
-        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+        array = np.lib.format.read_array(io.BytesIO(data.replace(b"'<f1'", b"'|V1'", is_e5m2)), allow_pickle=False)
+        return array.view(dtypes.BY_NAME["f8e5m2"]) if is_e5m2 else array
     except Exception as error:  # a broken header can raise nearly anything
         raise ValueError(f"it holds no plain NumPy array ({str(error)[:200]})") from None
 

@@ -85,7 +85,7 @@ def test_random_arguments_follow_the_seed(cli):
 def test_narrow_types_survive_the_trip(cli, name):
     text = entry(f"x = {name}[2,3] parameter(0)", f"y = {name}[2,3] negate(x)")
     x = X.astype(mm.Shape(name).dtype)
-    np.save("x.npy", x)
+    np.save("x.npy", x if name in ("bf16", "f8e5m2") else x.view([(name, "V1")]))
     cli("run - x.npy -o y.npz", text)
     cli("run - y.npz -o z.npy", text)
     assert np.load("z.npy").view(x.dtype).tobytes() == x.tobytes()
@@ -99,6 +99,9 @@ def test_one_narrow_type_is_not_taken_for_another(cli):
     assert "f8e5m2" in cli("run - x.npy", entry("x = f8e4m3fn[2] parameter(0)"), status=2)
     np.save("x.npy", np.ones(2, ml_dtypes.bfloat16))
     assert cli("run - x.npy", entry("x = f16[2] parameter(0)"), status=2)
+    for saved, wanted in (("f8e4m3fn", "f8e5m2"), ("f8e5m2", "f8e4m3fn"), ("f8e4m3fnuz", "f8e4m3fn"), ("u4", "s4")):
+        np.save("x.npy", np.ones(2, mm.Shape(saved).dtype))
+        assert wanted in cli("run - x.npy", entry(f"x = {wanted}[2] parameter(0)"), status=2)
 
 
 def test_json_is_strict(cli):
