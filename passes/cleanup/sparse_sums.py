@@ -7,6 +7,9 @@ buffer stands in for the zeros: save what is at those places, clear them, apply 
 
 from __future__ import annotations
 
+import collections
+from collections.abc import Sequence
+
 import numpy as np
 
 from ...ir import ops
@@ -30,7 +33,7 @@ def add_sparsely(entry: Computation) -> bool:
     sums = [x for body in bodies for x in body if x.op is ops.add and any(map(_is_worth_it, x.operands))]
     if not sums:
         return False
-    clean = _without_negative_zeros(entry, set())
+    clean = _without_negative_zeros(entry)
     changed = False
     for x in sums:
         total, term = x.operands if _is_worth_it(x.operands[1]) else x.operands[::-1]
@@ -142,43 +145,42 @@ class _Places:
         return ops.scatter(whole, *self._indices, values, **{**self._update.attrs, "to_apply": overwrite})
 
 
-def _without_negative_zeros(computation: Computation, clean_slots: set[int]) -> set[Instruction]:
-    """The values that never hold -0, here and in the loops inside, if these slots of a loop's state hold none."""
-    clean: set[Instruction] = set()
-    slots = dict.fromkeys(computation.parameters, clean_slots)
-    for x in computation:
-        if x.op is ops.while_ and has_plain_state(x):
-            slots[x], inside = _clean_state(x, clean)
-            clean |= inside
-        elif x.has(Trait.CONTROL_FLOW):
-            clean.update(*(_without_negative_zeros(region, set()) for region in x.regions))
-        elif x.op is ops.get_tuple_element:
-            clean.update([x] if x.attrs["index"] in slots.get(x.operands[0], ()) else ())
-        elif not x.shape.is_tuple and KIND[x.shape.dtype] == "f" and _keeps_clean(x, clean):
-            clean.add(x)
+def _without_negative_zeros(entry: Computation) -> set[Instruction]:
+    """The values that never hold -0, in loops too.
+
+    All that might be clean start so, and one that fails its test has its readers tested again. Each value fails at
+    most once, so the time is linear however deep the loops nest.
+    """
+    values = [x for region in entry.array_regions() for x in region]
+    sources = {x: _sources(x) for x in values if not x.shape.is_tuple and KIND[x.shape.dtype] == "f"}
+    for loop in values:
+        if loop.op is ops.while_ and has_plain_state(loop):
+            body = loop.regions[1]
+            for element in (*loop.users, *body.parameters[0].users):
+                if element in sources:
+                    slot = element.attrs["index"]
+                    sources[element] = [loop.operands[0].operands[slot], body.root.operands[slot]]
+    readers = collections.defaultdict(list)
+    for x, found in sources.items():
+        for source in found or ():
+            readers[source].append(x)
+    clean = {x for x, found in sources.items() if found is not None}
+    pending = list(clean)
+    while pending:
+        x = pending.pop()
+        enough = any if x.op is ops.add else all  # a sum is -0 only if both of its terms are
+        if x in clean and not enough(source in clean for source in sources[x] or ()):
+            clean.remove(x)
+            pending += readers[x]
     return clean
 
 
-def _clean_state(loop: Instruction, clean: set[Instruction]) -> tuple[set[int], set[Instruction]]:
-    """The slots that start clean and stay so, and the body's clean values."""
-    body = loop.regions[1]
-    slots = {slot for slot, x in enumerate(loop.operands[0].operands) if x in clean}
-    while True:
-        inside = _without_negative_zeros(body, slots)
-        kept = {slot for slot in slots if body.root.operands[slot] in inside}
-        if kept == slots:
-            return slots, inside
-        slots = kept
-
-
-def _keeps_clean(x: Instruction, clean: set[Instruction]) -> bool:
-    """A sum is -0 only if both of its terms are."""
+def _sources(x: Instruction) -> Sequence[Instruction] | None:
+    """The operands that a -0 in this value must come from. None if it may hold one anyway."""
     if x.op is ops.constant:
         literal = constant_behind(x)
-        return literal is not None and not np.signbit(widen(values_of(literal))).any()
-    if x.op is ops.add:
-        return not clean.isdisjoint(x.operands)
-    if x.op is ops.dynamic_update_slice:
-        return clean.issuperset(x.operands[:2])
+        return () if literal is not None and not np.signbit(widen(values_of(literal))).any() else None
+    if x.op in (ops.add, ops.dynamic_update_slice):
+        return x.operands[:2]
     moves_one = x.has(Trait.MOVES) and len(x.operands) == 1
-    return (moves_one or _is_additive_scatter(x)) and x.operands[0] in clean
+    return x.operands[:1] if moves_one or _is_additive_scatter(x) else None

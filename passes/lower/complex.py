@@ -306,17 +306,18 @@ def _stacks(body: Computation) -> set[int]:
     if not state.shape.is_tuple or any(element.is_tuple for element in state.shape.elements):
         return set()
 
-    def is_sliced(x: Instruction) -> bool:
-        return all(
+    sliced: set[Instruction] = set()  # from the end, so that an update is judged before the array that it updates
+    for x in reversed(body):
+        if all(
             user is body.root
             or user.op in (ops.dynamic_slice, ops.gather)
-            or (slot == 0 and user.has(Trait.UPDATES) and is_sliced(user))
+            or (slot == 0 and user.has(Trait.UPDATES) and user in sliced)
             for user, slot in x.uses
-        )
-
+        ):
+            sliced.add(x)
     elements = [x for x in state.users if x.op is ops.get_tuple_element]
     large = {x.attrs["index"] for x in elements if x.shape.size >= _LARGE_STACK}
-    return large - {x.attrs["index"] for x in elements if not is_sliced(x)}
+    return large - {x.attrs["index"] for x in elements if x not in sliced}
 
 
 def _lies_in_parts(x: Instruction) -> bool:
