@@ -25,6 +25,32 @@ def split_type(kind: str) -> tuple[str, int]:
     return element, int(lanes)
 
 
+def type_suffix(element: str, lanes: int) -> str:
+    """As an intrinsic's name has it: "v8f32"."""
+    short = f"f{FLOATS[element]}" if element in FLOATS else element.replace("ptr", "p0")
+    return short if lanes == 1 else f"v{lanes}{short}"
+
+
+def bytes_text(data: bytes) -> str:
+    escaped = "\\" + data.hex("\\") if data else ""
+    return f'[{len(data)} x i8] c"{escaped}"'
+
+
+def constant_in(text: str) -> float | None:
+    """The number in every lane, if the text is a constant. Integers read as signed."""
+    text = text.split()[-1].rstrip(")") if text.startswith("splat") else text
+    if text.startswith("0x"):
+        return struct.unpack(">d", bytes.fromhex(text[2:]))[0]
+    return int(text) if text.lstrip("-").isdigit() else None
+
+
+def set_lanes_in(text: str) -> list[int] | None:
+    """Those of a mask, if the text is a constant."""
+    if not text.startswith("<i1 "):
+        return None
+    return [lane for lane, item in enumerate(text[1:-1].split(", ")) if item == "i1 1"]
+
+
 def constant_text(element: str, number: float) -> str:
     if element == "ptr":
         assert not number, "generated code holds no address"

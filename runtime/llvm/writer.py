@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import re
-import struct
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from . import spelling
+from .intrinsics import require_intrinsic
 from .machine import Machine
 from .spelling import FLOATS, constant_text, split_type, vector_type, width
 
 _TAKEN_NAMES = ("true", "sin", "cos", "tan", "pow", "fmod", "fma")  # intrinsics become calls of these in libm
+_WIDEST_ELEMENT = 16  # bytes
 FOREVER = 2**63 - 1  # as the end of a loop
 
 
@@ -38,17 +40,12 @@ class Value:
     @property
     def constant(self) -> float | None:
         """The number in every lane, if it is known now. Integers read as signed."""
-        text = self.ref.split()[-1].rstrip(")") if self.ref.startswith("splat") else self.ref
-        if text.startswith("0x"):
-            return struct.unpack(">d", bytes.fromhex(text[2:]))[0]
-        return int(text) if text.lstrip("-").isdigit() else None
+        return spelling.constant_in(self.ref)
 
     @property
     def set_lanes(self) -> list[int] | None:
         """Those of a mask, if it is known now."""
-        if not self.ref.startswith("<i1 "):
-            return None
-        return [lane for lane, item in enumerate(self.ref[1:-1].split(", ")) if item == "i1 1"]
+        return spelling.set_lanes_in(self.ref)
 
     @property
     def bits(self) -> Value:
@@ -99,12 +96,9 @@ class Value:
         assert self.lanes == 1
         if self.ref[0] not in "%@":
             return Value(self.function, self.element, lanes, f"splat ({self})")
-        one = self.function.emit(
-            self.element, lanes, f"insertelement {vector_type(self.element, lanes)} poison, {self}, i32 0"
-        )
-        return self.function.emit(
-            self.element, lanes, f"shufflevector {one}, {one.type} poison, <{lanes} x i32> zeroinitializer"
-        )
+        empty = f"{vector_type(self.element, lanes)} poison"
+        one = self.function.emit(self.element, lanes, f"insertelement {empty}, {self}, i32 0")
+        return self.function.emit(self.element, lanes, f"shufflevector {one}, {empty}, <{lanes} x i32> zeroinitializer")
 
     def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
         """Lanes by number; those of `other` follow this one's."""
@@ -284,10 +278,10 @@ class Function:
     def call(self, callee: str | Value, result: str, *arguments: Value, pure: bool = False) -> Any:
         """Call a pointer, or a function by name; one that the unit does not define is declared."""
         if isinstance(callee, str) and callee not in self.unit.names and callee not in self.unit.linked:
+            require_intrinsic(callee, self.unit.machine)
             self.unit.declarations[callee] = f"declare {result} @{callee}({', '.join(x.type for x in arguments)})"
-        text = (
-            f"call {result} {f'@{callee}' if isinstance(callee, str) else callee.ref}({', '.join(map(str, arguments))})"
-        )
+        target = f"@{callee}" if isinstance(callee, str) else callee.ref
+        text = f"call {result} {target}({', '.join(map(str, arguments))})"
         return self.do(text) if result == "void" else self.emit(*split_type(result), text, pure)
 
     def intrinsic(self, name: str, *operands: Operand, extra: Sequence[Value] = ()) -> Value:
@@ -328,20 +322,24 @@ class Function:
         if mask is None and pointer.lanes == 1:
             return self.emit(element, lanes, f"load {kind}, {pointer}, align 1", pure=False)
         zero = self.value(element, 0, lanes)
+        if lanes == 1 and mask is not None:
+            return mask.select(self.load(self._or_spare(pointer, mask), element), zero)
         if pointer.lanes == 1 and mask is not None and (chosen := mask.set_lanes):
             first = chosen[0]
             run = self.load(pointer.offset(first, element), element, chosen[-1] - first + 1)
             picks = [lane - first if lane in chosen else run.lanes for lane in range(lanes)]
             return mask.select(run, zero) if run.lanes == 1 else run.shuffle(picks, run.like(0))
         name = "load" if pointer.lanes == 1 else "gather"
-        return self.call(
-            f"llvm.masked.{name}.{mangled(zero)}.{mangled(pointer)}", kind, *self._masked(pointer, mask), zero
-        )
+        access = self._masked(pointer, mask, lanes)
+        return self.call(f"llvm.masked.{name}.{mangled(zero)}.{mangled(pointer)}", kind, *access, zero)
 
     def store(self, pointer: Value, value: Value, mask: Value | None = None) -> None:
+        value = value.spread(max(value.lanes, pointer.lanes, 1 if mask is None else mask.lanes))
         chosen = mask.set_lanes if mask is not None and pointer.lanes == 1 else None
         if mask is None and pointer.lanes == 1:
             self.do(f"store {value}, {pointer}, align 1")
+        elif value.lanes == 1 and mask is not None:
+            self.store(self._or_spare(pointer, mask), value)
         elif chosen and chosen[-1] - chosen[0] < len(chosen):  # a plain store of a run is far quicker, on AMD's CPUs
             self.store(pointer.offset(chosen[0], value.element), value.shuffle(chosen))
         elif chosen and "avx512bw" not in self.unit.features:  # and so is a store for each lane
@@ -349,18 +347,22 @@ class Function:
                 self.store(pointer.offset(lane, value.element), value.shuffle([lane]))
         else:
             name = "store" if pointer.lanes == 1 else "scatter"
-            self.call(
-                f"llvm.masked.{name}.{mangled(value)}.{mangled(pointer)}", "void", value, *self._masked(pointer, mask)
-            )
+            access = self._masked(pointer, mask, value.lanes)
+            self.call(f"llvm.masked.{name}.{mangled(value)}.{mangled(pointer)}", "void", value, *access)
 
-    def _masked(self, pointer: Value, mask: Value | None) -> list[Value]:
+    def _or_spare(self, pointer: Value, wanted: Value) -> Value:
+        """For a masked access of one lane, on which LLVM aborts."""
+        return wanted.select(pointer, self.alloca(_WIDEST_ELEMENT))
+
+    def _masked(self, pointer: Value, mask: Value | None, lanes: int) -> list[Value]:
         """The pointer, the alignment and the mask. LLVM must not learn that a mask is constant.
 
         LLVM 22 then merges a load and a shuffle into an unmasked `vpermps`, and narrows a store to the wrong type.
         """
-        if mask is None:
-            return [pointer, self.value("i32", 1), self.value("i1", 1, pointer.lanes)]
-        return [pointer, self.value("i32", 1), mask & self.emit("i1", 1, "load i1, ptr @true, !invariant.load !{}")]
+        assert lanes > 1 and pointer.lanes in (1, lanes), "LLVM would abort"
+        if mask is not None:
+            mask &= self.emit("i1", 1, "load i1, ptr @true, !invariant.load !{}")
+        return [pointer, self.value("i32", 1), self.value("i1", 1 if mask is None else mask).spread(lanes)]
 
     # Control flow.
 
@@ -466,8 +468,7 @@ class Unit:
     def table(self, function: Function, hint: str, data: bytes) -> Value:
         """A pointer to read-only bytes."""
         name = self.unique(hint)
-        escaped = "\\" + data.hex("\\") if data else ""
-        self.globals[name] = f'@{name} = private constant [{len(data)} x i8] c"{escaped}", align 64'
+        self.globals[name] = f"@{name} = private constant {spelling.bytes_text(data)}, align 64"
         return Value(function, "ptr", 1, f"@{name}")
 
     @property
@@ -492,5 +493,4 @@ def forgetting(known: dict[Any, Value]) -> Iterator[None]:
 
 
 def mangled(value: Value) -> str:
-    element = f"f{FLOATS[value.element]}" if value.is_float else value.element.replace("ptr", "p0")
-    return element if value.lanes == 1 else f"v{value.lanes}{element}"
+    return spelling.type_suffix(value.element, value.lanes)

@@ -117,9 +117,9 @@ class Scheduler:
     def schedule(self) -> Schedule:
         cost = self.survey.cost + len(self.survey.accesses)
         order = list(reversed(self.sizes))
-        candidates = list(self.sizes)
+        candidates = [axis for axis, size in self.sizes.items() if size > 1]  # a tile may have just one of an axis
         if scatter := self.stage.scatter:  # window by window; only the elements of one window are sure to land apart
-            candidates = [axis for axis in self.sizes if axis in scatter.attrs["update_window_dims"]]
+            candidates = [axis for axis in candidates if axis in scatter.attrs["update_window_dims"]]
             order.sort(key=lambda axis: (axis in candidates, axis))
         vector = min(candidates, key=self._vector_time, default=None)
         if vector is None or self._is_written_out(cost) or self._vector_time(vector) >= self._scalar_time():
