@@ -6,8 +6,8 @@ import random
 import ml_dtypes
 import numpy as np
 import pytest
+from exact_values import random_array
 from hard_cases import CASES, SLOW
-from programs import random_array
 from properties import assert_results
 
 import minormajor as mm

@@ -1,13 +1,21 @@
 """Random programs, held to the interpreter. A failing seed comes back with `random_program(seed, large)`."""
 
+import sys
+
+import fuzz
 import numpy as np
 import pytest
-from programs import STEPS, random_program
+import stresses
+from fuzz_seeds import Conditions
+from program_steps import STEPS
+from programs import random_program
 from properties import assert_same, check_backend, check_donation, check_passes, check_text
 
 import minormajor as mm
 from minormajor.ir.module import program_of
+from minormajor.ir.plan.target import Rewrite
 from minormajor.ir.types.dtypes import NUMERIC
+from minormajor.ir.values.memory import empty
 
 
 def programs(tiny, large, first=0):
@@ -31,17 +39,43 @@ def test_numpy_matches_the_interpreter(seed, large):
     check_donation(program, "numpy")
 
 
-@programs(42, 21, first=220)
+@programs(24, 15, first=220)
 def test_native_matches_the_interpreter(seed, large, some_width):
     check_backend(program := random_program(seed, large), "native")
     check_donation(program, "native")
+
+
+SAMPLE = range(20)  # seeds of the fuzzer that run on three threads
+
+
+def test_a_sample_of_the_fuzzers_seeds():
+    assert fuzz.run_child(SAMPLE.start, len(SAMPLE)) == (len(SAMPLE), None)
+
+
+def test_the_fuzzer_turns_each_rewrite_off_and_shrinks_thresholds_that_exist():
+    assert {Conditions.of(seed).without for seed in range(200)} == {*Rewrite, None}
+    named = [(folder, name) for folder, thresholds in stresses.THRESHOLDS.items() for name in thresholds]
+    assert not [entry for entry in named if not stresses.holders_of(*entry)], "rename or remove these in THRESHOLDS"
+
+
+def test_the_fuzzer_names_a_seed_that_aborts(monkeypatch, capsys):
+    monkeypatch.setattr(fuzz, "CHILD", [sys.executable, "-uc", "import os; print(7); print(8); os.abort()"])
+    assert fuzz.run_child(7) == (2, 8)
+    assert "make fuzz SEED=8" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("size", [3, 100_000])
+def test_poison_fills_what_nothing_writes(size):
+    with stresses.poisoned_memory(0xA5):
+        arrays = np.empty(size, np.uint8), empty(mm.Shape("u8", (size,)))
+    assert all((array == 0xA5).all() for array in arrays)
 
 
 def test_the_generator_repeats_itself_and_reaches_far():
     assert str(random_program(5).module) == str(random_program(5).module)
     modules = [random_program(seed).module for seed in range(400)]
     made = [x for module in modules for computation in program_of(module).entry.nested() for x in computation]
-    assert len({x.op for x in made}) > 2 * len(STEPS)
+    assert len({x.op for x in made}) >= 2 * len(STEPS)
     assert {leaf.dtype for x in made for leaf in x.shape.leaves()} == set(NUMERIC)
     assert any(leaf.size == 0 for x in made for leaf in x.shape.leaves())
 

@@ -99,7 +99,7 @@ def cut_for_threads(stage: Stage, schedule: Schedule) -> Cuts:
         if axis in reduced:
             has_enough_tiles = whole // elements >= _ENOUGH_TILES
             wanted = size if has_enough_tiles and size < _LONGEST_SUM else max(wanted, ceil_div(size, _MOST_PARTIALS))
-            wanted = min(wanted, _LARGEST_TILE * size // elements)
+            wanted = max(min(wanted, _LARGEST_TILE * size // elements), 2)  # so that the partial sums are fewer
         multiple = schedule.lanes if axis in (schedule.vector, *schedule.blocked) else 1
         cuts[axis] = Cut.near(size, wanted, multiple)
         elements = elements // size * cuts[axis].extent

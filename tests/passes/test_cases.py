@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from exact_values import random_array
 from filecheck.matcher import Matcher
 from filecheck.options import Options
-from programs import random_array
 from properties import assert_results, interpret
 
 import minormajor as mm

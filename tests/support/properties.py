@@ -86,11 +86,11 @@ def check_text(program):
     assert_results(interpret(parsed, program.arguments), interpret(traced, program.arguments), what="parsed text")
 
 
-def check_backend(program, backend):
+def check_backend(program, backend, pass_lists=(None, ())):
     """The interpreter's results, in their layouts and in memory of their own, from arguments that stay as they were."""
     expected = interpret(program.module, program.arguments)
-    for passes in (None, ()):
-        executable = mm.compile(program.pinned, backend, passes)
+    executables = [mm.compile(program.pinned, backend, passes) for passes in pass_lists]
+    for passes, executable in zip(pass_lists, executables):
         arguments = fenced_for(executable, program.arguments, at_end=True)
         first = leaves_of(executable(*arguments))
         second = leaves_of(executable(*fenced_for(executable, program.arguments, at_end=False)))
@@ -101,6 +101,7 @@ def check_backend(program, backend):
             assert has_layout(result, order_of(shape)), f"a result is not laid out as {shape}"
             assert pin == "auto" or has_layout(result, pin or tuple(range(result.ndim))[::-1]), "a pin was ignored"
         _assert_apart(first + second, arguments)
+    return executables
 
 
 def check_donation(program, backend):

@@ -8,6 +8,7 @@ import pytest
 import minormajor as mm
 from minormajor import lax
 from minormajor.ir.module import program_of
+from minormajor.ir.plan.target import with_abilities
 from minormajor.ir.verifier import verify
 
 X = np.ones((64, 64), np.float32)
@@ -36,6 +37,15 @@ def test_buffers_that_overlap_while_both_are_needed_are_found():
     first, second = program.plan.entry.steps[:2]
     second.writes[0].index = first.writes[0].index + 64
     with pytest.raises(mm.Error, match="unwritten or overwritten"):
+        verify(program)
+
+
+def test_a_read_of_a_buffer_without_memory_is_found():
+    program = program_of(mm.optimize(mm.trace(lambda x: x.argmax(1), X)))
+    verify(program)
+    reads_all = dataclasses.replace(program.target.abilities, ignores=lambda x, slot: False)
+    program.plan = dataclasses.replace(program.plan, target=with_abilities(program.target, reads_all))
+    with pytest.raises(mm.Error, match="has no memory"):
         verify(program)
 
 

@@ -118,6 +118,14 @@ def test_a_donated_argument_is_updated_where_it_lies(name):
             assert_results(runner.run(*arguments), expected, what=backend.name)
 
 
+@pytest.mark.parametrize("dims", [(96, 8), (8,), (96, 1)], ids=["by element", "by column", "by row"])
+def test_a_where_round_a_scatter_of_rows_chooses_each_element(dims):
+    """Only the last is the same all over a window, and so can move inside the scatter."""
+    arguments = X, np.random.default_rng(0).random(dims) < 0.5, np.int32([5, 90, 17, 5])
+    module = mm.from_jax(lambda x, wanted, rows: jnp.where(wanted, x.at[rows].add(1), x), *arguments)
+    assert_results(interpret(mm.optimize(module), arguments), interpret(module, arguments))
+
+
 def test_a_branch_does_not_write_over_what_is_read_after_it():
     def f(x, i):
         y = x * 2

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from in_native import check_native
 from properties import assert_results, interpret
 
 import minormajor as mm
@@ -22,4 +23,13 @@ def test_shifts_along_the_longest_axis(dims):
     module = mm.trace(shifts, x)
     executable = mm.compile(module, "native")
     assert_results([executable(x)], interpret(module, [x]))
+    assert "interior" in executable.source
+
+
+@pytest.mark.parametrize("nudge", [-1, 0, 1])
+def test_edges_just_beside_the_start_of_a_vector(nudge, each_width):
+    """Only then does an interior that is one element too long take in one more vector."""
+    sizes = (64 + nudge, 512, 100)
+    parts = [np.arange(size, dtype=np.int32) + 1000 * number for number, size in enumerate(sizes)]
+    executable = check_native(lambda *parts: mnp.concatenate(parts) + 1, *parts)
     assert "interior" in executable.source

@@ -5,6 +5,7 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
+from in_native import check_native
 from properties import assert_results, fenced
 
 import minormajor as mm
@@ -158,3 +159,10 @@ def test_a_long_chain_does_not_exhaust_the_stack():
 
     x = whole_numbers((40,), bf16)
     assert_results([mm.jit(chain, "native")(x)], [chain(x)])
+
+
+def test_threads_share_all_the_rows_of_a_scatter():
+    """No number of threads divides a prime number of rows, and each row is updated."""
+    rows = np.random.default_rng(0).permutation(np.arange(3 * 509, dtype=np.int32) % 509)
+    updates = np.arange(rows.size * 256, dtype=np.int32).reshape(-1, 256)
+    check_native(lambda x, rows, updates: x.at[rows].add(updates), np.ones((509, 256), np.int32), rows, updates)

@@ -4,6 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 from in_native import left_to_the_host
+from properties import assert_same, interpret
+from stresses import poisoned_memory
 
 import minormajor as mm
 from minormajor import lax
@@ -17,6 +19,9 @@ from minormajor.ir.core.traits import Trait
 from minormajor.ir.module import program_of
 from minormajor.ir.ops.rules import same_positions
 from minormajor.ir.program.trace import trace_region, type_of, unpack
+from minormajor.ir.types.convert import convert
+from minormajor.ir.types.dtypes import KIND, TOKEN, working_type
+from minormajor.ir.types.tuples import leaves_of
 from minormajor.runtime.loops import elementwise
 from minormajor.runtime.native.lowerings import LOWERINGS, lowering_for
 
@@ -55,6 +60,31 @@ def bits(x):
     return unpack(ops.rng_bit_generator(state, dtype=x.dtype, dims=(9,)))
 
 
+def first_and_best(x):
+    """An argmax whose maximum is used too, which its rewrite declines."""
+    reduce = mnp.argmax(x, 1)._instruction
+    while reduce.op is not ops.reduce:
+        reduce = reduce.operands[0]
+    return unpack(x._trace.wrap(reduce))
+
+
+def drawn(x, i):
+    """What holds of any random numbers."""
+    low, high = (convert(np.array(number), x.dtype) for number in (1, 5))
+    numbers = ops.rng(low, high, distribution="rng_uniform", dims=(40,))
+    states = [ops.rng_get_and_update_state(delta=1) for _ in range(2)]
+    return (numbers >= low) & (numbers <= high), (numbers != numbers[0]).any(), (states[0] != states[1]).any()
+
+
+def transformed(x, i):
+    return ops.fft(x, fft_type="FFT", fft_length=(40, 40))
+
+
+def solved(x, i):
+    dominant = mnp.where(np.eye(40, dtype=bool), convert(np.array(64), x.dtype), x)
+    return ops.triangular_solve(ops.cholesky(dominant, lower=True), x, left_side=True, lower=True)
+
+
 # Each takes a [40,40] array and an index. Together they must use every op that is not elementwise.
 USES = [
     lambda x, i: (x.T.reshape(-1), x[::-1, 1::2], mnp.pad(x, 1), mnp.concatenate([x] * 20), x + x[0], ops.copy(x)),
@@ -65,6 +95,7 @@ USES = [
     lambda x, i: (x[mnp.arange(5) * i], x.at[mnp.arange(5) * i].set(x[:5]), x.at[mnp.arange(5) * i, 0].add(x[0, :5])),
     lambda x, i: (x @ x, x[:3, :3] @ x[:3, :3], x[:, :0] @ x[:0]),
     lambda x, i: lax.conv_general_dilated(x[None], x[:, :, None], (1,), [(1, 1)], (900,)),
+    lambda x, i: first_and_best(x),
     lambda x, i: (x.sum(0), x.max(1), mnp.cumsum(x, 0), mnp.cumprod(x, 1)),
     lambda x, i: (mnp.argmax(x, 1), ops.reduce(x, x[0, 0], dimensions=(0,), to_apply=second(x))),
     lambda x, i: (pooled(x, second(x)), pooled(x, trace_region(ops.maximum, [type_of(x[0, 0])] * 2)), chosen(x)),
@@ -75,13 +106,10 @@ USES = [
         lax.bitcast_convert_type(x[:, :2], np.dtype(f"u{min(2 * x.dtype.itemsize, 8)}")),
     ),
     lambda x, i: bits(x),
-    lambda x, i: (
-        ops.rng(x[0, 0], x[0, 1], distribution="rng_uniform", dims=(4,)),
-        ops.rng_get_and_update_state(delta=1),
-    ),
+    drawn,
     lambda x, i: ops.after_all(ops.after_all()),
-    lambda x, i: mnp.asarray(ops.fft(x, fft_type="FFT", fft_length=(40, 40))),
-    lambda x, i: ops.triangular_solve(ops.cholesky(x, lower=True), x, left_side=True, lower=True),
+    transformed,
+    solved,
 ]
 
 
@@ -114,6 +142,51 @@ def test_no_built_in_op_goes_back_to_python():
     untried = {op.name for op in set(BUILT_IN) - used - structure - library_calls - by_nature}
     assert not untried, "add a use of each to USES"
     assert {op.name for op in by_nature} <= {"infeed", "outfeed", "elided-constant"}
+
+
+def whole_numbers(dtype):
+    """Sums and products of these are exact in any order and any type: few are not 0, and those are 1 or -1."""
+    rng = np.random.default_rng(0)
+    numbers = rng.choice([0, 1, -1], (40, 40), p=[0.8, 0.1, 0.1])
+    if KIND[np.dtype(dtype)] == "c":
+        numbers = numbers * rng.choice([1, 1j], (40, 40))
+    return convert(numbers, np.dtype(dtype))
+
+
+def assert_agrees(use, result, expected):
+    """A complex product may give a zero of either sign. Transforms and factorizations round in their own ways."""
+    if use in (transformed, solved):
+        precision = max(float(ml_dtypes.finfo(result.dtype).eps), 40 * np.finfo(working_type(result.dtype)).eps)
+        result, expected = (x.astype(np.complex128) for x in (result, expected))
+        assert np.isfinite(expected).all()
+        np.testing.assert_allclose(result, expected, rtol=0, atol=precision * abs(expected).max())
+    elif KIND[result.dtype] == "c":
+        np.testing.assert_array_equal(result, expected, strict=True)
+    elif result.dtype != TOKEN:  # whose byte means nothing
+        assert_same(result, expected)
+
+
+def each_use(dtype):
+    """The narrowest integers take the most fallbacks, so those are in every run."""
+    marks = () if dtype in (ml_dtypes.int4, np.float32) else pytest.mark.slow
+    return [pytest.param(use, dtype, id=f"{at}-{dtype.__name__}", marks=marks) for at, use in enumerate(USES)]
+
+
+# A rewrite may decline on what has not been cleaned up.
+@pytest.mark.parametrize("passes", [None, ()], ids=["optimized", "as written"])
+@pytest.mark.parametrize(("use", "dtype"), [case for dtype in TYPES for case in each_use(dtype)])
+def test_every_use_gives_the_interpreters_values(use, dtype, passes, request):
+    if use is solved and passes is not None:
+        request.applymarker(pytest.mark.xfail(reason="complete-layouts leaves LAPACK's operands row-major"))
+    arguments = whole_numbers(dtype), np.int32(3)
+    try:
+        module = mm.trace(use, *arguments)
+    except mm.Error:
+        pytest.skip("it is not defined on this type")
+    with poisoned_memory():
+        results = leaves_of(mm.compile(module, "native", passes)(*arguments))
+    for result, expected in zip(results, interpret(module, arguments), strict=True):
+        assert_agrees(use, result, expected)
 
 
 @pytest.fixture

@@ -1,0 +1,109 @@
+"""What the fuzzer does with one seed. As a script it is the fuzzer's child: `fuzz_seeds.py FIRST COUNT SECONDS`."""
+
+import contextlib
+import faulthandler
+import os
+import random
+import re
+import sys
+import time
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+import stresses
+from products import check_any_convolution, check_any_dot
+from programs import random_program
+from properties import check_backend, check_donation
+
+from minormajor.frontend.jit.backends import NATIVE
+from minormajor.ir.module import program_of
+from minormajor.ir.plan.target import Rewrite
+from minormajor.passes.pipeline import PASSES
+from minormajor.runtime.native.emitter import emit
+
+_LONGEST_CHECK = 300  # seconds, after which a seed counts as hung
+_KINDS = {"small": 10, "large": 3, "transformed": 4, "large transformed": 1, "dot": 2, "convolution": 1}
+_LEVELS = ("sse4", "avx2", "avx512")
+# LLVM calls these for what a CPU cannot do, and ends the process if the system has none.
+_COMPILER_RUNTIME = re.compile(rb"\0(__[a-z]+[sdhtb][fi]\d)\0")
+
+
+class Conditions(NamedTuple):
+    kind: str
+    backend: str
+    cpu: str
+    shrunk: float  # the share of the thresholds
+    without: Rewrite | None
+    passes: tuple[str, ...]  # these few run in place of the pipeline, in a second check
+    poison: int
+    compiles_for_arm: bool
+
+    @staticmethod
+    def of(seed):
+        rng = random.Random(f"fuzz {seed}")
+        (kind,) = rng.choices(list(_KINDS), list(_KINDS.values()))
+        return Conditions(
+            kind,
+            backend=rng.choices(["native", "numpy"], [7, 1])[0],
+            cpu=rng.choice([*_LEVELS * 4, *stresses.OLDER_CPUS]),
+            shrunk=0 if "large" in kind else rng.choice((0, 0.3, 0.7, 1)),
+            without=rng.choice([*Rewrite, *[None] * len(Rewrite)]),
+            passes=tuple(name for name in PASSES if rng.random() < 0.5) if rng.random() < 0.5 else (),
+            poison=rng.choice((0x7F, 0xA5, 0xFF)),
+            compiles_for_arm=rng.random() < 0.15,
+        )
+
+
+def check_seed(seed):
+    conditions = Conditions.of(seed)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, MINORMAJOR_CPU=conditions.cpu))
+        if conditions.cpu in stresses.OLDER_CPUS:
+            stack.enter_context(stresses.older_cpu(conditions.cpu))
+        stack.enter_context(stresses.shrunk_thresholds(random.Random(seed), conditions.shrunk))
+        stack.enter_context(stresses.without_rewrite(conditions.without))
+        stack.enter_context(stresses.poisoned_memory(conditions.poison))
+        if conditions.kind == "dot":
+            check_any_dot(np.random.default_rng(seed))
+        elif conditions.kind == "convolution":
+            check_any_convolution(np.random.default_rng(seed))
+        else:
+            _check_program(program_for(seed, conditions.kind), conditions)
+
+
+def program_for(seed, kind):
+    if "transformed" not in kind:
+        return random_program(seed, large="large" in kind)
+    from transformed_programs import transformed_program  # it loads JAX
+
+    return transformed_program(seed, large="large" in kind)
+
+
+def _check_program(program, conditions):
+    executables = check_backend(program, conditions.backend, (None, conditions.passes))
+    check_donation(program, conditions.backend)
+    artifacts = [x._latest_build().runner.artifact for x in executables if x.backend == "native"]
+    if conditions.compiles_for_arm:
+        with stresses.arm_cpu():
+            artifacts.append(emit(NATIVE.plan(program_of(program.pinned).clone(), None)))
+    for artifact in artifacts:
+        for code in (*artifact.objects, *(function.code for function in artifact.shared.values())):
+            called = _COMPILER_RUNTIME.findall(code)
+            assert not called, f"code for {artifact.manifest.machine.triple} calls {called}"
+
+
+def main(first, count, seconds):
+    """It prints each seed before it starts on it, and stops at the first that fails."""
+    faulthandler.enable()
+    end = time.monotonic() + float(seconds)
+    for seed in range(int(first), int(first) + int(count)):
+        print(seed, Conditions.of(seed), flush=True)
+        faulthandler.dump_traceback_later(_LONGEST_CHECK, exit=True)
+        check_seed(seed)
+        if time.monotonic() >= end:
+            return
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
