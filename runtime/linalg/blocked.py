@@ -13,9 +13,9 @@ from ...ir.types.layout import ceil_div
 from ..llvm.abi import TASK, WORD
 from ..llvm.writer import Function, Value
 from ..loops.launcher import Launcher
-from .fortran import Caller
-from .matrices import Index, Loops, Matrix, clear, copy
-from .problems import Extent, Problem, ProblemTask
+from .fortran import FortranCaller
+from .matrices import Loops, Matrix, Subscript, clear, copy
+from .problems import Extent, LapackProblem, ProblemTask
 from .symbols import serial_blas
 from .triangular import right_hand_sides
 
@@ -23,7 +23,7 @@ _LEAST_SIZE = {"getrf": 192, "potrf": 256, "geqrf": 96, "orgqr": 96}  # from whi
 _WIDTHS = ((1536, 128), (384, 64), (0, 32))  # from each size on: narrow panels share out well, wide ones multiply well
 
 
-class _Span(NamedTuple):
+class _PanelColumns(NamedTuple):
     """The columns of a panel."""
 
     start: Value
@@ -37,12 +37,12 @@ class _Span(NamedTuple):
 class _Panels:
     """What a task sees. Its arguments are the operands, the results, shared memory, and the number of the round."""
 
-    def __init__(self, f: Function, problem: Problem) -> None:
+    def __init__(self, f: Function, problem: LapackProblem) -> None:
         arguments, _, _, scratch = f.parameters
         self.f = f
         self.problem = problem
         self.loops = Loops(f)
-        self.call = Caller(f, problem.dtype, scratch)
+        self.call = FortranCaller(f, problem.dtype, scratch)
         pointers = problem.pointers(arguments)
         self.operands = pointers[: len(problem.operands)]
         self.results = pointers[len(problem.operands) :]
@@ -53,42 +53,42 @@ class _Panels:
         self.width = _width(problem)
         self.adjoint = "C" if problem.is_complex else "T"
 
-    def span(self, number: Value, end: int | None = None) -> _Span:
+    def span(self, number: Value, end: int | None = None) -> _PanelColumns:
         start = number * self.width
-        return _Span(start, self.loops.least((self.n if end is None else end) - start, self.width))
+        return _PanelColumns(start, self.loops.least((self.n if end is None else end) - start, self.width))
 
-    def at(self, row: Index, column: Index, matrix: Value | None = None) -> tuple[Value, int]:
+    def at(self, row: Subscript, column: Subscript, matrix: Value | None = None) -> tuple[Value, int]:
         """The part of the first result from there on, as the two arguments that LAPACK takes."""
         whole = self.results[0] if matrix is None else matrix
         return whole.offset((column * self.m + row) * self.problem.dtype.itemsize), self.m
 
-    def triangle(self, panel: _Span) -> tuple[Value, int]:
+    def triangle(self, panel: _PanelColumns) -> tuple[Value, int]:
         """Where the T of a panel's reflectors is kept. Their product is I - V T V*."""
         return self.shared.offset(panel.start * (self.width * self.problem.dtype.itemsize)), self.width
 
-    def copy_columns(self, operand: int, panel: _Span) -> None:
+    def copy_columns(self, operand: int, panel: _PanelColumns) -> None:
         nbytes = panel.width * (self.m * self.problem.dtype.itemsize)
         copy(self.at(0, panel.start, self.operands[operand])[0], self.at(0, panel.start)[0], nbytes)
 
-    def note_failure(self, info: Value, panel: _Span) -> None:
+    def note_failure(self, info: Value, panel: _PanelColumns) -> None:
         """The first one counts. Panels are factored one at a time, so no two threads do this at once."""
         f = self.f
         column = f.load(info, "i32")
         with f.when((column > 0) & f.load(self.results[-1], "i32").equals(0)):
             f.store(self.results[-1], column + panel.start.resize("i32"))
 
-    def reflect(self, trans: str, reflectors: Value, by: _Span, panel: _Span) -> None:
+    def reflect(self, trans: str, reflectors: Value, by: _PanelColumns, panel: _PanelColumns) -> None:
         work = self.call.array(self.problem.dtype, self.width**2), self.width
         sizes = self.m - by.start, panel.width, by.width
         arrays = *self.at(by.start, by.start, reflectors), *self.triangle(by), *self.at(by.start, panel.start)
         self.call("larfb", "L", trans, "F", "C", *sizes, *arrays, *work)
 
 
-def _width(problem: Problem) -> int:
+def _width(problem: LapackProblem) -> int:
     return next(width for size, width in _WIDTHS if min(problem.sizes) >= size)
 
 
-def applies(problem: Problem) -> bool:
+def applies(problem: LapackProblem) -> bool:
     if problem.name == "trsm":
         return problem.batch == 1 and problem.operands[0].size > 0 and right_hand_sides(problem) > _width(problem)
     has_reflectors = problem.name != "orgqr" or problem.operands[1].size > 0
@@ -97,7 +97,7 @@ def applies(problem: Problem) -> bool:
 
 
 class _Launches:
-    def __init__(self, launcher: Launcher, problem: Problem, pointers: Sequence[Value]) -> None:
+    def __init__(self, launcher: Launcher, problem: LapackProblem, pointers: Sequence[Value]) -> None:
         self._launcher = launcher
         self._problem = problem
         self.width = _width(problem)
@@ -106,7 +106,7 @@ class _Launches:
         )
         self._arguments = [*pointers, launcher.shared_scratch(triangles)]
 
-    def each(self, write: Callable[[_Panels, Value], None], count: int, turn: Index = 0, work: int = 0) -> None:
+    def each(self, write: Callable[[_Panels, Value], None], count: int, turn: Subscript = 0, work: int = 0) -> None:
         """`write(panels, number)` for each number below `count`."""
         launcher = self._launcher
         task = launcher.once((self._problem, write), lambda: self._task(write))
@@ -122,7 +122,7 @@ class _Launches:
         return ProblemTask(f.name, 0, panels.call.scratch_bytes)
 
 
-def emit(launcher: Launcher, problem: Problem, pointers: Sequence[Value]) -> None:
+def emit(launcher: Launcher, problem: LapackProblem, pointers: Sequence[Value]) -> None:
     f = launcher.f
     launches = _Launches(launcher, problem, pointers)
     if problem.name == "trsm":
@@ -150,7 +150,7 @@ def _advance(x: _Panels, index: Value) -> None:
     update, factor = _STEPS[x.problem.name]
     steps = min(x.m, x.n)
     count = ceil_div(x.n, x.width)
-    half = (count + 1) // 2  # threads start from the first index and from the middle: deal the panels out in turn
+    half = (count + 1) // 2  # threads start from the first index and from the middle: give them alternate panels
     number = x.round + 1 + (index < half).select(index * 2, (index - half) * 2 + 1)
     with f.when(number < count):
         panel = x.span(number)
@@ -160,7 +160,7 @@ def _advance(x: _Panels, index: Value) -> None:
             factor(x, panel)
 
 
-def _factor_lu(x: _Panels, panel: _Span) -> None:
+def _factor_lu(x: _Panels, panel: _PanelColumns) -> None:
     pivots = Matrix(x.loops, x.problem.results[1], x.results[1])
     first = x.results[1].offset(panel.start * S32.itemsize)
     x.call("getrf", x.m - panel.start, panel.width, *x.at(panel.start, panel.start), first, info := x.call.integer())
@@ -169,7 +169,7 @@ def _factor_lu(x: _Panels, panel: _Span) -> None:
         pivots[row] = pivots[row].real + panel.start.resize("i32")
 
 
-def _update_lu(x: _Panels, by: _Span, panel: _Span) -> None:
+def _update_lu(x: _Panels, by: _PanelColumns, panel: _PanelColumns) -> None:
     one = x.call.scalar(1)
     top = x.at(by.start, panel.start)
     x.call("laswp", panel.width, *x.at(0, panel.start), by.start + 1, by.stop, x.results[1], 1)
@@ -183,12 +183,12 @@ def _swap_finished_rows(x: _Panels, number: Value) -> None:
     x.call("laswp", panel.width, *x.at(0, panel.start), panel.stop + 1, min(x.m, x.n), x.results[1], 1)
 
 
-def _in_triangle(x: _Panels, row: Index, column: Index) -> tuple[Value, int]:
+def _in_triangle(x: _Panels, row: Subscript, column: Subscript) -> tuple[Value, int]:
     """An upper factor is worked on as the transpose of a lower one."""
     return x.at(row, column) if x.problem.letter("uplo") == "L" else x.at(column, row)
 
 
-def _factor_cholesky(x: _Panels, panel: _Span) -> None:
+def _factor_cholesky(x: _Panels, panel: _PanelColumns) -> None:
     uplo = x.problem.letter("uplo")
     corner = x.at(panel.start, panel.start)
     x.call("potrf", uplo, panel.width, *corner, info := x.call.integer())
@@ -199,7 +199,7 @@ def _factor_cholesky(x: _Panels, panel: _Span) -> None:
     x.call("trsm", side, uplo, x.adjoint, "N", *sizes, x.call.scalar(1), *corner, *below)
 
 
-def _update_cholesky(x: _Panels, by: _Span, panel: _Span) -> None:
+def _update_cholesky(x: _Panels, by: _PanelColumns, panel: _PanelColumns) -> None:
     uplo = x.problem.letter("uplo")
     one, minus_one = map(x.call.scalar, (1, -1))
     beside, below = (_in_triangle(x, row, by.start) for row in (panel.start, panel.stop))
@@ -213,7 +213,7 @@ def _update_cholesky(x: _Panels, by: _Span, panel: _Span) -> None:
     x.call("gemm", *product, one, *_in_triangle(x, panel.stop, panel.start))
 
 
-def _factor_qr(x: _Panels, panel: _Span) -> None:
+def _factor_qr(x: _Panels, panel: _PanelColumns) -> None:
     rows = x.m - panel.start
     count = x.loops.least(rows, panel.width)
     pointer, _ = triangle = x.triangle(panel)
@@ -225,7 +225,7 @@ def _factor_qr(x: _Panels, panel: _Span) -> None:
         taus[panel.start + j] = t[j, j]
 
 
-def _update_qr(x: _Panels, by: _Span, panel: _Span) -> None:
+def _update_qr(x: _Panels, by: _PanelColumns, panel: _PanelColumns) -> None:
     x.reflect(x.adjoint, x.results[0], by, panel)
 
 

@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..llvm.writer import Value
-from .groups import Group
-from .matrices import Index, Loops, Matrix, transposed_if
+from .groups import MatrixGroup
+from .matrices import Loops, Matrix, Subscript, transposed_if
 from .numbers import Number, choose, larger, sqrt, with_sign
 
 
-def lu(group: Group) -> None:
+def lu(group: MatrixGroup) -> None:
     """Column by column, each brought up to date only when its turn comes."""
     loops = group.loops
     a = group.result(0, start_from=0)
@@ -22,7 +22,7 @@ def lu(group: Group) -> None:
     group.may_be_unsure()
     steps = min(a.rows, a.columns)
 
-    def update(j: Index) -> None:
+    def update(j: Subscript) -> None:
         for i in loops.span(1, a.rows):
             a[i, j] = loops.minus_dot(a[i, j], 0, loops.least(i, j), lambda k, i=i: (a[i, k], a[k, j]))
 
@@ -31,8 +31,8 @@ def lu(group: Group) -> None:
         row, size, runner_up = _largest_in_column(group, a, j)
         pivots[j] = row + 1
         _swap_rows(group, a, j, row)
-        terms = loops.total(0, j, size.like(0), lambda k, j=j: a[j, k].size() * a[k, j].size())
-        group.expect(size - runner_up >= terms * group.noise)
+        subtracted = loops.total(0, j, size.like(0), lambda k, j=j: a[j, k].size() * a[k, j].size())
+        group.expect(size - runner_up >= subtracted * group.noise)
         group.expect_invertible(size)
         scale = a[j, j].reciprocal()
         for i in loops.span(j + 1, a.rows):
@@ -44,11 +44,11 @@ def lu(group: Group) -> None:
         group.expect_finite(a)
 
 
-def _largest_in_column(group: Group, a: Matrix, j: Index) -> Sequence[Value]:
+def _largest_in_column(group: MatrixGroup, a: Matrix, j: Subscript) -> Sequence[Value]:
     """From the diagonal down: the first row of the largest size, that size, and the next largest."""
     loops = group.loops
 
-    def step(i: Index, row: Value, best: Value, second: Value) -> list[Value]:
+    def step(i: Subscript, row: Value, best: Value, second: Value) -> list[Value]:
         size = a[i, j].size()
         wins = size > best
         return [
@@ -61,11 +61,11 @@ def _largest_in_column(group: Group, a: Matrix, j: Index) -> Sequence[Value]:
     return loops.fold(j + 1, a.rows, [loops.integer(j, group.lanes), first, first.like(0)], step)
 
 
-def _swap_rows(group: Group, a: Matrix, j: Index, row: Value) -> None:
+def _swap_rows(group: MatrixGroup, a: Matrix, j: Subscript, row: Value) -> None:
     """Each lane has a `row` of its own, from j on."""
     loops = group.loops
 
-    def swap(i: Index, chosen: Value) -> None:
+    def swap(i: Subscript, chosen: Value) -> None:
         for column in loops.span(0, a.columns):
             upper = a[j, column]
             lower = a[i, column]
@@ -83,7 +83,7 @@ def _swap_rows(group: Group, a: Matrix, j: Index, row: Value) -> None:
                 swap(i, chosen)
 
 
-def cholesky(group: Group) -> None:
+def cholesky(group: MatrixGroup) -> None:
     """The upper factor is the transpose of the lower factor of the transpose."""
     loops = group.loops
     a = transposed_if(group.problem.letter("uplo") == "U", group.result(0, start_from=0))
@@ -91,7 +91,7 @@ def cholesky(group: Group) -> None:
     group.may_be_unsure()
     for j in loops.span(0, a.rows):
 
-        def reduced(i: Index, j: Index = j) -> Number:
+        def reduced(i: Subscript, j: Subscript = j) -> Number:
             return loops.minus_dot(a[i, j], 0, j, lambda k: (a[i, k], a[j, k].conjugate()))
 
         square = reduced(j).real
@@ -103,7 +103,7 @@ def cholesky(group: Group) -> None:
             a[i, j] = reduced(i) * scale
 
 
-def qr(group: Group) -> None:
+def qr(group: MatrixGroup) -> None:
     loops = group.loops
     a = group.result(0, start_from=0)
     taus = group.result(1)
@@ -116,7 +116,7 @@ def qr(group: Group) -> None:
     least_square = float(group.limits.tiny / group.limits.eps**3)  # so that what underflows is lost in the noise
     for j in loops.span(0, steps):
 
-        def square(i: Index, j: Index = j) -> Value:
+        def square(i: Subscript, j: Subscript = j) -> Value:
             return a[i, j].squared()
 
         head = a[j, j]
@@ -136,7 +136,7 @@ def qr(group: Group) -> None:
     group.expect_finite(a)
 
 
-def _reflect_later_columns(loops: Loops, a: Matrix, j: Index, tau: Number) -> None:
+def _reflect_later_columns(loops: Loops, a: Matrix, j: Subscript, tau: Number) -> None:
     """By I - tau v v*, where v is 1 at row j, and column j below that."""
     for column in loops.span(j + 1, a.columns):
         dot = loops.minus_dot(a[j, column], j + 1, a.rows, lambda i, at=column: (-a[i, j].conjugate(), a[i, at]))
@@ -146,7 +146,7 @@ def _reflect_later_columns(loops: Loops, a: Matrix, j: Index, tau: Number) -> No
             a[i, column] = a[i, column].minus_product(a[i, j], amount)
 
 
-def householder_product(group: Group) -> None:
+def householder_product(group: MatrixGroup) -> None:
     """The last reflector is applied first, so that each one's column is free by the time that it is needed."""
     loops = group.loops
     a = group.result(0, start_from=0)
@@ -167,7 +167,7 @@ def householder_product(group: Group) -> None:
     group.expect_finite(a)
 
 
-def tridiagonal_solve(group: Group) -> None:
+def tridiagonal_solve(group: MatrixGroup) -> None:
     """Elimination with pivoting. A swap of rows fills in a second diagonal above, which takes the place of `below`."""
     loops = group.loops
     for number in range(3):

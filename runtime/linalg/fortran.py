@@ -17,17 +17,17 @@ from .symbols import address_of
 _INTEGER_BYTES = 4
 
 
-class Work(NamedTuple):
+class WorkArray(NamedTuple):
     """Stands for two arguments: a work array, and its length."""
 
     dtype: DType
 
 
-Argument = Value | int | str | Work  # a pointer, an integer (known now or not), or a letter
+Argument = Value | int | str | WorkArray  # a pointer, an integer (known now or not), or a letter
 
 
-class Caller:
-    """Calls routines of one element type from a function, and deals out its scratch."""
+class FortranCaller:
+    """Calls routines of one element type from a function, and allocates its scratch."""
 
     def __init__(self, f: Function, dtype: DType, scratch: Value) -> None:
         self.f = f
@@ -49,13 +49,13 @@ class Caller:
         return self.f.alloca(_INTEGER_BYTES)
 
     def __call__(self, name: str, *arguments: Argument) -> None:
-        """`name` is that of the real routine, without its type's letter. With `Work`, all sizes must be known now."""
+        """`name` is the real routine's, without its type's letter. A `WorkArray` needs all sizes known now."""
         f = self.f
         routine = full_name(name, self._dtype)
         lengths = iter(_work_lengths(routine, arguments))
         plain: list[Value | int | str] = []
         for argument in arguments:
-            if isinstance(argument, Work):
+            if isinstance(argument, WorkArray):
                 plain += [self.array(argument.dtype, length := next(lengths)), length]
             else:
                 plain.append(argument)
@@ -81,7 +81,7 @@ def _work_lengths(routine: str, arguments: Sequence[Argument]) -> list[int]:
     answers = []
     arrays = []
     for argument in arguments:
-        if isinstance(argument, Work):
+        if isinstance(argument, WorkArray):
             answers.append(np.zeros(1, argument.dtype))
             arrays += [answers[-1], np.array(-1, np.int32)]
         elif isinstance(argument, Value):

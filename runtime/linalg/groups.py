@@ -13,20 +13,20 @@ from ..llvm.conversions import register_type
 from ..llvm.writer import Value
 from . import packing
 from .matrices import Loops, Matrix, copy
-from .problems import Extent, Problem
+from .problems import Extent, LapackProblem
 
 # A difference of fewer roundings than this, times the root of the size, may be zero in another order of the sums.
 _NOISE = 16
 
 
-class Group:
+class MatrixGroup:
     """Algorithms handle only the usual case, and say which matrices they are unsure of. LAPACK does those again.
 
     `pointers` are those of the first member's parts, and `count` says how many lanes have members of their own.
     """
 
     def __init__(
-        self, problem: Problem, loops: Loops, lanes: int, pointers: Sequence[Value], count: Value, scratch: Value
+        self, problem: LapackProblem, loops: Loops, lanes: int, pointers: Sequence[Value], count: Value, scratch: Value
     ) -> None:
         self.problem = problem
         self.loops = loops

@@ -17,7 +17,7 @@ from ..llvm.writer import Function, Unit, Value
 from ..loops.launcher import Launcher
 from ..products.searches import any_not_finite
 from . import blocked, small, triangular
-from .problems import Problem, ProblemTask
+from .problems import LapackProblem, ProblemTask
 from .routines import write_routine
 from .symbols import serial_blas
 
@@ -29,22 +29,22 @@ _BLAS_THREADS_ABOVE = 48 * 48  # elements. OpenBLAS's threads change no bit of a
 
 class Strategy(NamedTuple):
     name: str
-    applies: Callable[[Problem, int], bool]  # given the bytes of a vector
-    emit: Callable[[Launcher, Problem, Sequence[Value]], None]  # given the operands and then the results
+    applies: Callable[[LapackProblem, int], bool]  # given the bytes of a vector
+    emit: Callable[[Launcher, LapackProblem, Sequence[Value]], None]  # given the operands and then the results
     needs_finite: bool = False  # a result that is not finite is computed again by LAPACK
 
 
-def strategy_for(problem: Problem, vector_bytes: int) -> Strategy:
+def strategy_for(problem: LapackProblem, vector_bytes: int) -> Strategy:
     return next(strategy for strategy in _STRATEGIES if strategy.applies(problem, vector_bytes))
 
 
 def is_tiny(x: Instruction) -> bool:
-    problem = Problem.of(x)
+    problem = LapackProblem.of(x)
     return problem.batch == 1 and small.is_unrolled(problem)
 
 
 def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
-    problem = Problem.of(step.instruction)
+    problem = LapackProblem.of(step.instruction)
     pointers = [*operands, *results]
     strategy = strategy_for(problem, launcher.unit.vector_bytes)
     launcher.inlining &= strategy.emit is _emit_small
@@ -59,28 +59,28 @@ def _launch(launcher: Launcher, task: ProblemTask, pointers: Sequence[Value], wo
     launcher.launch(task.name, pointers, task.indices, work >= _THREADED_FROM, task.scratch_bytes, work)
 
 
-def _emit_small(launcher: Launcher, problem: Problem, pointers: Sequence[Value]) -> None:
+def _emit_small(launcher: Launcher, problem: LapackProblem, pointers: Sequence[Value]) -> None:
     task = launcher.once((problem, small), lambda: small.write_task(launcher.unit, problem))
     _launch(launcher, task, pointers, task.indices * (problem.work + _GROUP_WORK))
 
 
-def _emit_panels(launcher: Launcher, problem: Problem, pointers: Sequence[Value]) -> None:
+def _emit_panels(launcher: Launcher, problem: LapackProblem, pointers: Sequence[Value]) -> None:
     task = launcher.once((problem, triangular), lambda: triangular.write_panels(launcher.unit, problem))
     _launch(launcher, task, pointers, problem.batch * problem.work // 2)
 
 
-def _needs_blas_threads(problem: Problem) -> bool:
+def _needs_blas_threads(problem: LapackProblem) -> bool:
     """An iteration turns a last bit into another sign or order, so its sums must be the very ones of `jax.jit`."""
     if not problem.is_iterative or problem.operands[0].size <= _BLAS_THREADS_ABOVE:
         return False
     return problem.finds_vectors or problem.name in ("geev", "gees")
 
 
-def _emit_calls(launcher: Launcher, problem: Problem, pointers: Sequence[Value]) -> None:
+def _emit_calls(launcher: Launcher, problem: LapackProblem, pointers: Sequence[Value]) -> None:
     _launch_calls(launcher, problem, pointers, _needs_blas_threads(problem))
 
 
-def _launch_calls(launcher: Launcher, problem: Problem, pointers: Sequence[Value], blas_threads: bool) -> None:
+def _launch_calls(launcher: Launcher, problem: LapackProblem, pointers: Sequence[Value], blas_threads: bool) -> None:
     """The members of the batch share our threads, unless each is to have BLAS's own."""
     is_serial = blas_threads or problem.batch == 1
     task = launcher.once(problem, lambda: _write_calls(launcher.unit, problem, is_serial, blas_threads))
@@ -92,7 +92,7 @@ def _launch_calls(launcher: Launcher, problem: Problem, pointers: Sequence[Value
         _launch(launcher, task, pointers, work)
 
 
-def _write_calls(unit: Unit, problem: Problem, is_serial: bool, blas_threads: bool) -> ProblemTask:
+def _write_calls(unit: Unit, problem: LapackProblem, is_serial: bool, blas_threads: bool) -> ProblemTask:
     """A task that calls LAPACK for each member of the batch."""
     routine = write_routine(unit, problem)
     f = Function(unit, problem.name, TASK)

@@ -11,14 +11,14 @@ from ..llvm.writer import Function, Value
 from .numbers import Number
 from .problems import Extent
 
-Index = Any  # a Python integer in unrolled code, and otherwise maybe an i64
+Subscript = Any  # a Python integer in unrolled code, and otherwise maybe an i64
 
 
 class Loops(NamedTuple):
     f: Function
     unrolled: bool = False
 
-    def span(self, start: Index, stop: Index, backwards: bool = False) -> Iterator[Index]:
+    def span(self, start: Subscript, stop: Subscript, backwards: bool = False) -> Iterator[Subscript]:
         """For a `for` statement. Its body may hand nothing to the next round, except through a `Matrix`."""
         if self.unrolled:
             yield from range(start, stop)[:: -1 if backwards else 1]
@@ -27,7 +27,7 @@ class Loops(NamedTuple):
             yield (start + stop - 1) - loop.index if backwards else loop.index
 
     def fold(
-        self, start: Index, stop: Index, values: Sequence[Value], step: Callable[..., Sequence[Value]]
+        self, start: Subscript, stop: Subscript, values: Sequence[Value], step: Callable[..., Sequence[Value]]
     ) -> Sequence[Value]:
         """`values = step(index, *values)` for each index."""
         if self.unrolled:
@@ -38,16 +38,16 @@ class Loops(NamedTuple):
             loop.carried = list(step(loop.index, *loop.carried))
         return loop.carried
 
-    def total(self, start: Index, stop: Index, first: Value, term: Callable[[Index], Value]) -> Value:
+    def total(self, start: Subscript, stop: Subscript, first: Value, term: Callable[[Subscript], Value]) -> Value:
         return self.fold(start, stop, [first], lambda index, total: [total + term(index)])[0]
 
     def minus_dot(
-        self, first: Number, start: Index, stop: Index, factors: Callable[[Index], tuple[Number, Number]]
+        self, first: Number, start: Subscript, stop: Subscript, factors: Callable[[Subscript], tuple[Number, Number]]
     ) -> Number:
         return self.fold_numbers(start, stop, [first], lambda at, sums: [sums[0].minus_product(*factors(at))])[0]
 
     def fold_numbers(
-        self, start: Index, stop: Index, numbers: Sequence[Number], step: Callable[..., Sequence[Number]]
+        self, start: Subscript, stop: Subscript, numbers: Sequence[Number], step: Callable[..., Sequence[Number]]
     ) -> list[Number]:
         """`numbers = step(index, numbers)` for each index."""
         if not numbers or (isinstance(start, int) and isinstance(stop, int) and start >= stop):
@@ -62,10 +62,10 @@ class Loops(NamedTuple):
 
         return joined(self.fold(start, stop, split(numbers), lambda index, *parts: split(step(index, joined(parts)))))
 
-    def least(self, x: Index, y: Index) -> Index:
+    def least(self, x: Subscript, y: Subscript) -> Subscript:
         return min(x, y) if isinstance(x, int) and isinstance(y, int) else self.f.intrinsic("smin", x, y)
 
-    def integer(self, index: Index, lanes: int) -> Value:
+    def integer(self, index: Subscript, lanes: int) -> Value:
         """As LAPACK's 32 bits."""
         return self.f.value("i32", index if isinstance(index, int) else index.resize("i32"), lanes)
 
@@ -87,7 +87,7 @@ class Matrix:
         self._held: dict[int, Number] = {}
         self._changed: dict[int, None] = {}
 
-    def __getitem__(self, at: Index) -> Number:
+    def __getitem__(self, at: Subscript) -> Number:
         position = self._position(at)
         if not self._loops.unrolled:
             return self._load(position)
@@ -95,7 +95,7 @@ class Matrix:
             self._held[position] = self._load(position)
         return self._held[position]
 
-    def __setitem__(self, at: Index, value: Number | Value | float) -> None:
+    def __setitem__(self, at: Subscript, value: Number | Value | float) -> None:
         position = self._position(at)
         number = value if isinstance(value, Number) else self.number(value)
         if self._loops.unrolled:
@@ -109,10 +109,10 @@ class Matrix:
         parts = (real, 0)[: self._parts]
         return Number(tuple(self._loops.f.value(self._element, part, self._lanes) for part in parts))
 
-    def address(self, row: Index, column: Index) -> Value:
+    def address(self, row: Subscript, column: Subscript) -> Value:
         return self._places(self._position((row, column)))[0]
 
-    def positions(self) -> Iterator[Index]:
+    def positions(self) -> Iterator[Subscript]:
         """One index for each element, in the order of memory."""
         return self._loops.span(0, self.rows * self.columns)
 
@@ -122,18 +122,18 @@ class Matrix:
         self._held.clear()
         self._changed.clear()
 
-    def _position(self, at: Index) -> Index:
+    def _position(self, at: Subscript) -> Subscript:
         return at[0] + at[1] * self.rows if isinstance(at, tuple) else at
 
-    def _places(self, position: Index) -> list[Value]:
+    def _places(self, position: Subscript) -> list[Value]:
         first = self.pointer.offset(position * (self._parts * self._lanes), self._element)
         return [first.offset(part * self._lanes, self._element) for part in range(self._parts)]
 
-    def _load(self, position: Index) -> Number:
+    def _load(self, position: Subscript) -> Number:
         f = self._loops.f
         return Number(tuple(f.load(place, self._element, self._lanes) for place in self._places(position)))
 
-    def _store(self, position: Index, number: Number) -> None:
+    def _store(self, position: Subscript, number: Number) -> None:
         for place, part in zip(self._places(position), number.parts):
             self._loops.f.store(place, part.spread(self._lanes))
 
@@ -146,10 +146,10 @@ class Transposed:
         self.columns = matrix.rows
         self._matrix = matrix
 
-    def __getitem__(self, at: tuple[Index, Index]) -> Number:
+    def __getitem__(self, at: tuple[Subscript, Subscript]) -> Number:
         return self._matrix[at[::-1]]
 
-    def __setitem__(self, at: tuple[Index, Index], value: Number | Value | float) -> None:
+    def __setitem__(self, at: tuple[Subscript, Subscript], value: Number | Value | float) -> None:
         self._matrix[at[::-1]] = value
 
 

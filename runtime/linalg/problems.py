@@ -34,7 +34,7 @@ class Extent(NamedTuple):
         return self.size * self.dtype.itemsize
 
 
-class Problem(NamedTuple):
+class LapackProblem(NamedTuple):
     """Equal problems share their code."""
 
     name: str  # of the real routine, without its type's letter
@@ -44,7 +44,7 @@ class Problem(NamedTuple):
     attrs: tuple[tuple[str, int], ...]
 
     @staticmethod
-    def of(x: Instruction) -> Problem:
+    def of(x: Instruction) -> LapackProblem:
         batch_rank = max(operand.shape.rank for operand in x.operands) - 2
 
         def part(shape: Shape, is_read: bool = True) -> Extent:
@@ -54,7 +54,7 @@ class Problem(NamedTuple):
         operands = tuple(part(operand.shape) for operand in x.operands)
         results = tuple(part(leaf, _is_read(x, number)) for number, leaf in enumerate(x.shape.leaves()))
         batch = math.prod(x.operands[0].shape.dims[:batch_rank])
-        return Problem(NAMES[x.op], batch, operands, results, tuple(x.attrs.items()))
+        return LapackProblem(NAMES[x.op], batch, operands, results, tuple(x.attrs.items()))
 
     @property
     def dtype(self) -> DType:

@@ -14,34 +14,34 @@ from ...ir.types.dtypes import S32
 from ..llvm.primitives import extremum
 from ..llvm.writer import Function, Unit, Value
 from ..products.searches import any_not_finite
-from .fortran import Caller, Work
+from .fortran import FortranCaller, WorkArray
 from .matrices import Loops, Matrix, clear, copy
 from .numbers import Number, choose, larger, sqrt, with_sign
-from .problems import Extent, Problem
+from .problems import Extent, LapackProblem
 
 
-class Routine(NamedTuple):
+class WrittenRoutine(NamedTuple):
     """A function that takes one member's operands and results, and then scratch."""
 
     name: str
     scratch_bytes: int
 
 
-def write_routine(unit: Unit, problem: Problem) -> Routine:
+def write_routine(unit: Unit, problem: LapackProblem) -> WrittenRoutine:
     parameters = {f"part{number}": "ptr" for number in range(len(problem.parts))}
     f = Function(unit, f"lapack_{problem.name}", parameters | {"scratch": "ptr"})
     *pointers, scratch = f.parameters
-    member = _Member(problem, Caller(f, problem.dtype, scratch), pointers)
+    member = _Member(problem, FortranCaller(f, problem.dtype, scratch), pointers)
     if problem.results[0].size:
         _WRITERS[problem.name](member, problem, member.call)
     else:
         member.clear(*range(len(problem.results)))
     f.do("ret void")
-    return Routine(f.name, member.call.scratch_bytes)
+    return WrittenRoutine(f.name, member.call.scratch_bytes)
 
 
 class _Member:
-    def __init__(self, problem: Problem, call: Caller, pointers: Sequence[Value]) -> None:
+    def __init__(self, problem: LapackProblem, call: FortranCaller, pointers: Sequence[Value]) -> None:
         self.problem = problem
         self.call = call
         self.f = call.f
@@ -90,61 +90,72 @@ class _Member:
             yield
 
 
-def _lu(x: _Member, problem: Problem, call: Caller) -> None:
+def _lu(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
     m, n = problem.sizes
     call("getrf", m, n, x.start_from(0, 0), m, *x.results[1:])
 
 
-def _cholesky(x: _Member, problem: Problem, call: Caller) -> None:
+def _cholesky(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
     n, _ = problem.sizes
     call("potrf", problem.letter("uplo"), n, x.start_from(0, 0), n, x.results[1])
 
 
-def _triangular_solve(x: _Member, problem: Problem, call: Caller) -> None:
+def _triangular_solve(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
     a, b = problem.operands
     letters = map(problem.letter, ("side", "uplo", "trans_x", "diag"))
     call("trsm", *letters, b.rows, b.columns, call.scalar(1), x.operands[0], a.rows, x.start_from(1, 0), b.rows)
 
 
-def _qr(x: _Member, problem: Problem, call: Caller) -> None:
+def _qr(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
     m, n = problem.sizes
-    call("geqrf", m, n, x.start_from(0, 0), m, x.results[1], Work(problem.dtype), call.integer())
+    call("geqrf", m, n, x.start_from(0, 0), m, x.results[1], WorkArray(problem.dtype), call.integer())
 
 
-def _real_work(problem: Problem, call: Caller, count: int) -> list[Value]:
+def _real_work(problem: LapackProblem, call: FortranCaller, count: int) -> list[Value]:
     """The argument that only the complex routine has."""
     return [call.array(problem.real, count)] if problem.is_complex else []
 
 
-def _pivoted_qr(x: _Member, problem: Problem, call: Caller) -> None:
+def _pivoted_qr(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
     m, n = problem.sizes
-    work = Work(problem.dtype), *_real_work(problem, call, 2 * n)
+    work = WorkArray(problem.dtype), *_real_work(problem, call, 2 * n)
     call("geqp3", m, n, x.start_from(0, 0), m, x.start_from(1, 1), x.results[2], *work, call.integer())
 
 
-def _householder_product(x: _Member, problem: Problem, call: Caller) -> None:
+def _householder_product(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
     m, n = problem.sizes
     k = problem.operands[1].rows
-    call("orgqr", m, n, k, x.start_from(0, 0), m, x.operands[1], Work(problem.dtype), call.integer())
+    call("orgqr", m, n, k, x.start_from(0, 0), m, x.operands[1], WorkArray(problem.dtype), call.integer())
 
 
-def _reflect(x: _Member, problem: Problem, call: Caller) -> None:
+def _reflect(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
     a, taus, c = problem.operands
     side = "RL"[problem.number("left")]
     adjoint = "C" if problem.is_complex else "T"
     trans = adjoint if problem.number("transpose") else "N"
     reflectors = x.spare_copy(0), a.rows, x.operands[1]  # it writes on their diagonal for a while
     product = x.start_from(2, 0), c.rows
-    call("ormqr", side, trans, c.rows, c.columns, taus.rows, *reflectors, *product, Work(problem.dtype), call.integer())
+    call(
+        "ormqr",
+        side,
+        trans,
+        c.rows,
+        c.columns,
+        taus.rows,
+        *reflectors,
+        *product,
+        WorkArray(problem.dtype),
+        call.integer(),
+    )
 
 
-def _svd(x: _Member, problem: Problem, call: Caller) -> None:
+def _svd(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
     m, n = problem.sizes
     short, long = sorted((m, n))
     _, values, u, vt, info = x.results
     mode = problem.letter("mode") if problem.finds_vectors else "N"
     with x.if_finite(spoiled=range(1, 4)):
-        arrays = m, n, x.start_from(0, 0), m, values, u, m, vt, problem.results[3].rows, Work(problem.dtype)
+        arrays = m, n, x.start_from(0, 0), m, values, u, m, vt, problem.results[3].rows, WorkArray(problem.dtype)
         if problem.name == "gesvd":
             call("gesvd", mode, mode, *arrays, *_real_work(problem, call, 5 * short), info)
         else:
@@ -156,11 +167,11 @@ def _svd(x: _Member, problem: Problem, call: Caller) -> None:
         x.start_from(0, 0)
 
 
-def _eigh(x: _Member, problem: Problem, call: Caller) -> None:
+def _eigh(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
     n, _ = problem.sizes
     _, values, info = x.results
     mode = problem.letter("mode")
-    work = [Work(problem.dtype), *([Work(problem.real)] if problem.is_complex else []), Work(S32)]
+    work = [WorkArray(problem.dtype), *([WorkArray(problem.real)] if problem.is_complex else []), WorkArray(S32)]
     arguments = problem.letter("uplo"), n, x.start_from(0, 0), n, values, *work, info
     if mode == "N" or problem.results[0].is_read:
         return call("syevd", mode, *arguments)
@@ -170,7 +181,7 @@ def _eigh(x: _Member, problem: Problem, call: Caller) -> None:
             call("syevd", job, *arguments)
 
 
-def _eig(x: _Member, problem: Problem, call: Caller) -> None:
+def _eig(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
     n, _ = problem.sizes
     *values, _, _, info = x.results
     jobs = {len(values): problem.letter("compute_left"), len(values) + 1: problem.letter("compute_right")}
@@ -179,7 +190,7 @@ def _eig(x: _Member, problem: Problem, call: Caller) -> None:
         if not problem.is_complex:
             packed |= {number: call.array(problem.dtype, n * n) for number, job in jobs.items() if job == "V"}
         left, right = packed.values()
-        work = Work(problem.dtype), *_real_work(problem, call, 2 * n)
+        work = WorkArray(problem.dtype), *_real_work(problem, call, 2 * n)
         call("geev", *jobs.values(), n, x.spare_copy(0), n, *values, left, n, right, n, *work, info)
         for number, job in jobs.items():
             if job == "N":
@@ -201,31 +212,31 @@ def _unpair(loops: Loops, packed: Matrix, imaginary: Matrix, vectors: Matrix) ->
             vectors[i, j] = Number((packed[i, first].real, is_first.select(other, is_second.select(-other, 0))))
 
 
-def _schur(x: _Member, problem: Problem, call: Caller) -> None:
+def _schur(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
     n, _ = problem.sizes
     _, vectors, *values, count, info = x.results
     mode = problem.letter("mode")
     x.clear(len(x.results) - 2, *([1] if mode == "N" else []))
     with x.if_finite(spoiled=range(len(x.results) - 2)):
         unused = call.integer()  # stands for what sorting would need
-        work = Work(problem.dtype), *_real_work(problem, call, n), unused
+        work = WorkArray(problem.dtype), *_real_work(problem, call, n), unused
         call("gees", mode, "N", unused, n, x.start_from(0, 0), n, count, *values, vectors, n, *work, info)
 
 
-def _hessenberg(x: _Member, problem: Problem, call: Caller) -> None:
+def _hessenberg(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
     n, _ = problem.sizes
     _, taus, info = x.results
     low, high = map(problem.number, ("low", "high"))
-    call("gehrd", n, low, high, x.start_from(0, 0), n, taus, Work(problem.dtype), info)
+    call("gehrd", n, low, high, x.start_from(0, 0), n, taus, WorkArray(problem.dtype), info)
 
 
-def _tridiagonal(x: _Member, problem: Problem, call: Caller) -> None:
+def _tridiagonal(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
     n, _ = problem.sizes
     *arrays, info = x.results[1:]
-    call("sytrd", problem.letter("uplo"), n, x.start_from(0, 0), n, *arrays, Work(problem.dtype), info)
+    call("sytrd", problem.letter("uplo"), n, x.start_from(0, 0), n, *arrays, WorkArray(problem.dtype), info)
 
 
-def _tridiagonal_solve(x: _Member, problem: Problem, call: Caller) -> None:
+def _tridiagonal_solve(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
     b = problem.operands[3]
     below, diagonal, above, solution = (x.start_from(number, number) for number in range(4))
     if not b.size:  # LAPACK would touch a first column all the same
@@ -243,7 +254,7 @@ def _magnitude(number: Number) -> Value:
     return sqrt((number * (1.0 / scale)).squared()) * scale
 
 
-def _perturbed_solve(x: _Member, problem: Problem, call: Caller) -> None:
+def _perturbed_solve(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
     """The band has a row for what pivoting fills in, and then the three diagonals from the top."""
     b = problem.operands[3]
     n = b.rows
@@ -272,7 +283,7 @@ def _perturbed_solve(x: _Member, problem: Problem, call: Caller) -> None:
     call("gbtrs", "N", n, 1, 1, b.columns, band.pointer, shape.rows, pivots, x.start_from(3, 0), n, call.integer())
 
 
-_WRITERS: dict[str, Callable[[_Member, Problem, Caller], None]] = {
+_WRITERS: dict[str, Callable[[_Member, LapackProblem, FortranCaller], None]] = {
     "getrf": _lu,
     "potrf": _cholesky,
     "trsm": _triangular_solve,

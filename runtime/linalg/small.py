@@ -11,13 +11,13 @@ from ...ir.values.memory import aligned_size
 from ..llvm.abi import TASK
 from ..llvm.writer import Function, Unit, Value
 from . import factorizations, triangular
-from .groups import Group
+from .groups import MatrixGroup
 from .matrices import Loops, copy
-from .problems import Problem, ProblemTask
+from .problems import LapackProblem, ProblemTask
 from .routines import write_routine
 from .symbols import serial_blas
 
-_MOST_UNROLLED = 200  # of `Problem.work`: LLVM then takes some ten milliseconds
+_MOST_UNROLLED = 200  # of `LapackProblem.work`: LLVM then takes some ten milliseconds
 _LEAST_LANES = 4  # so that 32-bit pivots fill a vector too
 _MEASURED_LANES = 8
 _LEAST_GROUP = 3  # matrices, for which vectors beat one at a time
@@ -25,8 +25,8 @@ _MOST_PACKED = 1 << 19  # bytes of a group, which must stay in the second-level 
 
 
 class _Algorithm(NamedTuple):
-    write: Callable[[Group], None]
-    # The `Problem.work` up to which it beats one call for each member, as measured with AVX2.
+    write: Callable[[MatrixGroup], None]
+    # The `LapackProblem.work` up to which it beats one call for each member, as measured with AVX2.
     alone: int
     in_groups: int
 
@@ -41,11 +41,11 @@ _ALGORITHMS = {
 }
 
 
-def applies(problem: Problem, vector_bytes: int) -> bool:
+def applies(problem: LapackProblem, vector_bytes: int) -> bool:
     return lanes_for(problem, vector_bytes) > 0
 
 
-def lanes_for(problem: Problem, vector_bytes: int) -> int:
+def lanes_for(problem: LapackProblem, vector_bytes: int) -> int:
     """How many members of the batch to take at a time; 0 if none of these algorithms beats LAPACK on it."""
     algorithm = _ALGORITHMS.get(problem.name)
     if algorithm is None or not all(part.size for part in problem.parts):
@@ -61,11 +61,11 @@ def lanes_for(problem: Problem, vector_bytes: int) -> int:
     return 1 if problem.work <= algorithm.alone else 0
 
 
-def is_unrolled(problem: Problem) -> bool:
+def is_unrolled(problem: LapackProblem) -> bool:
     return problem.work <= _MOST_UNROLLED
 
 
-def write_task(unit: Unit, problem: Problem) -> ProblemTask:
+def write_task(unit: Unit, problem: LapackProblem) -> ProblemTask:
     lanes = lanes_for(problem, unit.vector_bytes)
     f = Function(unit, problem.name, TASK)
     arguments, start, stop, scratch = f.parameters
@@ -76,7 +76,7 @@ def write_task(unit: Unit, problem: Problem) -> ProblemTask:
     for index in Loops(f).span(start, stop) if groups > 1 else [0]:
         first = problem.member(pointers, index * lanes)
         count = f.value("i64", loops.least(problem.batch - index * lanes, lanes))
-        group = Group(problem, loops, lanes, first, count, scratch)
+        group = MatrixGroup(problem, loops, lanes, first, count, scratch)
         _ALGORITHMS[problem.name].write(group)
         scratch_bytes = group.scratch_bytes
         if (unsure := group.finish()) is not None:
@@ -86,7 +86,7 @@ def write_task(unit: Unit, problem: Problem) -> ProblemTask:
     return ProblemTask(f.name, groups, scratch_bytes)
 
 
-def _redo(problem: Problem, first: Sequence[Value], unsure: Value, count: Value, scratch: Value) -> int:
+def _redo(problem: LapackProblem, first: Sequence[Value], unsure: Value, count: Value, scratch: Value) -> int:
     """By LAPACK. Gives the bytes of scratch that this takes."""
     f = scratch.function
     routine = write_routine(f.unit, problem)

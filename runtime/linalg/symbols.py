@@ -1,4 +1,4 @@
-"""The addresses of SciPy's LAPACK and BLAS, and the truce with the threads that they would start."""
+"""The addresses of SciPy's LAPACK and BLAS, and a guard that keeps them from starting threads."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ _THREAD_CONTROLS = (  # the getter and the setter: in SciPy's wheels, in other b
     ("openblas_get_num_threads", "openblas_set_num_threads"),
     ("MKL_Get_Max_Threads", "MKL_Set_Num_Threads"),
 )
-_TRUCE = "truce"
+_THREAD_GUARD = "thread_guard"
 _LAPACK = "scipy.linalg.cython_lapack"
 _BLAS = "scipy.linalg.cython_blas"
 
 
-class _Truce(ctypes.Structure):
+class _ThreadGuard(ctypes.Structure):
     """What native code keeps of BLAS's threads. `saved` is their number before the first caller came inside."""
 
     _fields_ = tuple((name, ctypes.c_int64) for name in ("lock", "inside", "saved", "getter", "setter"))
@@ -38,27 +38,27 @@ class _Truce(ctypes.Structure):
 
 def address_of(name: str) -> int:
     """Of a routine such as "dgetrf". Its arguments are Fortran's, without the lengths of strings."""
-    if name == _TRUCE:
-        return ctypes.addressof(_truces.get(None) or _truces.setdefault(None, _new_truce()))
+    if name == _THREAD_GUARD:
+        return ctypes.addressof(_guards.get(None) or _guards.setdefault(None, _new_guard()))
     signature, address = opened(offered_by(_LAPACK).get(name) or offered_by(_BLAS)[name])
     if "int *" not in signature:
         raise Unsupported("native code needs a SciPy whose LAPACK takes 32-bit integers")
     return address
 
 
-_truces: dict[None, _Truce] = {}
+_guards: dict[None, _ThreadGuard] = {}
 
 
-def _new_truce() -> _Truce:
+def _new_guard() -> _ThreadGuard:
     """With no getter, if the library offers no control of its threads."""
     for library in _libraries():
         for names in _THREAD_CONTROLS:
             if all(hasattr(library, name) for name in names):
                 getter, setter = (ctypes.cast(getattr(library, name), ctypes.c_void_p).value for name in names)
-                truce = _Truce(getter=getter, setter=setter)
-                at_fork(after_in_child=truce.forget_other_threads)
-                return truce
-    return _Truce()
+                guard = _ThreadGuard(getter=getter, setter=setter)
+                at_fork(after_in_child=guard.forget_other_threads)
+                return guard
+    return _ThreadGuard()
 
 
 def _libraries() -> Iterator[ctypes.CDLL]:
@@ -84,11 +84,13 @@ def count_callers(unit: Unit, name: str) -> None:
     """The number of threads is one setting for the whole process: the first in sets it, and the last out resets it."""
     f = Function(unit, name, {"change": "i64"}, flags="")
     (change,) = f.parameters
-    symbol = f"lapack.{_TRUCE}"
+    symbol = f"lapack.{_THREAD_GUARD}"
     unit.imports.add(symbol)
     unit.globals[symbol] = f"@{symbol} = external global i8"
-    truce = Value(f, "ptr", 1, f"@{symbol}")
-    lock, inside, saved, getter, setter = (truce.offset(getattr(_Truce, field[0]).offset) for field in _Truce._fields_)
+    guard = Value(f, "ptr", 1, f"@{symbol}")
+    lock, inside, saved, getter, setter = (
+        guard.offset(getattr(_ThreadGuard, field[0]).offset) for field in _ThreadGuard._fields_
+    )
     with f.when(f.load(getter, "i64").compare("ne", 0)):
         wait, locked = map(f.label, ("wait", "locked"))
         f.jump(wait)

@@ -11,10 +11,10 @@ from ..llvm.abi import TASK
 from ..llvm.conversions import register_type
 from ..llvm.writer import Function, Unit, Value
 from . import packing
-from .groups import Group, move
-from .matrices import Index, Loops, Matrix, Transposed, copy, transposed_if
+from .groups import MatrixGroup, move
+from .matrices import Loops, Matrix, Subscript, Transposed, copy, transposed_if
 from .numbers import Number
-from .problems import Extent, Problem, ProblemTask
+from .problems import Extent, LapackProblem, ProblemTask
 
 _SUMS = 12  # real ones at a time, which leaves four of sixteen registers for their terms
 _MOST_ROWS = 8  # at a time
@@ -22,7 +22,7 @@ _MOST_BYTES = 1 << 21  # of a triangle that each panel reads afresh
 _MOST_VECTORS = 3  # across a panel
 
 
-def solve(group: Group) -> None:
+def solve(group: MatrixGroup) -> None:
     a = group.operand(0)
     solution = group.result(0, start_from=1)
     b = transposed_if(_is_from_right(group.problem), solution)
@@ -32,17 +32,17 @@ def solve(group: Group) -> None:
     group.expect_finite(solution)
 
 
-def _is_from_right(problem: Problem) -> bool:
+def _is_from_right(problem: LapackProblem) -> bool:
     return problem.letter("side") == "R"
 
 
-def right_hand_sides(problem: Problem) -> int:
+def right_hand_sides(problem: LapackProblem) -> int:
     b = problem.operands[1]
     return b.rows if _is_from_right(problem) else b.columns
 
 
 def _substitute(
-    loops: Loops, problem: Problem, triangle: Matrix, b: Matrix | Transposed, columns: Sequence[Index]
+    loops: Loops, problem: LapackProblem, triangle: Matrix, b: Matrix | Transposed, columns: Sequence[Subscript]
 ) -> None:
     """Solves for these columns of `b`, a few rows at a time. A solve from the right is that of the transposes.
 
@@ -56,18 +56,18 @@ def _substitute(
     parts = 2 if problem.is_complex else 1
     height = a.rows if loops.unrolled else max(min(_SUMS // (parts * len(columns)), a.rows // 4, _MOST_ROWS), 1)
 
-    def row(turn: Index) -> Index:
+    def row(turn: Subscript) -> Subscript:
         return a.rows - 1 - turn if backwards else turn
 
-    def entry(turn: Index, earlier: Index) -> Number:
+    def entry(turn: Subscript, earlier: Subscript) -> Number:
         found = a[row(turn), row(earlier)]
         return found.conjugate() if problem.letter("trans_x") == "C" else found
 
-    def solve_rows(first: Index, count: int) -> None:
+    def solve_rows(first: Subscript, count: int) -> None:
         places = [(first + at, column) for at in range(count) for column in columns]
         sums = [b[row(turn), column] for turn, column in places]
 
-        def subtract(earlier: Index, sums: Sequence[Number]) -> list[Number]:
+        def subtract(earlier: Subscript, sums: Sequence[Number]) -> list[Number]:
             known = [b[row(earlier), column] for column in columns]
             factors = [entry(first + at, earlier) for at in range(count)]
             terms = [(factor, x) for factor in factors for x in known]
@@ -91,7 +91,7 @@ def _substitute(
         solve_rows(block * height + odd, height)
 
 
-class _Panels(NamedTuple):
+class _PanelCut(NamedTuple):
     """How the right-hand sides are cut. The last vector overlaps the one before, if they do not come out even."""
 
     lanes: int
@@ -99,26 +99,26 @@ class _Panels(NamedTuple):
     number: int
 
     @staticmethod
-    def of(unit: Unit, problem: Problem) -> _Panels:
+    def of(unit: Unit, problem: LapackProblem) -> _PanelCut:
         sides = right_hand_sides(problem)
         lanes = min(unit.vector_bytes // problem.real.itemsize, 1 << sides.bit_length() - 1)
         lanes = lanes if lanes * problem.real.itemsize >= packing.BLOCK_BYTES else 1
         vectors = ceil_div(sides, lanes)
         number = ceil_div(vectors, ceil_div(_MOST_VECTORS, 2 if problem.is_complex else 1))
-        return _Panels(lanes, ceil_div(vectors, number), number)
+        return _PanelCut(lanes, ceil_div(vectors, number), number)
 
 
-def suits_panels(problem: Problem) -> bool:
+def suits_panels(problem: LapackProblem) -> bool:
     return problem.name == "trsm" and problem.results[0].size > 0 and problem.operands[0].nbytes <= _MOST_BYTES
 
 
-def write_panels(unit: Unit, problem: Problem) -> ProblemTask:
+def write_panels(unit: Unit, problem: LapackProblem) -> ProblemTask:
     """A task with an index for each panel of each member."""
     f = Function(unit, "trsm", TASK)
     arguments, start, stop, scratch = f.parameters
     pointers = problem.pointers(arguments)
     loops = Loops(f)
-    lanes, vectors, panels = _Panels.of(unit, problem)
+    lanes, vectors, panels = _PanelCut.of(unit, problem)
     n, _ = problem.sizes
     shape = Extent(problem.dtype, n, vectors)
     for index in loops.span(start, stop):
@@ -134,7 +134,7 @@ def write_panels(unit: Unit, problem: Problem) -> ProblemTask:
 
 
 def _move_panel(
-    loops: Loops, problem: Problem, b: Value, first: Value, lanes: int, vectors: int, panel: Value, inwards: bool
+    loops: Loops, problem: LapackProblem, b: Value, first: Value, lanes: int, vectors: int, panel: Value, inwards: bool
 ) -> None:
     f = loops.f
     n, _ = problem.sizes
@@ -154,7 +154,7 @@ def _move_panel(
             copy(*((column, packed) if inwards else (packed, column)), n * size)
 
 
-def _move_row(problem: Problem, row: Value, packed: Value, lanes: int, inwards: bool) -> None:
+def _move_row(problem: LapackProblem, row: Value, packed: Value, lanes: int, inwards: bool) -> None:
     """Adjacent elements. Packed, their real parts come before their imaginary ones."""
     f = row.function
     parts = 2 if problem.is_complex else 1

@@ -14,7 +14,7 @@ from ...ir.types.dtypes import KIND
 from ...ir.types.shape import Shape
 from ..library import cumulative
 from ..linalg.problems import NAMES as LAPACK_OPS
-from ..linalg.problems import Problem
+from ..linalg.problems import LapackProblem
 from ..loops import elementwise
 
 _PICKS = (ops.slice_, ops.dynamic_slice, ops.gather)  # they read as many of the first operand's elements as they give
@@ -96,7 +96,7 @@ def _arithmetic(x: Instruction, count: int) -> tuple[int, int]:
         products = count * _terms(x) * (4 if KIND[x.shape.dtype] == "c" else 1)
         return 2 * products, products
     if op in LAPACK_OPS:
-        problem = Problem.of(x)
+        problem = LapackProblem.of(x)
         work = problem.batch * problem.work
         return round(work * _CUBES.get(problem.name, 1)), work * _SCALAR_COST
     if op is ops.fft:

@@ -1,4 +1,4 @@
-"""A convolution as matrix products: a row for each position, and a term for each tap and input feature.
+"""A convolution as matrix products: a row for each position, contracted over the taps and the input features.
 
 The patches are never unfolded, since strides alone describe them. There is one product for each choice of a slide on
 every axis (see `slides`). An input that has padding, or lies badly, is first *staged*: copied, a part at a time.
@@ -24,7 +24,7 @@ from ..llvm.machine import Machine
 from ..llvm.writer import Value
 from ..loops.launcher import Launcher
 from . import gemm
-from .matrices import Axis, Copying, Matrices, Product, axes_of, extent, in_order
+from .matrices import Copying, Matrices, Product, StridedAxis, axes_of, extent, in_order
 from .methods import best_method, copy_cycles
 from .skipped import restore_nans
 from .slides import Slide, slides_of
@@ -39,7 +39,7 @@ _USEFUL_CUT = 0.75  # of a part's size, that its halves may have. They share wha
 _GROUP, _IMAGE, _FEATURE, _SPACE = range(4)
 
 
-class _Part(NamedTuple):
+class _Region(NamedTuple):
     """Some of a convolution's outputs."""
 
     groups: range
@@ -59,7 +59,7 @@ class _Part(NamedTuple):
     def size(self) -> int:
         return math.prod(map(len, self.box))
 
-    def halves(self, axis: int) -> list[_Part]:
+    def halves(self, axis: int) -> list[_Region]:
         """Only one, if it is too thin to cut."""
         if axis < _SPACE:
             whole = self.box[axis]
@@ -83,7 +83,7 @@ class _Input(NamedTuple):
     """The input, or the staged copy of a part of it."""
 
     dtype: DType
-    axes: list[Axis]
+    axes: list[StridedAxis]
     corner: list[int]  # the index of its first element
 
 
@@ -91,7 +91,7 @@ class _Convolution:
     def __init__(self, x: Instruction) -> None:
         attrs = x.attrs
         lhs, rhs, out = (y.shape for y in (*x.operands, x))
-        wide = gemm.summed_type(x)
+        wide = gemm.accumulation_type(x)
         assert wide is not None
         self.wide = wide
         self.weight_type = rhs.dtype
@@ -114,24 +114,24 @@ class _Convolution:
 
         self.window = window_axes({"window_size": [size for size, _ in taps], **attrs})
         slides = tuple(slides_of(window, size) for window, (size, _) in zip(self.window, space))
-        self.whole = _Part(range(groups), range(images[0]), range(inputs[0]), slides)
+        self.whole = _Region(range(groups), range(images[0]), range(inputs[0]), slides)
         self._most_staged = max(
             _SMALL_PART // wide.itemsize, (lhs.size + out.size) // _SHARE_OF_DATA, rhs.size // _SHARE_OF_WEIGHTS
         )
 
     def skips_outputs(self) -> bool:
-        computed = (sum(len(slide.outputs) * slide.phases for slide in slides) for slides in self.whole.slides)
+        computed = (sum(len(slide.outputs) for slide in slides) for slides in self.whole.slides)
         return math.prod(computed) < extent(self.result[_SPACE:])
 
-    def skips_terms(self, at: int) -> bool:
-        """Along one spatial axis."""
-        terms = sum(len(slide.outputs) * slide.phases * len(slide.taps) for slide in self.whole.slides[at])
-        return terms < self.result[_SPACE + at][0] * self.window[at].size
+    def skips_zeros(self, at: int) -> bool:
+        """Whether any tap is left out where it meets padding or a hole, along one spatial axis."""
+        met = sum(len(slide.outputs) * len(slide.taps) for slide in self.whole.slides[at])
+        return met < self.result[_SPACE + at][0] * self.window[at].size
 
     def is_padded(self) -> bool:
         return any(read.start < 0 or read.stop > size for read, (size, _) in zip(self.whole.box, self.input.axes))
 
-    def parts(self, part: _Part) -> list[_Part]:
+    def parts(self, part: _Region) -> list[_Region]:
         """Halve it until each is small enough to stage, along the input's major axes first."""
         if part.size > self._most_staged:
             for axis in reversed(self.input_order()):
@@ -144,7 +144,7 @@ class _Convolution:
         """Its axes from minor to major."""
         return sorted(range(len(self.input.axes)), key=lambda axis: self.input.axes[axis][1])
 
-    def staged(self, part: _Part, minor: int) -> _Input:
+    def staged(self, part: _Region, minor: int) -> _Input:
         """A copy in the input's order, but with this axis minor."""
         box = part.box
         dims = tuple(map(len, box))
@@ -152,7 +152,7 @@ class _Convolution:
         strides = (stride * self.wide.itemsize for stride in dense_strides(dims, tuple(order)))
         return _Input(self.wide, list(zip(dims, strides)), [read.start for read in box])
 
-    def best_staging(self, part: _Part, machine: Machine) -> int | None:
+    def best_staging(self, part: _Region, machine: Machine) -> int | None:
         """The minor axis of the copy with which the products are quickest; None if they are so with no copy."""
         lanes = machine.vector_bytes // self.wide.itemsize
         choices = list(itertools.product(*part.slides))
@@ -168,17 +168,17 @@ class _Convolution:
 
         return min(long_axes if self.is_padded() else [None, *long_axes], key=cycles)
 
-    def product(self, source: _Input, part: _Part, slides: Sequence[Slide], machine: Machine) -> Product:
+    def product(self, source: _Input, part: _Region, slides: Sequence[Slide], machine: Machine) -> Product:
         """The quickest of the products that compute these slides."""
         return min(self._products(source, part, slides), key=lambda product: best_method(product, machine).cycles)
 
-    def _products(self, source: _Input, part: _Part, slides: Sequence[Slide]) -> Iterator[Product]:
+    def _products(self, source: _Input, part: _Region, slides: Sequence[Slide]) -> Iterator[Product]:
         a_groups, b_groups, c_groups = (
             [(len(part.groups), axes[_GROUP][1])] for axes in (source.axes, self.weights, self.result)
         )
         a_rows, c_rows = ([(len(part.images), axes[_IMAGE][1])] for axes in (source.axes, self.result))
-        a_terms = [source.axes[_FEATURE]]
-        b_terms = [self.weights[_IMAGE]]
+        a_contracted = [source.axes[_FEATURE]]
+        b_contracted = [self.weights[_IMAGE]]
         b_columns = [self.weights[_FEATURE]]
         c_columns = [self.result[_FEATURE]]
         for axis, slide in enumerate(slides, _SPACE):
@@ -189,17 +189,14 @@ class _Convolution:
                 b_step = -b_step
             a_rows.append((len(slide.outputs), slide.stride * a_step))
             c_rows.append((len(slide.outputs), slide.outputs.step * c_step))
-            a_terms.append((len(slide.taps), slide.dilation * a_step))
-            b_terms.append((len(slide.taps), slide.taps.step * b_step))
-            c_columns.append((slide.phases, slide.phase_steps[0] * c_step))
-            b_columns.append((slide.phases, slide.phase_steps[1] * b_step))
+            a_contracted.append((len(slide.taps), slide.dilation * a_step))
+            b_contracted.append((len(slide.taps), slide.taps.step * b_step))
 
-        c_columns, b_columns = in_order(c_columns, b_columns)
         row_orders = in_order(c_rows, a_rows)[::-1], in_order(a_rows, c_rows)
-        term_orders = in_order(b_terms, a_terms)[::-1], in_order(a_terms, b_terms)
-        for (a_rows, c_rows), (a_terms, b_terms) in itertools.product(row_orders, term_orders):
-            a = Matrices.of(source.dtype, a_groups, a_rows, a_terms)
-            b = Matrices.of(self.weight_type, b_groups, b_terms, b_columns)
+        contraction_orders = in_order(b_contracted, a_contracted)[::-1], in_order(a_contracted, b_contracted)
+        for (a_rows, c_rows), (a_contracted, b_contracted) in itertools.product(row_orders, contraction_orders):
+            a = Matrices.of(source.dtype, a_groups, a_rows, a_contracted)
+            b = Matrices.of(self.weight_type, b_groups, b_contracted, b_columns)
             c = Matrices.of(self.result_type, c_groups, c_rows, c_columns)
             yield Product(self.wide, a, b, c)
             if len(part.groups) > 1 and source.dtype == self.wide and a.adjacent(a.batch, 1):
@@ -208,7 +205,7 @@ class _Convolution:
                 b, c = (x._replace(batch=x.columns, columns=x.batch) for x in (b, c))
                 yield Product(self.wide, a, b, c, lanewise=True)
 
-    def starts(self, source: _Input, part: _Part, slides: Sequence[Slide]) -> list[int]:
+    def starts(self, source: _Input, part: _Region, slides: Sequence[Slide]) -> list[int]:
         """The bytes from the start of each array to the first element of that product's matrices."""
         group = part.groups.start
         image = part.images.start
@@ -224,18 +221,18 @@ class _Convolution:
         ]
 
 
-def _split(axis: Axis, groups: int) -> tuple[Axis, Axis]:
+def _split(axis: StridedAxis, groups: int) -> tuple[StridedAxis, StridedAxis]:
     """Into the groups, and the members of each."""
     size, stride = axis
     return (groups, size // groups * stride), (size // groups, stride)
 
 
-def _offset(axes: Sequence[Axis], index: Sequence[int]) -> int:
+def _offset(axes: Sequence[StridedAxis], index: Sequence[int]) -> int:
     return sum(at * stride for at, (_, stride) in zip(index, axes, strict=True))
 
 
 def applies(x: Instruction) -> bool:
-    return gemm.summed_type(x) is not None
+    return gemm.accumulation_type(x) is not None
 
 
 def scratch_bytes(x: Instruction) -> int:
@@ -258,7 +255,7 @@ def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Seq
     if all(convolution.whole.slides):
         _multiply(launcher, convolution, lhs, rhs, out)
     for at, window in enumerate(convolution.window):
-        if convolution.skips_terms(at):
+        if convolution.skips_zeros(at):
             restore_nans(launcher, x, at, window, rhs, out)
 
 
@@ -266,7 +263,7 @@ def _multiply(launcher: Launcher, convolution: _Convolution, lhs: Value, rhs: Va
     machine = launcher.unit.machine
     parts = convolution.parts(convolution.whole)
     minor = convolution.best_staging(parts[0], machine)
-    stage = _Stage(launcher, convolution.input, lhs)
+    stage = _StagingBuffer(launcher, convolution.input, lhs)
     for part in [convolution.whole] if minor is None else parts:
         source = convolution.input if minor is None else convolution.staged(part, minor)
         pointers = lhs if minor is None else stage.load(source), rhs, out
@@ -276,7 +273,7 @@ def _multiply(launcher: Launcher, convolution: _Convolution, lhs: Value, rhs: Va
             gemm.multiply(launcher, product, [pointer.offset(start) for pointer, start in zip(pointers, starts)])
 
 
-class _Stage:
+class _StagingBuffer:
     """The scratch memory that holds one part of the input after another."""
 
     def __init__(self, launcher: Launcher, whole: _Input, pointer: Value) -> None:

@@ -16,13 +16,13 @@ from . import gemm, gemm_tasks
 from .matrices import Matrices, Product, axes_of, in_order
 
 _PAIRING_FEATURES = frozenset({"avx512bf16", "sse4a"})  # pairs double the speed of AMD's CPUs, which alone have SSE4a
-_THIN = 16  # rows, columns or terms, with which packing takes longer than pairs save
+_THIN = 16  # of m, n or k, with which packing takes longer than pairs save
 _LEAST_PAIRED = 1 << 18  # multiply-adds in one matrix product
 _SEARCHED_ALONE = 1 << 16  # elements
 
 
 def applies(x: Instruction) -> bool:
-    return gemm.summed_type(x) is not None
+    return gemm.accumulation_type(x) is not None
 
 
 def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
@@ -45,7 +45,7 @@ def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Seq
 
 
 def _as_product(x: Instruction) -> Product:
-    wide = gemm.summed_type(x)
+    wide = gemm.accumulation_type(x)
     assert wide is not None
     lhs, rhs, out = (y.shape for y in (*x.operands, x))
     left = dot_axes("lhs", lhs.rank, x.attrs)

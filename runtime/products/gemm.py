@@ -1,9 +1,9 @@
-"""Matrix products over any strides: how one is cut into blocks, and launched. `methods` chooses its kernels.
+"""IndexedMatrix products over any strides: how one is cut into blocks, and launched. `methods` chooses its kernels.
 
 Take c[256, 1024] = a[256, 784] b[784, 1024] in f32, with vectors of 8 lanes:
 
     for each block of 256 rows and 128 columns of c:       8 tasks, which the threads share
-        for each block of 392 terms:
+        for each block of 392 along the contraction axis k:
             pack b[392, 128] as 8 panels of 16 columns     200 kB, which stay in the second-level cache
             for each strip of 48 rows:                     a would be packed here; this one is read where it lies
                 for each 6 rows:                           9 kB of a, which stay in the first-level cache
@@ -28,9 +28,9 @@ from ..llvm.writer import Unit, Value
 from ..loops.launcher import Launcher
 from . import gemm_kernels as kernels
 from . import gemm_tasks as tasks
-from .gemm_kernels import TABLE_ENTRIES, Terms
-from .gemm_tasks import STRIP, TABLES_BYTES, CopyJob, ProductJob, Table
-from .matrices import Axes, Axis, Copying, Matrices, Pairing, Product, extent, in_order, merged
+from .gemm_kernels import TABLE_ENTRIES, Multiply
+from .gemm_tasks import STRIP, TABLES_BYTES, CopyJob, OffsetTable, ProductJob
+from .matrices import Copying, Matrices, Pairing, Product, StridedAxes, StridedAxis, extent, in_order, merged
 from .methods import MOST_ROWS, Method, best_method, even_block
 
 # All of these were measured on an AMD Zen 3.
@@ -45,8 +45,8 @@ _WORK_PER_CYCLE = 8  # in the launcher's unit
 _ENDLESS = 1 << 40
 
 
-def summed_type(x: Instruction) -> DType | None:
-    """What a dot or a convolution is summed in; None if it is empty, or not on real numbers."""
+def accumulation_type(x: Instruction) -> DType | None:
+    """What a dot or a convolution accumulates in; None if it is empty, or not on real numbers."""
     shapes = [y.shape for y in (*x.operands, x)]
     wide = accumulator_type(*(shape.dtype for shape in shapes))
     if KIND[wide] in "bc" or not all(shape.size for shape in shapes):
@@ -79,7 +79,7 @@ def _in_memory(launcher: Launcher, job: ProductJob | CopyJob) -> Value:
     return Value(launcher.f, "ptr", 1, f"@{name}")
 
 
-class _Block(NamedTuple):
+class _TaskExtent(NamedTuple):
     """How much of a product one task takes."""
 
     batch: int
@@ -87,20 +87,20 @@ class _Block(NamedTuple):
     columns: int
 
 
-def _block_of(method: Method, lanes: int) -> _Block:
+def _block_of(method: Method, lanes: int) -> _TaskExtent:
     """One that fits the caches and the tables, and lets the threads finish together."""
     batch, m, _, _ = method.product.sizes
-    sizes = _Block(batch, m, method.columns.total)
+    sizes = _TaskExtent(batch, m, method.columns.total)
     copies_rows = method.packs_a or method.columns.copying(method.product.c) is Copying.ACROSS
-    steps = _Block(1, math.lcm(lanes, method.height) if copies_rows else method.height, method.width)
+    steps = _TaskExtent(1, math.lcm(lanes, method.height) if copies_rows else method.height, method.width)
     most_columns = min(_PACKED_VECTORS * lanes // method.depth, _MOST_COLUMNS) if method.packs_b else TABLE_ENTRIES
-    limits = _Block(TABLE_ENTRIES, MOST_ROWS, max(most_columns // method.width, 1) * method.width)
+    limits = _TaskExtent(TABLE_ENTRIES, MOST_ROWS, max(most_columns // method.width, 1) * method.width)
     counts = list(map(ceil_div, sizes, limits))
 
-    per_thread = _TASKS_PER_THREAD if method.packs_b or method.term_run else 1  # memory likes long runs
+    per_thread = _TASKS_PER_THREAD if method.packs_b or method.k_run else 1  # memory likes long runs
     wanted = min(int(method.cycles) // _CYCLES_PER_TASK, per_thread * WORKERS) if WORKERS > 1 else 1
     counts[0] = min(batch, counts[0] * ceil_div(max(wanted, 1), math.prod(counts)))
-    least = _Block(1, STRIP // 2, method.width)
+    least = _TaskExtent(1, STRIP // 2, method.width)
     while wanted > 1:
         blocks = math.prod(counts)
         is_even = blocks % WORKERS == 0
@@ -112,17 +112,17 @@ def _block_of(method: Method, lanes: int) -> _Block:
         if room[axis] < (_LARGE_BLOCK if is_even else 1):
             break
         counts[axis] += 1
-    return _Block(*map(even_block, sizes, counts, steps))
+    return _TaskExtent(*map(even_block, sizes, counts, steps))
 
 
 def _tiles_kernel(unit: Unit, method: Method) -> str:
     wide, _, b, _, lanewise = method.product
     b_type = wide if method.packs_b else b.dtype
-    if method.term_run:
+    if method.k_run:
         return unit.link(kernels.inner_tiles, wide, b_type, method.height, method.width)
-    terms = Terms.LANEWISE if lanewise else Terms.PAIRED if b.partner else Terms.PLAIN
+    way = Multiply.LANEWISE if lanewise else Multiply.PAIRED if b.partner else Multiply.PLAIN
     tile = method.height, method.width, method.columns.lanes
-    return unit.link(kernels.outer_tiles, wide, b_type, *tile, terms, method.streams_b)
+    return unit.link(kernels.outer_tiles, wide, b_type, *tile, way)
 
 
 def _copy_kernel(
@@ -135,12 +135,12 @@ def _copy_kernel(
     return unit.link(kernels.copy, source, target, lanes, way, pairing)
 
 
-def _evenly(stride: int) -> Table:
-    return Table(((_ENDLESS, stride),))
+def _evenly(stride: int) -> OffsetTable:
+    return OffsetTable(((_ENDLESS, stride),))
 
 
-def _in_groups(size: int, stride: int, group_stride: int) -> Table:
-    return Table(((size, stride), (_ENDLESS, group_stride)))
+def _in_groups(size: int, stride: int, group_stride: int) -> OffsetTable:
+    return OffsetTable(((size, stride), (_ENDLESS, group_stride)))
 
 
 def _job_for(unit: Unit, method: Method) -> tuple[ProductJob, int]:
@@ -153,8 +153,8 @@ def _job_for(unit: Unit, method: Method) -> tuple[ProductJob, int]:
     lanes = unit.vector_bytes // item
     block = _block_of(method, lanes)
 
-    def dealt(axes: Axes) -> Table:
-        return Table(axes, columns.run, columns.lanes)
+    def by_vectors(axes: StridedAxes) -> OffsetTable:
+        return OffsetTable(axes, columns.run, columns.lanes)
 
     is_long = wide == F32 and k > depth * tasks.BLOCKS_IN_A_RUN
     unpacks_c = columns.copying(c) if is_long else method.unpacks_c
@@ -171,8 +171,8 @@ def _job_for(unit: Unit, method: Method) -> tuple[ProductJob, int]:
     end = totals_start + (2 * block.rows * sums_pitch if is_long else 0)
 
     # Adjacent rows of a stay adjacent in the strip, since an outer tile reads any order.
-    packs_transposed = not method.term_run and a.copying(lanes) is Copying.ACROSS
-    reads_one_offset = method.term_run == k and not method.packs_a
+    packs_transposed = not method.k_run and a.copying(lanes) is Copying.ACROSS
+    reads_one_offset = method.k_run == k and not method.packs_a
     k_span = depth if reads_one_offset else TABLE_ENTRIES // depth * depth
     job = ProductJob(
         batch=batch,
@@ -183,22 +183,22 @@ def _job_for(unit: Unit, method: Method) -> tuple[ProductJob, int]:
         m_block=block.rows,
         n_block=block.columns,
         k_block=depth,
-        a_batch=Table(a.batch),
-        a_rows=Table(a.rows),
-        a_columns=Table(a.columns),
-        a_lanes=dealt(((extent(c.columns), item),)) if lanewise else None,
-        b_batch=Table(b.batch),
-        b_rows=Table(b.rows),
-        b_columns=dealt(b.columns),
-        c_batch=Table(c.batch),
-        c_rows=Table(c.rows),
-        c_columns=dealt(c.columns),
+        a_batch=OffsetTable(a.batch),
+        a_rows=OffsetTable(a.rows),
+        a_columns=OffsetTable(a.columns),
+        a_lanes=by_vectors(((extent(c.columns), item),)) if lanewise else None,
+        b_batch=OffsetTable(b.batch),
+        b_rows=OffsetTable(b.rows),
+        b_columns=by_vectors(b.columns),
+        c_batch=OffsetTable(c.batch),
+        c_rows=OffsetTable(c.rows),
+        c_columns=by_vectors(c.columns),
         k_span=k_span,
         k_entries=1 if reads_one_offset else min(k, k_span),
         tiles=_tiles_kernel(unit, method),
         height=method.height,
         sweep=block.columns if method.packs_b or m <= method.height else method.width,
-        term_run=method.term_run,
+        k_run=method.k_run,
         pack_a=_copy_kernel(unit, a.dtype, wide, lanes, method.packs_a, a.pairing),
         packs_transposed=packs_transposed,
         a_partner=a.partner,
@@ -227,7 +227,7 @@ class Strided(NamedTuple):
 
     pointer: Value
     dtype: DType
-    axes: Sequence[Axis]
+    axes: Sequence[StridedAxis]
 
 
 def copy(launcher: Launcher, source: Strided, target: Strided) -> None:
@@ -244,7 +244,7 @@ def copy(launcher: Launcher, source: Strided, target: Strided) -> None:
     n = extent(a.columns)
     n_block = min(n, _MOST_COLUMNS)
     m_block = min(even_block(_COPIED_PER_TASK, n_block, lanes), TABLE_ENTRIES)
-    tables = map(Table, (a.rows, a.columns, b.rows, b.columns))
+    tables = map(OffsetTable, (a.rows, a.columns, b.rows, b.columns))
     job = CopyJob(_copy_kernel(unit, a.dtype, b.dtype, lanes, way), m, n, m_block, n_block, *tables)
     arguments = [_in_memory(launcher, job), source.pointer, target.pointer]
     count = ceil_div(m, m_block) * ceil_div(n, n_block)

@@ -31,7 +31,7 @@ def lesser(a: Value, b: Value | int) -> Value:
     return a.function.intrinsic("smin", a, b)
 
 
-class Matrix(NamedTuple):
+class IndexedMatrix(NamedTuple):
     """Element (i, j) is at `base + rows[i] + columns[j]`."""
 
     base: Value
@@ -39,11 +39,11 @@ class Matrix(NamedTuple):
     columns: Value
 
     @property
-    def transposed(self) -> Matrix:
-        return Matrix(self.base, self.columns, self.rows)
+    def transposed(self) -> IndexedMatrix:
+        return IndexedMatrix(self.base, self.columns, self.rows)
 
-    def starting_at(self, row: Value | int, column: Value | int) -> Matrix:
-        return Matrix(self.base, self.rows.offset(row, "i64"), self.columns.offset(column, "i64"))
+    def starting_at(self, row: Value | int, column: Value | int) -> IndexedMatrix:
+        return IndexedMatrix(self.base, self.rows.offset(row, "i64"), self.columns.offset(column, "i64"))
 
     def row(self, i: Value | int) -> Value:
         return self.base.offset(entry(self.rows, i))
@@ -52,11 +52,11 @@ class Matrix(NamedTuple):
         return self.base.offset(entry(self.columns, j))
 
 
-def _define(unit: Unit, name: str, matrices: str, **others: str) -> tuple[Function, list[Matrix], list[Value]]:
-    pointers = {f"{matrix}.{part}": "ptr" for matrix in matrices.split() for part in Matrix._fields}
+def _define(unit: Unit, name: str, matrices: str, **others: str) -> tuple[Function, list[IndexedMatrix], list[Value]]:
+    pointers = {f"{matrix}.{part}": "ptr" for matrix in matrices.split() for part in IndexedMatrix._fields}
     f = Function(unit, name, pointers | others, flags="")
     values = f.parameters
-    return f, [Matrix(*values[at : at + 3]) for at in range(0, len(pointers), 3)], values[len(pointers) :]
+    return f, [IndexedMatrix(*values[at : at + 3]) for at in range(0, len(pointers), 3)], values[len(pointers) :]
 
 
 def read(pointer: Value, source: DType, target: DType, lanes: int) -> Value:
@@ -64,7 +64,7 @@ def read(pointer: Value, source: DType, target: DType, lanes: int) -> Value:
 
 
 def offsets(unit: Unit, name: str) -> None:
-    """Fill a table for `count` indices from `start` on. `recipe` is the words of a `Table`."""
+    """Fill a table for `count` indices from `start` on. `recipe` is the words of a `OffsetTable`."""
     f = Function(unit, name, {"table": "ptr", "recipe": "ptr", "start": "i64", "count": "i64"}, flags="")
     table, recipe, start, count = f.parameters
     rank, last_vector, back, run_length, step = (entry(recipe, at) for at in range(5))
@@ -155,7 +155,7 @@ def _paired_fma(x: Value, y: Value, total: Value) -> Value:
     return function.call(f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.lanes}", total.type, total, x, y)
 
 
-class _Tiles:
+class _Microkernel:
     """A kernel that sets a row of tiles of c to a b, or adds that to them if `adds` is not 0.
 
     Rows past `rows` repeat the last, and so do vectors past `columns`. Elements of a and c are of the type of the sums.
@@ -180,42 +180,41 @@ class _Tiles:
             f.store(place, total)
 
 
-class Terms(enum.Enum):
+class Multiply(enum.Enum):
+    """How an outer tile multiplies."""
+
     PLAIN = "each element of a serves a whole row"
-    PAIRED = "each element of a and b is two bf16 terms"
+    PAIRED = "each element of a and b is two bf16 numbers"
     LANEWISE = "each column has an a of its own, at the offset that the table `a_lanes` gives"
 
 
 def outer_tiles(
-    unit: Unit, name: str, wide: DType, b_type: DType, height: int, width: int, lanes: int, terms: Terms, streams: bool
+    unit: Unit, name: str, wide: DType, b_type: DType, height: int, width: int, lanes: int, way: Multiply
 ) -> None:
-    """Vectors run along the columns. If it `streams` b from memory, each tile prefetches the one below it."""
-    tiles = _Tiles(unit, name, height)
+    """Vectors run along the columns."""
+    tiles = _Microkernel(unit, name, height)
     f = tiles.f
     a = tiles.a
     b = tiles.b
     c = tiles.c
     element = register_type(wide)
-    accumulate = _paired_fma if terms is Terms.PAIRED else _multiply_add
+    accumulate = _paired_fma if way is Multiply.PAIRED else _multiply_add
     zeros = [f.value(element, 0, lanes)] * (height * width // lanes)
-    tile_below = (entry(b.rows, 1) - entry(b.rows, 0)) * tiles.depth
     with f.loop(0, tiles.columns, width, name="j") as j:
         columns = [j.index, *(lesser(j.index + at, tiles.columns - lanes) for at in range(lanes, width, lanes))]
         c_start = entry(c.columns, j.index)
         for row in tiles.c_rows:
             prefetch_bytes(row.offset(c_start), width * wide.itemsize, level=1)
         b_columns = [b.column(column) for column in columns]
-        a_lanes = [entry(tiles.a_lanes, column) for column in columns] if terms is Terms.LANEWISE else []
+        a_lanes = [entry(tiles.a_lanes, column) for column in columns] if way is Multiply.LANEWISE else []
         with f.loop(0, tiles.depth, carried=zeros, name="k") as k:
             along_a = entry(a.columns, k.index)
             down_b = entry(b.rows, k.index)
             right = [read(column.offset(down_b), b_type, wide, lanes) for column in b_columns]
-            if streams:
-                prefetch_bytes(b_columns[0].offset(down_b + tile_below), width * b_type.itemsize, level=2)
             sums = iter(k.carried)
             k.carried = []
             for row in tiles.a_rows:
-                if terms is Terms.LANEWISE:
+                if way is Multiply.LANEWISE:
                     left = [f.load(row.offset(along_a + start), element, lanes) for start in a_lanes]
                 else:
                     left = [f.load(row.offset(along_a), element)] * len(right)
@@ -241,8 +240,8 @@ def _lane_sums(vectors: list[Value]) -> Value:
 
 
 def inner_tiles(unit: Unit, name: str, wide: DType, b_type: DType, height: int, width: int) -> None:
-    """Vectors run along the terms, `run` of which are adjacent in a and b. The last vector of a run steps back."""
-    tiles = _Tiles(unit, name, height)
+    """Vectors run along k, where `run` elements are adjacent in a and b. The last vector of a run steps back."""
+    tiles = _Microkernel(unit, name, height)
     f = tiles.f
     a = tiles.a
     b = tiles.b

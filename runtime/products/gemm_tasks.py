@@ -9,20 +9,20 @@ from typing import NamedTuple
 from ...ir.types.dtypes import BF16, F32, F64
 from ..llvm.abi import TASK
 from ..llvm.writer import Function, Unit, Value
-from .gemm_kernels import TABLE_ENTRIES, TABLE_SLACK, Matrix, entry, lesser, offsets
-from .matrices import Axes
+from .gemm_kernels import TABLE_ENTRIES, TABLE_SLACK, IndexedMatrix, entry, lesser, offsets
+from .matrices import StridedAxes
 
 STRIP = 48  # rows of a that are packed at a time: a multiple of every tile's height and of every vector's lanes
 TINY = 2.0**-56  # products of bf16 that are no smaller are multiples of the least normal f32, and so are their sums
-BLOCKS_IN_A_RUN = 512  # of terms, added up in f32. With the terms of one block, that is about a `LONGEST_RUN`.
+BLOCKS_IN_A_RUN = 512  # along k, added up in f32. With the additions in one block, that is about a `LONGEST_RUN`.
 _TABLE_BYTES = 8 * (TABLE_ENTRIES + TABLE_SLACK)
 TABLES_BYTES = 16 * _TABLE_BYTES  # at the start of a thread's scratch
 
 
-class Table(NamedTuple):
+class OffsetTable(NamedTuple):
     """What fills a table of offsets. Past the last index it starts again. For `run` and `lanes`, see `Columns`."""
 
-    axes: Axes
+    axes: StridedAxes
     run: int = 0
     lanes: int = 1
 
@@ -37,11 +37,11 @@ class Table(NamedTuple):
         return [1 + len(rest), size - self.lanes, repeated * stride, size, stride, *numbers]
 
 
-Kernel = str | None  # a symbol; None if it is not needed
+KernelSymbol = str | None  # a symbol; None if it is not needed
 
 
 class ProductJob(NamedTuple):
-    """c = a b, with m rows, n columns and k terms in each sum. A task takes one block of the batch, m and n."""
+    """c = a b, with m rows, n columns and a contraction axis of k. A task takes one block of the batch, m and n."""
 
     batch: int
     m: int
@@ -51,59 +51,59 @@ class ProductJob(NamedTuple):
     m_block: int
     n_block: int
     k_block: int
-    a_batch: Table
-    a_rows: Table
-    a_columns: Table
-    a_lanes: Table | None  # only if it is lanewise
-    b_batch: Table
-    b_rows: Table
-    b_columns: Table
-    c_batch: Table
-    c_rows: Table
-    c_columns: Table
-    k_span: int  # the terms for which the tables are filled at a time: a multiple of `k_block`
+    a_batch: OffsetTable
+    a_rows: OffsetTable
+    a_columns: OffsetTable
+    a_lanes: OffsetTable | None  # only if it is lanewise
+    b_batch: OffsetTable
+    b_rows: OffsetTable
+    b_columns: OffsetTable
+    c_batch: OffsetTable
+    c_rows: OffsetTable
+    c_columns: OffsetTable
+    k_span: int  # how much of k the tables hold at a time: a multiple of `k_block`
     k_entries: int  # how many of their offsets the kernels look up
 
-    tiles: Kernel
+    tiles: KernelSymbol
     height: int
     sweep: int  # the columns that all rows go through before the next ones
-    term_run: int
+    k_run: int
 
     # Three matrices in scratch memory. Each has the kernel that copies it, its start and its two directions.
-    pack_a: Kernel
+    pack_a: KernelSymbol
     packs_transposed: bool
     a_partner: int  # see `Pairing`
     strip_start: int
-    strip_rows: Table
-    strip_columns: Table
+    strip_rows: OffsetTable
+    strip_columns: OffsetTable
 
-    pack_b: Kernel
+    pack_b: KernelSymbol
     b_partner: int
     panels_start: int
-    panels_rows: Table
-    panels_columns: Table
+    panels_rows: OffsetTable
+    panels_columns: OffsetTable
 
-    unpack_c: Kernel
+    unpack_c: KernelSymbol
     unpacks_transposed: bool
     sums_start: int
-    sums_rows: Table
-    sums_columns: Table
+    sums_rows: OffsetTable
+    sums_columns: OffsetTable
 
-    set_aside: Kernel  # only for a long f32 sum
+    set_aside: KernelSymbol  # only for a long f32 sum
     sums_pitch: int  # bytes
     totals_start: int  # where that keeps what it has so far, as f64
 
 
 class CopyJob(NamedTuple):
-    copy: Kernel
+    copy: KernelSymbol
     m: int
     n: int
     m_block: int
     n_block: int
-    a_rows: Table
-    a_columns: Table
-    b_rows: Table
-    b_columns: Table
+    a_rows: OffsetTable
+    a_columns: OffsetTable
+    b_rows: OffsetTable
+    b_columns: OffsetTable
 
 
 def define_job(unit: Unit, job: ProductJob | CopyJob) -> str:
@@ -111,7 +111,7 @@ def define_job(unit: Unit, job: ProductJob | CopyJob) -> str:
     words: list[int | str] = []
     tail: list[int] = []
     for field in job:
-        if isinstance(field, Table):
+        if isinstance(field, OffsetTable):
             words.append(len(job) + len(tail))
             tail += field.words()
         else:
@@ -122,7 +122,7 @@ def define_job(unit: Unit, job: ProductJob | CopyJob) -> str:
     return name
 
 
-class _Task:
+class _JobReader:
     """A task while it is being written. Its arguments are a job, and then arrays."""
 
     def __init__(self, unit: Unit, name: str, fields: Sequence[str], arrays: int) -> None:
@@ -138,8 +138,8 @@ class _Task:
     def has(self, field: str) -> Value:
         return self[field].compare("ne", 0)
 
-    def call(self, kernel: str, *arguments: Value | Matrix) -> None:
-        flat = (value for given in arguments for value in (given if isinstance(given, Matrix) else [given]))
+    def call(self, kernel: str, *arguments: Value | IndexedMatrix) -> None:
+        flat = (value for given in arguments for value in (given if isinstance(given, IndexedMatrix) else [given]))
         self.function.call(self[kernel].cast("inttoptr", "ptr"), "void", *flat)
 
     def table(self, field: str) -> Value:
@@ -153,10 +153,10 @@ class _Task:
         recipe = self._job.offset(self[field], "i64")
         f.call(f.unit.link(offsets), "void", self.table(field), recipe, f.value("i64", start), f.value("i64", count))
 
-    def matrix(self, name: str, base: Value) -> Matrix:
-        return Matrix(base, self.table(f"{name}_rows"), self.table(f"{name}_columns"))
+    def matrix(self, name: str, base: Value) -> IndexedMatrix:
+        return IndexedMatrix(base, self.table(f"{name}_rows"), self.table(f"{name}_columns"))
 
-    def in_scratch(self, name: str) -> Matrix:
+    def in_scratch(self, name: str) -> IndexedMatrix:
         return self.matrix(name, self.scratch.offset(self[f"{name}_start"]))
 
     @contextlib.contextmanager
@@ -176,8 +176,8 @@ class _Task:
         self.function.do("ret void")
 
 
-def _either(condition: Value, first: Matrix, second: Matrix) -> Matrix:
-    return Matrix(*(x if x is y else condition.select(x, y) for x, y in zip(first, second)))
+def _either(condition: Value, first: IndexedMatrix, second: IndexedMatrix) -> IndexedMatrix:
+    return IndexedMatrix(*(x if x is y else condition.select(x, y) for x, y in zip(first, second)))
 
 
 def _fill(start: Value, nbytes: Value, byte: Value | int = 0) -> None:
@@ -186,7 +186,7 @@ def _fill(start: Value, nbytes: Value, byte: Value | int = 0) -> None:
 
 
 def product(unit: Unit, name: str) -> None:
-    task = _Task(unit, name, ProductJob._fields, arrays=3)
+    task = _JobReader(unit, name, ProductJob._fields, arrays=3)
     f = task.function
     for kernel, matrix, rows, columns in (
         ("pack_a", "strip", STRIP, task["k_block"]),
@@ -214,11 +214,13 @@ def product(unit: Unit, name: str) -> None:
                 task.matrix(letter, array.offset(entry(task.table(f"{letter}_batch"), batch.index)))
                 for letter, array in zip("abc", task.arrays)
             )
-            _add_terms(task, a.starting_at(0, in_span), b.starting_at(in_span, 0), c, rows, columns, k.index)
+            _accumulate(task, a.starting_at(0, in_span), b.starting_at(in_span, 0), c, rows, columns, k.index)
 
 
-def _add_terms(task: _Task, a: Matrix, b: Matrix, c: Matrix, rows: Value, columns: Value, k: Value) -> None:
-    """Add the block of terms from k on to a block of c."""
+def _accumulate(
+    task: _JobReader, a: IndexedMatrix, b: IndexedMatrix, c: IndexedMatrix, rows: Value, columns: Value, k: Value
+) -> None:
+    """Add to a block of c the products of one block of the contraction axis, which starts at k."""
     f = task.function
     depth = lesser(task["k"] - k, task["k_block"])
     is_last = (k + depth).equals(task["k"])
@@ -249,7 +251,7 @@ def _add_terms(task: _Task, a: Matrix, b: Matrix, c: Matrix, rows: Value, column
                 lesser(columns - j.index, task["sweep"]),
                 depth,
                 k,
-                task["term_run"],
+                task["k_run"],
                 task.table("a_lanes").offset(j.index, "i64"),
             )
         with f.when(task.has("unpack_c") & is_last):
@@ -257,7 +259,9 @@ def _add_terms(task: _Task, a: Matrix, b: Matrix, c: Matrix, rows: Value, column
             task.call("unpack_c", *_oriented(task.has("unpacks_transposed"), source, target, height, columns), k)
 
 
-def _oriented(transposes: Value, source: Matrix, target: Matrix, rows: Value, columns: Value) -> list[Matrix | Value]:
+def _oriented(
+    transposes: Value, source: IndexedMatrix, target: IndexedMatrix, rows: Value, columns: Value
+) -> list[IndexedMatrix | Value]:
     """The arguments of a copy, with rows and columns swapped if `transposes`."""
     return [
         _either(transposes, source.transposed, source),
@@ -288,7 +292,7 @@ def set_aside(unit: Unit, name: str) -> None:
 
 
 def relayout(unit: Unit, name: str) -> None:
-    task = _Task(unit, name, CopyJob._fields, arrays=2)
+    task = _JobReader(unit, name, CopyJob._fields, arrays=2)
     with task.each_block("n", "m") as ((left, columns), (top, rows)):
         for letter in "ab":
             task.fill(f"{letter}_rows", top, rows)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from ...ir.types.dtypes import DType
 from ...ir.types.shape import Shape, strides_of
 
-Axis = tuple[int, int]  # a size, and a stride in bytes
-Axes = tuple[Axis, ...]  # minor first
+StridedAxis = tuple[int, int]  # a size, and a stride in bytes
+StridedAxes = tuple[StridedAxis, ...]  # minor first
 
 
 class Copying(enum.Enum):
@@ -30,13 +30,15 @@ class Matrices(NamedTuple):
     """A stack of matrices, each of whose three indices may run over several axes."""
 
     dtype: DType
-    batch: Axes
-    rows: Axes
-    columns: Axes
-    partner: int = 0  # if each element is a pair of terms, the bytes from the first to the second
+    batch: StridedAxes
+    rows: StridedAxes
+    columns: StridedAxes
+    partner: int = 0  # if each element is a pair of numbers, the bytes from the first to the second
 
     @staticmethod
-    def of(dtype: DType, batch: Iterable[Axis], rows: Iterable[Axis], columns: Iterable[Axis]) -> Matrices:
+    def of(
+        dtype: DType, batch: Iterable[StridedAxis], rows: Iterable[StridedAxis], columns: Iterable[StridedAxis]
+    ) -> Matrices:
         return Matrices(dtype, merged(batch), merged(rows), merged(columns))
 
     @property
@@ -57,7 +59,7 @@ class Matrices(NamedTuple):
         (size, stride), *rest = self.rows
         return self._replace(rows=merged([(size // 2, 2 * stride), *rest]), partner=stride)
 
-    def adjacent(self, axes: Axes, count: int) -> bool:
+    def adjacent(self, axes: StridedAxes, count: int) -> bool:
         """Whether each group of `count` indices along `axes` lies side by side."""
         size, stride = axes[0]
         return stride == self.element_bytes and (len(axes) == 1 or size % count == 0)
@@ -70,7 +72,7 @@ class Matrices(NamedTuple):
 
 
 class Product(NamedTuple):
-    """c = a b, summed in the type `wide`. No size is 0."""
+    """c = a b, accumulated in the type `wide`. No size is 0."""
 
     wide: DType
     a: Matrices
@@ -80,7 +82,7 @@ class Product(NamedTuple):
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
-        """Of the batch, and then m rows, n columns and k terms in each sum."""
+        """Of the batch, and then m rows, n columns and the contraction axis k."""
         return extent(self.c.batch), extent(self.c.rows), extent(self.c.columns), extent(self.b.rows)
 
     @property
@@ -88,26 +90,26 @@ class Product(NamedTuple):
         return Product(self.wide, self.b.transposed, self.a.transposed, self.c.transposed)
 
 
-def axes_of(shape: Shape, numbers: Iterable[int]) -> list[Axis]:
+def axes_of(shape: Shape, numbers: Iterable[int]) -> list[StridedAxis]:
     """Some of the axes of an array that is dense in its layout."""
     strides = strides_of(shape)
     return [(shape.dims[number], strides[number] * shape.dtype.itemsize) for number in numbers]
 
 
-def extent(axes: Iterable[Axis]) -> int:
+def extent(axes: Iterable[StridedAxis]) -> int:
     return math.prod([size for size, _ in axes])
 
 
-def in_order(leader: Sequence[Axis], *others: Sequence[Axis]) -> list[list[Axis]]:
+def in_order(leader: Sequence[StridedAxis], *others: Sequence[StridedAxis]) -> list[list[StridedAxis]]:
     """The same axes as they are in several arrays, all sorted from minor to major in the first."""
     order = [at for at, (size, _) in enumerate(leader) if size > 1]
     order.sort(key=lambda at: abs(leader[at][1]))
     return [[axes[at] for at in order] for axes in (leader, *others)]
 
 
-def merged(axes: Iterable[Axis]) -> Axes:
+def merged(axes: Iterable[StridedAxis]) -> StridedAxes:
     """The same offsets, from as few axes as can give them."""
-    found: list[Axis] = []
+    found: list[StridedAxis] = []
     for size, stride in axes:
         if found and stride == math.prod(found[-1]):
             minor_size, minor_stride = found.pop()

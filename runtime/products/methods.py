@@ -1,7 +1,7 @@
 """The ways to compute a matrix product, and which is quickest: the tile, and what is copied first.
 
-A tile is the few rows and columns of c that are summed in registers. The vectors of an *outer* tile run along its
-columns, and those of an *inner* tile along its terms. So each needs some elements to be adjacent.
+A tile is the few rows and columns of c that are accumulated in registers. The vectors of an *outer* tile run along its
+columns, and those of an *inner* tile along the contraction axis k. So each needs some elements to be adjacent.
 An operand in which they are not is *packed*, a block at a time, and a result in which they are not is *unpacked*.
 The choice is by a rough count of cycles. It fixes the order of each sum, so it never looks at the number of threads.
 """
@@ -21,13 +21,13 @@ from .matrices import Copying, Matrices, Pairing, Product, extent
 # All of these were measured on f32 products on an AMD Zen 3.
 FEW_ROWS = 32  # of a, up to which b is read where it lies: packing would cost more than it saves
 MOST_ROWS = 528  # of a, for each time that b is packed
-_PANEL_DEPTH = 64  # terms of a packed b, for each lane: CPUs with wider vectors have larger caches
+_PANEL_DEPTH = 64  # rows of a packed b, for each lane: CPUs with wider vectors have larger caches
 _NEAR_BYTES = 1 << 17  # of an unpacked b, which stay in the second-level cache in whatever order they are read
 _STREAMS = 32  # rows of a larger one that are read side by side
 _PAGE_STREAMS = 8  # the same, if memory is all that takes time and a prefetcher must follow a page for each
 _PAGE = 4096
 _FEW_PANELS = 2  # of b, for which packing a does not pay
-_NEAR_TERMS = 32  # of a, which stay in the first-level cache however far apart they lie
+_NEAR_DEPTH = 32  # columns of a, which stay in the first-level cache however far apart they lie
 _PER_CYCLE = 2  # multiply-adds, or loads
 _LATENCY = 4  # cycles of a multiply-add
 _TILE_CYCLES = 20  # to start and to finish a tile, beside those for each of its sums
@@ -37,10 +37,6 @@ _SCATTERED_CYCLES = 1.5  # for an element
 _WIDENING_CYCLES = 0.5  # for a vector
 _DECODING_CYCLES = 3  # the same, for floats of a byte or less
 _RARE_TILE = 1.05  # any tile but the usual one must win by so much, since it is one more kernel to compile
-
-# Where it pays to prefetch an unpacked b, on an AMD Zen 5: from so many bytes of it, and up to so many rows of a.
-_STREAMED_BYTES = 1 << 20
-_STREAMED_ROWS = 16
 
 # The rows, and the vectors in each, of the tiles that fit in so many registers. The first is best for large products.
 _OUTER_TILES = {
@@ -53,7 +49,7 @@ _LEAST_PAIRED_LANES = 4  # no instruction multiplies fewer pairs
 
 
 class Columns(NamedTuple):
-    """How the columns of b and c are dealt into whole vectors. Some are computed twice, so that no lane is masked.
+    """How the columns of b and c are split into whole vectors. Some are computed twice, so that no lane is masked.
 
     Six columns in vectors of four are 0123 2345 if `run` is 6: the last vector of each run steps back.
     They are 0123 4501 if `run` is 0, which is for columns that have no runs as long as a vector.
@@ -79,19 +75,12 @@ class Method(NamedTuple):
     columns: Columns
     height: int  # of a tile
     width: int
-    depth: int  # the terms that a tile sums at a time
-    term_run: int  # adjacent terms, if the tile's vectors run along them; or else 0
+    depth: int  # how much of the contraction axis a tile takes at a time
+    k_run: int  # adjacent elements along k, if the tile's vectors run along it; or else 0
     packs_a: Copying | None
     packs_b: Copying | None
     unpacks_c: Copying | None
     cycles: float
-
-    @property
-    def streams_b(self) -> bool:
-        """Whether tiles wait for b to come from memory."""
-        _, m, n, k = self.product.sizes
-        is_large = n * k * self.product.b.dtype.itemsize >= _STREAMED_BYTES
-        return not self.packs_b and is_large and m <= _STREAMED_ROWS and _is_far(self.product.b)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -117,16 +106,17 @@ def _methods(product: Product, machine: Machine, is_transposed: bool) -> Iterato
     lanes = machine.vector_bytes // product.wide.itemsize
     _, m, _, _ = product.sizes
     b = product.b
-    for columns in _dealings(product, lanes):
+    for columns in _column_splits(product, lanes):
         yield _outer_method(product, is_transposed, columns, columns.copying(b), machine)
         if m <= FEW_ROWS and columns.are_adjacent_in(b) and not b.partner:
             yield _outer_method(product, is_transposed, columns, None, machine)
-    if run := _term_run(product, lanes):
-        for columns in _dealings(product, min(lanes, _INNER_WIDTH)):
+    if run := _k_run(product, lanes):
+        for columns in _column_splits(product, min(lanes, _INNER_WIDTH)):
             yield _inner_method(product, is_transposed, columns, run, machine)
 
 
-def _dealings(product: Product, most_lanes: int) -> Iterator[Columns]:
+def _column_splits(product: Product, most_lanes: int) -> Iterator[Columns]:
+    """The ways to cover the columns with whole vectors: run by run, and across runs if those leave lanes empty."""
     _, _, n, _ = product.sizes
     run = min(product.b.columns[0][0], product.c.columns[0][0])
     lanes = min(most_lanes, 1 << (run.bit_length() - 1))
@@ -184,10 +174,10 @@ def _outer_method(
     if tile_cycles(*usual) <= _RARE_TILE * tile_cycles(height, across):
         height, across = usual
 
-    terms_lie_apart = a.copying(lanes) is Copying.ACROSS and depth > _NEAR_TERMS
+    k_is_strided = a.copying(lanes) is Copying.ACROSS and depth > _NEAR_DEPTH
     is_read_often = packs_b and vectors > _FEW_PANELS * across and not lanewise
     packs_a = None
-    if not _is_readable(product) or (terms_lie_apart and is_read_often):
+    if not _is_readable(product) or (k_is_strided and is_read_often):
         packs_a = Copying.SCATTERED if a.copying(lanes) is Copying.SCATTERED else Copying.ALONG
     unpacks_c = _unpacking(product, columns, depth)
 
@@ -212,8 +202,8 @@ def _streams(product: Product) -> int:
     return _PAGE_STREAMS if m == 1 and abs(pitch) > _PAGE else _STREAMS
 
 
-def _term_run(product: Product, lanes: int) -> int:
-    """How many terms lie side by side in b. 0 if vectors cannot, or should not, run along them."""
+def _k_run(product: Product, lanes: int) -> int:
+    """How many elements of b are adjacent along k. It is 0 if vectors cannot, or should not, run along k."""
     _, m, _, _ = product.sizes
     b = product.b
     run, stride = b.rows[0]
@@ -223,7 +213,7 @@ def _term_run(product: Product, lanes: int) -> int:
 
 
 def _inner_method(product: Product, is_transposed: bool, columns: Columns, run: int, machine: Machine) -> Method:
-    """A tile's vectors run along the terms, and it adds up their lanes at the end. B is read where it lies."""
+    """A tile's vectors run along k, and it adds up their lanes at the end. B is read where it lies."""
     batch, m, _, k = product.sizes
     a = product.a
     lanes = machine.vector_bytes // product.wide.itemsize

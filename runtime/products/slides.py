@@ -3,7 +3,7 @@
 Take an input `abc`, dilated by 2 and padded to `0a0b0c0`, and the taps `pqr`:
 
     output    0     1       2     3       4
-    terms     aq    ap+br   bq    bp+cr   cq
+    sum       aq    ap+br   bq    bp+cr   cq
 
 Every other output meets only `q`, and the rest only `p` and `r`. So there are two slides, and neither meets a hole.
 Wide padding is skipped in the same way: an output or a tap that meets nothing else is in no slide.
@@ -26,18 +26,13 @@ _MOSTLY_PADDING = 8  # times the input, the outputs and the taps. So much is nev
 
 
 class Slide(NamedTuple):
-    """Output number j takes tap number t times the input at `start + j * stride + t * dilation`, or 0 outside it.
-
-    So do `phases - 1` more sets of outputs, each with taps of its own, and each `phase_steps` on from the last.
-    """
+    """Output number j takes tap number t times the input at `start + j * stride + t * dilation`, or 0 outside it."""
 
     outputs: range
     taps: range
     start: int
     stride: int
     dilation: int
-    phases: int = 1
-    phase_steps: tuple[int, int] = (0, 0)  # of the outputs, and of the taps
 
     @property
     def reach(self) -> range:
@@ -56,7 +51,7 @@ def slides_of(window: WindowAxis, size: int) -> list[Slide]:
     """No output is in two of them. One that is in none is 0."""
     slides = _within(_phases(window, size), size)
     parts = (part for slide in slides for part in _around_padding(slide, size))
-    return _joined(_within(parts, size))
+    return list(_within(parts, size))
 
 
 def _phases(window: WindowAxis, size: int) -> Iterator[Slide]:
@@ -106,21 +101,3 @@ def _around_padding(slide: Slide, size: int) -> list[Slide]:
         edges.update(_meeting(slide.start + tap * slide.dilation, slide.stride, 1, size))
     inside = sorted(edge for edge in edges if 0 < edge < outputs)
     return [slide.with_outputs(first, stop) for first, stop in itertools.pairwise([0, *inside, outputs])]
-
-
-def _joined(slides: Iterable[Slide]) -> list[Slide]:
-    """Slides that read the same places become the phases of one, so that they make one wider product."""
-
-    def places(slide: Slide) -> tuple[int, int, int]:
-        return slide.start, len(slide.outputs), len(slide.taps)
-
-    joined: list[Slide] = []
-    for slide in sorted(slides, key=lambda slide: (places(slide), slide.outputs[0])):
-        if joined and places(last := joined[-1]) == places(slide):
-            apart = slide.outputs[0] - last.outputs[0], slide.taps[0] - last.taps[0]
-            steps = apart if last.phases == 1 else last.phase_steps
-            if apart == tuple(last.phases * step for step in steps):
-                joined[-1] = last._replace(phases=last.phases + 1, phase_steps=steps)
-                continue
-        joined.append(slide)
-    return joined

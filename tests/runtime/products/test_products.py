@@ -157,12 +157,10 @@ def test_slides_hold_each_term_that_meets_an_element_once():
         found = []
         outputs = []
         for slide in slides_of(window, size):
-            output_step, tap_step = slide.phase_steps
-            for phase, (j, output) in itertools.product(range(slide.phases), enumerate(slide.outputs)):
-                outputs.append(output + phase * output_step)
-                for t, tap in enumerate(slide.taps):
-                    place = slide.start + j * slide.stride + t * slide.dilation
-                    found += [(outputs[-1], tap + phase * tap_step, place)] * (0 <= place < size)
+            outputs += slide.outputs
+            for (j, output), (t, tap) in itertools.product(enumerate(slide.outputs), enumerate(slide.taps)):
+                place = slide.start + j * slide.stride + t * slide.dilation
+                found += [(output, tap, place)] * (0 <= place < size)
         assert sorted(found) == expected and len(set(outputs)) == len(outputs), (window, size)
 
 
@@ -211,7 +209,7 @@ def test_zeros_that_no_memory_could_hold(attrs, expected):
 
 
 @pytest.mark.parametrize("rows", [1, 5])
-def test_a_few_rows_times_a_matrix_that_is_prefetched_past_its_end(rows):
+def test_a_few_rows_times_a_large_matrix(rows):
     check_dot(np.random.default_rng(rows), (), (rows,), (1100,), (301,), (F32, F32, F32), any_layout=False)
 
 
