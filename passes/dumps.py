@@ -24,6 +24,8 @@ class Dumps:
 
     def write(self, program: Program, pass_name: str, notes: Sequence[object]) -> None:
         """The rules that fired, and the plan if there is one, follow the graph as comments."""
+        for computation in program.entry.nested():  # so that the next dump calls each new instruction the same
+            computation.fix_names()
         firings = [note for note in notes if isinstance(note, Counter)]
         fired = ", ".join(f"{rule} ({count})" for counts in firings for rule, count in counts.items())
         remarks = [f"fired: {fired}"] if fired else []

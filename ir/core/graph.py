@@ -19,6 +19,7 @@ CONTROL_FLOW = Trait.CONTROL_FLOW
 # What a text said that changes no value here, by HLO's key and in HLO's spelling: {"sharding": "{replicated}"}.
 Annotations = Mapping[str, str]
 _NONE: Annotations = {}
+_MAX_DIGITS = 9  # of a number that ends a name
 
 
 class Instruction:
@@ -30,6 +31,7 @@ class Instruction:
     __slots__ = (
         "annotations",
         "attrs",
+        "home",
         "location",
         "name",
         "next",
@@ -52,7 +54,8 @@ class Instruction:
         self.location = location
         self.operands = list(operands)
         self.uses: dict[tuple[Instruction, int], None] = {}  # a dict, so that the order repeats from run to run
-        self.name = ""  # only what a text called it
+        self.name = ""  # until a text gives it one, or `Computation.fix_names`
+        self.home: object = None  # the lineage of the computation in which that name was last known to be unique
         self.annotations = _NONE
         self.parent: Computation | None = None
         for slot, operand in enumerate(operands):
@@ -60,6 +63,12 @@ class Instruction:
 
     def __repr__(self) -> str:
         return f"<{self.shape} {self.op.name}>"
+
+    @property
+    def opcode(self) -> str:
+        """Its op, as text spells it."""
+        name = self.op.name
+        return self.attrs["opcode"] if name == "opaque" else name.removeprefix("elided-").removeprefix("tiled-")
 
     @property
     def users(self) -> list[Instruction]:
@@ -120,6 +129,16 @@ class Instruction:
                 user.set_operand(slot, value)
         if self.parent is not None and self.parent.root is self:
             self.parent.root = value
+        if not self.uses:
+            self.hand_name_to(value)
+
+    def hand_name_to(self, heir: Instruction) -> None:
+        """A new instruction that takes this one's place takes its name, so that `multiply.5` may become `add.5`."""
+        if self.name and not heir.name and "parameter" not in (self.op.name, heir.op.name):
+            stem, dot, number = self.name.partition(".")
+            heir.name = f"{heir.opcode}{dot}{number}" if stem == self.opcode else self.name
+            heir.home = self.home
+            self.home = None
 
     def inserted_since(self, previous: Instruction) -> list[Instruction]:
         """What has been put before this instruction since `previous` was its neighbour."""
@@ -155,6 +174,7 @@ class Instruction:
             attrs = {**attrs, **{name: _clone_regions(attrs[name]) for name in self.op.region_attrs}}
         twin = Instruction(self.op, operands, attrs, self.shape, self.location)
         twin.name = self.name
+        twin.home = self.home
         twin.annotations = self.annotations
         return twin
 
@@ -181,6 +201,7 @@ class Computation(Region):
     def __init__(self, name: str = "") -> None:
         self.name = name
         self.annotations = _NONE  # an entry's are those of its module's first line
+        self.lineage = object()  # which its clones share
         self.parameters: list[Instruction] = []
         self._end = object.__new__(Instruction)
         self._end.next = self._end.previous = self._end
@@ -231,11 +252,48 @@ class Computation(Region):
         return copies[source.root]
 
     def clone(self) -> Computation:
+        """Its instructions have the names that this one's show in text, and keep them whatever passes do."""
         twin = Computation(self.name)
+        twin.lineage = self.lineage
         twin.annotations = self.annotations
-        twin.parameters = [twin.insert(parameter.clone(())) for parameter in self.parameters]
-        twin.root = twin.splice(self, twin.parameters)
+        copies = {parameter: twin.insert(parameter.clone(())) for parameter in self.parameters}
+        twin.parameters = list(copies.values())
+        twin.copy_in(self, copies)
+        twin.root = copies[self.root]
+        twin._give({copies[x]: name for x, name in self.names().items()})
         return twin
+
+    def names(self) -> dict[Instruction, str]:
+        """A different name for each instruction, in order.
+
+        If two want one name, the one that had it here keeps it, and the one that was copied in from elsewhere is
+        numbered like a new one: past all other numbers, which in a graph that was just traced is by its position.
+        """
+        names = {x: x.name for x in self}
+        owners = {x.name: x for x in reversed(names) if x.name}
+        if len(owners) == len(names):
+            return names
+        owners |= {x.name: x for x in reversed(names) if x.name and x.home is self.lineage}
+        suffixes = (name.rpartition(".")[2] for name in owners)
+        number = max((int(text) for text in suffixes if text.isdecimal() and len(text) <= _MAX_DIGITS), default=-1)
+        for position, x in enumerate(names):
+            if owners.get(x.name) is x:
+                continue
+            if x.op.name == "parameter" and f"parameter.{position}" not in owners:
+                names[x] = f"parameter.{position}"
+            else:
+                number = max(number + 1, position)
+                names[x] = f"{x.opcode}.{number}"
+        return names
+
+    def fix_names(self) -> None:
+        self._give(self.names())
+
+    def _give(self, names: Mapping[Instruction, str]) -> None:
+        for x, name in names.items():
+            x.home = self.lineage
+            if x.name or x.op.name != "parameter":  # reports call a nameless one by its number
+                x.name = name
 
     def nested(self) -> list[Computation]:
         """This computation and all below it, callers first."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 
@@ -62,18 +63,32 @@ def save(program: Program, path: FilePath, remarks: Sequence[str] = ()) -> None:
 
 def instruction_names(computation: Computation) -> dict[Instruction, str]:
     """What text calls each instruction, less the `%`: unique, and made of ASCII letters, digits, `_`, `.` and `-`."""
-    instructions = list(computation)
-    return dict(zip(instructions, _unique([(x.name, opcode_of(x)) for x in instructions])))
+    names = computation.names()
+    return dict(zip(names, _spellable(list(names.values()))))
 
 
 class Printer:
     """The names in a module, and its instructions one by one."""
 
     def __init__(self, entry: Computation) -> None:
-        roles = dict([*_callees(entry), (entry, "main")])
-        wishes = [(region.name or ("main" if region is entry else ""), role) for region, role in roles.items()]
-        self.computations = dict(zip(roles, _unique(wishes)))
-        self.names = {x: name for region in roles for x, name in instruction_names(region).items()}
+        self.names: dict[Instruction, str] = {}
+        name = entry.name or "main"
+        wishes = dict(self._callees(entry, taken={name}))
+        name, *others = _spellable([name, *wishes.values()])
+        self.computations = dict(zip([*wishes, entry], [*others, name]))
+
+    def _callees(self, computation: Computation, taken: set[str]) -> Iterator[tuple[Computation, str]]:
+        """Each computation below this one after those that it calls. Without a name of its own, it has its caller's
+        number, which passes leave alone."""
+        self.names |= instruction_names(computation)
+        for x in computation:
+            for at, region in enumerate(x.regions):
+                part = x.op.region_attrs[at] if len(x.op.region_attrs) > 1 and x.op is not ops.opaque else "region"
+                numbered = f"{region.name or f'{x.op.name}_{part}'}.{self.names[x].rpartition('.')[2]}"
+                name = region.name if region.name and region.name not in taken else numbered
+                taken.add(name)
+                yield from self._callees(region, taken)
+                yield region, name
 
     def line(self, instruction: Instruction) -> str:
         """An instruction without its metadata."""
@@ -92,7 +107,7 @@ class Printer:
         head = f"{'ROOT ' * instruction.is_root}%{self.names.get(instruction, '?')} = {_shape(shape)}"
         attributes = dict(_custom_call(instruction) if op.target else self._attributes(instruction))
         attributes |= _annotations(instruction, attributes)
-        opcode = "custom-call" if op.target else opcode_of(instruction)
+        opcode = "custom-call" if op.target else instruction.opcode
         return ", ".join([f"{head} {opcode}({inside})", *_spelled(attributes)])
 
     def _attributes(self, instruction: Instruction) -> Iterator[tuple[str, str]]:
@@ -173,18 +188,7 @@ def _custom_call(instruction: Instruction) -> Iterator[tuple[str, str]]:
 
 
 def opcode_of(instruction: Instruction) -> str:
-    if instruction.op is ops.opaque:
-        return instruction.attrs["opcode"]
-    return instruction.op.name.removeprefix("elided-").removeprefix("tiled-")
-
-
-def _callees(computation: Computation) -> Iterator[tuple[Computation, str]]:
-    """Each computation below this one after those that it calls, with a word for its role."""
-    for instruction in computation:
-        op = instruction.op
-        for number, region in enumerate(instruction.regions):
-            yield from _callees(region)
-            yield region, f"{op.name}_{op.region_attrs[number] if len(op.region_attrs) > 1 else 'region'}"
+    return instruction.opcode
 
 
 def _hidden_orders(bitcast: Instruction) -> Iterator[tuple[str, str]]:
@@ -208,16 +212,15 @@ def _identifier(name: str) -> str:
     return name if re.match(r"[A-Za-z]|_(?!_)", name) else f"x{name}"
 
 
-def _unique(wishes: Sequence[tuple[str, str]]) -> list[str]:
-    """A name for each (own name, stem). The first to have a name keeps it, and the rest go by their position."""
-    owners = {_identifier(own): at for at, (own, _) in reversed(list(enumerate(wishes))) if own}
-    kept = {at: name for name, at in owners.items()}
-    names = []
-    for at, (_, stem) in enumerate(wishes):
-        name = kept.get(at) or f"{_identifier(stem)}.{at}"
-        while owners.setdefault(name, at) != at:
-            name += ".1"
-        names.append(name)
+def _spellable(wishes: Sequence[str]) -> list[str]:
+    """Different names that XLA allows. The first to want a name keeps it, and the others get a count after it."""
+    names = list(map(_identifier, wishes))
+    owners = {name: at for at, name in reversed(list(enumerate(names)))}
+    counts: Counter[str] = Counter()
+    for at, name in enumerate(names) if len(owners) < len(names) else ():
+        while owners.setdefault(names[at], at) != at:
+            counts[name] += 1
+            names[at] = f"{name}.{counts[name]}"
     return names
 
 

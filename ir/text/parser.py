@@ -26,7 +26,6 @@ from ..syntax.attributes import (
     read_int,
 )
 from ..syntax.literals import read_literal, unquote
-from ..syntax.printer import opcode_of
 from ..types.dtypes import KIND, U32
 from ..types.shape import MAX_NESTING, Shape
 from ..values.literal import Literal
@@ -192,15 +191,7 @@ class _Builder:
             computation.parameters = [self._parameters[number] for number in range(len(self._parameters))]
             if block.signature:
                 check_signature(computation, *block.signature)
-        self._forget_generated_names()
         return _Built(computation, self._size, self._height)
-
-    def _forget_generated_names(self) -> None:
-        """If the printer numbered these instructions, let it number them afresh once passes have moved them."""
-        generated = [x for at, x in enumerate(self._computation) if x.name == f"{opcode_of(x)}.{at}"]
-        if len({*generated, *self._parameters.values()}) == len(self._block.statements):
-            for instruction in generated:
-                instruction.name = ""
 
     def _add(self, statement: Statement) -> None:
         name = statement.name.text
@@ -420,7 +411,7 @@ class _Builder:
 def _annotations(statement: Statement, value: Instruction) -> dict[str, str]:
     """If it was read as another op, only its sharding is still true."""
     op = value.op
-    is_as_written = statement.opcode.text == ("custom-call" if op.target else opcode_of(value))
+    is_as_written = statement.opcode.text == ("custom-call" if op.target else value.opcode)
     found = annotations_in(statement.attrs, annotation_keys(op) if is_as_written else ("sharding",))
     if op.target and "api_version" not in found and is_json(found.get("backend_config", "")):
         del found["backend_config"]  # the op's own attributes, as we print them

@@ -52,6 +52,8 @@ class Editor:
         self._redirect(old, new, except_in=set(built))
         self._raise_readers([new])
         self._release(old)
+        if old not in self._ranks:
+            old.hand_name_to(new)
 
     def fuse(self, chosen: Collection[Instruction]) -> Instruction:
         """One fusion in place of these. Those that are read from outside are its results."""
@@ -73,6 +75,7 @@ class Editor:
         self._adopt([self.computation.insert(x) for x in dict.fromkeys([fusion, *values])], after=last)
         for output, value in zip(outputs, values):
             self._redirect(output, value, except_in=inside)
+            output.hand_name_to(value)
         for x in reversed(members):
             self._release(x)
         self._raise_readers([x for x in values if x in self._ranks])

@@ -143,7 +143,7 @@ def test_names_are_kept_where_they_are_unique():
     *_, last = program_of(module).entry
     last.op, last.name = ops.add, ""
     last.set_operands(last.operands * 2)
-    assert list(instruction_names(program_of(module).entry).values()) == ["n_gatif", "add.2", "add.2.1"]
+    assert list(instruction_names(program_of(module).entry).values()) == ["n_gatif", "add.2", "add.3"]
     last.name = "add.2"
     assert len(set(instruction_names(program_of(round_trip(module)).entry).values())) == 3
 
