@@ -19,7 +19,7 @@ from ..types.shape import Ints, Shape, array_shape
 from ..types.tuples import one_or_tuple, pack
 from .rules import static
 
-Routine = Callable[..., Sequence[Any]]
+MatrixFunction = Callable[..., Sequence[Any]]
 
 ROUTINES: dict[tuple[str, DType], Op] = {}
 _PREFIXES = {F32: "s", F64: "d", C64: "c", C128: "z"}
@@ -118,7 +118,7 @@ def _require_32_bits(name: str, operands: Sequence[Shape], attrs: Attrs) -> None
 
 def _routine(
     name: str, form: str, *, target: str = "", check: Callable[..., bool] | None = None, **choices: str
-) -> Callable[[Routine], Routine]:
+) -> Callable[[MatrixFunction], MatrixFunction]:
     """Define the ops that map a function of single matrices over the batch axes.
 
     Each attribute is given with the letters that it may be, or with its type. With a `target`, one op serves every
@@ -142,7 +142,7 @@ def _routine(
         rank = max(x.rank for x in operands)
         return _column_major(operands, rank), _column_major(_results(form, plain[0].dtype, plain, attrs), rank)
 
-    def register(function: Routine) -> Routine:
+    def register(function: MatrixFunction) -> MatrixFunction:
         def kernel(*operands: Array, **attrs: Any) -> Any:
             dtype = operands[0].dtype
             rank = max(x.ndim for x in operands)

@@ -20,14 +20,14 @@ from .numbers import Number, choose, larger, sqrt, with_sign
 from .problems import Extent, LapackProblem
 
 
-class WrittenRoutine(NamedTuple):
+class Routine(NamedTuple):
     """A function that takes one member's operands and results, and then scratch."""
 
     name: str
     scratch_bytes: int
 
 
-def write_routine(unit: Unit, problem: LapackProblem) -> WrittenRoutine:
+def write_routine(unit: Unit, problem: LapackProblem) -> Routine:
     parameters = {f"part{number}": "ptr" for number in range(len(problem.parts))}
     f = Function(unit, f"lapack_{problem.name}", parameters | {"scratch": "ptr"})
     *pointers, scratch = f.parameters
@@ -37,7 +37,7 @@ def write_routine(unit: Unit, problem: LapackProblem) -> WrittenRoutine:
     else:
         member.clear(*range(len(problem.results)))
     f.do("ret void")
-    return WrittenRoutine(f.name, member.call.scratch_bytes)
+    return Routine(f.name, member.call.scratch_bytes)
 
 
 class _Member:

@@ -14,10 +14,10 @@ from ...ir.values.memory import ALLOCATOR
 from ..host.threads import parallel
 
 Kernel = Callable[..., object]  # takes the operands, then an array to fill for each result
-Block = tuple[slice, ...]
+Slices = tuple[slice, ...]
 # Elements. Smaller tiles would fit a nearer cache, but each NumPy call that finds the GIL taken puts a thread to sleep.
 TILE = 1 << 18
-LARGEST_TILE = TILE * 3 // 2  # what is not worth cutting
+_LARGEST_TILE = TILE * 3 // 2  # what is not worth cutting
 _COUNTED_FROM = 1 << 17  # bytes: from here, glibc by default maps fresh pages for each array
 
 
@@ -25,11 +25,10 @@ def even_slices(size: int, count: int) -> list[slice]:
     return [slice(size * i // count, size * (i + 1) // count) for i in range(count)]
 
 
-def blocks(dims: Sequence[int], minor_to_major: Sequence[int], limit: int = TILE) -> list[Block]:
-    """Blocks of at most `limit` elements that cover an array. Axes left out of `minor_to_major` are never cut."""
+def _blocks(dims: Sequence[int], minor_to_major: Sequence[int]) -> list[Slices]:
+    """Blocks of at most a `TILE` that cover an array."""
     cuts = [[slice(None)]] * len(dims)
-    for axis in set(range(len(dims))).difference(minor_to_major):
-        limit //= max(dims[axis], 1)
+    limit = TILE
     for axis in minor_to_major:
         cuts[axis] = even_slices(dims[axis], ceil_div(dims[axis], max(limit, 1)))
         limit //= max(dims[axis], 1)
@@ -38,11 +37,11 @@ def blocks(dims: Sequence[int], minor_to_major: Sequence[int], limit: int = TILE
 
 def blockwise(function: Kernel, x: np.ndarray, out: np.ndarray) -> None:
     """Call `function(x, out)` on matching blocks of `out` and of `x`, broadcast to it, on threads."""
-    x = x if x.shape == out.shape else np.broadcast_to(x, out.shape)
-    if out.size <= LARGEST_TILE:
+    if out.size <= _LARGEST_TILE:
         function(x, out)
         return
-    pieces = blocks(out.shape, memory_order(out))
+    x = np.broadcast_to(x, out.shape)
+    pieces = _blocks(out.shape, memory_order(out))
     parallel(lambda _, i: function(x[pieces[i]], out[pieces[i]]), len(pieces))
 
 
@@ -52,8 +51,3 @@ def scratch(dims: Sequence[int], dtype: DType, minor_to_major: Sequence[int] | N
     nbytes = size * dtype.itemsize
     flat = np.empty(size, dtype) if nbytes < _COUNTED_FROM else ALLOCATOR.allocate(nbytes).view(dtype)
     return flat.reshape(dims) if minor_to_major is None else unflatten(flat, dims, minor_to_major)
-
-
-def has_negative_zero(x: np.ndarray) -> bool:
-    """Without one, NumPy's extrema are ours. Read as an integer, it is the lowest of all."""
-    return np.minimum.reduce(x.view(f"i{x.itemsize}"), None, initial=0) == -1 << (8 * x.itemsize - 1)

@@ -16,7 +16,7 @@ from ...ir.types.convert import widen
 from ...ir.types.dtypes import BF16, BITS, F16, F32, KIND, Array, DType, is_narrow_float, unsigned_type
 from ...ir.values.literal import values_of
 
-Function = Callable[..., Any]  # takes the operands, which broadcast, and then the array to fill, which may be one
+ArrayFunction = Callable[..., Any]  # takes the operands, which broadcast, and then the array to fill, which may be one
 
 # The ufunc, the kinds of type on which it is right, and Python's operator for it on NumPy scalars.
 _UFUNCS: dict[str, tuple[np.ufunc, str, str | None]] = {
@@ -93,7 +93,7 @@ def scalar_expression(x: Instruction) -> str:
     return _GUARDED.get(x.op.name, "{reference}")
 
 
-def function_for(x: Instruction) -> Function | None:
+def function_for(x: Instruction) -> ArrayFunction | None:
     """For operands that are held as `held_type` says."""
     name = x.op.name
     kind = _kind(x)
@@ -141,7 +141,7 @@ def _select(pred: Array, on_true: Array, on_false: Array, out: Array) -> None:
     np.bitwise_xor(changes, _bits(on_false), _bits(out))
 
 
-def _extremum(name: str, kind: str, constants: list[Any]) -> Function:
+def _extremum(name: str, kind: str, constants: list[Any]) -> ArrayFunction:
     pick, side = (np.maximum, 1) if name == "maximum" else (np.minimum, -1)
     at = next((at for at, constant in enumerate(constants) if constant is not None), None)
     if kind != "f":
@@ -174,7 +174,7 @@ def _minimum(x: Array, y: Array, out: Array) -> None:
     np.bitwise_or(_bits(np.minimum(x, y, out=out)), sign, _bits(out))
 
 
-def _clamp(at_least: Function, at_most: Function, low: Array, x: Array, high: Array, out: Array) -> None:
+def _clamp(at_least: ArrayFunction, at_most: ArrayFunction, low: Array, x: Array, high: Array, out: Array) -> None:
     raised = np.empty_like(out)
     at_least(x, low, raised)
     at_most(raised, high, out)
@@ -228,4 +228,4 @@ def _power(x: Array, y: Array, out: Array) -> None:
         np.power(x, y, out)
 
 
-_ELEMENTARY: dict[str, Function] = {"rsqrt": _rsqrt, "logistic": _logistic, "erf": _erf, "power": _power}
+_ELEMENTARY: dict[str, ArrayFunction] = {"rsqrt": _rsqrt, "logistic": _logistic, "erf": _erf, "power": _power}

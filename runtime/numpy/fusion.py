@@ -23,11 +23,10 @@ from ...ir.types.layout import laid_out
 from ...ir.types.shape import order_of
 from ...ir.values.literal import values_of
 from .blocks import scratch
+from .conversions import converter, rounder
 from .elementwise import function_for, held_type, needs_rounding, scalar_expression
-from .narrow import converter, rounder
 from .reductions import reduce_into
 from .source import Source, Val, subscript
-from .tables import chains_in
 from .tiles import Tiles
 from .views import crosses_layout, view
 
@@ -40,23 +39,20 @@ class FusionWriter:
         self.tiles = Tiles(source, fusion)
         self.values = dict(inputs)
         self.outputs = dict(zip(fusion.outputs, outputs))
-        self.chains = chains_in(fusion)
-        self.reads: dict[Instruction, Sequence[Instruction]] = {}  # for each member that is needed, last first
+        self.needed: list[Instruction] = []  # members, last first
         self.unread: Counter[Instruction] = Counter()  # how many reads of each value are still to come
-        self.computed_with: set[Instruction] = set()  # values that something other than a lookup reads
         for x in reversed(fusion.members):
             if x in self.outputs or x in self.unread:
-                self.reads[x] = [self.chains[x].start] if x in self.chains else x.operands
-                self.unread.update(self.reads[x])
-                self.computed_with.update(() if x in self.chains else x.operands)
+                self.needed.append(x)
+                self.unread.update(x.operands)
         self.tiled: set[Instruction] = set()  # members whose value is one tile, not the whole
         self.stored: set[Instruction] = set()  # outputs that were computed straight into their buffers
         self.conversions: dict[Instruction, dict[Any, Val]] = {}  # kept until the value's last reader
         self.afterwards: list[Callable[[], None]] = []
 
     def write(self) -> None:
-        members = list(reversed(self.reads))
-        inside = self.tiles.tiling.axes if self.tiles.cut else self.reads
+        members = self.needed[::-1]
+        inside = self.tiles.tiling.axes if self.tiles.cut else set(members)
         for x in members:
             if x not in inside:
                 self._member(x)
@@ -69,7 +65,7 @@ class FusionWriter:
             finish()
 
     def _member(self, x: Instruction) -> None:
-        self.unread.subtract(self.reads[x])
+        self.unread.subtract(x.operands)
         if is_view(x):
             value = self._view(x)
         elif x.op is ops.reduce:
@@ -88,8 +84,8 @@ class FusionWriter:
             self.tiles.hold(used, -1)
 
     def _released_by(self, x: Instruction) -> list[Val]:
-        done = [y for y in dict.fromkeys(self.reads[x]) if not self.unread[y] and y in self.conversions]
-        return [self.values[y] for y in self.reads[x]] + [z for y in done for z in self.conversions[y].values()]
+        done = [y for y in dict.fromkeys(x.operands) if not self.unread[y] and y in self.conversions]
+        return [self.values[y] for y in x.operands] + [z for y in done for z in self.conversions[y].values()]
 
     # Operands and results.
 
@@ -144,8 +140,8 @@ class FusionWriter:
             self._call(converter(value.dtype, target.dtype), "narrow", value, target)
 
     def _rounded(self, x: Instruction, value: Val, op: str) -> Val:
-        """A store or a lookup narrows the value, and so rounds it anyway."""
-        if x in self.computed_with and needs_rounding(op, x.shape.dtype):
+        """A store narrows the value, and so rounds it anyway."""
+        if self.unread[x] and needs_rounding(op, x.shape.dtype):
             self._call(rounder(x.shape.dtype), "round", value, value)
         return value
 
@@ -197,11 +193,6 @@ class FusionWriter:
         name = x.op.name
         dtype = x.shape.dtype
         held = held_type(x.shape.dtype)
-        if chain := self.chains.get(x):
-            start = self._array(x, chain.start, chain.start.shape.dtype)
-            result = self._destination(x, held if x in self.computed_with else dtype)
-            self._call(chain.function(result.dtype), "look_up", start, result)
-            return result
         if name in ("copy", "convert"):
             return self._converted(x, self._array(x, x.operands[0]))
         if (function := function_for(x)) is None:
@@ -220,7 +211,7 @@ class FusionWriter:
 
     def _converted(self, x: Instruction, operand: Val) -> Val:
         dtype = x.shape.dtype
-        if operand.dtype == F32 and is_narrow_float(dtype) and x.op is ops.convert and x in self.computed_with:
+        if operand.dtype == F32 and is_narrow_float(dtype) and x.op is ops.convert and self.unread[x]:
             result = self._destination(x, F32, [operand])
             self._call(rounder(dtype), "round", operand, result)
         elif operand.dtype == dtype or x.op is ops.copy:
@@ -261,7 +252,7 @@ class FusionWriter:
         tiles.before.append(f"{parts} = {source.refer(scratch, 'allocate')}({dims}, {source.dtype(dtype)})")
         index = [f"i{at}.start // {tiles.extents[at]}" for at in split]
         index += [f"i{kept[axis]}" if axis in kept else ":" for axis in range(x.shape.rank)]
-        call(operand.name, reduced, _partial_start(x, ufunc, initial), parts + subscript([*index, "..."]))
+        call(operand.name, reduced, "None", parts + subscript([*index, "..."]))
 
         def finish() -> None:
             total = Val(source.let("total", f"np.empty({x.shape.dims}, {source.dtype(dtype)})"), dtype, x.shape.dims)
@@ -289,12 +280,6 @@ class FusionWriter:
             self.source.copy(value, part)
             start += size
         return result
-
-
-def _partial_start(x: Instruction, ufunc: np.ufunc, initial: Val) -> str:
-    """A sum that starts from +0 may do so in each tile, which lets BLAS take it."""
-    literal = constant_behind(x.operands[1])
-    return initial.name if ufunc is np.add and literal is not None and not any(values_of(literal).tobytes()) else "None"
 
 
 def _reference(x: Instruction, *operands: Any) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The lowering table: the ops that fuse with nothing and have a kernel here, because a benchmark showed the need."""
+"""The lowering table: the ops that fuse with nothing and have a kernel here, which at least doubles their speed."""
 
 from __future__ import annotations
 
@@ -7,26 +7,16 @@ from collections.abc import Callable
 from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.core.registry import Op
+from .argmax import argmax_kernel
 from .blocks import Kernel
-from .convolution import convolution_kernel, convolution_scratch
-from .indexing import gather_kernel, scatter_kernel
-from .movement import pad_kernel
 from .products import dot_kernel, dot_scratch
-from .rows import argmax_kernel, sort_kernel, window_kernel
+from .scatter import scatter_kernel
 
 _KERNELS: dict[Op, Callable[[Instruction], Kernel | None]] = {
-    ops.convolution: convolution_kernel,
     ops.dot: dot_kernel,
-    ops.gather: gather_kernel,
-    ops.pad: pad_kernel,
     ops.reduce: argmax_kernel,
-    ops.reduce_window: window_kernel,
     ops.scatter: scatter_kernel,
-    ops.select_and_scatter: window_kernel,
-    ops.sort: sort_kernel,
-    ops.topk: sort_kernel,
 }
-_SCRATCH = {ops.convolution: convolution_scratch, ops.dot: dot_scratch}
 
 
 def kernel_for(instruction: Instruction) -> Kernel | None:
@@ -40,5 +30,4 @@ def kernel_for(instruction: Instruction) -> Kernel | None:
 
 def scratch_bytes(instruction: Instruction) -> int:
     """The memory for copies that a kernel makes of its operands and results, so that BLAS can take them."""
-    measure = _SCRATCH.get(instruction.op)
-    return measure(instruction) if measure else 0
+    return dot_scratch(instruction) if instruction.op is ops.dot else 0

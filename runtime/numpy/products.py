@@ -10,57 +10,55 @@ from typing import NamedTuple
 import numpy as np
 
 from ...ir.core.graph import Instruction
-from ...ir.ops.products import DotAxes, accumulator_type, dot_axes, is_long_product, matmul
-from ...ir.ops.reductions import LONGEST_RUN, running_type
+from ...ir.ops.products import DotAxes, accumulator_type, dot_axes, matmul
+from ...ir.ops.reductions import LONGEST_RUN
 from ...ir.types.dtypes import F32, F64, KIND, Array, DType, integer_range
 from ...ir.types.layout import dense_strides
 from ...ir.types.shape import Shape, strides_of
 from ..host.threads import parallel, serial_blas
-from .blocks import TILE, Block, Kernel, even_slices, scratch
-from .movement import copy
-from .narrow import converted, converter
+from .blocks import Kernel, Slices, even_slices, scratch
+from .conversions import converted, converter, copy
 
 _PER_THREAD = 1 << 21  # the fewest multiply-adds that are worth waking a thread for
 _MAX_TILES = 64  # of one result
 _TILE_EDGE = 256  # rows or columns: a matrix that is already cut is cut no finer
 _THIN = 8  # with no more rows or columns than this, a product is bound by memory
 _LEAST_FREE = 32  # rows or columns that must be left when others become a batch; or else a copy is made
-_LEAST_CUT = 64  # rows or columns of a thin product's large operand
 
 
-class _Axis(NamedTuple):
+class _DotAxis(NamedTuple):
     size: int
     at: tuple[int | None, ...]  # which axis it is of the left operand, the right one and the result
 
 
-class _Matrices(NamedTuple):
+class _BlasView(NamedTuple):
     """How one of the three arrays is seen as a stack of matrices."""
 
     order: tuple[int, ...]
     dims: tuple[int, ...]
-    staged: tuple[int, ...] | None  # the axes, major to minor, of the copy that stands in for it
+    staged: tuple[int, ...] | None  # the axes, major to minor, of the copy that BLAS gets instead
 
     def view(self, x: Array) -> Array:
         return x.transpose(self.order).reshape(self.dims)
 
-    def stand_in(self, x: Array) -> Array:
+    def buffer_for(self, x: Array) -> Array:
         return x if self.staged is None else scratch(x.shape, x.dtype, self.staged[::-1])
 
 
-def _axis_groups(shapes: tuple[Shape, ...], left: DotAxes, right: DotAxes) -> list[list[_Axis]]:
+def _axis_groups(shapes: tuple[Shape, ...], left: DotAxes, right: DotAxes) -> list[list[_DotAxis]]:
     """The batch, row, column and contracted axes, without those of size 1."""
     lhs, rhs, _ = shapes
     result = itertools.count()
     groups = (
-        [_Axis(lhs.dims[a], (a, b, next(result))) for a, b in zip(left.batch, right.batch)],
-        [_Axis(lhs.dims[a], (a, None, next(result))) for a in left.free],
-        [_Axis(rhs.dims[b], (None, b, next(result))) for b in right.free],
-        [_Axis(lhs.dims[a], (a, b, None)) for a, b in zip(left.contracting, right.contracting)],
+        [_DotAxis(lhs.dims[a], (a, b, next(result))) for a, b in zip(left.batch, right.batch)],
+        [_DotAxis(lhs.dims[a], (a, None, next(result))) for a in left.free],
+        [_DotAxis(rhs.dims[b], (None, b, next(result))) for b in right.free],
+        [_DotAxis(lhs.dims[a], (a, b, None)) for a, b in zip(left.contracting, right.contracting)],
     )
     return [[axis for axis in group if axis.size != 1] for group in groups]
 
 
-def _as_matrices(shapes: tuple[Shape, ...], groups: list[list[_Axis]], staged: set[int]) -> list[_Matrices] | None:
+def _as_matrices(shapes: tuple[Shape, ...], groups: list[list[_DotAxis]], staged: set[int]) -> list[_BlasView] | None:
     """The three arrays as BLAS can take them, if copying those in `staged` is enough.
 
     Axes read as one where they are `joined`: in each array, a step along the outer passes all of the inner. For
@@ -69,21 +67,21 @@ def _as_matrices(shapes: tuple[Shape, ...], groups: list[list[_Axis]], staged: s
     """
     strides = [strides_of(shape) for shape in shapes]
 
-    def stride(axis: _Axis, side: int) -> int:
+    def stride(axis: _DotAxis, side: int) -> int:
         return 0 if (at := axis.at[side]) is None else strides[side][at]
 
-    def own(axes: list[_Axis], side: int) -> list[int]:
+    def own(axes: list[_DotAxis], side: int) -> list[int]:
         return [at for axis in axes if (at := axis.at[side]) is not None]
 
     def completed(order: list[int], side: int) -> tuple[int, ...]:
         return (*(at for at in range(shapes[side].rank) if at not in order), *order)
 
-    def joined(outer: _Axis, inner: _Axis) -> bool:
+    def joined(outer: _DotAxis, inner: _DotAxis) -> bool:
         return all(stride(outer, side) == stride(inner, side) * inner.size for side in range(3))
 
     leaders = sorted(range(3), key=staged.__contains__)
 
-    def major_first(axis: _Axis) -> list[int]:
+    def major_first(axis: _DotAxis) -> list[int]:
         return [-stride(axis, side) for side in leaders]
 
     batch, rows, columns, inner = (sorted(group, key=major_first) for group in groups)
@@ -107,12 +105,12 @@ def _as_matrices(shapes: tuple[Shape, ...], groups: list[list[_Axis]], staged: s
             return None
         dims = [1 if axis.at[side] is None else axis.size for axis in batch]
         dims += [math.prod(axis.size for axis in axes) for axes in (first, second)]
-        views.append(_Matrices(completed(own(batch + first + second, side), side), tuple(dims), copies.get(side)))
+        views.append(_BlasView(completed(own(batch + first + second, side), side), tuple(dims), copies.get(side)))
     return views
 
 
 @functools.lru_cache(maxsize=1024)
-def _cheapest_views(shapes: tuple[Shape, ...], left: DotAxes, right: DotAxes) -> list[_Matrices]:
+def _cheapest_views(shapes: tuple[Shape, ...], left: DotAxes, right: DotAxes) -> list[_BlasView]:
     groups = _axis_groups(shapes, left, right)
     choices = [set(staged) for count in range(4) for staged in itertools.combinations(range(3), count)]
     choices.sort(key=lambda staged: sum(shapes[side].size for side in staged))
@@ -124,7 +122,7 @@ def _is_tiny(work: int, dtype: DType, of_vectors: bool = False) -> bool:
     return work < (1 << 12 if of_vectors or dtype.kind == "c" else 1 << 17)
 
 
-def _tiles(dims: tuple[int, ...], depth: int) -> list[Block]:
+def _tiles(dims: tuple[int, ...], depth: int) -> list[Slices]:
     """Parts of a stack of results, one for each BLAS call. Each call packs its operands anew, so parts stay large."""
     counts = [1] * len(dims)
     *batch, rows, columns = dims
@@ -138,32 +136,7 @@ def _tiles(dims: tuple[int, ...], depth: int) -> list[Block]:
     return list(itertools.product(*map(even_slices, dims, counts)))
 
 
-def _thin_product(wide: DType, a: Array, b: Array, c: Array) -> None:
-    """`a` has few rows, so reading `b` is all the work: it is cut along its major axis, and converted in cache."""
-    rows_fit = b.dtype == wide or _LEAST_CUT * b.shape[1] <= 16 * TILE
-    a = converted(a, wide)
-    along_depth = b.shape[1] < _TILE_EDGE or (b.strides[0] > b.strides[1] and rows_fit)
-    size = b.shape[0 if along_depth else 1]
-    count = min(b.size // TILE, size // _LEAST_CUT, 8 if b.dtype == wide else size)
-    cuts = even_slices(size, max(count - count % 2, 1))
-    parts = np.empty((len(cuts), *c.shape) if along_depth else (1, *c.shape), wide)
-
-    def product(a: Array, b: Array) -> Array:  # `matmul` keeps the GIL if its result is small
-        return matmul(a, b) if is_long_product(a, b) else a.dot(b)
-
-    def multiply(_: int, i: int) -> None:
-        if along_depth:
-            parts[i] = product(a[:, cuts[i]], converted(b[cuts[i]], wide))
-        else:
-            parts[0, :, cuts[i]] = product(a, converted(b[:, cuts[i]], wide))
-
-    with serial_blas:
-        parallel(multiply, len(cuts))
-    total = parts.sum(0, running_type(wide, len(parts))) if len(parts) > 1 else parts[0]
-    converter(total.dtype, c.dtype)(total, c)
-
-
-def _stacked_product(views: list[_Matrices], wide: DType, converts: bool) -> Kernel:
+def _stacked_product(views: list[_BlasView], wide: DType, converts: bool) -> Kernel:
     """A kernel that multiplies stacks of matrices. If it `converts`, they may have other types than `wide`."""
     lhs, rhs, out = (view.dims for view in views)
     whole = slice(None)
@@ -183,16 +156,13 @@ def _stacked_product(views: list[_Matrices], wide: DType, converts: bool) -> Ker
     multiply = converting if converts else in_place
     if _is_tiny(math.prod(out) * lhs[-1], wide, out[-2:] == (1, 1)):
         return multiply
-    if len(out) == 2 and min(out) <= _THIN and lhs[-1] >= _TILE_EDGE:
-        thin = functools.partial(_thin_product, wide)
-        return thin if out[0] <= out[1] else lambda a, b, c: thin(b.T, a.T, c.T)
 
-    def batch_of(tile: Block, dims: tuple[int, ...]) -> Block:
+    def batch_of(tile: Slices, dims: tuple[int, ...]) -> Slices:
         return tuple(cut if size > 1 else whole for cut, size in zip(tile[:-2], dims))
 
     tiles = _tiles(out, lhs[-1])
-    lefts: list[Block] = [(*batch_of(tile, lhs), tile[-2]) for tile in tiles]
-    rights: list[Block] = [(*batch_of(tile, rhs), whole, tile[-1]) for tile in tiles]
+    lefts: list[Slices] = [(*batch_of(tile, lhs), tile[-2]) for tile in tiles]
+    rights: list[Slices] = [(*batch_of(tile, rhs), whole, tile[-1]) for tile in tiles]
     left_is_shared, right_is_shared = (parts.count(parts[0]) > 1 for parts in (lefts, rights))
 
     def product(a: Array, b: Array, c: Array) -> None:
@@ -238,13 +208,13 @@ def _dot(shapes: tuple[Shape, ...], left: DotAxes, right: DotAxes, wide: DType) 
     if all(view.staged is None for view in views):
         return lambda a, b, c: product(lhs.view(a), rhs.view(b), out.view(c))
 
-    def read(matrices: _Matrices, x: Array) -> Array:
-        if (stand_in := matrices.stand_in(x)) is not x:
-            copy(x, stand_in)
-        return matrices.view(stand_in)
+    def read(matrices: _BlasView, x: Array) -> Array:
+        if (buffer := matrices.buffer_for(x)) is not x:
+            copy(x, buffer)
+        return matrices.view(buffer)
 
     def staged_dot(a: Array, b: Array, c: Array) -> None:
-        sums = out.stand_in(c)
+        sums = out.buffer_for(c)
         product(read(lhs, a), read(rhs, b), out.view(sums))
         if sums is not c:
             copy(sums, c)

@@ -32,7 +32,7 @@ from .kernels import kernel_for
 from .source import Source, Val, subscript
 from .views import first_index, window
 
-Run = Callable[..., Sequence[np.ndarray]]
+_Instance = Callable[..., Sequence[np.ndarray]]
 _MAX_DEPTH = 12  # Python refuses more than 20 nested blocks, so deeper control flow goes in a function of its own
 _COUNTED_FROM = 1 << 12  # bytes; a smaller result comes from NumPy's own allocator, which is quicker
 
@@ -43,7 +43,7 @@ class OutOfWork(BaseException):
 
 class NumpyRunner:
     def __init__(self, plan: Plan) -> None:
-        writer = _Writer(plan)
+        writer = _PythonWriter(plan)
         self.source = writer.text()
         self.expected_work = writer.sure_work[plan.entry]  # that a call does at the least
         namespace = writer.source.namespace
@@ -52,7 +52,7 @@ class NumpyRunner:
         exec(compile(self.source, "<minormajor>", "exec"), namespace)
         instantiate = namespace.pop("instantiate")  # or it and its globals would keep each other alive
         arena_bytes = aligned_size(plan.arena_bytes)
-        self._workspaces: Workspaces[Run] = Workspaces(
+        self._workspaces: Workspaces[_Instance] = Workspaces(
             arena_bytes + writer.source.scratch_bytes,
             lambda memory: instantiate(memory[:arena_bytes], memory[arena_bytes:]),
         )
@@ -78,7 +78,7 @@ class NumpyRunner:
         return results
 
 
-class _Writer(PlanWalker):
+class _PythonWriter(PlanWalker):
     def __init__(self, plan: Plan) -> None:
         self.buffers = plan.buffers
         self.source = Source()

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...ir.types.dtypes import NAME, DType
 from ...ir.types.layout import dense_strides
-from .movement import LARGE_COPY, copy
+from .conversions import LARGE_COPY, copy
 
 
 class Val(NamedTuple):

@@ -22,7 +22,7 @@ from ..host.threads import WORKERS, parallel
 from .blocks import TILE
 from .source import Source, Val, subscript
 
-Cuts = dict[int, int]  # a value's axes that are cut, and the number of each in the tiling
+CutAxes = dict[int, int]  # a value's axes that are cut, and the number of each in the tiling
 _LEAST_ROW = 1024  # elements that a tile keeps along its minor axis
 _LEAST_ACROSS = 32  # and along the minor axis of an operand that lies in another order
 
@@ -107,18 +107,18 @@ class Tiles:
         ]
         return name
 
-    def cuts(self, x: Instruction) -> Cuts:
+    def cuts(self, x: Instruction) -> CutAxes:
         """For a reduce, those of its operand."""
         axes = self.tiling.axes.get(x)
         return {} if axes is None else {axes[at]: at for at in self.cut}
 
-    def result_cuts(self, x: Instruction) -> Cuts:
+    def result_cuts(self, x: Instruction) -> CutAxes:
         if x.op is not ops.reduce:
             return self.cuts(x)
         targets = x.axis_maps()[0]
         return {target: at for axis, at in self.cuts(x).items() if (target := targets[axis]) is not None}
 
-    def tile_of(self, whole: Val, cuts: Cuts) -> Val:
+    def tile_of(self, whole: Val, cuts: CutAxes) -> Val:
         if whole.dims is None or not cuts:
             return whole
         parts = [f"i{cuts[axis]}" if axis in cuts and size > 1 else ":" for axis, size in enumerate(whole.dims)]
@@ -126,7 +126,7 @@ class Tiles:
 
     # Scratch. A slot is free again once all who hold it have let go.
 
-    def temporary(self, dtype: DType, dims: Sequence[int], order: Sequence[int], cuts: Cuts) -> Val:
+    def temporary(self, dtype: DType, dims: Sequence[int], order: Sequence[int], cuts: CutAxes) -> Val:
         """`dims` are the whole value's, here as in every `Val`."""
         source = self.source
         cuts = {axis: at for axis, at in cuts.items() if dims[axis] > 1}

@@ -19,11 +19,12 @@ CALL = 1_100  # of one NumPy function on a small array
 BLOCK = 150  # to count, and to go round a loop
 _SCALAR_OP = 350
 _PER_BYTE = 0.08  # of an array that a ufunc or a copy writes
-_PER_NARROW_FLOAT = 1.0  # to widen and round it
+_PER_NARROW_FLOAT = 1.8  # to widen and round it
 _KERNEL = 8_000  # to enter a kernel of our own
 _REFERENCE = 70_000  # and a reference kernel
 _PER_BODY_OP = 30_000  # that a reference kernel interprets
 _MULTIPLY_ADDS = 25  # of f32 in a nanosecond
+_PER_UNFOLDED = 0.6  # element of a convolution's patches
 _PER_MATRIX = 300  # of a stack
 _PER_FACTORED = 10_000  # matrix, for which Python calls LAPACK
 
@@ -32,7 +33,10 @@ _PER_ELEMENT: dict[Op, float] = {
     **dict.fromkeys((ops.exponential, ops.log, ops.tanh, ops.sine, ops.cosine, ops.logistic, ops.rsqrt), 1.5),
     **dict.fromkeys((ops.log_plus_one, ops.exponential_minus_one, ops.erf, ops.atan2, ops.tan, ops.cbrt), 5),
     **dict.fromkeys((ops.power, ops.remainder, ops.sinh, ops.cosh, ops.asin, ops.acos, ops.asinh, ops.atanh), 8),
-    **dict.fromkeys((ops.select, ops.maximum, ops.minimum, ops.reduce, ops.divide), 0.5),
+    **dict.fromkeys((ops.select, ops.maximum, ops.minimum, ops.divide), 0.5),
+    ops.reduce: 0.9,
+    ops.pad: 2,
+    ops.reduce_window: 3,
     ops.threefry: 25,
     ops.gather: 2,
     ops.scatter: 4,
@@ -83,13 +87,13 @@ def kernel_work(x: Instruction, is_reference: bool) -> int:
 def _product_work(x: Instruction) -> float:
     lhs, rhs = (operand.shape for operand in x.operands)
     if x.op is ops.dot:
-        terms = x.index_maps()[0].terms
-        matrices = math.prod(lhs.dims[axis] for axis in x.attrs["lhs_batch_dims"]) if terms > 1 else 0
+        depth = math.prod(lhs.dims[axis] for axis in x.attrs["lhs_contracting_dims"])
+        matrices = math.prod(lhs.dims[axis] for axis in x.attrs["lhs_batch_dims"]) if depth > 1 else 0
     else:
-        terms = rhs.size // max(rhs.dims[x.attrs["rhs_spec"][0]], 1)
+        depth = rhs.size // max(rhs.dims[x.attrs["rhs_spec"][0]], 1)
         matrices = x.attrs["feature_group_count"] * x.attrs["batch_group_count"]
     slowdown = max(x.shape.dtype.itemsize // 4, 1) * (1 if KIND[x.shape.dtype] in "fc" else 20)  # integers have no BLAS
-    patches = 0 if x.op is ops.dot else lhs.size * math.prod(rhs.dims[axis] for axis in x.attrs["rhs_spec"][2:]) / 4
-    return (
-        slowdown * x.shape.size * terms / _MULTIPLY_ADDS + _PER_MATRIX * matrices + min(patches, x.shape.size * terms)
-    )
+    multiply_adds = x.shape.size * depth
+    taps = 0 if x.op is ops.dot else math.prod(rhs.dims[axis] for axis in x.attrs["rhs_spec"][2:])
+    unfolding = min(_PER_UNFOLDED * lhs.size * taps, multiply_adds)
+    return slowdown * multiply_adds / _MULTIPLY_ADDS + _PER_MATRIX * matrices + unfolding

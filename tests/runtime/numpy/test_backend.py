@@ -24,7 +24,7 @@ from minormajor.ir.types.layout import has_layout
 from minormajor.ir.types.shape import order_of
 from minormajor.ir.types.tuples import leaves_of
 from minormajor.ir.values.memory import ALLOCATOR
-from minormajor.runtime.numpy import elementwise, movement, narrow, reductions, runner, tables, tiles
+from minormajor.runtime.numpy import blocks, elementwise, runner, source, tiles
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 3.0, -7.0, 1e-40, 3e38, np.inf, -np.inf, np.nan]
 
@@ -124,12 +124,11 @@ def test_argmax_keeps_the_first(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "f16", "f8e4m3fn"])
-def test_a_chain_on_one_narrow_float_is_a_lookup(dtype):
+def test_a_chain_on_every_value_of_a_narrow_float(dtype):
     def function(x, y):
         return workloads.gelu(mnp, x) * y, mnp.exp(x * y - 1) > 1
 
     x = np.arange(1 << 18).astype(f"u{BY_NAME[dtype].itemsize}").view(BY_NAME[dtype]).reshape(512, 512)
-    assert "look_up" in check(lambda x: workloads.gelu(mnp, x), x).source
     check(function, x, x.T)
 
 
@@ -158,14 +157,13 @@ def test_results_and_buffers_have_the_strides_of_their_layouts(monkeypatch, orde
         return (kernel := kernel_for(x)) and spy
 
     def function(xp, x):
-        return xp.pad(xp.pad(x * 2, 1) + 1, 1) - 3
+        return ((x * 2) @ x.swapaxes(1, 2) + 1) @ x - 3
 
     monkeypatch.setattr(runner, "kernel_for", spying)
     x = drawn(range(5), (3, 4, 5))
     result = mm.jit(lambda x: function(mnp, x), "numpy", in_layouts=[order], out_layouts=[order])(x)
     assert_same(result, function(np, x))
-    buffers = [(array, order_of(shape)) for array, shape in seen if shape.rank]
-    assert len(buffers) == 4 and all(said == order and has_layout(array, order) for array, said in buffers)
+    assert len(seen) == 6 and all(has_layout(array, order_of(shape)) for array, shape in seen)
     assert has_layout(result, order)
 
 
@@ -173,10 +171,10 @@ def test_results_and_buffers_have_the_strides_of_their_layouts(monkeypatch, orde
 def test_random_programs_when_every_array_counts_as_large(monkeypatch, seed):
     monkeypatch.setattr(tiles, "TILE", 4)
     monkeypatch.setattr(tiles, "_LEAST_ROW", 2)
-    monkeypatch.setattr(tables, "_WORTH_A_TABLE", 2)
-    monkeypatch.setattr(movement, "LARGE_COPY", 2)
-    for module in (elementwise, narrow, reductions):
-        monkeypatch.setattr(module, "_FEW", 2)
+    monkeypatch.setattr(source, "LARGE_COPY", 2)
+    monkeypatch.setattr(blocks, "TILE", 4)
+    monkeypatch.setattr(blocks, "_LARGEST_TILE", 6)
+    monkeypatch.setattr(elementwise, "_FEW", 2)
     check_backend(random_program(seed), "numpy")
     check_donation(random_program(seed), "numpy")
 

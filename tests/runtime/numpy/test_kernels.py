@@ -11,7 +11,6 @@ from minormajor.ir.types.dtypes import BY_NAME, C128
 from minormajor.ir.types.layout import laid_out
 from minormajor.ir.types.shape import Shape, order_of, shape_of
 from minormajor.ir.types.tuples import leaves_of
-from minormajor.ir.values.literal import Literal
 from minormajor.ir.values.memory import empty
 from minormajor.runtime.numpy.kernels import kernel_for, scratch_bytes
 
@@ -23,29 +22,20 @@ def small_integers(rng, dims, dtype="f32"):
     return convert(rng.integers(-3, 4, dims), BY_NAME[dtype])
 
 
-def instruction_of(op, shapes, lay_out, constants=(), **attrs):
-    """The last operands are `constants`, and the others parameters."""
+def instruction_of(op, shapes, lay_out, **attrs):
     attrs, shape = op.infer(tuple(shapes), attrs)
-    operands = [Instruction(ops.parameter, (), {}, shape) for shape in shapes[: len(shapes) - len(constants)]]
-    operands += [Instruction(ops.constant, (), {"value": Literal(x)}, shape_of(x)) for x in constants]
+    operands = [Instruction(ops.parameter, (), {}, shape) for shape in shapes]
     return Instruction(op, operands, attrs, shape.map_leaves(lay_out))
 
 
-def assert_same(got, want):
-    got, want = convert(got, C128), convert(want, C128)
-    np.testing.assert_array_equal(got, want)
-    return got.real, want.real
-
-
-def check(rng, op, *operands, signed_zeros=False, constants=(), **attrs):
+def check(rng, op, *operands, **attrs):
     """Whether the back end has a kernel for this; which must then agree with the reference."""
 
     def lay_out(shape):
         return shape.with_layout(rng.permutation(shape.rank).tolist() if rng.random() < 0.7 else None)
 
-    operands += constants
     shapes = [lay_out(shape_of(x)) for x in operands]
-    instruction = instruction_of(op, shapes, lay_out, constants, **attrs)
+    instruction = instruction_of(op, shapes, lay_out, **attrs)
     if (kernel := kernel_for(instruction)) is None:
         return False
     inputs = [laid_out(x, order_of(shape)).view() for x, shape in zip(operands, shapes)]
@@ -56,8 +46,7 @@ def check(rng, op, *operands, signed_zeros=False, constants=(), **attrs):
         out[...] = 77
     kernel(*inputs, *outputs)
     for out, reference in zip(outputs, leaves_of(op(*operands, **attrs)), strict=True):
-        got, want = assert_same(out, reference)
-        assert not signed_zeros or np.all((np.signbit(got) == np.signbit(want)) | np.isnan(want))
+        np.testing.assert_array_equal(convert(out, C128), convert(reference, C128))
     return True
 
 
@@ -141,84 +130,19 @@ def test_a_dot_copies_only_what_blas_cannot_read(lhs, rhs, out, copied):
     assert scratch_bytes(dot) == 4 * copied
 
 
-def check_convolution(rng, batch, inputs, outputs, sizes, window, types, groups=1, **attrs):
-    specs = {name: tuple(rng.permutation(len(sizes) + 2).tolist()) for name in ("lhs_spec", "rhs_spec", "out_spec")}
-    x = small_integers(rng, (batch, inputs * groups, *sizes), types[0]).transpose(np.argsort(specs["lhs_spec"]))
-    w = small_integers(rng, (outputs * groups, inputs, *window), types[1]).transpose(np.argsort(specs["rhs_spec"]))
-    attrs |= {"dtype": BY_NAME[types[2]], "feature_group_count": groups, "batch_group_count": 1}
-    return check(rng, ops.convolution, x, w, **specs, **attrs)
-
-
-@pytest.mark.parametrize("types", PRODUCT_TYPES[:4], ids="-".join)
-def test_convolutions_of_any_window(types):
-    rng, checked = np.random.default_rng(0), 0
-    for _ in range(80):
-        rank = rng.integers(4)
-
-        def pick(low, high, rank=rank):
-            return tuple(rng.integers(low, high + 1, rank).tolist())
-
-        attrs = {name: pick(1, 2) for name in ("window_stride", "lhs_dilate", "rhs_dilate")}
-        attrs |= {"pad_low": pick(-1, 3), "pad_high": pick(-1, 3), "rhs_reversal": pick(0, 1)}
-        batch, outputs, groups = pick(1, 3, 3)
-        inputs = rng.choice([1, 3, 8])
-        checked += check_convolution(rng, batch, inputs, outputs, pick(2, 6), pick(1, 3), types, groups, **attrs)
-    assert checked > 50
-
-
-def test_convolutions_of_many_blocks():
-    rng = np.random.default_rng(0)
-    attrs = dict.fromkeys(("window_stride", "lhs_dilate", "rhs_dilate", "pad_low", "pad_high"), (1, 1))
-    for batch, sizes in [(2, (50, 41)), (30, (9, 8))] * 4:
-        assert check_convolution(rng, batch, 16, 5, sizes, (3, 3), PRODUCT_TYPES[0], rhs_reversal=(0, 0), **attrs)
-
-
 def body(function, dtype):
     return trace_region(function, [Shape(dtype)] * 2)
 
 
-@pytest.mark.parametrize("dtype", ["f32", "bf16", "s32"])
-@pytest.mark.parametrize("op, start", [(ops.add, 0), (ops.add, 2), (ops.maximum, -np.inf), (ops.minimum, np.inf)])
-def test_pooling(op, start, dtype):
-    rng, checked = np.random.default_rng(0), 0
-    init, to_apply = convert(start, BY_NAME[dtype]), body(op, dtype)
-    for _ in range(30):
-        x = convert(rng.choice([0.0, rng.choice([0.0, -0.0]), 1, -1, -2, np.nan], (4, 7, 6)), init.dtype)
-        limits = {"window_size": (1, 3), "window_stride": (1, 3), "pad_low": (-1, 2), "pad_high": (-1, 2)}
-        limits |= {"lhs_dilate": (1, 2), "rhs_dilate": (1, 2)}
-        window = {name: tuple(rng.integers(low, high + 1, 3).tolist()) for name, (low, high) in limits.items()}
-        checked += check(rng, ops.reduce_window, x, constants=(init,), signed_zeros=True, to_apply=to_apply, **window)
-    assert checked > 20
-
-
-def test_ops_that_run_in_blocks_of_their_other_axes():
-    rng = np.random.default_rng(0)
-    x, zero, ones, none = small_integers(rng, (9, 200, 160)), (np.zeros((), "f4"),), (1, 1, 1), (0, 0, 0)
-    less = body(lambda a, b: ops.compare(a, b, direction="LT"), "f32")
-    assert check(rng, ops.sort, x, dimension=1, to_apply=less)
-    assert check(rng, ops.topk, x, k=3)
-    window = {"window_stride": ones, "pad_high": none, "lhs_dilate": ones, "rhs_dilate": ones}
-    for size, low in (((1, 200, 1), (0, 199, 0)), ((1, 2, 3), none)):
-        window |= {"window_size": size, "pad_low": low}
-        assert check(rng, ops.reduce_window, x, constants=zero, to_apply=body(ops.add, "f32"), **window)
-
-
 @pytest.mark.parametrize("dims, listed", [((7,), (20,)), ((7, 2, 3), (4, 5)), ((9, 3), ()), ((3000, 128), (9000,))])
 @pytest.mark.parametrize("index_type", ["s32", "u8", "s64"])
-def test_gathering_and_scattering_rows(dims, listed, index_type):
+def test_scattering_rows(dims, listed, index_type):
     rng, checked = np.random.default_rng(0), 0
     window, vector = tuple(range(len(listed), len(listed) + len(dims) - 1)), len(listed)
-    gather = {
-        "offset_dims": window,
-        "collapsed_slice_dims": (0,),
-        "start_index_map": (0,),
-        "slice_sizes": (1, *dims[1:]),
-    }
     scatter = {"update_window_dims": window, "inserted_window_dims": (0,), "scatter_dims_to_operand_dims": (0,)}
     for _ in range(4):
         x, updates = (rng.standard_normal(sizes, "f4") for sizes in (dims, listed + dims[1:]))  # so that order shows
         indices = convert(rng.integers(-2, dims[0] + 2, (*listed, 1)), BY_NAME[index_type])
-        checked += check(rng, ops.gather, x, indices, index_vector_dim=vector, **gather)
         for to_apply in (body(ops.add, "f32"), body(lambda _, new: new, "f32")):
             checked += check(
                 rng, ops.scatter, x, indices, updates, index_vector_dim=vector, to_apply=to_apply, **scatter

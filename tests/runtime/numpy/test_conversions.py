@@ -3,7 +3,7 @@ import pytest
 
 from minormajor.ir.types.convert import convert
 from minormajor.ir.types.dtypes import F32, NAME, NUMERIC, is_narrow_float
-from minormajor.runtime.numpy.narrow import converter, narrower, rounder, widener
+from minormajor.runtime.numpy.conversions import converter, rounder
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # generated code silences these
 NARROW = pytest.mark.parametrize("dtype", list(filter(is_narrow_float, NUMERIC)), ids=NAME.get)
@@ -31,14 +31,14 @@ def applied(conversion, x, dtype):
 @NARROW
 def test_widening_every_bit_pattern(dtype):
     x = np.arange(1 << 16).astype(f"u{dtype.itemsize}").view(dtype)
-    assert_same(applied(widener(dtype), x, F32), convert(x, F32))
+    assert_same(applied(converter(dtype, F32), x, F32), convert(x, F32))
 
 
 @NARROW
 def test_narrowing_and_rounding_around_every_tie(dtype):
     x = floats_around_every_tie(dtype)
     want = convert(x, dtype)
-    assert_same(applied(narrower(dtype), x, dtype), want)
+    assert_same(applied(converter(F32, dtype), x, dtype), want)
     assert_same(applied(rounder(dtype), x, F32), convert(want, F32))
 
 
@@ -49,10 +49,10 @@ def test_any_strides_and_in_place(name, dims):
     x = np.array(np.random.default_rng(0).standard_normal(dims), F32)
     want = convert(x, dtype)
     strided = np.empty((*dims[::-1], 2), dtype)[..., 0].T
-    narrower(dtype)(x, strided)
+    converter(F32, dtype)(x, strided)
     assert_same(strided, want)
     wide = np.empty((2, *dims), F32, order="F")
-    widener(dtype)(strided, wide)
+    converter(dtype, F32)(strided, wide)
     assert_same(wide, np.broadcast_to(convert(want, F32), wide.shape))
     rounder(dtype)(x.T, x.T)
     assert_same(x, convert(want, F32))

@@ -1,4 +1,4 @@
-"""Gathers and scatters of whole rows, which is what lookups in a table and updates of one are."""
+"""Scatters of whole rows, which is what updates of a table are."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from ...ir.ops.indexing import IndexAxes
 from ...ir.types.dtypes import KIND, U64, Array, working_type
 from ...ir.types.shape import Shape, physical_order
 from ..host.threads import parallel
-from .blocks import TILE, Kernel, blocks
-from .movement import copy
+from .blocks import TILE, Kernel
+from .conversions import copy
 
 # Shorter rows, and fewer elements, are quicker one element at a time.
 _MIN_WIDTH = 16
@@ -39,22 +39,6 @@ def _moves_rows(table: Shape, indices: Shape, windows: Shape, axes: IndexAxes) -
         and table.size * windows.size > 0
         and _is_row_major(table)
     )
-
-
-def gather_kernel(instruction: Instruction) -> Kernel | None:
-    table, indices = (operand.shape for operand in instruction.operands)
-    result = instruction.shape
-    if not (_moves_rows(table, indices, result, IndexAxes.of(instruction.attrs)) and _is_row_major(result)):
-        return None
-    dims = (indices.size, *table.dims[1:])
-    pieces = [block[0] for block in blocks(dims, [0])]
-
-    def kernel(x: Array, indices: Array, out: Array) -> None:
-        rows = indices.ravel()
-        out = out.reshape(dims)
-        parallel(lambda _, i: x.take(rows[pieces[i]], 0, out[pieces[i]], "clip"), len(pieces))
-
-    return kernel
 
 
 def scatter_kernel(instruction: Instruction) -> Kernel | None:
