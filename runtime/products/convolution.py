@@ -39,7 +39,7 @@ _USEFUL_CUT = 0.75  # of a part's size, that its halves may have. They share wha
 _GROUP, _IMAGE, _FEATURE, _SPACE = range(4)
 
 
-class _Region(NamedTuple):
+class _OutputPart(NamedTuple):
     """Some of a convolution's outputs."""
 
     groups: range
@@ -59,7 +59,7 @@ class _Region(NamedTuple):
     def size(self) -> int:
         return math.prod(map(len, self.box))
 
-    def halves(self, axis: int) -> list[_Region]:
+    def halves(self, axis: int) -> list[_OutputPart]:
         """Only one, if it is too thin to cut."""
         if axis < _SPACE:
             whole = self.box[axis]
@@ -114,7 +114,7 @@ class _Convolution:
 
         self.window = window_axes({"window_size": [size for size, _ in taps], **attrs})
         slides = tuple(slides_of(window, size) for window, (size, _) in zip(self.window, space))
-        self.whole = _Region(range(groups), range(images[0]), range(inputs[0]), slides)
+        self.whole = _OutputPart(range(groups), range(images[0]), range(inputs[0]), slides)
         self._most_staged = max(
             _SMALL_PART // wide.itemsize, (lhs.size + out.size) // _SHARE_OF_DATA, rhs.size // _SHARE_OF_WEIGHTS
         )
@@ -131,7 +131,7 @@ class _Convolution:
     def is_padded(self) -> bool:
         return any(read.start < 0 or read.stop > size for read, (size, _) in zip(self.whole.box, self.input.axes))
 
-    def parts(self, part: _Region) -> list[_Region]:
+    def parts(self, part: _OutputPart) -> list[_OutputPart]:
         """Halve it until each is small enough to stage, along the input's major axes first."""
         if part.size > self._most_staged:
             for axis in reversed(self.input_order()):
@@ -144,7 +144,7 @@ class _Convolution:
         """Its axes from minor to major."""
         return sorted(range(len(self.input.axes)), key=lambda axis: self.input.axes[axis][1])
 
-    def staged(self, part: _Region, minor: int) -> _Input:
+    def staged(self, part: _OutputPart, minor: int) -> _Input:
         """A copy in the input's order, but with this axis minor."""
         box = part.box
         dims = tuple(map(len, box))
@@ -152,7 +152,7 @@ class _Convolution:
         strides = (stride * self.wide.itemsize for stride in dense_strides(dims, tuple(order)))
         return _Input(self.wide, list(zip(dims, strides)), [read.start for read in box])
 
-    def best_staging(self, part: _Region, machine: Machine) -> int | None:
+    def best_staging(self, part: _OutputPart, machine: Machine) -> int | None:
         """The minor axis of the copy with which the products are quickest; None if they are so with no copy."""
         lanes = machine.vector_bytes // self.wide.itemsize
         choices = list(itertools.product(*part.slides))
@@ -168,11 +168,11 @@ class _Convolution:
 
         return min(long_axes if self.is_padded() else [None, *long_axes], key=cycles)
 
-    def product(self, source: _Input, part: _Region, slides: Sequence[Slide], machine: Machine) -> Product:
+    def product(self, source: _Input, part: _OutputPart, slides: Sequence[Slide], machine: Machine) -> Product:
         """The quickest of the products that compute these slides."""
         return min(self._products(source, part, slides), key=lambda product: best_method(product, machine).cycles)
 
-    def _products(self, source: _Input, part: _Region, slides: Sequence[Slide]) -> Iterator[Product]:
+    def _products(self, source: _Input, part: _OutputPart, slides: Sequence[Slide]) -> Iterator[Product]:
         a_groups, b_groups, c_groups = (
             [(len(part.groups), axes[_GROUP][1])] for axes in (source.axes, self.weights, self.result)
         )
@@ -205,7 +205,7 @@ class _Convolution:
                 b, c = (x._replace(batch=x.columns, columns=x.batch) for x in (b, c))
                 yield Product(self.wide, a, b, c, lanewise=True)
 
-    def starts(self, source: _Input, part: _Region, slides: Sequence[Slide]) -> list[int]:
+    def starts(self, source: _Input, part: _OutputPart, slides: Sequence[Slide]) -> list[int]:
         """The bytes from the start of each array to the first element of that product's matrices."""
         group = part.groups.start
         image = part.images.start
