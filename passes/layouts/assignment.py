@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ...ir.program.program import Program
 from ..cleanup.loops import hoist_copies
+from ..targets.packing import pack_elements
 from .check import layout_problems
 from .clashes import Clash, Strides
 from .problem import Problem
@@ -25,7 +26,7 @@ def assign_layouts(program: Program) -> bool:
             break
         problem = better
     program.notes += [("assign-layouts", note) for note in (*Clash.all_in(problem), Strides.of(problem))]
-    return tile_results(program) or opened or changed
+    return any([tile_results(program), pack_elements(program), opened, changed])
 
 
 def _assign(program: Program) -> tuple[bool, Problem]:

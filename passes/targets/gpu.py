@@ -6,9 +6,9 @@ import itertools
 from typing import Any
 
 from ...ir.ops.products import dot_axes
-from ...ir.plan.target import Target
 from ...ir.types.dtypes import BITS, F64, KIND, S8, S32, DType
 from ...ir.types.shape import Ints, Shape
+from .packing import PackingTarget
 
 
 def convolution(lhs: Shape, rhs: Shape, *, lhs_spec: Ints, rhs_spec: Ints, out_spec: Ints) -> list[Ints]:
@@ -52,7 +52,7 @@ def column_major_matrices(a: Shape, *others: Shape) -> Ints:
 
 ROW_MAJOR = None
 
-GPU = Target(
+GPU = PackingTarget(
     "gpu",
     layouts={
         "convolution": convolution,

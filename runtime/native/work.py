@@ -9,7 +9,7 @@ from ...ir import ops
 from ...ir.core.graph import Instruction, leaves_in
 from ...ir.core.traits import Trait
 from ...ir.plan.steps import Step
-from ...ir.plan.tiling import is_view
+from ...ir.plan.tiling import Fusion, Tiling, is_view
 from ...ir.types.dtypes import KIND
 from ...ir.types.shape import Shape
 from ..library import cumulative
@@ -41,9 +41,12 @@ def work_of(step: Step) -> list[Work]:
     """For each op of a step. A loop's or a branch's own work is the bytes that it hands on, which are not here."""
     if step.blocks:
         return []
-    x = step.instruction
-    members, inputs, outputs = step.fusion[:3] if step.tiling else ([x], x.operands, [x])
-    in_place = bool(step.writes) and step.writes[0] in step.reads
+    return work_in(step.instruction, in_place=bool(step.writes) and step.writes[0] in step.reads)
+
+
+def work_in(x: Instruction, in_place: bool) -> list[Work]:
+    """For an op, or for each op of a fusion. An update that is `in_place` touches only the part that it changes."""
+    members, inputs, outputs = Fusion.of(x, Tiling((), {}))[:3] if x.op is ops.fusion else ([x], x.operands, [x])
     needed = {output: _written(output, in_place) for output in outputs}  # elements
     found = []
     for member in reversed(members):
@@ -66,7 +69,7 @@ def _size(shape: Shape) -> int:
 
 
 def _bytes_in(shape: Shape, elements: int) -> int:
-    return shape.nbytes * elements // max(_size(shape), 1)
+    return shape.padded_nbytes * elements // max(_size(shape), 1)
 
 
 def _update_of(x: Instruction) -> Instruction:

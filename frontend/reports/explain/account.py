@@ -8,6 +8,7 @@ from ....ir.program.program import Program
 from ....passes.cleanup.fold import Folding
 from .findings import Allocation, Copy, Fix, Fusion, Hint, Padding
 from .usage import Usage
+from .workload import Workload
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Account:
     padding: tuple[Padding, ...]
     fusions: tuple[Fusion, ...]
     usage: Usage
+    workload: Workload
+    devices: int = 1  # all its figures are one device's
     memory_fixes: tuple[Fix, ...] = ()
     hints: tuple[Hint, ...] = ()
     scratch: tuple[Allocation, ...] = ()

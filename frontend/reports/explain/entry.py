@@ -18,12 +18,13 @@ from ....ir.syntax.printer import opcode_of
 from ....ir.types.layout import memory_order, storage_of
 from ....ir.values.memory import is_ready
 from ....passes.cleanup.fold import Folding
+from ....passes.partitioning.partition import Devices, devices_of, partition
 from ....passes.pipeline import BEFORE_LAYOUTS, Pipeline
 from ....passes.targets import resolve_target
 from ...jit.backends import PlanningBackend, backend_named
 from ...jit.entry_copies import conversion, layout_name
 from ..rendering.progress import progress
-from ..rendering.text import counted
+from ..rendering.text import counted, size_text
 from ..subjects.subject import Subject, subject_of
 from .account import Account
 from .advice import Advisor
@@ -32,8 +33,13 @@ from .given import given_copies, working_computations
 from .memory import Memory
 from .padding import DumpFixes, padding_of, tiler_for
 from .report import Report
+from .workload import workload_of
 
 _UNKNOWN_SIZES = "Some sizes are unknown, and those arrays are left out: explain a module with known sizes."
+_MODELLED = (
+    "Assumed: the written shardings spread through the ops, an array that none reaches is whole on every device, and "
+    "each op is split in the way that communicates least. Halo exchanges are not counted, and XLA may choose otherwise."
+)
 
 
 def explain(
@@ -55,9 +61,11 @@ def _report(subject: Subject, planner: PlanningBackend, machine: Target, is_targ
     program = subject.program
     with collector_paused():
         given = given_copies(program)
-        ours = functools.cache(lambda: _our_account(subject, planner, machine))
+        devices = devices_of(program)
+        ours = functools.cache(lambda: _our_account(subject, planner, machine, devices))
         if not _is_dump(program):
-            return Report(given.relaid, ours(), ours, False)
+            # Shardings come before layouts, so until XLA has finished, the layouts in such a text mean nothing.
+            return Report(given.relaid if devices.number == 1 else (), ours(), ours, False)
         memory = Memory(program)
         working = [x for computation in working_computations(program) for x in computation]
         transfers = counted(given.transfers, "move")
@@ -70,7 +78,9 @@ def _report(subject: Subject, planner: PlanningBackend, machine: Target, is_targ
             padding=padding_of(memory.arrays, DumpFixes(program, subject.names, memory.arrays, tiler_for(machine))),
             fusions=_fusions(working),
             usage=memory.usage(),
-            remarks=(*remarks, *_unknown_sizes(working)),
+            workload=workload_of(program),
+            devices=devices.number,
+            remarks=(*remarks, *_unknown_sizes(working), *_on_devices(program, devices._replace(are_modelled=False))),
         )
         return Report(given.relaid, dumps, ours, is_target_named and "mm_memory_report" not in program.marks)
 
@@ -84,18 +94,19 @@ def _planner(name: str) -> PlanningBackend:
 
 
 def _is_dump(program: Program) -> bool:
-    if program.marks.get("is_scheduled") == "true":
+    """Whether XLA has finished with it. A collective or a custom call says nothing of that."""
+    if program.marks.get("is_scheduled") == "true" or "mm_memory_report" in program.marks:
         return True
-    everything = walk(program.entry)
-    shapes = {x.shape for x in everything}
-    has_tiles = any(storage_of(leaf.layout).tiles for shape in shapes for leaf in shape.leaves())
-    return has_tiles or any(x.op is ops.opaque for x in everything)
+    storages = {storage_of(leaf.layout) for shape in {x.shape for x in walk(program.entry)} for leaf in shape.leaves()}
+    return any(storage.tiles for storage in storages)
 
 
 @progress("planning")
 @collector_paused()
-def _our_account(subject: Subject, planner: PlanningBackend, machine: Target) -> Account:
+def _our_account(subject: Subject, planner: PlanningBackend, machine: Target, devices: Devices) -> Account:
     ready = subject.program.clone()
+    if devices.are_modelled:
+        partition(ready)
     ready.target = planner.target if machine is CPU else machine
     Pipeline(ready).run(BEFORE_LAYOUTS)
     advisor = Advisor(subject, ready)
@@ -108,19 +119,36 @@ def _our_account(subject: Subject, planner: PlanningBackend, machine: Target) ->
         padding=advisor.padding(tiler_for(machine)),
         fusions=_fusions(planned.instructions),
         usage=planned.usage(),
+        workload=workload_of(planned.final),
+        devices=devices.number,
         folding=tuple(note for _, note in ready.notes if isinstance(note, Folding)),
     )
     if machine is CPU:  # the rest is about our own code
         sized = [x for x in planned.instructions if all(y.shape.is_static for y in (x, *x.operands))]
+        on_entry = () if devices.are_modelled else _copies_on_entry(subject, planned.final)
         account = dataclasses.replace(
             account,
-            buffer_copies=heaviest_first([*account.buffer_copies, *_copies_on_entry(subject, planned.final)]),
+            buffer_copies=heaviest_first([*account.buffer_copies, *on_entry]),
             hints=advisor.hints(),
             memory_fixes=advisor.memory_fixes(account.usage),
             scratch=largest_first(Allocation(planner.scratch_bytes(x), x.op.name, x.shape, x.location) for x in sized),
         )
     limited = ["Fixes were looked for only for the largest copies."] if advisor.gave_up else []
-    return dataclasses.replace(account, remarks=(*limited, *_unknown_sizes(planned.instructions)))
+    assumed = (*_on_devices(planned.final, devices), *_on_offloading(subject.program))
+    return dataclasses.replace(account, remarks=(*limited, *_unknown_sizes(planned.instructions), *assumed))
+
+
+def _on_devices(local: Program, devices: Devices) -> list[str]:
+    if devices.number == 1:
+        return []
+    arguments = size_text(sum(leaf.padded_nbytes or 0 for leaf in leaves_in(local.entry.parameters)))
+    remark = f"All sizes are for one of {devices.number:,} devices, whose arguments take another {arguments}."
+    return [remark, _MODELLED] if devices.are_modelled else [f"{remark} The module's shapes are taken as one device's."]
+
+
+def _on_offloading(program: Program) -> list[str]:
+    offloads = any(x.op is ops.annotate and x.attrs["call"] == "MoveToHost" for x in walk(program.entry))
+    return ["Arrays that the module moves to the host are counted as if they stayed on the device."] if offloads else []
 
 
 def _unknown_sizes(instructions: Sequence[Instruction]) -> list[str]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from ....ir.module import Module
 from ....ir.support.errors import Location
-from ....ir.types.layout import Layout
+from ....ir.types.layout import Layout, ceil_div, storage_of
 from ....ir.types.shape import Shape
 
 _UNCOUNTED_TRIPS = 16  # what a loop whose trips cannot be read weighs in a ranking, as in layout assignment
@@ -95,6 +95,12 @@ class Fusion:
     ops: tuple[str, ...]
     shape: Shape
     locations: tuple[Location, ...]
+
+
+def needed_bytes(shape: Shape) -> int:
+    """Without padding. A layout may pack narrow elements, which `Shape.nbytes` counts as a byte each."""
+    bits = storage_of(shape.layout).element_bits
+    return min(shape.nbytes, ceil_div(shape.size * bits, 8)) if bits else shape.nbytes
 
 
 def bytes_per_call(copies: Iterable[Copy]) -> int:

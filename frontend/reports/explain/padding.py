@@ -19,7 +19,7 @@ from ....passes.layouts.costs import with_tiles
 from ....passes.targets.tpu import LANES, TPU, WORD_BITS
 from ..rendering.text import counted
 from .changes import Change, jax_layout
-from .findings import Fix, Padding
+from .findings import Fix, Padding, needed_bytes
 from .memory import Array
 
 Tiler = Callable[[Shape, tuple[int, ...]], Shape]  # a tiled array, in another order and with the tiles for that
@@ -27,14 +27,14 @@ Kind = tuple[tuple[int, ...], tuple[int, ...]]  # sizes and an order: such array
 
 
 def wasted(shape: Shape) -> int:
-    return max(shape.padded_nbytes - shape.nbytes, 0)
+    return max(shape.padded_nbytes - needed_bytes(shape), 0)
 
 
 def padding_of(arrays: Sequence[Array], fixes: Callable[[Array], tuple[Fix, ...]]) -> tuple[Padding, ...]:
     """Most wasteful first. A scalar is left out: it takes a tile whatever one does."""
     padded = sorted((x for x in arrays if x.shape.size > 1 and wasted(x.shape)), key=lambda x: -wasted(x.shape))
     return tuple(
-        Padding(x.shape.nbytes, x.shape.padded_nbytes, opcode_of(x.maker), x.shape, x.maker.location, fixes(x))
+        Padding(needed_bytes(x.shape), x.shape.padded_nbytes, opcode_of(x.maker), x.shape, x.maker.location, fixes(x))
         for x in padded
     )
 

@@ -17,7 +17,7 @@ from ....ir.types.shape import Shape
 from ....passes.layouts import assign_layouts
 from ....passes.layouts.clashes import Clash, Strides, moved_bytes
 from ....passes.pipeline import AFTER_LAYOUTS, Pipeline
-from .findings import Copy, bytes_per_call, heaviest_first, weight
+from .findings import Copy, bytes_per_call, heaviest_first, needed_bytes, weight
 from .given import given_copies
 from .memory import Memory, allocation
 from .trips import Runs, runs_in
@@ -80,6 +80,7 @@ class Planned:
         for x in self.instructions:
             if nbytes := moved_bytes(x):
                 times, is_known = self._runs_of(x)
+                nbytes = min(nbytes, sum(map(needed_bytes, x.shape.leaves())))
                 yield Copy(nbytes, x.location, x.operands[0].shape, x.shape, times, runs_known=is_known)
 
     def _buffer_copies(self, block: Block, why_leaving: str, caller: Instruction | None = None) -> Iterator[BufferCopy]:

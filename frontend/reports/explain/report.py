@@ -14,9 +14,11 @@ from . import drawing, graph, text
 from .account import Account
 from .findings import Allocation, Copy, Fix, Fusion, Hint, Padding, bytes_per_call
 from .usage import summed_by_layer
+from .workload import Load
 
 _DATA = """bytes_copied bytes_per_call scratch_bytes peak_bytes copies given_copies buffer_copies padding hints scratch
-folding fusions live_at_peak memory_by_layer memory_fixes""".split()  # noqa: SIM905
+folding fusions live_at_peak memory_by_layer memory_fixes flops bytes_moved collective_bytes work_by_layer
+""".split()  # noqa: SIM905
 
 
 class Report(Printable):
@@ -95,7 +97,28 @@ class Report(Printable):
 
     @property
     def peak_bytes(self) -> int:
+        """On one device."""
         return self._main.usage.peak_bytes
+
+    @property
+    def flops(self) -> int:
+        """Of one call on one device, as `profile` counts them."""
+        return self._main.workload.total.flops
+
+    @property
+    def bytes_moved(self) -> int:
+        """What one call reads from memory and writes to it."""
+        return self._main.workload.total.bytes_moved
+
+    @property
+    def collective_bytes(self) -> int:
+        """The larger side of each collective, times the trips of the loops around it."""
+        return self._main.workload.total.collective_bytes
+
+    @property
+    def work_by_layer(self) -> dict[str, Load]:
+        """Each layer's `flops`, `bytes_moved` and `collective_bytes`. "" stands for no layer."""
+        return self._main.workload.by_layer()
 
     def to_dict(self) -> dict[str, Any]:
         """Everything in the report, ready for `json.dumps`."""

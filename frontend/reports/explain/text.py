@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from ....ir.support.errors import NOWHERE, Location
 from ....ir.types.shape import Shape
@@ -13,6 +14,7 @@ from ..rendering.text import counted, size_text
 from .account import Account
 from .findings import Allocation, Copy, Fix, Fusion, Hint, Padding, bytes_per_call, heaviest_first, weight
 from .usage import DEEPEST, summed_by_layer
+from .workload import Load
 
 _BRIEFLY = 5  # rows of a table that only supports another
 _NAMED_OPS = 4  # kinds, of those in a fusion
@@ -34,6 +36,7 @@ def account_blocks(account: Account, given: Sequence[Copy]) -> list[Block]:
         rows = [(size_text(x.nbytes), f"{x.source} to {x.shape}", x.location) for x in given]
         blocks.append(Table(("size", "change", "where"), rows))
     blocks += _memory_section(account, is_report)
+    blocks += [] if is_report else _work_section(account)
     if account.scratch:
         blocks.append(Heading("Scratch", f"{_amount(_sum(account.scratch))}, which kernels fill for themselves"))
         blocks.append(_allocations(account.scratch))
@@ -167,7 +170,10 @@ def _memory_section(account: Account, is_report: bool) -> list[Block]:
     blocks: list[Block] = [Heading("Memory", f"{peak}, in the arrays that the report lists")]
     if not is_report:
         estimate = ", as estimated from the dump's order" if account.is_dump else ""
-        blocks = [Heading("Peak memory", f"{peak}, beside arguments and constants{estimate}"), *_memory_advice(account)]
+        blocks = [
+            Heading(_per_device("Peak memory", account), f"{peak}, beside arguments and constants{estimate}"),
+            *_memory_advice(account),
+        ]
     if len(usage.curve) > LISTED and not is_report:
         where = f" in {usage.peak_at.layer}" if usage.peak_at.layer else ""
         where += ", backward" if usage.peak_at.is_backward else ""
@@ -193,16 +199,59 @@ def _subheading(title: str) -> Paragraph:
 
 
 def _by_layer(live: Sequence[Allocation]) -> list[Block]:
-    """In as much detail as fits a table, but past the names that all layers begin with."""
-    depths = range(1, DEEPEST + 1)
-    choices = [summed_by_layer(live, depth) for depth in depths]
-    telling = [sums for sums in choices if len(sums.keys() - {""}) > 1] or choices[-1:]
-    sums = next((sums for sums in reversed(telling) if len(sums) <= LISTED), telling[0])
+    sums = _at_best_depth(lambda depth: summed_by_layer(live, depth))
     if not any(sums):
         return []
     total = _sum(live)
     rows = [(size_text(nbytes), f"{nbytes / total:.0%}", _layer_name(layer, sums)) for layer, nbytes in sums.items()]
     return [_subheading("by layer"), Table(("size", "share", "layer"), rows, bars=list(sums.values()))]
+
+
+def _at_best_depth(summed: Callable[[int], dict[str, Any]]) -> dict[str, Any]:
+    """Layers in as much detail as fits a table, but past the names that all of them begin with."""
+    choices = [summed(depth) for depth in range(1, DEEPEST + 1)]
+    telling = [sums for sums in choices if len(sums.keys() - {""}) > 1] or choices[-1:]
+    return next((sums for sums in reversed(telling) if len(sums) <= LISTED), telling[0])
+
+
+def _per_device(title: str, account: Account) -> str:
+    return title if account.devices == 1 else f"{title} on each of {account.devices:,} devices"
+
+
+def _work_section(account: Account) -> list[Block]:
+    workload = account.workload
+    total = workload.total
+    if not total.bytes_moved:
+        return []
+    summary = f"{flops_text(total.flops)}, {size_text(total.bytes_moved)} read and written"
+    summary += f", {size_text(total.collective_bytes)} in collectives" if total.collective_bytes else ""
+    summary += "" if workload.are_trips_known else ", with one trip for each loop whose trips cannot be read"
+    layers = _at_best_depth(workload.by_layer)
+    by_op = workload.summed_by(lambda part: part.op)
+    tables = [("layer", layers, LISTED)] if any(layers) else []
+    tables += [("op", by_op, _BRIEFLY if tables else LISTED)] if len(by_op) > 1 else []
+    blocks: list[Block] = [Heading(_per_device("Work", account), summary)]
+    for kind, loads, listed in tables:
+        columns = ("arithmetic", "moved", "FLOP/byte", *["collectives"] * bool(total.collective_bytes))
+        rows = [(*_load_cells(load)[: len(columns)], _layer_name(name, loads)) for name, load in loads.items()]
+        blocks.append(Table((*columns, kind), rows, is_headed=True, listed=listed))
+    if workload.uncounted:
+        blocks.append(Paragraph(f"  The FLOPs of {', '.join(workload.uncounted)} are unknown, and left out.", "yellow"))
+    return blocks
+
+
+def _load_cells(load: Load) -> list[str]:
+    intensity = f"{load.flops / load.bytes_moved:,.1f}" if load.flops and load.bytes_moved else ""
+    amounts = [size_text(nbytes) if nbytes else "" for nbytes in (load.bytes_moved, load.collective_bytes)]
+    return [flops_text(load.flops) if load.flops else "", amounts[0], intensity, amounts[1]]
+
+
+def flops_text(count: float) -> str:
+    for prefix in ("", "k", "M", "G"):
+        if count < 999.5:
+            return f"{count:.3g} {prefix}FLOP"
+        count /= 1000
+    return f"{count:,.1f} TFLOP"
 
 
 def _layer_name(layer: str, layers: Iterable[str]) -> Line:

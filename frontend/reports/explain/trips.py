@@ -11,7 +11,7 @@ from ....ir.support.errors import Location
 from ....ir.types.shape import Shape
 from ....passes.cleanup.inline import inline
 from ....passes.cleanup.trip_counts import trip_count
-from .findings import Copy
+from .findings import Copy, needed_bytes
 
 
 class Runs(NamedTuple):
@@ -19,7 +19,7 @@ class Runs(NamedTuple):
     is_known: bool = True
 
     def copy(self, location: Location, source: Shape, shape: Shape, kind: str = "copy", reason: str = "") -> Copy:
-        return Copy(shape.nbytes, location, source, shape, self.times, (), (), kind, reason, self.is_known)
+        return Copy(needed_bytes(shape), location, source, shape, self.times, (), (), kind, reason, self.is_known)
 
 
 def runs_in(program: Program) -> dict[Computation, Runs]:
