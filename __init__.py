@@ -14,6 +14,7 @@ from .frontend.jax.delegation.transforms import grad, jacfwd, jacrev, jvp, value
 from .frontend.jit.executable import compile
 from .frontend.jit.jitted import jit
 from .frontend.jit.tracing import metadata, trace
+from .frontend.reports.check.entry import check
 from .frontend.reports.compare.entry import compare
 from .frontend.reports.diagnose.entry import diagnose
 from .frontend.reports.explain.entry import explain
@@ -39,6 +40,7 @@ __all__ = [
     "Shape",
     "Target",
     "Tensor",
+    "check",
     "compare",
     "compile",
     "default_passes",

@@ -51,6 +51,9 @@ class Pass:
         return f"<pass {self.name}>"
 
 
+PassObserver = Callable[[Pass, Program, Sequence[object]], None]  # gets each pass that made a change, and its notes
+
+
 @dataclass(frozen=True)
 class UntilStable:
     """These passes in turn, until none of them changes anything."""
@@ -116,8 +119,11 @@ _MAX_REPEATS = 8  # of the whole pipeline
 class Pipeline:
     """Runs passes on a program that it may edit. With MINORMAJOR_VERIFY set, it checks each one's work and word."""
 
-    def __init__(self, program: Program, dump_to: str | os.PathLike[str] | None = None) -> None:
+    def __init__(
+        self, program: Program, dump_to: str | os.PathLike[str] | None = None, watch: PassObserver | None = None
+    ) -> None:
         self.program = program
+        self._watch = watch
         self._dumps = None if dump_to is None else Dumps(dump_to)
         self._audits = bool(os.environ.get("MINORMAJOR_VERIFY"))
 
@@ -136,8 +142,11 @@ class Pipeline:
                 changed |= self._apply(stage)
         return changed
 
-    def run_until_finished(self) -> None:
-        """The whole pipeline, for as long as it gains anything. So a second call leaves the program alone."""
+    def optimize(self, stages: Sequence[Any] | None) -> None:
+        """These passes; or else the whole pipeline for as long as it gains anything, so a second call does nothing."""
+        if stages is not None:
+            self.run(stages)
+            return
         for _ in range(_MAX_REPEATS):
             if _is_finished(self.program):
                 return
@@ -188,8 +197,11 @@ class Pipeline:
             assert changed or before == _snapshot(program), f"{current.name} changed the program and did not say so"
             if current.run is assign_layouts:
                 check_layouts(program)
+        notes = [note for _, note in program.notes[first_note:]]
         if self._dumps and (changed or program.plan):
-            self._dumps.write(program, current.name, [note for _, note in program.notes[first_note:]])
+            self._dumps.write(program, current.name, notes)
+        if self._watch and changed:
+            self._watch(current, program, notes)
         return changed
 
 

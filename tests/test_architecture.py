@@ -15,11 +15,11 @@ MAY_IMPORT = {"ir": set(), "passes": {"ir"}, "runtime": {"ir"}, "frontend": {"ir
 # Inside each of those folders, lowest first. An entry may import from its own and from the layers before it.
 LAYERS = {
     "ir": "support; types; values; signatures; core; ops; plan; program; syntax; module verifier; text",
-    "passes": "cleanup dumps targets; lower layouts fusion buffers; pipeline",
+    "passes": "cleanup dumps targets; lower layouts fusion buffers partitioning; pipeline",
     "runtime": "host; numpy llvm; loops; products; library linalg; native",
     "frontend": (
         "arrays optimizing rendering; bridge; user_ops; lax; numpy; jit; "
-        "delegation takeover subjects accuracy; diagnose compare explain profile; cli"
+        "delegation takeover subjects accuracy; diagnose compare explain profile; check; cli"
     ),
 }
 GROUPS = {"graphs", "jax", "reports"}  # folders of `frontend` that only gather others, which are the layers

@@ -60,7 +60,7 @@ def handed_out():
     """The classes whose objects users get, though they never name them."""
     kinds = Executable, Infeed, Outfeed, Jitted, Tracer, At, Node, Graph, Location, Op, ArgDef, AttrDef, Resource
     found = {kind.__name__: kind for kind in kinds}
-    for function in (mm.explain, mm.compare, mm.diagnose, mm.profile):
+    for function in (mm.explain, mm.compare, mm.diagnose, mm.profile, mm.check):
         report = typing.get_type_hints(function)["return"]
         found |= {f"{function.__name__}.{kind.__name__}": kind for kind in records(report)}
     return found

@@ -15,9 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from ...ir.core.graph import walk
+from ...ir import ops
+from ...ir.core.graph import Computation, walk
 from ...ir.core.registry import DEFAULT, Op
 from ...ir.module import Module, program_of
+from ...ir.program.program import Program
+from ...ir.program.trace import add_parameter
 from ...ir.signatures.signature import length_attr
 from ...ir.support.errors import BadValue, Error, Location, printable, user_location
 from ...ir.support.files import accessing, write_whole
@@ -27,12 +30,14 @@ from ...ir.text.pasted import decoded, unwrapped
 from ...ir.types.convert import widen
 from ...ir.types.shape import shape_of
 from ...ir.types.tuples import leaves_of
+from ...ir.values.literal import borrow
 from ...passes.pipeline import PASSES
 from ...runtime.host.disk_cache import MOST_BYTES, cache_folder, stored_sizes
 from ..graphs.optimizing.optimize import optimize
 from ..jax.bridge.interop import from_stablehlo, to_stablehlo
 from ..jit.executable import compile
 from ..reports.accuracy.measure import DEFAULT_TOLERANCE
+from ..reports.check.entry import check
 from ..reports.compare.entry import compare
 from ..reports.diagnose.entry import diagnose
 from ..reports.explain.entry import explain
@@ -140,6 +145,19 @@ def _compare(options: Options) -> int:
     return OK if report.ok else DIFFERENT
 
 
+def _check(options: Options) -> int:
+    """Check that passes keep a module's results, or that two modules agree, and exit with 1 if not."""
+    module = _read(options.file)
+    other = _read(options.other) if options.other else None
+    module = module if other else _with_constants_filled(module, options.seed)
+    passes = options.defined.passes(options.passes)
+    report = check(module, passes=passes, against=other, ulps=options.ulps, seed=options.seed)
+    if options.output and report.module:
+        report.module.save(options.output)
+    _show(report, options)
+    return OK if report.ok else DIFFERENT
+
+
 def _diagnose(options: Options) -> int:
     """Find why a result is NaN or far from f64, and exit with 1 if one is."""
     module, arguments = _read_with_arguments(options)
@@ -235,7 +253,24 @@ def _read_with_arguments(options: Options) -> tuple[Module, tuple[Any, ...]]:
     for x in walk(program_of(module).entry):
         if x.op.name in ("infeed", "outfeed"):
             raise BadValue(f"nobody would serve this {x.op.name}: run the module from Python", x.location)
-    return module, arguments_for(module, options.arguments, options.seed)
+    return _with_constants_filled(module, options.seed), arguments_for(module, options.arguments, options.seed)
+
+
+def _with_constants_filled(module: Module, seed: int) -> Module:
+    """XLA prints a large constant as `{...}`. It gets random values, as an argument does."""
+    program = program_of(module).clone()
+    elided = [x for x in walk(program.entry) if x.op is ops.elided_constant]
+    if not elided:
+        return module
+    taker = Computation()
+    for x in elided:
+        taker.root = add_parameter(taker, x.shape, x.location)
+    values = arguments_for(Module(Program(taker)), [], seed + 1)  # or the first would equal the first argument
+    for x, array in zip(elided, values):
+        x.op, x.attrs = ops.constant, {"value": borrow(array)}
+    filled = counted(len(elided), "constant")
+    print(f"minormajor: note: filled {filled} that the text leaves out with random values", file=sys.stderr)
+    return Module(program)
 
 
 def _show(report: Any, options: Options) -> None:
@@ -294,21 +329,23 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     opt, run, explaining, comparing, listing = map(command, (_opt, _run, _explain, _compare, _ops))
+    checking = command(_check)
     diagnosing = command(_diagnose)
     profiling = command(_profile)
     command(_demo)
     command(_cache).add_argument("--clear", action="store_true", help="delete every entry")
-    for each in (opt, run, explaining, comparing, diagnosing, profiling):
+    for each in (opt, run, explaining, comparing, checking, diagnosing, profiling):
         each.add_argument("file", nargs="?", default="-", help="HLO text or StableHLO (default: standard input)")
     for each in (run, comparing, diagnosing, profiling):
         each.add_argument("arguments", nargs="*", default=[], help=".npy and .npz files (default: random arrays)")
+    for each in (run, comparing, checking, diagnosing, profiling):
         each.add_argument("--seed", type=_count, default=0, help="of the random arrays (default: 0)")
-    for each in (opt, run):
+    for each in (opt, run, checking):
         known = f"{', '.join(PASSES)}, loaded ones, and {ALL_OURS} for all of ours"
         each.add_argument("--passes", type=_pass_names, action="extend", metavar="A,B", help=f"these alone, of {known}")
     for each in (opt, explaining):
         each.add_argument("--target", help="whose layouts to choose: cpu (the default), gpu, tpu or a loaded one")
-    for each in (run, explaining, comparing, diagnosing, profiling, listing):
+    for each in (run, explaining, comparing, checking, diagnosing, profiling, listing):
         each.add_argument("--json", action="store_true", help="print JSON")
     opt.add_argument("-o", "--output", default="-", metavar="FILE", help="save the module there")
     opt.add_argument("--dump-to", metavar="FOLDER", help="write the module after each pass that changes it")
@@ -321,6 +358,9 @@ def _parser() -> argparse.ArgumentParser:
     explaining.add_argument("--draw", metavar="FILE", help="draw the graph as .dot, .svg, .png or .pdf")
     explaining.add_argument("--unfolded", action="store_true", help="show every op in the graph, however many")
     comparing.add_argument("--ulps", type=_count, help="the error allowed; 0 demands the same bits")
+    checking.add_argument("other", nargs="?", help="the module to compare with (default: this one after the passes)")
+    checking.add_argument("--ulps", type=_count, help="the error allowed (default: none)")
+    checking.add_argument("-o", "--output", metavar="FILE", help="save the smallest module that differs there")
     diagnosing.add_argument(
         "--tolerance", type=float, default=DEFAULT_TOLERANCE, help="the error allowed (default: 0.05, which is 5%%)"
     )

@@ -34,11 +34,7 @@ def optimize(
     result = program_of(module).successor(passes)
     result.target = resolve_target(target)
     pin_layouts(result, in_layouts, out_layouts)
-    pipeline = Pipeline(result, dump_to)
-    if passes is None:
-        pipeline.run_until_finished()
-    else:
-        pipeline.run(passes)
+    Pipeline(result, dump_to).optimize(passes)
     return Module(result)
 
 

@@ -156,7 +156,6 @@ def test_ops(cli):
         ("run - cut.npz", COPY, "no valid .npz"),
         ("run", entry("x = f32[?] parameter(0)"), "no random argument"),
         ("run", entry("x = f32[1000000,1000000000] parameter(0)"), "too large"),
-        ("run", entry("x = f32[99] constant({...})"), "xla_dump_large_constants"),
         ("run", entry("t = token[] after-all()", "x = (f32[], token[]) infeed(t)"), "infeed"),
         ("run -o out.npy", entry("x = (f32[], f32[]) parameter(0)"), "write a .npz"),
         ("ops nonsense", "", "nonsense"),
@@ -238,3 +237,41 @@ def test_a_mistake_in_a_loaded_file_names_its_line(cli, tmp_path, monkeypatch):
     assert "bad.py:2" in cli("opt --load bad.py", COPY, status=2)
     assert "cut.py" in cli("opt --load cut.py", COPY, status=2)
     assert "absent.py" in cli("ops --load absent.py", status=2)
+
+
+WRONG_RULE = """
+import minormajor as mm
+
+@mm.rewrite("subtract")
+def backwards(node):
+    a, b = node.operands
+    return -(b + -a)
+"""
+
+
+def test_check_finds_a_wrong_pass_and_saves_the_smallest_module(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "mine.py").write_text(WRONG_RULE)
+    assert cli("check -o small.hlo", SUBTRACT).startswith("No difference") and not (tmp_path / "small.hlo").exists()
+    line = "check --load mine.py --passes backwards,default"
+    assert "The rule backwards changes a result" in cli(f"{line} -o small.hlo", SUBTRACT, status=1)
+    assert mm.load("small.hlo").result_shape.size == 1
+    assert json.loads(cli(f"{line} small.hlo --json", status=1))["rule"] == "backwards"
+    assert cli(f"{line} --ulps 1", SUBTRACT).startswith("No difference")  # only the sign of a zero differs
+
+
+def test_check_compares_two_files(cli, tmp_path):
+    (tmp_path / "a.hlo").write_text(SUBTRACT)
+    (tmp_path / "b.hlo").write_text(SUBTRACT.replace("subtract(x, y)", "subtract(y, x)"))
+    assert cli("check a.hlo a.hlo").startswith("No difference")
+    assert cli("check a.hlo b.hlo", status=1).startswith("The modules differ")
+    assert "only one" in cli("check a.hlo b.hlo --passes dce", status=2)
+
+
+def test_run_fills_an_elided_constant_and_says_so(cli, capsys, tmp_path):
+    text = entry("x = f32[4] parameter(0)", "w = f32[4] constant({...})", "y = f32[4] subtract(x, w)")
+    first, again, other = (json.loads(cli(f"run --json --seed {n}", text))["results"][0]["values"] for n in (0, 0, 5))
+    assert first == again != other and all(first)
+    (tmp_path / "m.hlo").write_text(text)
+    assert main(["run", "m.hlo"]) == 0 and "filled 1 constant" in capsys.readouterr().err
+    assert "{...}" in cli("opt m.hlo")
