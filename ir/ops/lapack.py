@@ -113,7 +113,7 @@ def _require_32_bits(name: str, operands: Sequence[Shape], attrs: Attrs) -> None
     own_axes = [x.dims[max(y.rank for y in operands) - 2 :] for x in operands]
     needed = max(_workspace(name, operands, attrs), *(size for dims in own_axes for size in dims))
     if needed > _LARGEST_INTEGER:
-        raise TooLarge(f"{operands[0]} is too large for LAPACK: a size or workspace of {needed:,} overflows 32 bits")
+        raise TooLarge(f"the matrix is too large for LAPACK: a size or workspace of {needed:,} overflows 32 bits")
 
 
 def _routine(

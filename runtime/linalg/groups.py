@@ -37,7 +37,6 @@ class MatrixGroup:
         self._pointers = pointers
         self._count = count
         self._scratch = scratch
-        self._matrices: list[Matrix] = []
         self._results: dict[int, Matrix] = {}
         self._sure: Matrix | None = None
 
@@ -88,10 +87,6 @@ class MatrixGroup:
         tiny = float(self.limits.tiny)
         self.expect((size >= tiny) & (size <= 1 / tiny))
 
-    def flush(self) -> None:
-        for matrix in self._matrices:
-            matrix.flush()
-
     def finish(self) -> Value | None:
         """Store the results. Gives the lanes that it is unsure of, if there can be any."""
         unsure = None if self._sure is None else self._sure[0].real.equals(0)
@@ -104,8 +99,7 @@ class MatrixGroup:
         return unsure
 
     def _matrix(self, part: Extent, pointer: Value) -> Matrix:
-        self._matrices.append(Matrix(self.loops, part, pointer, self.lanes))
-        return self._matrices[-1]
+        return Matrix(self.loops, part, pointer, self.lanes)
 
     def _fill(self, matrix: Matrix, operand: int) -> None:
         part = self.problem.operands[operand]

@@ -109,9 +109,6 @@ class Matrix:
         parts = (real, 0)[: self._parts]
         return Number(tuple(self._loops.f.value(self._element, part, self._lanes) for part in parts))
 
-    def address(self, row: Subscript, column: Subscript) -> Value:
-        return self._places(self._position((row, column)))[0]
-
     def positions(self) -> Iterator[Subscript]:
         """One index for each element, in the order of memory."""
         return self._loops.span(0, self.rows * self.columns)

@@ -72,7 +72,7 @@ def test_sizes_that_overflow_32_bits_are_refused(name, dtype, attrs, fits, overf
 
 
 def test_a_huge_eigenproblem_is_refused_at_the_users_line():
-    with pytest.raises(mm.Error, match=r"(?s)f32\[33000,33000\] is too large for LAPACK.*test_against_jax.py"):
+    with pytest.raises(mm.Error, match=r"(?s)f32\[33000,33000\].*too large for LAPACK.*test_against_jax.py"):
         mm.from_jax(lambda a: jnp.linalg.eigh(a), jax.ShapeDtypeStruct((33_000, 33_000), F32))
 
 
