@@ -11,6 +11,7 @@ from .frontend.jax import takeover as _takeover
 from .frontend.jax.bridge.interop import from_jax, from_stablehlo, to_jax, to_stablehlo
 from .frontend.jax.delegation.namespaces import install as _install
 from .frontend.jax.delegation.transforms import grad, jacfwd, jacrev, jvp, value_and_grad, vjp, vmap
+from .frontend.jax.takeover.switch import turn as _turn
 from .frontend.jit.executable import compile
 from .frontend.jit.jitted import jit
 from .frontend.jit.tracing import metadata, trace
@@ -81,6 +82,15 @@ if _typing.TYPE_CHECKING:
     from jax import scipy as scipy
 else:
     nn, random, scipy = _install()
+
+
+def load_ipython_extension(_shell: object) -> None:
+    """`%load_ext minormajor` is `mm.jax.enable()`."""
+    _turn(is_on=True)
+
+
+def unload_ipython_extension(_shell: object) -> None:
+    _turn(is_on=False)
 
 
 def __dir__() -> list[str]:

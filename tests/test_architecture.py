@@ -16,16 +16,17 @@ MAY_IMPORT = {"ir": set(), "passes": {"ir"}, "runtime": {"ir"}, "frontend": {"ir
 LAYERS = {
     "ir": "support; types; values; signatures; core; ops; plan; program; syntax; module verifier; text",
     "passes": "cleanup dumps targets; lower layouts fusion buffers partitioning; pipeline",
-    "runtime": "host; numpy llvm; loops; products; library linalg; native",
+    "runtime": "host; numpy llvm; loops; products; library linalg; native; xla",
     "frontend": (
         "arrays optimizing rendering; bridge; user_ops; lax; numpy; jit; "
-        "delegation takeover subjects accuracy; diagnose compare explain profile; check; cli"
+        "delegation takeover plugin subjects accuracy; diagnose compare explain profile; check; scripts; cli"
     ),
 }
 GROUPS = {"graphs", "jax", "reports"}  # folders of `frontend` that only gather others, which are the layers
 MOST_ENTRIES = 18
 LOADED_ON_FIRST_USE = {"jax", "jaxlib", "llvmlite", "scipy", "networkx", "rich", "graphviz", "platformdirs"}
 OURS_THAT_LOAD_THEM = {
+    "scripts",
     "engine",
     "bridge",
     "takeover",
@@ -122,7 +123,8 @@ def test_no_file_passes_500_lines():
 
 def test_the_package_list_matches_the_tree():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    assert set(listed) == {"minormajor", *(".".join(["minormajor", *path.parent.parts]) for path in SOURCES)}
+    packages = {"minormajor", *(".".join(["minormajor", *path.parent.parts]) for path in SOURCES)}
+    assert set(listed) == packages - {"minormajor.frontend.jax.plugin"} | {"minormajor_jax_plugin"}
     assert all((ROOT / path.parent / "__init__.py").exists() for path in SOURCES)
     assert not (ROOT / "numpy.py").exists()
 

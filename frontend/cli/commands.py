@@ -46,6 +46,7 @@ from ..reports.rendering.progress import progress
 from ..reports.rendering.text import counted, size_text
 from .array_files import arguments_for, write_results
 from .demo import show_demo
+from .python_command import add_options, run_script
 from .user_files import ALL_OURS, Definitions, as_users_mistake
 
 OK = 0
@@ -108,6 +109,11 @@ def _opt(options: Options) -> None:
         write_whole(options.output, to_stablehlo(module).encode())
     else:
         module.save(options.output)
+
+
+def _python(options: Options) -> int:
+    """Run a Python script, with all that JAX compiles for the CPU as our code."""
+    return run_script(options)
 
 
 def _run(options: Options) -> None:
@@ -313,7 +319,7 @@ class _Command(argparse.ArgumentParser):
     _busy = False
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
-        if self._busy:
+        if self._busy or self.get_default("command") is _python:  # all that follows a script is its own
             return super().parse_known_args(args, namespace)
         self._busy = True
         return self.parse_known_intermixed_args(args, namespace)
@@ -333,6 +339,7 @@ def _parser() -> argparse.ArgumentParser:
     diagnosing = command(_diagnose)
     profiling = command(_profile)
     command(_demo)
+    add_options(command(_python))
     command(_cache).add_argument("--clear", action="store_true", help="delete every entry")
     for each in (opt, run, explaining, comparing, checking, diagnosing, profiling):
         each.add_argument("file", nargs="?", default="-", help="HLO text or StableHLO (default: standard input)")
@@ -367,7 +374,7 @@ def _parser() -> argparse.ArgumentParser:
     diagnosing.add_argument("-o", "--output", metavar="FILE", help="save the fixed module there, if there is a fix")
     profiling.add_argument("--trace", metavar="FILE", help="write a trace that Perfetto opens, as JSON")
     for name, each in commands.choices.items():
-        if name not in ("demo", "cache"):
+        if name not in ("demo", "cache", "python"):
             what = "first run this Python file, for the ops, passes and targets that it defines"
             each.add_argument("--load", action="append", default=[], metavar="FILE.py", help=what)
     listing.add_argument("names", nargs="*", default=[], metavar="OP", help="describe only these")

@@ -114,11 +114,12 @@ class _Native(PlanningBackend):
         _start_llvm()
         from ...runtime.native.emitter import emit
         from ...runtime.native.loader import NativeRunner
+        from ...runtime.native.slots import host_steps_of
 
         with extra_frames(_EMITTER_FRAMES):
             artifact = emit(plan)
         with _loading_native():
-            return NativeRunner(artifact, plan)
+            return NativeRunner(artifact, host_steps_of(plan, artifact.manifest.host_steps))
 
     def scratch_bytes(self, x: Instruction) -> int:
         from ...runtime.native.lowerings import scratch_bytes
@@ -167,9 +168,10 @@ class _NativeForAuto(_Native):
 
 def _start_llvm() -> None:
     with _loading_native():
-        from ...runtime.llvm.engine import host_machine
+        from ...runtime.llvm.engine import host_machine, require_executable_memory
 
         host_machine()
+        require_executable_memory()
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,10 @@ _SVDS = {op.target: op for (name, _), op in ROUTINES.items() if name in ("gesdd"
 
 PYTHON_CALLBACK = "xla_ffi_python_cpu_callback"
 _ANY_ARRAYS = Signature(["arrays: Ts"], [], ["Ts: list(type) >= 0"])
+
+
+class UnknownTarget(Unsupported):
+    """No op serves a custom call."""
 
 
 def custom_call(
@@ -76,7 +80,18 @@ def _dispatch(
         raise Unsupported(
             f"the custom call {target!r} calls a Python function that StableHLO does not hold: use mm.from_jax"
         )
-    raise Unsupported(f"no op serves the custom call {target!r}: register one with `target={target!r}`")
+    raise UnknownTarget(f"no op serves the custom call {target!r}: register one with `target={target!r}`")
+
+
+class _CallbackKernel(NamedTuple):
+    function: Callable[..., Sequence[Any]]
+    takes_tokens: Sequence[bool]
+    gives_tokens: Sequence[bool]
+
+    def __call__(self, *arrays: np.ndarray, **_: Any) -> tuple[np.ndarray, ...]:
+        copies = (np.array(array, order="C") for array in arrays)
+        values = self.function(*(None if is_token else next(copies) for is_token in self.takes_tokens))
+        return tuple(np.asarray(value) for value, is_token in zip(values, self.gives_tokens) if not is_token)
 
 
 def python_callback(
@@ -89,11 +104,7 @@ def python_callback(
     are_tokens = [type_of(x) == TOKEN for x in operands]
     shape = Shape.tuple_of(result for result in results if result != TOKEN)
 
-    def kernel(*arrays: np.ndarray, **_: Any) -> tuple[np.ndarray, ...]:
-        copies = (np.array(array, order="C") for array in arrays)
-        values = function(*(None if is_token else next(copies) for is_token in are_tokens))
-        return tuple(np.asarray(value) for value, result in zip(values, results) if result != TOKEN)
-
+    kernel = _CallbackKernel(function, are_tokens, [result == TOKEN for result in results])
     op = Op(PYTHON_CALLBACK, _ANY_ARRAYS, lambda *_, **__: shape, kernel, target=PYTHON_CALLBACK, stateful=has_effects)
     values = iter(unpack(op(*(x for x, is_token in zip(operands, are_tokens) if not is_token))))
     tokens = itertools.compress(operands, are_tokens)

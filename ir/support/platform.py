@@ -7,15 +7,6 @@ import mmap
 import os
 from collections.abc import Callable
 
-_UNKNOWN_MEMORY = 1 << 40  # bytes: where the system does not say, a failed allocation tells
-PHYSICAL_MEMORY = (
-    os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else _UNKNOWN_MEMORY
-)
-
-
-def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
 
 def at_fork(**hooks: Callable[[], object]) -> None:
     """`os.register_at_fork`, where processes can fork."""

@@ -10,10 +10,12 @@ import weakref
 import numpy as np
 
 from ..support.errors import TooLarge
-from ..support.platform import PHYSICAL_MEMORY, at_fork
+from ..support.platform import at_fork
+from ..support.quotas import usable_memory
 from ..types.layout import ceil_div, has_layout, unflatten
 from ..types.shape import Shape, order_of, strides_of
 
+MEMORY_LIMIT = usable_memory()
 ALIGNMENT = 64  # bytes: a cache line, and the widest vector
 # Fresh pages cost more to touch than most kernels cost to run, so freed blocks are kept for the next call.
 _KEPT_FROM = 1 << 12  # bytes: a page
@@ -22,8 +24,8 @@ _FREELY_SPARE = 1 << 25  # beyond it, spare blocks make way for each new one, so
 
 
 def require_fits(nbytes: int, what: object) -> None:
-    if nbytes > PHYSICAL_MEMORY:
-        raise TooLarge(f"{what} needs {nbytes:,} bytes, which is too large for a memory of {PHYSICAL_MEMORY:,}")
+    if nbytes > MEMORY_LIMIT:
+        raise TooLarge(f"{what} needs {nbytes:,} bytes, which is too large for a memory of {MEMORY_LIMIT:,}")
 
 
 def aligned_size(nbytes: int) -> int:

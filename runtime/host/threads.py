@@ -1,4 +1,4 @@
-"""The number of threads, the pool that NumPy's kernels run on, and the truce with BLAS's own threads."""
+"""The number of threads, the pool that NumPy's kernels run on, and the guard that holds BLAS to one thread."""
 
 from __future__ import annotations
 
@@ -15,7 +15,9 @@ import numpy as np
 import threadpoolctl
 
 from ...ir.support.errors import require
-from ...ir.support.platform import at_fork, usable_cpus
+from ...ir.support.float_mode import set_ieee_mode
+from ...ir.support.platform import at_fork
+from ...ir.support.quotas import usable_cpus
 
 Task = Callable[[int, int], object]
 
@@ -25,7 +27,8 @@ def _worker_count() -> int:
         valid = setting.isdecimal() and len(setting) < 5 and int(setting) > 0
         require(valid, "MINORMAJOR_THREADS must be a count from 1 to 9999, not {!r}", setting)
         return int(setting)
-    return usable_cpus()
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # launchers set it to share a machine
+    return min(usable_cpus(), int(outermost) or sys.maxsize) if outermost.isdecimal() else usable_cpus()
 
 
 WORKERS = _worker_count()
@@ -57,6 +60,7 @@ class _Helper(threading.Thread):
         self._worker = worker
 
     def run(self) -> None:
+        set_ieee_mode()
         np.seterr(all="ignore")
         np.setbufsize(_UFUNC_BUFFER)
         while True:

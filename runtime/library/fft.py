@@ -290,5 +290,5 @@ class _SweepWriter:
 
     def _table(self, values: np.ndarray) -> Value:
         data = values.tobytes()
-        table = self.launcher.once(("fft", data), lambda: self.launcher.unit.table(self.f, "table", data))
+        table = self.launcher.once(("fft", data), lambda: self.f.table("table", data))
         return Value(self.f, "ptr", 1, table.ref)

@@ -42,7 +42,7 @@ class FortranCaller:
 
     def scalar(self, number: float) -> Value:
         """The address of a real number, in the routines' type."""
-        return self.f.unit.table(self.f, "scalar", np.array(number, self._dtype).tobytes())
+        return self.f.table("scalar", np.array(number, self._dtype).tobytes())
 
     def integer(self) -> Value:
         """A place for an integer result."""
@@ -61,7 +61,7 @@ class FortranCaller:
                 plain.append(argument)
         codes = [ord(x) if isinstance(x, str) else x for x in plain]
         known = [x if isinstance(x, int) else 0 for x in codes]
-        constants = f.unit.table(f, routine, np.array(known, np.int32).tobytes())
+        constants = f.table(routine, np.array(known, np.int32).tobytes())
         pointers = [
             self._address(x) if isinstance(x, Value) else constants.offset(number * _INTEGER_BYTES)
             for number, x in enumerate(plain)

@@ -8,31 +8,85 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import llvmlite.binding as llvm
 
+from ...ir.support.errors import Unsupported
 from ...ir.support.platform import at_fork
 from .machine import Machine
 
-# Every call into LLVM but a batch's `Job.run` is made under this lock. A fork waits for it, since the child
+Arguments = ParamSpec("Arguments")
+T = TypeVar("T")
+
+# Every call into LLVM but `Job.run` is made under this lock. A fork waits for it, since the child
 # would have no thread to release the locks that LLVM and llvmlite take inside.
 _lock = threading.RLock()
 at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
+def _uninterrupted(function: Callable[Arguments, T]) -> Callable[Arguments, T]:
+    """Runs under the lock, and never on the main thread, where a signal's handler may raise between any two lines.
+
+    llvmlite notes an object's new owner after the call that hands it over. With Ctrl-C between, both would free it.
+    """
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> T:
+        outcome: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                with _lock:
+                    outcome.set_result(function(*args, **kwargs))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        if threading.current_thread() is not threading.main_thread() or not started(thread := new_thread(run)):
+            run()
+        else:
+            thread.join()
+        return outcome.result()
+
+    return call
+
+
+def new_thread(work: Callable[[], None]) -> threading.Thread:
+    """It is no daemon, since a process that exits while a thread is inside LLVM may crash."""
+    return threading.Thread(target=work, name="minormajor-llvm", daemon=False)
+
+
+def started(thread: threading.Thread) -> bool:
+    """False if the process may have no more threads."""
+    try:
+        thread.start()
+    except RuntimeError:
+        return False
+    return True
+
+
+def require_executable_memory() -> None:
+    """LLVM would load code without it, and crash at the first call."""
+    try:
+        llvm.check_jit_execution()
+    except OSError as error:
+        raise Unsupported(f"native code cannot run in a process that may not make memory executable: {error}") from None
+
+
 @functools.cache
+@_uninterrupted
 def _detected() -> Machine:
-    with _lock:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        triple = llvm.get_process_triple()
-        if not triple.startswith("x86_64"):  # NEON is all that the code asks of ARM, and every aarch64 CPU has it
-            is_arm = triple.startswith(("aarch64", "arm64"))
-            return Machine(triple, llvm.get_host_cpu_name(), frozenset({"neon"} if is_arm else ()))
-        found = llvm.get_host_cpu_features()
-        present = frozenset(name for name in found if found[name])
-        return Machine(triple, llvm.get_host_cpu_name(), present, frozenset(found) - present)
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    triple = llvm.get_process_triple()
+    if not triple.startswith("x86_64"):  # NEON is all that the code asks of ARM, and every aarch64 CPU has it
+        is_arm = triple.startswith(("aarch64", "arm64"))
+        return Machine(triple, llvm.get_host_cpu_name(), frozenset({"neon"} if is_arm else ()))
+    found = llvm.get_host_cpu_features()
+    present = frozenset(name for name in found if found[name])
+    return Machine(triple, llvm.get_host_cpu_name(), present, frozenset(found) - present)
 
 
 def host_machine() -> Machine:
@@ -63,18 +117,21 @@ def _compiler(machine: Machine, effort: int) -> Iterator[llvm.TargetMachine]:
 
 
 class Job:
-    """One module on its way to object code: made, then `run` on any thread, and then `close`d.
+    """One module on its way to object code. It may `run` on any thread.
 
     An effort of 0 compiles several times faster than 2, and keeps no value in a register for long.
     """
 
+    @_uninterrupted
     def __init__(self, source: str, machine: Machine, effort: int = 2) -> None:
-        self._settings = machine, effort
         self._buffer = None
-        with _lock, _compiler(machine, effort) as compiler:
-            self._context = llvm.create_context()
-            self._module = llvm.parse_assembly(source, self._context)
-            self._module.verify()
+        self._code = b""
+        self._settings = machine, effort
+        context = llvm.create_context()
+        self._module = llvm.parse_assembly(source, context)
+        _close_after(self, self._module, context)  # the collector might take the context first
+        self._module.verify()
+        with _compiler(machine, effort) as compiler:
             with compiler.target_data as layout:
                 self._module.data_layout = str(layout)
             if " alwaysinline" in source:
@@ -86,28 +143,43 @@ class Job:
         llvmlite puts one lock around all its calls, which LLVM does not need for a module with its own context and
         compiler. It has no public way to leave that out. If the private one goes, jobs merely take turns.
         """
-        locked = llvm.ffi.lib.LLVMPY_TargetMachineEmitToMemory
         with _compiler(*self._settings) as compiler:
-            self._buffer = getattr(locked, "_cfn", locked)(compiler, self._module, 1, ctypes.c_char_p())
+            if unlocked := _unlocked_calls():
+                self._buffer = unlocked.emit(compiler, self._module, 1, ctypes.c_char_p())
+            else:
+                self._code = _uninterrupted(compiler.emit_object)(self._module)
 
-    def close(self) -> bytes:
-        """The object code, which is empty unless it has run."""
-        library = llvm.ffi.lib
-        code = b""
-        with _lock:
-            if buffer := self._buffer:
-                code = ctypes.string_at(library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer))
-                library.LLVMPY_DisposeMemoryBuffer(buffer)
-            self._module.close()
-            self._context.close()
-        return code
+    def take_code(self) -> bytes:
+        """Once it has run."""
+        if (unlocked := _unlocked_calls()) and (buffer := self._buffer):
+            self._buffer = None
+            self._code = ctypes.string_at(unlocked.start(buffer), unlocked.size(buffer))
+            unlocked.dispose(buffer)
+        assert self._code, "LLVM gave no object code"
+        return self._code
 
 
+class _Unlocked(NamedTuple):
+    emit: Callable[..., Any]
+    start: Callable[..., Any]
+    size: Callable[..., Any]
+    dispose: Callable[..., Any]
+
+
+@functools.cache
+def _unlocked_calls() -> _Unlocked | None:
+    names = ("TargetMachineEmitToMemory", "GetBufferStart", "GetBufferSize", "DisposeMemoryBuffer")
+    try:
+        return _Unlocked._make(getattr(llvm.ffi.lib, f"LLVMPY_{name}")._cfn for name in names)  # noqa: SLF001
+    except AttributeError:
+        return None
+
+
+@_uninterrupted
 def compile_to_object(source: str, machine: Machine, effort: int = 2) -> bytes:
-    with _lock:
-        job = Job(source, machine, effort)
-        job.run()
-        return job.close()
+    job = Job(source, machine, effort)
+    job.run()
+    return job.take_code()
 
 
 def _inline(module: llvm.ModuleRef, compiler: llvm.TargetMachine) -> None:
@@ -129,21 +201,26 @@ class LoadedCode:
     `imports` gives the address of each symbol that the code uses and lacks, beside those of the C library.
     """
 
+    @_uninterrupted
     def __init__(self, objects: Iterable[bytes], machine: Machine, imports: Mapping[str, int]) -> None:
-        with _lock:
-            for symbol, address in imports.items():
-                llvm.add_symbol(symbol, address)
-            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(machine, 0))
-            weakref.finalize(self, _dispose, self._engine).atexit = False  # threads may run its code until the end
-            for code in objects:
-                self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            self._engine.finalize_object()
+        require_executable_memory()
+        for symbol, address in imports.items():
+            llvm.add_symbol(symbol, address)
+        self._engine = engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(machine, 0))
+        _close_after(self, engine)
+        for code in objects:
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
 
+    @_uninterrupted
     def address(self, function: str) -> int:
+        return self._engine.get_function_address(function)
+
+
+def _close_after(owner: object, *resources: llvm.ModuleRef | llvm.ContextRef | llvm.ExecutionEngine) -> None:
+    def close() -> None:
         with _lock:
-            return self._engine.get_function_address(function)
+            for resource in resources:
+                resource.close()
 
-
-def _dispose(engine: llvm.ExecutionEngine) -> None:
-    with _lock:
-        engine.close()
+    weakref.finalize(owner, close).atexit = False  # threads may run its code until the end

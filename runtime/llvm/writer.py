@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from . import spelling
 from .intrinsics import require_intrinsic
-from .machine import Machine
 from .spelling import FLOATS, constant_text, split_type, vector_type, width
+from .unit import Unit
 
-_TAKEN_NAMES = ("true", "sin", "cos", "tan", "pow", "fmod", "fma")  # intrinsics become calls of these in libm
 _WIDEST_ELEMENT = 16  # bytes
 FOREVER = 2**63 - 1  # as the end of a loop
 
@@ -308,6 +305,22 @@ class Function:
             self._allocas.append(f"  {value.ref} = {text}")
         return self._entry_values[text]
 
+    def table(self, hint: str, data: bytes) -> Value:
+        """A pointer to read-only bytes."""
+        name = self.unit.unique(hint)
+        self.unit.globals[name] = f"@{name} = private constant {spelling.bytes_text(data)}, align 64"
+        return Value(self, "ptr", 1, f"@{name}")
+
+    def external(self, symbol: str) -> Value:
+        """The address of data that the loader finds."""
+        self.unit.globals[symbol] = f"@{symbol} = external global i8"
+        return Value(self, "ptr", 1, f"@{symbol}")
+
+    def atomic(self, operation: str, pointer: Value, operand: Operand) -> Value:
+        """ "add", "sub" or "xchg" on a word. Gives what it held before."""
+        value = self.value("i64", operand)
+        return self.emit(value.element, 1, f"atomicrmw {operation} {pointer}, {value} seq_cst", pure=False)
+
     def alloca(self, nbytes: int) -> Value:
         pointer = Value(self, "ptr", 1, f"%{self._fresh('stack')}")
         self._allocas.append(f"  {pointer.ref} = alloca [{nbytes} x i8], align 64")
@@ -380,6 +393,17 @@ class Function:
         weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if rarely else ""
         self.do(f"br {condition}, label %{on_true}, label %{on_false}{weights}")
 
+    def ret(self, value: Value | None = None) -> None:
+        self.do(f"ret {'void' if value is None else value}")
+
+    def ret_if(self, condition: Value, result: Callable[[], Value | None] = lambda: None) -> None:
+        leave, stay = map(self.label, ("leave", "stay"))
+        self.branch(condition, leave, stay)
+        self.begin(leave)
+        with self.scope():
+            self.ret(result())
+        self.begin(stay)
+
     def scope(self) -> contextlib.AbstractContextManager[None]:
         """Code that does not dominate what follows it."""
         return forgetting(self._known)
@@ -429,58 +453,6 @@ class Function:
         self.jump(head)
         self.begin(after)
         state.carried = current
-
-
-class Unit:
-    """One LLVM module."""
-
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
-        self.features = machine.features
-        self.vector_bytes = machine.vector_bytes
-        self.functions: dict[str, Function] = {}
-        self.declarations: dict[str, str] = {}
-        self.outlined: dict[str, Function] = {}
-        self.linked: dict[str, Callable[[Unit], None]] = {}  # shared functions that it uses, and what defines each
-        self.imports: set[str] = set()  # functions of other libraries, which the loader finds
-        self.globals: dict[str, object] = {"true": "@true = internal global i1 1"}  # none is ever written
-        self.names: Counter[str] = Counter(_TAKEN_NAMES)
-
-    def link(self, write: Callable[..., None], *variant: Any) -> str:
-        """The symbol of the function that `write(unit, name, *variant)` defines, which this unit may now refer to.
-
-        Such a function lives in a unit of its own, which is compiled once in a process, and shared by all programs.
-        """
-        words = (getattr(part, "name", str(part)).lower() for part in variant)
-        symbol = ".".join([write.__module__.rpartition(".")[2], write.__name__, *words])
-        self.linked[symbol] = lambda own: write(own, symbol, *variant)
-        self.declarations[symbol] = f"declare void @{symbol}()"
-        return symbol
-
-    def unique(self, hint: str) -> str:
-        name = hint = re.sub(r"[^A-Za-z0-9_.]", "_", hint)
-        while name in self.names:
-            self.names[hint] += 1
-            name = f"{hint}.{self.names[hint]}"
-        self.names[name] += 1
-        return name
-
-    def table(self, function: Function, hint: str, data: bytes) -> Value:
-        """A pointer to read-only bytes."""
-        name = self.unique(hint)
-        self.globals[name] = f"@{name} = private constant {spelling.bytes_text(data)}, align 64"
-        return Value(function, "ptr", 1, f"@{name}")
-
-    @property
-    def attributes(self) -> str:
-        """Of every function."""
-        bits = 8 * self.vector_bytes
-        tuning = f'"tune-cpu"="{self.machine.model}" "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
-        return f"attributes #0 = {{ nounwind {tuning} }}"
-
-    def __str__(self) -> str:
-        definitions = map(str, [*self.globals.values(), *self.functions.values()])
-        return "\n\n".join([*definitions, "\n".join(self.declarations.values()), self.attributes])
 
 
 @contextlib.contextmanager

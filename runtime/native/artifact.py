@@ -35,7 +35,7 @@ class Manifest(NamedTuple):
     shared_bytes: int
     host_steps: tuple[int, ...]  # the numbers of the plan's steps that have no code
     is_threaded: bool
-    is_brief: bool  # a call is sure to end within some microseconds
+    work: int | None  # of one call, in the elements that its steps touch. None if a loop's trips are unknown.
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ class Compilation:
                 self._begin_linked(own)
 
     def _begin(self, source: str) -> None:
-        entry = entry_for(source, self._unit.machine)
+        entry = entry_for(source, self._unit.machine, self._batch.effort)
         if entry and (code := entry.read()):
             self._codes[source] = code
         else:
@@ -57,7 +57,6 @@ class Compilation:
 
     def collect(self) -> tuple[list[bytes], dict[str, SharedFunction]]:
         for (source, entry), code in zip(self._batched.items(), self._batch.objects, strict=True):
-            assert code, "LLVM gave no object code"
             self._codes[source] = code
             if entry:
                 entry.write(code)

@@ -42,12 +42,12 @@ _STEPS_PER_FUNCTION = 64  # LLVM's time on one function grows faster than its le
 _STEP_WORK = 16
 _PICKING = (ops.dynamic_slice, ops.dynamic_update_slice, ops.gather, ops.scatter)
 _POLL_EVERY = 1 << 25  # some tens of milliseconds
-_BRIEF_BELOW = 1 << 15  # a few microseconds: less than it may cost to win the GIL back
 
 
 def emit(plan: Plan, make_writer: Callable[[Plan, Launcher], Writer] | None = None) -> Artifact:
     unit = Unit(host_machine())
-    with Batch(unit.machine) as batch:
+    batch = Batch(unit.machine)
+    with batch.compiling():
         compilation = Compilation(unit, batch)
         launcher = Launcher(unit, compilation.finished)
         writer = (make_writer or Writer)(plan, launcher)
@@ -68,7 +68,7 @@ def emit(plan: Plan, make_writer: Callable[[Plan, Launcher], Writer] | None = No
         shared_bytes=launcher.shared_bytes,
         host_steps=tuple(writer.host_steps),
         is_threaded=launcher.threaded,
-        is_brief=not writer.has_loops and writer.work < _BRIEF_BELOW,
+        work=writer.work + writer.repeated_work if writer.is_bounded else None,
     )
     return Artifact(manifest, source, objects, shared, constants)
 
@@ -84,8 +84,9 @@ class Writer(PlanWalker):
         self.buffers = plan.buffers
         self.slots = slots_of(plan)
         self.host_steps: list[int] = []
-        self.work = 0
-        self.has_loops = False
+        self.work = 0  # of each step once
+        self.repeated_work = 0  # of the loops' trips
+        self.is_bounded = True
         self.locals: dict[Buffer, Value] = {}  # buffers that the current loop keeps on the stack
         self._count: Value | None = None  # of that loop's work since the last poll
         self._exits: list[str] = []  # the label after each loop that is being written
@@ -178,7 +179,8 @@ class Writer(PlanWalker):
     def repeating(self, step: Step) -> Iterator[None]:
         f = self.f
         before = self.work
-        self.has_loops = True
+        repeated = self.repeated_work
+        self.is_bounded &= step.trips is not None
         with contextlib.nullcontext() if self.locals else self._on_the_stack(step):
             test = f.label("test")
             self._exits.append(f.label("done"))
@@ -190,6 +192,8 @@ class Writer(PlanWalker):
                 self._poll(count, self.work - before + _STEP_WORK)
             f.jump(test)
             f.begin(self._exits.pop())
+        one_trip = self.work - before + self.repeated_work - repeated + _STEP_WORK
+        self.repeated_work += one_trip * (step.trips or 0)
 
     @contextlib.contextmanager
     def _on_the_stack(self, loop: Step) -> Iterator[None]:

@@ -2,65 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...ir.core.graph import leaves_in
-from ...ir.plan.buffers import Buffer
-from ...ir.plan.steps import Plan, Step
-from ...ir.types.dtypes import KIND
 from ...ir.types.layout import flatten, laid_out, unflatten
 from ...ir.types.shape import Shape, order_of
-from ..host.reference import reference_leaves
-from ..numpy.blocks import Kernel
-from ..numpy.kernels import kernel_for
-from .artifact import Artifact
-from .slots import slots_of
 
 
-class HostSteps:
-    """Runs them on the very buffers that native code uses. `slots` is that part of the call's frame."""
+class Place(NamedTuple):
+    """Where an array lies: in the memory that a slot of the frame points at, or with no slot in the arena."""
 
-    def __init__(self, plan: Plan, artifact: Artifact, arena: np.ndarray, slots: np.ndarray) -> None:
-        self._steps = list(plan.entry.all_steps())
-        self._kernels = {number: _kernel(self._steps[number]) for number in artifact.manifest.host_steps}
-        self._arena = arena
+    slot: int | None
+    offset: int
+    shape: Shape
+    is_fed: bool = False  # the step that writes it brings its memory, as an infeed does
+
+
+class HostStep(NamedTuple):
+    reads: Sequence[Place]
+    writes: Sequence[Place]
+    kernel: Callable[..., Any]  # from the arrays that it reads to those that it writes
+    takes_results: bool = False  # or else it is given both, and fills the second
+    is_callback: bool = False  # one of JAX's. Its kernel holds nothing of the graph, so it can be stored.
+
+
+class HostCall:
+    """Runs host steps on the very buffers that native code uses. `slots` is that part of the call's frame."""
+
+    def __init__(
+        self, steps: Mapping[int, HostStep], arena: np.ndarray, slots: np.ndarray, constants: Mapping[int, np.ndarray]
+    ) -> None:
+        self._steps = steps
         self._slots = slots
-        self._slot_of = slots_of(plan)
-        self._held = dict(zip(plan.constants, artifact.constants))  # the bytes of these, and later of what is fed
+        self._held: dict[int | None, np.ndarray] = {None: arena, **constants}  # and later the bytes of what is fed
 
-    def __call__(self, number: int, objects: Sequence[np.ndarray]) -> None:
-        """`objects` are the call's arguments and results."""
+    def run(self, number: int, bytes_in: Callable[[int, int], np.ndarray]) -> None:
+        """`bytes_in(slot, nbytes)` gives at least that much of the memory of an argument or a result."""
         step = self._steps[number]
-        x = step.instruction
-        read = list(zip(step.reads, leaves_in(x.operands)))
-        written = list(zip(step.writes, x.shape.leaves()))
         # One view for each, so that a kernel can tell when it works in place.
-        in_memory = (*read, *(leaf for leaf in written if leaf[0].kind != "own"))
-        views = {leaf: self._view(*leaf, objects) for leaf in in_memory}
+        in_memory = (*step.reads, *(place for place in step.writes if not place.is_fed))
+        views = {place: self._view(place, bytes_in) for place in in_memory}
+        operands = [views[place] for place in step.reads]
         with np.errstate(all="ignore"):
-            if kernel := self._kernels[number]:
-                kernel(*(views[leaf] for leaf in (*read, *written)))
+            if step.takes_results:
+                step.kernel(*operands, *(views[place] for place in step.writes))
                 return
-            for (buffer, shape), value in zip(written, reference_leaves(x, *map(views.__getitem__, read))):
-                if buffer.kind == "own":
-                    self._held[buffer] = bytes_of(value, shape)
-                    self._slots[self._slot_of[buffer]] = self._held[buffer].ctypes.data
+            for place, value in zip(step.writes, step.kernel(*operands)):
+                if place.is_fed:
+                    self._held[place.slot] = bytes_of(value, place.shape)
+                    self._slots[place.slot] = self._held[place.slot].ctypes.data
                 else:
-                    views[buffer, shape][...] = value
+                    views[place][...] = value
 
-    def _view(self, buffer: Buffer, shape: Shape, objects: Sequence[np.ndarray]) -> np.ndarray:
-        owner = buffer.owner
-        if owner.kind == "none":
-            return np.broadcast_to(0, shape.dims)
-        if owner.kind == "arena":
-            memory = self._arena[owner.index :]
-        elif owner in self._held:
-            memory = self._held[owner]
-        else:
-            memory = flatten(objects[self._slot_of[owner]], order_of(owner.shape)).view(np.uint8)
-        return unflatten(memory[buffer.offset :][: shape.nbytes].view(shape.dtype), shape.dims, order_of(shape))
+    def _view(self, place: Place, bytes_in: Callable[[int, int], np.ndarray]) -> np.ndarray:
+        slot, offset, shape, _ = place
+        memory = self._held[slot] if slot is None or slot in self._held else bytes_in(slot, offset + shape.nbytes)
+        return unflatten(memory[offset:][: shape.nbytes].view(shape.dtype), shape.dims, order_of(shape))
 
 
 def bytes_of(values: np.ndarray, shape: Shape) -> np.ndarray:
@@ -68,9 +67,3 @@ def bytes_of(values: np.ndarray, shape: Shape) -> np.ndarray:
     order = order_of(shape)
     aligned = np.require(laid_out(values, order), requirements=["ALIGNED"])
     return np.ascontiguousarray(flatten(aligned, order)).view(np.uint8)
-
-
-def _kernel(step: Step) -> Kernel | None:
-    x = step.instruction
-    numeric = all(shape.size and KIND[shape.dtype] != "o" for shape in leaves_in([x, *x.operands]))
-    return kernel_for(x) if numeric else None

@@ -3,7 +3,7 @@
 A large step reads the clock before and after. A small one would be drowned by that, so it only stores its number as
 a mark for the sampler, which takes about a cycle and leaves a loop's state in its registers. A few scalar steps in a
 row take no longer than that, so they share one mark. Trips and branches are counted.
-All of this goes to a record, which is one more argument.
+All of this goes to a record, which has a slot in the frame as the constants do.
 """
 
 from __future__ import annotations
@@ -17,16 +17,20 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from ...ir import ops
+from ...ir.core.graph import Instruction
 from ...ir.plan.buffers import Buffer, Move
 from ...ir.plan.steps import Block, Plan, Step
+from ...ir.support.errors import NOWHERE
 from ...ir.types.dtypes import S64
 from ...ir.types.shape import array_shape
+from ...ir.values.literal import Literal
 from ..llvm.writer import Value
 from ..loops.launcher import Launcher
 from .clock import UNMARKED, read_clock
 from .emitter import Writer, emit
 from .loader import NativeRunner
 from .lowerings import lowering_for
+from .slots import host_steps_of
 from .work import work_of
 
 # Either is about a microsecond of work, beside which two readings of the clock are a few percent.
@@ -38,7 +42,8 @@ _MARKED_COST = 24  # about ten scalar ops
 MARK = 8
 WHOLE = 16  # the ticks of the whole program
 READING = 17  # and of one reading of the clock
-_FIRST_PART = 18
+CALLS = 18
+_FIRST_PART = 19
 
 
 class Record:
@@ -56,22 +61,29 @@ class Record:
 
 
 class Instrumented:
-    """`run` takes the plain code's arguments and then `words`, to which it adds."""
+    """Each call of its code adds to `words`."""
 
     def __init__(self, plan: Plan) -> None:
         self.record = Record(plan)
         self.words = np.zeros(self.record.size, np.int64)
         self.words[MARK] = UNMARKED
-        argument = Buffer("argument", array_shape(S64, self.words.shape), len(plan.arguments))
-        plan = dataclasses.replace(plan, arguments=(*plan.arguments, argument))
-        self.run = NativeRunner(emit(plan, functools.partial(_InstrumentedWriter, self.record)), plan).run
+        buffer = Buffer("constant", array_shape(S64, self.words.shape))
+        holder = Instruction(ops.constant, [], {"value": Literal(self.words)}, buffer.shape, NOWHERE)
+        plan = dataclasses.replace(plan, constants={**plan.constants, buffer: holder})
+        artifact = emit(plan, functools.partial(_InstrumentedWriter, self.record))
+        self.artifact = dataclasses.replace(artifact, constants=[*artifact.constants[:-1], self.words.view(np.uint8)])
+        self.host_steps = host_steps_of(plan, artifact.manifest.host_steps)
+
+    @functools.cached_property
+    def run(self) -> Callable[..., Sequence[np.ndarray]]:
+        return NativeRunner(self.artifact, self.host_steps).run
 
 
 class _InstrumentedWriter(Writer):
     def __init__(self, record: Record, plan: Plan, launcher: Launcher) -> None:
         self._entry = plan.entry
         self._record = record
-        self._words = plan.arguments[-1]
+        self._words = next(reversed(plan.constants))
         self._owner = self._record.parts - 1  # the part whose moves are being written
         self._trips: dict[Block, Value] = {}  # each loop counts on its stack, which may become a register
         self._marked = UNMARKED
@@ -92,6 +104,7 @@ class _InstrumentedWriter(Writer):
         first = read_clock(self.f)
         start = read_clock(self.f)
         self._add(self._word(READING), start - first)
+        self._add(self._word(CALLS), 1)
         super().block(self._entry)
         self._mark(UNMARKED)
         self._add(self._word(WHOLE), read_clock(self.f) - start)

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from ...ir.plan.steps import Plan
 from ...ir.types.shape import order_of
 from ...ir.values.memory import aligned_size, empty
 from ..host.threads import WORKERS
 from ..host.workspaces import Workspaces
 from ..llvm import abi
 from ..llvm.engine import LoadedCode
-from . import shim
 from .artifact import Artifact, Result
-from .host_steps import HostSteps
+from .calls import HEADER_WORDS, Header, the_entries
+from .host_steps import HostCall, HostStep
 from .linking import resolve
 from .pool import the_pool
 
 _COUNTED_FROM = 1 << 12  # bytes; a smaller result comes from NumPy's own allocator, which is quicker
+_BRIEF_BELOW = 1 << 15  # work of a few microseconds: less than it may cost to win the GIL back
 
 
 def load(artifact: Artifact) -> LoadedCode:
@@ -29,21 +30,72 @@ def load(artifact: Artifact) -> LoadedCode:
     return LoadedCode(artifact.objects, manifest.machine, resolve(manifest.needs, artifact.shared, manifest.machine))
 
 
-class NativeRunner:
-    """`plan` is needed only if the artifact has host steps, and `source` only if it was stored without its text."""
+class LoadedProgram:
+    """What is the same whoever calls. A workspace holds the arena, all the threads' scratch, and the shared scratch."""
 
-    def __init__(self, artifact: Artifact, plan: Plan | None = None, source: Callable[[], str] = str) -> None:
+    def __init__(self, artifact: Artifact, host_steps: Mapping[int, HostStep], callers: int = 1) -> None:
         manifest = artifact.manifest
-        assert plan is not None or not manifest.host_steps
+        assert host_steps.keys() == set(manifest.host_steps)
+        self.artifact = artifact
+        self.host_steps = host_steps
+        self._code = load(artifact)
+        self.main = self._code.address(abi.ENTRY)
+        self.pool = the_pool(callers) if manifest.is_threaded else None
+        self.is_brief = manifest.work is not None and manifest.work < _BRIEF_BELOW
+        self.constants = dict(enumerate(artifact.constants, manifest.arguments + len(manifest.results)))  # by slot
+        self.frame_words = abi.SLOTS + manifest.arguments + len(manifest.results)
+        self.frame_words += len(artifact.constants) + manifest.fed_slots
+        self.stride = aligned_size(manifest.scratch_bytes)
+        self.scratch_offset = aligned_size(manifest.arena_bytes)
+        self.shared_offset = self.scratch_offset + max(self.stride * WORKERS, manifest.total_scratch_bytes)
+        self.workspace_bytes = self.shared_offset + manifest.shared_bytes
+
+    def start_threads(self) -> None:
+        if self.pool:
+            self.pool.start()
+
+    def host_call(self, arena: np.ndarray, slots: np.ndarray) -> HostCall:
+        return HostCall(self.host_steps, arena, slots, self.constants)
+
+
+class Frame:
+    """A call's header and frame, for a workspace at this address. It keeps `on_host` alive, but not the program."""
+
+    def __init__(self, program: LoadedProgram, workspace: int, poll: int, on_host: Callable[..., Any]) -> None:
+        manifest = program.artifact.manifest
+        memory = np.zeros(HEADER_WORDS + program.frame_words, np.int64)
+        self.words = words = memory[HEADER_WORDS:]
+        self.address: int = words.ctypes.data
+        self._on_host = on_host
+        counts = manifest.arguments, len(manifest.results)
+        header = Header(program.main, *counts, not program.is_brief, id(on_host), id(None))
+        memory[:HEADER_WORDS] = np.frombuffer(header, np.int64)
+        words[abi.ARENA] = workspace
+        words[abi.SCRATCH] = workspace + program.scratch_offset
+        words[abi.STRIDE] = program.stride
+        words[abi.SHARED] = workspace + program.shared_offset
+        words[abi.POLL] = poll
+        words[abi.HOST_STEP] = the_entries().host_step
+        if program.pool:
+            words[abi.PARALLEL] = program.pool.parallel
+            words[abi.POOL] = program.pool.address
+        for slot, values in program.constants.items():
+            words[abi.SLOTS + slot] = values.ctypes.data
+
+
+class NativeRunner:
+    """`source` is needed only if the artifact was stored without its text."""
+
+    def __init__(
+        self, artifact: Artifact, host_steps: Mapping[int, HostStep] | None = None, source: Callable[[], str] = str
+    ) -> None:
         self.artifact = artifact
         self._source = source
-        self._code = load(artifact)
-        self._enter = shim.the_shim().enter
-        self._pool = the_pool() if manifest.is_threaded else None
-        self._makers = list(map(_maker, manifest.results))
-        self.main = self._code.address(abi.ENTRY)
-        set_up = functools.partial(_Frame, artifact, self.main, plan)
-        self._workspaces = Workspaces(sum(memory_sizes(artifact)), set_up)
+        self._program = program = LoadedProgram(artifact, host_steps or {})
+        self._enter = the_entries().from_python
+        self._pool = program.pool
+        self._makers = list(map(_maker, artifact.manifest.results))
+        self._workspaces = Workspaces(program.workspace_bytes, functools.partial(_frame_over, program))
 
     @property
     def source(self) -> str:
@@ -63,8 +115,8 @@ class NativeRunner:
         idle.append(frame)
         return results
 
-    def _call(self, frame: _Frame, objects: Sequence[np.ndarray]) -> None:
-        self._enter(frame.address, objects)
+    def _call(self, frame: Frame, arrays: Sequence[np.ndarray]) -> None:
+        self._enter(frame.address, arrays)
 
 
 def _maker(result: Result) -> Callable[[Sequence[np.ndarray]], np.ndarray]:
@@ -79,48 +131,12 @@ def _maker(result: Result) -> Callable[[Sequence[np.ndarray]], np.ndarray]:
     return lambda _: np.empty(dims, dtype)
 
 
-def memory_sizes(artifact: Artifact) -> tuple[int, int, int]:
-    """Of the arena, all the threads' scratch, and the shared scratch."""
-    manifest = artifact.manifest
-    scratch_bytes = max(aligned_size(manifest.scratch_bytes) * WORKERS, manifest.total_scratch_bytes)
-    return aligned_size(manifest.arena_bytes), scratch_bytes, manifest.shared_bytes
+def _frame_over(program: LoadedProgram, workspace: np.ndarray) -> Frame:
+    """Through `on_host`, the frame keeps its workspace alive."""
 
+    def on_host(number: int, _: int, arrays: Sequence[np.ndarray]) -> None:
+        host.run(number, lambda slot, _: arrays[slot].ravel(order="K").view(np.uint8))
 
-def frame_fields(artifact: Artifact, memory: int) -> dict[int, int]:
-    """Those that are the same whoever calls, for a workspace at this address."""
-    manifest = artifact.manifest
-    arena_bytes, scratch_bytes, _ = memory_sizes(artifact)
-    fields = {
-        abi.ARENA: memory,
-        abi.SCRATCH: memory + arena_bytes,
-        abi.STRIDE: aligned_size(manifest.scratch_bytes),
-        abi.SHARED: memory + arena_bytes + scratch_bytes,
-    }
-    if manifest.is_threaded:
-        fields |= {abi.PARALLEL: the_pool().parallel, abi.POOL: the_pool().address}
-    first = abi.SLOTS + manifest.arguments + len(manifest.results)
-    return fields | {slot: values.ctypes.data for slot, values in enumerate(artifact.constants, first)}
-
-
-class _Frame:
-    """The frame of one call, over a block of memory. It keeps alive all that it points at."""
-
-    def __init__(self, artifact: Artifact, main: int, plan: Plan | None, memory: np.ndarray) -> None:
-        manifest = artifact.manifest
-        objects = manifest.arguments + len(manifest.results)
-        slots = objects + len(artifact.constants) + manifest.fed_slots
-        self._memory = memory
-        self._words = np.zeros(shim.HEADER_WORDS + abi.SLOTS + slots, np.int64)
-        frame = self._words[shim.HEADER_WORDS :]
-        self.address: int = frame.ctypes.data
-        self._host_steps = plan and manifest.host_steps and HostSteps(plan, artifact, memory, frame[abi.SLOTS :])
-        fields = frame_fields(artifact, memory.ctypes.data) | {
-            shim.MAIN: main,
-            shim.OBJECT_COUNT: objects,
-            shim.RELEASES_GIL: not manifest.is_brief,
-            shim.CALLBACK: id(self._host_steps),
-            abi.POLL: shim.the_shim().poll,
-            abi.HOST_STEP: shim.the_shim().host_step,
-        }
-        for field, value in fields.items():
-            self._words[shim.HEADER_WORDS + field] = value
+    frame = Frame(program, workspace.ctypes.data, the_entries().handle_signals, on_host)
+    host = program.host_call(workspace, frame.words[abi.SLOTS :])
+    return frame

@@ -3,23 +3,30 @@
 Each thread starts on its own share of a task's range, so that it meets the data that it wrote last, and then helps
 with the others'. They are CPython's bare threads and sleep on its locks, which every system has; they never touch
 the interpreter.
+
+When several devices of JAX's run at once, each finds a pool of its own, with its part of the cores.
 """
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import threading
 
 import numpy as np
 
 from ...ir.support.platform import at_fork, yield_address
 from ..host.threads import WORKERS
+from ..llvm.engine import LoadedCode
+from ..llvm.float_mode import swap_float_mode
 from ..llvm.writer import FOREVER, Function, Unit, Value
 from .linking import load_for_good, python_symbols
 
 _LINE = 128  # bytes: fields that different threads write lie this far apart
 _BUSY, _EPOCH, _ACTIVE, _JOB, _WORKERS = (_LINE * n for n in range(5))
 _OPEN = _EPOCH + 8
+_SIZE = _EPOCH + 16
+_NEXT = _EPOCH + 24  # the pool to try when this one is busy
 _JOB_FIELDS = {"task": "ptr", "arguments": "ptr", "start": "i64", "stop": "i64", "scratch": "ptr", "stride": "i64"}
 # Each worker has a line: how much of its share is taken, whether it sleeps, the lock that it sleeps on, and who it is.
 _TAKEN, _ASLEEP, _LOCK, _OWN_POOL, _NUMBER = (8 * n for n in range(5))
@@ -32,10 +39,8 @@ def _read(pointer: Value) -> Value:
     return pointer.function.emit("i64", 1, f"load atomic i64, {pointer} seq_cst, align 8", pure=False)
 
 
-def _update(operation: str, pointer: Value, value: Value | int) -> Value:
-    """Gives what the word held before."""
-    f = pointer.function
-    return f.emit("i64", 1, f"atomicrmw {operation} {pointer}, {f.value('i64', value)} seq_cst", pure=False)
+def _size(pool: Value) -> Value:
+    return pool.function.load(pool.offset(_SIZE), "i64")
 
 
 def _line_of(pool: Value, worker: Value) -> Value:
@@ -65,15 +70,16 @@ def _define_work(unit: Unit) -> Function:
     job = (f.load(pool.offset(_JOB + 8 * number), kind) for number, kind in enumerate(_JOB_FIELDS.values()))
     task, arguments, start, stop, scratch, stride = job
     count = stop - start
-    grain = count // (_GRAINS * WORKERS) + 1
-    with f.loop(0, WORKERS, name="turn") as turn:
-        owner = (me + turn.index) % WORKERS
-        first = start + count * owner // WORKERS
-        last = start + count * (owner + 1) // WORKERS
+    size = _size(pool)
+    grain = count // (size * _GRAINS) + 1
+    with f.loop(0, size, name="turn") as turn:
+        owner = (me + turn.index) % size
+        first = start + count * owner // size
+        last = start + count * (owner + 1) // size
         take, run, empty = map(f.label, ("take", "run", "empty"))
         f.jump(take)
         f.begin(take)
-        taken = first + _update("add", _line_of(pool, owner).offset(_TAKEN), grain)
+        taken = first + f.atomic("add", _line_of(pool, owner).offset(_TAKEN), grain)
         f.branch(taken < last, run, empty)
         f.begin(run)
         f.call(task, "void", arguments, taken, f.intrinsic("smin", taken + grain, last), scratch.offset(me * stride))
@@ -86,18 +92,18 @@ def _define_work(unit: Unit) -> Function:
 def _wake_followers(pool: Value, me: Value) -> None:
     """Worker n wakes 2n + 1 and 2n + 2, so that no one thread pays for waking them all."""
     f = pool.function
-    with f.loop(me * 2 + 1, f.intrinsic("smin", me * 2 + 3, WORKERS), name="follower") as follower:
+    with f.loop(me * 2 + 1, f.intrinsic("smin", me * 2 + 3, _size(pool)), name="follower") as follower:
         line = _line_of(pool, follower.index)
-        with f.when(_read(line.offset(_ASLEEP)) > 0), f.when(_update("xchg", line.offset(_ASLEEP), 0) > 0):
+        with f.when(_read(line.offset(_ASLEEP)) > 0), f.when(f.atomic("xchg", line.offset(_ASLEEP), 0) > 0):
             f.call("PyThread_release_lock", "void", f.load(line.offset(_LOCK), "ptr"))
 
 
 def _sleep(line: Value, epoch: Value, seen: Value) -> None:
     """Until the epoch is no longer `seen`. Whoever clears the flag owes the lock a release, unless that is we."""
     f = line.function
-    _update("xchg", line.offset(_ASLEEP), 1)
+    f.atomic("xchg", line.offset(_ASLEEP), 1)
     with f.when(_read(epoch).compare("ne", seen), [f.value("i64", 0)]) as withdrawn:
-        withdrawn.carried = [_update("xchg", line.offset(_ASLEEP), 0)]
+        withdrawn.carried = [f.atomic("xchg", line.offset(_ASLEEP), 0)]
     with f.when(withdrawn.carried[0].equals(0)):
         f.call("PyThread_acquire_lock", "i32", f.load(line.offset(_LOCK), "ptr"), f.value("i32", 1))
 
@@ -108,6 +114,7 @@ def _define_worker(unit: Unit, work: Function) -> None:
     pool = f.load(line.offset(_OWN_POOL), "ptr")
     me = f.load(line.offset(_NUMBER), "i64")
     epoch = pool.offset(_EPOCH)
+    swap_float_mode(f)
     with f.loop(0, FOREVER, carried=[f.value("i64", 0)], name="job") as job:
         (seen,) = job.carried
         _spin_until(epoch, "ne", seen, _SPINS)
@@ -115,34 +122,36 @@ def _define_worker(unit: Unit, work: Function) -> None:
             _sleep(line, epoch, seen)
         job.carried = [_read(epoch)]
         _wake_followers(pool, me)
-        _update("add", pool.offset(_ACTIVE), 1)
+        f.atomic("add", pool.offset(_ACTIVE), 1)
         with f.when(_read(pool.offset(_OPEN)) > 0):
             f.call(work.name, "void", pool, me)
-        _update("sub", pool.offset(_ACTIVE), 1)
+        f.atomic("sub", pool.offset(_ACTIVE), 1)
     f.do("ret void")
 
 
 def _define_parallel(unit: Unit, work: Function) -> None:
-    """A caller that finds the pool busy works alone, and none waits for a thread that has not started on its job."""
+    """A caller that finds every pool busy works alone, and none waits for a thread that has not started on its job."""
     f = Function(unit, "parallel", {"pool": "ptr", **_JOB_FIELDS}, flags="")
     pool, task, arguments, start, stop, scratch, _ = f.parameters
     alone, shared = map(f.label, ("alone", "shared"))
-    f.branch(_update("xchg", pool.offset(_BUSY), 1) > 0, alone, shared)
+    f.branch(f.atomic("xchg", pool.offset(_BUSY), 1) > 0, alone, shared)
     f.begin(alone)
+    other = f.load(pool.offset(_NEXT), "ptr")
+    f.ret_if(other.compare("ne", 0), lambda: f.call(f.name, "void", other, *f.parameters[1:]))
     f.call(task, "void", arguments, start, stop, scratch)
     f.do("ret void")
     f.begin(shared)
     for number, field in enumerate(f.parameters[1:]):
         f.store(pool.offset(_JOB + 8 * number), field)
-    with f.loop(0, WORKERS) as owner:
+    with f.loop(0, _size(pool)) as owner:
         f.store(_line_of(pool, owner.index).offset(_TAKEN), f.value("i64", 0))
-    _update("xchg", pool.offset(_OPEN), 1)
-    _update("add", pool.offset(_EPOCH), 1)
+    f.atomic("xchg", pool.offset(_OPEN), 1)
+    f.atomic("add", pool.offset(_EPOCH), 1)
     _wake_followers(pool, f.value("i64", 0))
     f.call(work.name, "void", pool, f.value("i64", 0))
-    _update("xchg", pool.offset(_OPEN), 0)
+    f.atomic("xchg", pool.offset(_OPEN), 0)
     _spin_until(pool.offset(_ACTIVE), "eq", 0, FOREVER)
-    _update("xchg", pool.offset(_BUSY), 0)
+    f.atomic("xchg", pool.offset(_BUSY), 0)
     f.do("ret void")
 
 
@@ -152,17 +161,23 @@ def _define(unit: Unit) -> None:
     _define_parallel(unit, work)
 
 
-class Pool:
-    """Its threads never end, so its code and its memory are never freed. `parallel` and `address` are services."""
+@functools.cache
+def _code() -> LoadedCode:
+    imports = python_symbols("PyThread_acquire_lock", "PyThread_release_lock")
+    return load_for_good(_define, imports | {"minormajor.yield": yield_address() or 0})
 
-    def __init__(self) -> None:
-        imports = python_symbols("PyThread_acquire_lock", "PyThread_release_lock")
-        code = load_for_good(_define, imports | {"minormajor.yield": yield_address() or 0})
-        self.parallel = code.address("parallel")
-        self._worker = code.address("worker")
-        self._memory = np.zeros((_WORKERS + _LINE * WORKERS) // 8, np.int64)
+
+class Pool:
+    """Its threads never end, so its memory is never freed. `parallel` and `address` are services."""
+
+    def __init__(self, size: int, other: Pool | None) -> None:
+        self.parallel = _code().address("parallel")
+        self._worker = _code().address("worker")
+        self._size = size
+        self._other = other
+        self._memory = np.zeros((_WORKERS + _LINE * size) // 8, np.int64)
         self.address: int = self._memory.ctypes.data
-        self.is_started = False
+        self._forget_threads()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         at_fork(after_in_child=self._forget_threads)
 
@@ -171,25 +186,36 @@ class Pool:
         pointer = ctypes.c_void_p
         new_lock = ctypes.PYFUNCTYPE(pointer)(("PyThread_allocate_lock", ctypes.pythonapi))
         with _lock:
-            for worker in range(1, 1 if self.is_started else WORKERS):
+            for worker in self._unstarted:  # an iterator, so that no worker starts twice after Ctrl-C
                 line = _WORKERS + _LINE * worker
                 lock = new_lock()
                 ctypes.pythonapi.PyThread_acquire_lock(pointer(lock), 1)
                 for field, value in {_LOCK: lock, _OWN_POOL: self.address, _NUMBER: worker}.items():
                     self._memory[(line + field) // 8] = value
                 ctypes.pythonapi.PyThread_start_new_thread(pointer(self._worker), pointer(self.address + line))
-            self.is_started = True
+        if self._other:
+            self._other.start()
+        self.is_started = True
 
     def _forget_threads(self) -> None:
         self._memory[:] = 0
+        self._memory[_SIZE // 8] = self._size
+        self._memory[_NEXT // 8] = self._other.address if self._other else 0
+        self._unstarted = iter(range(1, self._size))
         self.is_started = False
 
 
 _lock = threading.Lock()
 at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
-_pools: dict[None, Pool] = {}
+_pools: dict[int, Pool] = {}
 
 
-def the_pool() -> Pool:
-    """Threads that race to make it agree on one, before any has started."""
-    return _pools.get(None) or _pools.setdefault(None, Pool())
+def the_pool(callers: int = 1) -> Pool:
+    """The first of a chain, with a pool for each of the callers. Threads that race to make it agree on one."""
+    if callers not in _pools:
+        size = max(1, WORKERS // callers)
+        pool = Pool(size, None)
+        for _ in range(1, callers if size > 1 else 1):
+            pool = Pool(size, pool)
+        _pools.setdefault(callers, pool)
+    return _pools[callers]

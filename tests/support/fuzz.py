@@ -14,7 +14,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from minormajor.ir.support.platform import usable_cpus
+from minormajor.ir.support.quotas import usable_cpus
 
 CHILD = [sys.executable, str(Path(__file__).with_name("fuzz_seeds.py"))]
 _CHILDS_LIFE = 60  # seconds. Code that is compiled once in a process is then compiled afresh.

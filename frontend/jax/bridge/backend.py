@@ -10,6 +10,7 @@ import numpy as np
 from ....ir.program.program import Program
 from ....ir.values.memory import copy_of, require_fits
 from .functions import JaxFunction
+from .real_xla import real_xla
 from .sources import jax_errors
 
 
@@ -24,7 +25,7 @@ class XlaRunner:
 
     def run(self, *leaves: Any) -> list[np.ndarray]:
         """JAX reads NumPy's strides on the way in. On the way out, one copy gives each result its layout."""
-        with jax_errors("XLA cannot run this module"), jax.enable_x64():
+        with jax_errors("XLA cannot run this module"), jax.enable_x64(), real_xla():
             values = self._compiled.function(*leaves)
             pairs = zip(values, self._compiled.result_shape.leaves())
             return [copy_of(np.asarray(value.block_until_ready()), leaf) for value, leaf in pairs]

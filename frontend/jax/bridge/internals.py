@@ -16,7 +16,7 @@ import jax
 import jax.core
 import numpy as np
 from jax.extend import mlir as jax_mlir
-from jax.extend.core import Primitive, primitives
+from jax.extend.core import Primitive
 from jax.extend.mlir import ir as _ir
 from jax.extend.mlir import passmanager
 from jax.extend.mlir.dialects import stablehlo as _stablehlo
@@ -38,9 +38,6 @@ stablehlo.register_stablehlo_passes()
 
 def _import_rules() -> Iterator[tuple[Any, Any]]:
     """How JAX lowers a program for us."""
-    # A function that `minormajor.jax.jit` made is lowered as any other, and not to a call of native code.
-    if lower_jit := private("jax._src.pjit:_pjit_lowering"):
-        yield primitives.jit_p, lower_jit
     # JAX 0.12 writes Threefry out at each use. Its twin stays a function, which `threefry.py` can make one op.
     if lower_threefry := private("jax._src.random.threefry2x32:_threefry2x32_cpu_lowering_rule"):
         twin = Primitive(threefry2x32_p.name)
@@ -248,6 +245,12 @@ def _refusal(what: str, error: Any) -> BadValue | Unsupported:
             return Unsupported("quantized types (!quant.uniform) are not supported", location)
         return BadValue(f"{what}: {diagnostic.message[:1000]}", location)
     return BadValue(f"{what}: {str(error)[:1000]}")
+
+
+def keep_threefry_whole() -> None:
+    """In every program that JAX lowers for the CPU from now on."""
+    for primitive, rule in IMPORT_RULES if jax.__version_info__ >= (0, 11) else ():
+        mlir.register_lowering(primitive, rule, platform="cpu")
 
 
 def _run_passes(module: Any, pipeline: str) -> None:

@@ -1,10 +1,11 @@
-"""`minormajor.jax`: a stand-in for `jax.jit` that runs native code. JAX is loaded when `jit` is first called."""
+"""`minormajor.jax`: JAX's programs run as our native code. JAX is loaded when one of these is first called."""
 
 from __future__ import annotations
 
-from .entry import jit
+from .entry import disable, enable, jit
+from .log import summary
 
-__all__ = ["jit"]
+__all__ = ["disable", "enable", "jit", "summary"]
 
 
 def __dir__() -> list[str]:

@@ -1,90 +1,80 @@
-"""From a function that JAX has lowered to native code that XLA can call."""
+"""From a function of a StableHLO module to an artifact. A restart finds that on disk, and never imports this file."""
 
 from __future__ import annotations
 
-import functools
-import warnings
-from collections.abc import Callable
 from typing import Any
 
 from ....ir import ops
+from ....ir.core.graph import leaves_in, walk
 from ....ir.core.registry import DEFAULT
+from ....ir.plan.steps import Plan
+from ....ir.program.custom_calls import PYTHON_CALLBACK, UnknownTarget, custom_call
 from ....ir.program.program import Program
 from ....ir.program.trace import Trace, Value, type_of
 from ....ir.support.collector import collector_paused
-from ....ir.support.errors import Error, Unsupported, user_location
-from ....ir.types import dtypes
-from ....ir.types.layout import row_major
+from ....ir.support.errors import NOWHERE, Error, Unsupported
+from ....ir.support.float_mode import in_ieee_mode
 from ....ir.types.shape import TOKEN, Shape
-from ...jit.backends import NATIVE
-from ..bridge import expansions, jit_internals  # noqa: F401 (`expansions` registers its rules)
+from ....ir.types.tuples import one_or_tuple
+from ....passes.pipeline import Pipeline
+from ....runtime.native.emitter import emit
+from ....runtime.native.lowerings import TARGET
+from ....runtime.native.slots import host_steps_of
+from ..bridge import expansions  # noqa: F401 (it registers its rules)
 from ..bridge.importer import Importer, as_type
-from ..bridge.jit_internals import Compiled, Lowered
-
-Donations = tuple[tuple[int, int], ...]
-
-_warned: dict[Any, Any] = {}  # so that Python's default filter shows each message once
+from ..bridge.internals import StableHlo, shape_of_type
+from .stored import Built, Callbacks, Source
+from .stubs import in_transit
 
 
-def compile_or_warn(name: str, lower: Callable[[], Lowered], donations: Donations) -> Compiled | None:
-    try:
-        return _compile(lower, donations)
-    except Error as error:
-        cause = error.cause
-        location = error.location
-    except Exception as error:  # a fault of ours must not stop a program that JAX can run
-        cause = f"{type(error).__name__}: {error}"
-        location = user_location()
-    message = Error(f"minormajor cannot compile {name}, so XLA runs it: {cause}", location)
-    warnings.warn_explicit(str(message), UserWarning, location.file, location.line, registry=_warned)
-    return None
-
-
+@in_ieee_mode
 @collector_paused()
-def _compile(lower: Callable[[], Lowered], donations: Donations) -> Compiled:
-    from ....runtime.native.loader import NativeRunner
-    from ....runtime.native.xla_ffi import XlaCallable
+def built_from(program: Program) -> Built:
+    plan = planned(program)
+    artifact = emit(plan)
+    return Built(artifact, host_steps_of(plan, artifact.manifest.host_steps))
 
-    program = _imported(lower())
-    arguments = program.parameter_shapes
-    results = program.result_shape.leaves()
-    program.heirs = {at: heir for at, heir in donations if results[heir : heir + 1] == (arguments[at],)}
-    program.donated = frozenset(program.heirs)
-    build = NATIVE.build(program, None)
-    if not isinstance(build.runner, NativeRunner):
+
+def planned(program: Program) -> Plan:
+    program.target = TARGET
+    Pipeline(program).run(None)
+    if program.plan is None or any(leaf.dtype.hasobject for leaf in leaves_in(walk(program.entry))):
         raise Unsupported("it has values that native code cannot hold")
-    _register_handler()
-    code = XlaCallable(build.runner, build.program.plan)
-    manifest = build.runner.artifact.manifest
-    donors = {result.donor: at for at, result in enumerate(manifest.results) if result.donor is not None}
-    return Compiled(code.handle, arguments, results, donors, code)
+    return program.plan
 
 
-@functools.cache
-def _register_handler() -> None:
-    from ....runtime.native.xla_ffi import the_handler
-
-    jit_internals.register_handler(the_handler().address)
-
-
-def _in_transit(shape: Shape) -> Shape:
-    """How an array passes to and from XLA, which packs elements of under a byte where we give each its own."""
-    dtype = dtypes.working_type(shape.dtype) if dtypes.BITS[shape.dtype] < 8 else shape.dtype
-    return shape.with_dtype(dtype).with_layout(row_major(shape.rank))
-
-
-def _imported(lowered: Lowered) -> Program:
+@in_ieee_mode
+@collector_paused()
+def imported(source: Source) -> Program:
     """It takes and gives no token: its effects run in its own order, and XLA orders it among other programs."""
-    main = lowered.code.functions["main"]
-    body = main.regions[0]
-    with Trace(location=main.location).active() as trace:
+    code = StableHlo(source.module, source.callbacks)
+    function = code.functions[source.name]
+    body = function.regions[0]
+    with Trace(location=function.location).active() as trace:
 
         def operand(shape: Shape) -> Value:
-            return ops.after_all() if shape == TOKEN else as_type(trace.parameter(_in_transit(shape)), shape.dtype)
+            return ops.after_all() if shape == TOKEN else as_type(trace.parameter(in_transit(shape)), shape.dtype)
 
-        inputs = [operand(shape) if known is None else known for shape, known in zip(body.shapes, lowered.inputs)]
-        arrays = [x for x in Importer(lowered.code, DEFAULT).block(body, inputs) if type_of(x) != TOKEN]
-        shapes = [_in_transit(type_of(x)) for x in arrays]
+        results = Importer(code, DEFAULT).block(body, list(map(operand, body.shapes)))
+        arrays = [x for x in results if type_of(x) != TOKEN]
+        shapes = [in_transit(type_of(x)) for x in arrays]
         program = Program(trace.finish(tuple(as_type(x, shape.dtype) for x, shape in zip(arrays, shapes))))
     program.result_pins = tuple(shape.layout for shape in shapes)
+    arguments = program.parameter_shapes
+    program.heirs = {at: result for at, result in source.donations.items() if shapes[result] == arguments[at]}
+    program.donated = frozenset(program.heirs)
     return program
+
+
+def serves(callbacks: Callbacks, call: Any) -> bool:
+    """Whether we have an op for a custom call's target."""
+    target = call.attributes["call_target_name"].value
+    if target == PYTHON_CALLBACK:
+        return bool(callbacks)
+    try:
+        with Trace(location=NOWHERE).active() as trace:
+            operands = [trace.parameter(shape_of_type(x.type)) for x in call.operands]
+            custom_call(target, operands, one_or_tuple([shape_of_type(x.type) for x in call.results]), {}, DEFAULT)
+    except Error as error:  # it may only lack its attributes
+        return not isinstance(error, UnknownTarget)
+    return True

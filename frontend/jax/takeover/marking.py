@@ -1,4 +1,8 @@
-"""`jax.jit` does everything but run the code. It traces a function that only calls the user's, under a marked name."""
+"""`jax.jit` does everything but run the code. It traces a function that only calls the user's, under a marked name.
+
+Every transformation of JAX's turns a call of a jitted function into other such calls, and keeps its name. So the mark
+is all that it takes to find the function in the lowered program, whatever has been done to it.
+"""
 
 from __future__ import annotations
 
@@ -8,15 +12,22 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+from jax.extend import source_info_util
 
-from ..bridge import jit_internals
-from .compiling import compile_or_warn
+from . import hook
+from .segments import MARK
 
-jit_internals.take_over_marked(compile_or_warn)
-jit_internals.hide_from_tracebacks(__file__)
+hook.install()
+source_info_util.register_exclusion(__file__)
 
 Function = Callable[..., Any]
 Statics = tuple[Any, Any]  # the numbers and the names of the static arguments, as they were given
+
+
+def _name_of(function: Function) -> str:
+    while isinstance(function, functools.partial) and not hasattr(function, "__name__"):
+        function = function.func
+    return getattr(function, "__name__", "<unnamed function>")
 
 
 class _Caller:
@@ -30,13 +41,10 @@ class _Caller:
     __slots__ = ("__name__", "__weakref__", "_function", "_hash", "_statics")
 
     def __init__(self, function: Callable[[], Any], statics: Statics) -> None:
-        self.__name__ = jit_internals.name_of(function())
+        self.__name__ = _name_of(function())
         self._function = function
         self._statics = statics
-        try:
-            self._hash = hash(function())  # kept, since a cache may ask again when the function has gone
-        except TypeError:
-            self._hash = id(self)
+        self._hash = hash(function())  # kept, since a cache may ask again when the function has gone
 
     def __hash__(self) -> int:
         return self._hash
@@ -65,7 +73,7 @@ class _Caller:
         def marked(*args: Any, **kwargs: Any) -> Any:  # a new one each time, so that `clear_cache` forgets it too
             return function(*args, **kwargs)
 
-        marked.__name__ = jit_internals.MARK + self.__name__
+        marked.__name__ = MARK + self.__name__
         numbers, names = self._statics
         return jax.jit(marked, static_argnums=numbers, static_argnames=names)(*args, **kwargs)
 
@@ -74,7 +82,7 @@ def _owning_caller(function: Function, statics: Statics) -> _Caller:
     return _Caller(lambda: function, statics)
 
 
-_callers: dict[int, dict[Statics, _Caller]] = {}  # by the id of a living function, which need not be hashable
+_callers: dict[int, dict[Statics, _Caller]] = {}  # by the id of a living function
 
 
 def _caller_of(function: Function, statics: Statics) -> _Caller:
@@ -92,10 +100,26 @@ def _frozen(value: Any) -> Any:
     return tuple(value) if is_several else value
 
 
+def _is_hashable(function: Function) -> bool:
+    try:
+        hash(function)
+    except TypeError:
+        return False
+    return True
+
+
+def _pass_off_as(jitted: Any, function: Function) -> None:
+    """Make what `jax.jit` gave look as if it had been given this function. It and its copies keep that alive."""
+    its_own = {name: value for name, value in vars(jitted).items() if not name.startswith("__")}
+    functools.update_wrapper(jitted, function)
+    vars(jitted).update(its_own)  # the function may be a jitted one, with fields of the same names
+    getattr(jitted, "_cache_miss", jitted).function = function
+
+
 def jit(function: Function, /, *, static_argnums: Any, static_argnames: Any, **options: Any) -> Any:
-    if not callable(function):
-        return jax.jit(function)  # which says what is wrong
+    if not callable(function) or not _is_hashable(function):  # JAX says what is wrong
+        return jax.jit(function, static_argnums=static_argnums, static_argnames=static_argnames, **options)
     numbers, names = statics = _frozen(static_argnums), _frozen(static_argnames)
     jitted = jax.jit(_caller_of(function, statics), static_argnums=numbers, static_argnames=names, **options)
-    jit_internals.pass_off_as(jitted, function)
+    _pass_off_as(jitted, function)
     return jitted

@@ -29,6 +29,7 @@ from ...graphs.arrays import dispatch
 from ...graphs.optimizing.optimize import optimize
 from ...jax.bridge.internals import stored
 from ...jax.bridge.interop import to_jax
+from ...jax.bridge.real_xla import real_xla
 from ...jax.bridge.sources import jax_errors
 from ...jit.executable import compile
 from ..accuracy.widening import rounds
@@ -58,7 +59,7 @@ def jitted(program: Program, **options: Any) -> Callable[..., Any]:
     function = jax.jit(to_jax(Module(graphs.by_expansions(program))), compiler_options=options or None)
 
     def call(*arguments: Any) -> Any:
-        with jax_errors("XLA cannot run this module"), jax.enable_x64():
+        with jax_errors("XLA cannot run this module"), jax.enable_x64(), real_xla():
             return jax.tree.map(np.asarray, function(*arguments))
 
     return call
@@ -110,7 +111,8 @@ def _has_subnormals(x: np.ndarray) -> bool:
 def on_jax(function: Callable[..., Any], args: Sequence[Any], x64: bool, *watcher: dispatch.Watcher) -> Any:
     """Call a function with JAX standing in for `mnp`, `lax` and the ops."""
     standing_in = setting(handler, _call_op)
-    with jax_errors("JAX cannot run this function"), jax.enable_x64(x64), standing_in, dispatch.to_jax(*watcher):
+    running = jax_errors("JAX cannot run this function")
+    with running, real_xla(), jax.enable_x64(x64), standing_in, dispatch.to_jax(*watcher):
         return jax.tree.map(jax.numpy.asarray, function(*jax.tree.map(_copied, args)))
 
 

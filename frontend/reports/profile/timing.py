@@ -64,7 +64,7 @@ def _in_turns(build: Build, instrumented: Instrumented, leaves: Sequence[np.ndar
 
     def recorded_call() -> _Recorded:
         words[WHOLE:] = 0
-        return call(instrumented.run, words), words.copy()
+        return call(instrumented.run), words.copy()
 
     def needs_samples() -> bool:
         return words[instrumented.record.ticks].sum() <= (1 - _WORTH_SAMPLING) * words[WHOLE]
@@ -82,7 +82,7 @@ def _in_turns(build: Build, instrumented: Instrumented, leaves: Sequence[np.ndar
             unsampled += _turn(seconds_a_turn, recorded_call)
     tick = (time.perf_counter() - start) / max(clock.ticks() - first_tick, 1)
     walls, records = map(np.array, zip(*(unsampled or sampled)))
-    return _summary(instrumented, statistics.median_low(plain), walls, records, tick, samples)
+    return timing_of(instrumented, statistics.median_low(plain), walls, records, tick, samples)
 
 
 class _CallTimer:
@@ -96,12 +96,11 @@ class _CallTimer:
         ]
         self._restored = [(self._arrays[at], leaves[at]) for at in donated]
 
-    def __call__(self, run: Run, *more: np.ndarray) -> float:
+    def __call__(self, run: Run) -> float:
         for copy, original in self._restored:
             copy[...] = original
-        arrays = (*self._arrays, *more)
         start = time.perf_counter()
-        run(*arrays)
+        run(*self._arrays)
         return time.perf_counter() - start
 
 
@@ -120,7 +119,7 @@ def _is_enough(calls: int, elapsed: float, has_effects: bool) -> bool:
     return has_effects or elapsed >= _SECONDS
 
 
-def _summary(
+def timing_of(
     instrumented: Instrumented, seconds: float, walls: np.ndarray, records: np.ndarray, tick: float, samples: np.ndarray
 ) -> Timing:
     """A clocked part takes two readings, and the time of one of them lies between the two."""
@@ -138,7 +137,7 @@ def _summary(
         unclocked=max(float(_median(unclocked)), 0) * tick,
         samples=samples,
         marks=record.marks,
-        runs={block: int(typical[at]) for block, at in record.counters.items()},
+        runs={block: round(typical[at]) for block, at in record.counters.items()},
     )
 
 

@@ -42,7 +42,8 @@ def test_any_number_of_threads_makes_the_same_bytes(monkeypatch):
 
 def test_an_interrupted_batch_leaves_no_thread_and_no_lock(monkeypatch):
     monkeypatch.setattr(batch, "WORKERS", 4)
-    with pytest.raises(KeyboardInterrupt), batch.Batch(host_machine()) as modules:
+    modules = batch.Batch(host_machine())
+    with pytest.raises(KeyboardInterrupt), modules.compiling():
         for number in range(6):
             modules.add(f"define void @f{number}() {{\n  ret void\n}}")
         raise KeyboardInterrupt

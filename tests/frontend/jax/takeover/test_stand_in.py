@@ -20,9 +20,9 @@ from jax.experimental import serialize_executable
 from jax.experimental.buffer_callback import buffer_callback
 
 import minormajor as mm
-from minormajor.frontend.jax.takeover import compiling
+from minormajor.frontend.jax.takeover import compiling, programs
 from minormajor.jax import jit
-from minormajor.runtime.native import emitter, xla_ffi
+from minormajor.runtime.xla import callables
 
 pytestmark = pytest.mark.filterwarnings("error:minormajor cannot compile")
 slow = pytest.mark.slow
@@ -54,12 +54,12 @@ def compiled(monkeypatch):
     """A weak reference to each program that is compiled."""
     made = []
 
-    class Watched(xla_ffi.XlaCallable):
+    class Watched(callables.XlaCallable):
         def __init__(self, *args):
             super().__init__(*args)
             made.append(weakref.ref(self))
 
-    monkeypatch.setattr(xla_ffi, "XlaCallable", Watched)
+    monkeypatch.setattr(programs, "XlaCallable", Watched)
     return made
 
 
@@ -280,18 +280,13 @@ def test_on_several_devices_it_is_jax_jit():
     )
 
 
-def test_a_foreign_kernel_runs_on_xla_with_one_warning():
-    kernel = buffer_callback(lambda _, out, x: np.copyto(np.asarray(out), x), jax.ShapeDtypeStruct(X.shape, X.dtype))
-    inner = jit(lambda x: kernel(x))
-    line = inspect.currentframe().f_lineno - 1
-    outer = jit(lambda x: inner(x) + 1)
-    with pytest.warns(UserWarning, match=rf"(?s)XLA runs it.*xla_buffer.*test_stand_in.py:{line}") as caught:
-        for _ in range(2):
-            np.testing.assert_array_equal(outer(X), X + 1)
-    assert len(caught) == 1
+def test_xla_runs_a_foreign_kernel_and_we_run_what_lies_around_it():
+    kernel = buffer_callback(lambda _, out, x: np.copyto(np.asarray(out), x), jax.ShapeDtypeStruct((), np.float32))
+    assert_ours(jit(lambda x: shrink(kernel(x * 2)) / 2)(TINY))
+    assert "xla_buffer" in mm.jax.summary()[-1].reason
 
 
-@pytest.mark.parametrize("broken", [(emitter, "emit"), (compiling, "Importer")])
+@pytest.mark.parametrize("broken", [(compiling, "emit"), (compiling, "Importer")])
 def test_a_fault_of_ours_ends_on_xla_too(monkeypatch, broken):
     monkeypatch.setattr(*broken, None)
     with pytest.warns(UserWarning, match="XLA runs it"):
@@ -310,7 +305,7 @@ def test_threads_call_it_at_once():
 def test_code_lives_as_long_as_what_can_call_it(compiled):
     function = jit(lambda x: shrink(x))
     assert_ours(function(TINY))
-    executable = jit(lambda x: shrink(x)).lower(TINY).compile()
+    executable = jit(lambda x: shrink(abs(x))).lower(TINY).compile()
     gc.collect()
     assert_ours(function(TINY))
     assert_ours(executable(TINY))

@@ -163,7 +163,7 @@ def plan_of(function, *args):
 def test_instruments_change_no_result_and_a_loop_of_tiny_steps_reads_no_clock():
     args = np.ones(4, np.float32), np.array(10, np.int32)
     code = instrumented.Instrumented(plan_of(triangle, *args))
-    (result,) = code.run(*args, code.words)
+    (result,) = code.run(*args)
     assert np.array_equal(result, mm.jit(triangle, backend="native")(*args))
     assert code.words[instrumented.WHOLE] > 0 and not code.words[code.record.timings].any()
     assert "volatile" not in mm.compile(mm.trace(triangle, *args), backend="native").source

@@ -1,0 +1,124 @@
+"""XLA's executables for modules that call our code. XLA takes 10 ms to compile even one call, and 1 ms to load it.
+
+So an executable is kept, in memory and on disk, as a *template* for every module that differs only in its handles.
+Those all have as many digits, and each stands in the serialized executable as text, where it is simply replaced.
+"""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import re
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import jax
+import jaxlib
+from jax.interpreters import mlir
+
+from ....runtime.host.disk_cache import Entry
+from ....runtime.llvm.engine import host_machine, new_thread, started
+from ....runtime.xla.callables import the_handler
+from ..bridge.internals import ir
+
+_HANDLE = re.compile(rb"(?<=program = )\d{19}")
+_MOST_TEMPLATES = 4096  # in memory, at some 5 kB each
+_LARGEST_IN_MEMORY = 1 << 16  # bytes
+
+_templates: dict[bytes, bytes] = {}
+
+
+class Request(NamedTuple):
+    """What JAX has asked to be compiled."""
+
+    backend: Any
+    module: Any
+    devices: Any
+    options: Any
+    callbacks: Sequence[Callable[..., Any]]
+
+    @property
+    def name(self) -> str:
+        return self.module.operation.attributes["sym_name"].value.removeprefix("jit_")
+
+    def compile(self, module: Any, callbacks: Sequence[Any] = ()) -> Any:
+        """Past JAX's own cache on disk, which would keep a handle that means nothing to the next process."""
+        return self.backend.compile_and_load(module, self.devices, self.options, host_callbacks=list(callbacks))
+
+    def without_passes(self) -> Request:
+        options = copy.deepcopy(self.options)
+        options.env_option_overrides += [("xla_disable_all_hlo_passes", True)]
+        return self._replace(options=options)
+
+
+class Template:
+    """The place of one module's executable. `text` is the module's."""
+
+    def __init__(self, request: Request, text: bytes) -> None:
+        self._request = request
+        self._text = text
+        self._handles = list(dict.fromkeys(_HANDLE.findall(text)))
+        settings = repr((jaxlib.__version__, host_machine().identity, [device.id for device in request.devices]))
+        parts = [settings.encode(), request.options.SerializeAsString(), self._anonymous(text)]
+        self._key = hashlib.sha256(b"\0".join(parts)).digest()
+
+    def _anonymous(self, content: bytes) -> bytes:
+        return _swapped(content, self._handles, self._placeholders)
+
+    @property
+    def _placeholders(self) -> list[bytes]:
+        return [b"%019d" % (10**18 + number) for number in range(len(self._handles))]
+
+    def load(self) -> Any:
+        """None if there is no such template."""
+        content = _templates.get(self._key)
+        if content is None and (entry := Entry.of([b"executable", self._key])):
+            content = entry.read()
+        if content is None:
+            return None
+        self._remember(content)
+        backend, _, devices, options, _ = self._request
+        content = _swapped(content, self._placeholders, self._handles)
+        holders = {handle: the_handler().holders(int(handle)) for handle in self._handles}
+        try:  # if XLA stops storing handles as text, that must cost only time
+            executable = backend.deserialize_executable(content, devices, options)
+        except jax.errors.JaxRuntimeError:
+            return None
+        return executable if all(the_handler().holders(int(x)) > before for x, before in holders.items()) else None
+
+    def compile(self, module: Any = None) -> Any:
+        executable = self._request.compile(module or ir.Module.parse(self._text, mlir.make_ir_context()))
+        try:
+            content = self._anonymous(self._request.backend.serialize_executable(executable))
+        except jax.errors.JaxRuntimeError:
+            return executable
+        self._remember(content)
+        if entry := Entry.of([b"executable", self._key]):
+            entry.write(content)
+        return executable
+
+    def begin(self) -> Future[Any]:
+        """Load it now, or else compile it on another thread."""
+        outcome: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(self.compile())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        if executable := self.load():
+            outcome.set_result(executable)
+        elif not started(new_thread(run)):
+            run()
+        return outcome
+
+    def _remember(self, content: bytes) -> None:
+        if len(content) <= _LARGEST_IN_MEMORY and len(_templates) < _MOST_TEMPLATES:
+            _templates[self._key] = content
+
+
+def _swapped(content: bytes, old: Sequence[bytes], new: Sequence[bytes]) -> bytes:
+    replacements = dict(zip(old, new))
+    return _HANDLE.sub(lambda found: replacements.get(found[0], found[0]), content)

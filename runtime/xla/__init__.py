@@ -1,0 +1,1 @@
+"""Native code as XLA calls it, through its foreign function interface."""
