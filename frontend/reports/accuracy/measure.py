@@ -25,6 +25,9 @@ _RESIDUE = 1e-6  # f64's rounding errors are 2e-9 of f32's
 # How far two right implementations may differ, in ULPs of the largest magnitude. Narrower types get 1.
 _DEFAULT_ULPS = {F64: 4096, F32: 256, F16: 4, BF16: 3}
 _NOISE_MARGIN = 4
+_MASK = -9e3  # the mildest in use is -1e4, less what rounding and the masked values take
+_LONE_MASK = -9e8
+_MASK_GAP = 100  # times the largest of the other elements
 _ROUNDING = (ops.dot, ops.convolution, ops.fft, ops.triangular_solve, ops.cholesky)
 
 
@@ -58,16 +61,47 @@ def absolute_errors(x: np.ndarray, reference: np.ndarray) -> np.ndarray:
     return np.where(is_same, 0, np.where(np.isnan(errors), np.inf, errors))
 
 
+def masked(x: np.ndarray) -> np.ndarray:
+    """The elements that stand in for minus infinity, as -1e9 does among logits: alike, and far below all the others."""
+    none = np.zeros((), bool)
+    if x.dtype != F64 or x.min(initial=0) > _MASK:
+        return none
+    finite = np.where(np.isfinite(x), x, 0)
+    lowest = finite.min()
+    is_mask = finite <= lowest * (1 - 1 / _MASK_GAP)
+    is_plausible = lowest <= (_MASK if is_mask.sum() > 1 else _LONE_MASK)
+    return is_mask if is_plausible and 0 < largest(finite[~is_mask]) < -lowest / _MASK_GAP else none
+
+
+def scale_of(exact: np.ndarray) -> float:
+    """The magnitude that errors are a share of: the largest, but for a mask's, which would hide any error."""
+    exact = precise(exact)
+    is_mask = masked(exact)
+    return largest(exact[~is_mask] if is_mask.any() else exact)
+
+
 def relative_error(x: np.ndarray, exact: np.ndarray, scale: float | None = None) -> float:
-    """The worst error, as a share of `scale` or else of the largest magnitude. A NaN in `exact` allows anything."""
+    """The worst error, as a share of `scale` or else of `scale_of(exact)`. A NaN in `exact` allows anything."""
     if KIND[x.dtype] == "o":
         return 0.0
     exact = precise(exact)
-    worst = float(np.max(absolute_errors(x, exact), initial=0, where=~np.isnan(exact)))
+    errors = absolute_errors(x, exact)
+    is_mask = masked(exact)
+    in_mask = float((errors[is_mask] / -exact[is_mask]).max()) if is_mask.any() else 0.0
+    worst = float(np.max(errors, initial=0, where=~(np.isnan(exact) | is_mask)))
     if not worst:
+        return in_mask
+    scale = scale_of(exact) if scale is None else scale
+    return max(worst / scale, in_mask) if scale else math.inf
+
+
+def distribution_error(x: np.ndarray, exact: np.ndarray) -> float:
+    """For random results: the mean error after sorting (the Wasserstein distance), as a share of the RMS of `exact`."""
+    is_finite = np.isfinite(x) & np.isfinite(exact)
+    x, exact = np.sort(x[is_finite]), np.sort(exact[is_finite])
+    if not (errors := absolute_errors(x, exact)).any():
         return 0.0
-    scale = largest(exact) if scale is None else scale
-    return worst / scale if scale else math.inf
+    return float(errors.mean() / np.sqrt(np.mean(np.square(exact if exact.any() else x))))
 
 
 def may_be_zero(x: np.ndarray, exact: np.ndarray, others: float) -> bool:
@@ -111,8 +145,9 @@ class Tolerance:
             return np.asarray((bits_of(x) != bits_of(y)) & ~(np.isnan(a) & np.isnan(b)))
         errors = absolute_errors(a, b)
         if self.ulps is None:
-            allowed = max(self.relative * largest(np.where(np.isfinite(a), b, 0)), _NOISE_MARGIN * self.noise)
-            is_far = errors > allowed
+            b = np.where(np.isfinite(a), b, 0)
+            scale = np.where(masked(b), -b, scale_of(b))
+            is_far = errors > np.maximum(self.relative * scale, _NOISE_MARGIN * self.noise)
         else:
             i, j = (total_order_key(z).astype(np.uint64) for z in (x, y))
             steps = np.maximum(i, j) - np.minimum(i, j) - (np.signbit(a) != np.signbit(b))  # the zeros are one place

@@ -127,8 +127,10 @@ class Roles:
 
     def __init__(self, entry: Computation) -> None:
         everything = [x for x in walk(entry, CALLS) if not x.has(CALLS)]
+        samplers = _samplers(everything)
+        self.samplers = [x for x in everything if x in samplers]
         # These run in their own types even in the shadow.
-        self.fixed = {x for x in everything if not all(map(has_f64_meaning, walk([x])))} | _samplers(everything)
+        self.fixed = {x for x in everything if not all(map(has_f64_meaning, walk([x])))} | samplers
         self.rounding = dict.fromkeys(x for x in everything if x not in self.fixed and rounds(x))
 
     def narrower_than(self, floor: DType) -> list[Instruction]:

@@ -12,72 +12,141 @@ import numpy as np
 from ....ir import ops
 from ....ir.core.graph import CALLS, Instruction, backward_slice, walk
 from ....ir.program.program import Program
+from ....ir.support.errors import printable
 from ....ir.types.dtypes import F32, F64, NAME, DType, real_type
 from ....ir.types.shape import shape_of
-from ..accuracy.measure import largest_float, may_be_zero
+from ..accuracy.measure import DEFAULT_TOLERANCE, has_nan, largest_float, may_be_zero, relative_error
 from ..accuracy.widening import Roles, cast, is_inexact
-from ..rendering.progress import progress
+from ..rendering.progress import announce, progress
 from ..subjects.subject import Subject
-from .causes import Cause, CauseTester, by_error, origins_reaching, without_repeats
+from .callbacks import CallbackRaised
+from .causes import Cause, CauseTester, by_error, causes_of, without_repeats
 from .fix_search import FixSearch, KeptSet
 from .lines import groups_of, layer_of, library_line_of, line_of, whole_line
-from .origins import LOGARITHMS
+from .origins import is_lost
 from .report import DiagnosedResult, Diagnosis, Finding, KeptLine, KeptOps, PrecisionFix, Range, room_of
+from .sampling import coarse_draws
 from .shadow_run import ShadowRun
 from .symptoms import Magnitudes
-from .tracked import ABSORPTION, CANCELLATION, Symptom, Tracked
+from .tracked import ABSORPTION, CANCELLATION, NAN, Symptom, Tracked
 from .trials import Reference, Trials
 
 _MANY = 3  # causes
 
 
+def analyse(subject: Subject, program: Program, arguments: Sequence[Any], tolerance: float) -> Diagnosis:
+    roles = Roles(program.entry)
+    seen = ShadowRun(roles)
+    try:
+        with progress("running beside f64"):
+            results = seen.run(program.entry, arguments, [name.text for name in subject.names])
+    except CallbackRaised as raised:
+        return _of_failure(raised, walk(program.entry, CALLS), tolerance)
+    return Analysis(subject, program, roles, seen, results, Trials(program, arguments, roles, seen), tolerance).report()
+
+
+def _of_failure(raised: CallbackRaised, order: Sequence[Instruction], tolerance: float) -> Diagnosis:
+    """The run gave no results, so the findings are the NaNs and infinities that led to the error."""
+    # A solver divides by an error of zero as a matter of course.
+    origins = [origin for origin in raised.origins if not origin.is_pole] or raised.origins
+    causes = causes_of(origins, order)
+    remarks = [f"At {raised.location} it raises: {printable(raised.cause)}"]
+    if not causes:
+        remarks.append("No NaN or infinity leads to that.")
+    if not raised.is_inherent:
+        remarks.append("In f64 the program takes another branch there, so a wider type may help.")
+    return Diagnosis(False, tolerance, (), tuple(map(_finding, causes)), None, (), tuple(remarks))
+
+
 class Analysis:
-    def __init__(self, subject: Subject, program: Program, arguments: Sequence[Any], tolerance: float) -> None:
+    def __init__(
+        self,
+        subject: Subject,
+        program: Program,
+        roles: Roles,
+        seen: ShadowRun,
+        results: list[Tracked],
+        trials: Trials,
+        tolerance: float,
+    ) -> None:
         self._subject = subject
-        self._tolerance = tolerance
+        self._asked = tolerance
+        self._tolerance = tolerance if math.isfinite(tolerance) else DEFAULT_TOLERANCE  # which a fix must then meet
         self._entry = program.entry
         self._order = walk(program.entry, CALLS)
-        self._roles = Roles(program.entry)
-        self._seen = ShadowRun(self._roles)
-        with progress("running beside f64"):
-            self._results = self._seen.run(program.entry, arguments, [name.text for name in subject.names])
-        self._reference = Reference([result.exact for result in self._results])
-        self._trials = Trials(program, arguments, self._roles, self._seen)
+        self._roles = roles
+        self._seen = seen
+        self._results = results
+        self._trials = trials
         self._remarks: list[str] = []
+        self._has_announced = False
+        self._lost = {at for at, result in enumerate(results) if is_lost(result)}
+        self._reference = Reference([result.exact for result in results])
+        others = set(range(len(results))) - self._lost
+        self._reference.with_meant_nans = {at for at in others if has_nan(results[at].ours)}
+        self._reference.ignored = set() if math.isfinite(tolerance) else others
         self._errors = self._judged()
 
     def report(self) -> Diagnosis:
-        findings, fix = self._investigated() if self._is_wrong() else ([], None)
+        causes, fix = self._investigated() if self._is_wrong() else ([], None)
+        if math.isfinite(self._asked) and not self._lost:
+            causes += self._coarse_draws()
+        self._remark_on_meant_values()
         if self._roles.rounding and not self._roles.narrower_than(F64):
             self._remarks.append("The program is in f64 already, so only NaNs and infinities are looked for.")
-        results = tuple(map(self._result, self._subject.result_names, self._results, self._errors))
+        results = tuple(map(self._result, range(len(self._results))))
+        findings = tuple(map(_finding, causes))
         ranges = tuple(sorted(self._ranges(), key=room_of))
-        ok = not self._is_wrong()
-        return Diagnosis(
-            ok, self._tolerance, results, tuple(map(_finding, findings)), fix, ranges, tuple(self._remarks)
-        )
+        return Diagnosis(not self._is_wrong(), self._asked, results, findings, fix, ranges, tuple(self._remarks))
 
     def _judged(self) -> list[float]:
         errors = self._reference.errors([result.ours for result in self._results])
-        return [math.inf if _has_unmeant_infinity(x) else error for x, error in zip(self._results, errors)]
+        return [math.inf if at in self._lost else error for at, error in enumerate(errors)]
+
+    def _coarse_draws(self) -> list[Cause]:
+        with progress("testing random numbers"):
+            causes, errors = coarse_draws(self._trials, self._roles, self._tolerance)
+        self._errors = [max(error, errors.get(at, 0.0)) for at, error in enumerate(self._errors)]
+        if causes:
+            self._remarks.append("The random numbers are too coarse: draw them in f32, or from logits in f32.")
+        return causes
+
+    def _remark_on_meant_values(self) -> None:
+        names = self._subject.result_names
+        meant = [names[at] for at, x in enumerate(self._results) if not x.is_finite and at not in self._lost]
+        if meant:
+            name = printable(f"result {meant[0]}".strip()) + (f" and {len(meant) - 1} more" if meant[1:] else "")
+            self._remarks.append(f"Not counted: NaNs or infinities that the program writes or is given, in the {name}.")
+
+    def _announce(self, cause: Cause) -> None:
+        """The rest takes many trials, so the user of a large program gets the first finding at once."""
+        if self._trials.is_slow and not self._has_announced:
+            self._has_announced = True
+            first = cause.first
+            x = first.instruction
+            announce(f"First finding: {first.kind} in {x.op.name} at {x.location}: {first.detail}")
 
     def _is_wrong(self) -> bool:
         return bool(self._seen.endless) or any(error > self._tolerance for error in self._errors)
 
     def _investigated(self) -> tuple[list[Cause], PrecisionFix | None]:
+        origins = causes_of((origin for x in self._wrong_results() for origin in _origins_of(x)), self._order)
+        inherent = [origin for origin in origins if origin.first.is_inherent]
+        if inherent:
+            self._remarks.append("No wider type helps: f64 gives the same NaN or infinity.")
+        if inherent and math.isinf(self._asked):
+            return without_repeats([*inherent, *origins]), None
+        if origins:
+            self._announce(origins[0])
         floor, left = self._type_that_mends()
         if not self._is_wrong():
             return [], None
         tester = CauseTester(self._trials, self._reference, self._roles, floor, self._tolerance)
         sources = self._sources()
         endless = [Cause([loop], math.inf) for loop in self._seen.endless[:1]]
-        origins = origins_reaching(self._wrong_results(), self._order)
-        inherent = [origin for origin in origins if origin.first.is_inherent]
-        if inherent:
-            self._remarks.append("No wider type helps: f64 gives the same NaN or infinity.")
         with progress("testing causes"):
             symptoms = (symptom for symptom in self._seen.symptoms.values() if symptom.instruction in sources)
-            harmful = tester.harmful(symptoms, math.inf if endless else max(self._errors))
+            harmful = tester.harmful(symptoms, math.inf if endless else max(self._errors), self._announce)
         grave = [cause for cause in harmful if cause.error > self._tolerance]
         mild = [cause for cause in harmful if cause.error <= self._tolerance]
         found = [*inherent, *self._magnifier(grave, sources), *grave, *origins, *endless]
@@ -185,10 +254,13 @@ class Analysis:
         shown = tuple(_kept(line, len(line) == sizes[line_of(line[0])]) for line in lines)
         return PrecisionFix(NAME[floor], shown, kept_set.error, self._trials.module(floor, kept))
 
-    def _result(self, path: str, result: Tracked, error: float) -> DiagnosedResult:
+    def _result(self, at: int) -> DiagnosedResult:
+        result = self._results[at]
         x = result.ours
         counts = (0, 0) if result.is_finite else (int(np.isnan(x).sum()), int(np.isinf(x).sum()))
-        return DiagnosedResult(path, shape_of(x), error <= self._tolerance, error, *counts)
+        error = relative_error(x, result.exact) if at in self._reference.ignored else self._errors[at]
+        ok = self._errors[at] <= self._tolerance
+        return DiagnosedResult(self._subject.result_names[at], shape_of(x), ok, error, *counts)
 
     def _ranges(self) -> list[Range]:
         seen = self._seen.magnitudes
@@ -206,10 +278,12 @@ def _type_of(x: Instruction) -> DType:
     return next(real_type(leaf.dtype) for leaf in x.shape.leaves() if is_inexact(leaf.dtype))
 
 
-def _has_unmeant_infinity(result: Tracked) -> bool:
-    """One that was written or passed in is meant. So is log(0) among finite numbers: that is how masks are made."""
-    is_mask = all(origin.instruction.op in LOGARITHMS and origin.is_inherent for origin in result.infinities)
-    return bool(result.infinities) and not (is_mask and np.isfinite(result.ours).any())
+def _origins_of(result: Tracked) -> Iterable[Symptom]:
+    """A result may be lost to a NaN that it does not hold, as when a solver gives up and leaves its buffer unfilled."""
+    if not is_lost(result):
+        return ()
+    tested = [origin for origin in result.tested if origin.kind == NAN]
+    return (*result.nans, *result.infinities, *(() if result.has_computed_nan or result.infinities else tested))
 
 
 def _finding(cause: Cause) -> Finding:

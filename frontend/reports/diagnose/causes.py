@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from ..accuracy.widening import Roles
 from .injections import injection_for
 from .lines import groups_of, library_line_of, line_of
 from .retyping import Injection
-from .tracked import ABSORPTION, CANCELLATION, NAN, OVERFLOW, UNDERFLOW, Symptom, Tracked
+from .tracked import ABSORPTION, CANCELLATION, NAN, OVERFLOW, UNDERFLOW, Symptom
 from .trials import Reference, Trials
 
 _MATTERS = 1 / 4  # of the tolerance, since several causes may add up
@@ -43,10 +43,12 @@ class CauseTester:
     floor: DType  # in which all else runs
     tolerance: float
 
-    def harmful(self, symptoms: Iterable[Symptom], whole_error: float) -> list[Cause]:
+    def harmful(
+        self, symptoms: Iterable[Symptom], whole_error: float, on_found: Callable[[Cause], None]
+    ) -> list[Cause]:
         """Worst first. Many are tried at once, the likeliest in small lots, and a lot that does harm is halved."""
         groups = [sorted(group, key=lambda symptom: -symptom.share) for group in _grouped(symptoms)]
-        suspects = sorted(groups, key=lambda group: -_WEIGHTS[group[0].kind] * group[0].share)
+        suspects = sorted(groups, key=lambda group: -_suspicion(group[0]))
         pending = [lot for lot in (suspects[7:], suspects[3:7], suspects[1:3], suspects[:1]) if lot]
         spared = self.trials.left * _FOR_THE_FIX
         found: list[Cause] = []
@@ -57,6 +59,7 @@ class CauseTester:
                 continue
             if len(lot) == 1:
                 found.append(Cause(lot[0], error))
+                on_found(found[-1])
             else:
                 pending += [lot[len(lot) // 2 :], lot[: len(lot) // 2]]
         # No cause counts for more than the program's whole error, or than all of a result. Ties go to the earliest.
@@ -87,6 +90,11 @@ class CauseTester:
         return self.trials.run(self.floor, kept, altered, rounds_results=False)
 
 
+def _suspicion(symptom: Symptom) -> float:
+    """One element that overflows can spoil a whole row, as it does in a norm. The other kinds count by their share."""
+    return _WEIGHTS[symptom.kind] * (1 + symptom.share if symptom.kind == OVERFLOW else symptom.share)
+
+
 def by_error(found: Iterable[Cause]) -> list[Cause]:
     """Those that are about as bad stay in their order."""
     return sorted(found, key=lambda cause: -float(f"{min(cause.error, 1):.2g}"))
@@ -110,10 +118,10 @@ def _group_of(symptom: Symptom) -> Hashable:
     return symptom.kind, symptom.instruction.op, line_of(symptom.instruction), library_line_of(symptom.instruction)
 
 
-def origins_reaching(results: Iterable[Tracked], order: Sequence[Instruction]) -> list[Cause]:
-    """The origins of the results' NaNs and infinities, with each overflow before the NaN that it leads to."""
+def causes_of(origins: Iterable[Symptom], order: Sequence[Instruction]) -> list[Cause]:
+    """The origins of NaNs and infinities, with each overflow before the NaN that it leads to."""
     position = {x: at for at, x in enumerate(order)}
-    origins = {origin for result in results for origin in _with_ancestors(result.nans | result.infinities)}
+    origins = set(_with_ancestors(origins))
     firsts = sorted(
         origins, key=lambda origin: (_rank(origin), position[origin.instruction], _trips(origin), origin.index)
     )

@@ -162,19 +162,24 @@ class Diagnosis(Printable):
 
 def _verdict(report: Diagnosis) -> str:
     limit = percent(report.tolerance)
+    wrong = [result for result in report.results if not result.ok]
+    if report.ok and math.isinf(report.tolerance):
+        return "sound: no result is lost to a NaN or an infinity"
     if report.ok:
         return f"sound: the worst result is {percent(report.error)} from f64, within {limit}"
-    if any(result.nans for result in report.results):
+    if not report.results:
+        return "the program raises an error"
+    if any(result.nans and math.isinf(result.error) for result in wrong):
         return "a result holds NaN"
-    if math.isinf(report.error) and any(result.infinities for result in report.results):
+    if any(result.infinities and math.isinf(result.error) for result in wrong):
         return "a result holds an infinity"
-    if report.error <= report.tolerance:
+    if not wrong:
         return "a loop does not end"
     return f"a result is {percent(report.error)} from f64, where {limit} is allowed"
 
 
 def _worst_text(report: Diagnosis) -> str:
-    return "NaN" if any(result.nans for result in report.results) else percent(report.error)
+    return "NaN" if any(result.nans and not result.ok for result in report.results) else percent(report.error)
 
 
 def _fix_blocks(fix: PrecisionFix, change: str) -> list[Block]:

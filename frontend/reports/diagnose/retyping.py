@@ -27,7 +27,7 @@ from ....ir.types.shape import Shape
 from ....ir.types.tuples import with_leaves
 from ..accuracy.widening import HOLDERS, Roles, is_inexact, wider, wider_op
 
-# From a kept op's wide result and its wide operands: what its users get instead.
+# From an op's result and its operands, which are wide if it is kept: what its users get instead.
 Injection = Callable[[Value, Sequence[Value]], Value]
 
 
@@ -65,9 +65,10 @@ class Retyping:
         if x.op is ops.conditional:
             return self._branches(x, operands, built)
         if not self._is_wide(x, operands):
-            copy = x.clone([casts.to(y.shape, new, x.location) for y, new in zip(x.operands, operands)])
+            narrow = [casts.to(y.shape, new, x.location) for y, new in zip(x.operands, operands)]
+            copy = x.clone(narrow)
             copy.shape = x.shape.without_layout()
-            return built.insert(copy)
+            return self._altered(x, built.insert(copy), narrow, built)
         wide = [casts.to(wider(y.shape, self.floor), new, x.location) for y, new in zip(x.operands, operands)]
         op, attrs = wider_op(x, self.floor)
         return self._altered(x, emit(built, op, wide, attrs, x.location), wide, built)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections import Counter
@@ -26,10 +27,11 @@ from ...jit.executable import compile
 from ..accuracy.measure import has_nan, relative_error
 from ..accuracy.widening import Roles, cast, distinct, is_inexact, wider, wider_op
 from ..rendering.text import percent
+from .callbacks import CallbackRaised
 from .origins import origins_in
 from .retyping import Retyping, at_most, giving, is_print
 from .symptoms import Magnitudes, symptoms_of
-from .tracked import NAN, ROUNDING, Evaluation, Symptom, Tracked, sample, sample_stride
+from .tracked import NAN, OVERFLOW, ROUNDING, Evaluation, Origins, Symptom, Tracked, sample, sample_stride
 
 # A loop's trips are all watched until it has had this many, and this many ops. Later ones are compiled, and watched at
 # growing intervals, and wherever the state gains a NaN or an infinity.
@@ -51,6 +53,7 @@ class ShadowRun:
         self.runs: Counter[Instruction] = Counter()  # of each loop's body
         self.longest: Counter[Instruction] = Counter()  # the most trips that each loop made at once
         self.endless: list[Symptom] = []  # loops that end in the shadow alone
+        self._first_origins: dict[tuple[Instruction, str], Symptom] = {}
         self._watched: Counter[Instruction] = Counter()
         self._wider_op = functools.cache(functools.partial(wider_op, floor=F64))
         self._runner = functools.cache(self._compiled_loop)
@@ -78,7 +81,12 @@ class ShadowRun:
 
     def _op(self, x: Instruction, operands: list[Any], within: tuple[str, ...]) -> Any:
         inputs = leaves_of(tuple(operands))
-        ours = run(x, _side(operands, "ours"))
+        tested = frozenset[Symptom]().union(*(y.tested for y in inputs))
+        try:
+            ours = run(x, _side(operands, "ours"))
+        except CallbackRaised as raised:
+            raised.origins |= tested | self._origins_of(inputs)
+            raise
         is_untouched = all(y.exact is y.ours for y in inputs)
         is_wide = x in self._roles.rounding and wider(x.shape, F64) != x.shape
         exact = ours if is_untouched and not is_wide else self._in_shadow(x, _side(operands, "exact"))
@@ -87,7 +95,14 @@ class ShadowRun:
             self._observed(Evaluation(x, within, inputs, *pair), lambda at=at: leaves_of(unrounded())[at])
             for at, pair in enumerate(zip(leaves_of(ours), leaves_of(exact)))
         ]
-        return nest(x.shape, iter(results))
+        if not all(y.is_finite for y in inputs) and not all(is_inexact(y.ours.dtype) for y in results):
+            tested |= self._origins_of(inputs)
+        return _after_testing(nest(x.shape, iter(results)), tested)
+
+    def _origins_of(self, values: Sequence[Tracked]) -> Origins:
+        """One for each op, however many trips of a loop have made them."""
+        origins = (origin for y in values for origin in y.nans | y.infinities if not origin.is_written)
+        return frozenset(self._first_origins.setdefault((x.instruction, x.kind), x) for x in origins)
 
     def _in_shadow(self, x: Instruction, operands: Sequence[Any]) -> Any:
         if x in self._roles.fixed:
@@ -133,11 +148,19 @@ class ShadowRun:
         index, *inputs = operands
         inside = (*within, f"a branch at {x.location}")
         ours, exact = (branch_number(side, len(inputs)) for side in (index.ours, index.exact))
-        result = self._computation(x.regions[ours], [inputs[ours]], inside)
-        if exact == ours:
-            return result
-        branch = self._shadow(x.regions[exact])
-        return _with(result, exact=evaluate(branch, [wider(_side(inputs[exact], "exact"), F64)]))
+        try:
+            result = self._computation(x.regions[ours], [inputs[ours]], inside)
+        except CallbackRaised as raised:
+            raised.origins |= index.tested
+            raised.is_inherent &= exact == ours
+            raise
+        if not any(has_nan(y.ours) for y in leaves_of(inputs[ours]) if not y.is_finite):
+            result = nest(x.shape, (_with_chosen_nan(x, within, y) for y in leaves_of(result)))
+        if exact != ours:
+            with contextlib.suppress(CallbackRaised):  # a shadow that fails has nothing better to offer
+                branch = self._shadow(x.regions[exact])
+                result = _with(result, exact=evaluate(branch, [wider(_side(inputs[exact], "exact"), F64)]))
+        return _after_testing(result, index.tested)
 
     def _loop(self, x: Instruction, state: Any, within: tuple[str, ...]) -> Any:
         allowance = max(_WATCHED_TRIPS, _WATCHED_OPS // len(walk([x])))
@@ -154,18 +177,22 @@ class ShadowRun:
             trips, state = self._finish_alone(x, state, trips, "ours" if test.ours else "exact", within)
         self.runs[x] += trips
         self.longest[x] = max(self.longest[x], trips)
-        return state
+        return _after_testing(state, test.tested)
 
     def _skip(self, x: Instruction, state: Any, trips: int) -> tuple[int, Any]:
-        """Run at most so many trips unwatched. Stop short of the last, and of one that brings a NaN or an infinity."""
+        """Run at most so many trips unwatched. Stop short of the last, and of one that makes a NaN or raises."""
         done = 0
         stride = trips
         while (asked := min(stride, trips - done)) > 0:
-            count, ours = self._runner(x, "ours")(asked, _side(state, "ours"))
-            if any(map(_gains_nonfinite, leaves_of(state), leaves_of(ours))):
-                stride = count // 2
+            try:
+                count, ours = self._runner(x, "ours")(asked, _side(state, "ours"))
+                if any(map(_gained, leaves_of(state), leaves_of(ours))):
+                    stride = count // 2
+                    continue
+                count, exact = self._runner(x, "exact")(count, wider(_side(state, "exact"), F64))
+            except CallbackRaised:
+                stride = asked // 2
                 continue
-            count, exact = self._runner(x, "exact")(count, wider(_side(state, "exact"), F64))
             if count < asked:
                 trips = done + count - 1
                 continue
@@ -178,10 +205,20 @@ class ShadowRun:
     ) -> tuple[int, Any]:
         start = _side(state, side)
         limit = trip_limit(trips)
-        count, end = self._runner(x, side)(limit, start if side == "ours" else wider(start, F64))
+        try:
+            count, end = self._runner(x, side)(limit, start if side == "ours" else wider(start, F64))
+        except CallbackRaised as raised:
+            if side == "exact":
+                return trips, state
+            raised.origins |= self._origins_of(leaves_of(state)).union(*(y.tested for y in leaves_of(state)))
+            raised.is_inherent = False
+            raise
         if count == limit and side == "ours":
             detail = f"it ends after {trips:,} trips in f64, and still runs after {trips + count:,} as it is written"
             self.endless.append(Symptom(ROUNDING, x, within, (), (), None, None, 1.0, detail))
+        if side == "ours":
+            pairs = zip(leaves_of(state), leaves_of(end))
+            state = nest(x.shape, (_with_late_origin(x, within, *pair) for pair in pairs))
         return trips + count * (count < limit), _with(state, **{side: end})
 
     def _shadow(self, computation: Computation) -> Computation:
@@ -243,7 +280,7 @@ def _with(value: Any, **sides: Any) -> Any:
         return value
     error = relative_error(sample(value.ours), sample(value.exact))
     if np.isfinite(value.ours).all():
-        return Tracked(value.ours, value.exact, error=error, coarsest=value.coarsest)
+        return Tracked(value.ours, value.exact, error=error, coarsest=value.coarsest, tested=value.tested)
     return dataclasses.replace(value, is_finite=False, error=error)
 
 
@@ -251,7 +288,37 @@ def _cast_to(shape: Shape, value: Any) -> Any:
     return nest(shape, (cast(x, leaf.dtype) for x, leaf in zip(leaves_of(value), shape.leaves())))
 
 
-def _gains_nonfinite(before: Tracked, after: np.ndarray) -> bool:
+def _after_testing(value: Any, tested: Origins) -> Any:
+    if not tested:
+        return value
+    if isinstance(value, tuple):
+        return tuple(_after_testing(part, tested) for part in value)
+    return value if tested <= value.tested else dataclasses.replace(value, tested=value.tested | tested)
+
+
+def _gained(before: Tracked, after: np.ndarray) -> str | None:
+    """NAN or OVERFLOW, if an array has new NaNs or infinities that none of its origins can account for."""
     if not is_inexact(after.dtype) or np.isfinite(after).all():
-        return False
-    return before.is_finite or (has_nan(after) and not has_nan(before.ours))
+        return None
+    if not before.has_computed_nan and (np.isnan(after) & ~np.isnan(before.ours)).any():
+        return NAN
+    has_origin = before.infinities or before.has_computed_nan
+    return OVERFLOW if not has_origin and (np.isinf(after) & ~np.isinf(before.ours)).any() else None
+
+
+def _with_late_origin(loop: Instruction, within: tuple[str, ...], before: Tracked, after: np.ndarray) -> Tracked:
+    """Trips that the shadow does not make are not watched, so the loop stands for the op inside it."""
+    if (kind := _gained(before, after)) is None:
+        return before
+    origins = frozenset(
+        [Symptom(kind, loop, within, (), (), None, None, 1.0, "it arises in trips that f64 does not make")]
+    )
+    return dataclasses.replace(before, nans=origins) if kind == NAN else dataclasses.replace(before, infinities=origins)
+
+
+def _with_chosen_nan(branch: Instruction, within: tuple[str, ...], result: Tracked) -> Tracked:
+    if result.is_finite or result.nans or not has_nan(result.ours):
+        return result
+    detail = "it takes a branch that gives a NaN that is written in the program"
+    origin = Symptom(NAN, branch, within, (), (), None, None, 1.0, detail, is_written=True)
+    return dataclasses.replace(result, nans=frozenset([origin]))

@@ -15,6 +15,7 @@ from ....passes.cleanup.infer import expand
 from ....passes.cleanup.inline import inline
 from ...graphs.arrays.promotion import shows_rounding
 from ..subjects.subject import Subject, subject_of
+from .callbacks import guard_callbacks
 from .retyping import is_print
 
 
@@ -41,4 +42,5 @@ def prepared(program: Program) -> Program:
             raise Unsupported(f"diagnose runs a program several times, and {x.op.name} has effects", x.location)
         if not x.shape.is_static:
             raise Unsupported(f"diagnose needs every size, and {x.op.name} gives {x.shape}", x.location)
+    guard_callbacks(program.entry)
     return program

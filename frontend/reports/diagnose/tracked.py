@@ -35,9 +35,13 @@ class Symptom:
     share: float  # of the elements that it happened to
     detail: str
     is_inherent: bool = False  # it happens in f64 too
+    is_written: bool = False  # a NaN that the program spells out, which may only mark the elements that have no value
     is_pole: bool = False  # an infinity that is the exact answer, as of 1 / 0
     infinities: frozenset[Symptom] = frozenset()  # for a NaN: the origins of those that it was made of
     digits: tuple[int | None, ...] = ()  # for a cancellation: each operand's right mantissa bits, or None for all
+
+
+Origins = frozenset[Symptom]
 
 
 @dataclass(frozen=True)
@@ -45,10 +49,15 @@ class Tracked:
     ours: np.ndarray
     exact: np.ndarray  # the shadow's, in f64; or the very array `ours`, if nothing has been rounded yet
     is_finite: bool = True
-    nans: frozenset[Symptom] = frozenset()  # where the NaNs in `ours` arose
-    infinities: frozenset[Symptom] = frozenset()  # likewise. One that was written or passed in has no origin.
+    nans: Origins = frozenset()  # where the NaNs in `ours` arose. A constant that was only moved has no origin.
+    infinities: Origins = frozenset()  # likewise. One that was written or passed in has no origin.
     error: float = 0.0  # as `relative_error` gives it, roughly
     coarsest: DType = F64  # of the types that were rounded to on the way
+    tested: Origins = frozenset()  # of the NaNs and infinities that a comparison read on the way, and so had a say
+
+    @property
+    def has_computed_nan(self) -> bool:
+        return any(not origin.is_written for origin in self.nans)
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ _TICK = 0.5  # seconds between the updates of a notebook
 class _Display:
     def __init__(self) -> None:
         self.stages: list[str] = []
+        self.console: Any = None  # a terminal's, which can print above the clock
         self._start = time.monotonic()
 
     def _text(self) -> str:
@@ -62,7 +63,8 @@ class _Display:
 
         # The user's function may print, and that must go where it always does.
         streams: dict[str, Any] = {"redirect_stdout": False, "redirect_stderr": False}
-        live = Live(console=Console(stderr=True), transient=True, get_renderable=picture, **streams)
+        self.console = Console(stderr=True)
+        live = Live(console=self.console, transient=True, get_renderable=picture, **streams)
         timer = threading.Timer(delay, live.start, [True])
         timer.start()
         try:
@@ -94,6 +96,15 @@ def progress(stage: str, delay: float = PATIENCE) -> Iterator[None]:
             yield
     else:
         yield
+
+
+def announce(news: str) -> None:
+    """Tell the user something that should not wait for the report. It goes to standard error, and stays there."""
+    display = _display.get()
+    if display is not None and display.console is not None:
+        display.console.out(printable(news), highlight=False)
+    elif sys.stderr is not None:
+        print(printable(news), file=sys.stderr, flush=True)
 
 
 def _is_notebook() -> bool:
