@@ -17,7 +17,7 @@ from ....ir.types.dtypes import F32, KIND, is_narrow_float
 from ....passes.pipeline import Pass
 from ..accuracy.widening import wider
 from . import graphs
-from .search import VIEWS, Mismatch
+from .search import MOVERS, VIEWS, Mismatch, first_index, source_of
 from .sides import jitted
 
 Explanation = tuple[str, str]  # its name, and the evidence
@@ -38,9 +38,27 @@ def in_users_code(found: Mismatch, history: Sequence[Any], our_side: Callable[..
     for rule in rules_in(history):
         others = [passes and [step for step in passes if step is not rule] for passes in history]
         if found.is_theirs(found.run(functools.partial(our_side, history=others))):
-            yield f"the rule {rule.name}", "without that rule, the difference is gone"
+            yield f"the rule {rule.name}", f"without that rule, the difference is gone{_misplacement(found)}"
     if graphs.has_two_meanings(found.instruction):
         yield f"the kernel of {found.instruction.op.name}", "its `expand` gives another value on the same operands"
+
+
+def _misplacement(found: Mismatch) -> str:
+    """For an op that moves data: the element that belongs here, and the one that came instead, if its value tells."""
+    if found.instruction.op not in MOVERS:
+        return ""
+    operands = found.operands_of(found.instruction)
+    slot, index = source_of(found.instruction, operands, found.index)
+
+    def element(slot: int, index: tuple[int, ...]) -> str:
+        return f"{list(index)} of {f'operand {slot}' if operands[1:] else 'the operand'}"
+
+    matches = [widen(x) == widen(found.ours[found.index]) for x in operands]
+    text = f". Element {element(slot, index)} belongs here"
+    if sum(int(match.sum()) for match in matches) != 1:
+        return text
+    taken = next(at for at, match in enumerate(matches) if match.any())
+    return f"{text}, and the rule puts {element(taken, first_index(matches[taken]))}"
 
 
 def in_xla(found: Mismatch) -> Iterator[Explanation]:

@@ -68,6 +68,7 @@ class Comparison(Printable):
     results: tuple[ComparedResult, ...]
     first_divergence: Divergence | None
     ulps: int | None
+    _unchecked: tuple[str, ...] = ()  # users' ops whose kernel ran on every side
 
     @property
     def ok(self) -> bool:
@@ -82,18 +83,20 @@ class Comparison(Printable):
         return {"ok": self.ok, **as_data(self)}
 
     def __repr__(self) -> str:
-        return f"<Comparison: {'; '.join(filter(None, [_verdict(self), _trouble(self)]))}>"
+        return f"<Comparison: {'; '.join(filter(None, [_verdict(self, self._unchecked), _trouble(self)]))}>"
 
     def _blocks(self) -> list[Block]:
-        return _report_blocks(self)
+        return _report_blocks(self, self._unchecked)
 
 
-def _verdict(report: Comparison) -> str:
+def _verdict(report: Comparison, unchecked: tuple[str, ...]) -> str:
     names = sorted({row.name for result in report.results for row in result.rows if not row.ok})
     limit = "the default tolerance" if report.ulps is None else counted(report.ulps, "ULP")
     if names:
         return f"differs from {' and '.join(names)}" + (f", by more than {limit}" if report.ulps != 0 else "")
-    return "agrees with eager JAX and jax.jit, " + ("bit for bit" if report.ulps == 0 else f"within {limit}")
+    closeness = "bit for bit" if report.ulps == 0 else f"within {limit}"
+    but = f", but for {counted(len(unchecked), 'op')} that it could not check" if unchecked else ""
+    return f"agrees with eager JAX and jax.jit, {closeness}{but}"
 
 
 def _trouble(report: Comparison) -> str:
@@ -111,11 +114,15 @@ def _badness(result: ComparedResult) -> tuple[bool, float]:
     return not result.nans, -(result.error or 0)
 
 
-def _report_blocks(report: Comparison) -> list[Block]:
-    blocks: list[Block] = [Heading("Comparison", _verdict(report), "green" if report.ok else "red")]
+def _report_blocks(report: Comparison, unchecked: tuple[str, ...]) -> list[Block]:
+    blocks: list[Block] = [Heading("Comparison", _verdict(report, unchecked), "green" if report.ok else "red")]
     if trouble := _trouble(report):
         advice = f"{trouble}. mm.diagnose, on the same arguments, tells why"
         blocks.append(Paragraph([("Warning: ", "bold"), (advice, "yellow")]))
+    if unchecked:
+        names = printable(", ".join(unchecked))
+        advice = f"JAX ran the same kernel as we did for {names}. Give it an `expand` to compare with"
+        blocks.append(Paragraph([("Not checked: ", "bold"), (advice, "yellow")]))
     for result in sorted(report.results, key=lambda result: (result.ok, _badness(result)))[:_LISTED]:
         blocks += [Heading(f"Result {result.path}".strip(), str(result.shape)), _table(result)]
     if len(report.results) > _LISTED:

@@ -30,6 +30,7 @@ _MAX_TRIPS = 10_000  # of a loop that is stepped through
 _MOST = 0.75
 _GIVEN = (ops.parameter, ops.constant)
 VIEWS = (ops.broadcast, ops.reshape, ops.transpose, ops.slice_, ops.reverse, ops.copy)
+MOVERS = (*VIEWS, ops.concatenate, ops.pad)  # all of their operands are data
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Bisection:
         found = self._bisect(found, suspects)
         while earlier := self._differing_operand(found):
             found = self._bisect(earlier, [earlier.instruction])
-        while found.instruction.op in (*VIEWS, ops.concatenate, ops.pad) and (earlier := _before_moving(found)):
+        while found.instruction.op in MOVERS and (earlier := _before_moving(found)):
             found = earlier
         return self._inside(found) or found
 
@@ -179,10 +180,10 @@ def _before_moving(found: Mismatch) -> Mismatch | None:
     """
     mover = found.instruction
     values = found.operands_of(found.instruction)
-    starts = np.cumsum([0, *(value.size for value in values)])
-    numbered = [np.asarray(start + np.arange(value.size).reshape(value.shape)) for start, value in zip(starts, values)]
-    sources = run(mover, numbered)
-    slot = int(np.searchsorted(starts, sources[found.index], side="right")) - 1
+    if not found.is_ours(run(mover, values)):  # it is our side that moves the wrong elements
+        return None
+    starts, sources = _sources(mover, values)
+    slot, index = source_of(mover, values, found.index)
     if mover.operands[slot].op in _GIVEN:
         return None
 
@@ -196,10 +197,26 @@ def _before_moving(found: Mismatch) -> Mismatch | None:
         found,
         instruction=mover.operands[slot],
         run=lambda side: moved_back(found.run(side)),
-        index=first_index(numbered[slot] == sources[found.index]),
+        index=index,
         ours=values[slot],
         theirs=moved_back(found.theirs),
     )
+
+
+def _sources(mover: Instruction, operands: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """With all the operands' elements numbered in one row: where each operand starts, and what the result takes."""
+    starts = np.cumsum([0, *(x.size for x in operands)])
+    numbered = [np.asarray(start + np.arange(x.size).reshape(x.shape)) for start, x in zip(starts, operands)]
+    return starts, run(mover, numbered)
+
+
+def source_of(
+    mover: Instruction, operands: Sequence[np.ndarray], index: tuple[int, ...]
+) -> tuple[int, tuple[int, ...]]:
+    """The operand, and the element of it, that belongs at this index of the result."""
+    starts, sources = _sources(mover, operands)
+    slot = int(np.searchsorted(starts, sources[index], side="right")) - 1
+    return slot, tuple(map(int, np.unravel_index(sources[index] - starts[slot], operands[slot].shape)))
 
 
 def first_index(mask: np.ndarray) -> tuple[int, ...]:

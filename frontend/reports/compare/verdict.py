@@ -11,6 +11,7 @@ import numpy as np
 from ....ir import ops
 from ....ir.core.graph import Instruction, backward_slice, walk
 from ....ir.core.interpreter import evaluate, work_limit
+from ....ir.program.custom_calls import PYTHON_CALLBACK
 from ....ir.types.convert import widen
 from ....ir.types.dtypes import F64
 from ....ir.types.shape import shape_of
@@ -19,6 +20,7 @@ from ..accuracy.measure import (
     Tolerance,
     largest,
     largest_float,
+    masked,
     may_be_zero,
     precise,
     relative_error,
@@ -55,7 +57,8 @@ def judge(runs: Executions, ulps: int | None) -> Comparison:
     wrong = {name: {at: x[name] for at, x in enumerate(indices) if x[name] is not None} for name in (JIT, EAGER)}
     with progress("looking for the first op that differs"):
         first = first_divergence(runs, ulps, wrong) if any(wrong.values()) else None
-    return Comparison(tuple(results), first, ulps)
+    kernels = (x.op for x in walk(entry) if not x.op.builtin and x.op.kernel and x.op.target != PYTHON_CALLBACK)
+    return Comparison(tuple(results), first, ulps, tuple(dict.fromkeys(op.name for op in kernels)))
 
 
 def _error(ours: np.ndarray, exact: np.ndarray, others: float) -> float:
@@ -93,7 +96,7 @@ def _disagreements(
     eager = theirs[EAGER]
     if ulps is None and exact is not None and eager.shape == ours.shape:
         if is_inexact(ours.dtype):
-            noise = min(largest(precise(x) - exact) for x in (ours, eager))
+            noise = min(largest(np.where(masked(precise(exact)), 0, precise(x) - exact)) for x in (ours, eager))
         else:
             undecided = (widen(ours) != widen(exact)) & (widen(eager) != widen(exact))
 

@@ -217,6 +217,7 @@ def test_a_kernel_with_no_expansion_is_called_back():
     op = softplus_op(expand=None, attrs=["T: {float}"], kernel=lambda x: mnp.log1p(mnp.exp(x)))
     report = mm.compare(lambda x: lax.fori_loop(0, 2, lambda _, y: op(y), op(x)), X, ulps=0)
     assert report.ok and report.results[0].rows[0].worst_ulps is None  # it has no f64 form
+    assert "Not checked: JAX ran the same kernel as we did for Softplus" in str(report)
 
 
 def test_a_slightly_wrong_rule_is_caught():
@@ -236,6 +237,34 @@ def test_a_slightly_wrong_rule_is_caught():
     assert mm.compare(reciprocal(1 / 3), X).ok
     first = mm.compare(reciprocal(0.3333), X).first_divergence
     assert (first.op, first.location[:2], first.cause) == ("divide", marked_line(function), "the rule by_reciprocal")
+
+
+@pytest.mark.parametrize(
+    ("op", "wrong", "evidence"),
+    [
+        ("transpose", lambda x: x.reshape(8, 4), "[1, 0] of the operand belongs here, and the rule puts [0, 1] of"),
+        ("reverse", lambda x: x + 0, "[3, 0] of the operand belongs here, and the rule puts [0, 0] of"),
+        ("concatenate", lambda x, y: mnp.broadcast_to(x, (2, 8, 4)).reshape(16, 4), "[0, 0] of operand 1 belongs here"),
+    ],
+)
+def test_a_rule_that_moves_the_wrong_elements_is_blamed(op, wrong, evidence):
+    def function(x):
+        y = mnp.flip(mnp.exp(x), 0).T
+        return mnp.concatenate([y, -y]) * 2
+
+    @mm.rewrite(op)
+    def misplace(node):
+        return wrong(*node.operands)
+
+    first = mm.compare(mm.optimize(mm.trace(function, X), passes=[misplace]), X).first_divergence
+    assert (first.op, first.cause) == (op, "the rule misplace") and first.ours != first.theirs
+    assert evidence in first.evidence
+
+
+def test_a_mask_hides_no_difference():
+    x, y = (np.array([1, second, -1e9, -1e9], f32) for second in (2, 3))
+    y[3] *= 1 + 2**-20
+    assert Tolerance(None, 3e-5).exceeded(x, y).tolist() == [False, True, False, False]
 
 
 def test_the_default_allows_the_rounding_that_the_program_itself_amplifies():
