@@ -17,7 +17,6 @@ from ....ir.types.shape import Shape
 from ..arrays.arguments import integers
 from ..arrays.dispatch import polymorphic, public
 from ..arrays.promotion import common_type, convert, match, operand, reshaped
-from . import under_jax
 from .movement import full, position
 
 _NO_OPERAND: Any = object()
@@ -45,7 +44,7 @@ def _conformed(values: Sequence[Value], models: Sequence[Value], complaint: str)
     return results
 
 
-@functools.partial(public, partial=True, under_jax=under_jax.switch)
+@polymorphic
 def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any, operand: Any = _NO_OPERAND) -> Any:
     (index,) = match(index)
     require(len(branches), "switch needs at least one branch")
@@ -55,7 +54,7 @@ def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any, o
     return _branch(index, branches, operands if operand is _NO_OPERAND else (operand,))
 
 
-@functools.partial(public, partial=True, under_jax=under_jax.cond)
+@polymorphic
 def cond(
     pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any, operand: Any = _NO_OPERAND
 ) -> Any:

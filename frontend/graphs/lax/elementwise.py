@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import enum
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,9 +12,8 @@ from ....ir.core.registry import Op
 from ....ir.program.trace import Value
 from ....ir.support.errors import require
 from ....ir.types.dtypes import F32, KIND, PRED, as_dtype, is_narrow_float
-from ..arrays.dispatch import exported, polymorphic, public
+from ..arrays.dispatch import exported, polymorphic
 from ..arrays.promotion import apply, broadcast, convert, dtype_of, filled, like, match, operand
-from .under_jax import matching
 
 
 @exported
@@ -41,7 +39,7 @@ def _binary(name: str, op: Op, **attrs: Any) -> Callable[..., Value]:
     def function(x: Any, y: Any) -> Value:
         return apply(op, *alike(x, y), **attrs)
 
-    return public(function, name, partial=True, under_jax=matching(name))
+    return polymorphic(function, name)
 
 
 abs = _unary("abs", ops.abs_)
@@ -150,12 +148,12 @@ def round(x: Any, rounding_method: Any = RoundingMethod.AWAY_FROM_ZERO) -> Value
     return apply(ops.round_nearest_even if to_even else ops.round_nearest_afz, operand(x))
 
 
-@functools.partial(public, partial=True, under_jax=matching("clamp"))
+@polymorphic
 def clamp(min: Any, x: Any, max: Any) -> Value:
     return apply(ops.clamp, *alike(min, x, max))
 
 
-@functools.partial(public, partial=True, under_jax=matching("select", slice(1, 3)))
+@polymorphic
 def select(pred: Any, on_true: Any, on_false: Any) -> Value:
     cases = match(on_true, on_false)
     pred = operand(pred)

@@ -21,7 +21,6 @@ from ..arrays.arguments import axes_of, axis_of, integers, replaced
 from ..arrays.dispatch import jax_traces_for_us, polymorphic, public
 from ..arrays.partial_shapes import numpy_level
 from ..arrays.promotion import apply, common_type, convert, filled, like, match, permuted, reshaped, stretch
-from .under_jax import matching
 
 _array = promotion.operand  # JAX calls most first arguments `operand`
 
@@ -148,7 +147,7 @@ def split(operand: Any, sizes: Sequence[int], axis: int = 0) -> list[Value]:
     return [slice_in_dim(x, start, limit, axis=axis) for start, limit in ends]
 
 
-@functools.partial(public, partial=True, under_jax=matching("pad", slice(2)))
+@polymorphic
 def pad(operand: Any, padding_value: Any, padding_config: Sequence[Sequence[int]]) -> Value:
     x, value = match(operand, padding_value)
     config = [integers(amounts) for amounts in padding_config]
