@@ -1,15 +1,17 @@
 """A tensor compiler that one person can read, with XLA's semantics. What this file exports is the public API."""
 
+import importlib as _importlib
 import sys as _sys
 import typing as _typing
 
 from .frontend.graphs import lax, numpy
+from .frontend.graphs.arrays.namespaces import Finder as _Finder
 from .frontend.graphs.optimizing.graph_passes import graph_pass
 from .frontend.graphs.optimizing.optimize import optimize, rewrite
 from .frontend.graphs.user_ops.register import register_op
 from .frontend.jax import takeover as _takeover
 from .frontend.jax.bridge.interop import from_jax, from_stablehlo, to_jax, to_stablehlo
-from .frontend.jax.delegation.namespaces import install as _install
+from .frontend.jax.delegation import entry as _entry  # noqa: F401 (it implements hooks)
 from .frontend.jax.delegation.transforms import grad, jacfwd, jacrev, jvp, value_and_grad, vjp, vmap
 from .frontend.jax.takeover.switch import turn as _turn
 from .frontend.jit.executable import compile
@@ -76,12 +78,14 @@ __all__ = [
 # No file at the root may be called numpy.py or random.py, so imports find these namespaces by another way.
 # These four stay out of `__all__`, lest `from minormajor import *` hide their namesakes.
 jax = _sys.modules[f"{__name__}.jax"] = _takeover
+_sys.modules.update({f"{__name__}.numpy": numpy, f"{__name__}.lax": lax, f"{__name__}.lax.linalg": lax.linalg})
+_sys.meta_path.insert(0, _Finder())
 if _typing.TYPE_CHECKING:
     from jax import nn as nn
     from jax import random as random
     from jax import scipy as scipy
 else:
-    nn, random, scipy = _install()
+    nn, random, scipy = (_importlib.import_module(f"{__name__}.{name}") for name in ("nn", "random", "scipy"))
 
 
 def load_ipython_extension(_shell: object) -> None:

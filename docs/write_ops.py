@@ -33,7 +33,7 @@ FAMILIES = {
 # Those that a rule seldom matches are only named.
 NAMED_FAMILIES = {
     "LAPACK calls, as JAX makes them": ["lapack"],
-    "Ops that wait for sizes, and then expand": ["partial_shapes", "interop"],
+    "Ops that wait for sizes, and then expand": ["deferred"],
 }
 
 
@@ -46,7 +46,7 @@ def descriptions() -> list[dict]:
 
 def family_of(name: str) -> str:
     op = mm.ops[name]
-    file = (op.kernel or op.expand or op.shape).__module__.rpartition(".")[2]
+    file = (op.kernel or op.shape).__module__.rpartition(".")[2]
     return next((heading for heading, files in (FAMILIES | NAMED_FAMILIES).items() if file in files), "Others")
 
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .program.program import Program
 from .program.trace import Node, Nodes
 from .support.errors import BadType
+from .support.hooks import Hook
 from .syntax import printer
 from .types.shape import Shape
+
+call_module = Hook()
 
 
 class Module:
@@ -40,9 +43,9 @@ class Module:
         """Write the module's text, whole or not at all."""
         printer.save(self._program, path)
 
-    if TYPE_CHECKING:  # `frontend.jax.delegation` supplies it
-
-        def __call__(self, *args: Any) -> Any: ...
+    def __call__(self, *args: Any) -> Any:
+        """One argument for each parameter. A trace gets a copy of the ops; outside one, they are compiled and run."""
+        return call_module(self, *args)
 
     def __str__(self) -> str:
         return printer.print_program(self._program)

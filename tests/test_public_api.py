@@ -17,12 +17,12 @@ import minormajor as mm
 from minormajor import lax
 from minormajor import numpy as mnp
 from minormajor.frontend.graphs.numpy.indexing import At
+from minormajor.frontend.graphs.numpy.methods import ArrayNode, ArrayTracer
 from minormajor.frontend.graphs.optimizing.graph_passes import Graph
 from minormajor.frontend.jit.executable import Executable
 from minormajor.frontend.jit.jitted import Jitted
 from minormajor.frontend.reports.rendering.text import Printable
 from minormajor.ir.core.registry import Op
-from minormajor.ir.program.trace import Node, Tracer
 from minormajor.ir.signatures.specs import ArgDef, AttrDef
 from minormajor.ir.support.errors import Location
 from minormajor.ir.values.resources import Resource
@@ -58,8 +58,8 @@ def records(hint):
 
 def handed_out():
     """The classes whose objects users get, though they never name them."""
-    kinds = Executable, Infeed, Outfeed, Jitted, Tracer, At, Node, Graph, Location, Op, ArgDef, AttrDef, Resource
-    found = {kind.__name__: kind for kind in kinds}
+    kinds = Executable, Infeed, Outfeed, Jitted, At, Graph, Location, Op, ArgDef, AttrDef, Resource
+    found = {kind.__name__: kind for kind in kinds} | {"Tracer": ArrayTracer, "Node": ArrayNode}
     for function in (mm.explain, mm.compare, mm.diagnose, mm.profile, mm.check):
         report = typing.get_type_hints(function)["return"]
         found |= {f"{function.__name__}.{kind.__name__}": kind for kind in records(report)}
@@ -142,8 +142,8 @@ def test_mnp_names_the_types_of_the_installed_ml_dtypes():
 def test_a_namespace_offers_its_public_names_and_jaxs_alone():
     """JAX's vary with its version, so the listing leaves them out."""
     for prefix, namespace in NAMESPACES.items():
-        borrowed = dir(pkgutil.resolve_name(f"jax.{prefix.replace('mnp', 'numpy')}")) if prefix[:2] != "mm" else ()
-        assert set(dir(namespace)).difference(borrowed) <= set(own_names(namespace)) <= set(dir(namespace))
+        delegated = dir(pkgutil.resolve_name(f"jax.{prefix.replace('mnp', 'numpy')}")) if prefix[:2] != "mm" else ()
+        assert set(dir(namespace)).difference(delegated) <= set(own_names(namespace)) <= set(dir(namespace))
 
 
 def test_the_manual_names_all_of_them():

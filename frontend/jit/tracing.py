@@ -28,6 +28,7 @@ from ...ir.values.arrays import as_array
 from ...ir.values.literal import Literal
 from ..graphs.arrays.argument_names import argument_names
 from ..graphs.arrays.dispatch import from_users_code, within_limits
+from ..graphs.numpy.methods import ArrayTracer
 
 WEAK = {int: dtypes.S64, float: dtypes.F64, complex: dtypes.C128}
 _SORTED_DICTS: Any = (dict, getattr(builtins, "frozendict", dict))  # the second came with Python 3.15
@@ -121,7 +122,7 @@ def _called(call: Callable[..., Any], parameters: Sequence[Tracer]) -> Any:
     except Error:
         raise
     except TypeError as error:
-        if repr(Tracer) in str(error):  # JAX names the class that it does not know
+        if repr(ArrayTracer) in str(error):  # JAX names the class that it does not know
             cure = "use minormajor.numpy and minormajor.lax, or for JAX code minormajor.jax.jit or mm.from_jax"
             raise WrittenForJax(f"a function of another library got a traced array: {cure}") from error
         if from_users_code(error):

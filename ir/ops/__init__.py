@@ -1,6 +1,7 @@
 """The built-in ops, under HLO's names. Each file holds a family: signatures, shape rules, layout needs and meanings."""
 
 # ruff: noqa: F401
+from . import deferred
 from .control import call, conditional, fusion, get_tuple_element, opt_barrier, parameter, tuple_, while_
 from .convolution import convolution
 from .elementwise import (

@@ -23,6 +23,7 @@ from ..support.errors import (
     traced_location,
     with_metadata,
 )
+from ..support.hooks import Hook
 from ..support.stack import extra_frames
 from ..types.shape import MAX_NESTING, Shape, shape_of
 from ..values.arrays import as_array
@@ -31,6 +32,10 @@ from .constants import Constants
 
 Value = Any  # a tracer inside a trace, and a NumPy array outside
 
+# They make objects of the subclasses of `Tracer` and `Node` that have the operators and the methods of arrays.
+new_tracer = Hook()
+new_node = Hook()
+
 _FRAMES_PER_LEVEL = 32  # of ours, at most, between the body of one loop or branch and that of the next
 
 # The (op_type, op_name, file, line) that the user asked for, on top of the line that we find.
@@ -38,10 +43,9 @@ asked_metadata: ContextVar[Mapping[str, Any] | None] = ContextVar("metadata", de
 
 
 class Tracer:
-    """Stands for an array inside a trace. `frontend.graphs.numpy` gives it its operators and methods."""
+    """Stands for an array inside a trace."""
 
     __slots__ = ("_instruction", "_trace", "weak_type")
-    __array_priority__ = 1000
 
     def __init__(self, trace: Trace, instruction: Instruction, weak_type: bool = False) -> None:
         self._trace = trace
@@ -129,18 +133,18 @@ class Trace:
     def __call__(self, op: Op, operands: Sequence[Value], attrs: Attrs) -> Tracer:
         location = self._here()
         inputs = [
-            x._instruction if type(x) is Tracer and x._trace is self else self.lift(x, location) for x in operands
+            x._instruction if isinstance(x, Tracer) and x._trace is self else self.lift(x, location) for x in operands
         ]
-        return Tracer(self, emit(self.computation, op, inputs, attrs, location, self.before))
+        return new_tracer(self, emit(self.computation, op, inputs, attrs, location, self.before))
 
     def _here(self) -> Location:
         return with_metadata(self.location or traced_location(), asked_metadata.get())
 
     def parameter(self, shape: Shape, weak_type: bool = False) -> Tracer:
-        return Tracer(self, add_parameter(self.computation, shape, self._here()), weak_type)
+        return new_tracer(self, add_parameter(self.computation, shape, self._here()), weak_type)
 
     def wrap(self, instruction: Instruction) -> Tracer:
-        return Tracer(self, instruction)
+        return new_tracer(self, instruction)
 
     def lift(self, value: Value, location: Location | None = None) -> Instruction:
         """The instruction that stands for `value` here: its own, a captured parameter, a tuple or a constant."""
@@ -252,7 +256,7 @@ class Nodes(dict[Instruction, Node]):
         self._names: dict[Instruction, str] = {}
 
     def __missing__(self, instruction: Instruction) -> Node:
-        return self.setdefault(instruction, Node(instruction, self))
+        return self.setdefault(instruction, new_node(instruction, self))
 
     def name_all(self, computation: Computation) -> None:
         """Those that have a name keep it, however the computation has changed since."""
@@ -277,7 +281,7 @@ def trace_of(tracer: Tracer) -> Trace:
 
 
 def with_weak_type(tracer: Tracer, weak_type: bool) -> Tracer:
-    return Tracer(tracer._trace, tracer._instruction, weak_type)
+    return new_tracer(tracer._trace, tracer._instruction, weak_type)
 
 
 def refuse_traced(tracer: Tracer, use: str, cure: str) -> NoReturn:

@@ -15,18 +15,19 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
 import optree
 
 from ....ir.core.interpreter import evaluate
-from ....ir.core.registry import compute, handler
+from ....ir.core.registry import Op, compute, handler
 from ....ir.program.constants import Constants
-from ....ir.program.trace import Node, Trace, Tracer, instruction_of
+from ....ir.program.trace import Node, Trace, Tracer, Value, instruction_of, with_weak_type
 from ....ir.support.context import setting
 from ....ir.support.errors import BadIndex, BadType, BadValue, Error, Location, TooLarge, Unsupported
 from ....ir.support.frames import OURS
+from ....ir.support.hooks import Hook
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -41,11 +42,12 @@ _MISTAKES = {
     NotImplementedError: Unsupported,
 }
 _CALLED_BY_US = ("numpy", "scipy", "ml_dtypes", "optree", "llvmlite", "enum", "contextlib", "functools", "concurrent")
-_NAMESPACES: dict[str, ModuleType] = {}  # ours, by the path of the one in JAX
+NAMESPACES: dict[str, ModuleType] = {}  # ours, by the path of the one in JAX
 Watcher = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any], Any], None]
 _jax_watcher: ContextVar[Watcher | None] = ContextVar("jax_watcher", default=None)
-Borrow = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-_borrow: Borrow
+# While JAX traces for us: what gives the `__jax_array__` method of one of our tracers, or None.
+jax_conversion: ContextVar[Callable[[Any], Any]] = ContextVar("jax_conversion")
+delegate = Hook()  # (JAX's function, args, kwargs, is_pure) -> its result on our values. That takes the compiler.
 
 
 def to_jax(watcher: Watcher = lambda *_: None) -> contextlib.AbstractContextManager[None]:
@@ -58,12 +60,6 @@ def to_jax(watcher: Watcher = lambda *_: None) -> contextlib.AbstractContextMana
 
 class LeftToJax(Exception):
     """A function of ours raises it for a case that only its namesake in JAX knows."""
-
-
-def borrow_with(call: Borrow) -> None:
-    """Say how a function of JAX's is called on our values. That takes the compiler, which lies above this file."""
-    global _borrow
-    _borrow = call
 
 
 def jax_is_tracing() -> bool:
@@ -144,7 +140,7 @@ def public(function: Function, name: str | None = None, *, partial: bool = False
                 raise
             if not (_lacks_keyword(function, kwargs) and _found_in_jax(call)):
                 raise as_ours(function.__name__, error) from error
-        return _borrow(_namesake(call), args, kwargs)
+        return delegate(_namesake(call), args, kwargs, True)
 
     return exported(call)  # pyright: ignore[reportReturnType]
 
@@ -186,11 +182,6 @@ def exported(thing: Function) -> Function:
     return thing
 
 
-def mirror(module_name: str, jax_path: str) -> None:
-    """Declare that one of our modules stands for this one of JAX's, name by name."""
-    _NAMESPACES[jax_path] = sys.modules[module_name]
-
-
 def traced_or_at_once(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function on tracers. Outside a trace it gets one of its own, and its results are new arrays."""
     if isinstance(handler.get(), Trace):
@@ -201,6 +192,35 @@ def traced_or_at_once(function: Callable[..., Any], /, *args: Any, **kwargs: Any
         computation = trace.finish(tuple(leaf for leaf in leaves if isinstance(leaf, Tracer)))
     arrays = (np.array(value, order="C") for value in evaluate(computation, ()))
     return tree.unflatten(next(arrays) if isinstance(leaf, Tracer) else leaf for leaf in leaves)
+
+
+def numpy_level(op: Op) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
+    """Make a function on tracers of known sizes the expansion of an op of `ir/ops/deferred.py`.
+
+    What comes back expands at once on known sizes, and records the op on others. Its result is weak when the first
+    operand is.
+    """
+
+    def register(expansion: Callable[..., Value]) -> Callable[..., Value]:
+        @cast(Hook, op.expand).implement
+        def expand(*operands: Value, **attributes: Any) -> Value:
+            return traced_or_at_once(lambda: expansion(*map(lifted, operands), **attributes))
+
+        def call(*operands: Value, **attributes: Any) -> Value:
+            known = all(instruction_of(x).shape.is_static for x in operands)
+            result = expansion(*operands, **attributes) if known else op(*operands, **attributes)
+            weak = operands[0].weak_type and result.dtype == operands[0].dtype
+            return result if result.weak_type == weak else with_weak_type(result, weak)
+
+        return call
+
+    return register
+
+
+def lifted(value: Value) -> Value:
+    """A tracer of the active trace for an array, a literal or a node."""
+    trace: Any = handler.get()
+    return trace.wrap(trace.lift(value))
 
 
 def _calls_back(argument: Any) -> bool:
@@ -247,7 +267,7 @@ def is_exported(value: Any) -> bool:
 
 
 def _found_in_jax(ours: Any) -> Any:
-    path = next((path for path, module in _NAMESPACES.items() if vars(module).get(ours.__name__) is ours), None)
+    path = next((path for path, module in NAMESPACES.items() if vars(module).get(ours.__name__) is ours), None)
     return path and getattr(importlib.import_module(path), ours.__name__, None)
 
 
@@ -256,6 +276,13 @@ def _namesake(ours: Any) -> Any:
     if theirs is None:
         raise Unsupported(f"this version of JAX has no {ours.__name__}")
     return theirs
+
+
+def jax_array_method(value: Tracer | Node) -> Callable[[], Any]:
+    """`__jax_array__`, which our tracers have only while JAX traces for us."""
+    if (method := jax_conversion.get(lambda _: None)(value)) is None:
+        raise AttributeError("__jax_array__")
+    return method
 
 
 def for_jax(value: Any) -> Any:

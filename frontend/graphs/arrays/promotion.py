@@ -10,10 +10,9 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-import numpy as np
-
 from ....ir import ops
 from ....ir.core.registry import Op, handler
+from ....ir.ops import deferred
 from ....ir.program.trace import Node, Tracer, Value, instruction_of, with_weak_type
 from ....ir.support.errors import BadShape, BadType, BadValue
 from ....ir.types import convert as conversions
@@ -32,10 +31,10 @@ from ....ir.types.dtypes import (
     as_dtype,
     is_narrow_float,
 )
-from ....ir.types.shape import Ints, Shape
+from ....ir.types.shape import Ints
 from ....ir.values.arrays import as_array
 from ....ir.values.literal import Literal, borrow
-from .partial_shapes import broadcast_dims, lifted, numpy_level
+from .dispatch import lifted, numpy_level
 
 _SCALARS = {bool: "pred", int: "int", float: "float", complex: "complex"}
 _DEFAULTS = {"int": S64, "float": F64, "complex": C128}
@@ -81,22 +80,22 @@ def _join(nodes: frozenset[str]) -> tuple[DType, bool]:
 
 
 def _node(x: Any) -> str:
-    if type(x) is Tracer:
+    if isinstance(x, Tracer):
         dtype = instruction_of(x).shape.dtype
         if dtype is None:
             raise BadType(f"expected an array, not the tuple {x!r}")
         return (x.weak_type and _WEAK.get(dtype)) or NAME[dtype]
     if type(x) in _SCALARS:
         return _SCALARS[type(x)]
-    dtype = x.shape.dtype if isinstance(x, Node | Literal) else _concrete(x).dtype
+    dtype = x.shape.dtype if isinstance(x, Node | Literal) else as_array(_array_like(x)).dtype
     return (getattr(x, "weak_type", False) and _WEAK.get(dtype)) or NAME[as_dtype(dtype)]
 
 
-def _concrete(x: Any) -> Any:
-    if not hasattr(x, "__array__") and not isinstance(x, int | float | complex):
+def _array_like(x: Any) -> Any:
+    if not hasattr(x, "__array__") and not isinstance(x, Node | int | float | complex):
         cure = ": make it one with mnp.array" if isinstance(x, list | tuple) else ""
         raise BadType(f"expected an array or a scalar, not a {type(x).__name__}{cure}")
-    return x if type(x) is np.ndarray else as_array(x)
+    return x
 
 
 def common_type(*operands: Any) -> tuple[DType, bool]:
@@ -141,7 +140,7 @@ def convert(x: Any, dtype: DType, weak: bool = False) -> Value:
     elif type(x) in _SCALARS:
         x = lifted(_scalar(x, repr(x), dtype))
     else:
-        x = x if type(x) is Tracer else lifted(x if isinstance(x, Node) or hasattr(x, "__array__") else _concrete(x))
+        x = x if isinstance(x, Tracer) else lifted(_array_like(x))
         if instruction_of(x).shape.dtype != dtype:
             is_nonzero = dtype == PRED and KIND[x.dtype] == "c"  # HLO's convert would look at the real part alone
             x = ops.compare(x, filled(x, 0), direction="NE") if is_nonzero else ops.convert(x, dtype=dtype)
@@ -150,7 +149,7 @@ def convert(x: Any, dtype: DType, weak: bool = False) -> Value:
 
 def operand(x: Any) -> Value:
     """A tracer for anything that counts as an array."""
-    return x if type(x) is Tracer else convert(x, *common_type(x))
+    return x if isinstance(x, Tracer) else convert(x, *common_type(x))
 
 
 def promote(*operands: Any, to: Callable[[DType], DType] | None = None) -> list[Value]:
@@ -188,21 +187,16 @@ def stretch(x: Value, dims: Ints) -> Value:
     return apply(ops.broadcast, x, dims=dims, dimensions=tuple(range(len(dims) - len(old), len(dims))))
 
 
-def _common_shape(x: Shape, *others: Shape) -> Shape:
-    return x.with_dims(broadcast_dims(x.dims, *(other.dims for other in others)))
-
-
-@numpy_level("broadcast", "x: T, others: Ts -> y: T", shape=_common_shape)
+@numpy_level(deferred.broadcast)
 def broadcast_with(x: Value, *others: Value) -> Value:
-    """`x` with the shape that it and the others broadcast to."""
-    return stretch(x, broadcast_dims(x.shape, *(other.shape for other in others)))
+    return stretch(x, deferred.broadcast_dims(x.shape, *(other.shape for other in others)))
 
 
 def broadcast(operands: Sequence[Value]) -> Sequence[Value]:
     """Tracers of one shape."""
     shapes = [instruction_of(x).shape for x in operands]
     if all(shape.is_static for shape in shapes):
-        dims = broadcast_dims(*[shape.dims for shape in shapes])
+        dims = deferred.broadcast_dims(*[shape.dims for shape in shapes])
         return [stretch(x, dims) for x in operands]
     larger = ([other for other in operands if _may_stretch(x, other)] for x in operands)
     return [broadcast_with(x, *others) if others else x for x, others in zip(operands, larger)]

@@ -3,10 +3,10 @@
 # ruff: noqa: F403
 import typing as _typing
 
-if _typing.TYPE_CHECKING:  # so that editors see the names that `borrowed` adds on first use
+if _typing.TYPE_CHECKING:  # so that editors see the names that are delegated to JAX
     from jax.lax import *  # pyright: ignore[reportWildcardImportFromLibrary]
 
-from ..arrays.dispatch import mirror as _mirror
+from ..arrays.namespaces import delegating as _delegating
 from . import control, effects, elementwise, linalg, movement, products, reductions, scattering, special
 from .control import *
 from .effects import *
@@ -27,4 +27,4 @@ __all__ += reductions.__all__
 __all__ += scattering.__all__
 __all__ += special.__all__
 
-_mirror(__name__, "jax.lax")
+globals().update(_delegating(__name__, "lax"))

@@ -11,10 +11,10 @@ import optree
 from ....ir import ops
 from ....ir.program import control_flow
 from ....ir.program.trace import Value, trace_closure, type_of, unpack, with_weak_type
+from ....ir.signatures.arguments import integers
 from ....ir.support.errors import BadShape, require
 from ....ir.types.dtypes import KIND, PRED, S32, S64
 from ....ir.types.shape import Shape
-from ..arrays.arguments import integers
 from ..arrays.dispatch import polymorphic, public
 from ..arrays.promotion import common_type, convert, match, operand, reshaped
 from .movement import full, position

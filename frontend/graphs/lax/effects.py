@@ -10,10 +10,10 @@ import numpy as np
 
 from ....ir import ops
 from ....ir.program.trace import Value, unpack, unpack_all
+from ....ir.signatures.arguments import integers
 from ....ir.support.errors import BadType
 from ....ir.types.dtypes import U32, U64, as_dtype
 from ....ir.types.shape import Shape, as_shape
-from ..arrays.arguments import integers
 from ..arrays.dispatch import exported, polymorphic, public
 from ..arrays.promotion import match, operand
 

@@ -8,12 +8,12 @@ from ....ir import ops
 from ....ir.program.trace import Value
 from ....ir.support.errors import require
 from ....ir.types.dtypes import KIND
-from ..arrays.dispatch import mirror as _mirror
 from ..arrays.dispatch import public
+from ..arrays.namespaces import delegating as _delegating
 from ..arrays.promotion import match, reshaped
 from .elementwise import conj
 
-if TYPE_CHECKING:  # so that editors see the names that `borrowed` adds on first use
+if TYPE_CHECKING:  # so that editors see the names that are delegated to JAX
     from jax.lax.linalg import *  # noqa: F403  # pyright: ignore[reportWildcardImportFromLibrary]
 
 
@@ -49,4 +49,4 @@ def triangular_solve(
 
 __all__ = ["cholesky", "triangular_solve"]
 
-_mirror(__name__, "jax.lax.linalg")
+globals().update(_delegating(__name__, "lax.linalg"))

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from ....ir import ops
+from ....ir.ops import deferred
 from ....ir.program.trace import Value, type_of
+from ....ir.signatures.arguments import axis_of, integers, replaced
 from ....ir.support.errors import BadIndex, BadType, require
 from ....ir.types.dtypes import BITS, KIND, S64, U64, as_dtype, integer_range
 from ....ir.types.layout import Layout
-from ....ir.types.shape import Ints, Shape
+from ....ir.types.shape import Ints
 from ..arrays import promotion
-from ..arrays.arguments import axes_of, axis_of, integers, replaced
-from ..arrays.dispatch import jax_traces_for_us, polymorphic, public
-from ..arrays.partial_shapes import numpy_level
+from ..arrays.dispatch import jax_traces_for_us, numpy_level, polymorphic, public
 from ..arrays.promotion import apply, common_type, convert, filled, like, match, permuted, reshaped, stretch
 
 _array = promotion.operand  # JAX calls most first arguments `operand`
@@ -90,19 +90,9 @@ def rev(operand: Any, dimensions: Sequence[int]) -> Value:
     return apply(ops.reverse, x, dimensions=axes) if axes else x
 
 
-def expanded_shape(x: Shape, *, axes: Ints) -> Shape:
-    if x.dims is None:
-        return x
-    rank = x.rank + len(axes)
-    sizes = iter(x.dims)
-    new = axes_of(axes, rank)
-    return x.with_dims([1 if axis in new else next(sizes) for axis in range(rank)])
-
-
-@numpy_level("expand-dims", "x: T -> y: T", "axes: list(int)", shape=expanded_shape)
+@numpy_level(deferred.expand_dims)
 def _expand_dims(x: Value, *, axes: Ints) -> Value:
-    """`x` with new axes of size 1."""
-    return reshaped(x, expanded_shape(type_of(x), axes=axes).dims)
+    return reshaped(x, deferred.expand_dims.shape(type_of(x), axes=axes).dims)
 
 
 @polymorphic
@@ -110,18 +100,9 @@ def expand_dims(array: Any, dimensions: Sequence[int]) -> Value:
     return _expand_dims(_array(array), axes=integers(dimensions))
 
 
-def _squeeze_shape(x: Shape, *, axes: Ints, every: bool) -> Shape:
-    if x.dims is None or (every and None in x.dims):
-        return x.with_dims(None)
-    gone = [axis for axis, size in enumerate(x.dims) if size == 1] if every else axes_of(axes, x.rank)
-    require(all(x.dims[axis] in (None, 1) for axis in gone), "cannot squeeze axes {} of {}: a size is not 1", axes, x)
-    return x.with_dims(size for axis, size in enumerate(x.dims) if axis not in gone)
-
-
-@numpy_level("squeeze", "x: T -> y: T", "axes: list(int)", "every: bool", shape=_squeeze_shape)
+@numpy_level(deferred.squeeze)
 def without_axes(x: Value, **attrs: Any) -> Value:
-    """`x` without some or all of its axes of size 1."""
-    return reshaped(x, _squeeze_shape(type_of(x), **attrs).dims)
+    return reshaped(x, deferred.squeeze.shape(type_of(x), **attrs).dims)
 
 
 @polymorphic

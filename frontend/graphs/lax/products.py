@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from ....ir import ops
 from ....ir.program.trace import Value
+from ....ir.signatures.arguments import integers, one_of
 from ....ir.support.errors import require
 from ....ir.types.dtypes import KIND, as_dtype
 from ....ir.types.layout import ceil_div
 from ....ir.types.shape import Ints
-from ..arrays.arguments import integers, one_of
 from ..arrays.dispatch import exported, polymorphic, public
 from ..arrays.promotion import apply, common_type, convert, dtype_of, inexact, match, operand, promote
 from .movement import rev

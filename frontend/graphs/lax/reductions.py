@@ -13,6 +13,7 @@ from ....ir import ops
 from ....ir.core.graph import Computation
 from ....ir.core.registry import Op
 from ....ir.program.trace import Tracer, Value, trace_region, unpack
+from ....ir.signatures.arguments import axis_of, integers, one_of, replaced
 from ....ir.support.errors import require
 from ....ir.types.convert import extremes
 from ....ir.types.dtypes import KIND, DType, as_dtype, real_type
@@ -20,7 +21,6 @@ from ....ir.types.layout import ceil_div
 from ....ir.types.shape import Ints, array_shape
 from ....ir.types.tuples import pack
 from ..arrays import promotion
-from ..arrays.arguments import axis_of, integers, one_of, replaced
 from ..arrays.dispatch import public
 from ..arrays.promotion import apply, choose, convert, filled, like, match, permuted
 from .elementwise import exp, in_f32, log1p

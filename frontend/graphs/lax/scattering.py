@@ -10,10 +10,10 @@ import numpy as np
 
 from ....ir import ops
 from ....ir.program.trace import Value, trace_region
+from ....ir.signatures.arguments import integers, one_of, other_axes
 from ....ir.support.errors import require
 from ....ir.types.dtypes import KIND, DType, integer_range
 from ....ir.types.shape import Ints, array_shape
-from ..arrays.arguments import integers, one_of, other_axes
 from ..arrays.dispatch import exported, public
 from ..arrays.promotion import convert, dtype_of, filled, like, match, stretch
 from .movement import broadcast_in_dim, full, position

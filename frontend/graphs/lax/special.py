@@ -8,17 +8,13 @@ from typing import Any
 
 from ....ir.core.graph import Computation
 from ....ir.module import program_of
+from ....ir.ops import deferred
 from ....ir.program.control_flow import inline
 from ....ir.program.trace import Value, type_of
-from ....ir.support.errors import require
-from ....ir.types.dtypes import KIND
 from ....ir.types.shape import Shape
 from ...jax.bridge.interop import from_jax
-from ..arrays.dispatch import polymorphic
-from ..arrays.partial_shapes import numpy_level
+from ..arrays.dispatch import numpy_level, polymorphic
 from .elementwise import alike
-
-_ARITIES: dict[str, int] = {}
 
 
 @functools.lru_cache(maxsize=256)
@@ -26,43 +22,33 @@ def _expansion(function: str, shape: Shape) -> Computation:
     import jax
 
     with jax.enable_x64(True):
-        return program_of(from_jax(getattr(jax.lax, function), *[shape] * _ARITIES[function])).entry
+        return program_of(from_jax(getattr(jax.lax, function), *[shape] * deferred.SPECIAL_ARITIES[function])).entry
 
 
-def _special_shape(*operands: Shape, function: str) -> Shape:
-    require(
-        _ARITIES.get(function) == len(operands), "there is no function {!r} of {} operands", function, len(operands)
-    )
-    require(KIND[operands[0].dtype] == "f", "{} is not defined on {}", function, operands[0])
-    return functools.reduce(Shape.merge, operands)
-
-
-@numpy_level("special", "operands: N * T -> y: T", "function: string", shape=_special_shape)
+@numpy_level(deferred.special)
 def _evaluate(*operands: Value, function: str) -> Value:
-    """The special function that `jax.lax` knows by this name."""
-    return inline(_expansion(function, _special_shape(*map(type_of, operands), function=function)), operands)
+    return inline(_expansion(function, deferred.special.shape(*map(type_of, operands), function=function)), operands)
 
 
-def _special(name: str, arity: int) -> Callable[..., Value]:
+def _special(name: str) -> Callable[..., Value]:
     def function(*operands: Any) -> Value:
         return _evaluate(*alike(*operands), function=name)
 
-    _ARITIES[name] = arity
     return polymorphic(function, name)
 
 
-bessel_i0e = _special("bessel_i0e", 1)
-bessel_i1e = _special("bessel_i1e", 1)
-erf_inv = _special("erf_inv", 1)
-erfc = _special("erfc", 1)
-lgamma = _special("lgamma", 1)
-digamma = _special("digamma", 1)
-polygamma = _special("polygamma", 2)
-igamma = _special("igamma", 2)
-igammac = _special("igammac", 2)
-betainc = _special("betainc", 3)
-nextafter = _special("nextafter", 2)
-zeta = _special("zeta", 2)
+bessel_i0e = _special("bessel_i0e")
+bessel_i1e = _special("bessel_i1e")
+erf_inv = _special("erf_inv")
+erfc = _special("erfc")
+lgamma = _special("lgamma")
+digamma = _special("digamma")
+polygamma = _special("polygamma")
+igamma = _special("igamma")
+igammac = _special("igammac")
+betainc = _special("betainc")
+nextafter = _special("nextafter")
+zeta = _special("zeta")
 
 __all__ = ["bessel_i0e", "bessel_i1e", "betainc", "digamma", "erf_inv", "erfc", "igamma", "igammac", "lgamma"]
 __all__ += ["nextafter", "polygamma", "zeta"]

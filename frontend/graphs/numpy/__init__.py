@@ -3,18 +3,18 @@
 # ruff: noqa: F403
 import typing as _typing
 
-if _typing.TYPE_CHECKING:  # so that editors see the names that `borrowed` adds on first use
+if _typing.TYPE_CHECKING:  # so that editors see the names that are delegated to JAX
     from jax.numpy import *  # pyright: ignore[reportWildcardImportFromLibrary]
 else:
     from numpy import dtype, e, euler_gamma, inf, nan, newaxis, pi
 
-from ..arrays.dispatch import mirror as _mirror
+from ..arrays.namespaces import delegating as _delegating
 from . import (
     creation,
     element_types,
     elementwise,
     indexing,
-    methods,
+    methods,  # noqa: F401 (tracers get their methods there)
     padding,
     products,
     reductions,
@@ -46,6 +46,5 @@ __all__ += searching.__all__
 __all__ += shaping.__all__
 
 globals().update(scalar_types.BY_NAME)  # with any that a newer ml_dtypes adds
-methods.attach()
 
-_mirror(__name__, "jax.numpy")
+globals().update(_delegating(__name__, "numpy"))

@@ -12,6 +12,7 @@ import optree
 
 from ....ir import ops
 from ....ir.program.trace import Node, Tracer, Value
+from ....ir.signatures.arguments import integers, one_of, replaced
 from ....ir.support.errors import require
 from ....ir.types import convert as conversions
 from ....ir.types.dtypes import F32, F64, KIND, PRED, S32, S64, as_dtype, integer_range
@@ -19,7 +20,6 @@ from ....ir.types.layout import ceil_div
 from ....ir.values.arrays import as_array
 from ....ir.values.memory import require_fits
 from .. import lax
-from ..arrays.arguments import integers, one_of, replaced
 from ..arrays.dispatch import polymorphic, public
 from ..arrays.promotion import aligned, choose, common_type, convert, filled, inexact, operand, reshaped
 from .shaping import broadcast_to, moveaxis, stack

@@ -13,10 +13,11 @@ import numpy as np
 from ....ir import ops
 from ....ir.core.registry import Op
 from ....ir.program.trace import Value
+from ....ir.signatures.arguments import refuse_out
 from ....ir.support.errors import require
 from ....ir.types.dtypes import BITS, F32, F64, KIND, PRED, S32, S64, U8, DType
 from .. import lax
-from ..arrays.arguments import refuse_out
+from ..arrays.delegated import make_ufuncs
 from ..arrays.dispatch import polymorphic
 from ..arrays.promotion import aligned, apply, choose, convert, dtype_of, filled, inexact, numeric, operand, promote
 from ..lax.elementwise import in_f32
@@ -343,6 +344,9 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: boo
     close = (a == b) | (isfinite(b) & (abs(a - b) <= atol + rtol * abs(b)))
     return close | (isnan(a) & isnan(b)) if equal_nan else close
 
+
+make_ufuncs(add, bitwise_and, bitwise_or, bitwise_xor, logaddexp, logaddexp2, logical_and, logical_or, logical_xor)
+make_ufuncs(maximum, minimum, multiply, negative, subtract)
 
 __all__ = ["abs", "absolute", "acos", "acosh", "add", "angle", "arccos", "arccosh", "arcsin", "arcsinh", "arctan"]
 __all__ += ["arctan2", "arctanh", "around", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and", "bitwise_count"]

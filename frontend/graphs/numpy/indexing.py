@@ -7,21 +7,19 @@ from __future__ import annotations
 
 import functools
 import operator
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ....ir import ops
+from ....ir.ops import deferred
 from ....ir.program.trace import Node, Tracer, Value, type_of
+from ....ir.signatures.arguments import axis_of, one_of, other_axes, refuse_out, replaced
 from ....ir.support.errors import BadIndex, BadType, require
 from ....ir.types.dtypes import KIND, PRED, S64
-from ....ir.types.shape import Shape
 from .. import lax
-from ..arrays.arguments import axis_of, one_of, other_axes, refuse_out, replaced
-from ..arrays.dispatch import polymorphic, public
-from ..arrays.partial_shapes import broadcast_dims, numpy_level
+from ..arrays.dispatch import numpy_level, polymorphic, public
 from ..arrays.promotion import choose, convert, like, operand, promote, reshaped
 from ..lax.movement import corner, position
 from ..lax.scattering import default_fill, mode_of, scatter_with
@@ -36,8 +34,6 @@ _COMBINE: dict[str, Callable[..., Value]] = {
     "min": ops.minimum,
     "max": ops.maximum,
 }
-_WORDS = "None", "...", "True", "False"  # those that use up no axis of their own
-_PICK = re.compile(r"array|(mask |-)?\d{1,99}|((-?\d{1,99})?:){2}(-?[1-9]\d{0,99})?", re.ASCII)
 
 
 def _spelled(index: Any) -> tuple[tuple[str, ...], list[Value]]:
@@ -88,53 +84,7 @@ def _bound(bound: Any) -> str:
     return "" if bound is None else str(operator.index(bound))
 
 
-class _Index:
-    """What an index does to an array of these sizes, some of which may be unknown."""
-
-    def __init__(self, dims: tuple[Any, ...], words: Sequence[str], arrays: Sequence[Any]) -> None:
-        """`arrays` are tracers, or only their shapes."""
-        used = sum(word not in _WORDS for word in words)
-        if used > len(dims) or words.count("...") > 1:
-            raise BadIndex(f"too many indices for an array of shape {dims}: [{', '.join(words)}]")
-        self.picks: list[Any] = []  # for each axis: a range, an int or an array
-        self.dims: Any = []  # of the result
-        remaining = iter(arrays)
-        advanced = []  # the shape of each index that is no slice
-        places = []  # and where it stands: among the words, the result's axes, and the sliced axes
-        for place, word in enumerate(words if "..." in words else (*words, "...")):
-            if word == "None":
-                self.dims.append(1)
-            elif word == "...":
-                for size in dims[len(self.picks) :][: len(dims) - used]:
-                    self._slice(slice(None), size)
-            elif ":" in word:
-                self._slice(slice(*(int(n) if n else None for n in word.split(":"))), dims[len(self.picks)])
-            else:
-                sliced = sum(isinstance(pick, range | slice) for pick in self.picks)
-                places.append((place, len(self.dims), sliced))
-                advanced.append((int(word == "True"),) if word in _WORDS else self._pick(word, remaining, dims))
-        # The axes of the index arrays take their place if they stand together, and else come first.
-        self.batch = broadcast_dims(*advanced)
-        together = places and places[-1][0] - places[0][0] == len(places) - 1
-        _, start, self.batch_start = places[0] if together else (0, 0, 0)
-        self.dims = None if self.batch is None else (*self.dims[:start], *self.batch, *self.dims[start:])
-
-    def _slice(self, part: slice, size: int | None) -> None:
-        self.picks.append(part if size is None else range(size)[part])
-        self.dims.append(None if size is None else len(self.picks[-1]))
-
-    def _pick(self, word: str, arrays: Any, dims: tuple[Any, ...]) -> Any:
-        size = dims[len(self.picks)]
-        if word.startswith("mask") and size not in (None, int(word[5:])):
-            raise BadIndex(f"a mask of size {word[5:]} does not fit axis {len(self.picks)} of the shape {dims}")
-        pick = next(arrays) if word.startswith(("array", "mask")) else int(word)
-        self.picks.append(pick)
-        if isinstance(pick, int):
-            return ()
-        return pick.dims if isinstance(pick, Shape) else pick.shape
-
-
-class _Access(_Index):
+class _Access(deferred.NumpyIndex):
     """An index applied to a tracer of known sizes."""
 
     def __init__(self, x: Value, words: Sequence[str], arrays: Sequence[Value], mode: str, wrap: bool) -> None:
@@ -197,18 +147,8 @@ class _Access(_Index):
         )
 
 
-def _index_shape(x: Shape, _: Shape, *arrays: Shape, index: Sequence[str], **__: Any) -> Shape:
-    require(all(word in _WORDS or _PICK.fullmatch(word) for word in index), "{} is no index", index)
-    require(sum(word.startswith(("array", "mask")) for word in index) == len(arrays), "the index needs other operands")
-    return x if x.dims is None else x.with_dims(_Index(x.dims, index, arrays).dims)
-
-
-_INDEX = "index: list(string)", "mode: string", "wrap: bool"
-
-
-@numpy_level("index", "x: T, fill: T, arrays: Ts -> y: T", *_INDEX, shape=_index_shape)
+@numpy_level(deferred.index)
 def _read(x: Value, fill: Value, *arrays: Value, index: Sequence[str], mode: str, wrap: bool) -> Value:
-    """NumPy's indexing. In the mode "fill", what is out of bounds gives `fill`."""
     access = _Access(x, index, arrays, mode, wrap)
     if 0 in access.dims or (access.hits_empty_axis and mode == "fill"):
         return lax.full(access.dims, 0, x.dtype) if 0 in access.dims else lax.full(access.dims, fill)
@@ -224,14 +164,8 @@ def _read(x: Value, fill: Value, *arrays: Value, index: Sequence[str], mode: str
     return reshaped(result, access.dims)
 
 
-def _update_shape(x: Shape, values: Shape, *arrays: Shape, **attrs: Any) -> Shape:
-    _index_shape(x, values, *arrays, **attrs)
-    return x
-
-
-@numpy_level("update", "x: T, values: T, arrays: Ts -> y: T", *_INDEX, "by: string", shape=_update_shape)
+@numpy_level(deferred.update)
 def _update(x: Value, values: Value, *arrays: Value, index: Sequence[str], mode: str, wrap: bool, by: str) -> Value:
-    """`x.at[index]`, set to `values` or combined with them. In the mode "fill", what is out of bounds is dropped."""
     access = _Access(x, index, arrays, mode, wrap)
     combine = _COMBINE[one_of(by, _COMBINE, "an update")]
     values = broadcast_to(values, access.dims)

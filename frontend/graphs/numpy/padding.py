@@ -3,41 +3,25 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
 
+from ....ir.ops import deferred
 from ....ir.program.trace import Tracer, Value, type_of
+from ....ir.signatures.arguments import integers, one_of
 from ....ir.support.errors import require
 from ....ir.types.dtypes import F64, KIND
-from ....ir.types.shape import Ints, Shape
+from ....ir.types.shape import Ints
 from .. import lax
-from ..arrays.arguments import integers, one_of
-from ..arrays.dispatch import LeftToJax, polymorphic, public
-from ..arrays.partial_shapes import numpy_level
+from ..arrays.dispatch import LeftToJax, numpy_level, polymorphic, public
 from ..arrays.promotion import convert, like, operand, stretch
 from .shaping import broadcast_to, concatenate, flip, moveaxis, ndim
 
 
-def _for_each_axis(amounts: Sequence[int], x: Shape) -> Ints:
-    """One amount stands for all axes."""
-    require(len(amounts) in (1, x.rank), "there are {} pad widths for {}", len(amounts), x)
-    return tuple(amounts) * (x.rank if len(amounts) == 1 else 1)
-
-
-def _pad_shape(x: Shape, value: Shape, *, low: Ints, high: Ints) -> Shape:
-    value.with_rank(0)
-    if x.dims is None:
-        return x if len(low) == 1 else x.with_rank(len(low))
-    edges = zip(x.dims, _for_each_axis(low, x), _for_each_axis(high, x))
-    return x.with_dims(None if size is None else before + size + after for size, before, after in edges)
-
-
-@numpy_level("pad", "x: T, value: T -> y: T", "low: list(int)", "high: list(int)", shape=_pad_shape)
+@numpy_level(deferred.pad)
 def _pad(x: Value, value: Value, *, low: Ints, high: Ints) -> Value:
-    """Padding with a constant, where one width may stand for every axis."""
-    edges = zip(_for_each_axis(low, type_of(x)), _for_each_axis(high, type_of(x)))
+    edges = zip(deferred.for_each_axis(low, type_of(x)), deferred.for_each_axis(high, type_of(x)))
     return lax.pad(x, value, [(before, after, 0) for before, after in edges])
 
 

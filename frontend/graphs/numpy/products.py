@@ -10,14 +10,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from ....ir import ops
+from ....ir.ops import deferred
 from ....ir.program.trace import Value, type_of
+from ....ir.signatures.arguments import axes_of, refuse_out
 from ....ir.support.errors import require
 from ....ir.types.dtypes import DType, as_dtype
-from ....ir.types.shape import Shape, array_shape
 from .. import lax
-from ..arrays.arguments import axes_of, refuse_out
-from ..arrays.dispatch import polymorphic, public
-from ..arrays.partial_shapes import broadcast_dims, numpy_level
+from ..arrays.dispatch import numpy_level, polymorphic, public
 from ..arrays.promotion import common_type, convert, operand, permuted, promote, reshaped
 from ..lax.products import factors
 from ..lax.reductions import reduce_with
@@ -29,20 +28,9 @@ Labels = list[str | int]  # a letter for each axis, or for one under the ellipsi
 Term = tuple[Value, Labels]
 
 
-def _matmul_shape(a: Shape, b: Shape, *, result_type: Any) -> Shape:
-    require(a.rank != 0 and b.rank != 0, "matmul takes no scalar, but got {} and {}", a, b)
-    inner = a.dim(-1), b.dim(0 if b.rank == 1 else -2)
-    require(None in inner or inner[0] == inner[1], "matmul of {} and {}: the contracted sizes differ", a, b)
-    if a.dims is None or b.dims is None:
-        return array_shape(result_type, None)
-    columns = b.dims[-1:] if b.rank > 1 else ()
-    return array_shape(result_type, broadcast_dims(a.dims[:-2], b.dims[:-2]) + a.dims[-2:-1] + columns)
-
-
-@numpy_level("matmul", "a: A, b: B -> y", "result_type: type", shape=_matmul_shape)
+@numpy_level(deferred.matmul)
 def _matmul(a: Value, b: Value, *, result_type: DType) -> Value:
-    """NumPy's matmul. Batch axes that only one operand has are free axes of the dot, so nothing is broadcast."""
-    _matmul_shape(type_of(a), type_of(b), result_type=result_type)
+    deferred.matmul.shape(type_of(a), type_of(b), result_type=result_type)
     if b.ndim <= 2:
         return lax.dot_general(a, b, (((a.ndim - 1,), (0,)), ((), ())), None, result_type)
     left: Labels = [*range(2 - a.ndim, 0), *"ij"[-a.ndim :]]
@@ -175,7 +163,7 @@ def _contract(terms: list[Term], result: Labels, dtype: DType) -> Value:
     sizes: dict[str | int, Any] = {}
     for x, labels in terms:
         for label, size in zip(labels, x.shape):
-            (sizes[label],) = broadcast_dims((sizes.get(label, 1),), (size,))
+            (sizes[label],) = deferred.broadcast_dims((sizes.get(label, 1),), (size,))
     terms = [_distinct_axes(x, labels, sizes) for x, labels in terms]
 
     def needed(*without: int) -> set[str | int]:

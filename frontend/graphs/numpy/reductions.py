@@ -10,52 +10,35 @@ from collections.abc import Callable
 from typing import Any
 
 from ....ir import ops
+from ....ir.ops import deferred
 from ....ir.program.trace import Value, type_of
+from ....ir.signatures.arguments import axes_of, axis_of, integers, one_of, refuse_out, replaced
 from ....ir.support.errors import require
 from ....ir.types.dtypes import BF16, F16, F32, KIND, PRED, S64, U64, DType, as_dtype, real_type, working_type
-from ....ir.types.shape import Ints, Shape, array_shape
+from ....ir.types.shape import Ints
 from .. import lax
-from ..arrays.arguments import axes_of, axis_of, integers, one_of, refuse_out, replaced
-from ..arrays.dispatch import polymorphic, public
-from ..arrays.partial_shapes import numpy_level
+from ..arrays.dispatch import numpy_level, polymorphic, public
 from ..arrays.promotion import broadcast, choose, convert, dtype_of, inexact, operand, promote, reshaped, stretch
 from ..lax.reductions import accumulate, identity, reduce_with
 from . import elementwise
 from .elementwise import isnan
 from .shaping import concatenate, ravel
 
-_COMBINERS = {op.name: op for op in (ops.add, ops.multiply, ops.maximum, ops.minimum, ops.and_, ops.or_)}
-_AXES = "axes: list(int)", "every: bool", "keepdims: bool"
-
 
 def _over(axis: Any, keepdims: bool) -> dict[str, Any]:
     return {"axes": () if axis is None else integers(axis), "every": axis is None, "keepdims": bool(keepdims)}
 
 
-def _reduced(x: Shape, *, axes: Ints, every: bool, keepdims: bool) -> Shape:
-    if x.dims is None:
-        return x.with_dims(() if every and not keepdims else None)
-    gone = axes_of(None if every else axes, x.rank)
-    return x.with_dims(1 if axis in gone else size for axis, size in enumerate(x.dims) if keepdims or axis not in gone)
-
-
-def _reduce_shape(x: Shape, *, by: str, needs_element: bool, **over: Any) -> Shape:
-    one_of(by, _COMBINERS, "a reduction's op")
-    return _reduced(x, **over)
-
-
-@numpy_level("reduce", "x: T -> y: T", "by: string", "needs_element: bool", *_AXES, shape=_reduce_shape)
+@numpy_level(deferred.reduce)
 def _reduce(x: Value, *, by: str, needs_element: bool, **over: Any) -> Value:
-    """A reduction by one op, over axes that may count from the end."""
     axes = axes_of(None if over["every"] else over["axes"], x.ndim)
     empty = builtins.any(x.shape[axis] == 0 for axis in axes)
     require(not (empty and needs_element), "an empty axis has no {}: give `initial`", by)
-    return reshaped(reduce_with(_COMBINERS[by], x, axes), _reduced(type_of(x), **over).dims)
+    return reshaped(reduce_with(deferred.COMBINERS[by], x, axes), deferred.reduced(type_of(x), **over).dims)
 
 
-@numpy_level("count", "x: T -> y", "axes: list(int)", "every: bool", shape=lambda x, **_: array_shape(S64))
+@numpy_level(deferred.count)
 def _count(x: Value, *, axes: Ints, every: bool) -> Value:
-    """How many elements a reduction over these axes combines."""
     return convert(math.prod(x.shape[axis] for axis in axes_of(None if every else axes, x.ndim)), S64)
 
 
@@ -236,16 +219,11 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Value:
     return all((a == b) | (isnan(a) & isnan(b)) if equal_nan else a == b)
 
 
-def _argmax_shape(x: Shape, *, largest: bool, **over: Any) -> Shape:
-    return _reduced(x, **over).with_dtype(S64)
-
-
-@numpy_level("argmax", "x: T -> y", "largest: bool", *_AXES, shape=_argmax_shape)
+@numpy_level(deferred.argmax)
 def _argmax(x: Value, *, largest: bool, **over: Any) -> Value:
-    """The first position of the largest or the smallest element, along an axis or in the flat array."""
     flat, (axis,) = (ravel(x), (0,)) if over["every"] else (x, over["axes"])
     found = (lax.argmax if largest else lax.argmin)(flat, axis, S64)
-    return reshaped(found, _reduced(type_of(x), **over).dims)
+    return reshaped(found, deferred.reduced(type_of(x), **over).dims)
 
 
 def _position(name: str, largest: bool, skips_nan: bool = False) -> Callable[..., Value]:
@@ -267,15 +245,9 @@ argmin = _position("argmin", False)
 nanargmin = _position("nanargmin", False, skips_nan=True)
 
 
-def _accumulate_shape(x: Shape, *, by: str, axis: int) -> Shape:
-    x.dim(axis)  # refuses an axis that `x` lacks
-    return x
-
-
-@numpy_level("accumulate", "x: T -> y: T", "by: string", "axis: int", shape=_accumulate_shape)
+@numpy_level(deferred.accumulate)
 def _accumulate(x: Value, *, by: str, axis: int) -> Value:
-    """Every prefix along an axis, combined by one op."""
-    return accumulate(_COMBINERS[one_of(by, _COMBINERS, "a reduction's op")], x, axis)
+    return accumulate(deferred.COMBINERS[one_of(by, deferred.COMBINERS, "a reduction's op")], x, axis)
 
 
 def _cumulative(name: str, op: Any, nan: int | None = None) -> Callable[..., Value]:

@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ....ir.ops import deferred
 from ....ir.program.trace import Node, Tracer, Value
+from ....ir.signatures.arguments import axes_of, axis_of, integers, one_of, refuse_out
 from ....ir.support.errors import BadType, require
 from ....ir.types.dtypes import PRED, S32, S64
-from ....ir.types.shape import Shape
 from .. import lax
-from ..arrays.arguments import axes_of, axis_of, integers, one_of, refuse_out
-from ..arrays.dispatch import polymorphic, public
-from ..arrays.partial_shapes import numpy_level
+from ..arrays.dispatch import numpy_level, polymorphic, public
 from ..arrays.promotion import choose, convert, dtype_of, inexact, operand, promote, reshaped
 from ..lax.reductions import sorts_before
 from .creation import zeros
@@ -22,14 +21,8 @@ from .elementwise import isnan
 from .shaping import flip, moveaxis, ravel, stack
 
 
-def _sort_shape(x: Shape, *, axis: int, positions: bool, **_: Any) -> Shape:
-    x.dim(axis)  # refuses an axis that `x` lacks
-    return x.with_dtype(S64 if positions else x.dtype)
-
-
-@numpy_level("sort", "x: T -> y", "axis: int", "descending: bool", "positions: bool", shape=_sort_shape)
+@numpy_level(deferred.sort)
 def _sort(x: Value, *, axis: int, descending: bool, positions: bool) -> Value:
-    """A stable sort along an axis, or the positions that its elements come from."""
     axis = axis_of(axis, x.ndim)
     flipped = (axis,) if descending else ()
     if not positions:

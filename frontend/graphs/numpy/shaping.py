@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 
 from ....ir import ops
+from ....ir.ops import deferred
 from ....ir.program.trace import Node, Tracer, Value, instruction_of, type_of
+from ....ir.signatures.arguments import axes_of, axis_of, integers, one_of, other_axes, refuse_out, replaced
 from ....ir.support.errors import require
 from ....ir.types.dtypes import S64, as_dtype
 from ....ir.types.shape import Ints, Shape
 from .. import lax
-from ..arrays.arguments import axes_of, axis_of, integers, one_of, other_axes, refuse_out, replaced
-from ..arrays.dispatch import polymorphic, public
-from ..arrays.partial_shapes import broadcast_dims, numpy_level
+from ..arrays.dispatch import numpy_level, polymorphic, public
 from ..arrays.promotion import broadcast, convert, operand, permuted, promote, reshaped, stretch
-from ..lax.movement import expanded_shape, without_axes
+from ..lax.movement import without_axes
 
 
 @polymorphic
@@ -39,23 +39,9 @@ def size(a: Any, axis: Any = None) -> int:
     return math.prod(shape(a)[at] for at in axes_of(axis, ndim(a)))
 
 
-@functools.lru_cache(maxsize=4096)
-def _reshape_shape(x: Shape, *, sizes: Ints) -> Shape:
-    require(sizes.count(-1) <= 1 and min(sizes, default=0) >= -1, "{} may hold one -1, and no other negative", sizes)
-    have = math.prod(size for size in x.dims or () if size is not None)
-    want = math.prod(size for size in sizes if size != -1)
-    exact = x.is_static or have == 0
-    divides = want > 0 and (not exact or have % want == 0)
-    fills = have == want if exact else want % have == 0
-    require(divides if -1 in sizes else fills, "cannot reshape {} into the shape {}", x, sizes)
-    inferred = have // want if exact and -1 in sizes else None
-    return x.with_dims(inferred if size == -1 else size for size in sizes)
-
-
-@numpy_level("reshape", "x: T -> y: T", "sizes: list(int)", shape=_reshape_shape)
+@numpy_level(deferred.reshape)
 def _reshape(x: Value, *, sizes: Ints) -> Value:
-    """A reshape in which one size may be -1."""
-    return reshaped(x, _reshape_shape(type_of(x), sizes=sizes).dims)
+    return reshaped(x, deferred.reshape.shape(type_of(x), sizes=sizes).dims)
 
 
 @polymorphic
@@ -71,9 +57,8 @@ def ravel(a: Any, order: str = "C") -> Value:
     return x if x.ndim == 1 else reshape(x, -1, order)
 
 
-@numpy_level("transpose", "x: T -> y: T", shape=lambda x: x.subshape(step=-1))
+@numpy_level(deferred.transpose)
 def _reverse_axes(x: Value) -> Value:
-    """`x` with its axes in reverse order."""
     return permuted(x, range(x.ndim)[::-1])
 
 
@@ -120,17 +105,9 @@ def squeeze(a: Any, axis: Any = None) -> Value:
     return without_axes(operand(a), axes=() if axis is None else integers(axis), every=axis is None)
 
 
-def _broadcast_shape(x: Shape, *, sizes: Ints) -> Shape:
-    tail = zip(reversed(x.dims or ()), reversed(sizes))
-    fits = (x.rank or 0) <= len(sizes) and all(old in (None, 1, new) for old, new in tail)
-    require(fits, "{} does not broadcast to the shape {}", x, sizes)
-    return x.with_dims(sizes)
-
-
-@numpy_level("broadcast-to", "x: T -> y: T", "sizes: list(int)", shape=_broadcast_shape)
+@numpy_level(deferred.broadcast_to)
 def _broadcast_to(x: Value, *, sizes: Ints) -> Value:
-    """A broadcast that aligns the last axes."""
-    return stretch(x, _broadcast_shape(type_of(x), sizes=sizes).dims)
+    return stretch(x, deferred.broadcast_to.shape(type_of(x), sizes=sizes).dims)
 
 
 @polymorphic
@@ -145,7 +122,7 @@ def broadcast_arrays(*args: Any) -> list[Value]:
 
 @public
 def broadcast_shapes(*shapes: Any) -> Ints:
-    return broadcast_dims(*map(integers, shapes))
+    return deferred.broadcast_dims(*map(integers, shapes))
 
 
 def _at_least(name: str, *new_axes: Ints) -> Callable[..., Any]:
@@ -169,20 +146,8 @@ def _members(arrays: Any, dtype: Any) -> list[Value]:
     return promote(*arrays) if dtype is None else [convert(x, as_dtype(dtype)) for x in arrays]
 
 
-def _concatenate_shape(*parts: Shape, axis: int) -> Shape:
-    require(parts, "it needs an operand")
-    ranked = [part for part in parts if part.dims is not None]
-    if not ranked:
-        return parts[0]
-    axis = axis_of(axis, ranked[0].rank)
-    rest = functools.reduce(Shape.merge, (part.with_dims(replaced(part.dims, axis, None)) for part in ranked))
-    sizes: list[Any] = [part.dim(axis) for part in parts]
-    return rest.with_dims(replaced(rest.dims, axis, None if None in sizes else sum(sizes)))
-
-
-@numpy_level("concatenate", "parts: N * T -> y: T", "axis: int", shape=_concatenate_shape)
+@numpy_level(deferred.concatenate)
 def _concatenate(*parts: Value, axis: int) -> Value:
-    """A concatenation whose axis may count from the end."""
     axis = axis_of(axis, parts[0].ndim)
     return parts[0] if len(parts) == 1 else ops.concatenate(*parts, dimension=axis)
 
@@ -198,16 +163,9 @@ def concat(arrays: Any, /, *, axis: int | None = 0) -> Value:
     return concatenate(arrays, axis)
 
 
-def _stack_shape(*parts: Shape, axis: int) -> Shape:
-    require(parts, "it needs an operand")
-    each = expanded_shape(functools.reduce(Shape.merge, parts), axes=(axis,))
-    return each if each.dims is None else each.with_dims(replaced(each.dims, axis % each.rank, len(parts)))
-
-
-@numpy_level("stack", "parts: N * T -> y: T", "axis: int", shape=_stack_shape)
+@numpy_level(deferred.stack)
 def _stack(*parts: Value, axis: int) -> Value:
-    """Arrays of one shape, joined along a new axis."""
-    each = expanded_shape(functools.reduce(Shape.merge, map(type_of, parts)), axes=(axis,))
+    each = deferred.expand_dims.shape(functools.reduce(Shape.merge, map(type_of, parts)), axes=(axis,))
     return _concatenate(*[reshaped(part, each.dims) for part in parts], axis=axis)
 
 
@@ -309,7 +267,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Value:
         return reshaped(roll(ravel(x), shift, 0), x.shape)
     shifts = list(shift) if isinstance(shift, tuple | list) or ndim(shift) else [shift]
     axes = integers(axis)
-    (count,) = broadcast_dims((len(shifts),), (len(axes),))
+    (count,) = deferred.broadcast_dims((len(shifts),), (len(axes),))
     for amount, at in zip(shifts * count, (axes * count)[:count]):
         length = x.shape[axis_of(at, x.ndim)]
         if length and isinstance(amount, Tracer):

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from ....ir.core.graph import Computation
-from ....ir.core.registry import Registry, define
+from ....ir.core.registry import Registry
 from ....ir.module import Module
+from ....ir.ops import deferred
 from ....ir.program.control_flow import inline
 from ....ir.program.trace import Value, type_of
+from ....ir.support.hooks import Hook
 from ....ir.types.shape import Shape
 
 
@@ -41,25 +43,13 @@ def to_jax(module: Module) -> Callable[..., Any]:
     return functions.to_jax(module)
 
 
+@deferred.import_stablehlo.implement
 def _specialized(code: str, shapes: tuple[Shape, ...]) -> Computation:
     from . import sources
 
     return sources.specialized(code, shapes)
 
 
-def _call_shape(*arguments: Shape, code: str, result: Shape) -> Shape:
-    return _specialized(code, arguments).root.shape if all(shape.is_static for shape in arguments) else result
-
-
-@define(
-    "stablehlo-call",
-    "arguments: Ts -> y",
-    "code: string",
-    "result: shape",
-    shape=_call_shape,
-    target="minormajor.stablehlo",
-    expands=True,
-)
+@cast(Hook, deferred.stablehlo_call.expand).implement
 def _stablehlo_call(*arguments: Value, code: str, result: Shape) -> Value:
-    """A StableHLO program that computes with its arguments' sizes. It is imported once they are known."""
     return inline(_specialized(code, tuple(map(type_of, arguments))), arguments)

@@ -17,7 +17,7 @@ from ....ir.program.trace import Node, Tracer
 from ....ir.values.arrays import as_array
 from ...graphs.arrays.dispatch import is_exported, unseen_by_jax
 from ..bridge.internals import stored
-from .stand_in import shape_for_jax
+from .closures import shape_for_jax
 
 _WEAK = (int, float, complex)
 _IMMUTABLE = (int, str, bytes, range, type, np.dtype, enum.Enum, type(...), type(None))

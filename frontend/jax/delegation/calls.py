@@ -34,7 +34,7 @@ from ..bridge import expansions, internals  # noqa: F401 (`expansions` registers
 from ..bridge.importer import Importer
 from ..bridge.private_names import version_hint
 from .arguments import Arguments, Kind, fixed_functions, type_for_jax
-from .stand_in import ClosureImporter, jax_standing_in
+from .closures import ClosureImporter, delegating_to_jax
 
 _PASS_FROM = 1 << 8  # bytes; a larger constant is an argument, so that the program serves for other values of it
 _COMPLAINTS = (TypeError, ValueError, IndexError, ArithmeticError, RuntimeError, AssertionError, NameError, KeyError)
@@ -126,7 +126,7 @@ def _attempt(
 
 def on_concrete_values(compute: Callable[[], Any], name: str) -> Any:
     """Let eager JAX do it: for results whose sizes depend on values, and for Python's `if` on one."""
-    with _as_our_errors(name), jax_standing_in():
+    with _as_our_errors(name), delegating_to_jax():
         result = compute()
     convert = operand if current_trace() else lambda x: x
 
@@ -161,7 +161,7 @@ class _Traced:
 
         types = map(type_for_jax, arguments.traced(up_to))
         abstract = [jax.ShapeDtypeStruct(dims, dtype, weak_type=is_weak) for dims, dtype, is_weak in types]
-        with jax_standing_in() as captures:
+        with delegating_to_jax() as captures:
             code, self._constants = internals.lower(flat, abstract, _PASS_FROM)
         self.is_closed = not captures
         is_all_in_text = self.is_closed and not code.callbacks

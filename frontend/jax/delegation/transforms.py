@@ -6,8 +6,8 @@ import importlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from ...graphs.arrays.delegated import call, delegated
 from ...graphs.arrays.dispatch import as_ours
-from .functions import borrowed, call
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]
@@ -18,7 +18,7 @@ def _transformed(name: str, fun: Function, **options: Any) -> Function:
         theirs = getattr(importlib.import_module("jax"), name)(fun, **options)
     except (TypeError, ValueError) as error:
         raise as_ours(name, error) from error
-    return borrowed(theirs, is_pure=False)
+    return delegated(theirs, is_pure=False)
 
 
 def grad(

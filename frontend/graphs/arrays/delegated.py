@@ -1,4 +1,4 @@
-"""JAX's functions and objects as users get them. Nothing here loads JAX before a call."""
+"""The functions and objects that we delegate to JAX, as users get them. Nothing here loads JAX before a call."""
 
 from __future__ import annotations
 
@@ -9,21 +9,24 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-from ...graphs.arrays.dispatch import goes_to_jax, hand_over
+import numpy as np
+
+from .dispatch import delegate, goes_to_jax, hand_over
+
+_UFUNC_METHODS = ("accumulate", "at", "outer", "reduce", "reduceat")
+_UFUNC_FACTS = ("identity", "nargs", "nin", "nout")
 
 
 def call(theirs: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], is_pure: bool = True) -> Any:
     """Call JAX's function on our values. One that is not pure holds the user's code, so its trace is not kept."""
-    from . import calls
-
     args = tuple(map(_unwrapped, args))
     if goes_to_jax(args, kwargs):
         return hand_over(theirs, args, kwargs)
-    result = calls.call(theirs, args, kwargs, is_pure)
+    result = delegate(theirs, args, kwargs, is_pure)
     return tuple(map(_wrapped, result)) if type(result) is tuple else _wrapped(result)
 
 
-def borrowed(theirs: Callable[..., Any], is_pure: bool = True) -> Callable[..., Any]:
+def delegated(theirs: Callable[..., Any], is_pure: bool = True) -> Callable[..., Any]:
     """A function with the name, the signature and the documentation of JAX's."""
 
     @functools.wraps(theirs, updated=())
@@ -33,7 +36,7 @@ def borrowed(theirs: Callable[..., Any], is_pure: bool = True) -> Callable[..., 
     return function
 
 
-def borrowed_later(path: str) -> Callable[..., Any]:
+def _delegated_later(path: str) -> Callable[..., Any]:
     """The function that JAX has at a path such as "jax.numpy:add.reduce"."""
     find = functools.cache(lambda: pkgutil.resolve_name(path))
 
@@ -44,17 +47,25 @@ def borrowed_later(path: str) -> Callable[..., Any]:
     return function
 
 
-def borrowed_method(name: str) -> Callable[..., Any]:
+def make_ufuncs(*functions: Callable[..., Any]) -> None:
+    """Give each of these functions of `mnp` the methods and the attributes of its namesake."""
+    for function in functions:
+        name = function.__name__
+        vars(function).update({method: _delegated_later(f"jax.numpy:{name}.{method}") for method in _UFUNC_METHODS})
+        vars(function).update({fact: getattr(getattr(np, name), fact) for fact in _UFUNC_FACTS})
+
+
+def delegated_method(name: str) -> Callable[..., Any]:
     """A method of JAX's arrays."""
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         return getattr(self, name)(*args, **kwargs)
 
     method.__name__ = method.__qualname__ = name
-    return borrowed(method)
+    return delegated(method)
 
 
-class Borrowed:
+class DelegatedObject:
     """An object of JAX's that has behaviour, such as `mgrid`, a `gaussian_kde` or the pullback that `vjp` gives.
 
     Its arrays are ours. Each use hands it to JAX as one more argument.
@@ -65,7 +76,7 @@ class Borrowed:
         self.__doc__ = theirs.__doc__
 
     def __repr__(self) -> str:
-        return f"<borrowed {self.__wrapped__!r}>"
+        return f"<delegated {self.__wrapped__!r}>"
 
     def __dir__(self) -> list[str]:
         return dir(self.__wrapped__)
@@ -77,7 +88,7 @@ class Borrowed:
         if inspect.isclass(self.__wrapped__):
             return _wrapped(getattr(self.__wrapped__, name))
         if callable(member):
-            return functools.partial(borrowed_method(name), self)
+            return functools.partial(delegated_method(name), self)
         return call(getattr, (self, name), {})
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -110,8 +121,9 @@ def has_methods(kind: type) -> bool:
 
 def _wrapped(result: Any) -> Any:
     is_function = callable(result) and not inspect.isclass(result)
-    return Borrowed(result) if is_function or (isinstance(result, tuple) and has_methods(type(result))) else result
+    is_object = isinstance(result, tuple) and has_methods(type(result))
+    return DelegatedObject(result) if is_function or is_object else result
 
 
 def _unwrapped(value: Any) -> Any:
-    return value.__wrapped__ if type(value) is Borrowed else value
+    return value.__wrapped__ if type(value) is DelegatedObject else value

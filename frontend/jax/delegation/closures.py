@@ -1,4 +1,4 @@
-"""JAX standing in for us while it traces a function: it takes the calls of ops, and our tracers in closures.
+"""While JAX traces a function for us, it takes the calls of ops, and the tracers of ours that it closes over.
 
 In `mm.jit(lambda w, x: mm.grad(lambda y: (w * y).sum())(x))`, JAX meets our tracer `w`. It gets a primitive that has no
 operands, and that lowers to a call of a function with no body. Our importer puts `w` in the place of that call. The
@@ -8,6 +8,7 @@ primitive holds `w` itself, so it stays right in the traces that JAX keeps of a 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -24,7 +25,8 @@ from ....ir.program.trace import Node, Trace, Tracer, Value, current_trace, refu
 from ....ir.support.context import setting
 from ....ir.support.errors import Unsupported
 from ....ir.types.shape import Shape
-from ...graphs.arrays.dispatch import for_jax
+from ...graphs.arrays.dispatch import for_jax, jax_conversion
+from ...graphs.numpy.methods import ArrayNode, ArrayTracer
 from ..bridge import internals
 from ..bridge.importer import Importer
 from ..bridge.ops_on_jax import op_on_jax
@@ -34,10 +36,10 @@ _captures: ContextVar[Captures] = ContextVar("captures")
 
 
 @contextlib.contextmanager
-def jax_standing_in() -> Iterator[Captures]:
+def delegating_to_jax() -> Iterator[Captures]:
     """Gives the tracers of ours that are found in what JAX lowers meanwhile."""
     captures: Captures = {}
-    with jax.enable_x64(), setting(handler, op_on_jax), setting(_captures, captures):
+    with jax.enable_x64(), setting(handler, op_on_jax), setting(_captures, captures), setting(jax_conversion, _method):
         yield captures
 
 
@@ -81,15 +83,12 @@ def _capture(value: Tracer | Node) -> Any:
     return _captured_p.bind(held=_Held(value))
 
 
-def _conversion(value: Tracer | Node) -> Any:
-    """`__jax_array__`, which our tracers have only while JAX stands in."""
-    if handler.get() is not op_on_jax:
-        raise AttributeError("__jax_array__")
-    return lambda: _capture(value)
+def _method(value: Tracer | Node) -> Any:
+    return functools.partial(_capture, value) if handler.get() is op_on_jax else None
 
 
 def _index_for_jax(index: Any) -> Any:
-    """While JAX stands in, an index may hold our tracers, or be a list."""
+    """While JAX traces for us, an index may hold our tracers, or be a list."""
     if handler.get() is not op_on_jax:
         return index
     return (for_jax(index),) if isinstance(index, list) else for_jax(index)
@@ -115,6 +114,5 @@ _captured_p.def_abstract_eval(lambda *, held: _aval(held.value))
 _captured_p.def_impl(_refuse_value)
 mlir.register_lowering(_captured_p, _lower_capture, cacheable=False)
 internals.convert_indices(_index_for_jax)
-for _kind in (Tracer, Node):
-    internals.accept_as_array(_kind, _aval, _capture)
-    _kind.__jax_array__ = property(_conversion)  # pyright: ignore[reportAttributeAccessIssue]
+internals.accept_as_array(ArrayTracer, _aval, _capture)
+internals.accept_as_array(ArrayNode, _aval, _capture)

@@ -1,4 +1,4 @@
-"""Reading the arguments of `mnp` and `lax` that are no arrays: axes, sizes and options."""
+"""Reading the arguments of `mnp`, `lax` and their ops that are no arrays: axes, sizes and options."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ....ir.support.errors import BadIndex, BadShape, BadValue, Unsupported
-from ....ir.types.shape import Ints
+from ..support.errors import BadIndex, BadShape, BadValue, Unsupported
+from ..types.shape import Ints
 
 
 def integers(values: Any) -> Ints:

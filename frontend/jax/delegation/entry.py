@@ -1,11 +1,11 @@
-"""Calling a module as a function."""
+"""What the layers below need the compiler for: calling a module, and calling JAX, which is loaded on first use."""
 
 from __future__ import annotations
 
 import weakref
 from typing import Any
 
-from ....ir.module import Module, program_of
+from ....ir.module import Module, call_module, program_of
 from ....ir.program.control_flow import inline
 from ....ir.program.trace import Node, Tracer, Value, current_trace, type_of, unpack_all
 from ....ir.support.errors import BadShape, BadType
@@ -13,7 +13,8 @@ from ....ir.types.shape import Shape
 from ....ir.types.tuples import nest
 from ....ir.values.arrays import weakly_fits
 from ....passes.cleanup.infer import specialized
-from ...graphs.arrays.dispatch import for_jax, goes_to_jax
+from ...graphs.arrays.dispatch import delegate, for_jax, goes_to_jax
+from ...graphs.arrays.namespaces import run_eagerly
 from ...graphs.arrays.promotion import common_type
 from ...graphs.numpy import asarray
 from ...jit.executable import Executable, argument_leaves, compile
@@ -22,15 +23,29 @@ from ..bridge.interop import to_jax
 _executables: weakref.WeakKeyDictionary[Module, Executable] = weakref.WeakKeyDictionary()
 
 
-def call_module(self: Module, *args: Any) -> Any:
-    """One argument for each parameter. A trace gets a copy of the module's ops; outside one, it is compiled and run."""
+@delegate.implement
+def _delegate(*args: Any) -> Any:
+    from . import calls
+
+    return calls.call(*args)
+
+
+@run_eagerly.implement
+def _run_eagerly(*args: Any) -> Any:
+    from . import calls
+
+    return calls.on_concrete_values(*args)
+
+
+@call_module.implement
+def _call_module(module: Module, *args: Any) -> Any:
     if goes_to_jax(args):
-        return to_jax(self)(*for_jax(args))
+        return to_jax(module)(*for_jax(args))
     if current_trace() is not None:
-        return _inlined(self, args)
-    if self not in _executables:
-        _executables[self] = compile(self)
-    return _executables[self](*args)
+        return _inlined(module, args)
+    if module not in _executables:
+        _executables[module] = compile(module)
+    return _executables[module](*args)
 
 
 def _inlined(module: Module, args: tuple[Any, ...]) -> Any:
