@@ -45,9 +45,9 @@ CASES = {
     "loops": (lambda x, w: mm.grad(lambda y: looped(y, mnp.asarray(w)))(x), W**3),
     "in a loop": (lambda x, w: lax.fori_loop(0, 2, lambda _, y: y - mm.grad(lambda z: z @ w)(y), x), X - 2 * W),
     "static": (lambda x, w: mm.grad(lambda y, n: sum(y[i] for i in range(n)))(x, 2), np.float32([1, 1, 0])),
-    "weak branch": (lambda x, w: mm.grad(lambda y: lax.cond(y[0] > 0, lambda: y @ w, lambda: 0.0))(x), W),
+    "branch": (lambda x, w: mm.grad(lambda y: lax.cond(y[0] > 0, lambda: y @ w, lambda: np.float32(0)))(x), W),
     "index": (lambda x, w: mm.grad(picking(w.argmax()))(x), np.sign(W + 1)),
-    "scalars": (lambda x, w: mm.grad(lambda y: lax.mul(y, 2.0).sum())(x), np.float32([2, 2, 2])),
+    "scalars": (lambda x, w: mm.grad(lambda y: lax.mul(y, y.dtype.type(2)).sum())(x), np.float32([2, 2, 2])),
 }
 
 
@@ -191,3 +191,9 @@ def test_a_module_is_a_function():
     check(mm.vmap(lambda x: written(x, 2.0)[0]), expected[None], M[None])
     with pytest.raises(mm.Error, match=r"takes \(f32\[2,3\], f32\[\]\), not \(f32\[3\]"):
         mm.trace(written, X, 2.0)
+
+
+def test_under_jax_lax_wants_a_scalar_in_the_arrays_type():
+    with pytest.raises(mm.Error, match="same dtypes") as caught:
+        mm.grad(lambda y: lax.mul(y, 2.0).sum())(X)
+    assert caught.value.location.file == __file__
