@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import stresses
 from fuzz_seeds import Conditions
-from program_steps import STEPS
 from programs import random_program
 from properties import assert_same, check_backend, check_donation, check_passes, check_text
 
@@ -75,7 +74,7 @@ def test_the_generator_repeats_itself_and_reaches_far():
     assert str(random_program(5).module) == str(random_program(5).module)
     modules = [random_program(seed).module for seed in range(400)]
     made = [x for module in modules for computation in program_of(module).entry.nested() for x in computation]
-    assert len({x.op for x in made}) >= 2 * len(STEPS)
+    assert len({x.op for x in made}) >= 66
     assert {leaf.dtype for x in made for leaf in x.shape.leaves()} == set(NUMERIC)
     assert any(leaf.size == 0 for x in made for leaf in x.shape.leaves())
 

@@ -5,6 +5,10 @@ from __future__ import annotations
 from ...ir.support.errors import Unsupported
 from .machine import Machine
 
+# An intrinsic that the CPU has no instruction for becomes a call of one of these, so no task may take its name.
+_MATH = ("sin", "cos", "tan", "pow", "fmod", "fma", "floor", "ceil", "trunc", "rint", "round")
+LIBRARY_FUNCTIONS = (*_MATH, *(f"{name}f" for name in _MATH), "memcpy", "memmove", "memset")
+
 # An x86 intrinsic's name has its feature, as in `llvm.x86.sse2.pause`, but for these.
 _X86_FEATURES = {"avx512": "avx512dq", "sse41": "sse4.1", "sse42": "sse4.2"}
 

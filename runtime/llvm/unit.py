@@ -7,9 +7,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from .intrinsics import LIBRARY_FUNCTIONS
 from .machine import Machine
-
-_TAKEN_NAMES = ("true", "sin", "cos", "tan", "pow", "fmod", "fma")  # intrinsics become calls of these in libm
 
 
 class Definition(Protocol):
@@ -36,7 +35,7 @@ class Unit:
         self.linked: dict[str, Callable[[Unit], None]] = {}  # shared functions that it uses, and what defines each
         self.imports: set[str] = set()  # functions of other libraries, which the loader finds
         self.globals: dict[str, object] = {"true": "@true = internal global i1 1"}  # none is ever written
-        self.names: Counter[str] = Counter(_TAKEN_NAMES)
+        self.names: Counter[str] = Counter([*self.globals, *LIBRARY_FUNCTIONS])
 
     def link(self, write: Callable[..., None], *variant: Any) -> str:
         """The symbol of the function that `write(unit, name, *variant)` defines, which this unit may now refer to.

@@ -11,7 +11,7 @@ from minormajor import lax
 from minormajor.ir import ops
 from minormajor.ir.program import control_flow
 from minormajor.ir.program.trace import unpack
-from minormajor.ir.types.dtypes import BITS, BY_NAME, F32, KIND, NUMERIC, PRED, S32
+from minormajor.ir.types.dtypes import BITS, BY_NAME, C64, F32, KIND, NUMERIC, PRED, S32
 from minormajor.ir.types.shape import shape_of
 
 COMMON_TYPES = [F32] * 5 + [
@@ -362,6 +362,17 @@ class Builder:
         )
         return ops.add(product, full(0, dtype, product.shape))  # the sign of a zero sum is free
 
+    def fft(self, x):
+        """Of up to four points, whose roots of unity are whole numbers."""
+        short = [axis for axis, size in enumerate(x.shape) if size in (1, 2, 4)]
+        if short and x.size:
+            axis = self.rng.choice(short)
+            x = ops.transpose(x, dimensions=(*(other for other in range(x.ndim) if other != axis), axis))
+            kind = self.rng.choice(("FFT", "IFFT", "RFFT"))
+            x = summable(without_nans(converted(x, F32 if kind == "RFFT" else C64)))
+            spectrum = ops.fft(x, fft_type=kind, fft_length=x.shape[-1:])
+            return ops.add(spectrum, full(0, C64, spectrum.shape))
+
     # Control flow.
 
     def inside(self, values, models):
@@ -443,6 +454,7 @@ STEPS = {
     "argmax": 0.5,
     "window": 1.5,
     "dot": 2,
+    "fft": 0.5,
     "loop": 1.5,
     "scan": 1,
     "branch": 1,

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import pkgutil
 import sys
@@ -71,6 +72,7 @@ OLDER_CPUS = {
 _ARM = Machine("aarch64-unknown-linux-gnu", "neoverse-n1", frozenset({"neon"}))
 
 
+@functools.cache
 def holders_of(folder, name):
     """The modules that define the threshold, or have imported it from there."""
     package = importlib.import_module(f"minormajor.{folder}")

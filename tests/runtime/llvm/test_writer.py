@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from in_native import check_native
 from properties import fenced
+from stresses import older_cpu
 
 import minormajor as mm
 from minormajor import numpy as mnp
@@ -50,6 +51,12 @@ def test_an_intrinsic_that_the_cpu_lacks_is_refused(name):
     f.call("llvm.x86.sse2.pause", "void")
     with pytest.raises(mm.Error, match="which this CPU lacks"):
         f.call(name, "void")
+
+
+@pytest.mark.parametrize("function", [mnp.floor, mnp.ceil])
+def test_a_task_does_not_hide_the_library_function_that_it_is_named_after(function):
+    with older_cpu("sse2"):
+        check_native(function, np.linspace(-9, 9, 50))
 
 
 @pytest.mark.parametrize("shift", [lambda g: mnp.roll(g, 1), lambda g: mnp.pad(g, (2, 0))[:-2]], ids=["roll", "pad"])
