@@ -28,6 +28,7 @@ SMALL_BITS = 8  # every value of such a type is tried
 _MOST_ROWS = 1 << 17  # of a table of combinations
 _RANDOM_ROWS = 1 << 12
 _MOST_LANDMARKS = 24
+_MODEST = 0.05
 _SMALL_CONSTANT = 8  # elements
 _EVERYDAY = (0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 1.5, 2.5, 2.0, 3.0, 100.0, -100.0)
 _INTEGER_LIMITS = (2.0**31, -(2.0**31), 2.0**32, 2.0**63)  # where conversions saturate
@@ -46,7 +47,7 @@ class Inputs:
 
     def one_round(self) -> Iterator[Leaves]:
         """A NaN in every place would hide all else, so each kind of special value also comes alone, and sparsely."""
-        for sampler in (self._ordinary, self._positive, self._tied, self._of_any_magnitude):
+        for sampler in (self._ordinary, self._modest, self._positive, self._tied, self._of_any_magnitude):
             yield self._filled(sampler)
         for kind in (_zeros, _not_finite, _tiny, _huge):
             yield self._filled(functools.partial(self._picked, kind))
@@ -55,6 +56,15 @@ class Inputs:
         yield self._filled(functools.partial(self._sprinkled, self._special))
         yield self._filled(lambda dtype, dims: np.full(dims, self._rng.choice(self._special(dtype))))
         yield self._filled(self._any_bits)
+
+    def one_leaf_at_a_time(self) -> Iterator[Leaves]:
+        """In a model, a NaN in any other array would reach the results by another path, and hide a mistake."""
+        for kind in (_not_finite, _huge, _zeros, _tiny) if len(self._shapes) > 1 else ():
+            for at in self._rng.permutation(len(self._shapes)):
+                leaves = self._filled(self._modest)
+                shape = self._shapes[at]
+                leaves[at] = _made(functools.partial(self._picked, kind), shape.dtype, shape.dims)
+                yield leaves
 
     def table(self) -> Leaves:
         """Rows of one value for each leaf, as columns. The first rows have each special value, or each value of a
@@ -107,6 +117,12 @@ class Inputs:
         return (
             convert(self._rng.standard_normal(dims), dtype) if KIND[dtype] == "f" else self._counts(0, 9, dtype, dims)
         )
+
+    def _modest(self, dtype: DType, dims: Any) -> np.ndarray:
+        """As a network's weights are, so that its activations do not saturate."""
+        if KIND[dtype] != "f":
+            return self._ordinary(dtype, dims)
+        return convert(_MODEST * self._rng.standard_normal(dims), dtype)
 
     def _positive(self, dtype: DType, dims: Any) -> np.ndarray:
         return convert(self._rng.random(dims) + 0.25, dtype) if KIND[dtype] == "f" else self._counts(0, 2, dtype, dims)

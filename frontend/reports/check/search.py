@@ -23,10 +23,12 @@ from .running import Arguments, results_of
 from .sides import Inconclusive, Sides
 
 # In the unit of `expected_work`, of which the interpreter does some 10**8 in a second.
-_WORK_ON_ROUNDS = 1 << 24  # the first round runs whatever it costs
+_WORK_ON_ROUNDS = 1 << 21  # on one input of each; the first round runs whatever it costs
+_WORK_ON_LEAVES = 1 << 28
 _WORK_ON_TABLE = 1 << 23
 _WORK_ON_EVERY_VALUE = 1 << 28
 _MOST_ROUNDS = 16
+_FEWEST_LEAVES = 8
 _FIRST_SKIPS = 4  # an endless loop takes long to give up on, so after a few, each must be earned by a run that ends
 _MOST_SKIPS = 12
 _CARRIERS = (ops.parameter, ops.tuple_, ops.get_tuple_element, ops.fusion, ops.call, ops.copy)
@@ -44,21 +46,12 @@ def search(sides: Sides, given: Arguments | None, seed: int) -> Outcome:
     if given is not None:
         if sides.mismatch(given, is_patient=True):
             return Outcome(given, 1)
-        if not given or any(leaf.dtype.hasobject for leaf in parameters.leaves()):
+        if not parameters.leaves() or any(leaf.dtype.hasobject for leaf in parameters.leaves()):
             return Outcome(None, 1)
-    inputs = Inputs(sides.written, seed)
-    rounds = min(max(_WORK_ON_ROUNDS // sides.work // _MOST_ROUNDS, 1), _MOST_ROUNDS)
-    table = inputs.table()
-    rows = 0
-    if _is_elementwise(sides.written) and _is_elementwise(sides.other):
-        table = [np.concatenate(parts) for parts in zip(table, inputs.random_table())]
-        rows = len(table[0])
-        combinations = _differing_rows(sides, table)
-    else:
-        combinations = itertools.islice(inputs.packed(table), _runs_on_table(parameters.leaves(), sides.work))
+    made_up, rows = _made_up(sides, Inputs(sides.written, seed))
     tried = int(given is not None)
     skipped: list[BaseException | None] = []
-    for leaves in itertools.chain(*(inputs.one_round() for _ in range(rounds)), combinations):
+    for leaves in made_up:
         arguments = nest(parameters, iter(leaves))
         try:
             if sides.mismatch(arguments):
@@ -73,6 +66,22 @@ def search(sides: Sides, given: Arguments | None, seed: int) -> Outcome:
     if isinstance(skipped[0], OverBudget) or skipped[0] is None:
         raise BadValue("the module's loops run too long on every input that check made up: pass the arguments")
     raise skipped[0]
+
+
+def _made_up(sides: Sides, inputs: Inputs) -> tuple[Iterator[Leaves], int]:
+    """As many inputs as the programs' sizes allow, and how many rows of single values those stand for."""
+    rounds = min(max(_WORK_ON_ROUNDS // sides.work, 1), _MOST_ROUNDS)
+    everyday = itertools.chain(
+        inputs.one_round(),
+        itertools.islice(inputs.one_leaf_at_a_time(), max(_WORK_ON_LEAVES // sides.work, _FEWEST_LEAVES)),
+        *(inputs.one_round() for _ in range(rounds - 1)),
+    )
+    table = inputs.table()
+    if _is_elementwise(sides.written) and _is_elementwise(sides.other):
+        table = [np.concatenate(parts) for parts in zip(table, inputs.random_table())]
+        return itertools.chain(everyday, _differing_rows(sides, table)), len(table[0])
+    runs = _runs_on_table(leaves_in(sides.written.entry.parameters), sides.work)
+    return itertools.chain(everyday, itertools.islice(inputs.packed(table), runs)), 0
 
 
 def _runs_on_table(leaves: Sequence[Shape], work: int) -> int:

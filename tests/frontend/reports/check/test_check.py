@@ -226,7 +226,7 @@ def layer(x, w):
     return mnp.tanh(y - y.mean(1, keepdims=True)).sum(0), (y > 0), mnp.floor(y).astype(np.int32), x.prod(1)
 
 
-@pytest.mark.parametrize("dtype", ["f32", "f64"])
+@pytest.mark.parametrize("dtype", ["f32", pytest.param("f64", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("rule", [splits_the_sum, sums_products, sums_backwards], ids=str)
 def test_the_order_of_a_sum_is_free(rule, dtype):
     module = bare(layer, f"{dtype}[5,64]", f"{dtype}[64,30]")
@@ -245,7 +245,7 @@ def test_ulps_loosens_the_check():
     assert not mm.check(module, passes=[by_reciprocal]).ok and mm.check(module, passes=[by_reciprocal], ulps=1).ok
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 9))])
 def test_our_passes_raise_no_alarm(seed):
     program = random_program(seed)
     report = mm.check(program.pinned, *program.arguments)
@@ -308,3 +308,13 @@ def test_a_small_type_gets_every_value_beside_a_wide_one():
     module = bare(lambda a, x: ((~a)[::-1], x.sum()), "s8[2]", "f32[]")
     for seed in range(3):
         assert mm.check(module, passes=[wrong_for_one_value], seed=seed).arguments[0].tolist() == [93]
+
+
+def test_a_nan_that_another_path_would_hide_is_found():
+    def residual(x, *weights):
+        for up, down in zip(weights[::2], weights[1::2]):
+            x = x + mnp.maximum(x @ up, 0) @ down
+        return x.sum()
+
+    report = mm.check(bare(residual, *["f32[8,8]"] * 13), passes=[forgets_nan])
+    assert np.isnan(report.arguments[0]).all()

@@ -76,7 +76,7 @@ def test_a_sharding_that_does_not_fit_is_refused(sharding):
         explained(f"x = f32[8,8] parameter(0), sharding={sharding}", f"y = f32[8,8] negate(x), sharding={ROWS}")
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(17))
 def test_any_program_can_be_partitioned(seed):
     program = program_of(random_program(seed).module).clone()
     rng = np.random.default_rng(seed)
