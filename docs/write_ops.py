@@ -24,9 +24,9 @@ attributes below. `minormajor ops NAME` describes any op in full.
 # Each heading, and the files that define its ops.
 FAMILIES = {
     "Elementwise": ["elementwise"],
-    "Making and moving arrays": ["movement", "indexing"],
-    "Reductions, windows and sorts": ["reductions", "windows", "sorting"],
-    "Products and linear algebra": ["products", "convolution", "linalg"],
+    "Making and moving arrays": ["movement", "indexing", "opaque"],
+    "Reductions, windows and sorts": ["reductions", "windows", "sorting", "batch_norm"],
+    "Products and linear algebra": ["products", "convolution", "linalg", "ragged", "block_scaling"],
     "Control flow, tuples and feeds": ["control", "feeds"],
     "Random numbers": ["random"],
 }

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 MAY_IMPORT = {"ir": set(), "passes": {"ir"}, "runtime": {"ir"}, "frontend": {"ir", "passes", "runtime"}}
 # Inside each of those folders, lowest first. An entry may import from its own and from the layers before it.
 LAYERS = {
-    "ir": "support; types; values; signatures; core; ops; plan; program; syntax; module verifier; text",
+    "ir": "support; types; values; signatures; core; ops; plan; program; syntax; expansions module verifier; text",
     "passes": "cleanup dumps targets; lower layouts fusion buffers partitioning; pipeline",
     "runtime": "host; numpy llvm; loops; products; library linalg; native; xla",
     "frontend": (

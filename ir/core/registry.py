@@ -89,6 +89,11 @@ class Op:
         """The attributes that hold computations."""
         return tuple(attr.name for attr in self.attrs if self.builtin and "func" in attr.type)
 
+    @functools.cached_property
+    def ignores_config(self) -> bool:
+        """Whether it is a user's op with no attribute that a custom call's `backend_config` could set."""
+        return not self.builtin and all(attr.name in self.signature.inferred for attr in self.attrs)
+
     def __repr__(self) -> str:
         return f"<op {self.name}>"
 

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 from ..core.registry import Attrs, Op
 from ..support.errors import BadValue, Location
+from ..types.dtypes import BY_NAME, DType
 from ..types.shape import Ints, Shape, order_of
 from ..types.tuples import leaf_paths, with_leaves
 
 FORMAT = 1  # of saved files
 BITCAST_ORDERS = ("operand_order", "order")
+DOT_ALGORITHM = re.compile(r"unset|dot_(?:any_f8_\w+|tf32_\w+|\w+_x\d|(?P<type>bf16|f16|f32|f64)_(?P=type)_\w+)")
 _DONOR = re.compile(r"\(\s*([0-9]+)\s*,\s*(\{[0-9,\s]*\})")  # a parameter's number, and the path to one of its leaves
 
 
@@ -56,6 +58,12 @@ def _braced(items: Iterable[Any], separator: str = ",") -> str:
     return "{" + separator.join(map(str, items)) + "}"
 
 
+def operand_type(algorithm: str) -> DType | None:
+    """What it rounds a dot's operands to. With several passes, or with tf32, it aims at full precision."""
+    match = DOT_ALGORITHM.fullmatch(algorithm)
+    return BY_NAME.get(match["type"]) if match else None
+
+
 def write_path(path: Ints) -> str:
     """The way to a leaf of a nested tuple."""
     return _braced(path)
@@ -80,6 +88,7 @@ def _read_word(text: str) -> str:
 
 _BY_TYPE: dict[str, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
     "int": (str, read_int),
+    "float": (repr, float),
     "bool": (lambda x: "true" if x else "false", lambda text: _match("true|false", text, "true")[0] == "true"),
     "string": (str, _read_word),
     "func": (str, _read_word),
@@ -97,7 +106,7 @@ def _plain(name: str, kind: str) -> Field:
 
 def _default_text(name: str, kind: str) -> str | None:
     """None if the attribute must be written."""
-    if name.endswith(("_batch_dims", "_batching_dims", "_contracting_dims")):
+    if name.endswith(("_batch_dims", "_batching_dims", "_contracting_dims", "_group_dims")):
         return "{}"
     return "false" if kind == "bool" and name != "largest" else _DEFAULTS.get(name)
 

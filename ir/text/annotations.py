@@ -11,9 +11,8 @@ from typing import Any
 
 from ..support.errors import NOWHERE, BadValue, Location, location_in
 from ..support.frames import Frame, traced_frames
-from ..syntax.attributes import read_int
+from ..syntax.attributes import DOT_ALGORITHM, read_int
 from ..syntax.literals import QUOTED, unquote
-from ..types.dtypes import BY_NAME, DType
 from .reader import Reader, Statement, Word
 
 _MAX_FRAMES = 100  # as many as JAX records
@@ -21,18 +20,11 @@ _ENTRY = re.compile(rf'([\w.-]++)\s*+=\s*+((?:{QUOTED}|[^\s,{{}}"]++|\{{[^{{}}]*
 _MLIR_ENTRY = re.compile(rf'([\w.]++)\s*+=\s*+((?:{QUOTED}|<[^<>]*+>|\[[^\[\]]*+\]|[^,"}}])++)|{QUOTED}|[\w.]++')
 _OUR_ENTRY = re.compile(rf"(?<=[{{,])\s*+mm_\w++={QUOTED},?|{QUOTED}")
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0e-\x1f\x7f-\x9f]")
-_DOT_ALGORITHM = re.compile(r"unset|dot_(?:any_f8_\w+|tf32_\w+|\w+_x\d|(?P<type>bf16|f16|f32|f64)_(?P=type)_\w+)")
-
-
-def operand_type(algorithm: str) -> DType | None:
-    """What it rounds a dot's operands to. With several passes, or with tf32, it aims at full precision."""
-    match = _DOT_ALGORITHM.fullmatch(algorithm)
-    return BY_NAME.get(match["type"]) if match else None
 
 
 def why_unread(key: str, text: str) -> str | None:
     """For an attribute of a dot or a convolution that changes values in a way that ours do not."""
-    if key == "algorithm" and not _DOT_ALGORITHM.fullmatch(text):
+    if key == "algorithm" and not DOT_ALGORITHM.fullmatch(text):
         return f"the algorithm {text} is unknown"
     if key == "convolution_kind" and "dgrad" in text.lower():
         return "a convolution of the kind dgrad reads its kernel as only cuDNN does"

@@ -37,7 +37,6 @@ _OWN_ANNOTATIONS = {
     "map": ("dimensions",),
     "topk": ("is_stable",),
 }
-_OF_CUSTOM_CALLS = _ANNOTATIONS | {"api_version", "custom_call_has_side_effect", "operand_layout_constraints"}
 _DROPPED = ("control-predecessors", "outfeed_shape")
 _RESPELLED = {"compare": ("order",), "conditional": ("true_computation", "false_computation")}
 
@@ -100,7 +99,7 @@ def annotation_keys(op: Op) -> frozenset[str]:
     """The attributes that an instruction of this op keeps as text."""
     if op is ops.opaque:  # it holds the others itself
         return frozenset({"sharding"})
-    return _OF_CUSTOM_CALLS if op.target else _ANNOTATIONS.union(_OWN_ANNOTATIONS.get(op.name, ()))
+    return _ANNOTATIONS.union(_OWN_ANNOTATIONS.get(op.name, ()))
 
 
 def tiled_bitcast_attrs(statement: Statement, operands: list[Shape]) -> dict[str, Shape] | None:

@@ -14,6 +14,7 @@ import numpy as np
 from .. import ops
 from ..core.graph import Computation, Instruction
 from ..core.registry import DEFAULT, Registry, check_deprecation, op_serving
+from ..expansions import with_meaning
 from ..module import Module
 from ..program.custom_calls import custom_call
 from ..program.program import Program
@@ -23,21 +24,24 @@ from ..support.errors import BadType, BadValue, Error, Location, TooLarge
 from ..support.files import accessing
 from ..syntax.attributes import (
     implied_attrs,
+    operand_type,
     read_int,
 )
 from ..syntax.literals import read_literal, unquote
 from ..types.dtypes import KIND, U32
 from ..types.shape import MAX_NESTING, Shape
 from ..values.literal import Literal
-from .annotations import Sources, annotations_in, config_text, is_json, operand_type, read_config, why_unread
+from .annotations import Sources, annotations_in, config_text, is_json, read_config, why_unread
+from .files import decoded
 from .header import apply_header, check_signature, check_written, read_versions
 from .memory_reports import is_memory_report, report_block
 from .opcodes import annotation_keys, hlo_op, keys_of, read_attrs, tiled_bitcast_attrs
-from .pasted import completed, decoded, unwrapped
+from .pasted import completed, unwrapped
 from .reader import CALLEE_KEYS, LOOSE, Block, Reader, Statement, Word
 from .unknown import callee_names, excuse, in_f32, is_marked, marked, may_mix_precisions, opaque_attrs, why_unknown
 
 MAX_COPIES = 1_000_000  # instructions made by giving each caller of a shared computation its own copy
+_NOT_KEPT = frozenset({"custom_call_target", "control-predecessors"})  # among a custom call's annotations
 
 # XLA's bookkeeping, as ops of ours. Each function takes the operands.
 _BOOKKEEPING = {
@@ -114,7 +118,10 @@ class _Parser:
         return Module(program)
 
     def _gather(self, blocks: Iterable[Block]) -> Block:
-        """Gives the entry. Without a header it need not be marked, and is the last computation, as in XLA."""
+        """Gives the entry. As in XLA it need not be marked, and is then the last computation.
+
+        A dump states the entry's layouts, and does mark it. So one that is cut short is noticed.
+        """
         reader = self.reader
         entry = None
         last = None
@@ -129,7 +136,7 @@ class _Parser:
                 raise reader.error("a module has only one ENTRY computation", block.name.at)
             entry = block if block.is_entry else entry
         self._blocks |= {block.name.text: block for block in reader.inline_blocks}
-        entry = entry if entry or reader.has_header else last
+        entry = entry if entry or "entry_computation_layout" in reader.header else last
         if entry is None:
             raise reader.error("the text has no ENTRY computation: is it empty, or cut short?", reader.end)
         return entry
@@ -335,7 +342,13 @@ class _Builder:
         attrs = opaque_attrs(statement, shapes, refusal, callee)
         if is_incomplete or hlo_op(opcode) or opcode in _BOOKKEEPING:
             attrs = marked(attrs)
+        elif not is_marked(statement) and not self._is_served(statement):
+            attrs = with_meaning(attrs)
         return emit(self._computation, ops.opaque, operands, attrs, location)
+
+    def _is_served(self, statement: Statement) -> bool:
+        target = statement.attrs.get("custom_call_target")
+        return target is not None and op_serving(self._parser.registry, unquote(target.text)) is not None
 
     def _operand(self, name: Word, written: Shape | None, location: Location) -> tuple[Instruction, Shape]:
         path, *indices = [name.text] if name.text in self._values else name.text.split("#")
@@ -388,7 +401,7 @@ class _Builder:
         registry = self._parser.registry
         op = op_serving(registry, target)
         try:
-            config = config_text(statement.attrs.get("backend_config"))
+            config = "{}" if op and op.ignores_config else config_text(statement.attrs.get("backend_config"))
             attrs = read_config(config)
         except Error:
             if op is not None:
@@ -412,9 +425,13 @@ def _annotations(statement: Statement, value: Instruction) -> dict[str, str]:
     """If it was read as another op, only its sharding is still true."""
     op = value.op
     is_as_written = statement.opcode.text == ("custom-call" if op.target else value.opcode)
-    found = annotations_in(statement.attrs, annotation_keys(op) if is_as_written else ("sharding",))
-    if op.target and "api_version" not in found and is_json(found.get("backend_config", "")):
-        del found["backend_config"]  # the op's own attributes, as we print them
+    if not (is_as_written and op.target):
+        return annotations_in(statement.attrs, annotation_keys(op) if is_as_written else ("sharding",))
+    found = annotations_in(statement.attrs, statement.attrs.keys() - CALLEE_KEYS - _NOT_KEPT)
+    if "api_version" not in found and is_json(config := found.get("backend_config", "")):
+        with contextlib.suppress(Error):
+            if read_config(config).keys() <= {attr.name for attr in op.attrs}:  # the printer writes those itself
+                del found["backend_config"]
     return found
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import json
 import re
 import warnings
 
 from ..syntax.attributes import read_int
 from ..types.shape import Shape
+from .files import decoded as decoded
 from .reader import Block, Statement, Word
 
 _FENCE = re.compile(r"^[ \t]*+(?:`{3,}+|~{3,}+)[\w+-]*+[ \t\r]*+$", re.MULTILINE)
@@ -18,11 +18,6 @@ _INLINE_CODE = re.compile(r"\s*+(`++)[^`]++(`++)\s*+")
 _PREFIX = re.compile(r'^(?:[ \t]*+>[> ]*+|[^\n"={]{0,200}?\.(?:cc|cpp|h|py):[0-9]++\])', re.MULTILINE)
 _HEADER = re.compile(r"^[ \t]*+HloModule\s", re.MULTILINE)
 _PROGRAM = re.compile(r"HloModule|\w\[[0-9,]*+\]|func\.func")
-
-
-def decoded(data: bytes) -> str:
-    """UTF-8, or the UTF-16 that a redirection in PowerShell writes."""
-    return data.decode(json.detect_encoding(data))
 
 
 def unwrapped(text: str) -> str:

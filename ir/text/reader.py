@@ -70,7 +70,7 @@ _SIMPLE_VALUE = re.compile(rf"(?:[\w.%>-]++|{_FLAT}|{QUOTED})(?=[\s,}}])")
 _VALUE_GOES_ON = re.compile(r"(?<=[\])}])(?:\s++(?=\{)|[ \t]++(?=[-(\w])(?!ROOT\s|[\w.-]++\s*+=))")
 _INLINE_BLOCK = re.compile(rf"\{{\s*+(?={_HEAD.pattern})")
 _LEFT_OUT = re.compile(r"(?:\.{3,}+|…|\}(?!\s*+,))(?=\s|\Z)")  # between loose lines
-_VALUE_PART = re.compile(rf'{QUOTED}|["{{}}\[\](),\s]|\Z')
+_VALUE_PART = re.compile(r'"(?:[^"\\]++|\\.)*+"|["{}\[\](),\s]|\Z')  # this string may span lines
 _TABLE = re.compile(r"(FileNames|FunctionNames|FileLocations|StackFrames)(?=\s++[^\s{(])")
 _ROW = re.compile(rf"([0-9]++)\s++({QUOTED}|{_FLAT})")
 _COMMENT = re.compile(rf'(?:[^"/]++|{QUOTED}?|/(?![/*]))++|(//[^\r\n]*+|/\*.*?\*/)|/\*.*', re.DOTALL)
@@ -200,7 +200,7 @@ class Reader:
             parameters = []
             for _ in self._items():
                 self._need(_WORD, "a parameter's name")
-                self._expect(":")
+                self._skip(":")
                 parameters.append(self._shape())
             self._expect("->")
             signature = Shape.tuple_of(parameters), self._shape()

@@ -88,6 +88,8 @@ def _infer_regions(instruction: Instruction, expanding: bool) -> bool:
 
 def _can_expand(instruction: Instruction) -> bool:
     op = instruction.op
+    if op is ops.opaque and instruction.attrs["refusal"]:
+        return False
     return op.kernel is None and op.expand is not None and all(x.shape.is_static for x in instruction.operands)
 
 

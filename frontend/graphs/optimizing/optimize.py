@@ -7,8 +7,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ....ir.core.graph import Instruction, leaves_in
-from ....ir.core.registry import DEFAULT, Op
+from ....ir.core.graph import Instruction, leaves_in, walk
+from ....ir.core.registry import Op
 from ....ir.module import Module, program_of
 from ....ir.plan.target import Target
 from ....ir.program.program import Pin, Program
@@ -20,6 +20,7 @@ from ....ir.types.shape import Shape
 from ....passes.cleanup.rewriting import apply_rules
 from ....passes.pipeline import Pass, Pipeline
 from ....passes.targets import resolve_target
+from .matching import names_of, refuse_misspelt
 
 
 def optimize(
@@ -77,16 +78,20 @@ def _pins(layouts: Any, leaves: Sequence[Shape], what: str) -> list[Pin]:
 
 
 def rewrite(op: str | Op) -> Callable[[Callable[[Node], Any]], Pass]:
-    """Make a pass of a function that gets each node of this op, and returns a value to replace it, or None."""
+    """Make a pass of a function that gets each node of this op, and returns a value to replace it, or None.
+
+    A name may also be an opcode or a custom call's target as the text writes it, whether or not we know that op.
+    """
     if not isinstance(op, str | Op):
         raise BadType(f'name the op to match, as in @mm.rewrite("transpose"), not {op!r}')
-    # A built-in op's name is checked. A user's, which starts with a capital, may be in any registry.
     matched = op.name if isinstance(op, Op) else op
-    if isinstance(op, str) and op[:1].islower():
-        matched = DEFAULT[op].name
+    if isinstance(op, str):
+        refuse_misspelt(op)
 
     def decorate(function: Callable[[Node], Any]) -> Pass:
         def rule(instruction: Instruction) -> Instruction | None:
+            if matched not in names_of(instruction):
+                return None
             previous = instruction.previous
             nodes = Nodes(instruction_names, is_shown=lambda x: x not in instruction.inserted_since(previous))
             with trace_before(instruction) as trace:
@@ -96,7 +101,11 @@ def rewrite(op: str | Op) -> Callable[[Callable[[Node], Any]], Pass]:
                 except Error as error:
                     raise BadValue(f"the rule {name!r} broke the graph: {error.cause}", instruction.location) from None
 
+        def run(program: Program) -> bool:
+            kinds = {x.op.name for x in walk(program.entry) if matched in names_of(x)}
+            return apply_rules(program, dict.fromkeys(kinds, (rule,)), name)
+
         name = rule.__name__ = getattr(function, "__name__", "rule")
-        return Pass(name, lambda program: apply_rules(program, {matched: [rule]}, name), is_users=True)
+        return Pass(name, run, is_users=True)
 
     return decorate

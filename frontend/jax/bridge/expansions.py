@@ -1,10 +1,11 @@
-"""StableHLO that is no single op of ours: dynamic ops, older spellings, batch normalization and custom calls."""
+"""StableHLO that is no single op of ours: dynamic ops, older spellings, composites and custom calls."""
 
 from __future__ import annotations
 
 import functools
 import json
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,11 +14,13 @@ import numpy as np
 from ....ir import ops
 from ....ir.core.graph import Instruction
 from ....ir.core.interpreter import run
-from ....ir.core.registry import op_serving
+from ....ir.core.registry import DEFAULT, op_serving
+from ....ir.expansions.block_scaling import scaled_dot
+from ....ir.expansions.ragged import ragged_dot
 from ....ir.program.custom_calls import PYTHON_CALLBACK, custom_call, python_callback
-from ....ir.program.trace import Value, instruction_of, trace_region, type_of
+from ....ir.program.trace import Value, instruction_of, type_of
 from ....ir.support.errors import Unsupported, require
-from ....ir.types.convert import convert
+from ....ir.types.dtypes import BY_NAME
 from ....ir.types.tuples import one_or_tuple
 from ....ir.values.literal import Literal
 from ...graphs.arrays.promotion import choose
@@ -122,63 +125,42 @@ def _index_select(importer: Importer, op: Operation, x: Value, indices: Value) -
     )
 
 
-class _Features:
-    """Moves between an array and vectors that hold one number for each of its features."""
-
-    def __init__(self, op: Operation, x: Value) -> None:
-        if x.size is None:
-            raise UnknownSize(f"{op.name} needs known sizes")
-        self.axis = op.attrs["feature_index"]
-        self.epsilon = op.attrs["epsilon"]
-        self.x = x
-        self.size = x.shape[self.axis]
-
-    def full(self, number: float) -> Value:
-        return ops.broadcast(convert(number, self.x.dtype), dims=(self.size,), dimensions=())
-
-    def spread(self, vector: Value) -> Value:
-        return ops.broadcast(vector, dims=self.x.shape, dimensions=(self.axis,))
-
-    def total(self, x: Value) -> Value:
-        zero = np.zeros((), x.dtype)
-        others = [axis for axis in range(x.ndim) if axis != self.axis]
-        return ops.reduce(x, zero, dimensions=others, to_apply=trace_region(ops.add, [type_of(zero)] * 2))
-
-    def mean(self, x: Value) -> Value:
-        return ops.divide(self.total(x), self.full(x.size // max(self.size, 1)))
-
-    def deviation(self, variance: Value) -> Value:
-        return self.spread(ops.sqrt(ops.add(variance, self.full(self.epsilon))))
-
-    def normalized(self, mean: Value, variance: Value) -> Value:
-        return ops.divide(ops.subtract(self.x, self.spread(mean)), self.deviation(variance))
+@rule("batch_norm_inference", "batch_norm_training", "batch_norm_grad")
+def _batch_norm(importer: Importer, op: Operation, *operands: Value) -> Value:
+    ours = DEFAULT[op.name.removeprefix("stablehlo.").replace("_", "-")]
+    return ours(*operands, epsilon=op.attrs["epsilon"], feature_index=op.attrs["feature_index"])
 
 
-@rule("batch_norm_inference")
-def _batch_norm(importer: Importer, op: Operation, x: Value, scale: Value, offset: Value, *moments: Value) -> Value:
-    features = _Features(op, x)
-    return ops.add(ops.multiply(features.spread(scale), features.normalized(*moments)), features.spread(offset))
+@rule("chlo.ragged_dot")
+def _ragged_dot(importer: Importer, op: Operation, *operands: Value) -> Value:
+    if not all(type_of(x).is_static for x in operands):
+        raise UnknownSize(f"{op.name} needs known sizes")
+    numbers = op.attrs["ragged_dot_dimension_numbers"]
+    attrs = {name.replace("batching", "batch").replace("dimensions", "dims"): axes for name, axes in numbers.items()}
+    return ragged_dot(*operands, dtype=op.shapes[0].dtype, **attrs)
 
 
-@rule("batch_norm_training")
-def _batch_norm_training(importer: Importer, op: Operation, x: Value, scale: Value, offset: Value) -> list[Value]:
-    features = _Features(op, x)
-    mean = features.mean(x)
-    centered = ops.subtract(x, features.spread(mean))
-    variance = features.mean(ops.multiply(centered, centered))
-    return [_batch_norm(importer, op, x, scale, offset, mean, variance), mean, variance]
+@rule("composite")
+def _composite(importer: Importer, op: Operation, *operands: Value) -> Value:
+    if op.attrs["name"] == "chlo.top_k":
+        return ops.topk(*operands, k=op.shapes[0].dims[-1], largest=True)
+    if op.attrs["name"] == "xla.scaled_dot" and len(operands) == 4 and all(x.ndim for x in operands):
+        return _scaled_dot(op, operands)
+    return importer.call(op.attrs["decomposition"], operands)
 
 
-@rule("batch_norm_grad")
-def _batch_norm_grad(importer: Importer, op: Operation, x: Value, *operands: Value) -> list[Value]:
-    features = _Features(op, x)
-    scale, mean, variance, grad = operands
-    normalized = features.normalized(mean, variance)
-    along = ops.multiply(grad, normalized)
-    residual = ops.subtract(grad, features.spread(features.mean(grad)))
-    residual = ops.subtract(residual, ops.multiply(normalized, features.spread(features.mean(along))))
-    gain = ops.divide(features.spread(scale), features.deviation(variance))
-    return [ops.multiply(gain, residual), features.total(along), features.total(grad)]
+def _scaled_dot(op: Operation, operands: Sequence[Value]) -> Value:
+    """JAX scales in bf16. So does our op, unless an operand is wider."""
+    bf16 = BY_NAME["bf16"]
+    contracting, batch = op.attrs["composite_attributes"]["dimension_numbers"]
+    return scaled_dot(
+        *(x if x.dtype.itemsize == 1 else as_type(x, bf16) for x in operands),
+        dtype=op.shapes[0].dtype,
+        lhs_contracting_dims=contracting[0],
+        rhs_contracting_dims=contracting[1],
+        lhs_batch_dims=batch[0],
+        rhs_batch_dims=batch[1],
+    )
 
 
 def _is_for_one_device(importer: Importer) -> bool:
@@ -215,7 +197,10 @@ def _custom_call(importer: Importer, op: Operation, *operands: Value) -> Value:
     if target == "LayoutConstraint":
         require(len(op.attrs.get("result_layouts", ())) == 1, "LayoutConstraint needs one result layout")
         return ops.layout_constraint(*operands, order=op.attrs["result_layouts"][0].tolist())
-    if isinstance(config, str) and config.startswith("{") and (ours := op_serving(importer.registry, target)):
+    ours = op_serving(importer.registry, target)
+    if ours and ours.ignores_config:
+        return custom_call(target, operands, one_or_tuple(op.shapes), {}, importer.registry)
+    if ours and isinstance(config, str) and config.startswith("{"):
         return ours(*operands, **ours.signature.decode_attrs(json.loads(config)))
     config = config if isinstance(config, dict) and config else op.attrs.get("mhlo.attributes", {})
     value = custom_call(target, operands, one_or_tuple(op.shapes), config, importer.registry)

@@ -11,7 +11,10 @@ import numpy as np
 from ....ir import ops
 from ....ir.core.graph import Computation, Instruction, walk
 from ....ir.core.registry import DEFAULT, Registry
+from ....ir.expansions import with_meaning
+from ....ir.expansions.building import as_type
 from ....ir.ops.control import branch_number
+from ....ir.ops.opaque import MEANINGS
 from ....ir.program import control_flow
 from ....ir.program.trace import (
     Trace,
@@ -103,9 +106,13 @@ class Importer:
         except Unsupported as error:
             is_known = op.name in _RULES or op.name in _OUR_NAMES
             may_be_opaque = not is_known or _COLLECTIVE.fullmatch(op.name) or op.name in _OF_OTHER_DEVICES
-            if not (self.keeps_unknown and may_be_opaque) or isinstance(error, UnknownSize):
+            has_meaning = op.attrs.get("call_target_name") in MEANINGS
+            if not ((self.keeps_unknown and may_be_opaque) or has_meaning) or isinstance(error, UnknownSize):
                 raise
-            return unknown.opaque(op, operands, list(map(self.region, op.regions)), error.cause)
+            attrs = with_meaning(unknown.opaque_attrs(op, operands, list(map(self.region, op.regions)), error.cause))
+            if attrs["refusal"] and not self.keeps_unknown:
+                raise Unsupported(attrs["refusal"]) from None
+            return ops.opaque(*operands, **attrs)
 
     def _annotate(self, op: Operation, operands: Sequence[Value], results: Sequence[Value]) -> None:
         """An op that became several leaves what is said of it on the last one."""
@@ -272,13 +279,6 @@ def _call(importer: Importer, op: Operation, *arguments: Value) -> list[Value]:
     return importer.call(op.attrs["callee"], arguments)
 
 
-@rule("composite")
-def _composite(importer: Importer, op: Operation, *arguments: Value) -> Value:
-    if op.attrs["name"] == "chlo.top_k":
-        return ops.topk(*arguments, k=op.shapes[0].dims[-1], largest=True)
-    return importer.call(op.attrs["decomposition"], arguments)
-
-
 @rule("chlo.mulhi")
 def _high_product(importer: Importer, op: Operation, x: Value, y: Value) -> Value:
     return ops.mulhi(x, y)
@@ -352,10 +352,6 @@ def _dot(importer: Importer, op: Operation, *operands: Value) -> Value:
 @rule("sort")
 def _sort(importer: Importer, op: Operation, *operands: Value) -> Value:
     return importer.by_table(op, *operands, dimension=op.attrs.get("dimension", -1) % operands[0].ndim)
-
-
-def as_type(x: Value, dtype: dtypes.DType) -> Value:
-    return x if x.dtype == dtype else ops.convert(x, dtype=dtype)
 
 
 @rule("reduce", "reduce_window")

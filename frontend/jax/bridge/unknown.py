@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ....ir import ops
 from ....ir.core.graph import Computation
+from ....ir.core.registry import Attrs
 from ....ir.program.trace import Value, type_of
 from ....ir.syntax.literals import quote
 from ....ir.types.shape import Shape
@@ -26,7 +26,7 @@ _LEFT_OUT = ("operand_layouts", "result_layouts", "called_computations")
 _ANNOTATIONS = ("mhlo.frontend_attributes", "mhlo.sharding", "sdy.sharding")
 
 
-def opaque(op: Operation, operands: Sequence[Value], regions: Sequence[Computation], refusal: str) -> Value:
+def opaque_attrs(op: Operation, operands: Sequence[Value], regions: Sequence[Computation], refusal: str) -> Attrs:
     takes = _laid_out([type_of(x) for x in operands], op.attrs.get("operand_layouts"))
     texts = dict(_attributes(op))
     if op.attrs.get("operand_layouts"):
@@ -34,17 +34,16 @@ def opaque(op: Operation, operands: Sequence[Value], regions: Sequence[Computati
     callee_key = "to_apply" if len(regions) == 1 else "called_computations"
     if regions:
         texts[callee_key] = ""
-    return ops.opaque(
-        *operands,
-        opcode=op.name.rpartition(".")[2].replace("_", "-"),
-        keys=tuple(texts),
-        texts=tuple(texts.values()),
-        callees=tuple(regions),
-        callee_keys=(callee_key,) * len(regions),
-        takes=Shape.tuple_of(takes),
-        gives=one_or_tuple(_laid_out(op.shapes, op.attrs.get("result_layouts"))),
-        refusal=refusal,
-    )
+    return {
+        "opcode": op.name.rpartition(".")[2].replace("_", "-"),
+        "keys": tuple(texts),
+        "texts": tuple(texts.values()),
+        "callees": tuple(regions),
+        "callee_keys": (callee_key,) * len(regions),
+        "takes": Shape.tuple_of(takes),
+        "gives": one_or_tuple(_laid_out(op.shapes, op.attrs.get("result_layouts"))),
+        "refusal": refusal,
+    }
 
 
 def _laid_out(shapes: Sequence[Shape], orders: Sequence[np.ndarray] | None) -> Sequence[Shape]:
