@@ -29,7 +29,7 @@ class Instruction:
     """
 
     __slots__ = (
-        "annotations",
+        "_annotations",
         "attrs",
         "home",
         "location",
@@ -56,13 +56,23 @@ class Instruction:
         self.uses: dict[tuple[Instruction, int], None] = {}  # a dict, so that the order repeats from run to run
         self.name = ""  # until a text gives it one, or `Computation.fix_names`
         self.home: object = None  # the lineage of the computation in which that name was last known to be unique
-        self.annotations = _NONE
+        self._annotations = _NONE, shape  # with the shape that they were written for
         self.parent: Computation | None = None
         for slot, operand in enumerate(operands):
             operand.uses[self, slot] = None
 
     def __repr__(self) -> str:
         return f"<{self.shape} {self.op.name}>"
+
+    @property
+    def annotations(self) -> Annotations:
+        """Those of a tuple speak of its elements, so they lapse if a pass changes a loop's state."""
+        written, shape = self._annotations
+        return _NONE if written and shape.is_tuple and not shape.is_compatible_with(self.shape) else written
+
+    @annotations.setter
+    def annotations(self, written: Annotations) -> None:
+        self._annotations = written, self.shape
 
     @property
     def opcode(self) -> str:
@@ -96,6 +106,8 @@ class Instruction:
     def has_effects(self) -> bool:
         if self.op.stateful or not self.op.region_attrs:
             return self.op.stateful
+        if self.op.name == "opaque" and self.attrs["refusal"]:  # it may have, so no pass drops it or takes two for one
+            return True
         return any(inner.has_effects for region in self.regions for inner in region)
 
     def has(self, trait: Trait) -> bool:
@@ -175,7 +187,7 @@ class Instruction:
         twin = Instruction(self.op, operands, attrs, self.shape, self.location)
         twin.name = self.name
         twin.home = self.home
-        twin.annotations = self.annotations
+        twin._annotations = self._annotations
         return twin
 
 

@@ -191,7 +191,7 @@ def _mirrored_comparisons(region: Computation) -> dict[Instruction, tuple[tuple[
             term = operand
             sides[inner] = {side}
         else:
-            attrs = inner if inner.op.stateful else tuple(inner.attrs.items())
+            attrs = inner if inner.has_effects else tuple(inner.attrs.items())
             term = inner.op, attrs, *map(number.get, inner.operands)
             sides[inner] = set().union(*(sides[x] for x in inner.operands))
         number[inner] = numbers.setdefault(term, len(numbers))

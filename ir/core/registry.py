@@ -89,11 +89,6 @@ class Op:
         """The attributes that hold computations."""
         return tuple(attr.name for attr in self.attrs if self.builtin and "func" in attr.type)
 
-    @functools.cached_property
-    def ignores_config(self) -> bool:
-        """Whether it is a user's op with no attribute that a custom call's `backend_config` could set."""
-        return not self.builtin and all(attr.name in self.signature.inferred for attr in self.attrs)
-
     def __repr__(self) -> str:
         return f"<op {self.name}>"
 
@@ -193,6 +188,11 @@ def add_op(registry: Registry, op: Op) -> None:
 def op_serving(registry: Registry, target: str) -> Op | None:
     """The op behind a custom call."""
     return registry._targets.get(target) or _BUILTIN_TARGETS.get(target)
+
+
+def ignores_config(op: Op) -> bool:
+    """Whether it is a user's op with no attribute that a custom call's `backend_config` could set."""
+    return not op.builtin and all(attr.name in op.signature.inferred for attr in op.attrs)
 
 
 def check_deprecation(op: Op, op_version: int) -> None:

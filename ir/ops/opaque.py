@@ -57,7 +57,6 @@ opaque = Op(
     expand=_expand,
     layouts=_pins,
     builtin=True,
-    stateful=True,  # it may be, so no pass drops it or takes two for one
     doc="An op that is known only by its text. It prints back, and the layouts that it was written with are pins.",
 )
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from .. import ops
 from ..core.graph import Computation, Instruction
-from ..core.registry import DEFAULT, Registry, check_deprecation, op_serving
+from ..core.registry import DEFAULT, Registry, check_deprecation, ignores_config, op_serving
 from ..expansions import with_meaning
 from ..module import Module
 from ..program.custom_calls import custom_call
@@ -118,10 +118,7 @@ class _Parser:
         return Module(program)
 
     def _gather(self, blocks: Iterable[Block]) -> Block:
-        """Gives the entry. As in XLA it need not be marked, and is then the last computation.
-
-        A dump states the entry's layouts, and does mark it. So one that is cut short is noticed.
-        """
+        """Gives the entry. Without a header it need not be marked, and is the last computation, as in XLA."""
         reader = self.reader
         entry = None
         last = None
@@ -136,7 +133,7 @@ class _Parser:
                 raise reader.error("a module has only one ENTRY computation", block.name.at)
             entry = block if block.is_entry else entry
         self._blocks |= {block.name.text: block for block in reader.inline_blocks}
-        entry = entry if entry or "entry_computation_layout" in reader.header else last
+        entry = entry if entry or reader.has_header else last
         if entry is None:
             raise reader.error("the text has no ENTRY computation: is it empty, or cut short?", reader.end)
         return entry
@@ -401,7 +398,7 @@ class _Builder:
         registry = self._parser.registry
         op = op_serving(registry, target)
         try:
-            config = "{}" if op and op.ignores_config else config_text(statement.attrs.get("backend_config"))
+            config = "{}" if op and ignores_config(op) else config_text(statement.attrs.get("backend_config"))
             attrs = read_config(config)
         except Error:
             if op is not None:

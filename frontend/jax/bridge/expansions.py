@@ -14,7 +14,7 @@ import numpy as np
 from ....ir import ops
 from ....ir.core.graph import Instruction
 from ....ir.core.interpreter import run
-from ....ir.core.registry import DEFAULT, op_serving
+from ....ir.core.registry import DEFAULT, ignores_config, op_serving
 from ....ir.expansions.block_scaling import scaled_dot
 from ....ir.expansions.ragged import ragged_dot
 from ....ir.program.custom_calls import PYTHON_CALLBACK, custom_call, python_callback
@@ -198,7 +198,7 @@ def _custom_call(importer: Importer, op: Operation, *operands: Value) -> Value:
         require(len(op.attrs.get("result_layouts", ())) == 1, "LayoutConstraint needs one result layout")
         return ops.layout_constraint(*operands, order=op.attrs["result_layouts"][0].tolist())
     ours = op_serving(importer.registry, target)
-    if ours and ours.ignores_config:
+    if ours and ignores_config(ours):
         return custom_call(target, operands, one_or_tuple(op.shapes), {}, importer.registry)
     if ours and isinstance(config, str) and config.startswith("{"):
         return ours(*operands, **ours.signature.decode_attrs(json.loads(config)))

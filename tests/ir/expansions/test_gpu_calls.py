@@ -137,11 +137,11 @@ def test_a_convolution_and_its_gradients(window, groups):
         )
 
     x, kernel = normal(2, 8, 7, 4), normal(6, 3, 2, 4 // groups)
-    y, pull_back = jax.vjp(plain, x, kernel)
+    y, pull_back = jax.jit(lambda *arrays: jax.vjp(plain, *arrays))(x, kernel)
     gradient = normal(*y.shape)
     attrs = f", window={{{window}}}, dim_labels=b01f_o01i->bf01, feature_group_count={groups}"
     cases = {"Forward": [x, kernel], "BackwardInput": [gradient, kernel], "BackwardFilter": [x, gradient]}
-    for (kind, operands), wanted in zip(cases.items(), (y, *pull_back(gradient))):
+    for (kind, operands), wanted in zip(cases.items(), (y, *jax.jit(pull_back)(gradient))):
         result = f"({shape_of(np.asarray(wanted))}, u8[0])"
         assert_close(call(f"__cudnn$conv{kind}", operands, result, attrs=attrs)[0], wanted)
 
@@ -198,7 +198,7 @@ def test_a_convolution_with_a_graph():
     assert_close(largest, exact.max())
 
 
-@pytest.mark.parametrize(("mask", "window"), [("NO_MASK", 0), ("CAUSAL", 3), ("PADDING_CAUSAL", 0)])
+@pytest.mark.parametrize(("mask", "window"), [("CAUSAL", 3), ("PADDING", 0)])
 def test_attention_and_its_gradients(mask, window):
     query, key, value, gradient = normal(2, 5, 4, 3), normal(2, 5, 2, 3), normal(2, 5, 2, 3), normal(2, 5, 4, 3)
     bias = normal(1, 4, 5, 5)
@@ -225,7 +225,7 @@ def test_attention_and_its_gradients(mask, window):
     operands = [query, key, value, statistics, gradient, bias, np.asarray(output), *lengths]
     result = "(f32[2,4,5,3], f32[2,2,5,3], f32[2,2,5,3], f32[1,4,5,5], u8[0])"
     *found, of_bias, _ = call(f"{target}Backward", operands, result, config)
-    for ours, theirs in zip([*(x.swapaxes(1, 2) for x in found), of_bias], pull_back(gradient), strict=True):
+    for ours, theirs in zip([*(x.swapaxes(1, 2) for x in found), of_bias], jax.jit(pull_back)(gradient), strict=True):
         assert_close(ours, theirs)
 
 

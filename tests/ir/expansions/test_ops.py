@@ -22,10 +22,6 @@ def assert_close(ours, theirs):
         np.testing.assert_allclose(np.float32(x), np.float32(y), 1e-4, 1e-4)
 
 
-def for_a_tpu(function, *args):
-    return mm.from_stablehlo(jax.export.export(jax.jit(function), platforms=["tpu"])(*args))
-
-
 def through_text(module):
     _hlo.hlo_module_from_text(str(module))
     return mm.parse(str(module))
@@ -47,12 +43,22 @@ def test_a_ragged_dot(lhs, rhs, sizes, numbers):
         return jax.lax.ragged_dot_general(*args, numbers)
 
     args = normal(*lhs), normal(*rhs), np.int32(sizes)
-    module = through_text(for_a_tpu(function, *args))
-    assert "ragged-dot" in [node.op.name for node in module.instructions]
+    (lhs_contracting, rhs_contracting), (lhs_batch, rhs_batch) = numbers.dot_dimension_numbers
+    attrs = {"lhs_ragged_dims": numbers.lhs_ragged_dimensions, "rhs_group_dims": numbers.rhs_group_dimensions}
+    attrs |= {"lhs_contracting_dims": lhs_contracting, "rhs_contracting_dims": rhs_contracting}
+    attrs |= {"lhs_batch_dims": lhs_batch, "rhs_batch_dims": rhs_batch}
+    module = through_text(mm.trace(lambda *xs: mm.ops["ragged-dot"](*xs, dtype=np.float32, **attrs), *args))
     wanted = jax.jit(function)(*args)
     assert_close(mm.compile(module, backend="interpreter")(*args), wanted)
     if len(lhs) == 2:
         assert_close(mm.compile(module, backend="native")(*args), wanted)
+
+
+def test_a_ragged_dot_that_jax_lowered_for_a_tpu():
+    args = normal(6, 4), normal(2, 4, 3), np.int32([1, 4])
+    module = mm.from_stablehlo(jax.jit(jax.lax.ragged_dot).trace(*args).lower(lowering_platforms=("tpu",)).as_text())
+    assert module.instructions[-1].op.name == "ragged-dot"
+    assert_close(mm.compile(module)(*args), jax.jit(jax.lax.ragged_dot)(*args))
 
 
 def test_a_nan_stays_in_its_group_and_the_op_runs_at_once():
@@ -68,7 +74,7 @@ def test_a_nan_stays_in_its_group_and_the_op_runs_at_once():
 @pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn, np.float32])
 def test_a_scaled_dot_from_jax(dtype):
     def function(a, b, a_scale, b_scale):
-        numbers = ([2], [1]), ([0], [0])
+        numbers = ((2,), (1,)), ((0,), (0,))
         return jax.lax.scaled_dot(
             a, b, lhs_scale=a_scale, rhs_scale=b_scale, dimension_numbers=numbers, preferred_element_type=np.float32
         )
@@ -91,15 +97,16 @@ def test_the_batch_norms():
 
     module = through_text(
         mm.parse("""
-        x = f32[4,3,2] parameter(0)  scale = f32[3] parameter(1)  offset = f32[3] parameter(2)  dy = f32[4,3,2] parameter(3)
+        x = f32[4,3,2] parameter(0)  scale = f32[3] parameter(1)  offset = f32[3] parameter(2)
+        dy = f32[4,3,2] parameter(3)
         trained = batch-norm-training(x, scale, offset), epsilon=0.25, feature_index=1
         y = batch-norm-inference(x, scale, offset, trained#1, trained#2), epsilon=0.25, feature_index=1
         gradients = batch-norm-grad(x, scale, trained#1, trained#2, dy), epsilon=0.25, feature_index=1
         all = tuple(trained, y, gradients)""")
     )
     x, scale, offset, gradient = normal(4, 3, 2), normal(3), normal(3), normal(4, 3, 2)
-    y, pull_back = jax.vjp(normalized, x, scale, offset)
-    wanted = (y, x.mean((0, 2)), x.var((0, 2))), y, pull_back(gradient)
+    y, pull_back = jax.jit(lambda *xs: jax.vjp(normalized, *xs))(x, scale, offset)
+    wanted = (y, x.mean((0, 2)), x.var((0, 2))), y, jax.jit(pull_back)(gradient)
     assert_close(mm.compile(module)(x, scale, offset, gradient), wanted)
 
 

@@ -27,7 +27,7 @@ ONES = np.ones((2, 3), np.float32)
         ("f32[2,3] all-reduce(%x), replica_groups=[2,2]<=[2,2]T(1,0), to_apply=%add", "collective"),
         ("f32[4,3] all-gather(%x), replica_groups=mesh['a'=2,'b'=2] {'b'}, dimensions={0}", "collective"),
         ("f32[4,3] all-gather(%x), replica_groups=mesh['a'=2], device_ids=(1,0) {'a'}, dimensions={0}", "collective"),
-        ("((f32[2,3]), f32[2,3], u32[]) async-start(%x), calls=%wrapped", "asynchronous"),
+        ("((f32[2,3]), f32[2,3], u32[]) async-start(%x, %x), calls=%wrapped", "async-start has no meaning"),
         ("((f32[2,3]), f32[1,3], s32[]) slice-start(%x), slice={[0:1], [0:3]}", "asynchronous"),
         ('f32[9] custom-call(%x), custom_call_target="os.system", literal=f32[] 0.5', "os.system"),
         ('f32[9] custom-call(%x), custom_call_target="k", backend_config="\\377\\001{"', "'k'"),

@@ -81,7 +81,7 @@ def test_a_broken_instruction(line, cause):
     [
         ("", "no ENTRY"),
         ("// nothing\n", "no ENTRY"),
-        ("HloModule m, entry_computation_layout={(f32[])->f32[]}\nf {\n  x = f32[] parameter(0)\n}", "no ENTRY"),
+        ("HloModule m\nf {\n  x = f32[] parameter(0)\n}", "no ENTRY"),
         (entry(), "expected an instruction"),
         (entry(X) + "/* open", "expected a computation"),
         (entry(X) + "ENTRY other { y = f32[] parameter(0) }", "only one ENTRY"),

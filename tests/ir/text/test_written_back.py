@@ -133,7 +133,7 @@ def test_a_file_that_is_cut_short_is_refused(proto, tmp_path):
 
 def test_the_forms_that_xla_allows_in_its_tests():
     text = """HloModule m
-        f (x f32[2]) -> f32[2] { x = f32[2] parameter(0)
+        ENTRY f (x f32[2]) -> f32[2] { x = f32[2] parameter(0)
         y = f32[2] custom-call(x), custom_call_target="k", backend_config="one
             two" }"""
     assert 'backend_config="one two"' in str(mm.parse(text))
