@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import pickle
+import sys
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
@@ -75,9 +76,10 @@ def _key(value: Any, array_key: Callable[[np.ndarray], Hashable], holders: tuple
         return kind, frozenset(keys(value))
     if kind in (dict, types.MappingProxyType):
         return kind, *keys(value.items())
-    if isinstance(value, np.ndarray) or (hasattr(kind, "__array__") and not is_hashable(value)):
-        array = np.asarray(value)
-        return kind, array.dtype, array.shape, array_key(array)
+    if isinstance(value, np.ndarray):
+        return kind, value.dtype, value.shape, array_key(value)
+    if isinstance(value, getattr(sys.modules.get("jax"), "Array", ())):  # it cannot change
+        return _Identity(value)
     if not is_hashable(value):
         return kind, *keys(_state(value))
     if dataclasses.is_dataclass(kind) and kind.__eq__ is not object.__eq__:
@@ -114,18 +116,17 @@ def is_hashable(value: Any) -> bool:
 
 def state_key(owner: Any) -> Hashable:
     """Of a callable object. Its large arrays are captured at the trace, as those are that a function closes over."""
-    return exact_key(owner, lambda array: array.tobytes() if array.nbytes < _READ_BELOW else _SameMemory(array))
+    return exact_key(owner, lambda array: array.tobytes() if array.nbytes < _READ_BELOW else _Identity(array))
 
 
-class _SameMemory:
-    """The key of an array that is too large to read at every call. Holding it keeps its address from being reused."""
+class _Identity:
+    """The key of an array that is not read at every call. Holding it keeps its id from being reused."""
 
-    def __init__(self, array: np.ndarray) -> None:
+    def __init__(self, array: Any) -> None:
         self._array = array
-        self._place = array.ctypes.data, array.strides
 
     def __hash__(self) -> int:
-        return hash(self._place)
+        return id(self._array)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _SameMemory) and self._place == other._place
+        return isinstance(other, _Identity) and self._array is other._array

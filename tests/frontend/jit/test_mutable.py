@@ -69,6 +69,15 @@ def test_a_method_follows_its_objects_arrays_and_is_traced_once_for_each():
     assert len(traces) == 4
 
 
+def test_an_object_may_hold_jaxs_arrays_and_keys():
+    model = ByValue(None)
+    model.key = jax.random.key(0)
+    function = mm.jit(model)
+    for factor in (1.0, 2.0):
+        model.factor = jax.numpy.float32(factor)
+        assert function(ONE) == factor
+
+
 def test_a_static_argument_whose_hash_changes():
     function = mm.jit(lambda model, x: model(x), static_argnums=0)
     model = Hashed(1.0)
