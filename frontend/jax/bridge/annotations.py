@@ -26,7 +26,7 @@ _SHARDING = re.compile(rf'<(?:@({_NAME}|[\w.$-]+)|mesh(<(?:{_NAME}|[^">])*>)), \
 _MESH = re.compile(rf'^ *sdy\.mesh @({_NAME}|[\w.$-]+) = (<(?:{_NAME}|[^">])*>)', re.MULTILINE)
 _DEVICE_IDS = re.compile(r"device_ids=\[([\d, ]*)\]")
 _REPLICATED = "{replicated}"
-_COUNTS = {"num_partitions": "mhlo.num_partitions", "replica_count": "mhlo.num_replicas"}
+COUNTS = {"num_partitions": "mhlo.num_partitions", "replica_count": "mhlo.num_replicas"}
 _DONATIONS = ("jax.buffer_donor", "tf.aliasing_output")
 
 
@@ -61,7 +61,7 @@ def annotate_entry(
     entry: Computation, program: StableHlo, main: Operation, arguments: Sequence[Instruction], meshes: Meshes
 ) -> None:
     """Keep what is said of the module and of its parameters. Some of `main`'s arguments may be no parameters."""
-    header = {ours: str(program.attrs[key]) for ours, key in _COUNTS.items() if program.attrs.get(key, 1) != 1}
+    header = {ours: str(program.attrs[key]) for ours, key in COUNTS.items() if program.attrs.get(key, 1) != 1}
     donors = []
     for x, attrs in zip(arguments, main.attrs.get("arg_attrs", ())):
         if x.op.name != "parameter":
@@ -82,7 +82,7 @@ def with_stated_donations(module: Module) -> Module:
     program = program_of(module)
     header = dict(program.entry.annotations)
     program.donated = read_donors(header.pop("buffer_donor", ""), program.parameter_shapes)
-    program.marks = {key: header.pop(key) for key in _COUNTS if key in header}
+    program.marks = {key: header.pop(key) for key in COUNTS if key in header}
     program.entry.annotations = header
     return module
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from ....ir.ops.opaque import refuse_opaque
 from ....ir.program.program import Program
 from ....ir.program.trace import Trace, Value
 from ....ir.support.errors import NOWHERE, Error, Unsupported, blame
+from ....ir.syntax.literals import QUOTED, unquote
 from ....ir.types.convert import bits_of
 from ....ir.types.dtypes import BITS, PRED
 from ....ir.types.layout import Layout, inverse
@@ -27,6 +29,7 @@ from ....ir.types.shape import Ints, Shape, order_of, shape_of
 from ....ir.types.tuples import nest
 from ....ir.values.literal import values_of
 from . import spelling
+from .annotations import COUNTS
 from .rewrites import guarded_division, on_whole_bytes, plainer
 from .spelling import write_type
 
@@ -76,10 +79,12 @@ class Exporter:
         attrs = {
             "sym_name": '"main"',
             "function_type": f"({_types(inputs.leaves())}) -> ({_types(outputs)})",
-            "arg_attrs": _layout_modes(inputs.leaves()),
-            "res_attrs": _layout_modes(outputs),
+            "arg_attrs": _listed(map(_layout_mode, inputs.leaves()) if for_xla else _parameter_attributes(program)),
+            "res_attrs": _listed(map(_layout_mode, outputs)),
         }
-        self.text = f'module @{_quote(program.name)} {{\n"func.func"() ({body}) {_dictionary(attrs)} : () -> ()\n}}'
+        counts = {theirs: f"{program.marks[ours]} : i32" for ours, theirs in COUNTS.items() if ours in program.marks}
+        head = f"module @{_quote(program.name)} attributes {_dictionary({} if for_xla else counts)}"
+        self.text = f'{head} {{\n"func.func"() ({body}) {_dictionary(attrs)} : () -> ()\n}}'
 
     def _emit(
         self,
@@ -209,7 +214,8 @@ class Exporter:
             return self._emit(name, inputs, results)
         if name in spelling.OP_NAMES:
             regions = [self._callee(region) for region in instruction.regions]
-            return self._emit(spelling.OP_NAMES[name], inputs, results, _attributes(instruction), regions)
+            written = _attributes(instruction) | ({} if self._for_xla else _annotations(instruction))
+            return self._emit(spelling.OP_NAMES[name], inputs, results, written, regions)
         return self._emit("custom_call", inputs, results, self._custom_call(instruction))
 
     def _custom_call(self, instruction: Instruction) -> dict[str, str]:
@@ -291,9 +297,32 @@ def _quote(text: str) -> str:
     return '"' + "".join(spelled) + '"'
 
 
-def _layout_modes(shapes: Sequence[Shape]) -> str:
-    modes = ({"mhlo.layout_mode": f'"{Layout(x.layout.minor_to_major)}"'} if x.layout else {} for x in shapes)
-    return f"[{', '.join(map(_dictionary, modes))}]"
+def _listed(dictionaries: Iterable[dict[str, str]]) -> str:
+    return f"[{', '.join(map(_dictionary, dictionaries))}]"
+
+
+def _layout_mode(shape: Shape) -> dict[str, str]:
+    return {"mhlo.layout_mode": f'"{Layout(shape.layout.minor_to_major)}"'} if shape.layout else {}
+
+
+def _parameter_attributes(program: Program) -> Iterator[dict[str, str]]:
+    leaves = ((x, leaf) for x in program.entry.parameters for leaf in x.shape.leaves())
+    for number, (x, leaf) in enumerate(leaves):
+        donation = {"jax.buffer_donor": "true"} if number in program.donated else {}
+        yield _layout_mode(leaf) | donation | ({} if x.shape.is_tuple else _annotations(x))
+
+
+def _annotations(x: Instruction) -> dict[str, str]:
+    """What the text that it came from said of it, as far as StableHLO can say it."""
+    written = x.annotations
+    found = {}
+    if "sharding" in written and not x.shape.is_tuple:
+        found["mhlo.sharding"] = _quote(written["sharding"])
+    if precisions := re.findall("DEFAULT|HIGHEST|HIGH", written.get("operand_precision", "").upper()):
+        found["precision_config"] = f"[{', '.join(f'#stablehlo<precision {word}>' for word in precisions)}]"
+    if entries := re.findall(rf"([\w.-]+)=({QUOTED})", written.get("frontend_attributes", "")):
+        found["mhlo.frontend_attributes"] = _dictionary({_quote(key): _quote(unquote(text)) for key, text in entries})
+    return found
 
 
 def _dense(values: np.ndarray, shape: Shape) -> str:

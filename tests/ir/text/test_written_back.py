@@ -98,6 +98,9 @@ def test_stablehlo_keeps_its_shardings_precisions_and_donations(axes, ids, shard
     for kept in "buffer_donor={ (0, {}) }", "xla.sdy.meshes", "{highest,default}", '{k="v"}', KEPT[6]:
         assert kept in text
     assert "num_partitions=8" in str(module)
+    again = str(mm.from_stablehlo(mm.to_stablehlo(module)))
+    for kept in "num_partitions=8", "buffer_donor", sharding, "{highest,default}", '{k="v"}', "sharding={replicated}":
+        assert kept in again
 
 
 @pytest.fixture(scope="module")
