@@ -1,4 +1,4 @@
-"""Ops that only call their computation: Triton's, asynchronous pairs, and `scan`."""
+"""XLA's own calls: Triton's, asynchronous pairs, `scan`, and the padding of an array to its bounds."""
 
 from __future__ import annotations
 
@@ -36,6 +36,14 @@ def _update(written: Written, started: Value) -> Value:
 @meaning("async-done", "call-done", "fusion-done")
 def _done(written: Written, started: Value) -> Value:
     return ops.get_tuple_element(started, index=1)
+
+
+@meaning("PadToStatic")
+def _padded(written: Written, x: Value) -> Value:
+    """The array at its bounds, and then each of its true sizes."""
+    none = (0,) * x.ndim
+    spare = tuple(bound - size for bound, size in zip(written.results[0].dims, x.shape))
+    return ops.pad(x, full(0, x.dtype), low=none, high=spare, interior=none), *(full(size, S32) for size in x.shape)
 
 
 @meaning("scan")

@@ -63,8 +63,7 @@ class _Convolution:
 
     def __init__(self, written: Written, *dims: Sequence[int]) -> None:
         self.config = written.config("cudnn_conv_backend_config")
-        if self.config.get("reordered_int8_nchw_vect"):
-            raise Unsupported("its kernel was reordered in a way that only cuDNN knows")
+        self.is_reordered = bool(self.config.get("reordered_int8_nchw_vect"))
         labels = re.split("_|->", written.texts["dim_labels"])
         self.input, self.kernel, self.output = map(_Axes, labels, ("bf", "oi", "bf"), dims)
         field = next(field for field in fields_of(ops.convolution) if field.key == "window")
@@ -88,7 +87,8 @@ class _Convolution:
         return y if scale == 1 else scaled(_inexact(y), scale)
 
     def forward(self, x: Value, kernel: Value) -> Value:
-        return self.run(self.input.gathered(x), self.kernel.gathered(kernel), feature_group_count=self.groups)
+        kernel = _kernel_in_order(kernel, *self.kernel.sizes) if self.is_reordered else self.kernel.gathered(kernel)
+        return self.run(self.input.gathered(x), kernel, feature_group_count=self.groups)
 
     def extents(self) -> list[tuple[int, ...]]:
         """For each spatial axis: the dilated lengths of the input, the kernel and the output, and the low padding."""
@@ -101,6 +101,16 @@ class _Convolution:
                 window["pad_low"],
             )
         )
+
+
+def _kernel_in_order(kernel: Value, outputs: int, inputs: int, height: int, width: int) -> Value:
+    """XLA may split an int8 kernel's outputs as [a, 4, 2] and its inputs as [b, 8, 4], and mix those axes."""
+    parts = reshaped(kernel, inputs // 32, height, width, outputs // 8, 2, 8, 4, 4)
+    return grouped(parts, [3, 6, 4], [0, 5, 7], [1], [2])
+
+
+def _bias_in_order(bias: Value) -> Value:
+    return grouped(reshaped(bias, bias.size // 32, 2, 4, 4), [0, 2, 1, 3])
 
 
 def _dilated(sizes: Ints, steps: Ints) -> list[int]:
@@ -129,7 +139,8 @@ def _fused(written: Written, x: Value, kernel: Value, bias: Value, side_input: V
     y = _inexact(convolution.forward(x, kernel))
     if side_input is not None and (scale := float(config.get("side_input_scale", 0))):
         y = ops.add(y, scaled(as_type(convolution.output.gathered(side_input), y.dtype), scale))
-    y = ops.add(y, spread(as_type(reshaped(bias, y.shape[1]), y.dtype), y.shape, [1]))
+    bias = _bias_in_order(bias) if convolution.is_reordered else reshaped(bias, y.shape[1])
+    y = ops.add(y, spread(as_type(bias, y.dtype), y.shape, [1]))
     mode = enum_name(config.get("activation_mode", 0), _MODES)
     if mode == "kLeakyRelu":
         y = activations.leaky_relu(y, float(config.get("leakyrelu_alpha", 0)))

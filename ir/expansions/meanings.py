@@ -14,7 +14,7 @@ from ..ops.opaque import MEANINGS, written_name
 from ..program.trace import Trace, Value, type_of
 from ..support.errors import NOWHERE, BadShape, BadValue, Error, TooLarge, Unsupported
 from ..syntax.literals import QUOTED, unquote
-from ..types.shape import Shape
+from ..types.shape import Shape, array_shape
 from .building import full
 
 _JSON_PART = re.compile(rf"{QUOTED}|(?P<key>[A-Za-z_]\w*+)(?=\s*+:)|(?P<comma>,)(?=\s*+[\]}}])")
@@ -77,13 +77,20 @@ def with_meaning(attrs: Attrs) -> Attrs:
 
 
 def _try_out(name: str, attrs: Attrs) -> None:
-    shapes = attrs["takes"].without_layout()
+    """It expands only once its operands' sizes are known. Until then, their bounds stand in for them."""
+    shapes = attrs["takes"].map_leaves(_at_its_bounds)
     if not (shapes.is_static and attrs["gives"].is_static):
         raise Unsupported("it needs known sizes")
     with Trace(location=NOWHERE).active() as trace:
         found = type_of(MEANINGS[name](*map(trace.parameter, shapes.elements), **attrs))
     if not found.is_compatible_with(attrs["gives"]):
         raise BadShape(f"its operands give {found}, not {attrs['gives'].without_layout()}")
+
+
+def _at_its_bounds(x: Shape) -> Shape:
+    if x.is_static or x.dims is None:
+        return x.without_layout()
+    return array_shape(x.dtype, [bound if size is None else size for size, bound in zip(x.dims, x.bounds)])
 
 
 @functools.lru_cache(maxsize=256)

@@ -46,13 +46,13 @@ def _pin_entry(program: Program, text: str) -> None:
     if not arrow:
         raise BadValue("expected {(parameters)->result}")
     result = read_shape(text, arrow.end())[0]
-    check_signature(program.entry, parameters, result)
+    _check_signature(program.entry, parameters, result)
     for parameter, declared in zip(program.entry.parameters, parameters.elements):
         parameter.shape = with_layouts_of(declared, parameter.shape)
     program.result_pins = tuple(leaf.layout for leaf in result.leaves())
 
 
-def check_signature(computation: Computation, parameters: Shape, result: Shape) -> None:
+def _check_signature(computation: Computation, parameters: Shape, result: Shape) -> None:
     own = Shape.tuple_of(parameter.shape for parameter in computation.parameters)
     check_written(parameters, own, "the parameters")
     check_written(result, computation.root.shape, "the result")

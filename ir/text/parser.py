@@ -33,7 +33,7 @@ from ..types.shape import MAX_NESTING, Shape
 from ..values.literal import Literal
 from .annotations import Sources, annotations_in, config_text, is_json, read_config, why_unread
 from .files import decoded
-from .header import apply_header, check_signature, check_written, read_versions
+from .header import apply_header, check_written, read_versions
 from .memory_reports import is_memory_report, report_block
 from .opcodes import annotation_keys, hlo_op, keys_of, read_attrs, tiled_bitcast_attrs
 from .pasted import completed, unwrapped
@@ -118,7 +118,11 @@ class _Parser:
         return Module(program)
 
     def _gather(self, blocks: Iterable[Block]) -> Block:
-        """Gives the entry. Without a header it need not be marked, and is the last computation, as in XLA."""
+        """Gives the entry. It need not be marked, and is then the last computation, as in XLA.
+
+        But a text with a header may have been cut short. So its last computation must call the others, and the header
+        must not be a dump's, which states the entry's layouts.
+        """
         reader = self.reader
         entry = None
         last = None
@@ -133,10 +137,17 @@ class _Parser:
                 raise reader.error("a module has only one ENTRY computation", block.name.at)
             entry = block if block.is_entry else entry
         self._blocks |= {block.name.text: block for block in reader.inline_blocks}
-        entry = entry if entry or reader.has_header else last
+        if entry is None and last is not None:
+            is_whole = "entry_computation_layout" not in reader.header and self._calls_the_others(last)
+            entry = last if is_whole or not reader.has_header else None
         if entry is None:
             raise reader.error("the text has no ENTRY computation: is it empty, or cut short?", reader.end)
         return entry
+
+    def _calls_the_others(self, block: Block) -> bool:
+        attrs = (item for other in self._blocks.values() for x in other.statements for item in x.attrs.items())
+        called = {name for key, word in attrs for name in callee_names(key, word)}
+        return bool(called) and self._blocks.keys() - called == {block.name.text}
 
     def lacks(self, name: str) -> bool:
         return name not in self._blocks
@@ -193,8 +204,8 @@ class _Builder:
             if missing := set(range(len(self._parameters))) - self._parameters.keys():
                 raise BadValue(f"{block.name.text} has no parameter({min(missing)}): they are numbered from 0")
             computation.parameters = [self._parameters[number] for number in range(len(self._parameters))]
-            if block.signature:
-                check_signature(computation, *block.signature)
+            if block.result:
+                check_written(block.result, computation.root.shape, "the result")
         return _Built(computation, self._size, self._height)
 
     def _add(self, statement: Statement) -> None:
@@ -272,7 +283,9 @@ class _Builder:
     ) -> Instruction:
         opcode = statement.opcode.text
         shape = statement.shape
-        if opcode == "bitcast" and (tiled := tiled_bitcast_attrs(statement, shapes)):
+        if opcode == "reshape" and shape and not shape.is_static and _keeps_its_one_unknown_size(shape, shapes):
+            value = emit(self._computation, ops.copy, operands, {}, location)
+        elif opcode == "bitcast" and (tiled := tiled_bitcast_attrs(statement, shapes)):
             value = emit(self._computation, ops.tiled_bitcast, operands, tiled, location)
         elif op := hlo_op(opcode):
             if op in (ops.dot, ops.convolution) and "algorithm" in statement.attrs:
@@ -439,6 +452,12 @@ def _handed_on(value: Instruction, operands: list[Shape]) -> Shape:
     if value.op is ops.tuple_ and len(value.operands) == len(operands):
         return Shape.tuple_of(operands)
     return value.operands[0].shape.elements[value.attrs["index"]] if value.op is ops.get_tuple_element else value.shape
+
+
+def _keeps_its_one_unknown_size(result: Shape, operands: list[Shape]) -> bool:
+    """Such a reshape changes at most the layout."""
+    is_same = [x.without_layout() for x in operands] == [result.without_layout()]
+    return is_same and result.dims is not None and result.dims.count(None) == 1
 
 
 def _fits_in_f32(callee: Computation, operands: list[Shape], result: Shape) -> bool:

@@ -39,11 +39,11 @@ class Statement(NamedTuple):
 
 
 class Block(NamedTuple):
-    """One computation. `signature` is its parameters as a tuple, and its result."""
+    """One computation. `result` is from its signature, whose parameters we ignore as XLA does: they go stale."""
 
     name: Word
     is_entry: bool
-    signature: tuple[Shape, Shape] | None
+    result: Shape | None
     statements: list[Statement]
     unshaped: frozenset[str] = frozenset()  # parameters that stand for operands of which only the name was pasted
 
@@ -195,19 +195,18 @@ class Reader:
 
     def _block(self) -> Block:
         head = self._need(_BLOCK, "a computation")
-        signature = None
+        result = None
         if self._skip("("):
-            parameters = []
             for _ in self._items():
                 self._need(_WORD, "a parameter's name")
                 self._skip(":")
-                parameters.append(self._shape())
+                self._shape()
             self._expect("->")
-            signature = Shape.tuple_of(parameters), self._shape()
+            result = self._shape()
         self._expect("{")
         statements = self._body()
         self._attributes()
-        return Block(Word(head[2], head.start()), bool(head[1]), signature, statements)
+        return Block(Word(head[2], head.start()), bool(head[1]), result, statements)
 
     def _body(self) -> list[Statement]:
         statements = self._statements()

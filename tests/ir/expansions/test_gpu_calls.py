@@ -187,6 +187,19 @@ def test_vectors_of_int8_features_are_rounded_and_saturate():
     assert (y == in_vectors(np.clip(np.round(convolved(x, kernel) / 8 + bias[:, None, None]), -128, 127))).all()
 
 
+def test_a_reordered_int8_kernel_and_bias():
+    x, kernel = (RNG.integers(-2, 3, dims, np.int8) for dims in ((1, 64, 3, 3), (32, 64, 3, 3)))
+    bias = np.round(9 * normal(32))
+    operands = [
+        np.moveaxis(x.reshape(1, 2, 32, 3, 3), 2, -1),
+        kernel.reshape(4, 4, 2, 2, 8, 4, 3, 3).transpose(3, 6, 7, 0, 2, 4, 1, 5).reshape(32, 2, 3, 3, 32),
+        bias.reshape(1, 4, 2, 4).transpose(0, 2, 1, 3).ravel(),
+    ]
+    config = {"reordered_int8_nchw_vect": True}
+    y, _ = call("__cudnn$convBiasActivationForward", operands, "(f32[1,1,3,3,32], u8[0])", config, SAME)
+    assert_close(np.moveaxis(y[:, 0], -1, 1), convolved(x, kernel) + bias[:, None, None])
+
+
 def test_a_convolution_with_a_graph():
     x, kernel = X.astype(F8), KERNEL.astype(F8)
     graph = "1:[f32]conv();2:[f32]scale(1);3:[f32]relu(2);4:[f8e4m3fn]invscale(3);5:[f32]amax(3);"

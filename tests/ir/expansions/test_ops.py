@@ -136,3 +136,11 @@ def test_tritons_call_and_an_asynchronous_one_run_their_computations():
           ROOT done = f32[2] fusion-done(start)
         }""")
     assert mm.compile(module)(np.float32([1, 2])).tolist() == [4, 8]
+
+
+def test_padding_an_array_to_its_bounds():
+    module = mm.parse("""
+        x = s32[<=3,2] parameter(0)
+        same = s32[<=3,2]{0,1} reshape(x)
+        y = (s32[3,2], s32[], s32[]) custom-call(same), custom_call_target="PadToStatic" """)
+    assert [x.tolist() for x in mm.compile(module)(np.int32([[1, 2]]))] == [[[1, 2], [0, 0], [0, 0]], 1, 2]

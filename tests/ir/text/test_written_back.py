@@ -140,6 +140,12 @@ def test_the_forms_that_xla_allows_in_its_tests():
         y = f32[2] custom-call(x), custom_call_target="k", backend_config="one
             two" }"""
     assert 'backend_config="one two"' in str(mm.parse(text))
+    unmarked = (
+        "HloModule m\nf { x = f32[] parameter(0) }\ne () -> f32[] { x = f32[] parameter(0) y = call(x), to_apply=f }"
+    )
+    assert "ENTRY %e" in str(mm.parse(unmarked))
+    with pytest.raises(mm.Error, match="no ENTRY"):
+        mm.parse(unmarked.replace("m\n", "m, entry_computation_layout={(f32[])->f32[]}\n"))
 
 
 def test_elided_constants_are_filled_from_the_seed():
