@@ -53,7 +53,7 @@ def coarse_draws(trials: Trials, roles: Roles, tolerance: float) -> tuple[list[C
         sides = []
         for run in runs:
             source.generator = np.random.default_rng(seed)
-            sides.append([sample(x).real if KIND[x.dtype] != "o" else np.zeros(0) for x in run()])
+            sides.append([np.real(sample(x)) if KIND[x.dtype] != "o" else np.zeros(0) for x in run()])
         return [np.stack(both) for both in zip(*sides)]
 
     pairs = [pair(seed) for seed in range(_FIRST_PAIRS)]

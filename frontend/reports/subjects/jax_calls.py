@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import inspect
-import numbers
 import sys
+import types
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ from jax.extend import source_info_util
 
 from ....ir.program.trace import asked_metadata
 from ....ir.support.context import setting
+from ....ir.support.errors import BadValue
+from ....ir.support.frames import path_in_library
 from ....ir.support.scopes import layer_in
 from ....ir.types.shape import Shape
 from ....ir.values.literal import Literal
@@ -29,7 +32,7 @@ from ...graphs.arrays.argument_names import argument_names
 from ...jax.bridge.sources import abstract, jax_errors
 
 _ARRAYS = (np.ndarray, jax.Array, jax.ShapeDtypeStruct, Shape, Literal)
-_NUMBERS = (numbers.Number, np.generic)
+_NUMBERS = (int, float, complex, np.generic)
 _BOUND = "<bound>"  # a key that no keyword has
 ArgumentPath = tuple[int | str, str]  # an argument's position or keyword, and the code that leads on to a leaf
 
@@ -56,6 +59,7 @@ def pure_call(
 ) -> PureCall:
     """`static` has the positions of arguments that are handed on as they are."""
     parts = _Parts(function, args, kwargs, static)
+    numbers = {path: number for number, path in enumerate(parts.paths)}
     result_names: list[str] = []
     states: dict[int, int] = {}
 
@@ -64,8 +68,10 @@ def pure_call(
         named = _result_leaves(results)
         states.clear()
         for path, value in parts.state_of(objects):
-            if path in parts.paths:
-                states[len(named)] = parts.paths.index(path)
+            if (number := numbers.get(path)) is not None:
+                if value is tracers[number]:
+                    continue
+                states[len(named)] = number
             named.append((_spelled(function, path), value))
         result_names[:] = [name for name, _ in named]
         return [value for _, value in named]
@@ -231,9 +237,44 @@ def _in_equinox(tree: Any, opens_nnx: bool = False) -> list[bool]:
     return [_is_equinox(part) for part in parts for _ in jax.tree.leaves(part, is_leaf=is_whole)]
 
 
-def changes_closed_over_object(error: Exception) -> bool:
-    """Whether NNX refused an update because the object was made outside the trace."""
-    return isinstance(error, getattr(sys.modules.get("flax.errors"), "TraceContextError", ()))
+@contextlib.contextmanager
+def refusing_closed_over_updates(function: Callable[..., Any]) -> Iterator[None]:
+    """`nnx.jit` empties an object that the function closes over before it refuses to update it, so that is undone."""
+    saved = [(x, dict(vars(x))) for x in _nnx_objects_reached(function)] if _nnx() else []
+    try:
+        yield
+    except nnx_refusal() as error:
+        for x, attributes in saved:
+            vars(x).update({**attributes, **vars(x)})
+        cure = "pass it as an argument, and the report will work on a copy"
+        raise BadValue(f"the function updates an NNX object that it closes over: {cure}") from error
+
+
+def nnx_refusal() -> Any:
+    """The class of the error with which NNX refuses to update an object that was made outside the trace."""
+    return getattr(sys.modules.get("flax.errors"), "TraceContextError", ())
+
+
+def _nnx_objects_reached(function: Callable[..., Any]) -> list[Any]:
+    """Through attributes, containers and closures, and through the globals that the user's own code names."""
+    seen: dict[int, Any] = {}
+    pending: list[Any] = [function]
+    while pending:
+        if id(x := pending.pop()) in seen or issubclass(type(x), type | types.ModuleType | types.FrameType):
+            continue
+        seen[id(x)] = x
+        if type(x) is not types.FunctionType:
+            pending += gc.get_referents(x)
+            continue
+        pending += [x.__closure__, x.__defaults__, x.__kwdefaults__]
+        if not path_in_library(x.__code__.co_filename):
+            pending += map(x.__globals__.get, _names_in(x.__code__))
+    return [x for x in seen.values() if _nnx().Pytree in type(x).__mro__]
+
+
+def _names_in(code: types.CodeType) -> list[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return [*code.co_names, *(name for nested in inner for name in _names_in(nested))]
 
 
 def without_jax(trace: Callable[[], Any]) -> Any:
@@ -242,10 +283,13 @@ def without_jax(trace: Callable[[], Any]) -> Any:
     It runs inside a trace of JAX's, where nothing is computed: so no ref and no NNX object can change.
     """
     results = []
-    with contextlib.suppress(Exception):  # it fails if JAX's values meet ours
-        if not jax.make_jaxpr(lambda: results.append(trace()))().eqns:
-            return results[0]
-    return None
+    try:
+        equations = jax.make_jaxpr(lambda: results.append(trace()))().eqns
+    except nnx_refusal():
+        raise
+    except Exception:  # JAX's values have met ours, or the function has a mistake that the next trace will report
+        return None
+    return None if equations else results[0]
 
 
 class _NamedScopes(Mapping[str, str]):

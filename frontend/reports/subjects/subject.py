@@ -16,7 +16,7 @@ from ....ir.module import Module, program_of
 from ....ir.ops.opaque import refuse_opaque
 from ....ir.program.program import ArgumentName, Program
 from ....ir.program.trace import emit
-from ....ir.support.errors import BadShape, BadType, BadValue, Error
+from ....ir.support.errors import BadShape, BadType, Error
 from ....ir.types.shape import Shape
 from ....ir.types.tuples import nest, with_leaves
 from ....ir.values.arrays import array_from, as_array_like
@@ -72,7 +72,10 @@ def subject_of(given: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None
         raise BadType(f"expected a module, an executable or a function, not {type(given).__name__}{cure}")
     if "jax" not in sys.modules:
         return _of_function(given, args, kwargs)
-    return _of_either_function(given, args, kwargs)
+    from . import jax_calls
+
+    with jax_calls.refusing_closed_over_updates(given):
+        return _of_either_function(given, args, kwargs)
 
 
 def _of_either_function(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Subject:
@@ -93,10 +96,7 @@ def _of_either_function(function: Callable[..., Any], args: Sequence[Any], kwarg
     try:
         return _of_jax_function(function, args, kwargs, *(options or ((), ())))
     except Exception as jax_error:
-        if jax_calls.changes_closed_over_object(jax_error):
-            cure = "pass it as an argument, and the report will work on a copy"
-            raise BadValue(f"the function updates an NNX object that it closes over: {cure}") from jax_error
-        if is_jax_only:
+        if is_jax_only or isinstance(jax_error, jax_calls.nnx_refusal()):
             raise
         try:
             return by_us()
@@ -185,7 +185,7 @@ def _of_jax_function(
     kept = _drop_unchanged(program, pure.states) if pure.states else range(len(pure.result_names))
     program.result_names = tuple(pure.result_names[at] for at in kept)
     program.argument_names = argument_names(function, pure.paths)
-    written = {pure.states.get(at) for at in kept}.intersection(pure.refs)
+    written = {pure.states[at] for at in kept if at in pure.states}.intersection(pure.refs)
     program.donated = _leaves_of(Argnums(function, donated), len(args), program.argument_names).union(written)
 
     def call(*leaves: Any) -> list[Any]:

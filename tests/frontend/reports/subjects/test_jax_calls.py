@@ -52,8 +52,9 @@ def test_a_model_that_is_called_updates_a_copy_of_itself(nnx):
         assert results_of(subject_of(function, [X[0]])) == {"": [2, 4], "self.total": 2}
     assert results_of(subject_of(functools.partial(Counter.__call__, model), [X[0]]))["self.args[0].total"] == 2
     assert results_of(subject_of(lambda a, b: a(b(1.0)), [model, model])) == {"": 6, "a.total": 3}
-    with pytest.raises(mm.Error, match="pass it as an argument"):
-        mm.diagnose(lambda x: model(x), X)
+    for function in (lambda x: model(x), lambda x: nnx.jit(Counter.__call__)(model, jnp.ones(2)) + x):
+        with pytest.raises(mm.Error, match="pass it as an argument"):
+            mm.diagnose(function, X)
     assert model.total[...] == 1
 
 
