@@ -15,6 +15,7 @@ from ..program.trace import Trace, Value, type_of
 from ..support.errors import NOWHERE, BadShape, BadValue, Error, TooLarge, Unsupported
 from ..syntax.literals import QUOTED, unquote
 from ..types.shape import Shape, array_shape
+from ..types.tuples import pack
 from .building import full
 
 _JSON_PART = re.compile(rf"{QUOTED}|(?P<key>[A-Za-z_]\w*+)(?=\s*+:)|(?P<comma>,)(?=\s*+[\]}}])")
@@ -43,8 +44,8 @@ class Written:
         spare = self.results[len(values) :]
         if len(spare) > 1 or any(shape.rank != 1 or shape.dtype.itemsize != 1 for shape in spare):
             raise BadShape(f"it gives {len(values)} result(s) and a workspace, not {self.shape.without_layout()}")
-        values += tuple(full(0, shape.dtype, shape.dims) for shape in spare)
-        return values if self.shape.is_tuple or len(values) > 1 else values[0]
+        results = (*values, *(full(0, shape.dtype, shape.dims) for shape in spare))
+        return results if self.shape.is_tuple else pack(results)
 
 
 Meaning = Callable[..., Value]

@@ -44,7 +44,7 @@ def decoded(data: bytes) -> str:
 
 def _printed(message: bytes) -> str:
     """An `HloSnapshot` starts with an `HloProto`, that with an `HloModuleProto`, and that with its name."""
-    from jaxlib import _hlo
+    from jaxlib import _hlo  # pyright: ignore[reportAttributeAccessIssue]
 
     while _PROTO.match(inner := _first_field(message)):
         message = inner

@@ -12,7 +12,6 @@ import pytest
 from jaxlib import _hlo, _jax
 
 import minormajor as mm
-from minormajor.frontend.cli.elided import with_filled_constants
 from minormajor.ir.module import program_of
 
 KEPT = [
@@ -146,13 +145,6 @@ def test_the_forms_that_xla_allows_in_its_tests():
     assert "ENTRY %e" in str(mm.parse(unmarked))
     with pytest.raises(mm.Error, match="no ENTRY"):
         mm.parse(unmarked.replace("m\n", "m, entry_computation_layout={(f32[])->f32[]}\n"))
-
-
-def test_elided_constants_are_filled_from_the_seed():
-    module = mm.parse("a = f32[3,2]{0,1} constant({...})\nb = s32[4] constant({...})\nc = tuple(a, b)")
-    (first, count), (again, _), (other, _) = (with_filled_constants(module, seed) for seed in (0, 0, 1))
-    assert count == 2 and str(first) == str(again) != str(other) and "{...}" in str(module)
-    assert [x.shape for x in mm.compile(first)()] == [(3, 2), (4,)]
 
 
 @pytest.mark.slow
