@@ -9,9 +9,10 @@ from collections.abc import Iterator
 
 from ...ir.support.platform import at_fork
 from ..host.threads import WORKERS
-from .engine import Job, new_thread, started
+from .engine import FULL_EFFORT, Job, new_thread, started
 from .machine import Machine
 
+_WORTH_A_THREAD = 20_000  # characters
 _MOST_HELPERS = 7  # one thread of Python writes too slowly to feed more
 
 # Held while there are helpers. A fork waits for it, since the child would inherit the locks that they hold in LLVM.
@@ -25,9 +26,8 @@ class Batch:
     A helper ends when it finds no job waiting, so none is left behind wherever Ctrl-C stops the caller.
     """
 
-    def __init__(self, machine: Machine, effort: int = 2) -> None:
+    def __init__(self, machine: Machine) -> None:
         self.objects: list[bytes] = []
-        self.effort = effort
         self._machine = machine
         self._jobs: list[Job] = []
         self._waiting: queue.PriorityQueue[tuple[int, int]] = queue.PriorityQueue()  # the longest comes first
@@ -47,9 +47,11 @@ class Batch:
         self.objects = [job.take_code() for job in self._jobs]
         self._jobs = []
 
-    def add(self, source: str) -> None:
-        self._jobs.append(Job(source, self._machine, self.effort))
+    def add(self, source: str, effort: int = FULL_EFFORT) -> None:
+        self._jobs.append(Job(source, self._machine, effort))
         self._waiting.put((-len(source), len(self._jobs) - 1))
+        if len(self._jobs) == 1 and len(source) < _WORTH_A_THREAD:  # it is probably the only one
+            return
         self._helpers = [helper for helper in self._helpers if helper.is_alive()]
         if len(self._helpers) < min(WORKERS - 1, _MOST_HELPERS) and started(helper := new_thread(self._work)):
             self._helpers.append(helper)

@@ -9,7 +9,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import llvmlite.binding as llvm
@@ -20,6 +20,10 @@ from .machine import Machine
 
 Arguments = ParamSpec("Arguments")
 T = TypeVar("T")
+
+# The least compiles several times faster than the full one, and keeps no value in a register for long.
+LEAST_EFFORT = 0
+FULL_EFFORT = 2
 
 # Every call into LLVM but `Job.run` is made under this lock. A fork waits for it, since the child
 # would have no thread to release the locks that LLVM and llvmlite take inside.
@@ -35,22 +39,28 @@ def _uninterrupted(function: Callable[Arguments, T]) -> Callable[Arguments, T]:
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> T:
-        outcome: Future[T] = Future()
+        def locked() -> T:
+            with _lock:
+                return function(*args, **kwargs)
 
-        def run() -> None:
-            try:
-                with _lock:
-                    outcome.set_result(function(*args, **kwargs))
-            except Exception as error:
-                outcome.set_exception(error)
-
-        if threading.current_thread() is not threading.main_thread() or not started(thread := new_thread(run)):
-            run()
-        else:
-            thread.join()
+        if threading.current_thread() is not threading.main_thread():
+            return locked()
+        try:
+            outcome = _deputy().submit(locked)
+        except RuntimeError:  # the process may have no more threads, or it is exiting
+            _deputy().shutdown(wait=False, cancel_futures=True)
+            return locked()
         return outcome.result()
 
     return call
+
+
+@functools.cache
+def _deputy() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "minormajor-deputy")
+
+
+at_fork(after_in_child=_deputy.cache_clear)
 
 
 def new_thread(work: Callable[[], None]) -> threading.Thread:
@@ -117,13 +127,10 @@ def _compiler(machine: Machine, effort: int) -> Iterator[llvm.TargetMachine]:
 
 
 class Job:
-    """One module on its way to object code. It may `run` on any thread.
-
-    An effort of 0 compiles several times faster than 2, and keeps no value in a register for long.
-    """
+    """One module on its way to object code. It may `run` on any thread."""
 
     @_uninterrupted
-    def __init__(self, source: str, machine: Machine, effort: int = 2) -> None:
+    def __init__(self, source: str, machine: Machine, effort: int = FULL_EFFORT) -> None:
         self._buffer = None
         self._code = b""
         self._settings = machine, effort
@@ -176,7 +183,7 @@ def _unlocked_calls() -> _Unlocked | None:
 
 
 @_uninterrupted
-def compile_to_object(source: str, machine: Machine, effort: int = 2) -> bytes:
+def compile_to_object(source: str, machine: Machine, effort: int = FULL_EFFORT) -> bytes:
     job = Job(source, machine, effort)
     job.run()
     return job.take_code()
@@ -206,15 +213,15 @@ class LoadedCode:
         require_executable_memory()
         for symbol, address in imports.items():
             llvm.add_symbol(symbol, address)
-        self._engine = engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(machine, 0))
+        self._engine = engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(machine, LEAST_EFFORT))
         _close_after(self, engine)
         for code in objects:
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
 
-    @_uninterrupted
     def address(self, function: str) -> int:
-        return self._engine.get_function_address(function)
+        with _lock:
+            return self._engine.get_function_address(function)
 
 
 def _close_after(owner: object, *resources: llvm.ModuleRef | llvm.ContextRef | llvm.ExecutionEngine) -> None:

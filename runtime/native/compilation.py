@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..host.disk_cache import Entry
 from ..llvm.batch import Batch
+from ..llvm.engine import FULL_EFFORT
 from ..llvm.machine import Machine
 from ..llvm.parts import Parts
 from ..llvm.writer import Unit
@@ -19,7 +20,8 @@ def needs_of(unit: Unit) -> tuple[str, ...]:
 class Compilation:
     """Tell it of each function that is `finished`, and `flush` it. Once the batch has ended, `collect` the code."""
 
-    def __init__(self, unit: Unit, batch: Batch) -> None:
+    def __init__(self, unit: Unit, batch: Batch, effort: int) -> None:
+        self._effort = effort  # for the unit's own code
         self._unit = unit
         self._batch = batch
         self._sources: list[str] = []  # of the unit's own parts
@@ -37,23 +39,23 @@ class Compilation:
 
     def _begin_part(self, source: str) -> None:
         self._sources.append(source)
-        self._begin(source)
+        self._begin(source, self._effort)
 
     def _begin_linked(self, unit: Unit) -> None:
         for symbol, write in unit.linked.items():
             if symbol not in self._linked and (unit.machine, symbol) not in _compiled:
                 write(own := Unit(unit.machine))
                 self._linked[symbol] = (source := str(own)), needs_of(own)
-                self._begin(source)
+                self._begin(source, FULL_EFFORT)
                 self._begin_linked(own)
 
-    def _begin(self, source: str) -> None:
-        entry = entry_for(source, self._unit.machine, self._batch.effort)
+    def _begin(self, source: str, effort: int) -> None:
+        entry = entry_for(source, self._unit.machine, effort)
         if entry and (code := entry.read()):
             self._codes[source] = code
         else:
             self._batched[source] = entry
-            self._batch.add(source)
+            self._batch.add(source, effort)
 
     def collect(self) -> tuple[list[bytes], dict[str, SharedFunction]]:
         for (source, entry), code in zip(self._batched.items(), self._batch.objects, strict=True):

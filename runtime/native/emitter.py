@@ -23,7 +23,7 @@ from ...ir.values.sharing import constant_in_layout
 from ..host.walk import PlanWalker
 from ..llvm import abi
 from ..llvm.batch import Batch
-from ..llvm.engine import host_machine
+from ..llvm.engine import FULL_EFFORT, LEAST_EFFORT, host_machine
 from ..llvm.writer import Function, Unit, Value
 from ..loops.fusions import copy_bytes
 from ..loops.launcher import Launcher
@@ -44,11 +44,12 @@ _PICKING = (ops.dynamic_slice, ops.dynamic_update_slice, ops.gather, ops.scatter
 _POLL_EVERY = 1 << 25  # some tens of milliseconds
 
 
-def emit(plan: Plan, make_writer: Callable[[Plan, Launcher], Writer] | None = None) -> Artifact:
+def emit(plan: Plan, make_writer: Callable[[Plan, Launcher], Writer] | None = None, hasty_below: int = 0) -> Artifact:
+    """A program with no loop and less work than `hasty_below` is compiled with LLVM's least effort."""
     unit = Unit(host_machine())
     batch = Batch(unit.machine)
     with batch.compiling():
-        compilation = Compilation(unit, batch)
+        compilation = Compilation(unit, batch, _effort(plan.entry.steps, hasty_below))
         launcher = Launcher(unit, compilation.finished)
         writer = (make_writer or Writer)(plan, launcher)
         compilation.finished(abi.ENTRY)
@@ -71,6 +72,12 @@ def emit(plan: Plan, make_writer: Callable[[Plan, Launcher], Writer] | None = No
         work=writer.work + writer.repeated_work if writer.is_bounded else None,
     )
     return Artifact(manifest, source, objects, shared, constants)
+
+
+def _effort(steps: Sequence[Step], hasty_below: int) -> int:
+    if len(steps) * _STEP_WORK >= hasty_below or any(step.blocks for step in steps):
+        return FULL_EFFORT
+    return LEAST_EFFORT if sum(map(_elements_touched, steps)) < hasty_below else FULL_EFFORT
 
 
 def _constant_bytes(x: Instruction) -> np.ndarray:

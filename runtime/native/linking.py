@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ..host.disk_cache import Entry
-from ..llvm.engine import LoadedCode, compile_to_object, host_machine
+from ..llvm.engine import FULL_EFFORT, LEAST_EFFORT, LoadedCode, compile_to_object, host_machine
 from ..llvm.machine import Machine
 from ..llvm.parts import without_comments
 from ..llvm.writer import Unit
@@ -27,12 +27,12 @@ _loaded: dict[tuple[Machine, str], LoadedCode] = {}
 _permanent: list[LoadedCode] = []
 
 
-def entry_for(source: str, machine: Machine, effort: int = 2) -> Entry | None:
+def entry_for(source: str, machine: Machine, effort: int = FULL_EFFORT) -> Entry | None:
     """The place of its object code in the cache on disk. Comments are no part of the key."""
     return Entry.of([b"object", repr((machine.identity, effort)).encode(), without_comments(source).encode()])
 
 
-def object_code(source: str, machine: Machine, effort: int = 2) -> bytes:
+def object_code(source: str, machine: Machine, effort: int = FULL_EFFORT) -> bytes:
     """From the cache on disk, or else compiled and put there."""
     entry = entry_for(source, machine, effort)
     if entry and (code := entry.read()):
@@ -61,7 +61,7 @@ def resolve(symbols: tuple[str, ...], shared: Mapping[str, SharedFunction], mach
 def load_for_good(write: Callable[[Unit], None], imports: Mapping[str, int]) -> LoadedCode:
     """A little code that serves the programs of this process. It does no real work, so it is compiled in haste."""
     write(unit := Unit(host_machine()))
-    code = LoadedCode([object_code(str(unit), unit.machine, effort=0)], unit.machine, imports)
+    code = LoadedCode([object_code(str(unit), unit.machine, LEAST_EFFORT)], unit.machine, imports)
     _permanent.append(code)
     return code
 

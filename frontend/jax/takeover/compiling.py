@@ -26,12 +26,14 @@ from ..bridge.internals import StableHlo, shape_of_type
 from .stored import Built, Callbacks, Source
 from .stubs import in_transit
 
+_LOST_IN_DISPATCH = 1 << 10  # elements: even poor code for so few takes less time than JAX takes to call it
+
 
 @in_ieee_mode
 @collector_paused()
 def built_from(program: Program) -> Built:
     plan = planned(program)
-    artifact = emit(plan)
+    artifact = emit(plan, hasty_below=_LOST_IN_DISPATCH)
     return Built(artifact, host_steps_of(plan, artifact.manifest.host_steps))
 
 

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from ....ir.support.collector import collector_paused
 from ....ir.support.errors import Error, Unsupported, user_location
 from ..bridge.internals import keep_threefry_whole
 from ..bridge.real_xla import wants_real_xla
@@ -57,6 +58,7 @@ def install() -> None:
     compiler.compile_or_get_cached = compile_or_get_cached  # pyright: ignore[reportAttributeAccessIssue]
 
 
+@collector_paused()  # JAX has made so many objects that one full collection takes as long as many small programs
 def _compile(given: dict[str, Any], on_xla: Callable[[], Any]) -> Any:
     start = time.perf_counter()
     name = "a program"
