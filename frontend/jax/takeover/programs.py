@@ -15,6 +15,7 @@ from ....runtime.xla.callables import XlaCallable, the_handler
 from ..bridge.internals import ir, passmanager
 from . import analyses, log, stored, stubs
 from .executables import Request, Template
+from .partitioning import per_device
 from .segments import Cutter, copy_of, entry_block, functions_of, is_marked_call, ops_of
 from .state import switch
 from .stored import Built, Source
@@ -122,10 +123,15 @@ def _in_segments(
 ) -> Outcome:
     from .compiling import serves
 
-    with request.module.context:
-        module = copy_of(request.module)  # JAX may compile its own again, or print it
-        cutter = Cutter(module, len(request.devices), functools.partial(serves, request.callbacks))
-        cutter.cut(wants_all)
+    def cut(module: Any) -> tuple[Any, Cutter]:
+        with module.context:
+            cutter = Cutter(module, len(request.devices), functools.partial(serves, request.callbacks))
+            cutter.cut(wants_all)
+        return module, cutter
+
+    module, cutter = cut(copy_of(request.module))  # JAX may compile its own again, or print it
+    if wants_all and cutter.has_shared_work and (partitioned := per_device(request, _text(request.module))):
+        module, cutter = cut(partitioned)
     digest = _digest(module, functions_of(module)["main"])
     local_devices = len(request.devices.addressable_device_list)
     reasons = [f"XLA runs {', '.join(cutter.left_to_xla)}"] if cutter.left_to_xla else []
@@ -142,7 +148,7 @@ def _in_segments(
     elif not wants_all:
         reasons.append("XLA runs what lies outside `minormajor.jax.jit`")
     if not segments:
-        return Outcome(None, log.XLA, "; ".join(reasons) or "it computes nothing")
+        return Outcome(None, log.XLA, "; ".join(reasons) or "it only moves data")
     with module.context:
         for call, (manner, code) in segments.items():
             the_handler().assign(handle := new_handle(), code)

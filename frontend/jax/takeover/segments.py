@@ -27,14 +27,21 @@ MARK = "minormajor:"  # starts the name of a function that `minormajor.jax.jit` 
 _PER_DEVICE = "sdy.manual_computation"
 _HOLDS_BLOCKS = ("stablehlo.while", "stablehlo.case", "stablehlo.if", _PER_DEVICE)
 _CONSTANTS = ("stablehlo.constant", "sdy.constant")
-_ALWAYS_XLAS = re.compile(r"stablehlo\.(send|recv|infeed|outfeed|async_\w+)")
+_ALWAYS_XLAS = re.compile(r"mhlo\..*|stablehlo\.(send|recv|infeed|outfeed|async_\w+)")
+_COMPUTES_NOTHING = re.compile(
+    r"(sdy|func)\..*|stablehlo\.(constant|iota|reshape|broadcast_in_dim|transpose|concatenate|(dynamic_)?slice|while|case)"
+)
 _BETWEEN_DEVICES = re.compile(r"sdy\.manual_computation|stablehlo\.(all_\w+|collective_\w+|reduce_scatter|\w+_id)")
 _AXIS_SIZE = re.compile(r'("(?:[^"\\]|\\.)*")=(\d+)')
 
 
-def copy_of(module: Any) -> Any:
+def bytecode_of(module: Any) -> bytes:
     module.operation.write_bytecode(file := io.BytesIO())
-    return ir.Module.parse(file.getvalue(), module.context)
+    return file.getvalue()
+
+
+def copy_of(module: Any) -> Any:
+    return ir.Module.parse(bytecode_of(module), module.context)
 
 
 def ops_of(block: Any) -> list[Any]:
@@ -49,11 +56,17 @@ def functions_of(module: Any) -> dict[str, Any]:
     return {op.attributes["sym_name"].value: op for op in ops_of(module.body) if op.name == "func.func"}
 
 
+def marks_of(function: Any, name: str) -> list[dict[str, Any]]:
+    """The attributes of each parameter, or of each result."""
+    listed = function.attributes[name] if name in function.attributes else ()  # noqa: SIM401 (it has no `get`)
+    return [{entry.name: entry.attr for entry in marks} for marks in listed]
+
+
 def _blocks(op: Any) -> list[Any]:
     return [block for region in op.regions for block in region.blocks]
 
 
-def _nested(op: Any) -> Iterator[Any]:
+def nested(op: Any) -> Iterator[Any]:
     """The op, and all that its regions hold."""
     waiting = [op]
     while waiting:
@@ -67,7 +80,7 @@ def is_marked_call(op: Any) -> bool:
 
 def _free_values(ops: Sequence[Any]) -> dict[Any, None]:
     """What these ops use and do not define."""
-    inside = [inner for op in ops for inner in _nested(op)]
+    inside = [inner for op in ops for inner in nested(op)]
     defined = {value for op in inside for value in op.results}
     defined |= {value for op in inside for block in _blocks(op) for value in block.arguments}
     return dict.fromkeys(value for op in inside for value in op.operands if value not in defined)
@@ -84,7 +97,7 @@ class Cutter:
     def __init__(self, module: Any, devices: int, serves: Callable[[Any], bool]) -> None:
         self.calls: list[Any] = []  # one for each segment
         self.left_to_xla: dict[str, None] = {}  # the names of the ops
-        self.has_shared_work = False  # whether XLA has anything to partition
+        self.has_shared_work = False  # whether any arithmetic is still to be partitioned
         self._module = module
         self._devices = devices
         self._serves = serves
@@ -105,7 +118,7 @@ class Cutter:
         if is_wanted and devices == 1:
             ops = self._cut_block(block, ops)
         elif is_wanted:
-            self.has_shared_work |= any(op.name not in (*_HOLDS_BLOCKS, *_CONSTANTS, "func.call") for op in ops)
+            self.has_shared_work |= any(not _COMPUTES_NOTHING.fullmatch(op.name) for op in ops)
         for op in ops:
             if op.name == "func.call" and (name := op.attributes["callee"].value) not in self._visited:
                 self._visited.add(name)
@@ -168,7 +181,7 @@ class Cutter:
 
     def _outline(self, ops: Sequence[Any]) -> None:
         """Move consecutive ops to a new function, and call that in their place."""
-        inside = {inner for op in ops for inner in _nested(op)}
+        inside = {inner for op in ops for inner in nested(op)}
         outputs = [x for op in ops for x in op.results if any(use.owner.operation not in inside for use in x.uses)]
         free = _free_values(ops)
         inputs = [x for x in free if _constant_behind(x) is None]

@@ -16,7 +16,7 @@ from ....ir.types.shape import TOKEN, Shape
 from ....runtime.xla.callables import the_handler
 from ..bridge.internals import ir, shape_of_type, stablehlo
 from ..bridge.spelling import write_type
-from .segments import entry_block
+from .segments import entry_block, marks_of
 from .stored import Built, Donations
 
 TARGET = "minormajor"
@@ -115,12 +115,6 @@ def call(handle: int, operands: Sequence[Any], kinds: Sequence[Any], manner: Man
     return [_converted(results[at], kind) for at, kind in enumerate(kinds)]
 
 
-def _marks(function: Any, name: str) -> list[dict[str, Any]]:
-    """The attributes of each parameter, or of each result."""
-    listed = function.attributes[name] if name in function.attributes else ()  # noqa: SIM401 (it has no `get`)
-    return [{entry.name: entry.attr for entry in marks} for marks in listed]
-
-
 class Stub:
     """A module that has the signature of `main`, and only calls our code.
 
@@ -132,14 +126,14 @@ class Stub:
         self._module = module
         self._main = main
         self._type = kind = main.attributes["function_type"].value
-        self._marks = _marks(main, "arg_attrs") or [{}] * len(kind.inputs)
+        self._marks = marks_of(main, "arg_attrs") or [{}] * len(kind.inputs)
         arrays = [marks for marks, x in zip(self._marks, kind.inputs) if not _is_token(x)]
         numbers = np.cumsum([not _is_token(x) for x in kind.results]) - 1
         self.donations = {at: int(numbers[x[_ALIAS].value]) for at, x in enumerate(arrays) if _ALIAS in x}
         self.elements = sum(np.prod(x.shape, dtype=float) for x in (*kind.inputs, *kind.results) if not _is_token(x))
         with module.context, main.location:
             packs = any(_transit_type(x) != x for x in {*kind.inputs, *kind.results})
-        marks = (item for each in (*self._marks, *_marks(main, "res_attrs")) for item in each.items())
+        marks = (item for each in (*self._marks, *marks_of(main, "res_attrs")) for item in each.items())
         self._is_plain = not packs and all(key in _NO_CONCERN_OF_XLAS or str(x) == '"default"' for key, x in marks)
 
     def is_plain(self, donations: Donations) -> bool:

@@ -214,8 +214,8 @@ def test_each_devices_part_is_ours_and_collectives_are_xlas():
         for a, b in zip(ours, theirs):
             np.testing.assert_allclose(a, b, 1e-6, 1e-30)
             assert a.sharding.is_equivalent_to(b.sharding, a.ndim)
-        print(json.dumps([[float(np.asarray(ours[at]).min()) for at in (1,)], str(mm.jax.summary())]))
+        print(json.dumps([[float(np.asarray(ours[at]).min()) for at in (1, 4)], str(mm.jax.summary())]))
     """
     tiny, summary = python(script)
-    assert tiny == [2**-140]
+    assert tiny == [2**-140] * 2
     assert "collective_permute" in summary and "all_reduce" in summary
