@@ -206,6 +206,5 @@ def _read_like(x: Any, shape: Shape) -> Any:
 
 
 def _in_layout(array: np.ndarray, leaf: Shape) -> np.ndarray:
-    if not memory.is_ready(array, leaf):
-        array = memory.copy_of(array, shape_of(array).with_layout(leaf.layout))
-    return memory.read_only(array)
+    """Always a copy, since the caller may fill its array again before the program has taken this one."""
+    return memory.read_only(memory.copy_of(array, shape_of(array).with_layout(leaf.layout)))

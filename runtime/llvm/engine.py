@@ -213,7 +213,9 @@ class LoadedCode:
         require_executable_memory()
         for symbol, address in imports.items():
             llvm.add_symbol(symbol, address)
-        self._engine = engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(machine, LEAST_EFFORT))
+        self._engine = engine = llvm.create_mcjit_compiler(
+            llvm.parse_assembly(""), _target_machine(machine, LEAST_EFFORT)
+        )
         _close_after(self, engine)
         for code in objects:
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))

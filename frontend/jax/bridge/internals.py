@@ -17,9 +17,6 @@ import jax.core
 import numpy as np
 from jax.extend import mlir as jax_mlir
 from jax.extend.core import Primitive
-from jax.extend.mlir import ir as _ir
-from jax.extend.mlir import passmanager
-from jax.extend.mlir.dialects import stablehlo as _stablehlo
 from jax.extend.random import threefry2x32_p
 from jax.interpreters import ad, batching, mlir
 
@@ -27,12 +24,10 @@ from ....ir.support.errors import BadValue, Location, TooLarge, Unsupported
 from ....ir.types import dtypes
 from ....ir.types.convert import convert
 from ....ir.types.shape import TOKEN, Shape
+from .mlir_api import ir, passmanager, shape_of_type, stablehlo
 from .private_names import TESTED_VERSIONS, private, version_hint
-from .spelling import read_location, read_type, write_type
+from .spelling import read_location, write_type
 
-# Their members are made at run time, out of a type checker's sight.
-ir: Any = _ir
-stablehlo: Any = _stablehlo
 stablehlo.register_stablehlo_passes()
 
 
@@ -172,12 +167,6 @@ class Operation:
         return StableHlo(module)
 
 
-def shape_of_type(mlir_type: Any) -> Shape:
-    if isinstance(mlir_type, ir.TupleType):
-        return Shape.tuple_of(shape_of_type(mlir_type.get_type(at)) for at in range(mlir_type.num_types))
-    return read_type(str(mlir_type))
-
-
 def _attribute(attribute: Any) -> Any:
     """Lists become tuples, structures dicts, and enums their names."""
     if isinstance(attribute, ir.DenseI64ArrayAttr | ir.DenseBoolArrayAttr):
@@ -249,7 +238,7 @@ def _refusal(what: str, error: Any) -> BadValue | Unsupported:
 
 def keep_threefry_whole() -> None:
     """In every program that JAX lowers for the CPU from now on."""
-    for primitive, rule in IMPORT_RULES if jax.__version_info__ >= (0, 11) else ():
+    for primitive, rule in IMPORT_RULES:
         mlir.register_lowering(primitive, rule, platform="cpu")
 
 

@@ -20,7 +20,7 @@ from jax.interpreters import mlir
 from ....runtime.host.disk_cache import Entry
 from ....runtime.llvm.engine import host_machine, new_thread, started
 from ....runtime.xla.callables import the_handler
-from ..bridge.internals import ir
+from ..bridge.mlir_api import ir
 
 _HANDLE = re.compile(rb"(?<=program = )\d{19}")
 _MOST_TEMPLATES = 4096  # in memory, at some 5 kB each

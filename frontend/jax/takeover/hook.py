@@ -10,14 +10,16 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from ....ir.support.collector import collector_paused
 from ....ir.support.errors import Error, Unsupported, user_location
-from ..bridge.internals import keep_threefry_whole
 from ..bridge.real_xla import wants_real_xla
 from . import log
 from .segments import MARK, functions_of
 from .state import switch
 
+_INLINES_THREEFRY = (0, 11)
 _COMPILER = "jax._src.compiler"
 
 
@@ -48,7 +50,10 @@ def install() -> None:
     except (ImportError, AttributeError) as error:
         _refuse("any program of this version of JAX", error)
         return
-    keep_threefry_whole()
+    if jax.__version_info__ >= _INLINES_THREEFRY:
+        from ..bridge.internals import keep_threefry_whole
+
+        keep_threefry_whole()
     signature = inspect.signature(theirs)
 
     @functools.wraps(theirs)

@@ -19,11 +19,12 @@ import jaxlib
 from jax.extend import mlir as jax_mlir
 
 from ....runtime.host.disk_cache import Entry
-from ..bridge.internals import ir, passmanager
+from ..bridge.mlir_api import ir, passmanager
 from .executables import Request
 from .segments import bytecode_of, copy_of, entry_block, functions_of, marks_of, nested, ops_of
 
 _SHARDING = "sdy.sharding"
+_MESH = "minormajor.mesh"  # for the user's, since the partitioner may give its name to one of its own
 _STOP = "minormajor.stop"
 _PASS = "spmd-partitioning"
 _AXIS = re.compile(r'"(?:[^"\\]|\\.)*"(?==)')
@@ -61,9 +62,17 @@ def _per_device(request: Request) -> Any:
     outputs = _pin_shardings(main, "res_attrs", kind.results, symbol)
     if local := _partitioned(request, module):
         axes = ", ".join(_AXIS.findall(str(mesh.attributes["mesh"])))
-        _wrap(local, module, mesh, _manual_attributes(inputs, outputs, axes))
+        ir.SymbolTable.set_symbol_name(mesh, _MESH)
+        for side in ("arg_attrs", "res_attrs"):
+            main.attributes[side] = _on_our_mesh(main.attributes[side], symbol)
+        manual = {name: _on_our_mesh(x, symbol) for name, x in _manual_attributes(inputs, outputs, axes).items()}
+        _wrap(local, module, mesh, manual)
         local.operation.verify()
     return local
+
+
+def _on_our_mesh(attribute: Any, symbol: str) -> Any:
+    return ir.Attribute.parse(str(attribute).replace(f"<{symbol},", f"<@{_MESH},"))
 
 
 def _pin_shardings(main: Any, side: str, kinds: Any, mesh: str) -> list[str]:
@@ -130,12 +139,6 @@ def _wrap(local: Any, whole: Any, mesh: Any, attributes: dict[str, Any]) -> None
     for op in [op for op in nested(local.operation) if op.name == "mhlo.copy"]:
         op.results[0].replace_all_uses_with(op.operands[0])
         op.erase()
-    for op in ops_of(local.body):
-        if op.name == "sdy.mesh":  # of the collectives. Its name may be that of the user's.
-            name = op.attributes["sym_name"].value
-            for function in functions_of(local).values():
-                ir.SymbolTable.replace_all_symbol_uses(name, f"minormajor.{name}", function)
-            ir.SymbolTable.set_symbol_name(op, f"minormajor.{name}")
     for holder, kept in ((part, ("function_type",)), (local.operation, ())):
         for name in [name for name in holder.attributes if name not in kept]:
             del holder.attributes[name]
@@ -151,7 +154,9 @@ def _wrap(local: Any, whole: Any, mesh: Any, attributes: dict[str, Any]) -> None
         mesh.clone()
         main = ir.Operation.create("func.func", attributes={name: theirs[name] for name in theirs}, regions=1)
     with ir.InsertionPoint(outer := main.regions[0].blocks.append(*kind.inputs)):
-        manual = ir.Operation.create("sdy.manual_computation", kind.results, list(outer.arguments), attributes, regions=1)
+        manual = ir.Operation.create(
+            "sdy.manual_computation", kind.results, list(outer.arguments), attributes, regions=1
+        )
         ir.Operation.create("func.return", operands=list(manual.results))
     with ir.InsertionPoint(inner := manual.regions[0].blocks.append(*local_kind.inputs)):
         callee = {"callee": ir.FlatSymbolRefAttr.get("minormajor.part")}

@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 
 from ....ir.support.errors import Unsupported
 from ....runtime.xla.callables import XlaCallable, the_handler
-from ..bridge.internals import ir, passmanager
+from ..bridge.mlir_api import ir, passmanager
 from . import analyses, log, stored, stubs
 from .executables import Request, Template
-from .partitioning import per_device
 from .segments import Cutter, copy_of, entry_block, functions_of, is_marked_call, ops_of
 from .state import switch
 from .stored import Built, Source
@@ -122,6 +121,7 @@ def _in_segments(
     request: Request, wants_all: bool, new_handle: Callable[[], int], refuse: Callable[[Exception], str]
 ) -> Outcome:
     from .compiling import serves
+    from .partitioning import per_device
 
     def cut(module: Any) -> tuple[Any, Cutter]:
         with module.context:

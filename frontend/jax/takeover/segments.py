@@ -20,7 +20,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ..bridge.internals import ir
+from ..bridge.mlir_api import ir
 
 MARK = "minormajor:"  # starts the name of a function that `minormajor.jax.jit` made
 

@@ -14,7 +14,7 @@ from ....ir.types import dtypes
 from ....ir.types.layout import row_major
 from ....ir.types.shape import TOKEN, Shape
 from ....runtime.xla.callables import the_handler
-from ..bridge.internals import ir, shape_of_type, stablehlo
+from ..bridge.mlir_api import ir, shape_of_type, stablehlo
 from ..bridge.spelling import write_type
 from .segments import entry_block, marks_of
 from .stored import Built, Donations

@@ -61,19 +61,15 @@ def test_nested_tuples_and_empty_arrays(backend):
     assert (scalar, scalar.dtype, empty.shape, x.tolist()) == (7, "i4", (0, 2), X.tolist())
 
 
-def test_only_an_array_in_another_layout_is_copied(backend):
-    seen = []
-    spy = user_op(lambda x: seen.append(x.ctypes.data) or x, layouts=(0, 1))
-    exe = relay(backend, spy, vector=[0, 1] if backend == "interpreter" else [-1, -1])
+def test_an_array_in_any_layout_may_be_filled_again_once_it_is_put(backend):
+    exe = relay(backend, user_op(lambda x: x, layouts=(0, 1)), vector=[0, 1] if backend == "interpreter" else [-1, -1])
     assert exe.infeed.layout_vector == [0, 1]
-    fed = [np.asfortranarray(X), X, np.asfortranarray(X, ">f4")]
+    fed = [np.asfortranarray(X), X.copy(), np.asfortranarray(X, ">f4")]
     for x in fed:
         exe.infeed.put(x)
+        x[...] = -1
     exe(np.int64(3))
-    assert [address == x.ctypes.data for address, x in zip(seen, fed)] == [True, False, False]
-    for x in fed:
-        result = exe.outfeed.get(0)
-        assert result.tolist() == x.tolist() == X.tolist() and not np.shares_memory(result, x)
+    assert [exe.outfeed.get(0).tolist() for _ in fed] == [X.tolist()] * 3
 
 
 def test_a_fed_array_is_neither_written_nor_returned(backend):

@@ -176,10 +176,12 @@ def test_from_disk_a_program_needs_no_pass_and_gets_its_own_callbacks(switched_o
 def test_the_variable_needs_no_import_and_without_it_nothing_of_ours_is_loaded():
     script = """
         value = float(np.asarray(jnp.multiply(np.float32(2**-100), np.float32(2**-40))))
-        print(json.dumps([value, "minormajor" in sys.modules]))
+        is_loaded = "minormajor.ir" in sys.modules
+        import minormajor as mm
+        print(json.dumps([value, is_loaded, len(mm.jax.summary()) > 0, mm.jit(lambda x: x + 1)(1).item()]))
     """
-    assert python(script, MINORMAJOR_JAX="1") == [2**-140, True]
-    assert python(script, MINORMAJOR_JAX="0") == [0, False]
+    assert python(script, MINORMAJOR_JAX="1") == [2**-140, True, True, 2]
+    assert python(script, MINORMAJOR_JAX="0") == [0, False, False, 2]
 
 
 @slow
