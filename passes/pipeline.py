@@ -14,6 +14,7 @@ from ..ir.plan.target import Rewrite
 from ..ir.program.program import Program
 from ..ir.support.collector import collector_paused
 from ..ir.support.errors import BadType, BadValue
+from ..ir.support.float_mode import in_ieee_mode
 from ..ir.verifier import verify
 from .buffers import plan_buffers
 from .cleanup.fold import fold
@@ -183,6 +184,7 @@ class Pipeline:
         self.program.notes.append(("pipeline", f"still simplifying after {_MAX_ROUNDS} rounds"))
         return changed
 
+    @in_ieee_mode  # for constant folding
     def _apply(self, current: Pass) -> bool:
         program = self.program
         if current.takes_fusions_apart:

@@ -18,7 +18,7 @@ LAYERS = {
     "passes": "cleanup dumps targets; lower layouts fusion buffers partitioning; pipeline",
     "runtime": "host; numpy llvm; loops; products; library linalg; native; xla",
     "frontend": (
-        "arrays optimizing rendering; bridge; user_ops; lax; numpy; jit; "
+        "arrays optimizing rendering real_xla; bridge; user_ops; lax; numpy; jit; "
         "delegation takeover plugin subjects accuracy; diagnose compare explain profile; check; scripts; cli"
     ),
 }

@@ -21,6 +21,7 @@ from ...ir.program.trace import Trace, Tracer, Value, asked_metadata, refuse_tra
 from ...ir.support.collector import collector_paused
 from ...ir.support.context import setting
 from ...ir.support.errors import BadType, BadValue, Error, TooLarge
+from ...ir.support.float_mode import in_ieee_mode
 from ...ir.types import dtypes
 from ...ir.types.shape import Shape, shape_of
 from ...ir.types.tuples import pack
@@ -95,6 +96,7 @@ def name_of(fn: Callable[..., Any]) -> str:
     return name if name.isidentifier() and name.isascii() else "main"
 
 
+@in_ieee_mode
 @collector_paused()
 def trace_flat(
     call: Callable[..., Any], leaves: Sequence[Any], name: str, constants: Constants | None = None

@@ -21,6 +21,7 @@ from ..signatures.signature import Signature
 from ..signatures.specs import ArgDef, AttrDef
 from ..support.context import setting
 from ..support.errors import BadValue, Error, Unsupported, about, require, user_location
+from ..support.float_mode import in_ieee_mode
 from ..types.shape import Shape, shape_of
 from ..values.arrays import as_array
 from ..values.memory import require_fits
@@ -135,6 +136,7 @@ def apply(op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
         return as_array(op.expand(*operands, **attrs))
 
 
+@in_ieee_mode
 def compute(op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
     """Check a call and run it at once."""
     arrays = [as_array(operand) for operand in operands]

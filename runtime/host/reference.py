@@ -9,6 +9,7 @@ import numpy as np
 from ...ir.core.graph import Instruction
 from ...ir.core.interpreter import evaluate, run
 from ...ir.program.program import Program
+from ...ir.support.float_mode import in_ieee_mode
 from ...ir.syntax.printer import print_program
 from ...ir.types.tuples import leaves_of, nest
 from ...ir.values.memory import copy_of
@@ -22,6 +23,7 @@ class InterpreterRunner:
     def source(self) -> str:
         return print_program(self._program)
 
+    @in_ieee_mode
     def run(self, *leaves: Any) -> list[np.ndarray]:
         remaining = iter(leaves)
         arguments = [nest(shape, remaining) for shape in self._program.parameter_shapes]

@@ -17,6 +17,7 @@ from ...ir.plan.buffers import Buffer, Move
 from ...ir.plan.steps import Block, Plan, Step
 from ...ir.plan.target import CPU
 from ...ir.support.errors import printable
+from ...ir.support.float_mode import in_ieee_mode
 from ...ir.types.dtypes import KIND, PRED
 from ...ir.types.layout import inverse, laid_out
 from ...ir.types.shape import Shape, order_of, strides_of
@@ -66,6 +67,7 @@ class NumpyRunner:
         """From now on a loop raises `OutOfWork` once `work` has passed this."""
         self._work[1] = total
 
+    @in_ieee_mode
     @np.errstate(all="ignore")
     def run(self, *leaves: np.ndarray) -> Sequence[np.ndarray]:
         idle = self._workspaces.idle

@@ -26,6 +26,7 @@ from ....ir.program.constants import Constants
 from ....ir.program.trace import Node, Trace, Tracer, Value, instruction_of, with_weak_type
 from ....ir.support.context import setting
 from ....ir.support.errors import BadIndex, BadType, BadValue, Error, Location, TooLarge, Unsupported
+from ....ir.support.float_mode import in_ieee_mode
 from ....ir.support.frames import OURS
 from ....ir.support.hooks import Hook
 
@@ -182,6 +183,7 @@ def exported(thing: Function) -> Function:
     return thing
 
 
+@in_ieee_mode
 def traced_or_at_once(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function on tracers. Outside a trace it gets one of its own, and its results are new arrays."""
     if isinstance(handler.get(), Trace):

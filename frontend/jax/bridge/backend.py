@@ -9,8 +9,8 @@ import numpy as np
 
 from ....ir.program.program import Program
 from ....ir.values.memory import copy_of, require_fits
+from ..real_xla import real_xla
 from .functions import JaxFunction
-from .real_xla import real_xla
 from .sources import jax_errors
 
 

@@ -14,7 +14,7 @@ import jax
 
 from ....ir.support.collector import collector_paused
 from ....ir.support.errors import Error, Unsupported, user_location
-from ..bridge.real_xla import wants_real_xla
+from ..real_xla import wants_real_xla
 from . import log
 from .segments import MARK, functions_of
 from .state import switch

@@ -24,7 +24,6 @@ from .executables import Request
 from .segments import bytecode_of, copy_of, entry_block, functions_of, marks_of, nested, ops_of
 
 _SHARDING = "sdy.sharding"
-_MESH = "minormajor.mesh"  # for the user's, since the partitioner may give its name to one of its own
 _STOP = "minormajor.stop"
 _PASS = "spmd-partitioning"
 _AXIS = re.compile(r'"(?:[^"\\]|\\.)*"(?==)')
@@ -49,7 +48,6 @@ def per_device(request: Request, text: bytes | None) -> Any:
 def _per_device(request: Request) -> Any:
     """None if it has a token, a callback or several meshes."""
     module = copy_of(request.module)
-    passmanager.PassManager.parse("builtin.module(sdy-propagation-pipeline)").run(module.operation)
     meshes = [op for op in ops_of(module.body) if op.name == "sdy.mesh" and _AXIS.search(str(op.attributes["mesh"]))]
     main = functions_of(module)["main"]
     kind = main.attributes["function_type"].value
@@ -58,26 +56,21 @@ def _per_device(request: Request) -> Any:
         return None
     (mesh,) = meshes
     symbol = str(ir.FlatSymbolRefAttr.get(mesh.attributes["sym_name"].value))
-    inputs = _pin_shardings(main, "arg_attrs", kind.inputs, symbol)
-    outputs = _pin_shardings(main, "res_attrs", kind.results, symbol)
+    propagated = copy_of(module)  # XLA would not take this one, but it tells how arguments and results are sharded
+    passmanager.PassManager.parse("builtin.module(sdy-propagation-pipeline)").run(propagated.operation)
+    decided = functions_of(propagated)["main"]
+    inputs = _pin_shardings(main, decided, "arg_attrs", kind.inputs, symbol)
+    outputs = _pin_shardings(main, decided, "res_attrs", kind.results, symbol)
     if local := _partitioned(request, module):
         axes = ", ".join(_AXIS.findall(str(mesh.attributes["mesh"])))
-        ir.SymbolTable.set_symbol_name(mesh, _MESH)
-        for side in ("arg_attrs", "res_attrs"):
-            main.attributes[side] = _on_our_mesh(main.attributes[side], symbol)
-        manual = {name: _on_our_mesh(x, symbol) for name, x in _manual_attributes(inputs, outputs, axes).items()}
-        _wrap(local, module, mesh, manual)
+        _wrap(local, module, mesh, _manual_attributes(inputs, outputs, axes))
         local.operation.verify()
     return local
 
 
-def _on_our_mesh(attribute: Any, symbol: str) -> Any:
-    return ir.Attribute.parse(str(attribute).replace(f"<{symbol},", f"<@{_MESH},"))
-
-
-def _pin_shardings(main: Any, side: str, kinds: Any, mesh: str) -> list[str]:
+def _pin_shardings(main: Any, decided: Any, side: str, kinds: Any, mesh: str) -> list[str]:
     """An array of which nothing is said is replicated. Gives each sharding as text."""
-    marks = marks_of(main, side) or [{} for _ in kinds]
+    marks = marks_of(decided, side) or [{} for _ in kinds]
     for each, kind in zip(marks, kinds):
         if _SHARDING not in each or f"{mesh}," not in str(each[_SHARDING]):
             each[_SHARDING] = ir.Attribute.parse(f"#sdy.sharding<{mesh}, [{', '.join(['{}'] * kind.rank)}]>")
@@ -116,7 +109,8 @@ def _partitioned(request: Request, module: Any) -> Any:
     options.executable_build_options.allow_spmd_sharding_propagation_to_output = [False]
     with tempfile.TemporaryDirectory() as folder:
         dumping = {"xla_dump_to": folder, "xla_dump_hlo_pass_re": _PASS, "xla_dump_hlo_as_proto": True}
-        options.env_option_overrides += list(dumping.items())
+        plain_groups = "xla_enable_rgv3_materialization", False  # lists of devices, and not axes of a mesh of XLA's own
+        options.env_option_overrides += [*dumping.items(), plain_groups]
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             request._replace(options=options).compile(doomed)
         dumps = [file.read_bytes() for file in Path(folder).glob(f"*after_{_PASS}*.pb")]

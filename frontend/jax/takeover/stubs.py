@@ -118,8 +118,8 @@ def call(handle: int, operands: Sequence[Any], kinds: Sequence[Any], manner: Man
 class Stub:
     """A module that has the signature of `main`, and only calls our code.
 
-    It is *plain* if XLA has nothing to do but that call: no layout to change, no type to pack and no donated array to
-    copy. Then it needs none of XLA's passes, and nothing in it names the program but the handle.
+    It is *plain* if XLA has nothing to do but that call: no layout to change, no type to pack, no empty array and no
+    donated one to copy. Then it needs none of XLA's passes, and nothing in it names the program but the handle.
     """
 
     def __init__(self, module: Any, main: Any) -> None:
@@ -132,7 +132,8 @@ class Stub:
         self.donations = {at: int(numbers[x[_ALIAS].value]) for at, x in enumerate(arrays) if _ALIAS in x}
         self.elements = sum(np.prod(x.shape, dtype=float) for x in (*kind.inputs, *kind.results) if not _is_token(x))
         with module.context, main.location:
-            packs = any(_transit_type(x) != x for x in {*kind.inputs, *kind.results})
+            kinds = (x for x in {*kind.inputs, *kind.results} if not _is_token(x))
+            packs = any(_transit_type(x) != x or 0 in x.shape for x in kinds)
         marks = (item for each in (*self._marks, *marks_of(main, "res_attrs")) for item in each.items())
         self._is_plain = not packs and all(key in _NO_CONCERN_OF_XLAS or str(x) == '"default"' for key, x in marks)
 

@@ -29,8 +29,8 @@ from ...graphs.arrays import dispatch
 from ...graphs.optimizing.optimize import optimize
 from ...jax.bridge.internals import stored
 from ...jax.bridge.interop import to_jax
-from ...jax.bridge.real_xla import real_xla
 from ...jax.bridge.sources import jax_errors
+from ...jax.real_xla import real_xla
 from ...jit.executable import compile
 from ..accuracy.widening import rounds
 from . import graphs

@@ -1,5 +1,7 @@
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 import warnings
@@ -166,3 +168,16 @@ def test_a_bad_thread_count_is_refused(monkeypatch, setting):
     monkeypatch.setenv("MINORMAJOR_THREADS", setting)
     with pytest.raises(mm.Error, match="MINORMAJOR_THREADS"):
         threads._worker_count()
+
+
+@pytest.mark.slow
+def test_threads_that_start_in_a_callback_keep_subnormals():
+    script = """if True:
+        import jax, numpy as np, minormajor as mm
+        x = np.full(4_000_000, 1e-40, np.float32)
+        functions = [mm.jit(lambda x: x + x, backend) for backend in ("numpy", "native")]
+        first_calls = lambda v: ([f(x) for f in functions], v)[1]
+        jax.jit(lambda v: jax.pure_callback(first_calls, v, v))(1.0).block_until_ready()
+        assert all(f(x).all() for f in functions * 5)
+    """
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"MINORMAJOR_THREADS": "3"})

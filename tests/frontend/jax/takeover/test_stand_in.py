@@ -1,6 +1,7 @@
 """`minormajor.jax.jit` beside `jax.jit`. XLA flushes subnormals and we keep them, which tells whose code has run."""
 
 import copy
+import dataclasses
 import functools
 import gc
 import inspect
@@ -74,6 +75,11 @@ def test_it_runs_our_code_and_leaves_xla_its_own_mode():
     ours, theirs = jax.jit(lambda x: ((y := jit(shrink)(x)), y * 3))(TINY)
     assert_ours(ours)
     assert theirs == 0
+
+
+def test_xlas_next_kernel_on_the_same_thread_flushes_as_ever():
+    """Its operand is normal, so only the mode decides."""
+    assert jax.jit(lambda x: shrink(jit(lambda x: x + x)(x)))(TINY) == 0
 
 
 def test_pytrees_keys_weak_types_and_odd_arrays():
@@ -267,7 +273,7 @@ def test_exports_imports_and_other_platforms_get_the_function_itself(compiled):
 
 
 @slow
-def test_on_several_devices_it_is_jax_jit():
+def test_on_arrays_that_xla_partitions_it_is_jax_jit():
     script = """if True:
         import jax, numpy as np, minormajor as mm
         jax.config.update("jax_num_cpu_devices", 2)
@@ -345,6 +351,33 @@ def test_ctrl_c_stops_an_endless_loop():
 def test_the_errors_of_mm_jit_point_here(mistake):
     with pytest.raises(mm.Error, match=r"minormajor\.jax\.jit"):
         mistake()
+
+
+def test_a_mutable_unhashable_object_is_refused_as_by_jax():
+    @dataclasses.dataclass
+    class Scale:
+        factor: float
+
+        def __call__(self, x):
+            return x * self.factor
+
+    with pytest.raises(TypeError, match="unhashable"):
+        jit(Scale(2))(1.0)
+
+
+def test_a_large_array_is_captured_by_value():
+    weights = np.ones((600, 600), np.float32)
+    function = jit(lambda x: x @ weights)
+    assert function(weights[0].copy())[0] == 600
+    weights *= 2
+    assert function(np.ones(600, np.float32))[0] == 600
+
+
+def test_many_donated_leaves_need_none_of_xlas_passes():
+    leaves = [jnp.zeros(8) for _ in range(300)]
+    program = jit(lambda xs: [x + 1 for x in xs], donate_argnums=0).lower(leaves).compile()
+    assert " copy(" not in program.as_text()
+    assert np.sum(program(leaves)) == 2400 and leaves[-1].is_deleted()
 
 
 def test_equal_functions_share_their_code(compiled):

@@ -105,6 +105,25 @@ def test_a_layout_that_the_user_asks_for_is_kept(switched_on):
     assert result.format.layout.major_to_minor == (1, 0) and result.tolist() == (X + 1).tolist()
 
 
+def test_an_empty_result_can_be_read(switched_on):
+    assert np.asarray(jax.jit(lambda: jnp.zeros((0, 3)))()).shape == (0, 3)
+
+
+def test_a_callbacks_thread_flushes_subnormals_and_our_code_in_it_does_not():
+    found = {}
+
+    def callback(x):
+        assert np.multiply(TINY, SCALE) == 0
+        found.update({name: mm.jit(lambda x: x * SCALE, name)(TINY) for name in ("interpreter", "numpy", "native")})
+        found["folded"] = mm.jit(lambda: mm.numpy.asarray(TINY) * SCALE)()
+        found["eager"] = mm.numpy.multiply(TINY, SCALE)
+        assert np.multiply(TINY, SCALE) == 0
+        return x
+
+    jax.jit(lambda x: jax.pure_callback(callback, x, x))(X).block_until_ready()
+    assert len(found) == 5 and all(map(is_ours, found.values()))
+
+
 def test_donated_arrays_that_swap_places(switched_on):
     a, b = jnp.array(X), jnp.array(X + 1)
     results = jax.jit(lambda a, b: (b, a[::-1] + b), donate_argnums=(0, 1))(a, b)
@@ -208,7 +227,8 @@ def test_each_devices_part_is_ours_and_collectives_are_xlas():
             pmapped = jax.pmap(lambda x: jax.lax.pmean(x * x, "k") - x, "k")(x)
             rows = jax.device_put(x, jax.NamedSharding(mesh, spec))
             automatic = jax.jit(lambda x: (x @ x.T, (x * 0 + np.float32(2**-100)) * scale))(rows)
-            return [*mapped, pmapped, *automatic]
+            explicit = jax.device_put(x, jax.NamedSharding(jax.make_mesh((2, 2), ("i", "j")), spec))
+            return [*mapped, pmapped, *automatic, (explicit * 0 + np.float32(2**-100)) * scale, explicit.sum(0)]
 
         theirs = results()
         mm.jax.enable(strict=True)
@@ -216,8 +236,8 @@ def test_each_devices_part_is_ours_and_collectives_are_xlas():
         for a, b in zip(ours, theirs):
             np.testing.assert_allclose(a, b, 1e-6, 1e-30)
             assert a.sharding.is_equivalent_to(b.sharding, a.ndim)
-        print(json.dumps([[float(np.asarray(ours[at]).min()) for at in (1, 4)], str(mm.jax.summary())]))
+        print(json.dumps([[float(np.asarray(ours[at]).min()) for at in (1, 4, 5)], str(mm.jax.summary())]))
     """
     tiny, summary = python(script)
-    assert tiny == [2**-140] * 2
+    assert tiny == [2**-140] * 3
     assert "collective_permute" in summary and "all_reduce" in summary
