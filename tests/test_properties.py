@@ -44,11 +44,9 @@ def test_native_matches_the_interpreter(seed, large, some_width):
     check_donation(program, "native")
 
 
-SAMPLE = range(20)  # seeds of the fuzzer that run on three threads
-
-
-def test_a_sample_of_the_fuzzers_seeds():
-    assert fuzz.run_child(SAMPLE.start, len(SAMPLE)) == (len(SAMPLE), None)
+@pytest.mark.parametrize("seeds", [range(7), pytest.param(range(7, 20), marks=pytest.mark.slow)], ids=str)
+def test_a_sample_of_the_fuzzers_seeds_on_three_threads(seeds):
+    assert fuzz.run_child(seeds.start, len(seeds)) == (len(seeds), None)
 
 
 def test_the_fuzzer_turns_each_rewrite_off_and_shrinks_thresholds_that_exist():
