@@ -13,6 +13,7 @@ from ....ir.core.graph import CALLS, Computation, Instruction, walk
 from ....ir.core.registry import DEFAULT, Attrs, Op
 from ....ir.core.traits import Trait
 from ....ir.program.custom_calls import PYTHON_CALLBACK
+from ....ir.program.trace import emit
 from ....ir.support.errors import Error
 from ....ir.types.convert import convert
 from ....ir.types.dtypes import C64, C128, F64, KIND, DType
@@ -63,9 +64,14 @@ def distinct(x: np.ndarray) -> np.ndarray:
 
 def _wider_computation(computation: Computation, floor: DType) -> Computation:
     computation = computation.clone()
-    for x in computation:
-        x.op, x.attrs = wider_op(x, floor)
-        x.shape = wider(x.shape, floor)
+    for x in list(computation):
+        if makes_floats_of_bits(x):  # the same random numbers, in the wider type
+            x.replace_with(
+                emit(computation, ops.convert, [x], {"dtype": wider(x.shape.dtype, floor)}, x.location, x.next)
+            )
+        else:
+            x.op, x.attrs = wider_op(x, floor)
+            x.shape = wider(x.shape, floor)
     return computation
 
 
@@ -141,7 +147,7 @@ class Roles:
 def _samplers(instructions: list[Instruction]) -> set[Instruction]:
     """The float ops of each call that makes floats of bits. Random numbers are data: no other draw is more exact."""
     drawn: set[Instruction] = set()
-    calls = {x.location[:3] for x in instructions if _makes_floats_of_bits(x)}
+    calls = {x.location[:3] for x in instructions if makes_floats_of_bits(x)}
     for x in instructions:
         floats = [y for y in x.operands if not y.shape.is_tuple and is_inexact(y.shape.dtype)]
         if x.location.file and x.location[:3] in calls and all(y in drawn or y.op is ops.constant for y in floats):
@@ -149,5 +155,5 @@ def _samplers(instructions: list[Instruction]) -> set[Instruction]:
     return {x for x in drawn if x.op not in HOLDERS}
 
 
-def _makes_floats_of_bits(x: Instruction) -> bool:
+def makes_floats_of_bits(x: Instruction) -> bool:
     return x.op is ops.bitcast_convert and is_inexact(x.shape.dtype) and not is_inexact(x.operands[0].shape.dtype)

@@ -17,7 +17,7 @@ from ....ir.types.dtypes import F32, KIND, is_narrow_float
 from ....passes.pipeline import Pass
 from ..accuracy.widening import wider
 from . import graphs
-from .search import MOVERS, VIEWS, Mismatch, first_index, source_of
+from .search import MOVERS, VIEWS, Discrepancy, first_index, source_of
 from .sides import jitted
 
 Explanation = tuple[str, str]  # its name, and the evidence
@@ -34,7 +34,7 @@ def rules_in(history: Sequence[Any]) -> list[Pass]:
     )
 
 
-def in_users_code(found: Mismatch, history: Sequence[Any], our_side: Callable[..., Any]) -> Iterator[Explanation]:
+def in_users_code(found: Discrepancy, history: Sequence[Any], our_side: Callable[..., Any]) -> Iterator[Explanation]:
     for rule in rules_in(history):
         others = [passes and [step for step in passes if step is not rule] for passes in history]
         if found.is_theirs(found.run(functools.partial(our_side, history=others))):
@@ -43,7 +43,7 @@ def in_users_code(found: Mismatch, history: Sequence[Any], our_side: Callable[..
         yield f"the kernel of {found.instruction.op.name}", "its `expand` gives another value on the same operands"
 
 
-def _misplacement(found: Mismatch) -> str:
+def _misplacement(found: Discrepancy) -> str:
     """For an op that moves data: the element that belongs here, and the one that came instead, if its value tells."""
     if found.instruction.op not in MOVERS:
         return ""
@@ -61,7 +61,7 @@ def _misplacement(found: Mismatch) -> str:
     return f"{text}, and the rule puts {element(taken, first_index(matches[taken]))}"
 
 
-def in_xla(found: Mismatch) -> Iterator[Explanation]:
+def in_xla(found: Discrepancy) -> Iterator[Explanation]:
     """The narrowest explanations come first."""
     x = found.instruction
     dtype = found.ours.dtype
@@ -82,7 +82,7 @@ def in_xla(found: Mismatch) -> Iterator[Explanation]:
     yield from _in_isolation(found, operands)
 
 
-def _in_isolation(found: Mismatch, operands: tuple[Any, ...]) -> Iterator[Explanation]:
+def _in_isolation(found: Discrepancy, operands: tuple[Any, ...]) -> Iterator[Explanation]:
     """What XLA makes of the op when it sees nothing of its operands, or only those that are constant."""
     x = found.instruction
     dtype = found.ours.dtype
@@ -111,7 +111,7 @@ def _flushed(value: Any) -> Any:
     return convert(np.where(tiny, np.copysign(np.zeros_like(wide), wide), wide), value.dtype)
 
 
-def _contractions(found: Mismatch, operands: Sequence[Any]) -> Iterator[tuple[Instruction, np.ndarray]]:
+def _contractions(found: Discrepancy, operands: Sequence[Any]) -> Iterator[tuple[Instruction, np.ndarray]]:
     """For each product that a sum or a difference reads: the result if that product is not rounded."""
     total = found.instruction
     if total.op not in (ops.add, ops.subtract) or KIND[total.shape.dtype] != "f":

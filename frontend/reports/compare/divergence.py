@@ -20,7 +20,7 @@ from ..accuracy.measure import Tolerance, relative_tolerance
 from . import causes, graphs, sides
 from .programs import Executions
 from .report import Divergence
-from .search import Bisection, Mismatch, first_index, values_at
+from .search import Bisection, Discrepancy, first_index, values_at
 from .sides import EAGER, JIT
 
 Wrong = dict[int, tuple[int, ...]]  # the numbers of the results that differ, each with an element that does
@@ -102,7 +102,7 @@ def _at_result(runs: Executions, name: str, wrong: Wrong) -> Divergence:
     return Divergence(x.op.name, shape_of(ours), x.location, (), index, operands, *values, name, None, evidence)
 
 
-def _described(found: Mismatch, against: str, explanations: Iterator[causes.Explanation]) -> Divergence:
+def _described(found: Discrepancy, against: str, explanations: Iterator[causes.Explanation]) -> Divergence:
     x = found.instruction
     index = found.index
     cause = next(explanations, (None, "no experiment accounts for the difference"))

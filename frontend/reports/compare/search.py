@@ -34,7 +34,7 @@ MOVERS = (*VIEWS, ops.concatenate, ops.pad)  # all of their operands are data
 
 
 @dataclass(frozen=True)
-class Mismatch:
+class Discrepancy:
     """One element on which the sides differ, and the probe that shows it."""
 
     instruction: Instruction
@@ -79,7 +79,7 @@ class Bisection:
         suspects: Sequence[Instruction],
         arguments: Sequence[Any],
         within: tuple[str, ...] = (),
-    ) -> Mismatch | None:
+    ) -> Discrepancy | None:
         """The first op that differs on the way to those `outputs` that are `suspects`."""
         found = self._probe(outputs, arguments, within, suspects)
         if found is None:
@@ -91,7 +91,7 @@ class Bisection:
             found = earlier
         return self._inside(found) or found
 
-    def _bisect(self, found: Mismatch, targets: Sequence[Instruction]) -> Mismatch:
+    def _bisect(self, found: Discrepancy, targets: Sequence[Instruction]) -> Discrepancy:
         """Short prefixes come first: they compile quickly, and most differences start early."""
         order = [x for x in backward_slice(targets) if x.op not in _GIVEN]
         position = {x: at for at, x in enumerate(order)}
@@ -106,7 +106,7 @@ class Bisection:
                 agreeing = cut
         return found
 
-    def _differing_operand(self, found: Mismatch) -> Mismatch | None:
+    def _differing_operand(self, found: Discrepancy) -> Discrepancy | None:
         """A prefix may have hidden an operand's difference, by showing a value that it is made from."""
         operands = (x for x in dict.fromkeys(found.instruction.operands) if x.op not in _GIVEN)
         return next(filter(None, (self._probe([x], found.arguments, found.within) for x in operands)), None)
@@ -117,7 +117,7 @@ class Bisection:
         arguments: Sequence[Any],
         within: tuple[str, ...],
         judged: Sequence[Instruction] | None = None,
-    ) -> Mismatch | None:
+    ) -> Discrepancy | None:
         self._probes_left -= 1
         if self._probes_left < 0:
             return None
@@ -133,10 +133,10 @@ class Bisection:
             for leaf, (x, y) in enumerate(zip(leaves_of(ours[at]), leaves_of(theirs[at]))):
                 if (wrong := tolerance.exceeded(x, y)).any():
                     again = functools.partial(_output, probe, arguments, at)
-                    return Mismatch(output, arguments, again, leaf, first_index(wrong), x, y, tolerance, within)
+                    return Discrepancy(output, arguments, again, leaf, first_index(wrong), x, y, tolerance, within)
         return None
 
-    def _inside(self, found: Mismatch) -> Mismatch | None:
+    def _inside(self, found: Discrepancy) -> Discrepancy | None:
         """Go on in the branch that is taken, or in the first trip of a loop that differs from the same state."""
         caller = found.instruction
         if caller.op is ops.conditional:
@@ -173,7 +173,7 @@ def _output(probe: Program, arguments: Sequence[Any], at: int, side: Evaluator) 
     return side(probe)(*arguments)[at]
 
 
-def _before_moving(found: Mismatch) -> Mismatch | None:
+def _before_moving(found: Discrepancy) -> Discrepancy | None:
     """An op that only moves elements cannot change one, but its presence can change how XLA computes it.
 
     This gives the same difference at the op that made the element, as seen through the one that moved it.

@@ -27,7 +27,7 @@ from ..accuracy.measure import (
     relative_tolerances,
     ulp_errors,
 )
-from ..accuracy.widening import has_f64_meaning, is_inexact, wider
+from ..accuracy.widening import has_f64_meaning, is_inexact, makes_floats_of_bits, wider
 from ..rendering.progress import progress
 from . import graphs, sides
 from .divergence import first_divergence
@@ -70,7 +70,9 @@ def _in_f64(outputs: Sequence[Instruction], arguments: tuple[Any, ...]) -> dict[
     members = backward_slice(outputs)
     tainted = set()
     for x in members:
-        if not tainted.isdisjoint(x.operands) or not all(map(has_f64_meaning, walk([x]))):
+        if not tainted.isdisjoint(x.operands) or not all(
+            has_f64_meaning(y) or makes_floats_of_bits(y) for y in walk([x])
+        ):
             tainted.add(x)
     if not (outputs := [x for x in outputs if x not in tainted]):
         return {}

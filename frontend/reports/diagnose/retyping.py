@@ -19,6 +19,7 @@ import numpy as np
 from ....ir import ops
 from ....ir.core.graph import Computation, Instruction
 from ....ir.program import control_flow
+from ....ir.program.custom_calls import PYTHON_CALLBACK
 from ....ir.program.trace import Trace, Value, add_parameter, emit, type_of, unpack
 from ....ir.support.errors import Location
 from ....ir.types.convert import convert
@@ -112,7 +113,8 @@ class Retyping:
 
 def is_print(x: Instruction) -> bool:
     """An op that is there for its effect alone, such as `jax.debug.print`."""
-    return x.op.stateful and not x.uses and not x.is_root and not x.shape.leaves()
+    has_no_value = not x.shape.leaves() or x.op.target == PYTHON_CALLBACK
+    return x.op.stateful and not x.uses and not x.is_root and has_no_value
 
 
 def giving(computation: Computation, result: Shape) -> Computation:

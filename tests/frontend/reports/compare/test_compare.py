@@ -261,6 +261,16 @@ def test_a_rule_that_moves_the_wrong_elements_is_blamed(op, wrong, evidence):
     assert evidence in first.evidence
 
 
+def test_a_gradient_that_is_zero_but_for_rounding_raises_no_alarm_behind_a_dropout():
+    def loss(bias, x, key):
+        y = x + bias
+        y = (y - y.mean(0)) / y.std(0)
+        return (jnp.where(jax.random.bernoulli(key, 0.8, y.shape), y, 0) ** 2 * x).mean()
+
+    report = mm.compare(jax.value_and_grad(loss), X[0], X, jax.random.key(0))
+    assert report.ok and report.results[0].rows[0].worst_ulps < 64
+
+
 def test_a_mask_hides_no_difference():
     x, y = (np.array([1, second, -1e9, -1e9], f32) for second in (2, 3))
     y[3] *= 1 + 2**-20

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import io_callback
 
 import minormajor as mm
 from minormajor.frontend.reports.diagnose import trials
@@ -74,6 +75,7 @@ def test_an_error_that_a_callback_raises_is_traced_to_its_nan(capfd):
 
     def solve(x, limit):
         jax.debug.print("side effect")
+        io_callback(lambda x: print("another") or x, x, x)
         unused = jnp.where(x > 0, jnp.log(x), 0)
         steps = jnp.where(jnp.isnan(jnp.sqrt(x)).any(), 100, 1)
         return jax.lax.cond(steps > limit, lambda: jax.pure_callback(fail, unused), lambda: unused)
