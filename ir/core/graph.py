@@ -272,7 +272,8 @@ class Computation(Region):
         twin.parameters = list(copies.values())
         twin.copy_in(self, copies)
         twin.root = copies[self.root]
-        twin._give({copies[x]: name for x, name in self.names().items()})
+        if any(x.home is not self.lineage for x in copies):
+            twin._give((copies[x], name) for x, name in self.names().items())
         return twin
 
     def names(self) -> dict[Instruction, str]:
@@ -299,10 +300,10 @@ class Computation(Region):
         return names
 
     def fix_names(self) -> None:
-        self._give(self.names())
+        self._give(self.names().items())
 
-    def _give(self, names: Mapping[Instruction, str]) -> None:
-        for x, name in names.items():
+    def _give(self, names: Iterable[tuple[Instruction, str]]) -> None:
+        for x, name in names:
             x.home = self.lineage
             if x.name or x.op.name != "parameter":  # reports call a nameless one by its number
                 x.name = name

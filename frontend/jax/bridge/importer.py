@@ -31,8 +31,8 @@ from ....ir.support.errors import NOWHERE, BadValue, Error, Location, TooLarge, 
 from ....ir.types import dtypes
 from ....ir.types.tuples import one_or_tuple, pack
 from ....ir.values.literal import Literal, borrow, values_of
-from . import spelling, unknown
-from .annotations import Meshes, annotate_entry, annotations_of
+from . import spelling
+from .annotations import Meshes, annotate_entry, annotations_of, opaque_attrs
 from .internals import Block, Operation, StableHlo
 from .threefry import as_threefry
 
@@ -109,7 +109,7 @@ class Importer:
             has_meaning = op.attrs.get("call_target_name") in MEANINGS
             if not ((self.keeps_unknown and may_be_opaque) or has_meaning) or isinstance(error, UnknownSize):
                 raise
-            attrs = with_meaning(unknown.opaque_attrs(op, operands, list(map(self.region, op.regions)), error.cause))
+            attrs = with_meaning(opaque_attrs(op, operands, list(map(self.region, op.regions)), error.cause))
             if attrs["refusal"] and not self.keeps_unknown:
                 raise Unsupported(attrs["refusal"]) from None
             return ops.opaque(*operands, **attrs)
