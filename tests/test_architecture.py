@@ -16,7 +16,7 @@ MAY_IMPORT = {"ir": set(), "passes": {"ir"}, "runtime": {"ir"}, "frontend": {"ir
 LAYERS = {
     "ir": "support; types; values; signatures; core; ops; plan; program; syntax; expansions module verifier; text",
     "passes": "cleanup dumps targets; lower layouts fusion buffers partitioning; pipeline",
-    "runtime": "host; numpy llvm; loops; products; library linalg; native; xla",
+    "runtime": "host; numpy llvm; loops; codegen; products; library linalg; native; xla",
     "frontend": (
         "arrays optimizing rendering real_xla; bridge; user_ops; lax; numpy; jit; "
         "delegation takeover plugin subjects accuracy; diagnose compare explain profile; check; scripts; cli"

@@ -11,15 +11,15 @@ from ...ir.plan.steps import Step
 from ...ir.plan.tiling import is_plain_reduction
 from ...ir.program.cse_keys import cse_key
 from ...ir.types.shape import physical_order, strides_of
+from ..codegen import accesses as arrays
+from ..codegen.accesses import Array
+from ..codegen.launcher import Launcher
 from ..llvm.abi import TASK
 from ..llvm.conversions import convert, decode, encode, rounded
+from ..llvm.elementwise import combine
+from ..llvm.regions import identity, reducer, total_type, widened
 from ..llvm.writer import Function, Unit, Value
-from ..loops import accesses as arrays
-from ..loops.accesses import Array
-from ..loops.elementwise import combine
-from ..loops.indices import Index, Lanes, first_lanes
-from ..loops.launcher import Launcher
-from ..loops.reducers import identity, reducer, total_type, widened
+from ..loops.affine import Index, Lanes, first_lanes
 from ..loops.tasks import Task
 
 _COST = 4  # machine instructions for a vector

@@ -20,11 +20,11 @@ from ...ir.types.dtypes import F64, DType, real_type
 from ...ir.types.layout import ceil_div, row_major
 from ...ir.types.shape import Shape, physical_order
 from ...ir.values.memory import aligned_size
+from ..codegen.fusions import copy_into
+from ..codegen.launcher import Launcher
 from ..llvm.abi import TASK, WORD
 from ..llvm.conversions import storage_type
 from ..llvm.writer import Function, Value
-from ..loops.fusions import copy_into
-from ..loops.launcher import Launcher
 from . import fft_kernels as kernels
 
 _LONGEST_ROW = 4096  # whose tile stays in a second-level cache

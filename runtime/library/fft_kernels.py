@@ -15,10 +15,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...ir.types.dtypes import DType
+from ..codegen.accesses import transposed
 from ..llvm import interleaved
 from ..llvm.conversions import storage_type
 from ..llvm.writer import Function, Operand, Unit, Value
-from ..loops.accesses import transposed
 
 WRITTEN_OUT = (2, 3, 4, 5, 7)  # radices; larger primes share one kernel with loops
 

@@ -16,15 +16,15 @@ from ...ir.ops.windows import WindowAxis, window_axes
 from ...ir.plan.steps import Step
 from ...ir.plan.tiling import is_plain_reduction
 from ...ir.types.dtypes import DType
+from ..codegen.accesses import Array
+from ..codegen.fusions import copy_into
+from ..codegen.launcher import Launcher
 from ..llvm.conversions import convert
+from ..llvm.elementwise import combine
+from ..llvm.regions import call_region, reducer, total_type, widened
 from ..llvm.writer import Function, Value
-from ..loops.accesses import Array
+from ..loops.affine import Index, Lanes
 from ..loops.elements import Elements
-from ..loops.elementwise import combine
-from ..loops.fusions import copy_into
-from ..loops.indices import Index, Lanes
-from ..loops.launcher import Launcher
-from ..loops.reducers import call_region, reducer, total_type, widened
 from ..loops.tasks import Task
 from .sweeps import Carried, Sweep, adjacent_axis, emitter, major_first, position_of
 

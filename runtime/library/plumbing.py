@@ -10,9 +10,9 @@ from ...ir.core.graph import Instruction, leaves_in
 from ...ir.plan.steps import Step
 from ...ir.support.platform import at_fork
 from ...ir.types.shape import physical_order
+from ..codegen.fusions import copy_bytes, copy_into
+from ..codegen.launcher import Launcher
 from ..llvm.writer import Value
-from ..loops.fusions import copy_bytes, copy_into
-from ..loops.launcher import Launcher
 
 ENTROPY = "entropy.words"
 _entropy = (ctypes.c_uint64 * 2)()  # a random key, and a counter that starts at random

@@ -14,14 +14,14 @@ from ...ir.core.graph import Instruction
 from ...ir.core.regions import SortKey, sort_keys
 from ...ir.types.dtypes import KIND, DType
 from ...ir.values.memory import aligned_size
+from ..codegen import accesses
+from ..codegen.accesses import Array
 from ..llvm.conversions import decode
+from ..llvm.elementwise import total_order_key
+from ..llvm.regions import call_region, is_straight
 from ..llvm.spelling import width
 from ..llvm.writer import Value
-from ..loops import accesses
-from ..loops.accesses import Array
-from ..loops.elementwise import total_order_key
-from ..loops.indices import Index, Lanes, Position, first_lanes
-from ..loops.reducers import call_region, is_straight
+from ..loops.affine import Index, Lanes, Position, first_lanes
 from ..loops.tasks import Task
 from . import sweeps
 from .sort_kernels import INDEX_BYTES, SLACK, Entries, sort_entries

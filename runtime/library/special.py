@@ -11,11 +11,11 @@ from ...ir.ops.elementwise import digamma, lgamma
 from ...ir.plan.steps import Step
 from ...ir.types.dtypes import F64
 from ...ir.types.shape import physical_order
+from ..codegen.launcher import Launcher
 from ..host.capsules import offered_by, opened
 from ..llvm.abi import TASK, WORD
 from ..llvm.conversions import convert, decode, encode, storage_type
 from ..llvm.writer import Function, Unit, Value
-from ..loops.launcher import Launcher
 
 # SciPy's name for each, and its value at minus infinity.
 FUNCTIONS = {lgamma: ("gammaln", math.inf), digamma: ("psi", math.nan)}

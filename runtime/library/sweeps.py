@@ -12,14 +12,14 @@ from ...ir.plan.steps import Step
 from ...ir.program.cse_keys import cse_key
 from ...ir.types.dtypes import KIND
 from ...ir.types.layout import ceil_div
+from ..codegen import accesses
+from ..codegen.accesses import Array
+from ..codegen.launcher import Launcher
 from ..llvm.abi import TASK, WORD
 from ..llvm.conversions import decode, encode
+from ..llvm.regions import can_call, is_straight
 from ..llvm.writer import Function, Unit, Value
-from ..loops import accesses
-from ..loops.accesses import Array
-from ..loops.indices import ZERO, Index, Lanes, Position, first_lanes
-from ..loops.launcher import Launcher
-from ..loops.reducers import can_call, is_straight
+from ..loops.affine import ZERO, Index, Lanes, Position, first_lanes
 from ..loops.tasks import Task
 
 _NARROWEST = 4  # bytes that a lane is counted as

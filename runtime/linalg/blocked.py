@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from ...ir.types.dtypes import S32
 from ...ir.types.layout import ceil_div
+from ..codegen.launcher import Launcher
 from ..llvm.abi import TASK, WORD
 from ..llvm.writer import Function, Value
-from ..loops.launcher import Launcher
 from .fortran import FortranCaller
 from .matrices import Loops, Matrix, Subscript, clear, copy
 from .problems import Extent, LapackProblem, ProblemTask

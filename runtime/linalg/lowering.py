@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from ...ir.core.graph import Instruction
 from ...ir.plan.steps import Step
+from ..codegen.launcher import Launcher
 from ..llvm.abi import TASK
 from ..llvm.writer import Function, Unit, Value
-from ..loops.launcher import Launcher
 from ..products.searches import any_not_finite
 from . import blocked, small, triangular
 from .problems import LapackProblem, ProblemTask

@@ -8,10 +8,10 @@ from ...ir.core.graph import Instruction
 from ...ir.ops.reductions import LONGEST_RUN, running_type
 from ...ir.plan.steps import Step
 from ...ir.types.dtypes import F32, KIND, S64, DType, real_type
+from ..codegen.launcher import Launcher
 from ..llvm.abi import TASK, WORD
 from ..llvm.conversions import convert, decode, encode, register_type, storage_type, wrapped
 from ..llvm.writer import Function, Unit, Value
-from ..loops.launcher import Launcher
 from .matrices import Loops
 
 _THREADED_FROM = 1 << 14  # multiply-adds

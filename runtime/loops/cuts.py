@@ -13,10 +13,10 @@ from typing import NamedTuple
 from ...ir.ops.reductions import LONGEST_RUN
 from ...ir.types.layout import ceil_div
 from ...ir.types.shape import physical_order
+from ..llvm.regions import total_type
 from ..llvm.writer import Value
-from .indices import Index
-from .nest import Span
-from .reducers import total_type
+from .affine import Index
+from .nests import Span
 from .schedule import Schedule
 from .stages import Root, Stage
 

@@ -18,15 +18,15 @@ from ...ir.ops.products import accumulator_type
 from ...ir.ops.reductions import running_type
 from ...ir.ops.windows import window_axes
 from ...ir.types.dtypes import KIND, S64, U64, working_type
+from ..codegen import accesses as arrays
+from ..codegen.accesses import Array, Block
+from ..llvm import elementwise
 from ..llvm.conversions import convert, decode, encode, register_type, storage_type
+from ..llvm.regions import constant, horizontal, reducer, total_type, widened
 from ..llvm.writer import Function, Value, forgetting
-from . import accesses as arrays
-from . import elementwise
-from .accesses import Array, Block
-from .indices import ZERO, Index, Lanes, Position, first_lanes
+from .access_analysis import JoinedTest
+from .affine import ZERO, Index, Lanes, Position, first_lanes
 from .interior import Interior
-from .reducers import constant, horizontal, reducer, total_type, widened
-from .survey import JoinedTest
 
 UNROLLED = 9  # steps of a window that are written out
 LANES_ALONG_SUM_FROM = 8  # terms of a dot that is computed one result at a time

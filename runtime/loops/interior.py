@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 
 from ..llvm.writer import Value
-from .indices import Index
+from .affine import Index
 
 
 class Interior:

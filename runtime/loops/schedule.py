@@ -19,10 +19,10 @@ from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.types.layout import ceil_div
 from ...ir.types.shape import order_of
-from .accesses import NEAR, Array
+from ..codegen.accesses import NEAR, Array
+from .access_analysis import WIDE, Access, JoinedTest, Survey
 from .elements import LANES_ALONG_SUM_FROM
 from .stages import Stage
-from .survey import WIDE, Access, JoinedTest, Survey
 
 TINY = 16  # elements of a nest that may be written out one by one
 CHEAP = 12  # the cost of a body that may be written several times over

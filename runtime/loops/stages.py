@@ -18,7 +18,7 @@ from ...ir.core.graph import Instruction
 from ...ir.core.traits import Trait
 from ...ir.plan.tiling import Tiling, is_view, reads_in_step, space_of
 from ...ir.types.shape import Shape
-from . import elementwise
+from ..llvm import elementwise
 
 # Machine instructions. Anything cheaper is computed again wherever it is needed: a store and a load cost about as much.
 _WORTH_KEEPING = 8

@@ -13,8 +13,8 @@ from ...ir.ops.indexing import IndexAxes
 from ...ir.ops.products import dot_axes
 from ...ir.plan.tiling import is_plain_reduction, is_tileable
 from ...ir.types.dtypes import KIND
-from . import elementwise
-from .reducers import can_call, is_straight
+from ..llvm import elementwise
+from ..llvm.regions import can_call, is_straight
 
 # Where a dot's own loops beat the matrix product, on f32 on an AMD Zen 3. Each is the most that they may have.
 _SMALL_DOT = 1 << 13  # multiplications in all: the product has its set-up

@@ -19,15 +19,15 @@ from ...ir.types.dtypes import DType, is_narrow_float, working_type
 from ...ir.types.layout import ceil_div
 from ...ir.types.shape import Shape, order_of
 from ...ir.values.memory import aligned_size
+from ..codegen.accesses import Array
 from ..host.threads import WORKERS
 from ..llvm.abi import TASK, WORD
+from ..llvm.regions import total_type
 from ..llvm.writer import Function, Unit, Value
-from .accesses import Array
+from .affine import ZERO, Index, Position
 from .cuts import PARALLEL_WORK, Cuts, cut_for_cache, cut_for_threads
 from .elements import Elements
-from .indices import ZERO, Index, Position
-from .nest import Nest, Span
-from .reducers import total_type
+from .nests import Nest, Span
 from .schedule import Schedule, Scheduler
 from .stages import Root, Stage, plan_stages
 

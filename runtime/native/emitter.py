@@ -20,15 +20,15 @@ from ...ir.types.layout import ceil_div
 from ...ir.types.shape import order_of
 from ...ir.values.literal import values_of
 from ...ir.values.sharing import constant_in_layout
+from ..codegen.fusions import copy_bytes
+from ..codegen.launcher import Launcher
+from ..codegen.tables import Address
 from ..host.walk import PlanWalker
 from ..llvm import abi
 from ..llvm.batch import Batch
 from ..llvm.engine import FULL_EFFORT, LEAST_EFFORT, host_machine
 from ..llvm.writer import Function, Unit, Value
-from ..loops.fusions import copy_bytes
-from ..loops.launcher import Launcher
 from ..loops.stages import Root
-from ..loops.tables import Address
 from .artifact import Artifact, Manifest, Result
 from .compilation import Compilation, needs_of
 from .host_steps import bytes_of

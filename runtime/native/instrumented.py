@@ -24,8 +24,8 @@ from ...ir.support.errors import NOWHERE
 from ...ir.types.dtypes import S64
 from ...ir.types.shape import array_shape
 from ...ir.values.literal import Literal
+from ..codegen.launcher import Launcher
 from ..llvm.writer import Value
-from ..loops.launcher import Launcher
 from .clock import UNMARKED, read_clock
 from .emitter import Writer, emit
 from .loader import NativeRunner

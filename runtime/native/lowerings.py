@@ -11,13 +11,14 @@ from ...ir.core.registry import Op
 from ...ir.ops.linalg import csr_product
 from ...ir.plan.steps import Step
 from ...ir.plan.target import CPU, Abilities, Rewrite, with_abilities
+from ..codegen import fusions
+from ..codegen.launcher import Launcher
 from ..library import cumulative, fft, folds, plumbing, sorting, special, sweeps
 from ..linalg import lowering as linalg
 from ..linalg import sparse
 from ..linalg.problems import NAMES as LAPACK_OPS
 from ..llvm.writer import Value
-from ..loops import fusions, support
-from ..loops.launcher import Launcher
+from ..loops import support
 from ..products import convolution, dots
 
 

@@ -15,7 +15,7 @@ from ...ir.types.shape import Shape
 from ..library import cumulative
 from ..linalg.problems import NAMES as LAPACK_OPS
 from ..linalg.problems import LapackProblem
-from ..loops import elementwise
+from ..llvm import elementwise
 
 _PICKS = (ops.slice_, ops.dynamic_slice, ops.gather)  # they read as many of the first operand's elements as they give
 _RELABELS = (ops.bitcast, ops.copy, ops.transpose, ops.reshape, ops.reverse, ops.broadcast)

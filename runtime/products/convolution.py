@@ -19,10 +19,10 @@ from ...ir.plan.steps import Step
 from ...ir.types.convert import convert
 from ...ir.types.dtypes import DType
 from ...ir.types.layout import ceil_div, dense_strides
+from ..codegen.launcher import Launcher
 from ..llvm.engine import host_machine
 from ..llvm.machine import Machine
 from ..llvm.writer import Value
-from ..loops.launcher import Launcher
 from . import gemm
 from .matrices import Copying, Matrices, Product, StridedAxis, axes_of, extent, in_order
 from .methods import best_method, copy_cycles

@@ -10,8 +10,8 @@ from ...ir.core.graph import Instruction
 from ...ir.ops.products import dot_axes
 from ...ir.plan.steps import Step
 from ...ir.types.dtypes import BF16, F32, KIND, DType
+from ..codegen.launcher import Launcher
 from ..llvm.writer import Unit, Value
-from ..loops.launcher import Launcher
 from . import gemm, gemm_tasks
 from .matrices import Matrices, Product, axes_of, in_order
 

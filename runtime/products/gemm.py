@@ -23,9 +23,9 @@ from ...ir.core.graph import Instruction
 from ...ir.ops.products import accumulator_type
 from ...ir.types.dtypes import F32, KIND, S32, S64, DType
 from ...ir.types.layout import ceil_div
+from ..codegen.launcher import Launcher
 from ..host.threads import WORKERS
 from ..llvm.writer import Unit, Value
-from ..loops.launcher import Launcher
 from . import gemm_kernels as kernels
 from . import gemm_tasks as tasks
 from .gemm_kernels import TABLE_ENTRIES, Multiply

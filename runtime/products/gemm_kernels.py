@@ -13,10 +13,10 @@ import operator
 from typing import NamedTuple
 
 from ...ir.types.dtypes import BF16, F32, DType
+from ..codegen.accesses import prefetch_bytes, transposed
 from ..llvm.conversions import convert, decode, encode, register_type, storage_type
 from ..llvm.spelling import vector_type
 from ..llvm.writer import Function, Unit, Value
-from ..loops.accesses import prefetch_bytes, transposed
 from .matrices import Copying, Pairing
 
 TABLE_ENTRIES = 2048  # the most indices in a table

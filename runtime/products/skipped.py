@@ -12,10 +12,10 @@ from ...ir.core.graph import Instruction
 from ...ir.ops.windows import WindowAxis
 from ...ir.types.dtypes import F32, KIND, DType
 from ...ir.types.shape import strides_of
+from ..codegen.launcher import Launcher
 from ..llvm.abi import TASK
 from ..llvm.conversions import convert, encode, storage_type
 from ..llvm.writer import Function, Unit, Value
-from ..loops.launcher import Launcher
 from .searches import any_not_finite, is_not_finite
 
 

@@ -26,10 +26,9 @@ from minormajor.ir.types.dtypes import (
     unsigned_type,
 )
 from minormajor.ir.types.shape import shape_of
-from minormajor.runtime.llvm import conversions
+from minormajor.runtime.llvm import conversions, elementwise
 from minormajor.runtime.llvm.engine import LoadedCode, compile_to_object, host_machine
 from minormajor.runtime.llvm.writer import Function, Unit
-from minormajor.runtime.loops import elementwise
 
 REAL = [dtype for dtype in NUMERIC if KIND[dtype] != "c"]
 NARROW = [dtype for dtype in REAL if is_narrow_float(dtype)]

@@ -22,7 +22,7 @@ from minormajor.ir.program.trace import trace_region, type_of, unpack
 from minormajor.ir.types.convert import convert
 from minormajor.ir.types.dtypes import KIND, TOKEN, working_type
 from minormajor.ir.types.tuples import leaves_of
-from minormajor.runtime.loops import elementwise
+from minormajor.runtime.llvm import elementwise
 from minormajor.runtime.native.lowerings import LOWERINGS, lowering_for
 
 TYPES = [np.bool_, ml_dtypes.int4, np.uint8, np.int64, ml_dtypes.float8_e4m3fn, ml_dtypes.bfloat16, np.float32]

@@ -9,15 +9,15 @@ from typing import NamedTuple
 from ...ir import ops
 from ...ir.ops.indexing import IndexAxes
 from ...ir.types.dtypes import C128
+from ..codegen import accesses as arrays
+from ..codegen.accesses import NEAR, Array, Block
 from ..llvm.conversions import decode, encode
+from ..llvm.elementwise import combine
+from ..llvm.regions import call_region, horizontal, identity, reducer, widened
 from ..llvm.writer import Value
-from . import accesses as arrays
-from .accesses import NEAR, Array, Block
+from .affine import ZERO, Index, Lanes, Position, first_lanes
 from .elements import Elements
-from .elementwise import combine
-from .indices import ZERO, Index, Lanes, Position, first_lanes
 from .interior import Interior
-from .reducers import call_region, horizontal, identity, reducer, widened
 from .schedule import CHEAP, TINY, UNROLLABLE, Schedule
 from .stages import Root, Stage
 

@@ -11,7 +11,7 @@ from ..llvm import interleaved
 from ..llvm.conversions import storage_type
 from ..llvm.spelling import width
 from ..llvm.writer import Function, Value
-from .indices import ZERO, Index, Lanes, Position, first_lanes
+from ..loops.affine import ZERO, Index, Lanes, Position, first_lanes
 
 NEAR = 4  # lanes at most this far apart are moved by one wide load or store
 _LINE = 64  # bytes of a cache line

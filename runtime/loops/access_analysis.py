@@ -15,7 +15,7 @@ from ...ir.core.traits import IndexMap
 from ...ir.ops.indexing import IndexAxes
 from ...ir.plan.tiling import is_view, reads_in_step
 from ...ir.types.dtypes import KIND, real_type
-from .accesses import Array
+from ..codegen.accesses import Array
 from .stages import Stage, own_cost, terms_of
 
 WIDE = 8  # bytes

@@ -14,8 +14,8 @@ from ...ir.program.cse_keys import cse_key
 from ...ir.types.shape import strides_of
 from ...ir.values.literal import values_of
 from ..llvm.writer import Value
+from ..loops.tasks import Job
 from .launcher import Launcher
-from .tasks import Job
 
 _OWN_TASKS = 2  # variants that get their constants written into their code
 _SPECIALIZED = (ops.power, ops.divide, ops.remainder)  # their code depends on a constant second operand

@@ -19,11 +19,11 @@ from ...ir.core.graph import Instruction
 from ...ir.core.registry import Op
 from ...ir.ops.random import threefry_rounds
 from ...ir.types.dtypes import BF16, BITS, F16, F32, F64, KIND, NAME, PRED, DType, is_narrow_float
-from ..llvm import elementary, interleaved
-from ..llvm.conversions import convert, decode, encode, integer_to_float, is_nan, register_type, rounded, wrapped
-from ..llvm.primitives import cancelling_fma, extremum, lane_by_lane, patched
-from ..llvm.spelling import width
-from ..llvm.writer import Function, Unit, Value
+from . import elementary, interleaved
+from .conversions import convert, decode, encode, integer_to_float, is_nan, register_type, rounded, wrapped
+from .primitives import cancelling_fma, extremum, lane_by_lane, patched
+from .spelling import width
+from .writer import Function, Unit, Value
 
 _ROUNDING = {2: 5, 1: 10}  # machine instructions to round to a narrow float of so many bytes
 # Each with a rough count of its machine instructions in f32.

@@ -12,9 +12,9 @@ from ...ir.plan.tiling import Fusion, Tiling, is_view
 from ...ir.types.dtypes import KIND, U8, U64
 from ...ir.types.shape import Shape, array_shape, physical_order, strides_of
 from ..llvm.writer import Value
+from ..loops.tasks import Job, TaskWriter
 from .launcher import Launcher
 from .sharing import key_of, shared_form
-from .tasks import Job, TaskWriter
 
 _UNTILED = Tiling((), {})
 _THREADED_COPY = 1 << 18  # bytes: about what one core's second-level cache holds of a source and a target

@@ -18,9 +18,9 @@ from ...ir.types.convert import bits_of
 from ...ir.types.dtypes import BITS, KIND, PRED, DType, integer_range
 from ...ir.types.tuples import leaves_of, nest
 from ...ir.values.literal import values_of
-from ..llvm.conversions import decode, encode, register_type, storage_type
-from ..llvm.writer import FOREVER, Function, Value
 from . import elementwise
+from .conversions import decode, encode, register_type, storage_type
+from .writer import FOREVER, Function, Value
 
 
 def constant(f: Function, x: Instruction) -> Value:

@@ -1,0 +1,1 @@
+"""From the loop IR to LLVM, and the launching of the tasks that it becomes."""
