@@ -106,9 +106,12 @@ class _Native(PlanningBackend):
 
     @property
     def target(self) -> Target:
-        from ...runtime.native.lowerings import TARGET
+        from ...runtime.native.lowerings import target_for
 
-        return TARGET
+        with _loading_native():
+            from ...runtime.llvm.engine import host_machine
+
+            return target_for(host_machine())
 
     def runner(self, plan: Plan) -> Runner:
         _start_llvm()
@@ -168,9 +171,8 @@ class _NativeForAuto(_Native):
 
 def _start_llvm() -> None:
     with _loading_native():
-        from ...runtime.llvm.engine import host_machine, require_executable_memory
+        from ...runtime.llvm.engine import require_executable_memory
 
-        host_machine()
         require_executable_memory()
 
 

@@ -17,7 +17,6 @@ from ...ir.program.program import Program
 from ...ir.types.shape import Shape
 from ...passes.pipeline import Pass
 from ...runtime.host.disk_cache import LARGEST_ENTRY, Entry
-from ...runtime.host.threads import WORKERS
 from ...runtime.llvm.engine import host_machine
 from ...runtime.native.artifact import Artifact
 from .builds import Passes
@@ -39,7 +38,7 @@ class Stored(NamedTuple):
         found = fingerprint(program)
         if found is None or sum(values.nbytes for values in found.constants) > _MOST_HASHED:
             return None
-        settings = repr((host_machine().identity, WORKERS, passes and tuple(passes))).encode()
+        settings = repr((host_machine().identity, passes and tuple(passes))).encode()
         entry = Entry.of(itertools.chain([b"program", settings], found.parts()))
         return entry and Stored(entry, found.constants)
 

@@ -15,6 +15,7 @@ from ..core.regions import arg_reduction
 from ..core.registry import DEFAULT, Layouts, Op
 from ..support.errors import BadType, BadValue
 from ..types.shape import Shape
+from .machine import ANY_MACHINE, Machine
 from .tiling import is_tileable
 
 _MOST_JOINED_BY_TILES = 64  # operands of a fused concatenate
@@ -50,6 +51,7 @@ class Abilities:
     ignores: Callable[[Instruction, int], bool] = _is_iota_of_argmax
     writes_last: bool = False  # a fusion can hold back its outputs until it has read all that a tile needs
     rewrites: frozenset[Rewrite] = frozenset()
+    machine: Machine = ANY_MACHINE
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,7 +1,8 @@
-"""How many cores and how much memory this process may use. In a container that is less than the machine has."""
+"""How many cores and how much memory and cache this process has. In a container that is less than the machine has."""
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from pathlib import Path, PurePosixPath
 
 _MEMBERSHIPS = Path("/proc/self/cgroup")
 _HIERARCHIES = Path("/sys/fs/cgroup")
+_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 _UNKNOWN_MEMORY = 1 << 40  # bytes: where the system does not say, a failed allocation tells
 
 
@@ -45,3 +47,14 @@ def usable_memory() -> int:
     """In bytes."""
     installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else _UNKNOWN_MEMORY
     return min([installed, *(limit for (limit,) in _limits("memory", "memory.max", "memory.limit_in_bytes"))])
+
+
+@functools.cache
+def cache_sizes() -> dict[int, int]:
+    """The bytes of one core's caches for data, by level. It is empty where the system does not say."""
+    found = {}
+    for folder in sorted(_CACHES.glob("index*")):
+        match _words(folder / "type"), _words(folder / "level"), _words(folder / "size"):
+            case ["Data" | "Unified"], [level], [size] if size.endswith("K"):
+                found[int(level)] = int(size[:-1]) << 10
+    return found

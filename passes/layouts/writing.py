@@ -294,9 +294,10 @@ class Completer(_Writer):
         return _with_layouts(instruction.shape, pins.results) if pins else _filled(instruction.shape)
 
     def _binding_pins(self, instruction: Instruction) -> Pins | None:
-        """Built-in kernels read through strides, so only bitcasts, feeds and users' kernels must have their way."""
+        """Built-in kernels read through strides, so only bitcasts, feeds and custom calls must have their way."""
         op = instruction.op
-        return pins_of(instruction, self.target) if op.layouts is Layouts.DECLARED or not op.builtin else None
+        is_binding = op.layouts is Layouts.DECLARED or not op.builtin or op.target  # LAPACK's routines have a target
+        return pins_of(instruction, self.target) if is_binding else None
 
 
 def _pinned(leaf: Shape, pin: Layout | None) -> Order:

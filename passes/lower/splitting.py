@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.core.regions import arg_reduction
 from ...ir.ops.products import accumulator_type
+from ...ir.plan.machine import Machine
 from ...ir.program.program import Program
 from ...ir.program.trace import Trace, trace_before
 from ...ir.types.dtypes import BITS, F32, F64, KIND, S32, S64
@@ -17,17 +20,17 @@ from .building import reduced
 _MOST_PIECES = 32
 _LONG_SUM = 1 << 13  # terms
 _FEW_RESULTS = 1 << 12
-# In elements, as measured on f32 with two threads of an AMD Zen 3.
-_LARGE_MATRIX = 1 << 17
-_SHORT_ROW = 1 << 10  # a page. A thread that reads part of one prefetches the other threads' parts too.
+_LARGE_MATRIX = 0.5  # of the second-level cache
+_SHORT_ROW = 1 << 12  # bytes: a page. A thread that reads part of one prefetches the other threads' parts too.
 _LEAST_ROWS = 64  # of a piece
 
 
 def split_reductions(program: Program) -> bool:
-    return apply_rules(program, {"get-tuple-element": [first_of_extremum], "dot": [sum_of_dots]}, "split-reductions")
+    by_pieces = functools.wraps(sum_of_dots)(functools.partial(sum_of_dots, machine=program.target.abilities.machine))
+    return apply_rules(program, {"get-tuple-element": [first_of_extremum], "dot": [by_pieces]}, "split-reductions")
 
 
-def sum_of_dots(dot: Instruction) -> Instruction | None:
+def sum_of_dots(dot: Instruction, machine: Machine) -> Instruction | None:
     """A dot that threads share best by its terms -> the sum of a batch of shorter ones. The order of a sum is free."""
     lhs, rhs = (x.shape for x in dot.operands)
     dtype = dot.shape.dtype
@@ -37,7 +40,7 @@ def sum_of_dots(dot: Instruction) -> Instruction | None:
     if dtype not in (F32, F64) or accumulator_type(lhs.dtype, rhs.dtype, dtype) != dtype:
         return None
     length = lhs.dims[summed[0]]
-    pieces = next((count for count in range(_most_pieces(dot, summed), 1, -1) if length % count == 0), None)
+    pieces = next((count for count in range(_most_pieces(dot, summed, machine), 1, -1) if length % count == 0), None)
     if pieces is None:
         return None
     with trace_before(dot) as trace:
@@ -51,13 +54,14 @@ def sum_of_dots(dot: Instruction) -> Instruction | None:
         return trace.lift(reduced(ops.add, ops.dot(*split, dtype=dtype, **axes), dtype.type(0), 0))
 
 
-def _most_pieces(dot: Instruction, summed: tuple[int, ...]) -> int:
+def _most_pieces(dot: Instruction, summed: tuple[int, ...], machine: Machine) -> int:
     """A long sum may have too few results to share. And a vector times a matrix is quickest by whole rows of that."""
     length = dot.operands[0].shape.dims[summed[0]]
     if length >= _LONG_SUM and dot.shape.size <= _FEW_RESULTS:
         return _MOST_PIECES
     sums_rows = any(axis == 0 and x.shape.size == length * dot.shape.size for x, axis in zip(dot.operands, summed))
-    if sums_rows and 1 < dot.shape.size <= _SHORT_ROW and length * dot.shape.size >= _LARGE_MATRIX:
+    is_large = length * dot.shape.nbytes >= _LARGE_MATRIX * machine.second_level_bytes
+    if sums_rows and dot.shape.size > 1 and dot.shape.nbytes <= _SHORT_ROW and is_large:
         return min(length // _LEAST_ROWS, _MOST_PIECES)
     return 1
 

@@ -6,42 +6,27 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ...ir.types.dtypes import C128, DType, real_type
-from ...ir.types.shape import Shape, strides_of
 from ..llvm import interleaved
 from ..llvm.conversions import storage_type
+from ..llvm.interleaved import NEAR
 from ..llvm.spelling import width
 from ..llvm.writer import Function, Value
-from ..loops.affine import ZERO, Index, Lanes, Position, first_lanes
+from ..loops.affine import Index
+from .lanes import Lanes, first_lanes, is_scattered, is_uniform
 
-NEAR = 4  # lanes at most this far apart are moved by one wide load or store
 _LINE = 64  # bytes of a cache line
 
 
-class Array(NamedTuple):
-    """Memory for the elements from `corner` on."""
+class Typed(NamedTuple):
+    """A pointer to elements."""
 
     pointer: Value
     dtype: DType
-    strides: tuple[int, ...]
-    corner: Position = ()
 
-    @staticmethod
-    def dense(pointer: Value, shape: Shape) -> Array:
-        strides = tuple(stride * (size > 1) for stride, size in zip(strides_of(shape), shape.dims))
-        return Array(pointer, shape.dtype, strides)
-
-    def parts(self) -> list[Array]:
-        """The real and the imaginary ones of a complex array."""
+    def parts(self) -> list[Typed]:
+        """The real and the imaginary ones of complex numbers. Their offsets are twice as large."""
         dtype = real_type(self.dtype)
-        strides = tuple(2 * stride for stride in self.strides)
-        return [Array(self.pointer.offset(at * dtype.itemsize), dtype, strides, self.corner) for at in range(2)]
-
-    def offset(self, position: Position) -> Index:
-        total = ZERO
-        for axis, (index, stride) in enumerate(zip(position, self.strides)):
-            if stride:
-                total = total.plus((index.minus(self.corner[axis]) if self.corner else index).times(stride))
-        return total
+        return [Typed(self.pointer.offset(at * dtype.itemsize), dtype) for at in range(2)]
 
     def address(self, offset: Index) -> Value:
         """The constant goes last, where the instruction can hold it."""
@@ -57,48 +42,47 @@ class Array(NamedTuple):
         return first.offset(steps, storage_type(self.dtype)) if offset.step else first
 
 
-class Block(NamedTuple):
+class Square(NamedTuple):
     """A short run of a loop, inside the vector loop. A load that is consecutive along it is made once for the run."""
 
     start: Value
     length: Value
 
 
-def load(array: Array, position: Position, lanes: Lanes, blocks: Mapping[Value, Block]) -> Value:
+def load(array: Typed, offset: Index, lanes: Lanes, blocks: Mapping[Value, Square]) -> Value:
     """In the storage type. `blocks` are keyed by their loop variables."""
     f = array.pointer.function
     element = storage_type(array.dtype)
-    offset = array.offset(position)
     count = lanes.width
-    if offset.is_uniform:
+    if is_uniform(offset):
         return f.load(array.address(offset), element)
     if array.dtype == C128:
-        return _load_c128(array, position, offset, lanes)
-    if abs(offset.step) <= NEAR and not offset.is_scattered:
+        return _load_c128(array, offset, lanes)
+    if abs(offset.step) <= NEAR and not is_scattered(offset):
         is_mostly_whole = lanes.mask is not None and lanes.mask.set_lanes is None and lanes.active is None
         if is_mostly_whole and not f.unit.machine.masks_loads_of(array.dtype.itemsize):
             return _load_whole_if_inside(array, offset, lanes)
         return _load_near(array, offset, lanes)
     along = next((value for value, factor in offset.terms if factor == 1 and value in blocks), None)
     whole_run = lanes.mask is None or lanes.active is not None
-    if along is not None and whole_run and not offset.is_scattered:
+    if along is not None and whole_run and not is_scattered(offset):
         return _load_transposed(array, offset, lanes, along, blocks)
     return f.load(array.addresses(offset, count), element, count, lanes.mask)
 
 
-def _load_c128(array: Array, position: Position, offset: Index, lanes: Lanes) -> Value:
+def _load_c128(array: Typed, offset: Index, lanes: Lanes) -> Value:
     """As doubles, since LLVM has no vectors of i128."""
     f = array.pointer.function
-    if offset.step == 1 and not offset.is_scattered:
+    if offset.step == 1 and not is_scattered(offset):
         doubles = f.load(array.address(offset), "double", 2 * lanes.width, interleaved.doubled(lanes.mask))
         return interleaved.from_floats(doubles)
-    if lanes.mask is None and not offset.is_scattered:
+    if lanes.mask is None and not is_scattered(offset):
         places = (array.address(offset.plus(lane * offset.step)) for lane in range(lanes.width))
         return interleaved.from_floats(interleaved.concatenated([f.load(place, "double", 2) for place in places]))
-    return interleaved.joined(*(load(part, position, lanes, {}) for part in array.parts()))
+    return interleaved.joined(*(load(part, offset.times(2), lanes, {}) for part in array.parts()))
 
 
-def _load_near(array: Array, offset: Index, lanes: Lanes) -> Value:
+def _load_near(array: Typed, offset: Index, lanes: Lanes) -> Value:
     f = array.pointer.function
     element = storage_type(array.dtype)
     if offset.step == 1:
@@ -107,7 +91,7 @@ def _load_near(array: Array, offset: Index, lanes: Lanes) -> Value:
     return f.load(array.address(offset.plus(low)), element, len(_owners(picks, 0)), mask).shuffle(picks)
 
 
-def _load_whole_if_inside(array: Array, offset: Index, lanes: Lanes) -> Value:
+def _load_whole_if_inside(array: Typed, offset: Index, lanes: Lanes) -> Value:
     """A pad's or a concatenate's mask leaves lanes out only at the edges."""
     f = array.pointer.function
     assert lanes.mask is not None
@@ -119,40 +103,38 @@ def _load_whole_if_inside(array: Array, offset: Index, lanes: Lanes) -> Value:
     return edge.carried[0]
 
 
-def store(array: Array, position: Position, lanes: Lanes, raw: Value) -> None:
+def store(array: Typed, offset: Index, lanes: Lanes, raw: Value) -> None:
     f = raw.function
-    offset = array.offset(position)
-    if offset.is_uniform:
+    if is_uniform(offset):
         f.store(array.address(offset), raw)
-    elif array.dtype == C128 and offset.step == 1 and not offset.is_scattered:
+    elif array.dtype == C128 and offset.step == 1 and not is_scattered(offset):
         f.store(array.address(offset), interleaved.as_floats(raw.spread(lanes.width)), interleaved.doubled(lanes.mask))
-    elif array.dtype == C128 and lanes.mask is None and not offset.is_scattered:
+    elif array.dtype == C128 and lanes.mask is None and not is_scattered(offset):
         floats = interleaved.as_floats(raw.spread(lanes.width))
         for lane in range(lanes.width):
             f.store(array.address(offset.plus(lane * offset.step)), floats.shuffle([2 * lane, 2 * lane + 1]))
     elif array.dtype == C128:
         for number, part in enumerate(array.parts()):
-            store(part, position, lanes, interleaved.part(number, raw))
-    elif offset.step == 1 and not offset.is_scattered:
+            store(part, offset.times(2), lanes, interleaved.part(number, raw))
+    elif offset.step == 1 and not is_scattered(offset):
         f.store(array.address(offset), raw.spread(lanes.width), lanes.mask)
-    elif abs(offset.step) <= NEAR and not offset.is_scattered:
+    elif abs(offset.step) <= NEAR and not is_scattered(offset):
         low, picks, mask = _near(f, offset.step, lanes)
         f.store(array.address(offset.plus(low)), raw.spread(lanes.width).shuffle(_owners(picks, 0)), mask)
     else:
         f.store(array.addresses(offset, lanes.width), raw.spread(lanes.width), lanes.mask)
 
 
-def store_interleaved(array: Array, position: Position, vectors: Sequence[Value]) -> None:
+def store_interleaved(array: Typed, offset: Index, vectors: Sequence[Value]) -> None:
     """Vectors whose lanes take turns in memory, from the first one's position on: `r r`, `g g`, `b b` as `rgbrgb`."""
     count = vectors[0].lanes
     filled = [*vectors, *[vectors[0]] * (NEAR - len(vectors))]
     picks = [turn * count + lane for lane in range(count) for turn in range(len(vectors))]
-    vectors[0].function.store(array.address(array.offset(position)), interleaved.concatenated(filled).shuffle(picks))
+    vectors[0].function.store(array.address(offset), interleaved.concatenated(filled).shuffle(picks))
 
 
-def prefetch(array: Array, position: Position, lanes: Lanes) -> None:
+def prefetch(array: Typed, offset: Index, lanes: Lanes) -> None:
     """It never faults, so it may run past the end."""
-    offset = array.offset(position)
     if offset.step == 1:
         prefetch_bytes(array.address(offset), lanes.width * array.dtype.itemsize, level=2)
 
@@ -184,7 +166,7 @@ def _owners(picks: Sequence[int], nobody: int) -> list[int]:
     return [picks.index(at) if at in picks else nobody for at in range(1 << max(picks).bit_length())]
 
 
-def _load_transposed(array: Array, offset: Index, lanes: Lanes, along: Value, blocks: Mapping[Value, Block]) -> Value:
+def _load_transposed(array: Typed, offset: Index, lanes: Lanes, along: Value, blocks: Mapping[Value, Square]) -> Value:
     f = along.function
     element = storage_type(array.dtype)
     count = lanes.width

@@ -12,7 +12,7 @@ from ...ir.plan.tiling import Fusion, Tiling, is_view
 from ...ir.types.dtypes import KIND, U8, U64
 from ...ir.types.shape import Shape, array_shape, physical_order, strides_of
 from ..llvm.writer import Value
-from ..loops.tasks import Job, TaskWriter
+from ..loops.fusions import FusionJob, LoweredFusion, lower_fusion
 from .launcher import Launcher
 from .sharing import key_of, shared_form
 
@@ -23,10 +23,10 @@ _THREADED_COPY = 1 << 18  # bytes: about what one core's second-level cache hold
 def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
     x = step.instruction
     # Loops know an input by its shape alone, whatever made it.
-    alone = Instruction(x.op, [_stand_in(operand.shape) for operand in x.operands], x.attrs, x.shape)
+    alone = Instruction(x.op, [_placeholder(operand.shape) for operand in x.operands], x.attrs, x.shape)
     members, inputs, outputs, tiling = Fusion.of(alone, step.tiling)
     in_place = frozenset(number for number, buffer in enumerate(step.writes) if buffer in step.reads)
-    job = Job(members, list(inputs), outputs, x.shape.leaves(), tiling, in_place)
+    job = FusionJob(members, list(inputs), outputs, x.shape.leaves(), tiling, in_place)
     last = outputs[-1]
     if last.has(Trait.UPDATES):
         base = last.operands[0]
@@ -61,29 +61,34 @@ def copy_bytes(launcher: Launcher, source: Value, target: Value, nbytes: int) ->
 
 def copy_into(launcher: Launcher, shape: Shape, source: Value, whole: Shape, corner: Value) -> None:
     """Copy a dense array into a part of another, whose shape is `whole`, in any layouts."""
-    part = _stand_in(shape)
-    _run(launcher, "copy", Job([], [part], [part], [whole], _UNTILED), [source], [corner])
+    part = _placeholder(shape)
+    _run(launcher, "copy", FusionJob([], [part], [part], [whole], _UNTILED), [source], [corner])
 
 
 def _run(
-    launcher: Launcher, name: str, job: Job, operands: Sequence[Value], results: Sequence[Value], taken: int = 0
+    launcher: Launcher, name: str, job: FusionJob, operands: Sequence[Value], results: Sequence[Value], taken: int = 0
 ) -> None:
     """`taken` bytes of the shared scratch are in use."""
     job, operands = shared_form(launcher, job, operands)
-    task = launcher.once(key_of(job), lambda: TaskWriter(launcher.unit, name, job).write())
-    shared = launcher.shared_scratch(taken + task.shared_bytes).offset(taken)
-    launcher.launch(task.name, [*operands, *results, shared], task.tiles, task.parallel, task.scratch_bytes, task.work)
-    for output, shape, offset in task.partials:
-        finish = _finishing(job, job.outputs[output], _stand_in(shape))
+
+    def define() -> LoweredFusion:
+        lowered = lower_fusion(name, job, launcher.unit.machine)
+        return lowered._replace(task=launcher.define(lowered.task))
+
+    task, shared_bytes, partials = launcher.once(key_of(job), define)
+    shared = launcher.shared_scratch(taken + shared_bytes).offset(taken)
+    launcher.run(task, [*operands, *results, shared])
+    for output, shape, offset in partials:
+        finish = _finishing(job, job.outputs[output], _placeholder(shape))
         inputs = [*operands, shared.offset(offset)]
-        _run(launcher, "finish", finish, inputs, [results[output]], taken + task.shared_bytes)
+        _run(launcher, "finish", finish, inputs, [results[output]], taken + shared_bytes)
 
 
-def _finishing(job: Job, x: Instruction, parts: Instruction) -> Job:
+def _finishing(job: FusionJob, x: Instruction, parts: Instruction) -> FusionJob:
     """Combine a reduction's partial results with its initial value, and round once."""
     wide = parts.shape.dtype
     start = _needed(job.members, x.operands[1:])
-    inputs = [_stand_in(y.shape) for y in job.inputs]
+    inputs = [_placeholder(y.shape) for y in job.inputs]
     twins = dict(zip(job.inputs, inputs))
     for member in start:
         twins[member] = member.clone([twins[operand] for operand in member.operands])
@@ -97,10 +102,10 @@ def _finishing(job: Job, x: Instruction, parts: Instruction) -> Job:
         axes = physical_order(x.shape)[::-1]
         on_parts = tuple(total.axis_maps()[0].index(axis) for axis in axes)
         tiling = Tiling(tuple(x.shape.dims[axis] for axis in axes), {members[-1]: axes, total: on_parts})
-    return Job(members, [*inputs, parts], members[-1:], [x.shape], tiling)
+    return FusionJob(members, [*inputs, parts], members[-1:], [x.shape], tiling)
 
 
-def _stand_in(shape: Shape) -> Instruction:
+def _placeholder(shape: Shape) -> Instruction:
     return Instruction(ops.parameter, (), {}, shape)
 
 

@@ -7,12 +7,16 @@ from typing import Any, TypeVar
 
 from ...ir.types.layout import ceil_div
 from ...ir.values.memory import aligned_size
-from ..host.threads import WORKERS
 from ..llvm import abi
 from ..llvm.writer import Function, Unit, Value
+from ..loops.cuts import PARALLEL_WORK
+from ..loops.nodes import Task
+from ..loops.passes import optimized
+from .emitter import emit_task
 from .tables import Address, Table, fits_a_table
 
 T = TypeVar("T")
+Pointers = Sequence[Value]
 
 # Work is counted in elements times the machine instructions for each. This much takes about a tenth of a second.
 _WORK_BETWEEN_POLLS = 1 << 31
@@ -34,6 +38,7 @@ class Launcher:
         self.scratch_bytes = 0  # for each thread
         self.total_scratch_bytes = 0  # for all of them, in a task that does not keep them all busy
         self.shared_bytes = 0
+        self.tasks: list[Task] = []  # of the loop IR, as they were emitted
         self.threaded = False
         self.inlining = False  # set while a tiny step is written, whose operands may be in registers
         self.tabulating = False  # set while a long run of steps is written
@@ -60,6 +65,15 @@ class Launcher:
         self.shared_bytes = max(self.shared_bytes, nbytes)
         return Address(self.f, abi.SHARED) if nbytes else self.f.value("ptr", 0)
 
+    def define(self, task: Task) -> Task:
+        """Run the loop passes and emit the result. Gives that, under the name of its function."""
+        task = optimized(task, self.unit.machine)
+        self.tasks.append(task := task._replace(name=emit_task(self.unit, task)))
+        return task
+
+    def run(self, task: Task, arguments: Pointers) -> None:
+        self.launch(task.name, arguments, task.tiles, task.work >= PARALLEL_WORK, task.scratch_bytes, task.work)
+
     def launch(
         self, task: str, arguments: Sequence[Value], count: int, parallel: bool, scratch_bytes: int = 0, work: int = 0
     ) -> None:
@@ -68,15 +82,16 @@ class Launcher:
         A long task runs in slices, so that Ctrl-C need not wait for all of its `work`.
         """
         f = self.f
-        parallel = parallel and WORKERS > 1 and count > 1
+        threads = self.unit.machine.threads
+        parallel = parallel and threads > 1 and count > 1
         self.threaded |= parallel
-        by_index = parallel and (WORKERS - count) * scratch_bytes > _MOST_FOR_IDLE_THREADS
+        by_index = parallel and (threads - count) * scratch_bytes > _MOST_FOR_IDLE_THREADS
         if parallel and not by_index:
             self.scratch_bytes = max(self.scratch_bytes, scratch_bytes)
         else:
             total = aligned_size(scratch_bytes) * (count if by_index else 1)
             self.total_scratch_bytes = max(self.total_scratch_bytes, total)
-        per_slice = ceil_div(count * _WORK_BETWEEN_POLLS, max(work, 1) * WORKERS) * WORKERS
+        per_slice = ceil_div(count * _WORK_BETWEEN_POLLS, max(work, 1) * threads) * threads
         if per_slice < count:
             block = self._block_of(arguments)
             with f.loop(0, count, per_slice, name="slice") as loop:

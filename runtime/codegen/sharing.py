@@ -14,14 +14,14 @@ from ...ir.program.cse_keys import cse_key
 from ...ir.types.shape import strides_of
 from ...ir.values.literal import values_of
 from ..llvm.writer import Value
-from ..loops.tasks import Job
+from ..loops.fusions import FusionJob
 from .launcher import Launcher
 
 _OWN_TASKS = 2  # variants that get their constants written into their code
 _SPECIALIZED = (ops.power, ops.divide, ops.remainder)  # their code depends on a constant second operand
 
 
-def key_of(job: Job, without_constants: bool = False) -> Hashable:
+def key_of(job: FusionJob, without_constants: bool = False) -> Hashable:
     """Equal for jobs that the same task can run."""
     numbers = {x: number for number, x in enumerate([*job.inputs, *job.members])}
     members = (
@@ -37,7 +37,7 @@ def key_of(job: Job, without_constants: bool = False) -> Hashable:
     return *inputs, job.tiling.sizes, *members, *map(numbers.get, job.outputs), *job.shapes, in_place
 
 
-def shared_form(launcher: Launcher, job: Job, operands: Sequence[Value]) -> tuple[Job, list[Value]]:
+def shared_form(launcher: Launcher, job: FusionJob, operands: Sequence[Value]) -> tuple[FusionJob, list[Value]]:
     """The job as it is best compiled, and the pointers to its inputs."""
     pointers = dict(zip(job.inputs, operands))
     slices = {}
@@ -76,7 +76,7 @@ def _specialized_constants(members: Sequence[Instruction]) -> set[Instruction]:
     return found
 
 
-def _rebuilt(job: Job, new_attrs: Mapping[Instruction, Mapping[str, object]]) -> Job:
+def _rebuilt(job: FusionJob, new_attrs: Mapping[Instruction, Mapping[str, object]]) -> FusionJob:
     """A copy of the job, since its members belong to the plan."""
     read = [operand for x in job.members for operand in x.operands]
     outside = {*job.inputs, *read}.difference(job.members)  # what an update is applied to is another task's work

@@ -22,7 +22,9 @@ from ...ir.support.quotas import usable_cpus
 Task = Callable[[int, int], object]
 
 
-def _worker_count() -> int:
+@functools.cache
+def thread_count() -> int:
+    """Of this process. Compiled code takes its own from its target's machine."""
     if setting := os.environ.get("MINORMAJOR_THREADS"):
         valid = setting.isdecimal() and len(setting) < 5 and int(setting) > 0
         require(valid, "MINORMAJOR_THREADS must be a count from 1 to 9999, not {!r}", setting)
@@ -31,7 +33,6 @@ def _worker_count() -> int:
     return min(usable_cpus(), int(outermost) or sys.maxsize) if outermost.isdecimal() else usable_cpus()
 
 
-WORKERS = _worker_count()
 _UFUNC_BUFFER = 1024  # elements. NumPy copies broadcast rows that are shorter than this: by default, nearly all.
 
 
@@ -124,12 +125,12 @@ def parallel(task: Task, count: int) -> None:
     pool = _pool
     with np.errstate(all="ignore"):  # which also puts the buffer size back
         np.setbufsize(_UFUNC_BUFFER)
-        if count < 2 or WORKERS < 2 or not pool.in_use.acquire(blocking=False):
+        if count < 2 or thread_count() < 2 or not pool.in_use.acquire(blocking=False):
             for index in range(count):
                 task(0, index)
             return
         try:
-            pool.run(_Job(task, count), min(count, WORKERS) - 1)
+            pool.run(_Job(task, count), min(count, thread_count()) - 1)
         finally:
             pool.in_use.release()
 

@@ -2,29 +2,21 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-
 from ...ir.core.graph import Instruction
 from ...ir.core.regions import cumulative
-from ...ir.plan.steps import Step
 from ...ir.plan.tiling import is_plain_reduction
-from ...ir.program.cse_keys import cse_key
+from ...ir.types.dtypes import working_type
 from ...ir.types.shape import physical_order, strides_of
-from ..codegen import accesses as arrays
-from ..codegen.accesses import Array
-from ..codegen.launcher import Launcher
-from ..llvm.abi import TASK
-from ..llvm.conversions import convert, decode, encode, rounded
-from ..llvm.elementwise import combine
-from ..llvm.regions import identity, reducer, total_type, widened
-from ..llvm.writer import Function, Unit, Value
-from ..loops.affine import Index, Lanes, first_lanes
-from ..loops.tasks import Task
+from ..loops import nodes
+from ..loops.affine import ZERO, Index, Variable
+from ..loops.nodes import AcrossLanes, Combine, Task, cast
+from ..loops.reductions import reducer, total_type
+from .sweeps import Sweep, emitter
 
 _COST = 4  # machine instructions for a vector
 _WIDE_ROW = 256  # elements that lie within one step along the axis
 _VECTORS_ACROSS = 4  # of such a row, which are summed side by side
+_OUTER, _ALONG, _INNER = range(3)
 
 
 def applies(x: Instruction) -> bool:
@@ -34,62 +26,49 @@ def applies(x: Instruction) -> bool:
     return bool(cumulative(operand.dims, x.attrs)) and physical_order(operand) == physical_order(x.shape)
 
 
-def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
-    x = step.instruction
-    task = launcher.once((cse_key(x), x.operands[0].shape), lambda: _write_task(launcher.unit, x))
-    launcher.launch(task.name, [*operands, *results], task.tiles, task.parallel, work=task.work)
-
-
-def _write_task(unit: Unit, x: Instruction) -> Task:
-    """Its arguments are the operand, the initial value and the result, seen as [outer, axis, inner]."""
-    f = Function(unit, "cumulative", TASK)
+@emitter
+def emit(sweep: Sweep) -> Task:
+    """It sees its arrays as [outer, along, inner]."""
+    x = sweep.x
     op = reducer(x)
     dtype = x.shape.dtype
     axis, backwards = cumulative(x.shape.dims, x.attrs) or (0, False)
     length = x.shape.dims[axis]
     inner = strides_of(x.shape)[axis]
-    lanes_of_vector = unit.vector_bytes // max(dtype.itemsize, 4)
-    count = lanes_of_vector * (_VECTORS_ACROSS if inner >= _WIDE_ROW else 1)
-    columns = math.ceil(inner / count)
-    source, initial, target = (
-        Array(f.load(f.parameters[0].offset(8 * number), "ptr"), dtype, (length * inner, inner, 1))
-        for number in range(3)
+    outer = x.shape.size // (length * inner)
+    lanes = sweep.most_lanes * (_VECTORS_ACROSS if inner >= _WIDE_ROW else 1)
+    source, target = (
+        array._replace(strides=(length * inner, inner, 1)) for array in (sweep.operands[0], *sweep.results)
     )
-    wide = total_type(x, length // count if inner == 1 else length)
-    start = widened(decode(arrays.load(initial, (), Lanes(), {}), dtype), wide)
+    wide = total_type(x, length // lanes if inner == 1 else length)
+    start = cast("exact", nodes.load(sweep.operands[1].at(())), wide)
 
-    def step(outer: Value, along: Index, across: Index, lanes: Lanes, total: Value) -> Value:
-        position = Index.of(outer), along.times(-1).plus(length - 1) if backwards else along, across
-        value = decode(arrays.load(source, position, lanes, {}), dtype)
-        shift = 1
-        while along.step and shift < count:
-            earlier = [lane - shift if lane >= shift else count for lane in range(count)]
-            value = combine(op, dtype, value.shuffle(earlier, identity(f, op, dtype).spread(count)), value)
-            shift *= 2
-        if along.step:  # one total serves all the lanes, so only it need be wide
-            result = rounded(combine(op, dtype, total.cast("fptrunc", value.element), value), dtype)
-            total = combine(op, wide, total, widened(value.shuffle([count - 1]), wide))
-        else:
-            total = combine(op, wide, total, widened(value, wide))
-            result = convert(total, wide, dtype)
-        arrays.store(target, position, lanes, encode(result, dtype))
-        return total
+    def position(indices: dict[int, Index], along: Index) -> tuple[Index, ...]:
+        return indices[_OUTER], along.times(-1).plus(length - 1) if backwards else along, indices.get(_INNER, ZERO)
 
-    with f.loop(f.parameters[1], f.parameters[2], name="tile") as tile:
-        if inner == 1:
-            whole = length - length % count
-            with f.loop(0, whole, count, [start], "along") as loop:
-                along = Index.of(loop.index)._replace(step=1)
-                loop.carried = [step(tile.index, along, Index(), Lanes(count), loop.carried[0])]
+    def within_vector(indices: dict[int, Index], total: nodes.Accumulator, first: Index, count: Index | None) -> None:
+        """One total serves all the lanes, so only it need be wide."""
+        working = working_type(dtype)
+        with sweep.vector("i", first, lanes, count) as along:
+            at = position(indices, along)
+            running = AcrossLanes(working, "before", op, cast("exact", nodes.load(source.at(at)), working))
+            result = Combine(working, op, cast("convert", total.read(), working), running)
+            sweep.store([target.at(at)], [cast("convert", result, dtype)])
+            last = cast("exact", AcrossLanes(working, "last", op, running), wide)
+            sweep.assign([total], [Combine(wide, op, total.read(), last)])
+
+    if inner == 1:
+        whole = length - length % lanes
+        with sweep.over({_OUTER: outer}) as indices, sweep.accumulating([start]) as (total,):
+            with sweep.loop(Variable("first"), 0, whole, step=lanes) as first:
+                within_vector(indices, total, first, None)
             if whole < length:
-                rest = first_lanes(count, f.value("i64", length - whole))
-                step(tile.index, Index(whole, (), 1), Index(), rest, loop.carried[0])
-        else:
-            outer = tile.index // columns
-            first = tile.index % columns * count
-            lanes = first_lanes(count, f.intrinsic("smin", inner - first, count)) if inner % count else Lanes(count)
-            with f.loop(0, length, 1, [start.spread(count)], "along") as loop:
-                across = Index.of(first)._replace(step=1)
-                loop.carried = [step(outer, Index.of(loop.index), across, lanes, loop.carried[0])]
-    f.do("ret void")
-    return Task(f.name, x.shape.size // (length * inner) * columns, _COST * x.shape.size)
+                within_vector(indices, total, Index(whole), Index(length - whole))
+    else:
+        columns = sweep.over({_OUTER: outer, _INNER: inner}, _INNER, lanes)
+        rows = sweep.loop(Variable("i"), 0, length)
+        with columns as indices, sweep.accumulating([start], lanes=lanes) as (total,), rows as along:
+            at = position(indices, along)
+            sweep.assign([total], [Combine(wide, op, total.read(), cast("exact", nodes.load(source.at(at)), wide))])
+            sweep.store([target.at(at)], [cast("convert", total.read(), dtype)])
+    return sweep.task(_COST * x.shape.size)

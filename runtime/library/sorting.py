@@ -6,23 +6,23 @@ sort. The best k come from a short list of candidates, which is sorted and cut b
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from ...ir.core.graph import Instruction
 from ...ir.core.regions import SortKey, sort_keys
 from ...ir.types.dtypes import KIND, DType
 from ...ir.values.memory import aligned_size
 from ..codegen import accesses
-from ..codegen.accesses import Array
+from ..codegen.emitter import TaskEmitter
+from ..codegen.lanes import Lanes, first_lanes, index_of
 from ..llvm.conversions import decode
 from ..llvm.elementwise import total_order_key
 from ..llvm.regions import call_region, is_straight
 from ..llvm.spelling import width
 from ..llvm.writer import Value
-from ..loops.affine import Index, Lanes, Position, first_lanes
-from ..loops.tasks import Task
+from ..loops.affine import Array, Index, Memory
+from ..loops.nodes import CallLibrary, Task
 from . import sweeps
 from .sort_kernels import INDEX_BYTES, SLACK, Entries, sort_entries
 from .sweeps import Sweep, emitter, major_first, position_of
@@ -66,25 +66,24 @@ def _rank(value: Value, dtype: DType, descending: bool, total_order: bool = True
 class _Row:
     """One row along `axis`, and scratch memory for `capacity` entries, twice."""
 
-    def __init__(self, sweep: Sweep, axis: int, outer: dict[int, Index], capacity: int) -> None:
+    def __init__(self, sweep: Sweep, emitter: TaskEmitter, axis: int, outer: dict[int, Index], capacity: int) -> None:
         self.sweep = sweep
-        self.f = sweep.f
-        self.axis = axis
-        self.outer = outer
+        self.f = emitter.f
         self.length = sweep.x.operands[0].shape.dims[axis]
-        keys = aligned_size((capacity + SLACK) * _KEY_BYTES)
-        half = keys + aligned_size((capacity + SLACK) * INDEX_BYTES)
-        self.entries, self.spare = (
-            Entries(sweep.scratch.offset(at), sweep.scratch.offset(at + keys)) for at in (0, half)
-        )
-        self.scratch_bytes = 2 * half
+        self._emitter = emitter
+        self._axis = axis
+        self._outer = {other: emitter.index(index) for other, index in outer.items()}
+        scratch = emitter.pointer(Memory("scratch", None))
+        keys, half = _scratch_parts(capacity)
+        self.entries, self.spare = (Entries(scratch.offset(at), scratch.offset(at + keys)) for at in (0, half))
 
-    def at(self, index: Index) -> Position:
-        return position_of(self.outer, {self.axis: index})
+    def place(self, array: Array, index: Index) -> tuple[accesses.Typed, Index]:
+        position = position_of(self._outer, {self._axis: index})
+        return accesses.Typed(self._emitter.pointer(array.memory), array.dtype), array.offset(position)
 
     def values(self, index: Index, lanes: Lanes) -> list[Value]:
         arrays = self.sweep.operands
-        return [decode(accesses.load(array, self.at(index), lanes, {}), array.dtype) for array in arrays]
+        return [decode(accesses.load(*self.place(array, index), lanes, {}), array.dtype) for array in arrays]
 
     def index_at(self, place: Value, indices: Value | None = None) -> Value:
         order = self.entries.indices if indices is None else indices
@@ -113,21 +112,28 @@ class _Row:
 
     def reorder(self, sources: Sequence[Array], targets: Sequence[Array], count: int, indices: Value) -> None:
         with self.f.loop(0, count) as i:
-            source = self.at(Index.of(self.index_at(i.index, indices)))
+            source = index_of(self.index_at(i.index, indices))
             for old, new in zip(sources, targets):
-                accesses.store(new, self.at(Index.of(i.index)), Lanes(), accesses.load(old, source, Lanes(), {}))
+                element = accesses.load(*self.place(old, source), Lanes(), {})
+                accesses.store(*self.place(new, index_of(i.index)), Lanes(), element)
 
 
-@contextlib.contextmanager
-def _each_row(sweep: Sweep, axis: int, capacity: int) -> Iterator[_Row]:
+def _scratch_parts(capacity: int) -> tuple[int, int]:
+    """The bytes of the keys, and of those and the indices."""
+    keys = aligned_size((capacity + SLACK) * _KEY_BYTES)
+    return keys, keys + aligned_size((capacity + SLACK) * INDEX_BYTES)
+
+
+def _for_each_row(sweep: Sweep, axis: int, capacity: int, work: int, write: Callable[[_Row], None]) -> Task:
     dims = sweep.x.operands[0].shape.dims
     others = [other for other in range(len(dims)) if other != axis]
     with sweep.over(major_first(sweep.operands[0], dims, others)) as outer:
-        yield _Row(sweep, axis, outer, capacity)
+        sweep.add(CallLibrary(sweep.x.op.name, lambda emitter: write(_Row(sweep, emitter, axis, outer, capacity))))
+    return sweep.task(work, 2 * _scratch_parts(capacity)[1])
 
 
 def _along(first: Value, lanes: Lanes) -> Index:
-    return Index.of(first)._replace(step=int(lanes.width > 1))
+    return index_of(first)._replace(step=int(lanes.width > 1))
 
 
 @emitter
@@ -135,7 +141,8 @@ def emit_sort(sweep: Sweep) -> Task:
     x = sweep.x
     dims = x.operands[0].shape.dims
     axis = x.attrs["dimension"]
-    with _each_row(sweep, axis, dims[axis]) as row:
+
+    def write(row: _Row) -> None:
         row.number(row.length)
         order = row.entries.indices
         if keys := sort_keys(x.regions[0]):
@@ -144,7 +151,8 @@ def emit_sort(sweep: Sweep) -> Task:
         else:
             order = _merge_sort(row)
         row.reorder(sweep.operands, sweep.results, row.length, order)
-    return sweep.task(_COST * math.prod(dims), row.scratch_bytes)
+
+    return _for_each_row(sweep, axis, dims[axis], _COST * math.prod(dims), write)
 
 
 def _sort_by_key(row: _Row, key: SortKey, is_first: bool) -> None:
@@ -152,7 +160,7 @@ def _sort_by_key(row: _Row, key: SortKey, is_first: bool) -> None:
     element = "i64" if dtype.itemsize == 8 else "i32"
 
     def store_ranks(place: Value, lanes: Lanes) -> None:
-        index = _along(place, lanes) if is_first else Index.of(row.index_at(place))
+        index = _along(place, lanes) if is_first else index_of(row.index_at(place))
         both_sides = [value for value in row.values(index, lanes) for _ in range(2)]
         (value,) = call_region(row.f, key.function, both_sides)
         rank = _rank(value.spread(lanes.width), dtype, key.descending, key.total_order)
@@ -176,7 +184,7 @@ def _merge_sort(row: _Row) -> Value:
             with f.loop(pair.index, end, carried=[pair.index, middle], name="place") as place:
                 left, right = place.carried
                 indices = [row.index_at(f.intrinsic("smin", at, end - 1), source) for at in (right, left)]
-                sides = [row.values(Index.of(index), Lanes()) for index in indices]
+                sides = [row.values(index_of(index), Lanes()) for index in indices]
                 (less,) = call_region(f, row.sweep.x.regions[0], [value for both in zip(*sides) for value in both])
                 takes_right = (left >= middle) | ((right < end) & less)
                 f.store(target.offset(place.index, "i32"), takes_right.select(*indices).resize("i32"))
@@ -189,13 +197,14 @@ def _merge_sort(row: _Row) -> Value:
 @emitter
 def emit_top_k(sweep: Sweep) -> Task:
     x = sweep.x
-    f = sweep.f
     shape = x.operands[0].shape
     k = x.attrs["k"]
     element = "i64" if shape.dtype.itemsize == 8 else "i32"
     lanes = sweep.most_lanes
     full = min(k + max(k, _SPARE_CANDIDATES), shape.dims[-1])
-    with _each_row(sweep, shape.rank - 1, full + lanes) as row:
+
+    def write(row: _Row) -> None:
+        f = row.f
         keys, indices = row.entries
         count = f.alloca(8)  # of the candidates
 
@@ -232,5 +241,7 @@ def emit_top_k(sweep: Sweep) -> Task:
         values, positions = sweep.results
         row.reorder(sweep.operands, [values], k, indices)
         with f.loop(0, k) as i:
-            accesses.store(positions, row.at(Index.of(i.index)), Lanes(), row.index_at(i.index).resize("i32"))
-    return sweep.task(_COST * shape.size // shape.dims[-1] * full + shape.size, row.scratch_bytes)
+            accesses.store(*row.place(positions, index_of(i.index)), Lanes(), row.index_at(i.index).resize("i32"))
+
+    work = _COST * shape.size // shape.dims[-1] * full + shape.size
+    return _for_each_row(sweep, shape.rank - 1, full + lanes, work, write)

@@ -3,30 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ...ir.core.graph import Instruction, leaves_in
+from ...ir.plan.machine import Machine
 from ...ir.plan.steps import Step
 from ...ir.program.cse_keys import cse_key
 from ...ir.types.dtypes import KIND
 from ...ir.types.layout import ceil_div
-from ..codegen import accesses
-from ..codegen.accesses import Array
-from ..codegen.launcher import Launcher
-from ..llvm.abi import TASK, WORD
-from ..llvm.conversions import decode, encode
+from ..codegen.launcher import Launcher, Pointers
 from ..llvm.regions import can_call, is_straight
-from ..llvm.writer import Function, Unit, Value
-from ..loops.affine import ZERO, Index, Lanes, Position, first_lanes
-from ..loops.tasks import Task
+from ..loops import nodes
+from ..loops.affine import Array, Index, Memory, Position
+from ..loops.builder import UNROLLED_BOX, Builder
+from ..loops.nodes import Expression, Task, arithmetic
 
 _NARROWEST = 4  # bytes that a lane is counted as
 _FEWEST_LANES = 4  # a narrower vector that divides an axis evenly is worse than a wider one with a mask
-_UNROLLED = 9  # positions of a box that are written out
-
-Carried = list[Value]
 
 
 def applies(x: Instruction) -> bool:
@@ -35,100 +29,63 @@ def applies(x: Instruction) -> bool:
     return all(shape.size and KIND[shape.dtype] in "biufc" for shape in shapes) and all(map(can_call, x.regions))
 
 
-def emitter(write: Callable[[Sweep], Task]) -> Callable[[Launcher, Step, Sequence[Value], Sequence[Value]], None]:
-    """A lowering's `emit`, from the function that writes the op's one task."""
+def emitter(lower: Callable[[Sweep], Task]) -> Callable[[Launcher, Step, Pointers, Pointers], None]:
+    """A lowering's `emit`, from the function that gives the op's one task."""
 
-    def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
+    def emit(launcher: Launcher, step: Step, operands: Pointers, results: Pointers) -> None:
         x = step.instruction
         key = cse_key(x), *(operand.shape for operand in x.operands)
-        task = launcher.once(key, lambda: write(Sweep(launcher.unit, x)))
-        launcher.launch(task.name, [*operands, *results], task.tiles, task.parallel, task.scratch_bytes, task.work)
+        task = launcher.once(key, lambda: launcher.define(lower(Sweep(x, launcher.unit.machine))))
+        launcher.run(task, [*operands, *results])
 
     return emit
 
 
-class Sweep:
-    """A task while it is being written. Its arguments are the instruction's operands, and then its results."""
+class Sweep(Builder):
+    """A task while it is being built. Its arguments are the instruction's operands, and then its results."""
 
-    def __init__(self, unit: Unit, x: Instruction) -> None:
+    def __init__(self, x: Instruction, machine: Machine) -> None:
+        super().__init__()
         self.x = x
-        self.f = f = Function(unit, x.op.name, TASK)
-        arguments, self._start, self._stop, self.scratch = f.parameters
+        self.machine = machine
         shapes = leaves_in([*x.operands, x])
-        arrays = [Array.dense(f.load(arguments.offset(WORD * at), "ptr"), shape) for at, shape in enumerate(shapes)]
+        names = [f"in{at}" for at in range(len(x.operands))] + [f"out{at}" for at in range(len(x.shape.leaves()))]
+        arrays = [Array.dense(Memory(name, at), shape) for at, (name, shape) in enumerate(zip(names, shapes))]
         self.operands = arrays[: len(x.operands)]
         self.results = arrays[len(x.operands) :]
-        self.lanes = Lanes()
-        self.most_lanes = unit.vector_bytes // max(_NARROWEST, *(shape.dtype.itemsize for shape in shapes))
-        self._tiles = 1
+        self.lanes = 1
+        self.most_lanes = machine.vector_bytes // max(_NARROWEST, *(shape.dtype.itemsize for shape in shapes))
 
     @contextlib.contextmanager
-    def over(self, free: Mapping[int, int], vector: int | None = None) -> Iterator[dict[int, Index]]:
+    def over(self, free: Mapping[int, int], vector: int | None = None, lanes: int = 0) -> Iterator[dict[int, Index]]:
         """The task's body, which gets an index for each of the `free` axes. Those have these sizes, major first."""
-        f = self.f
         counts = dict(free)
-        width = 1
         if vector is not None and all(map(is_straight, self.x.regions)):
             even = math.gcd(free[vector], self.most_lanes)
-            width = even if even >= min(_FEWEST_LANES, free[vector]) else self.most_lanes
-            counts[vector] = ceil_div(free[vector], width)
-        self._tiles = math.prod(counts.values())
-        with f.loop(self._start, self._stop, name="tile") as tile:
-            indices = {}
-            rest = tile.index
-            for axis, count in reversed(counts.items()):
-                indices[axis] = Index.of(rest % count) if count > 1 else ZERO
-                rest = rest // count
-            if vector is not None and width > 1:
-                first = indices[vector].times(width)
-                indices[vector] = first._replace(step=1)
-                left = f.intrinsic("smin", free[vector] - first.first(f), width)
-                self.lanes = first_lanes(width, left) if free[vector] % width else Lanes(width)
-            yield indices
-        f.do("ret void")
+            self.lanes = lanes or (even if even >= min(_FEWEST_LANES, free[vector]) else self.most_lanes)
+            counts[vector] = ceil_div(free[vector], self.lanes)
+        with self.tiles(counts) as indices:
+            if vector is None or self.lanes == 1:
+                yield indices
+                return
+            first = indices[vector].times(self.lanes)
+            left = arithmetic("min", first.times(-1).plus(free[vector]), self.lanes)
+            with self.vector(f"i{vector}", first, self.lanes, left if free[vector] % self.lanes else None) as index:
+                yield indices | {vector: index}
 
     def task(self, work: int, scratch_bytes: int = 0) -> Task:
-        return Task(self.f.name, self._tiles, work, scratch_bytes)
+        return Task(self.x.op.name, self.statements, work, scratch_bytes)
 
-    def load(self, arrays: Sequence[Array], position: Position) -> list[Value]:
-        """In register types, with a lane for each of the sweep's."""
-        loaded = (decode(accesses.load(array, position, self.lanes, {}), array.dtype) for array in arrays)
-        return self.spread(list(loaded))
+    def load(self, arrays: Sequence[Array], position: Position) -> list[Expression]:
+        return [nodes.load(array.at(position)) for array in arrays]
 
-    def store(self, arrays: Sequence[Array], position: Position, values: Sequence[Value]) -> None:
-        for array, value in zip(arrays, values):
-            accesses.store(array, position, self.lanes, encode(value, array.dtype))
+    def put(self, position: Position, values: Sequence[Expression]) -> None:
+        self.store([array.at(position) for array in self.results], values)
 
-    def spread(self, values: Sequence[Value]) -> list[Value]:
-        return [value.spread(self.lanes.width) for value in values]
-
-    def fold(
-        self, sizes: Mapping[int, int], carried: Carried, body: Callable[[dict[int, Index], Carried], Carried]
-    ) -> Carried:
-        """`carried = body(indices, carried)` at each position of a box, in row-major order."""
-        axes = list(sizes)
-
-        def nest(indices: dict[int, Index], carried: Carried) -> Carried:
-            if len(indices) == len(axes):
-                return self.spread(body(indices, carried))
-            axis = axes[len(indices)]
-            if sizes[axis] == 1 or math.prod(sizes.values()) <= _UNROLLED:
-                for index in range(sizes[axis]):
-                    carried = nest(indices | {axis: Index(index)}, carried)
-                return carried
-            with self.f.loop(0, sizes[axis], carried=carried, name=f"dim{axis}") as loop:
-                loop.carried = nest(indices | {axis: Index.of(loop.index)}, loop.carried)
-            return loop.carried
-
-        return nest({}, self.spread(carried))
-
-    def only_if(self, conditions: Sequence[Value], carried: Carried, body: Callable[[], Carried]) -> Carried:
-        """What `body` gives where all the scalar conditions hold, and otherwise `carried`."""
-        if not conditions:
-            return body()
-        with self.f.when(functools.reduce(Value.__and__, conditions), carried) as chosen:
-            chosen.carried = self.spread(body())
-        return chosen.carried
+    def each(self, sizes: Mapping[int, int]) -> Iterator[dict[int, Index]]:
+        """For a `for` statement: the positions of a box in row-major order, by axis."""
+        most = UNROLLED_BOX if math.prod(sizes.values()) <= UNROLLED_BOX else 1  # a body may hold another box
+        return (dict(zip(sizes, indices)) for indices, _ in self.box(list(sizes.values()), most=most))
 
 
 def position_of(*parts: Mapping[int, Index]) -> Position:

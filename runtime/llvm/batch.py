@@ -7,10 +7,10 @@ import queue
 import threading
 from collections.abc import Iterator
 
+from ...ir.plan.machine import Machine
 from ...ir.support.platform import at_fork
-from ..host.threads import WORKERS
+from ..host.threads import thread_count
 from .engine import FULL_EFFORT, Job, new_thread, started
-from .machine import Machine
 
 _WORTH_A_THREAD = 20_000  # characters
 _MOST_HELPERS = 7  # one thread of Python writes too slowly to feed more
@@ -53,7 +53,7 @@ class Batch:
         if len(self._jobs) == 1 and len(source) < _WORTH_A_THREAD:  # it is probably the only one
             return
         self._helpers = [helper for helper in self._helpers if helper.is_alive()]
-        if len(self._helpers) < min(WORKERS - 1, _MOST_HELPERS) and started(helper := new_thread(self._work)):
+        if len(self._helpers) < min(thread_count() - 1, _MOST_HELPERS) and started(helper := new_thread(self._work)):
             self._helpers.append(helper)
 
     def _work(self) -> None:

@@ -14,9 +14,11 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import llvmlite.binding as llvm
 
+from ...ir.plan.machine import Machine
 from ...ir.support.errors import Unsupported
 from ...ir.support.platform import at_fork
-from .machine import Machine
+from ...ir.support.quotas import cache_sizes
+from ..host.threads import thread_count
 
 Arguments = ParamSpec("Arguments")
 T = TypeVar("T")
@@ -101,7 +103,12 @@ def _detected() -> Machine:
 
 def host_machine() -> Machine:
     """`MINORMAJOR_CPU` holds it to what an older one has."""
-    return _detected().held_to(os.environ.get("MINORMAJOR_CPU"))
+    machine = _detected().held_to(os.environ.get("MINORMAJOR_CPU"))
+    return machine._replace(
+        threads=thread_count(),
+        first_level_bytes=cache_sizes().get(1, machine.first_level_bytes),
+        second_level_bytes=cache_sizes().get(2, machine.second_level_bytes),
+    )
 
 
 def _target_machine(machine: Machine, effort: int) -> llvm.TargetMachine:

@@ -8,6 +8,8 @@ from __future__ import annotations
 from .spelling import vector_type, width
 from .writer import Value
 
+NEAR = 4  # lanes at most this far apart are moved by one wide load or store
+
 
 def _recast(value: Value, element: str, lanes: int) -> Value:
     return value.function.emit(element, lanes, f"bitcast {value} to {vector_type(element, lanes)}")

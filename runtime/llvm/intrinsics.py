@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from ...ir.plan.machine import Machine
 from ...ir.support.errors import Unsupported
-from .machine import Machine
 
 # An intrinsic that the CPU has no instruction for becomes a call of one of these, so no task may take its name.
 _MATH = ("sin", "cos", "tan", "pow", "fmod", "fma", "floor", "ceil", "trunc", "rint", "round")

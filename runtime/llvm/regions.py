@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +9,9 @@ import numpy as np
 
 from ...ir import ops
 from ...ir.core.graph import Computation, Instruction, walk
-from ...ir.core.regions import single_op
-from ...ir.core.registry import Op
 from ...ir.core.traits import Trait
-from ...ir.ops.reductions import running_type
 from ...ir.types.convert import bits_of
-from ...ir.types.dtypes import BITS, KIND, PRED, DType, integer_range
+from ...ir.types.dtypes import BITS, KIND, PRED
 from ...ir.types.tuples import leaves_of, nest
 from ...ir.values.literal import values_of
 from . import elementwise
@@ -105,41 +101,3 @@ def _branches(f: Function, x: Instruction, index: Value, *inputs: Any) -> list[V
             chosen.carried = call_region(f, branch, [argument])
         results = chosen.carried
     return results
-
-
-def reducer(x: Instruction) -> Op:
-    op = single_op(x.regions[0])
-    assert op is not None
-    return op
-
-
-def total_type(x: Instruction, steps: int) -> DType:
-    """The type for a reduction's running value, if that takes so many steps. Only a sum gains from a wider one."""
-    dtype = x.shape.dtype
-    return running_type(dtype, steps if reducer(x) is ops.add else 1) if KIND[dtype] == "f" else dtype
-
-
-def widened(value: Value, dtype: DType) -> Value:
-    """A value in registers, as a term for a total of this type."""
-    return value.cast("fpext", register_type(dtype))
-
-
-def identity(f: Function, op: Op, dtype: DType) -> Value:
-    """What changes nothing, to the last bit, when it is combined with any value."""
-    kind = KIND[dtype]
-    element = register_type(dtype)
-    if op in (ops.maximum, ops.minimum):
-        if kind == "f":
-            limits = -math.inf, math.inf
-        elif kind == "b":
-            limits = 0, 1
-        else:
-            limits = integer_range(dtype)
-        return f.value(element, limits[op is ops.minimum])
-    return f.value(element, {"add": -0.0 if kind == "f" else 0, "multiply": 1, "and": -1}.get(op.name, 0))
-
-
-def horizontal(op: Op, dtype: DType, vector: Value) -> Value:
-    while (half := vector.lanes // 2) >= 1:
-        vector = elementwise.combine(op, dtype, vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
-    return vector

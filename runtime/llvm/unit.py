@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from ...ir.plan.machine import Machine
 from .intrinsics import LIBRARY_FUNCTIONS
-from .machine import Machine
 
 
 class Definition(Protocol):

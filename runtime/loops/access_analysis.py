@@ -15,7 +15,7 @@ from ...ir.core.traits import IndexMap
 from ...ir.ops.indexing import IndexAxes
 from ...ir.plan.tiling import is_view, reads_in_step
 from ...ir.types.dtypes import KIND, real_type
-from ..codegen.accesses import Array
+from .affine import Array
 from .stages import Stage, own_cost, terms_of
 
 WIDE = 8  # bytes
@@ -46,7 +46,7 @@ class Access(NamedTuple):
     transposable: bool = False  # it may be loaded a square at a time
 
 
-class Survey:
+class AccessAnalysis:
     """`stored` holds the values that are loaded, and `targets` the memory of each root, by the nest's axes."""
 
     def __init__(self, stage: Stage, stored: Mapping[Instruction, Array], targets: Sequence[Array]) -> None:

@@ -11,17 +11,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...ir.ops.reductions import LONGEST_RUN
+from ...ir.plan.machine import Machine
 from ...ir.types.layout import ceil_div
 from ...ir.types.shape import physical_order
-from ..llvm.regions import total_type
-from ..llvm.writer import Value
-from .affine import Index
-from .nests import Span
+from .affine import ZERO, Index
+from .nodes import arithmetic
+from .reductions import total_type
 from .schedule import Schedule
 from .stages import Root, Stage
 
 PARALLEL_WORK = 1 << 17  # elements times their cost, from which a second thread pays
 _CACHED_TILE = 1 << 12  # elements of one member, when several stages read a tile
+_USUAL_FIRST_LEVEL = 1 << 15  # bytes, for each of which a tile gets that many
 _WIDE_TILE = 1 << 16  # and before its rows are cut into columns, which waste cache lines
 _WIDEST_VECTOR = 16  # lanes
 _STREAMED_TILE = 1 << 14  # elements, when nothing is read twice
@@ -34,6 +35,18 @@ _LARGEST_TILE = 1 << 26  # elements: Ctrl-C is seen only between tiles
 _MOST_SET_ASIDE = 1 << 20  # elements of the partial results that are made only to keep a sum accurate
 _EVEN_CUTS_TRIED = 64
 _CUT_RUN = LONGEST_RUN // 4  # additions in a piece of a long sum. The pieces' results need additions too.
+
+
+class Span(NamedTuple):
+    """A tile's range along one axis."""
+
+    start: Index
+    stop: Index
+    multiple: int  # its length is a multiple of this
+
+    @staticmethod
+    def whole(size: int) -> Span:
+        return Span(ZERO, Index(size), size)
 
 
 class Cut(NamedTuple):
@@ -54,27 +67,27 @@ class Cut(NamedTuple):
     def pieces(self) -> int:
         return ceil_div(self.size, self.extent)
 
-    def span(self, piece: Value) -> Span:
-        f = piece.function
-        start = Index.of(piece).times(self.extent)
+    def span(self, piece: Index) -> Span:
+        start = piece.times(self.extent)
         stop = start.plus(self.extent)
         if self.size % self.extent:
-            stop = Index.of(f.intrinsic("smin", stop.first(f), self.size))
+            stop = arithmetic("min", stop, self.size)
         return Span(start, stop, math.gcd(self.size, self.extent))
 
 
 Cuts = dict[int, Cut]  # by axis of the tiling, from the outside in. An axis that stays whole has no entry.
 
 
-def cut_for_cache(stages: Sequence[Stage], sizes: Sequence[int]) -> Cuts:
+def cut_for_cache(stages: Sequence[Stage], sizes: Sequence[int], machine: Machine) -> Cuts:
     """For stages that read each other's values. `sizes` are the tiling's: major axes are cut first."""
     largest = max(stages, key=lambda stage: stage.space.size)
     minor = physical_order(largest.space)[:1]
+    cached = _CACHED_TILE * max(1, machine.first_level_bytes // _USUAL_FIRST_LEVEL)
     elements = largest.space.size  # of a tile, with the cuts so far
     cuts = {}
     for at, size in enumerate(sizes):
         makes_columns = largest.tiled[at] in minor and elements > size
-        wanted = (_WIDE_TILE if makes_columns else _CACHED_TILE) * size // elements
+        wanted = (_WIDE_TILE if makes_columns else cached) * size // elements
         cuts[at] = Cut.near(size, wanted, _WIDEST_VECTOR if wanted >= _WIDEST_VECTOR else 1)
         elements = elements // size * cuts[at].extent
     return {at: cut for at, cut in cuts.items() if cut.pieces > 1}

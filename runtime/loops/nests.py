@@ -1,290 +1,173 @@
-"""One loop nest for any layouts: a vector loop with a masked end, reductions in registers, and blocks to transpose."""
+"""A stage as loops: serial ones in the schedule's order, around a body for one element.
+
+A reduction stays in an accumulator from the deepest loop on that it does not reduce. If some of its axes lie further
+out, each visit adds to what memory holds, and the first starts from the initial value.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from ...ir import ops
+from ...ir.core.graph import Instruction
 from ...ir.ops.indexing import IndexAxes
-from ...ir.types.dtypes import C128
-from ..codegen import accesses as arrays
-from ..codegen.accesses import NEAR, Array, Block
-from ..llvm.conversions import decode, encode
-from ..llvm.elementwise import combine
-from ..llvm.regions import call_region, horizontal, identity, reducer, widened
-from ..llvm.writer import Value
-from .affine import ZERO, Index, Lanes, Position, first_lanes
+from ...ir.types.dtypes import S64
+from . import nodes
+from .affine import ZERO, Array, Index, Variable
+from .builder import Builder
+from .cuts import Span
 from .elements import Elements
-from .interior import Interior
-from .schedule import CHEAP, TINY, UNROLLABLE, Schedule
+from .nodes import Accumulator, Combine, Expression, Number, Statement, arithmetic, cast, in_bounds, node
+from .reductions import identity, reducer
+from .schedule import Schedule
 from .stages import Root, Stage
 
-Totals = dict[Root, Value]  # the reductions that are in registers
 
-_SHORT_ROW = 96  # the cost of a padded row that is written out, so that each vector's mask is known
+class OwnedRange(NamedTuple):
+    """The part of a scatter's result that one tile writes: from `start` up to `stop` along this axis."""
 
-
-class Span(NamedTuple):
-    """A tile's range along one axis."""
-
+    axis: int
     start: Index
     stop: Index
-    multiple: int  # its length is a multiple of this
-
-    @staticmethod
-    def whole(size: int) -> Span:
-        return Span(ZERO, Index(size), size)
 
 
-class Nest:
-    """A reduction's target has the nest's axes and its total's type. A `partial` one has no initial value yet."""
+@node
+class Nest(Statement):
+    """A stage over a range of each axis. It has a body once it has been `expanded`.
 
-    owned: tuple[int, Value, Value] | None = None  # an axis of a scatter's result, and this task's range of it
+    A reduction's target has the nest's axes and its total's type. A `partial` one gets its initial value later.
+    """
+
+    stage: Stage
+    schedule: Schedule
+    spans: Sequence[Span]
+    sources: Mapping[Instruction, Array]
+    targets: Mapping[Root, Array]
+    partial: Set[Root]
+    owned: OwnedRange | None = None
     upcoming: Sequence[Array] = ()  # to prefetch
+    body: Sequence[Statement] = ()
+    totals: Sequence[tuple[Accumulator, Root]] = ()
 
-    def __init__(
-        self,
-        elements: Elements,
-        stage: Stage,
-        schedule: Schedule,
-        targets: dict[Root, Array],
-        spans: list[Span],
-        partial: set[Root],
-    ) -> None:
-        self.elements = elements
-        self.f = elements.f
-        self.stage = stage
-        self.schedule = schedule
-        self.targets = targets
-        self.spans = spans
-        self.partial = partial
-        self.position = [span.start for span in spans]
-        self.lanes = Lanes(schedule.lanes)
+    def __str__(self) -> str:
+        ranges = "" if self.body else f" over {self.stage.space.without_layout()}"
+        return "nest for " + ", ".join(root.value.op.name for root in self.stage.roots) + ranges
+
+
+class _Expansion:
+    def __init__(self, nest: Nest, vector_bytes: int) -> None:
+        self.nest = nest
+        self.schedule = schedule = nest.schedule
+        self.b = Builder()
+        self.elements = Elements(nest.sources, vector_bytes, schedule.vector, schedule.joined_tests)
+        self.targets = dict(nest.targets)
+        self.position = [span.start for span in nest.spans]
         self.loops = [*schedule.order, *schedule.blocked]  # a blocked axis has two
-        self.blocks: dict[int, Block] = {}
-        self._held: dict[Root, list[tuple[Position, Value]]] = {}  # stores that wait for their neighbours in memory
-        # Each reduction stays in registers from this depth in.
+        self.totals: dict[Root, Accumulator] = {}
         self.depths = {
             root: max((depth + 1 for depth, axis in enumerate(self.loops) if axis not in root.reduced), default=0)
-            for root in stage.roots
+            for root in nest.stage.roots
             if root.reduces
         }
+        self._block_lengths: dict[int, Index] = {}
+        root = nest.stage.roots[0]
+        if (x := root.value).op is ops.dynamic_update_slice:
+            corner = self.elements.corner(x.operands[2:], x.shape.dims, nest.stage.space.dims)
+            self.targets[root] = self.targets[root]._replace(corner=tuple(self.b.named(i).times(-1) for i in corner))
 
-    def emit(self) -> None:
-        root = self.stage.roots[0]
-        self.elements.joined_tests = self.schedule.joined_tests
-        with self.elements.scope():
-            if (x := root.value).op is ops.dynamic_update_slice:
-                corner = self.elements.corner(x.operands[2:], x.shape.dims, self.stage.space.dims)
-                self.targets[root] = self.targets[root]._replace(corner=tuple(index.times(-1) for index in corner))
-            self._level(0, {})
-        self.elements.joined_tests = {}
-
-    def _level(self, depth: int, totals: Totals) -> Totals:
+    def level(self, depth: int) -> None:
         opened = [root for root, at in self.depths.items() if at == depth]
-        totals = totals | {root: self._identity(root).spread(self.schedule.lanes) for root in opened}
-        if depth < len(self.loops):
-            totals = self._loop(depth, totals) if depth < len(self.schedule.order) else self._block(depth, totals)
-        else:
-            totals = self._body(totals)
+        with self.b.accumulating(list(map(self._identity, opened))) as totals:
+            self.totals |= zip(opened, totals)
+            if depth < len(self.loops):
+                with self._loop(depth):
+                    self.level(depth + 1)
+            else:
+                self._body()
         for root in opened:
-            self._flush(root, totals.pop(root), depth)
-        return totals
+            self._flush(root, depth)
 
-    def _identity(self, root: Root) -> Value:
-        return identity(self.f, reducer(root.value), self.targets[root].dtype)
-
-    def _loop(self, depth: int, totals: Totals) -> Totals:
-        f = self.f
-        axis = self.loops[depth]
-        schedule = self.schedule
-        start, stop, multiple = self.spans[axis]
-        step = schedule.lanes if axis in (schedule.vector, *schedule.blocked) else 1
-        length = stop.minus(start)
-        left = ZERO
-        if axis == schedule.vector and multiple % step:
-            left = Index(length.constant % step) if length.is_constant else Index.of(length.first(f) % step)
-        stop = stop.minus(left)
-        if length.is_constant and axis not in schedule.blocked and self._writes_out(depth, length.constant // step):
-            with self._interleaving(depth, length.constant // step):
-                for number in range(length.constant // step):
-                    totals = self._round(depth, start.plus(number * step), totals)
-        else:
-            with f.loop(start.first(f), stop.first(f), step, list(totals.values()), f"dim{axis}") as loop:
-                if axis in schedule.blocked:
-                    self.blocks[axis] = Block(loop.index, f.intrinsic("smin", stop.first(f) - loop.index, step))
-                if axis == schedule.vector and schedule.has_interior and not totals:
-                    self._round_by_place(depth, loop.index)
-                else:
-                    carried = dict(zip(totals, loop.carried))
-                    loop.carried = list(self._round(depth, Index.of(loop.index), carried).values())
-            totals = dict(zip(totals, loop.carried))
-        return totals if left == ZERO else self._tail(depth, stop, left.first(f), totals)
-
-    def _round_by_place(self, depth: int, counter: Value) -> None:
-        """One body for the edges, which is written first because it shows where they are, and one for the interior."""
-        f = self.f
-        choose, at_edge, inside, done = map(f.label, ("choose", "edge", "interior", "round.done"))
-
-        def write_body(label: str) -> None:
-            f.begin(label)
-            with f.scope():
-                self._round(depth, Index.of(counter), {})
-            f.jump(done)
-
-        interior = self.elements.interior = Interior(counter, self.schedule.dims[self.loops[depth]])
-        f.jump(choose)
-        write_body(at_edge)
-        span = interior.settle()
-        starts = len(span) - self.schedule.lanes + 1
-        f.begin(choose)
-        if starts > 0:
-            with f.scope():
-                f.branch((counter - span.start).compare("uge", starts), at_edge, inside, rarely=True)
-            write_body(inside)
-        else:
-            f.jump(at_edge)
-        f.begin(done)
-        self.elements.interior = None
+    def _identity(self, root: Root) -> Expression:
+        dtype = self.targets[root].dtype
+        return Number(dtype, identity(reducer(root.value), dtype))
 
     @contextlib.contextmanager
-    def _interleaving(self, depth: int, rounds: int) -> Iterator[None]:
-        """Where the innermost rounds fill each other's gaps, as an image's colours do, they share one plain store."""
+    def _loop(self, depth: int) -> Iterator[None]:
         axis = self.loops[depth]
-        vector = self.schedule.vector
-        is_innermost = depth == len(self.loops) - 1 and vector != axis
-        if vector is None or not is_innermost or self.lanes.mask is not None or not 1 < rounds <= NEAR:
-            yield
-            return
-        self._held = {
-            root: []
-            for root, target in self.targets.items()
-            if not self.stage.scatter
-            and (target.strides[axis], target.strides[vector]) == (1, rounds)
-            and target.dtype != C128
-        }
-        yield
-        for root, stores in self._held.items():
-            if stores:  # a reduction has none
-                positions, vectors = zip(*stores)
-                arrays.store_interleaved(self.targets[root], positions[0], vectors)
-        self._held = {}
-
-    def _block(self, depth: int, totals: Totals) -> Totals:
-        start, length = block = self.blocks[self.loops[depth]]
-        with self.f.loop(start, start + length, 1, list(totals.values()), f"dim{self.loops[depth]}") as loop:
-            self.elements.blocks[loop.index] = block
-            loop.carried = list(self._round(depth, Index.of(loop.index), dict(zip(totals, loop.carried))).values())
-            del self.elements.blocks[loop.index]
-        return dict(zip(totals, loop.carried))
-
-    def _writes_out(self, depth: int, rounds: int) -> bool:
-        vector = self.schedule.vector
-        cost = self.schedule.cost
-        if vector is None and self.stage.space.size <= TINY:
-            return rounds <= 1 or cost <= UNROLLABLE
-        if self.loops[depth] == vector and self.schedule.tests_lanes and depth == len(self.loops) - 1:
-            return rounds <= 1 or rounds * cost <= _SHORT_ROW
-        innermost = depth == len(self.loops) - 1 and self.loops[depth] != vector
-        return rounds <= (4 if innermost and cost <= 3 * CHEAP else 1)
-
-    def _tail(self, depth: int, start: Index, left: Value, totals: Totals) -> Totals:
-        full = self.lanes
-        self.lanes = first_lanes(self.schedule.lanes, left)
-        if left.constant is not None:
-            totals = self._round(depth, start, totals)
+        before = self.position[axis]
+        start, stop, multiple = self.nest.spans[axis]
+        is_block = depth >= len(self.schedule.order)
+        step = self.schedule.lanes if axis in self.schedule.blocked and not is_block else 1
+        if is_block:
+            loop = self.b.loop(Variable(f"i{axis}", axis), before, before.plus(self._block_lengths[axis]), kind="block")
         else:
-            with self.f.when(left > 0, list(totals.values())) as branch:
-                branch.carried = list(self._round(depth, start, totals).values())
-            totals = dict(zip(totals, branch.carried))
-        self.lanes = full
-        return totals
+            variable = Variable(f"block{axis}" if axis in self.schedule.blocked else f"i{axis}", axis)
+            loop = self.b.loop(variable, start, stop, step=step, multiple=multiple)
+        with loop as index:
+            self.position[axis] = index
+            if axis in self.schedule.blocked and not is_block:
+                self._block_lengths[axis] = self.b.named(arithmetic("min", stop.minus(index), step))
+            yield
+        self.position[axis] = before
 
-    def _round(self, depth: int, index: Index, totals: Totals) -> Totals:
-        axis = self.loops[depth]
-        outer = self.position[axis]
-        self.position[axis] = index._replace(step=int(axis == self.schedule.vector))
-        with self.elements.scope():
-            totals = self._level(depth + 1, totals)
-        self.position[axis] = outer
-        return totals
-
-    def _body(self, totals: Totals) -> Totals:
-        elements = self.elements
+    def _body(self) -> None:
         position = tuple(self.position)
-        lanes = self.lanes
-        stores = []
-        totals = dict(totals)
-        for array in self.upcoming:
-            arrays.prefetch(array, position, lanes)
+        for array in self.nest.upcoming:
+            self.b.add(nodes.Prefetch(array.at(position)))
+        stored = {}
         for root, target in self.targets.items():
-            x = root.value
-            self.f.comment(f"{x.shape} {x.op.name}")
+            if root.value.op is ops.scatter:
+                self._scatter(root)
+                continue
+            value = cast("exact", self.elements.at(root.looped, position), target.dtype)
             if root.reduces:
-                term = widened(elements.value(root.looped, position, lanes), target.dtype)
-                total = combine(reducer(x), target.dtype, totals[root], term)
-                if lanes.mask is not None and self.schedule.vector in root.reduced:
-                    total = lanes.mask.select(total, totals[root])
-                totals[root] = total
-            elif x.op is ops.scatter:
-                self._scatter(root, position)
-            elif target.dtype != x.shape.dtype:
-                stores.append((root, elements.value(x, position, lanes)))
+                total = self.totals[root]
+                self.b.assign([total], [Combine(target.dtype, reducer(root.value), total.read(), value)])
             else:
-                stores.append((root, elements.raw(root.looped, position, lanes)))
-        for root, raw in stores:  # after every load: a result may take its operand's place
-            if root in self._held:
-                self._held[root].append((position, raw.spread(lanes.width)))
-            else:
-                arrays.store(self.targets[root], position, lanes, raw)
-        return totals
+                stored[root] = value
+        if stored:
+            self.b.store([self.targets[root].at(position) for root in stored], list(stored.values()))
 
-    def _flush(self, root: Root, total: Value, depth: int) -> None:
-        """Add what the registers hold to the target, which the first round of the outer reduced loops starts."""
-        f = self.f
+    def _flush(self, root: Root, depth: int) -> None:
         x = root.value
-        target = self.targets[root]
-        position = tuple(self.position)
-        op = reducer(x)
-        dtype = target.dtype
-        lanes = self.lanes
-        if self.schedule.vector in (None, *root.reduced):
-            total = horizontal(op, dtype, total)
-            lanes = Lanes()
-        before = self._identity(root) if root in self.partial else self.elements.value(x.operands[1], (), Lanes())
-        before = widened(before, dtype)
+        element = self.targets[root].at(tuple(self.position))
+        dtype = element.dtype
+        before = self._identity(root)
+        if root not in self.nest.partial:
+            before = cast("exact", self.elements.at(x.operands[1], ()), dtype)
         progress = ZERO
-        for axis in set(self.loops[:depth]) & set(root.reduced):
-            progress = progress.plus(position[axis].minus(self.spans[axis].start)._replace(step=0))
+        for axis in sorted(set(self.loops[:depth]) & set(root.reduced)):
+            progress = progress.plus(self.position[axis].minus(self.nest.spans[axis].start))
         if progress != ZERO:
-            earlier = decode(arrays.load(target, position, lanes, {}), dtype)
-            before = progress.first(f).equals(0).select(before, earlier)
-        arrays.store(target, position, lanes, encode(combine(op, dtype, before, total), dtype))
+            before = nodes.Select(dtype, in_bounds((progress, 1)), before, nodes.load(element))
+        self.b.store([element], [Combine(dtype, reducer(x), before, self.totals[root].read())])
 
-    def _scatter(self, root: Root, position: Position) -> None:
+    def _scatter(self, root: Root) -> None:
         x = root.value
-        target = self.targets[root]
-        f = self.f
-        lanes = self.lanes
+        space = self.nest.stage.space
+        position = tuple(self.position)
         axes = IndexAxes.of(x.attrs)
-        starts, place = self.elements.window_starts(x, position, lanes)
-        window = {axis: self.stage.space.dims[at] for axis, at in zip(axes.spanned(x.shape.rank), axes.window)}
-        inside = f.value("i1", 1)
+        starts, place = self.elements.window_starts(x, position)
+        window = {axis: space.dims[at] for axis, at in zip(axes.spanned(x.shape.rank), axes.window)}
+        tests: list[tuple[Index, Index | int]] = []
+        tests += [(start, x.shape.dims[axis] - window.get(axis, 1) + 1) for axis, start in starts.items()]
+        if owned := self.nest.owned:
+            tests.append((starts[owned.axis].minus(owned.start), owned.stop.minus(owned.start)))
+        fits = in_bounds(*tests)
+        is_lone = space.size == 1  # then one that is dropped writes back what it finds at 0, which takes no jump
         for axis, start in starts.items():
-            inside &= start.compare("ule", x.shape.dims[axis] - window.get(axis, 1))
-            if self.owned is not None and axis == self.owned[0]:
-                inside &= (start >= self.owned[1]) & (start < self.owned[2])
-        if self.stage.space.size == 1:  # a lone element that is dropped goes to a spare place, which takes no jump
-            starts = {axis: inside.select(start, 0) for axis, start in starts.items()}
-            target = target._replace(pointer=inside.select(target.pointer, f.alloca(target.dtype.itemsize)))
-            inside = f.value("i1", 1)
-        for axis, start in starts.items():
-            place[axis] = place[axis].plus(Index.of(start))
-        with f.when(inside), self.elements.scope():
-            update = self.elements.value(root.looped, position, lanes)
-            old = decode(arrays.load(target, tuple(place), lanes, {}), target.dtype)
-            arrays.store(
-                target, tuple(place), lanes, encode(call_region(f, x.regions[0], [old, update])[0], target.dtype)
-            )
+            kept = Index.of(nodes.Select(S64, fits, nodes.Count(S64, start), Number(S64, 0))) if is_lone else start
+            place[axis] = place[axis].plus(kept)
+        old = nodes.load(element := self.targets[root].at(tuple(place)))
+        new = nodes.CallRegion(old.dtype, x.regions[0], [old, self.elements.at(root.looped, position)])
+        with self.b.when(None if is_lone else fits):
+            self.b.store([element], [nodes.Select(old.dtype, fits, new, old, is_raw=True) if is_lone else new])
+
+
+def expanded(nest: Nest, vector_bytes: int) -> tuple[Sequence[Statement], list[tuple[Accumulator, Root]]]:
+    """The loops, and the root that each of their accumulators is for."""
+    expansion = _Expansion(nest, vector_bytes)
+    expansion.level(0)
+    return expansion.b.statements, [(total, root) for root, total in expansion.totals.items()]

@@ -19,8 +19,9 @@ from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.types.layout import ceil_div
 from ...ir.types.shape import order_of
-from ..codegen.accesses import NEAR, Array
-from .access_analysis import WIDE, Access, JoinedTest, Survey
+from ..llvm.interleaved import NEAR
+from .access_analysis import WIDE, Access, AccessAnalysis, JoinedTest
+from .affine import Array
 from .elements import LANES_ALONG_SUM_FROM
 from .stages import Stage
 
@@ -78,14 +79,14 @@ class Scheduler:
         vector_bytes: int,
     ) -> None:
         self.stage = stage
-        self.survey = Survey(stage, stored, targets)
+        self.analysis = AccessAnalysis(stage, stored, targets)
         self.sums = [set(root.reduced) for root in stage.roots if root.reduces]
-        is_wide = self.survey.wide_cost >= _WIDE_SHARE * (self.survey.cost + len(self.survey.accesses))
+        is_wide = self.analysis.wide_cost >= _WIDE_SHARE * (self.analysis.cost + len(self.analysis.accesses))
         self.lanes = vector_bytes // (WIDE if is_wide else _NARROWEST)
         self.dims = list(stage.space.dims)
         long_axes = [axis for axis in order_of(stage.space) if self.dims[axis] > 1]
         self.joined_tests: dict[Instruction, JoinedTest] = {}
-        self.tested = self.survey.tested
+        self.tested = self.analysis.tested
         loops = self._join(long_axes, cut=set(extents))
         self.sizes = {axis: extents.get(axis, self.dims[axis]) for axis in loops}  # minor to major
 
@@ -94,10 +95,10 @@ class Scheduler:
         joined = order[:1]
         for major in order[1:]:
             minor = joined[-1]
-            strides = [(access.strides[minor], access.strides[major]) for access in self.survey.accesses]
+            strides = [(access.strides[minor], access.strides[major]) for access in self.analysis.accesses]
             follows = all(inner is not None and outer == inner * self.dims[minor] for inner, outer in strides)
             summed_alike = all((minor in axes) == (major in axes) for axes in self.sums)
-            may_join = follows and summed_alike and not {minor, major} & (cut | self.survey.counted)
+            may_join = follows and summed_alike and not {minor, major} & (cut | self.analysis.counted)
             tests = self._tests_across(minor, major) if major in self.tested else {}
             if may_join and minor not in self.tested and tests is not None:
                 self.joined_tests |= tests
@@ -111,11 +112,11 @@ class Scheduler:
     def _tests_across(self, minor: int, major: int) -> dict[Instruction, JoinedTest] | None:
         """It pays to test every lane only where the minor axis cannot fill a vector. An op keeps just one such test."""
         size = self.stage.space.dims[minor]
-        tests = self.survey.tests_across(minor, major, size) if self.dims[minor] == size < self.lanes else None
+        tests = self.analysis.tests_across(minor, major, size) if self.dims[minor] == size < self.lanes else None
         return None if tests and tests.keys() & self.joined_tests.keys() else tests
 
     def schedule(self) -> Schedule:
-        cost = self.survey.cost + len(self.survey.accesses)
+        cost = self.analysis.cost + len(self.analysis.accesses)
         order = list(reversed(self.sizes))
         candidates = [axis for axis, size in self.sizes.items() if size > 1]  # a tile may have just one of an axis
         if scatter := self.stage.scatter:  # window by window; only the elements of one window are sure to land apart
@@ -149,10 +150,10 @@ class Scheduler:
     def _is_written_out(self, cost: int) -> bool:
         """On a few elements, masks cost more than they save: a load must wait for a masked store to finish."""
         size = self.stage.space.size
-        return size <= TINY and (bool(self.survey.bounded) or (size not in _WHOLE_VECTORS and cost <= UNROLLABLE))
+        return size <= TINY and (bool(self.analysis.bounded) or (size not in _WHOLE_VECTORS and cost <= UNROLLABLE))
 
     def _blocked_axes(self, vector: int) -> list[int]:
-        across = dict.fromkeys(self._consecutive_axis(access, vector) for access in self.survey.accesses)
+        across = dict.fromkeys(self._consecutive_axis(access, vector) for access in self.analysis.accesses)
         return [axis for axis in across if axis is not None][:_MOST_BLOCKED]
 
     def _inside_vector_loop(self, order: list[int], vector: int) -> list[int]:
@@ -167,13 +168,13 @@ class Scheduler:
 
     def _registers(self, vector: int, cost: int) -> int:
         """A cheap body takes several registers at once, which keeps several sums in flight."""
-        is_dense = all(access.strides[vector] in (0, 1) for access in self.survey.accesses)
+        is_dense = all(access.strides[vector] in (0, 1) for access in self.analysis.accesses)
         size = self.sizes[vector]
-        if self.survey.counted or not is_dense:
+        if self.analysis.counted or not is_dense:
             return 1
         if cost > CHEAP or self.tested:
             # Bytes have room for more lanes. With four times as many, the masked edges cost more than that saves.
-            return 2 if self.survey.has_only_bytes and size >= 2 * _UNROLLED_FROM and not self.sums else 1
+            return 2 if self.analysis.has_only_bytes and size >= 2 * _UNROLLED_FROM and not self.sums else 1
         for count in (4, 2):
             least = _UNROLLED_WITH_TAIL_FROM if size % (count * self.lanes) else _UNROLLED_FROM
             if size >= least * count:
@@ -192,8 +193,8 @@ class Scheduler:
         """The cost of one element, if the lanes run along `axis`."""
         size = self.sizes[axis]
         vectors = ceil_div(size, self.lanes)
-        per_vector = self.survey.cost + sum(
-            self._access_time(access, axis) * (access.weight or 1 / vectors) for access in self.survey.accesses
+        per_vector = self.analysis.cost + sum(
+            self._access_time(access, axis) * (access.weight or 1 / vectors) for access in self.analysis.accesses
         )
         sums_across = sum(axis in axes for axes in self.sums)
         return (per_vector * vectors + _SUM_ACROSS_LANES * sums_across) / size
@@ -211,7 +212,7 @@ class Scheduler:
     def _scalar_time(self) -> float:
         """The cost of one element with no vector axis."""
         loop_overhead = 1
-        time = self.survey.cost + sum(access.weight for access in self.survey.accesses) + loop_overhead
+        time = self.analysis.cost + sum(access.weight for access in self.analysis.accesses) + loop_overhead
         x = self.stage.roots[0].value
         if x.op is ops.dot and (summed := x.attrs["lhs_contracting_dims"]):
             length = x.operands[0].shape.dims[summed[-1]]

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...ir.plan.machine import Machine
 from ...ir.types.shape import Shape
-from ..llvm.machine import Machine
 from .linking import SharedFunction
 
 

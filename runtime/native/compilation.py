@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from ...ir.plan.machine import Machine
 from ..host.disk_cache import Entry
 from ..llvm.batch import Batch
 from ..llvm.engine import FULL_EFFORT
-from ..llvm.machine import Machine
 from ..llvm.parts import Parts
 from ..llvm.writer import Unit
 from .linking import SharedFunction, entry_for

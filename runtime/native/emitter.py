@@ -26,7 +26,7 @@ from ..codegen.tables import Address
 from ..host.walk import PlanWalker
 from ..llvm import abi
 from ..llvm.batch import Batch
-from ..llvm.engine import FULL_EFFORT, LEAST_EFFORT, host_machine
+from ..llvm.engine import FULL_EFFORT, LEAST_EFFORT
 from ..llvm.writer import Function, Unit, Value
 from ..loops.stages import Root
 from .artifact import Artifact, Manifest, Result
@@ -46,7 +46,7 @@ _POLL_EVERY = 1 << 25  # some tens of milliseconds
 
 def emit(plan: Plan, make_writer: Callable[[Plan, Launcher], Writer] | None = None, hasty_below: int = 0) -> Artifact:
     """A program with no loop and less work than `hasty_below` is compiled with LLVM's least effort."""
-    unit = Unit(host_machine())
+    unit = Unit(plan.target.abilities.machine)
     batch = Batch(unit.machine)
     with batch.compiling():
         compilation = Compilation(unit, batch, _effort(plan.entry.steps, hasty_below))
@@ -72,6 +72,13 @@ def emit(plan: Plan, make_writer: Callable[[Plan, Launcher], Writer] | None = No
         work=writer.work + writer.repeated_work if writer.is_bounded else None,
     )
     return Artifact(manifest, source, objects, shared, constants)
+
+
+def written(plan: Plan) -> Launcher:
+    """The program's tasks and its LLVM IR, for people to read. Nothing is compiled."""
+    launcher = Launcher(Unit(plan.target.abilities.machine), lambda _: None)
+    Writer(plan, launcher)
+    return launcher
 
 
 def _effort(steps: Sequence[Step], hasty_below: int) -> int:
@@ -122,7 +129,7 @@ class Writer(PlanWalker):
         owner = buffer.owner
         if owner in self.locals:
             return self.locals[owner].offset(buffer.offset)
-        if owner.kind in ("arena", "none"):
+        if owner.kind == "arena":
             return Address(self.f, abi.ARENA, owner.index + buffer.offset)
         slot = abi.SLOTS + self.slots[owner]
         if owner.kind == "own":  # a host step changes the slot in mid-call

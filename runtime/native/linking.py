@@ -7,9 +7,9 @@ import importlib
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from ...ir.plan.machine import Machine
 from ..host.disk_cache import Entry
 from ..llvm.engine import FULL_EFFORT, LEAST_EFFORT, LoadedCode, compile_to_object, host_machine
-from ..llvm.machine import Machine
 from ..llvm.parts import without_comments
 from ..llvm.writer import Unit
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from ...ir.types.shape import order_of
 from ...ir.values.memory import aligned_size, empty
-from ..host.threads import WORKERS
 from ..host.workspaces import Workspaces
 from ..llvm import abi
 from ..llvm.engine import LoadedCode
@@ -40,14 +39,16 @@ class LoadedProgram:
         self.host_steps = host_steps
         self._code = load(artifact)
         self.main = self._code.address(abi.ENTRY)
-        self.pool = the_pool(callers) if manifest.is_threaded else None
+        self.pool = the_pool(manifest.machine.threads, callers) if manifest.is_threaded else None
         self.is_brief = manifest.work is not None and manifest.work < _BRIEF_BELOW
         self.constants = dict(enumerate(artifact.constants, manifest.arguments + len(manifest.results)))  # by slot
         self.frame_words = abi.SLOTS + manifest.arguments + len(manifest.results)
         self.frame_words += len(artifact.constants) + manifest.fed_slots
         self.stride = aligned_size(manifest.scratch_bytes)
         self.scratch_offset = aligned_size(manifest.arena_bytes)
-        self.shared_offset = self.scratch_offset + max(self.stride * WORKERS, manifest.total_scratch_bytes)
+        self.shared_offset = self.scratch_offset + max(
+            self.stride * manifest.machine.threads, manifest.total_scratch_bytes
+        )
         self.workspace_bytes = self.shared_offset + manifest.shared_bytes
 
     def start_threads(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -9,8 +10,9 @@ from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.core.registry import Op
 from ...ir.ops.linalg import csr_product
+from ...ir.plan.machine import Machine
 from ...ir.plan.steps import Step
-from ...ir.plan.target import CPU, Abilities, Rewrite, with_abilities
+from ...ir.plan.target import CPU, Abilities, Rewrite, Target, with_abilities
 from ..codegen import fusions
 from ..codegen.launcher import Launcher
 from ..library import cumulative, fft, folds, plumbing, sorting, special, sweeps
@@ -72,6 +74,10 @@ TARGET = with_abilities(
         rewrites=frozenset(Rewrite),
     ),
 )
+
+
+def target_for(machine: Machine) -> Target:
+    return with_abilities(TARGET, dataclasses.replace(TARGET.abilities, machine=machine))
 
 
 def lowering_for(x: Instruction) -> Lowering | None:

@@ -8,7 +8,6 @@ import time
 
 import numpy as np
 
-from ..host.threads import WORKERS
 from ..llvm import abi
 from ..llvm.engine import LoadedCode, host_machine
 from ..llvm.writer import Function, Unit
@@ -56,7 +55,7 @@ def machine_peaks() -> tuple[float, float]:
     _define_reading(unit)
     code = LoadedCode([object_code(str(unit), unit.machine)], unit.machine, {})
     memory = np.ones(_MEMORY_BYTES // 4, np.float32)
-    pool = the_pool()
+    pool = the_pool(unit.machine.threads)
     pool.start()
     parallel = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 7)(pool.parallel)
 
@@ -72,7 +71,7 @@ def machine_peaks() -> tuple[float, float]:
             tries.append(seconds(task, pieces))
         return min(tries)
 
-    pieces = _PIECES * WORKERS
+    pieces = _PIECES * unit.machine.threads
     flops = 2 * pieces * _ROUNDS * _CHAINS * unit.vector_bytes // 4
     reading = best("reading", _MEMORY_BYTES // _PIECE_BYTES)
     return flops / best("arithmetic", pieces), _MEMORY_BYTES / reading

@@ -16,14 +16,13 @@ import threading
 import numpy as np
 
 from ...ir.support.platform import at_fork, yield_address
-from ..host.threads import WORKERS
 from ..llvm.engine import LoadedCode
 from ..llvm.float_mode import swap_float_mode
 from ..llvm.writer import FOREVER, Function, Unit, Value
 from .linking import load_for_good, python_symbols
 
 _LINE = 128  # bytes: fields that different threads write lie this far apart
-_BUSY, _EPOCH, _ACTIVE, _JOB, _WORKERS = (_LINE * n for n in range(5))
+_BUSY, _EPOCH, _ACTIVE, _JOB, _FIRST_WORKER = (_LINE * n for n in range(5))
 _OPEN = _EPOCH + 8
 _SIZE = _EPOCH + 16
 _NEXT = _EPOCH + 24  # the pool to try when this one is busy
@@ -44,7 +43,7 @@ def _size(pool: Value) -> Value:
 
 
 def _line_of(pool: Value, worker: Value) -> Value:
-    return pool.offset(worker * _LINE + _WORKERS)
+    return pool.offset(worker * _LINE + _FIRST_WORKER)
 
 
 def _spin_until(pointer: Value, relation: str, value: Value | int, rounds: int) -> None:
@@ -175,7 +174,7 @@ class Pool:
         self._worker = _code().address("worker")
         self._size = size
         self._other = other
-        self._memory = np.zeros((_WORKERS + _LINE * size) // 8, np.int64)
+        self._memory = np.zeros((_FIRST_WORKER + _LINE * size) // 8, np.int64)
         self.address: int = self._memory.ctypes.data
         self._forget_threads()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
@@ -187,7 +186,7 @@ class Pool:
         new_lock = ctypes.PYFUNCTYPE(pointer)(("PyThread_allocate_lock", ctypes.pythonapi))
         with _lock:
             for worker in self._unstarted:  # an iterator, so that no worker starts twice after Ctrl-C
-                line = _WORKERS + _LINE * worker
+                line = _FIRST_WORKER + _LINE * worker
                 lock = new_lock()
                 ctypes.pythonapi.PyThread_acquire_lock(pointer(lock), 1)
                 for field, value in {_LOCK: lock, _OWN_POOL: self.address, _NUMBER: worker}.items():
@@ -207,15 +206,15 @@ class Pool:
 
 _lock = threading.Lock()
 at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
-_pools: dict[int, Pool] = {}
+_pools: dict[tuple[int, int], Pool] = {}
 
 
-def the_pool(callers: int = 1) -> Pool:
+def the_pool(threads: int, callers: int = 1) -> Pool:
     """The first of a chain, with a pool for each of the callers. Threads that race to make it agree on one."""
-    if callers not in _pools:
-        size = max(1, WORKERS // callers)
+    if (threads, callers) not in _pools:
+        size = max(1, threads // callers)
         pool = Pool(size, None)
         for _ in range(1, callers if size > 1 else 1):
             pool = Pool(size, pool)
-        _pools.setdefault(callers, pool)
-    return _pools[callers]
+        _pools.setdefault((threads, callers), pool)
+    return _pools[threads, callers]

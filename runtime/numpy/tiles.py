@@ -18,7 +18,7 @@ from ...ir.types.dtypes import DType
 from ...ir.types.layout import ceil_div, dense_strides
 from ...ir.types.shape import physical_order
 from ...ir.values.memory import aligned_size
-from ..host.threads import WORKERS, parallel
+from ..host.threads import parallel, thread_count
 from .blocks import TILE
 from .source import Source, Val, subscript
 
@@ -94,7 +94,7 @@ class Tiles:
         for line in self.before:
             source.line(line)
         source.line(f"{source.refer(parallel, 'parallel')}({name}, {len(tiles)})")
-        source.scratch_bytes = max(source.scratch_bytes, self._top * min(WORKERS, len(tiles)))
+        source.scratch_bytes = max(source.scratch_bytes, self._top * min(thread_count(), len(tiles)))
 
     def _maker(self) -> str:
         source = self.source

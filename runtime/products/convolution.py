@@ -15,13 +15,13 @@ import numpy as np
 
 from ...ir.core.graph import Instruction
 from ...ir.ops.windows import window_axes
+from ...ir.plan.machine import Machine
 from ...ir.plan.steps import Step
 from ...ir.types.convert import convert
 from ...ir.types.dtypes import DType
 from ...ir.types.layout import ceil_div, dense_strides
 from ..codegen.launcher import Launcher
 from ..llvm.engine import host_machine
-from ..llvm.machine import Machine
 from ..llvm.writer import Value
 from . import gemm
 from .matrices import Copying, Matrices, Product, StridedAxis, axes_of, extent, in_order

@@ -24,7 +24,6 @@ from ...ir.ops.products import accumulator_type
 from ...ir.types.dtypes import F32, KIND, S32, S64, DType
 from ...ir.types.layout import ceil_div
 from ..codegen.launcher import Launcher
-from ..host.threads import WORKERS
 from ..llvm.writer import Unit, Value
 from . import gemm_kernels as kernels
 from . import gemm_tasks as tasks
@@ -87,7 +86,7 @@ class _TaskExtent(NamedTuple):
     columns: int
 
 
-def _block_of(method: Method, lanes: int) -> _TaskExtent:
+def _block_of(method: Method, lanes: int, threads: int) -> _TaskExtent:
     """One that fits the caches and the tables, and lets the threads finish together."""
     batch, m, _, _ = method.product.sizes
     sizes = _TaskExtent(batch, m, method.columns.total)
@@ -98,13 +97,13 @@ def _block_of(method: Method, lanes: int) -> _TaskExtent:
     counts = list(map(ceil_div, sizes, limits))
 
     per_thread = _TASKS_PER_THREAD if method.packs_b or method.k_run else 1  # memory likes long runs
-    wanted = min(int(method.cycles) // _CYCLES_PER_TASK, per_thread * WORKERS) if WORKERS > 1 else 1
+    wanted = min(int(method.cycles) // _CYCLES_PER_TASK, per_thread * threads) if threads > 1 else 1
     counts[0] = min(batch, counts[0] * ceil_div(max(wanted, 1), math.prod(counts)))
     least = _TaskExtent(1, STRIP // 2, method.width)
     while wanted > 1:
         blocks = math.prod(counts)
-        is_even = blocks % WORKERS == 0
-        if blocks >= wanted and (is_even or blocks < WORKERS or max(counts) >= _TASKS_PER_THREAD * WORKERS):
+        is_even = blocks % threads == 0
+        if blocks >= wanted and (is_even or blocks < threads or max(counts) >= _TASKS_PER_THREAD * threads):
             break
         # Each cut reads something once more. Past one task a thread, only blocks that stay large are worth it.
         room = {axis: sizes[axis] / counts[axis] / least[axis] for axis in (1, 2)}
@@ -151,7 +150,7 @@ def _job_for(unit: Unit, method: Method) -> tuple[ProductJob, int]:
     depth = method.depth
     item = wide.itemsize
     lanes = unit.vector_bytes // item
-    block = _block_of(method, lanes)
+    block = _block_of(method, lanes, unit.machine.threads)
 
     def by_vectors(axes: StridedAxes) -> OffsetTable:
         return OffsetTable(axes, columns.run, columns.lanes)

@@ -12,9 +12,9 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ...ir.plan.machine import Machine
 from ...ir.types.dtypes import BF16, KIND, DType
 from ...ir.types.layout import ceil_div
-from ..llvm.machine import Machine
 from .gemm_kernels import TABLE_ENTRIES
 from .matrices import Copying, Matrices, Pairing, Product, extent
 

@@ -12,11 +12,11 @@ import llvmlite.binding as llvm
 import numpy as np
 from properties import fenced
 
+from minormajor.ir.plan.machine import Machine
 from minormajor.ir.plan.target import with_abilities
 from minormajor.ir.values import memory
 from minormajor.runtime.host import workspaces
 from minormajor.runtime.llvm import engine
-from minormajor.runtime.llvm.machine import Machine
 from minormajor.runtime.native import lowerings
 
 # By folder, each threshold that only chooses between right ways, and a value that small arrays pass.
@@ -25,8 +25,15 @@ THRESHOLDS = {
     "passes.buffers": {"_WORTH_LODGING": 1},
     "passes.cleanup": {"_SMALLER": 1, "SMALL": 2},
     "passes.fusion": {"_SMALLER": 1, "_LEAST_BYTES": 1, "_MAX_VIEWS_IN_A_ROW": 2, "TILE_LIMIT": 32, "MAX_MEMBERS": 5},
-    "passes.lower": {"_LARGE": 2, "_LONG_SUM": 4, "_LARGE_MATRIX": 8, "_LEAST_ROWS": 2},
-    "runtime.library": {"_WIDE_ROW": 8, "_SPARE_CANDIDATES": 2, "_UNROLLED": 1},
+    "passes.lower": {"_LARGE": 2, "_LONG_SUM": 4, "_LARGE_MATRIX": 1e-5, "_LEAST_ROWS": 2},
+    "runtime.codegen": {
+        "_THREADED_COPY": 16,
+        "_WORK_BETWEEN_POLLS": 256,
+        "_MOST_ON_STACK": 0,
+        "_MOST_FOR_IDLE_THREADS": 0,
+        "_OWN_TASKS": 0,
+    },
+    "runtime.library": {"_WIDE_ROW": 8, "_SPARE_CANDIDATES": 2},
     "runtime.llvm": {"_PART_LINES": 50},
     "runtime.loops": {
         "PARALLEL_WORK": 1,
@@ -42,18 +49,13 @@ THRESHOLDS = {
         "_CALLS_UP_TO": 1,
         "_FITS_32_BITS": 1,
         "_OWNED_FROM": 1,
-        "_THREADED_COPY": 16,
-        "_WORK_BETWEEN_POLLS": 256,
-        "_MOST_ON_STACK": 0,
-        "_MOST_FOR_IDLE_THREADS": 0,
-        "_OWN_TASKS": 0,
         "_WORTH_KEEPING": 1,
         "_INTERIOR_FROM": 1,
         "_UNROLLED_FROM": 4,
         "_UNROLLED_WITH_TAIL_FROM": 8,
         "_SHORT_SUM": 2,
         "TINY": 1,
-        "UNROLLED": 1,
+        "UNROLLED_BOX": 1,
         "_MOST_JOINED": 2,
         "_SMALL_DOT": 1,
         "_TINY_MATRICES": 1,

@@ -17,8 +17,9 @@ from ....ir.support.float_mode import in_ieee_mode
 from ....ir.types.shape import TOKEN, Shape
 from ....ir.types.tuples import one_or_tuple
 from ....passes.pipeline import Pipeline
+from ....runtime.llvm.engine import host_machine
 from ....runtime.native.emitter import emit
-from ....runtime.native.lowerings import TARGET
+from ....runtime.native.lowerings import target_for
 from ....runtime.native.slots import host_steps_of
 from ...graphs import lax, numpy  # noqa: F401 (they supply the tracers, and some ops' expansions)
 from ..bridge import expansions  # noqa: F401 (it registers its rules)
@@ -39,7 +40,7 @@ def built_from(program: Program) -> Built:
 
 
 def planned(program: Program) -> Plan:
-    program.target = TARGET
+    program.target = target_for(host_machine())
     Pipeline(program).run(None)
     if program.plan is None or any(leaf.dtype.hasobject for leaf in leaves_in(walk(program.entry))):
         raise Unsupported("it has values that native code cannot hold")

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jaxlib
 
 from ....runtime.host.disk_cache import LARGEST_ENTRY, Entry
-from ....runtime.host.threads import WORKERS
 from ....runtime.llvm.engine import host_machine
 from ....runtime.native.artifact import Artifact
 from ....runtime.native.host_steps import HostStep
@@ -46,7 +45,7 @@ class Built(NamedTuple):
 
 
 def entry_for(source: Source) -> Entry | None:
-    settings = repr((jaxlib.__version__, host_machine().identity, WORKERS, source.name, source.donations))
+    settings = repr((jaxlib.__version__, host_machine().identity, source.name, source.donations))
     return Entry.of([b"stablehlo", settings.encode(), source.digest]) if source.digest else None
 
 

@@ -12,7 +12,7 @@ from ....ir.support.collector import collector_paused
 from ....ir.support.errors import BadValue, Unsupported
 from ....ir.types.tuples import leaves_of
 from ....runtime.host.feeds import uses_feeds
-from ....runtime.host.threads import WORKERS
+from ....runtime.host.threads import thread_count
 from ...jit.backends import NATIVE, PlanningBackend
 from ..rendering.progress import progress
 from ..subjects.subject import subject_of
@@ -42,7 +42,7 @@ def profile(fn_or_module: Any, *args: Any, **kwargs: Any) -> Profile:
                 raise Unsupported("an op has no shape rule, so this program has no native code to profile")
         readings = timing.time_calls(build, plan, leaves)
         root, measured = shares.timed_tree(plan, readings)
-        return report_of(root, readings.seconds, measured, MachinePeaks(*machine_peaks(), WORKERS))
+        return report_of(root, readings.seconds, measured, MachinePeaks(*machine_peaks(), thread_count()))
 
 
 def _require_native(program: Program) -> None:

@@ -8,6 +8,7 @@ call Python. If the program meant those values, Python notes their grades, and d
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -100,7 +101,7 @@ class WatchedProgram:
 
     def _diagnosis(self, arguments: Sequence[np.ndarray]) -> Diagnosis | None:
         try:
-            return diagnose(Module(imported(self._source)), *arguments)
+            return diagnose(Module(imported(self._source)), *arguments, tolerance=math.inf)
         except Error:  # the script must not end because of what only watches it
             return None
 

@@ -58,7 +58,6 @@ def test_diagnose_passes_meant_values_and_stops_at_the_first_nan(run):
     assert re.search(r"(?s)A call of step.*sqrt.*script\.py:6", done.stderr) and "Traceback" not in done.stderr
 
 
-@pytest.mark.xfail
 def test_diagnose_finds_the_nan_behind_a_librarys_error(run):
     pytest.importorskip("diffrax")
     script = """

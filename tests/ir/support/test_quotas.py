@@ -43,6 +43,6 @@ def test_omp_num_threads_lowers_the_count_of_threads(groups, monkeypatch, settin
     groups("")
     monkeypatch.delenv("MINORMAJOR_THREADS", raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", setting)
-    assert threads._worker_count() == count
+    assert threads.thread_count.__wrapped__() == count
     monkeypatch.setenv("MINORMAJOR_THREADS", "7")
-    assert threads._worker_count() == 7
+    assert threads.thread_count.__wrapped__() == 7

@@ -18,7 +18,7 @@ from minormajor.runtime.host.threads import parallel, serial_blas
 
 @pytest.fixture(autouse=True)
 def three_workers(monkeypatch):
-    monkeypatch.setattr(threads, "WORKERS", 3)
+    monkeypatch.setattr(threads, "thread_count", lambda: 3)
 
 
 def on_every_worker(action):
@@ -167,7 +167,7 @@ def test_a_limit_that_each_thread_has_for_itself_reaches_the_helpers(monkeypatch
 def test_a_bad_thread_count_is_refused(monkeypatch, setting):
     monkeypatch.setenv("MINORMAJOR_THREADS", setting)
     with pytest.raises(mm.Error, match="MINORMAJOR_THREADS"):
-        threads._worker_count()
+        threads.thread_count.__wrapped__()
 
 
 @pytest.mark.slow

@@ -34,14 +34,14 @@ def test_any_number_of_threads_makes_the_same_bytes(monkeypatch):
     plan = program_of(mm.compile(mm.trace(many_kernels, X), "native").module).plan
     artifacts = []
     for workers in (1, 2, 8):
-        monkeypatch.setattr(batch, "WORKERS", workers)
+        monkeypatch.setattr(batch, "thread_count", lambda workers=workers: workers)
         artifacts.append(emit(plan))
     assert len(artifacts[0].objects) > 4
     assert len({artifact.to_bytes() for artifact in artifacts}) == 1
 
 
 def test_an_interrupted_batch_leaves_no_thread_and_no_lock(monkeypatch):
-    monkeypatch.setattr(batch, "WORKERS", 4)
+    monkeypatch.setattr(batch, "thread_count", lambda: 4)
     modules = batch.Batch(host_machine())
     with pytest.raises(KeyboardInterrupt), modules.compiling():
         for number in range(6):

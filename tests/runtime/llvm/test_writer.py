@@ -10,8 +10,8 @@ from stresses import older_cpu
 
 import minormajor as mm
 from minormajor import numpy as mnp
+from minormajor.ir.plan.machine import Machine
 from minormajor.runtime.llvm.engine import LoadedCode, compile_to_object, host_machine
-from minormajor.runtime.llvm.machine import Machine
 from minormajor.runtime.llvm.writer import Function, Unit
 
 ELEMENTS = {"i8": np.int8, "i16": np.int16, "float": np.float32, "i64": np.int64}

@@ -9,13 +9,14 @@ import numpy as np
 import minormajor as mm
 from minormajor.ir.module import program_of
 from minormajor.runtime.native.emitter import emit
-from minormajor.runtime.native.loader import memory_sizes
+from minormajor.runtime.native.loader import LoadedProgram
+scratch_bytes = lambda program: program.shared_offset - program.scratch_offset
 
 for rows in (1, 3, 20):
     x = np.random.default_rng(rows).standard_normal((rows, 50_000), np.float32)
     executable = mm.compile(mm.trace(lambda x: mm.lax.top_k(x, 25_000)[0], x), "native")
     np.testing.assert_array_equal(executable(x), -np.sort(-x)[:, :25_000])
-    print(memory_sizes(emit(program_of(executable.module).plan))[1])
+    print(scratch_bytes(LoadedProgram(emit(program_of(executable.module).plan), {})))
 """
 
 

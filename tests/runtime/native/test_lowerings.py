@@ -175,9 +175,7 @@ def each_use(dtype):
 # A rewrite may decline on what has not been cleaned up.
 @pytest.mark.parametrize("passes", [None, ()], ids=["optimized", "as written"])
 @pytest.mark.parametrize(("use", "dtype"), [case for dtype in TYPES for case in each_use(dtype)])
-def test_every_use_gives_the_interpreters_values(use, dtype, passes, request):
-    if use is solved and passes is not None:
-        request.applymarker(pytest.mark.xfail(reason="complete-layouts leaves LAPACK's operands row-major"))
+def test_every_use_gives_the_interpreters_values(use, dtype, passes):
     arguments = whole_numbers(dtype), np.int32(3)
     try:
         module = mm.trace(use, *arguments)

@@ -5,9 +5,9 @@ import pytest
 
 import minormajor as mm
 from minormajor import lax
+from minormajor.ir.plan.machine import Machine
 from minormajor.ir.types.dtypes import F32
 from minormajor.runtime.codegen.launcher import Launcher
-from minormajor.runtime.llvm.machine import Machine
 from minormajor.runtime.products import gemm
 from minormajor.runtime.products.matrices import Copying, Matrices, Product
 from minormajor.runtime.products.methods import best_method

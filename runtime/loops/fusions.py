@@ -1,8 +1,8 @@
 """A fusion as a task over tiles: each tile runs every stage, with what lies between them in the thread's scratch.
 
 A sum whose axis is cut cannot be finished by any one tile. For `x.sum(0)` on f32[100000,4], cut into 16 tiles of rows,
-each tile writes its own row of an f32[16,4] in shared scratch: a `Partial`. A second task then sums those rows. So the
-order of a sum depends on the cuts, and not on which thread ran which tile.
+each tile writes its own row of an f32[16,4] in shared scratch: a `PartialSum`. A second task then sums those rows. So
+the order of a sum depends on the cuts, and not on which thread ran which tile.
 """
 
 from __future__ import annotations
@@ -14,22 +14,20 @@ from typing import NamedTuple
 from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.core.traits import Trait
+from ...ir.plan.machine import Machine
 from ...ir.plan.tiling import Tiling
 from ...ir.types.dtypes import DType, is_narrow_float, working_type
 from ...ir.types.layout import ceil_div
 from ...ir.types.shape import Shape, order_of
 from ...ir.values.memory import aligned_size
-from ..codegen.accesses import Array
-from ..host.threads import WORKERS
-from ..llvm.abi import TASK, WORD
-from ..llvm.regions import total_type
-from ..llvm.writer import Function, Unit, Value
-from .affine import ZERO, Index, Position
-from .cuts import PARALLEL_WORK, Cuts, cut_for_cache, cut_for_threads
-from .elements import Elements
-from .nests import Nest, Span
+from .affine import Array, Index, Memory
+from .cuts import PARALLEL_WORK, Cuts, Span, cut_for_cache, cut_for_threads
+from .nests import Nest
+from .nodes import Task
+from .reductions import total_type
 from .schedule import Schedule, Scheduler
 from .stages import Root, Stage, plan_stages
+from .tiling import Stages
 
 _PREFETCH_FROM = 1 << 22  # bytes of an array: a smaller one is likely to be in some cache already
 _CALLS_UP_TO = 8  # elements of a nest in which an elementary function is a call, to save compiling it again
@@ -38,7 +36,7 @@ _FITS_32_BITS = 2**30  # sizes, with room for the offsets that are added to an i
 _OWNED_FROM = 8  # elements of a scatter's window. Each thread reads every index, which only long rows make up for.
 
 
-class Job(NamedTuple):
+class FusionJob(NamedTuple):
     """What one task computes. `shapes` are those of the outputs' buffers."""
 
     members: Sequence[Instruction]
@@ -49,7 +47,7 @@ class Job(NamedTuple):
     in_place: frozenset[int] = frozenset()  # the outputs that share an input's memory
 
 
-class Partial(NamedTuple):
+class PartialSum(NamedTuple):
     """A reduction that tiles leave unfinished, in shared scratch."""
 
     output: int
@@ -57,64 +55,65 @@ class Partial(NamedTuple):
     offset: int
 
 
-class Task(NamedTuple):
-    """Its arguments are the inputs, the outputs, and then the shared scratch."""
+class LoweredFusion(NamedTuple):
+    """The task's arguments are the inputs, the outputs, and then the shared scratch."""
 
-    name: str
-    tiles: int
-    work: int  # elements, times the machine instructions for each
-    scratch_bytes: int = 0
-    shared_bytes: int = 0
-    partials: Sequence[Partial] = ()
-
-    @property
-    def parallel(self) -> bool:
-        return self.work >= PARALLEL_WORK
+    task: Task
+    shared_bytes: int
+    partials: Sequence[PartialSum]
 
 
-class TaskWriter:
-    def __init__(self, unit: Unit, name: str, job: Job) -> None:
-        self.f = f = Function(unit, name, TASK)
-        arguments, self.start, self.stop, self.scratch = f.parameters
-        count = len(job.inputs) + len(job.outputs) + 1
-        *pointers, self.shared = (f.load(arguments.offset(WORD * number), "ptr") for number in range(count))
+def lower_fusion(name: str, job: FusionJob, machine: Machine) -> LoweredFusion:
+    """The stages are scheduled and given their memory. They are no loops until the passes have run."""
+    lowering = _Lowering(job, machine)
+    return LoweredFusion(lowering.task(name), lowering.shared_bytes, list(lowering.partials.values()))
+
+
+class _Lowering:
+    def __init__(self, job: FusionJob, machine: Machine) -> None:
         self.job = job
-        self.inputs = {x: Array.dense(pointer, x.shape) for x, pointer in zip(job.inputs, pointers)}
-        self.outputs = list(map(Array.dense, pointers[len(job.inputs) :], job.shapes))
+        self.machine = machine
+        self.inputs = {x: Array.dense(Memory(f"in{at}", at), x.shape) for at, x in enumerate(job.inputs)}
+        self.outputs = [Array.dense(Memory(f"out{at}", len(job.inputs) + at), x) for at, x in enumerate(job.shapes)]
         self.stages = plan_stages(job.members, job.outputs, job.tiling, job.in_place)
         self.cuts: Cuts = {}
         self.schedules: list[Schedule] = []  # one for each stage
         self.targets: dict[Root, Array] = {}  # where each root is written, by the axes of its nest
         self.total_types: dict[Root, DType] = {}  # of the sums that are too long for the usual one
-        self.partials: dict[Root, Partial] = {}
+        self.partials: dict[Root, PartialSum] = {}
         self.scratch_bytes = 0
         self.shared_bytes = 0
 
-    def write(self) -> Task:
-        f = self.f
+    def task(self, name: str) -> Task:
         if len(self.stages) == 1:
             self._plan_one_stage()
         else:
             self._plan_several_stages()
         work = round(sum(stage.space.size * schedule.work for stage, schedule in zip(self.stages, self.schedules)))
-        owned = _owned_axis(self.stages[0]) if work >= PARALLEL_WORK and len(self.stages) == 1 else None
-        tiles = math.prod(cut.pieces for cut in self.cuts.values()) if owned is None else WORKERS
+        may_share = work >= PARALLEL_WORK and len(self.stages) == 1
+        owned = _owned_axis(self.stages[0], self.machine.threads) if may_share else None
+        partials = {root: partial.shape for root, partial in self.partials.items()}
         longest = max(max(x.shape.dims, default=0) for x in (*self.job.members, *self.job.inputs))
-        elements = Elements(
-            f,
-            dict(self.inputs),
-            inline=max(stage.space.size for stage in self.stages) > _CALLS_UP_TO,
-            short_axes=longest < _FITS_32_BITS,
+        return Task(
+            name,
+            [Stages(self.cuts, owned, partials, self._nests())],
+            work,
+            self.scratch_bytes,
+            inlines_functions=max(stage.space.size for stage in self.stages) > _CALLS_UP_TO,
+            has_short_axes=longest < _FITS_32_BITS,
         )
-        if tiles == 1:
-            self._write_tile(elements, f.value("i64", 0), owned)
-        else:
-            with f.loop(self.start, self.stop, name="tile") as loop:
-                self._write_tile(elements, loop.index, owned)
-        f.do("ret void")
-        return Task(f.name, tiles, work, self.scratch_bytes, self.shared_bytes, list(self.partials.values()))
 
-    # Planning.
+    def _nests(self) -> list[Nest]:
+        busiest = max(self.schedules, key=lambda schedule: math.prod(schedule.dims) * schedule.cost)
+        nests = []
+        sources = self.inputs
+        for stage, schedule in zip(self.stages, self.schedules):
+            spans = list(map(Span.whole, schedule.dims))
+            targets = {root: self.targets[root] for root in stage.roots}
+            upcoming = self._upcoming(stage, schedule, is_busiest=schedule is busiest)
+            nests.append(Nest(stage, schedule, spans, sources, targets, self.partials.keys(), upcoming=upcoming))
+            sources = sources | self._kept(stage)
+        return nests
 
     def _plan_one_stage(self) -> None:
         """Nothing is kept, so the nest is free to cut any of its own axes, after it has been scheduled."""
@@ -128,14 +127,14 @@ class TaskWriter:
         self._place_roots(stage, schedule.dims)
 
     def _plan_several_stages(self) -> None:
-        self.cuts = cut_for_cache(self.stages, self.job.tiling.sizes)
+        self.cuts = cut_for_cache(self.stages, self.job.tiling.sizes, self.machine)
         stored = dict(self.inputs)
         for stage in self.stages:
             self._place_roots(stage, stage.space.dims)
             self.schedules.append(self._schedule(stage, stored))
             if self._widen_long_sums(stage, self.schedules[-1]):
                 self._place_roots(stage, stage.space.dims)
-            stored |= self._kept(stage, corner=())
+            stored |= self._kept(stage)
 
     def _widen_long_sums(self, stage: Stage, schedule: Schedule) -> bool:
         """Gives whether there were any."""
@@ -159,7 +158,7 @@ class TaskWriter:
 
     def _schedule(self, stage: Stage, stored: dict[Instruction, Array]) -> Schedule:
         targets = [self.targets[root] for root in stage.roots]
-        return Scheduler(stage, stored, targets, self._extents(stage), self.f.unit.vector_bytes).schedule()
+        return Scheduler(stage, stored, targets, self._extents(stage), self.machine.vector_bytes).schedule()
 
     def _output(self, root: Root) -> Array:
         """A reduction's gets the nest's axes, with strides of 0 on those that it sums."""
@@ -186,7 +185,8 @@ class TaskWriter:
         sizes = dict(enumerate(space.dims)) | extents | dict.fromkeys(root.reduced, 1)
         order = sorted(order_of(space), key=lambda axis: sizes[axis] < _SHORT_AXIS)
         shape = Shape(self._held_type(root), sizes.values(), order)
-        array = Array.dense(self.scratch.offset(self.scratch_bytes), shape)
+        name = f"kept{[*dict.fromkeys([*self.targets, root])].index(root)}"
+        array = Array.dense(Memory(name, None, self.scratch_bytes), shape)
         self.scratch_bytes += aligned_size(shape.nbytes)
         return array
 
@@ -197,55 +197,24 @@ class TaskWriter:
         # The output's order, so that axes that were joined for it stay joined.
         order = sorted(range(space.rank), key=lambda axis: (axis in pieces, strides[axis]))
         shape = Shape(self._held_type(root), [pieces.get(axis, size) for axis, size in enumerate(space.dims)], order)
-        self.partials[root] = Partial(root.output, shape, self.shared_bytes)
-        array = Array(self.shared.offset(self.shared_bytes), shape.dtype, strides)
+        self.partials[root] = PartialSum(root.output, shape, self.shared_bytes)
+        array = Array(
+            Memory(f"partial{root.output}", len(self.inputs) + len(self.outputs), self.shared_bytes),
+            shape.dtype,
+            strides,
+        )
         self.shared_bytes += aligned_size(shape.nbytes)
         return array
 
-    def _kept(self, stage: Stage, corner: Position) -> dict[Instruction, Array]:
-        """What later stages load from scratch, by each value's own axes. `corner` is where the tile starts."""
+    def _kept(self, stage: Stage) -> dict[Instruction, Array]:
+        """What later stages load from scratch, by each value's own axes."""
         kept = {}
         for root in stage.roots:
             if root.output is None:
                 array = self.targets[root]
                 axes = [axis for axis in range(stage.space.rank) if axis not in root.reduced]
-                start = corner and tuple(corner[axis] for axis in axes)
-                kept[root.value] = array._replace(strides=tuple(array.strides[axis] for axis in axes), corner=start)
+                kept[root.value] = array._replace(strides=tuple(array.strides[axis] for axis in axes))
         return kept
-
-    # Writing.
-
-    def _write_tile(self, elements: Elements, number: Value, owned: int | None) -> None:
-        pieces = {}  # which piece of each cut this tile is
-        rest = number
-        for at, cut in reversed(self.cuts.items()):
-            pieces[at] = rest % cut.pieces
-            rest = rest // cut.pieces
-        busiest = max(self.schedules, key=lambda schedule: math.prod(schedule.dims) * schedule.cost)
-        for stage, schedule in zip(self.stages, self.schedules):
-            spans = [Span.whole(size) for size in schedule.dims]
-            for at, cut in self.cuts.items():
-                spans[stage.tiled[at]] = cut.span(pieces[at])
-            corner = tuple(span.start for span in spans)
-            own_pieces = {stage.tiled[at]: piece for at, piece in pieces.items()}
-            targets = {root: self._in_tile(root, corner, own_pieces) for root in stage.roots}
-            nest = Nest(elements, stage, schedule, targets, spans, set(self.partials))
-            if owned is not None:
-                size = stage.roots[0].value.shape.dims[owned]
-                nest.owned = owned, number * size // WORKERS, (number + 1) * size // WORKERS
-            nest.upcoming = self._upcoming(stage, schedule, is_busiest=schedule is busiest)
-            nest.emit()
-            elements.arrays |= self._kept(stage, corner)
-
-    def _in_tile(self, root: Root, corner: Position, pieces: dict[int, Value]) -> Array:
-        """The part of a root's target that this tile writes."""
-        target = self.targets[root]
-        if root in self.partials:
-            parts = Array.dense(target.pointer, self.partials[root].shape)
-            summed = {axis: Index.of(piece) for axis, piece in pieces.items() if axis in root.reduced}
-            ours = tuple(summed.get(axis, ZERO) for axis in range(len(corner)))
-            return target._replace(pointer=parts.address(parts.offset(ours)))
-        return target._replace(corner=corner) if root.output is None else target
 
     def _upcoming(self, stage: Stage, schedule: Schedule, is_busiest: bool) -> list[Array]:
         """The large arrays, further on. To fetch that part while this one computes hides the wait for memory."""
@@ -266,7 +235,7 @@ class TaskWriter:
         ]
 
 
-def _owned_axis(stage: Stage) -> int | None:
+def _owned_axis(stage: Stage, threads: int) -> int | None:
     """An axis of a scatter that threads can share out: each applies, in order, the updates that land in its part."""
     if (scatter := stage.scatter) is None:
         return None
@@ -274,4 +243,4 @@ def _owned_axis(stage: Stage) -> int | None:
     if stage.space.size * len(indexed) < _OWNED_FROM * scatter.operands[1].shape.size:
         return None
     collapsed = scatter.attrs["inserted_window_dims"]
-    return next((axis for axis in indexed if axis in collapsed and scatter.shape.dims[axis] >= WORKERS), None)
+    return next((axis for axis in indexed if axis in collapsed and scatter.shape.dims[axis] >= threads), None)

@@ -1,4 +1,4 @@
-"""The CPU that code is generated for."""
+"""The computer that code is generated for: its instructions, its threads and its caches."""
 
 from __future__ import annotations
 
@@ -15,6 +15,9 @@ class Machine(NamedTuple):
     features: frozenset[str]  # by LLVM's names: "avx512f", "avx2", "fma", "f16c", "neon"
     absent: frozenset[str] = frozenset()  # named outright, so that no feature above can imply one of these
     splits_vectors: bool = False  # code is written for 64 bytes, which LLVM cuts to the registers that there are
+    threads: int = 1
+    first_level_bytes: int = 1 << 15  # of each core's cache for data
+    second_level_bytes: int = 1 << 20
 
     @property
     def identity(self) -> list[object]:
@@ -55,3 +58,6 @@ class Machine(NamedTuple):
         else:
             kept = self.features & _SSE4 if level == "sse4" and self.is_x86 else self.features
         return self._replace(features=kept, absent=self.absent | (self.features - kept), splits_vectors=False)
+
+
+ANY_MACHINE = Machine("", "", frozenset())  # for a target that generates no code

@@ -1,0 +1,372 @@
+"""A task of the loop IR as an LLVM function. It follows the statements, and chooses only instructions."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+from ...ir import ops
+from ...ir.types.dtypes import KIND, U64, working_type
+from ..llvm import elementwise
+from ..llvm.abi import TASK, WORD
+from ..llvm.conversions import convert, decode, encode, register_type, storage_type
+from ..llvm.regions import call_region, constant
+from ..llvm.writer import Function, Unit, Value, forgetting
+from ..loops import nodes
+from ..loops.affine import Element, Index, Memory, Variable
+from ..loops.nests import Nest
+from ..loops.nodes import Accumulator, Expression, Statement, Task
+from ..loops.reductions import identity
+from . import accesses
+from .accesses import Square, Typed
+from .lanes import Lanes, first_lanes, first_of, index_of, is_scattered, is_uniform, value_of
+
+_SHORT = 2**30  # a constant or a step that leaves an index within 32 bits
+
+
+def emit_task(unit: Unit, task: Task) -> str:
+    """Gives the function's name."""
+    emitter = TaskEmitter(unit, task)
+    emitter.block(task.body)
+    emitter.f.ret()
+    return emitter.f.name
+
+
+class TaskEmitter:
+    def __init__(self, unit: Unit, task: Task) -> None:
+        self.f = Function(unit, task.name, TASK)
+        self.lanes = Lanes()
+        self._task = task
+        self._variables: dict[Variable, Index] = {}
+        self._known: dict[Any, Any] = {}  # by expression, or by that and the mask that it was computed under
+        self._totals: dict[Accumulator, Value] = {}
+        self._carried: list[Accumulator] = []  # those that the statements around may assign
+        self._squares: dict[Value, Square] = {}  # by the counter of each block loop around
+        self._held: dict[int, list[tuple[Typed, Index, Value]]] = {}  # interleaved stores, until their loop ends
+
+    # Indices and memory.
+
+    def index(self, index: Index) -> Index:
+        total = Index(index.constant)
+        for term, factor in index.terms:
+            emitted = self._variables[term] if type(term) is Variable else index_of(self.value(term))
+            total = total.plus(emitted.times(factor))
+        return total
+
+    def _first(self, index: Index) -> Value:
+        return first_of(self.f, self.index(index))
+
+    def pointer(self, memory: Memory) -> Value:
+        f = self.f
+        base = f.parameters[3]
+        if memory.argument is not None:
+            place = f.at_entry("ptr", f"getelementptr i8, {f.parameters[0]}, i64 {WORD * memory.argument}")
+            base = f.at_entry("ptr", f"load ptr, {place}")
+        return f.at_entry("ptr", f"getelementptr i8, {base}, i64 {memory.offset}") if memory.offset else base
+
+    def _place(self, element: Element) -> tuple[Typed, Index]:
+        return Typed(self.pointer(element.memory), element.dtype), self.index(element.offset)
+
+    # Expressions.
+
+    def value(self, x: Expression) -> Value:
+        """In its register type. It is a scalar if every lane has the same."""
+        found = self._found(x)
+        return decode(found, x.dtype) if x.is_raw else found
+
+    def raw(self, x: Expression) -> Value:
+        found = self._found(x)
+        return found if x.is_raw else encode(found, x.dtype)
+
+    def _found(self, x: Expression) -> Value:
+        found = self._known.get(x)
+        if found is None:
+            if type(x) is nodes.Read:
+                return self._totals[x.accumulator]
+            key = x if self.lanes.mask is None else (x, self.lanes.mask)
+            found = self._known.get(key)
+            if found is None:
+                found = self._known[key] = self._EXPRESSIONS[type(x)](self, x)
+        return found
+
+    def _number(self, x: nodes.Number) -> Value:
+        return self.f.value((storage_type if x.is_raw else register_type)(x.dtype), x.value)
+
+    def _load(self, x: nodes.Load) -> Value:
+        return accesses.load(*self._place(x.element), self.lanes, self._squares)
+
+    def _count(self, x: nodes.Count) -> Value:
+        return value_of(self.f, self.index(x.index), self.lanes.width, register_type(x.dtype))
+
+    def _arithmetic(self, x: nodes.Arithmetic) -> Value:
+        f = self.f
+        index = self.index(x.index)
+        if index.is_constant:
+            return f.value("i64", nodes.folded(x.name, index.constant, x.number))
+        value = value_of(f, index, self.lanes.width)
+        if x.name in ("min", "clamp"):
+            return f.intrinsic("smin", f.intrinsic("smax", value, 0) if x.name == "clamp" else value, x.number)
+        if x.name == "undilate":
+            return ((value % x.number).equals(0) & (value >= 0)).select(value // x.number, -1)
+        return value % x.number if x.name == "mod" else value // x.number
+
+    def _compute(self, x: nodes.Compute) -> Value:
+        operands = list(map(self.value, x.operands))
+        self.f.hint = x.instruction.op.name.replace("-", "_")
+        value = elementwise.apply(x.instruction, operands, self._task.inlines_functions)
+        self.f.hint = "t"
+        return value
+
+    def _combine(self, x: nodes.Combine) -> Value:
+        return elementwise.combine(x.op, x.dtype, self.value(x.left), self.value(x.right))
+
+    def _multiply_add(self, x: nodes.MultiplyAdd) -> Value:
+        left, right, total = map(self.value, (x.left, x.right, x.total))
+        if KIND[x.dtype] == "f":
+            return self.f.intrinsic("fmuladd", left, right, total)
+        return elementwise.combine(ops.add, x.dtype, total, elementwise.combine(ops.multiply, x.dtype, left, right))
+
+    def _cast(self, x: nodes.Cast) -> Value:
+        source = x.operand.dtype
+        if x.how == "bits":  # an integer narrower than a byte has its spare bits cleared on the way
+            raw = encode(self.value(x.operand), source) if working_type(source).kind in "iu" else self.raw(x.operand)
+            return raw.cast("bitcast", storage_type(x.dtype))
+        value = self.value(x.operand)
+        if x.how == "index":  # a u64 that is too large stays so
+            return (
+                self.f.intrinsic("umin", value, 2**63 - 1)
+                if source == U64
+                else value.resize("i64", KIND[source] == "i")
+            )
+        return convert(value, source, x.dtype) if x.how == "convert" else value.cast("fpext", register_type(x.dtype))
+
+    def _select(self, x: nodes.Select) -> Value:
+        get = self.raw if x.is_raw else self.value
+        condition = self.value(x.condition)
+        if (known := condition.constant) is not None and type(x.condition) is nodes.InBounds:
+            return get(x.chosen if known else x.otherwise)
+        return condition.select(get(x.chosen), get(x.otherwise))
+
+    def _in_bounds(self, x: nodes.InBounds) -> Value:
+        checks = []
+        for index, size in x.tests:
+            first, limit = self.index(index), self.index(size)
+            if first.terms or limit.terms:
+                checks.append(first_of(self.f, first).compare("ult", first_of(self.f, limit)))
+            elif not 0 <= first.constant < limit.constant:
+                return self.f.value("i1", 0)
+        return functools.reduce(Value.__and__, checks) if checks else self.f.value("i1", 1)
+
+    def _guarded(self, x: nodes.Guarded) -> Value:
+        """A test is a branch if it is the same in all lanes, and otherwise a mask, which may be known now."""
+        f = self.f
+        lanes = self.lanes
+        get = self.raw if x.is_raw else self.value
+        checks = []
+        masks = []
+        inside = real = lanes.maybe_real  # those that the tests which are known now leave
+        for tested, size in zip(x.position, x.sizes):
+            if size is None:
+                continue
+            index = self.index(tested)
+            if not index.terms:
+                inside = [lane for lane in inside if 0 <= index.constant + lane * index.step < size]
+            elif is_uniform(index):
+                checks.append(first_of(f, index).compare("ult", size))
+            else:
+                is_even = not is_scattered(index)
+                is_short = (
+                    self._task.has_short_axes and is_even and max(abs(index.constant), abs(index.step) << 10) < _SHORT
+                )
+                masks.append(value_of(f, index, lanes.width, "i32" if is_short else "i64").compare("ult", size))
+                if x.skips and index.step == 1 and is_even:
+                    checks.append(first_of(f, index.plus(lanes.width - 1)).compare("ult", size + lanes.width - 1))
+        if not inside:
+            return get(x.outside)
+        if inside != real:
+            masks.append(f.vector("i1", [lane in inside for lane in range(lanes.width)]))
+        if not masks and not checks:
+            return get(x.inside)
+        old = get(x.outside)
+
+        def chosen() -> Value:
+            if not masks:
+                return get(x.inside)
+            mask = functools.reduce(Value.__and__, masks)
+            self.lanes = lanes.only(mask)
+            new = get(x.inside)
+            self.lanes = lanes
+            return mask.select(new, old)
+
+        if not checks:
+            return chosen()
+        count = max(self._width(x.position), old.lanes)
+        with f.when(functools.reduce(Value.__and__, checks), [old.spread(count)]) as branch, self._aside():
+            branch.carried = [chosen().spread(count)]
+        return branch.carried[0]
+
+    def _width(self, position: Sequence[Index]) -> int:
+        return 1 if self.lanes.width == 1 or all(is_uniform(self.index(x)) for x in position) else self.lanes.width
+
+    @contextlib.contextmanager
+    def _aside(self, forgets: bool = True) -> Iterator[None]:
+        """For code that does not run exactly once in each round of a block, and so cannot load for the whole block."""
+        around = self._squares, self._carried
+        self._squares, self._carried = {}, []
+        with forgetting(self._known) if forgets else contextlib.nullcontext():
+            yield
+        self._squares, self._carried = around
+
+    def _after(self, x: nodes.After) -> Value:
+        with self._aside(forgets=False):
+            self.block(x.statements)
+        return self.value(x.value)
+
+    def _across_lanes(self, x: nodes.AcrossLanes) -> Value:
+        count = self.lanes.width
+        value = self.value(x.operand).spread(count)
+        if x.which == "last":
+            return value.shuffle([count - 1])
+        nothing = self.f.value(value.element, identity(x.op, x.dtype), count)
+        for shift in (1 << power for power in range(count.bit_length() - 1)):
+            earlier = value.shuffle([lane - shift if lane >= shift else count for lane in range(count)], nothing)
+            value = elementwise.combine(x.op, x.dtype, earlier, value)
+        return value
+
+    def _call_region(self, x: nodes.CallRegion) -> Value:
+        key = x.region, id(x.arguments)
+        if key not in self._known:
+            self._known[key] = call_region(self.f, x.region, list(map(self.value, x.arguments)))
+        return self._known[key][x.number]
+
+    # Statements.
+
+    def block(self, statements: Sequence[Statement]) -> None:
+        for statement in statements:
+            self._STATEMENTS[type(statement)](self, statement)
+
+    def _scoped(self, statements: Sequence[Statement]) -> None:
+        count = len(self._known)
+        self.block(statements)
+        while len(self._known) > count:
+            self._known.popitem()
+
+    def _nest(self, nest: Nest) -> None:
+        self.f.comment(str(nest))
+        self._scoped(nest.body)
+
+    def _store(self, x: nodes.Store) -> None:
+        for at, (element, raw) in enumerate(zip(x.elements, list(map(self.raw, x.values)))):
+            if at in x.interleaved:
+                self._held.setdefault(at, []).append((*self._place(element), raw.spread(self.lanes.width)))
+            else:
+                accesses.store(*self._place(element), self.lanes, raw)
+
+    def _assign(self, x: nodes.Assign) -> None:
+        mask = self.lanes.mask if x.is_masked else None
+        for total, new in zip(x.accumulators, list(map(self.value, x.values))):
+            old = self._totals[total]
+            self._totals[total] = new.spread(old.lanes) if mask is None else mask.select(new, old)
+
+    def _accumulate(self, x: nodes.Accumulate) -> None:
+        lanes = max(x.lanes, self._width(x.like))
+        self._totals |= {total: self.value(first).spread(lanes) for total, first in zip(x.accumulators, x.initial)}
+        around = self._carried
+        self._carried = [*around, *x.accumulators]
+        self.block(x.body)
+        self._carried = around
+        for total, op in x.across:
+            vector = self._totals[total]
+            while half := vector.lanes // 2:
+                halves = vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half))
+                vector = elementwise.combine(op, total.dtype, *halves)
+            self._totals[total] = vector
+
+    def _carrying(self, region: Callable[[list[Value]], Any], write: Callable[[Any], None]) -> None:
+        """Write the body of a loop or a branch, through which the open accumulators pass."""
+        carried = self._carried
+        with region([self._totals[total] for total in carried]) as state:
+            self._totals |= zip(carried, state.carried)
+            write(state)
+            state.carried = [self._totals[total] for total in carried]
+        self._totals |= zip(carried, state.carried)
+
+    def _loop(self, x: nodes.Loop) -> None:
+        f = self.f
+        start = self.index(x.start)
+        if x.kind == "unrolled":
+            return self._unrolled(x, start)
+        bounds = f.parameters[1:3] if x.kind == "parallel" else (first_of(f, start), self._first(x.stop))
+        square = Square(bounds[0], self._first(x.stop.minus(x.start))) if x.kind == "block" else None
+
+        def write(loop: Any) -> None:
+            self._variables[x.variable] = Index.of(loop.index)
+            if square:
+                self._squares[loop.index] = square
+            self._scoped(x.body)
+            self._squares.pop(loop.index, None)
+
+        self._carrying(lambda carried: f.loop(*bounds, x.step, carried, x.variable.name), write)
+
+    def _unrolled(self, x: nodes.Loop, start: Index) -> None:
+        for offset in range(0, x.stop.minus(x.start).constant, x.step):
+            self._variables[x.variable] = start.plus(offset)
+            self._scoped(x.body)
+        for stores in self._held.values():
+            accesses.store_interleaved(*stores[0][:2], [raw for _, _, raw in stores])
+        self._held = {}
+
+    def _vector(self, x: nodes.Vector) -> None:
+        around = self.lanes
+        self._variables[x.variable] = self.index(x.start)._replace(step=1)
+        self.lanes = first_lanes(x.lanes, self._first(x.count)) if x.count else Lanes(x.lanes)
+        self._scoped(x.body)
+        self.lanes = around
+
+    def _if(self, x: nodes.If) -> None:
+        f = self.f
+        condition = self.value(x.condition)
+        if (known := condition.constant) is not None:
+            return self._scoped(x.body if known else x.otherwise)
+        if not x.otherwise:
+            return self._carrying(functools.partial(f.when, condition), lambda _: self._scoped(x.body))
+        usual, rare, done = map(f.label, ("usual", "rare", "done"))
+        f.branch(~condition, rare, usual, rarely=True)
+        for label, body in ((rare, x.otherwise), (usual, x.body)):
+            f.begin(label)
+            with f.scope():
+                self._scoped(body)
+            f.jump(done)
+        f.begin(done)
+
+    _EXPRESSIONS: ClassVar[dict[type, Callable[[TaskEmitter, Any], Value]]] = {
+        nodes.Number: _number,
+        nodes.Constant: lambda self, x: constant(self.f, x.instruction),
+        nodes.Load: _load,
+        nodes.Count: _count,
+        nodes.Arithmetic: _arithmetic,
+        nodes.Compute: _compute,
+        nodes.Combine: _combine,
+        nodes.MultiplyAdd: _multiply_add,
+        nodes.Cast: _cast,
+        nodes.Select: _select,
+        nodes.InBounds: _in_bounds,
+        nodes.Guarded: _guarded,
+        nodes.AcrossLanes: _across_lanes,
+        nodes.CallRegion: _call_region,
+        nodes.After: _after,
+    }
+    _STATEMENTS: ClassVar[dict[type, Callable[[TaskEmitter, Any], object]]] = {
+        Nest: _nest,
+        nodes.Let: lambda self, x: self.value(x.value),
+        nodes.Store: _store,
+        nodes.Prefetch: lambda self, x: accesses.prefetch(*self._place(x.element), self.lanes),
+        nodes.Assign: _assign,
+        nodes.Accumulate: _accumulate,
+        nodes.Loop: _loop,
+        nodes.Vector: _vector,
+        nodes.If: _if,
+        nodes.CallLibrary: lambda self, x: x.write(self),
+    }
