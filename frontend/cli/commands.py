@@ -25,8 +25,9 @@ from ...ir.signatures.signature import length_attr
 from ...ir.support.errors import BadValue, Error, Location, printable, user_location
 from ...ir.support.files import accessing, write_whole
 from ...ir.syntax.attributes import TextLocation
+from ...ir.text.files import decoded, unpacked
 from ...ir.text.parser import parse_named
-from ...ir.text.pasted import decoded, unwrapped
+from ...ir.text.pasted import unwrapped
 from ...ir.types.convert import widen
 from ...ir.types.shape import shape_of
 from ...ir.types.tuples import leaves_of
@@ -56,7 +57,7 @@ OUR_FAULT = 70
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 _MLIR_BYTECODE = b"ML\xefR"
-_MLIR_TEXT = re.compile(r'(?:\s++|//[^\n]*+)*+(?:module\b|"?func\.func\b|"builtin\.module"|[#!]\w)')
+_MLIR_TEXT = re.compile(r'(?:\s++|//[^\n]*+)*+(?:module\b|"?func\.func\b|"?vhlo\.func|"builtin\.module"|[#!]\w)')
 
 Options = argparse.Namespace
 _progress = functools.partial(progress, delay=0)
@@ -229,7 +230,7 @@ def _read(path: str) -> Module:
     if path == "-" and (sys.stdin is None or sys.stdin.isatty()):
         raise BadValue("there is no module to read: name a file, or pipe one in")
     with accessing(path, "read") as file:
-        data = sys.stdin.buffer.read() if path == "-" else file.read_bytes()
+        data = unpacked(sys.stdin.buffer.read() if path == "-" else file.read_bytes())
         source = data if data.startswith(_MLIR_BYTECODE) else unwrapped(decoded(data))
     name = "<stdin>" if path == "-" else path
     with _progress(f"reading {printable(name)}"):

@@ -9,7 +9,6 @@ import warnings
 
 from ..syntax.attributes import read_int
 from ..types.shape import Shape
-from .files import decoded as decoded
 from .reader import Block, Statement, Word
 
 _FENCE = re.compile(r"^[ \t]*+(?:`{3,}+|~{3,}+)[\w+-]*+[ \t\r]*+$", re.MULTILINE)

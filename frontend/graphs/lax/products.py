@@ -10,7 +10,7 @@ from ....ir import ops
 from ....ir.program.trace import Value
 from ....ir.signatures.arguments import integers, one_of
 from ....ir.support.errors import require
-from ....ir.types.dtypes import KIND, as_dtype
+from ....ir.types.dtypes import BITS, KIND, as_dtype
 from ....ir.types.layout import ceil_div
 from ....ir.types.shape import Ints
 from ..arrays.dispatch import exported, polymorphic, public
@@ -52,11 +52,20 @@ def factors(lhs: Any, rhs: Any, preferred_element_type: Any) -> tuple[Value, Val
     return lhs, rhs, dtype if preferred is None else preferred
 
 
+def _without_packed_integers(lhs: Any, rhs: Any) -> tuple[Any, Any]:
+    """An integer of under 8 bits promotes to no other type, but as in JAX a dot takes it beside a wider one."""
+    narrow, wide = sorted(map(dtype_of, (lhs, rhs)), key=BITS.__getitem__)
+    are_strong = not any(common_type(x)[1] for x in (lhs, rhs))
+    if are_strong and KIND[narrow] in "iu" and BITS[narrow] < min(8, BITS[wide]) and KIND[wide] != "b":
+        return convert(lhs, wide), convert(rhs, wide)
+    return lhs, rhs
+
+
 @polymorphic
 def dot_general(
     lhs: Any, rhs: Any, dimension_numbers: Any, precision: Any = None, preferred_element_type: Any = None
 ) -> Value:
-    lhs, rhs, dtype = factors(lhs, rhs, preferred_element_type)
+    lhs, rhs, dtype = factors(*_without_packed_integers(lhs, rhs), preferred_element_type)
     (lhs_contracting, rhs_contracting), (lhs_batch, rhs_batch) = dimension_numbers
     return apply(
         ops.dot,

@@ -27,6 +27,7 @@ from ...graphs.arrays.promotion import choose
 from . import internals
 from .importer import Importer, UnknownSize, as_type, rule
 from .internals import Operation
+from .lowerings import RAGGED_DOT
 
 
 def _folded(sizes: Value) -> tuple[int, ...]:
@@ -194,6 +195,8 @@ def _custom_call(importer: Importer, op: Operation, *operands: Value) -> Value:
     if target == PYTHON_CALLBACK and importer.program.callbacks:
         function = importer.program.callbacks[op.attrs["mhlo.backend_config"]["index"]]
         return python_callback(function, operands, op.shapes, op.attrs.get("has_side_effect", False))
+    if target == RAGGED_DOT:
+        return ragged_dot(*operands, dtype=op.shapes[0].dtype, **json.loads(op.attrs["mhlo.backend_config"]["axes"]))
     if target == "LayoutConstraint":
         require(len(op.attrs.get("result_layouts", ())) == 1, "LayoutConstraint needs one result layout")
         return ops.layout_constraint(*operands, order=op.attrs["result_layouts"][0].tolist())

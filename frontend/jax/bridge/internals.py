@@ -24,6 +24,7 @@ from ....ir.support.errors import BadValue, Location, TooLarge, Unsupported
 from ....ir.types import dtypes
 from ....ir.types.convert import convert
 from ....ir.types.shape import TOKEN, Shape
+from .lowerings import product_rules
 from .mlir_api import ir, passmanager, shape_of_type, stablehlo
 from .private_names import TESTED_VERSIONS, private, version_hint
 from .spelling import read_location, write_type
@@ -40,6 +41,7 @@ def _import_rules() -> Iterator[tuple[Any, Any]]:
         twin.def_effectful_abstract_eval(threefry2x32_p.abstract_eval)
         mlir.register_lowering(twin, lower_threefry, inline=False)
         yield threefry2x32_p, mlir.lower_fun(twin.bind, multiple_results=True)
+    yield from product_rules()
 
 
 IMPORT_RULES: Any = tuple(_import_rules())
@@ -48,6 +50,7 @@ _trace_context = private("jax._src.config:trace_context")
 _traceback_filtering = private("jax._src.config:traceback_filtering")
 
 _EXPANSION = "builtin.module(func.func(chlo-legalize-to-stablehlo,stablehlo-legalize-deprecated-ops))"
+_FROM_VHLO = f"builtin.module(vhlo-to-version{{target={stablehlo.get_current_version()}}},vhlo-legalize-to-stablehlo)"
 _MAX_BRACKETS = 512
 _FIELD = re.compile(r"(\w+) = (\[[^\]]*\]|-?\w+)")
 
@@ -230,7 +233,7 @@ def _refusal(what: str, error: Any) -> BadValue | Unsupported:
     """MLIR's first complaint, at its line and column."""
     for diagnostic in getattr(error, "error_diagnostics", ()):
         location = read_location(str(diagnostic.location))
-        if diagnostic.message.startswith('`!"quant"'):  # JAX does not load that dialect
+        if "!quant." in diagnostic.message:  # JAX does not load that dialect
             return Unsupported("quantized types (!quant.uniform) are not supported", location)
         return BadValue(f"{what}: {diagnostic.message[:1000]}", location)
     return BadValue(f"{what}: {str(error)[:1000]}")
@@ -255,17 +258,29 @@ def has_op(name: str) -> bool:
 
 
 def parse(source: bytes) -> StableHlo:
-    """Read text, bytecode or a portable artifact."""
+    """Read text, bytecode or a portable artifact. The text may be VHLO, and may use a vendor's dialect."""
     context = mlir.make_ir_context()
+    context.allow_unregistered_dialects = True
     is_text = not source.startswith(b"ML\xefR")
     if is_text and _nesting(source) > _MAX_BRACKETS:
         raise TooLarge(f"brackets nest past the limit of {_MAX_BRACKETS}")
     try:
         if not is_text and b"StableHLO_v" in source[:32]:
             return StableHlo(jax_mlir.deserialize_portable_artifact(source, context))
-        return StableHlo(ir.Module.parse(source.removeprefix(codecs.BOM_UTF8), context))
+        if is_vhlo := is_text and b"vhlo.func_v" in source:
+            _load_vhlo(context)
+        module = ir.Module.parse(source.removeprefix(codecs.BOM_UTF8), context)
+        if is_vhlo:
+            _run_passes(module, _FROM_VHLO)
+        return StableHlo(module)
     except (ir.MLIRError, jax.errors.JaxRuntimeError) as error:
         raise _refusal("invalid StableHLO", error) from None
+
+
+def _load_vhlo(context: Any) -> None:
+    """jaxlib offers no other way than to read an artifact."""
+    empty = stablehlo.serialize_portable_artifact_str("module {}", stablehlo.get_current_version())
+    jax_mlir.deserialize_portable_artifact(empty, context)
 
 
 def _nesting(text: bytes) -> int:

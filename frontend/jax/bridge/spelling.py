@@ -105,12 +105,12 @@ ELEMENT_NAMES = {dtype: _element_name(dtypes.NAME[dtype]) for dtype in dtypes.NU
     dtypes.C128: "complex<f64>",
 }
 ELEMENTS = {name: dtype for dtype, name in ELEMENT_NAMES.items()} | {"index": dtypes.S64}
-_TENSOR = re.compile(r"tensor<((?:[\d?*]+x)*)(.*?)(?:, #stablehlo\.bounds<(.*)>)?>")
+_TENSOR = re.compile(r"tensor<((?:[\d?*]+x)*)(.*?)(?:, #stablehlo\.bounds<(.*)>|, #(?!stablehlo|sparse_tensor).*)?>")
 
 
 @functools.lru_cache(maxsize=4096)
 def read_type(text: str) -> Shape:
-    """The shape of an MLIR type that is no tuple."""
+    """The shape of an MLIR type that is no tuple. A vendor's encoding only says how its device stores the elements."""
     if text == "!stablehlo.token":
         return TOKEN
     tensor = _TENSOR.fullmatch(text)

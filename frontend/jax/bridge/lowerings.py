@@ -1,0 +1,52 @@
+"""How JAX lowers, for us, the products that it cannot lower for a CPU or would lower to a slow form."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+
+from .private_names import private
+
+RAGGED_DOT = "minormajor.ragged_dot"  # a custom call, since CHLO's own op refuses some forms that JAX allows
+
+
+def product_rules() -> Iterator[tuple[Any, Any]]:
+    if lower_dot := private("jax._src.lax.lax:_dot_general_lower"):  # the CPU's rule refuses most algorithms
+        yield jax.lax.dot_general_p, lower_dot
+    ragged_dot = private("jax._src.lax.lax:ragged_dot_general_p")
+    if ragged_dot and (dense := private("jax._src.lax.lax:_ragged_dot_general_impl")):
+        yield ragged_dot, functools.partial(_lower_ragged_dot, dense)
+    if scaled_matmul := private("jax._src.cudnn.scaled_matmul_stablehlo:_scaled_matmul_p_wrapper"):
+        yield scaled_matmul, mlir.lower_fun(_scaled_matmul, multiple_results=True)
+
+
+def _lower_ragged_dot(dense: Callable[..., Any], context: Any, *operands: Any, **params: Any) -> Any:
+    """JAX's `dense` form multiplies every row by every group's matrix."""
+    (result,) = context.avals_out
+    numbers = params["ragged_dot_dimension_numbers"]
+    contracting, batch = numbers.dot_dimension_numbers
+    axes = {
+        "lhs_contracting_dims": contracting[0],
+        "rhs_contracting_dims": contracting[1],
+        "lhs_batch_dims": batch[0],
+        "rhs_batch_dims": batch[1],
+        "lhs_ragged_dims": numbers.lhs_ragged_dimensions,
+        "rhs_group_dims": numbers.rhs_group_dimensions,
+    }
+    call = jax.ffi.ffi_call(RAGGED_DOT, jax.ShapeDtypeStruct(result.shape, result.dtype))
+    text = json.dumps({name: list(map(int, listed)) for name, listed in axes.items()})
+    has_algorithm = isinstance(params["precision"], jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset)
+    if has_algorithm or params.get("group_offset") is not None:
+        return mlir.lower_fun(dense, multiple_results=False)(context, *operands, **params)
+    return mlir.lower_fun(lambda *arrays: call(*arrays, axes=text), multiple_results=False)(context, *operands)
+
+
+def _scaled_matmul(lhs: Any, rhs: Any, lhs_scale: Any, rhs_scale: Any, *, preferred_element_type: Any) -> list[Any]:
+    """[batch, m, k] times [batch, n, k], as the custom call that JAX makes for a GPU."""
+    result = jax.ShapeDtypeStruct((*lhs.shape[:2], rhs.shape[1]), preferred_element_type)
+    return [jax.ffi.ffi_call("__op$block_scaled_dot", result)(lhs, rhs, lhs_scale, rhs_scale)]
