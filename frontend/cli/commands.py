@@ -37,6 +37,7 @@ from ...runtime.host.disk_cache import MOST_BYTES, cache_folder, stored_sizes
 from ..graphs.optimizing.optimize import optimize
 from ..jax.bridge.interop import from_stablehlo, to_stablehlo
 from ..jit.executable import compile
+from ..jit.listing import FORMS, native_listing
 from ..reports.accuracy.measure import DEFAULT_TOLERANCE
 from ..reports.check.entry import check
 from ..reports.compare.entry import compare
@@ -103,13 +104,19 @@ def _opt(options: Options) -> None:
     module = _read(options.file)
     with _progress("optimizing"):
         passes = options.defined.passes(options.passes)
-        module = optimize(module, passes, dump_to=options.dump_to, target=options.defined.target(options.target))
+        if options.emit == "graph":
+            module = optimize(module, passes, dump_to=options.dump_to, target=options.defined.target(options.target))
+            text = to_stablehlo(module) if options.stablehlo else None
+        elif options.target or options.dump_to:
+            raise BadValue(f"--emit {options.emit} shows this machine's code: leave out --target and --dump-to")
+        else:
+            text = native_listing(module, passes, options.emit)
     if options.output == "-":
-        sys.stdout.write(to_stablehlo(module) if options.stablehlo else str(module))
-    elif options.stablehlo:
-        write_whole(options.output, to_stablehlo(module).encode())
-    else:
+        sys.stdout.write(str(module) if text is None else text)
+    elif text is None:
         module.save(options.output)
+    else:
+        write_whole(options.output, text.encode())
 
 
 def _python(options: Options) -> int:
@@ -357,7 +364,11 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("--json", action="store_true", help="print JSON")
     opt.add_argument("-o", "--output", default="-", metavar="FILE", help="save the module there")
     opt.add_argument("--dump-to", metavar="FOLDER", help="write the module after each pass that changes it")
-    opt.add_argument("--stablehlo", action="store_true", help="write StableHLO instead of HLO text")
+    forms = opt.add_mutually_exclusive_group()
+    forms.add_argument("--stablehlo", action="store_true", help="write StableHLO instead of HLO text")
+    forms.add_argument(
+        "--emit", choices=FORMS, default="graph", help="the graph, or the native code's loops or LLVM IR"
+    )
     run.add_argument("-o", "--output", metavar="FILE", help="save the results as .npz, or the only one as .npy")
     run.add_argument("--backend", default="auto", help="auto (the default), interpreter, numpy, native or xla")
     explaining.add_argument("--backend", default="native", help="whose plan to describe: native (the default) or numpy")

@@ -87,7 +87,8 @@ class Builder:
     def box(self, sizes: Sequence[int], ways: int = 1, most: int | None = None) -> Iterator[tuple[list[Index], int]]:
         """For a `for` statement: each position in row-major order, and which of some accumulators is to take it.
 
-        The inner axes are written out, up to `most` positions. Along the last axis `ways` neighbours are, so that their steps can overlap.
+        The inner axes are written out, up to `most` positions. So are `ways` neighbours along the last axis, whose
+        steps can then overlap.
         """
         if not sizes:
             yield [], 0

@@ -223,9 +223,9 @@ def _without_tests(variable: Variable, interior: range, x: object) -> object:
 LOOP_PASSES: Sequence[LoopPass] = (tile, expand, vectorize, unroll, interleave_stores, split_interior)
 
 
-def optimized(task: Task, machine: Machine, passes: Sequence[LoopPass] = LOOP_PASSES) -> Task:
+def optimized(task: Task, machine: Machine) -> Task:
     verifies = bool(os.environ.get("MINORMAJOR_VERIFY"))
-    for loop_pass in passes:
+    for loop_pass in LOOP_PASSES:
         task = loop_pass(task, machine)
         if verifies:
             verify(task, after=loop_pass.__name__)

@@ -54,7 +54,7 @@ class _Printer:
         return name
 
     def _index(self, index: Index) -> str:
-        terms = [(self._term(term), factor) for term, factor in index.terms]
+        terms = [(self._term(term), factor) for term, factor in sorted(index.terms, key=lambda x: x[1] < 0)]
         parts = [f"{abs(factor)}*{name}".removeprefix("1*") for name, factor in terms] + [str(abs(index.constant))]
         signs = [factor for _, factor in terms] + [index.constant]
         text = " ".join(f"{'+' if sign > 0 else '-'} {part}" for part, sign in zip(parts, signs) if sign)

@@ -28,6 +28,7 @@ from ..llvm import abi
 from ..llvm.batch import Batch
 from ..llvm.engine import FULL_EFFORT, LEAST_EFFORT
 from ..llvm.writer import Function, Unit, Value
+from ..loops.printer import print_task
 from ..loops.stages import Root
 from .artifact import Artifact, Manifest, Result
 from .compilation import Compilation, needs_of
@@ -74,11 +75,11 @@ def emit(plan: Plan, make_writer: Callable[[Plan, Launcher], Writer] | None = No
     return Artifact(manifest, source, objects, shared, constants)
 
 
-def written(plan: Plan) -> Launcher:
-    """The program's tasks and its LLVM IR, for people to read. Nothing is compiled."""
+def listing(plan: Plan, form: str) -> str:
+    """For people to read: the program's "llvm", or its tasks' "loops". Products and the like have no loops to show."""
     launcher = Launcher(Unit(plan.target.abilities.machine), lambda _: None)
     Writer(plan, launcher)
-    return launcher
+    return "\n\n".join(map(print_task, launcher.tasks) if form == "loops" else [str(launcher.unit)]) + "\n"
 
 
 def _effort(steps: Sequence[Step], hasty_below: int) -> int:

@@ -13,7 +13,7 @@ import threadpoolctl
 
 import minormajor as mm
 from minormajor.runtime.host import threads
-from minormajor.runtime.host.threads import parallel, serial_blas
+from minormajor.runtime.host.threads import parallel, serial_blas, thread_count
 
 
 @pytest.fixture(autouse=True)
@@ -167,7 +167,7 @@ def test_a_limit_that_each_thread_has_for_itself_reaches_the_helpers(monkeypatch
 def test_a_bad_thread_count_is_refused(monkeypatch, setting):
     monkeypatch.setenv("MINORMAJOR_THREADS", setting)
     with pytest.raises(mm.Error, match="MINORMAJOR_THREADS"):
-        threads.thread_count.__wrapped__()
+        thread_count.__wrapped__()
 
 
 @pytest.mark.slow
