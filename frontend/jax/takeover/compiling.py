@@ -21,7 +21,6 @@ from ....runtime.llvm.engine import host_machine
 from ....runtime.native.emitter import emit
 from ....runtime.native.lowerings import target_for
 from ....runtime.native.slots import host_steps_of
-from ...graphs import lax, numpy  # noqa: F401 (they supply the tracers, and some ops' expansions)
 from ..bridge import expansions  # noqa: F401 (it registers its rules)
 from ..bridge.importer import Importer, as_type
 from ..bridge.internals import StableHlo, shape_of_type

@@ -47,8 +47,9 @@ def install() -> None:
     try:
         compiler = importlib.import_module(_COMPILER)
         theirs = compiler.compile_or_get_cached
-    except (ImportError, AttributeError) as error:
-        _refuse("any program of this version of JAX", error)
+        from . import programs  # which loads LLVM
+    except (ImportError, AttributeError, OSError) as error:
+        _refuse("any program here", error)
         return
     if jax.__version_info__ >= _INLINES_THREEFRY:
         from ..bridge.internals import keep_threefry_whole
@@ -58,13 +59,13 @@ def install() -> None:
 
     @functools.wraps(theirs)
     def compile_or_get_cached(*args: Any, **kwargs: Any) -> Any:
-        return _compile(signature.bind(*args, **kwargs).arguments, lambda: theirs(*args, **kwargs))
+        return _compile(programs, signature.bind(*args, **kwargs).arguments, lambda: theirs(*args, **kwargs))
 
     compiler.compile_or_get_cached = compile_or_get_cached  # pyright: ignore[reportAttributeAccessIssue]
 
 
 @collector_paused()  # JAX has made so many objects that one full collection takes as long as many small programs
-def _compile(given: dict[str, Any], on_xla: Callable[[], Any]) -> Any:
+def _compile(programs: Any, given: dict[str, Any], on_xla: Callable[[], Any]) -> Any:
     start = time.perf_counter()
     name = "a program"
     executable = None
@@ -74,16 +75,13 @@ def _compile(given: dict[str, Any], on_xla: Callable[[], Any]) -> Any:
         if wants_real_xla() or not (switch.is_on or any(name.startswith(MARK) for name in functions_of(module))):
             name = None
         else:
-            from .executables import Request
-            from .programs import take_over
-
             backend = given["backend"]
             settings = (given[key] for key in ("executable_devices", "compile_options", "host_callbacks"))
-            request = Request(backend, module, *settings)
+            request = programs.Request(backend, module, *settings)
             name = request.name
             reason = f"it is for a {backend.platform.upper()}"
             if backend.platform == "cpu":
-                executable, runner, reason = take_over(request, switch.is_on, functools.partial(_refuse, name))
+                executable, runner, reason = programs.take_over(request, switch.is_on, functools.partial(_refuse, name))
     except (_Refusal, Warning):
         raise
     except Exception as error:

@@ -16,7 +16,6 @@ from typing import Any
 
 import jax
 import jaxlib
-from jax.extend import mlir as jax_mlir
 
 from ....runtime.host.disk_cache import Entry
 from ..bridge.mlir_api import ir, passmanager
@@ -96,6 +95,8 @@ def _set_results(function: Any, values: list[Any]) -> None:
 
 def _partitioned(request: Request, module: Any) -> Any:
     """One device's module, from XLA's dump. Its last result is that of the custom call which stopped XLA."""
+    from jax.extend.mlir import hlo_to_stablehlo  # which is slow to import
+
     doomed = copy_of(module)
     main = functions_of(doomed)["main"]
     end = ops_of(entry_block(main))[-1]
@@ -114,7 +115,7 @@ def _partitioned(request: Request, module: Any) -> Any:
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             request._replace(options=options).compile(doomed)
         dumps = [file.read_bytes() for file in Path(folder).glob(f"*after_{_PASS}*.pb")]
-    return ir.Module.parse(jax_mlir.hlo_to_stablehlo(_first_field(dumps[0]))) if dumps else None
+    return ir.Module.parse(hlo_to_stablehlo(_first_field(dumps[0]))) if dumps else None
 
 
 def _first_field(message: bytes) -> bytes:

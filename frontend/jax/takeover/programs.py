@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import importlib
 import re
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from ....runtime.xla.callables import XlaCallable, the_handler
 from ..bridge.mlir_api import ir, passmanager
 from . import analyses, log, stored, stubs
 from .executables import Request, Template
+from .partitioning import per_device
 from .segments import Cutter, copy_of, entry_block, functions_of, is_marked_call, ops_of
 from .state import switch
 from .stored import Built, Source
@@ -61,6 +63,14 @@ def _handles() -> Iterator[Callable[[], int]]:
             the_handler().hand_over(handle)
 
 
+def _compiling() -> Any:
+    """Only a program that is not on disk needs the compiler, and the front door that JAX's plugin has left shut."""
+    importlib.import_module(__name__.partition(".")[0])
+    from . import compiling
+
+    return compiling
+
+
 def _text(module: Any) -> bytes | None:
     text = module.operation.get_asm(binary=True, large_elements_limit=_MOST_IN_A_KEY, assume_verified=True)
     return None if b"dense_resource<" in text else text
@@ -78,9 +88,8 @@ def _loaded(request: Request, source: Source, callers: int = 1) -> tuple[Built, 
     built = entry and stored.read(entry, source.callbacks)
     remark = "its code was on disk" if built else ""
     if not built:
-        from .compiling import built_from, imported
-
-        built = built_from(imported(source))
+        compiling = _compiling()
+        built = compiling.built_from(compiling.imported(source))
         if entry:
             stored.write(entry, built, source.callbacks)
     code = _alive[key] = XlaCallable(*built, callers)
@@ -120,12 +129,9 @@ def _whole(request: Request, main: Any, handle: int) -> Outcome:
 def _in_segments(
     request: Request, wants_all: bool, new_handle: Callable[[], int], refuse: Callable[[Exception], str]
 ) -> Outcome:
-    from .compiling import serves
-    from .partitioning import per_device
-
     def cut(module: Any) -> tuple[Any, Cutter]:
         with module.context:
-            cutter = Cutter(module, len(request.devices), functools.partial(serves, request.callbacks))
+            cutter = Cutter(module, len(request.devices), lambda call: _compiling().serves(request.callbacks, call))
             cutter.cut(wants_all)
         return module, cutter
 
