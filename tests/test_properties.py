@@ -1,6 +1,8 @@
 """Random programs, held to the interpreter. A failing seed comes back with `random_program(seed, large)`."""
 
+import subprocess
 import sys
+from pathlib import Path
 
 import fuzz
 import numpy as np
@@ -53,6 +55,38 @@ def test_the_fuzzer_turns_each_rewrite_off_and_shrinks_thresholds_that_exist():
     assert {Conditions.of(seed).without for seed in range(200)} == {*Rewrite, None}
     named = [(folder, name) for folder, thresholds in stresses.THRESHOLDS.items() for name in thresholds]
     assert not [entry for entry in named if not stresses.holders_of(*entry)], "rename or remove these in THRESHOLDS"
+
+
+PLANTED = """
+import os, sys, fuzz_seeds
+from minormajor.ir import ops
+from minormajor.ir.core.graph import walk
+from minormajor.passes import pipeline
+
+def planted(program):
+    for x in walk(program.entry):
+        if x.op is ops.negate:
+            {fault}
+    return True
+
+pipeline.PASSES["expand"] = pipeline.Pass("expand", planted, is_required=True)
+print(fuzz_seeds.smallest_failure(int(sys.argv[1])))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="each trial runs in a fork")
+@pytest.mark.parametrize("fault", ["os.abort()", "x.op = ops.copy"])
+def test_the_fuzzer_shrinks_a_crash_and_a_wrong_value(fault):
+    def has_negation(seed):
+        root = random_program(seed).module.instructions[-1]
+        return len(root.operands) > 3 and any(x.op.name == "negate" and x.shape.size > 4 for x in root.operands)
+
+    seed = next(seed for seed in range(9999) if Conditions.of(seed).kind == "small" and has_negation(seed))
+    command = [sys.executable, "-c", PLANTED.format(fault=fault), str(seed)]
+    text = subprocess.run(command, cwd=Path(fuzz.__file__).parent, capture_output=True, text=True, check=True).stdout
+    smallest = mm.parse(text.partition("arguments = ")[0])
+    assert [x.op.name for x in smallest.instructions] == ["parameter", "negate"] and smallest.result_shape.size == 1
 
 
 def test_the_fuzzer_names_a_seed_that_aborts(monkeypatch, capsys):

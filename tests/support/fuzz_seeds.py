@@ -1,28 +1,36 @@
-"""What the fuzzer does with one seed. As a script it is the fuzzer's child: `fuzz_seeds.py FIRST COUNT SECONDS`."""
+"""What the fuzzer does with one seed. As a script it is the fuzzer's child: `fuzz_seeds.py FIRST COUNT SECONDS`
+checks seeds, and `fuzz_seeds.py shrink SEED` prints the smallest program that fails as that seed does."""
 
 import contextlib
 import faulthandler
 import os
 import random
 import re
+import signal
 import sys
 import time
+import traceback
 from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
 import stresses
 from products import check_any_convolution, check_any_dot
-from programs import random_program
+from programs import ELEMENTARY, Program, random_program
 from properties import check_backend, check_donation
 
+import minormajor as mm
 from minormajor.frontend.jit.backends import NATIVE
+from minormajor.frontend.reports.check.report import as_python
+from minormajor.frontend.reports.check.shrinking import Case, Shrinker
 from minormajor.ir.module import program_of
 from minormajor.ir.plan.target import Rewrite
+from minormajor.ir.types.shape import order_of
 from minormajor.passes.pipeline import PASSES
 from minormajor.runtime.native.emitter import emit
 
 _LONGEST_CHECK = 300  # seconds, after which a seed counts as hung
+_LONGEST_TRIAL = 30  # the same, while shrinking
 _KINDS = {"small": 10, "large": 3, "transformed": 4, "large transformed": 1, "dot": 2, "convolution": 1}
 _LEVELS = ("sse4", "avx2", "avx512")
 # LLVM calls these for what a CPU cannot do, and ends the process if the system has none.
@@ -55,7 +63,8 @@ class Conditions(NamedTuple):
         )
 
 
-def check_seed(seed):
+@contextlib.contextmanager
+def _stressed(seed):
     conditions = Conditions.of(seed)
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, MINORMAJOR_CPU=conditions.cpu))
@@ -64,6 +73,11 @@ def check_seed(seed):
         stack.enter_context(stresses.shrunk_thresholds(random.Random(seed), conditions.shrunk))
         stack.enter_context(stresses.without_rewrite(conditions.without))
         stack.enter_context(stresses.poisoned_memory(conditions.poison))
+        yield conditions
+
+
+def check_seed(seed):
+    with _stressed(seed) as conditions:
         if conditions.kind == "dot":
             check_any_dot(np.random.default_rng(seed))
         elif conditions.kind == "convolution":
@@ -93,6 +107,50 @@ def _check_program(program, conditions):
             assert not called, f"code for {artifact.manifest.machine.triple} calls {called}"
 
 
+def smallest_failure(seed):
+    """The text of the seed's program and arguments, shrunk as `mm.check` would; None if that cannot be done."""
+    kind = Conditions.of(seed).kind
+    if kind in ("dot", "convolution") or not hasattr(os, "fork"):  # these are one op already
+        return None
+    whole = program_for(seed, kind)
+
+    def outcome(case):
+        if any(shape.is_tuple for shape in case.program.parameter_shapes):  # `mm.jit` would take them apart
+            return None
+        return _outcome_in_a_fork(seed, _as_random_program(case, donates=bool(whole.donated)))
+
+    first = Case(program_of(whole.pinned), tuple(whole.arguments))
+    if not (failure := outcome(first)):
+        return None
+    with np.errstate(all="ignore"):
+        case = Shrinker(first, lambda case: outcome(case) == failure).shrink(may_bypass=False)
+    return f"{mm.Module(case.program)}arguments = [{', '.join(map(as_python, case.arguments))}]"
+
+
+def _as_random_program(case, donates):
+    entry = case.program.entry
+    results = entry.root.operands if entry.root.op.name == "tuple" else [entry.root]
+    ulps = [4 * (x.op in ELEMENTARY) for x in results for _ in x.shape.leaves()]
+    in_layouts = [x.shape.layout and order_of(x.shape) for x in entry.parameters]
+    out_layouts = [getattr(pin, "minor_to_major", pin) for pin in case.program.result_pins]
+    donated = tuple(range(len(case.arguments) * donates))
+    return Program(mm.Module(case.program), list(case.arguments), in_layouts, out_layouts, donated, ulps)
+
+
+def _outcome_in_a_fork(seed, program):
+    """0 if it passes. Otherwise the signal that ended it, or a number for the line that raised."""
+    if pid := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    status = 0
+    try:
+        signal.alarm(_LONGEST_TRIAL)
+        with _stressed(seed) as conditions:
+            _check_program(program, conditions)
+    except BaseException as error:
+        status = 1 + traceback.extract_tb(error.__traceback__)[-1].lineno % 255
+    os._exit(status)
+
+
 def main(first, count, seconds):
     """It prints each seed before it starts on it, and stops at the first that fails."""
     faulthandler.enable()
@@ -106,4 +164,7 @@ def main(first, count, seconds):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if sys.argv[1] == "shrink":
+        print(smallest_failure(int(sys.argv[2])) or "It cannot be shrunk.")
+    else:
+        main(*sys.argv[1:])

@@ -57,8 +57,10 @@ class Shrinker:
         self._trials = 0
         self._work = 0
 
-    def shrink(self) -> Case:
-        steps = (self._drop_results, self._cut_out_ops, self._open_regions, self._shorten_axes, self._bypass_ops)
+    def shrink(self, may_bypass: bool = True) -> Case:
+        """To bypass an op gives its readers other values. That will not do if `fails` relies on, say, exact sums."""
+        steps = [self._drop_results, self._cut_out_ops, self._open_regions, self._shorten_axes]
+        steps += [self._bypass_ops] if may_bypass else []
         size = None
         while size != self.case.size:
             size = self.case.size
