@@ -6,12 +6,11 @@ from collections.abc import Iterator
 
 from . import ops
 from .core.graph import Computation, Instruction
-from .plan.check import plan_problems
+from .plan.check import Problem, plan_problems
 from .program.program import Program
 from .support.errors import BadValue, Error
 from .syntax.printer import Printer
 
-Problem = tuple[Instruction, str]
 _SHOWN = 20  # instructions
 _WIDTH = 200  # characters of each
 

@@ -1,6 +1,7 @@
 """Imports point one way, the front door is light, and the packaging names the whole tree."""
 
 import ast
+import collections
 import graphlib
 import importlib.util
 import subprocess
@@ -37,6 +38,10 @@ OURS_THAT_LOAD_THEM = {
     "stored",
     "jax_calls",
 }
+TYPE_NAMES_USED_TWICE = (
+    "Load",  # a statement of the loop IR, and a public record of `explain`
+    "Value",  # what an op takes in a trace, and what an instruction takes in LLVM
+)
 SOURCES = sorted(path.relative_to(ROOT) for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py"))
 
 
@@ -133,3 +138,17 @@ def test_importing_and_a_first_call_load_nothing_heavy(tmp_path):
     script = "import sys, minormajor as mm; mm.jit(lambda x: x * 2)(mm.numpy.ones(3)); print(*sys.modules)"
     output = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, capture_output=True, text=True)
     assert not {*LOADED_ON_FIRST_USE, "numpy.ma"} & set(output.stdout.split())
+
+
+def type_names(tree):
+    """Those of classes, and of aliases and type variables at the top level, with no leading underscore."""
+    classes = [node.name for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    assignments = [node for node in tree.body if isinstance(node, ast.Assign | ast.AnnAssign)]
+    targets = [target for node in assignments for target in getattr(node, "targets", None) or [node.target]]
+    names = [name.lstrip("_") for name in classes + [target.id for target in targets if isinstance(target, ast.Name)]]
+    return [name for name in names if name[:1].isupper() and not name.isupper()]
+
+
+def test_a_type_name_has_one_meaning(trees):
+    counts = collections.Counter(name for tree in trees.values() for name in type_names(tree))
+    assert {name: count for name, count in counts.items() if count > 1} == dict.fromkeys(TYPE_NAMES_USED_TWICE, 2)

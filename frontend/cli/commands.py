@@ -60,7 +60,7 @@ PIPE_CLOSED = 141
 _MLIR_BYTECODE = b"ML\xefR"
 _MLIR_TEXT = re.compile(r'(?:\s++|//[^\n]*+)*+(?:module\b|"?func\.func\b|"?vhlo\.func|"builtin\.module"|[#!]\w)')
 
-Options = argparse.Namespace
+Flags = argparse.Namespace
 _progress = functools.partial(progress, delay=0)
 
 
@@ -86,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return OUR_FAULT
 
 
-def _execute(options: Options) -> int | None:
+def _execute(options: Flags) -> int | None:
     paths = getattr(options, "load", [])
     options.defined = Definitions(paths)
     try:
@@ -99,7 +99,7 @@ def _execute(options: Options) -> int | None:
         raise
 
 
-def _opt(options: Options) -> None:
+def _opt(options: Flags) -> None:
     """Run passes over a module, and print it."""
     module = _read(options.file)
     with _progress("optimizing"):
@@ -119,12 +119,12 @@ def _opt(options: Options) -> None:
         write_whole(options.output, text.encode())
 
 
-def _python(options: Options) -> int:
+def _python(options: Flags) -> int:
     """Run a Python script, with all that JAX compiles for the CPU as our code."""
     return run_script(options)
 
 
-def _run(options: Options) -> None:
+def _run(options: Flags) -> None:
     """Run a module on arrays from files, or on random ones."""
     module, arguments = _read_with_arguments(options)
     with _progress("compiling"):
@@ -139,7 +139,7 @@ def _run(options: Options) -> None:
         print("\n".join(f"{shape_of(x)}\n{np.array2string(widen(x))}" for x in results))
 
 
-def _explain(options: Options) -> None:
+def _explain(options: Flags) -> None:
     """Report a module's copies and their causes, its fusions and its peak memory."""
     module = _read(options.file)
     report = explain(module, backend=options.backend, target=options.defined.target(options.target))
@@ -151,7 +151,7 @@ def _explain(options: Options) -> None:
         _show(report, options)
 
 
-def _compare(options: Options) -> int:
+def _compare(options: Flags) -> int:
     """Compare our results with JAX's, and exit with 1 if they differ."""
     module, arguments = _read_with_arguments(options)
     report = compare(module, *arguments, ulps=options.ulps, backend=options.backend)
@@ -159,7 +159,7 @@ def _compare(options: Options) -> int:
     return OK if report.ok else DIFFERENT
 
 
-def _check(options: Options) -> int:
+def _check(options: Flags) -> int:
     """Check that passes keep a module's results, or that two modules agree, and exit with 1 if not."""
     module = _read(options.file)
     other = _read(options.other) if options.other else None
@@ -172,7 +172,7 @@ def _check(options: Options) -> int:
     return OK if report.ok else DIFFERENT
 
 
-def _diagnose(options: Options) -> int:
+def _diagnose(options: Flags) -> int:
     """Find why a result is NaN or far from f64, and exit with 1 if one is."""
     module, arguments = _read_with_arguments(options)
     report = diagnose(module, *arguments, tolerance=options.tolerance)
@@ -182,7 +182,7 @@ def _diagnose(options: Options) -> int:
     return OK if report.ok else DIFFERENT
 
 
-def _profile(options: Options) -> None:
+def _profile(options: Flags) -> None:
     """Run a module as native code, and report where the time goes."""
     module, arguments = _read_with_arguments(options)
     report = profile(module, *arguments)
@@ -191,7 +191,7 @@ def _profile(options: Options) -> None:
     _show(report, options)
 
 
-def _ops(options: Options) -> None:
+def _ops(options: Flags) -> None:
     """List the ops, or describe some."""
     entries = [_describe(DEFAULT[name]) for name in options.names or sorted(DEFAULT)]
     if options.json:
@@ -206,7 +206,7 @@ def _ops(options: Options) -> None:
             print(f"  layouts: {entry['layouts']}")
 
 
-def _cache(options: Options) -> None:
+def _cache(options: Flags) -> None:
     """Show the cache of compiled code, or clear it."""
     if (folder := cache_folder()) is None:
         return print("The cache is off: MINORMAJOR_CACHE says so.")
@@ -217,7 +217,7 @@ def _cache(options: Options) -> None:
     print(f"{printable(str(folder))}: {f'cleared {held}' if options.clear else f'{held} of {size_text(MOST_BYTES)}'}")
 
 
-def _demo(options: Options) -> int:
+def _demo(options: Flags) -> int:
     """Speed up some JAX functions, and show each report on them."""
     return OK if show_demo() else DIFFERENT
 
@@ -262,7 +262,7 @@ def _read_stablehlo(source: str | bytes, name: str) -> Module:
     return module
 
 
-def _read_with_arguments(options: Options) -> tuple[Module, tuple[Any, ...]]:
+def _read_with_arguments(options: Flags) -> tuple[Module, tuple[Any, ...]]:
     module = _read(options.file)
     for x in walk(program_of(module).entry):
         if x.op.name in ("infeed", "outfeed"):
@@ -287,7 +287,7 @@ def _with_constants_filled(module: Module, seed: int) -> Module:
     return Module(program)
 
 
-def _show(report: Any, options: Options) -> None:
+def _show(report: Any, options: Flags) -> None:
     if options.json:
         _print_json(report.to_dict())
     elif sys.stdout.isatty():
@@ -337,7 +337,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("minormajor", description="Optimize, run and study HLO and StableHLO programs.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_Command)
 
-    def command(action: Callable[[Options], int | None]) -> argparse.ArgumentParser:
+    def command(action: Callable[[Flags], int | None]) -> argparse.ArgumentParser:
         added = commands.add_parser(action.__name__[1:], help=action.__doc__, description=action.__doc__)
         added.set_defaults(command=action)
         return added

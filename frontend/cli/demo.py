@@ -6,12 +6,13 @@ import inspect
 import linecache
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ...ir.module import Module
+from ...ir.support.hooks import PyFunction
 from ...ir.types.dtypes import BF16
 from ...ir.types.shape import Shape
 from ..graphs.optimizing.optimize import optimize
@@ -52,8 +53,6 @@ def layer_norm(x):
 """
 _CALLS = 15
 _OPS_SHOWN = 3
-
-Function = Callable[..., Any]
 
 
 def show_demo() -> bool:
@@ -113,7 +112,7 @@ def _show(part: Any, style: str = "") -> None:
     Console(highlight=False, markup=False, emoji=False, soft_wrap=True).print(part, style=style)
 
 
-def _title(title: str, *functions: Function) -> None:
+def _title(title: str, *functions: PyFunction) -> None:
     _show(f"\n== {title}", "bold blue")
     for function in functions:
         lines, first = inspect.getsourcelines(function)
@@ -134,7 +133,7 @@ def _show_start(module: Module) -> None:
         _show(f"  {node.name} = {node.shape} {node.op.name}({', '.join(x.name for x in node.operands)})")
 
 
-def _show_times(function: Function, arguments: Sequence[np.ndarray]) -> None:
+def _show_times(function: PyFunction, arguments: Sequence[np.ndarray]) -> None:
     """The first call traces and compiles. Each library has loaded before, on a small function."""
     import jax
 

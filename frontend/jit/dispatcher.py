@@ -28,7 +28,7 @@ class Call(NamedTuple):
     write_guard: Callable[[Specialization], Guard]
 
 
-Read = Callable[[tuple[Any, ...], dict[str, Any]], Call]
+CallReader = Callable[[tuple[Any, ...], dict[str, Any]], Call]
 Found = tuple[Specialization, Sequence[Any]]  # with the arrays to run it on
 
 
@@ -40,7 +40,7 @@ class Dispatcher:
         self.latest: Specialization | None = None
         self._candidates: Cache[tuple[Specialization, ...]] = Cache()  # an index into the cache, by sizes
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], read: Read) -> Any:
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], read: CallReader) -> Any:
         try:
             found = self.latest
             if found is None or (arrays := found.guard(args, kwargs)) is None:
@@ -50,7 +50,7 @@ class Dispatcher:
         except (MemoryError, RecursionError) as error:
             raise_past_limit("run this program", error)
 
-    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any], read: Read) -> Found:
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any], read: CallReader) -> Found:
         sizes = tuple([x.shape for x in args if type(x) is np.ndarray])
         candidates = self._candidates.get(sizes, ())
         for candidate in candidates:
@@ -83,7 +83,7 @@ class DispatcherByState:
         self._owner = owner
         self._dispatchers: Cache[Dispatcher] = Cache()
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], read: Read) -> Any:
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], read: CallReader) -> Any:
         key = state_key(self._owner)
         dispatcher = self._dispatchers.get(key) or self._dispatchers.put(key, Dispatcher())
         return dispatcher.run(args, kwargs, read)

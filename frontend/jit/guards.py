@@ -48,7 +48,7 @@ def write_guard(
     weak: Collection[int] = (),
 ) -> Guard:
     """From one example of a call. `static` has positions and keywords, and `weak` numbers the weakly typed leaves."""
-    writer = _Writer(intake, weak)
+    writer = _GuardWriter(intake, weak)
     writer.call(args, kwargs, static)
     namespace = {
         "ndarray": np.ndarray,
@@ -87,7 +87,7 @@ def _one_level(flatten: Callable[[Any], Sequence[Any]], node: Any) -> tuple[tupl
     return tuple(children), exact_key(metadata)
 
 
-class _Writer:
+class _GuardWriter:
     def __init__(self, intake: Intake, weak: Collection[int]) -> None:
         self.known: dict[str, Any] = {}
         self._intake = intake

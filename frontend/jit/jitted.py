@@ -35,7 +35,7 @@ from .tracing import WEAK, flattened, name_of, names_in, rebuilt, trace_flat
 
 Static = dict[int | str, Any]  # by position or by keyword
 Positions = tuple[int, ...]
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+ArgsAndKwargs = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Options(NamedTuple):
@@ -113,7 +113,7 @@ class Jitted:
         assert isinstance(self.__wrapped__, types.FunctionType)
         return twin_of(self.__wrapped__)
 
-    def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Static, Arguments]:
+    def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Static, ArgsAndKwargs]:
         """The static values, and the arguments and keywords with None in their places."""
         if not self._static.numbers:
             return {}, (args, kwargs)
@@ -122,7 +122,7 @@ class Jitted:
         dynamic_args = tuple(None if at in by_position else x for at, x in enumerate(args))
         return {**by_position, **by_keyword}, (dynamic_args, kwargs | dict.fromkeys(by_keyword))
 
-    def _apply(self, static: Static, dynamic: Arguments) -> Any:
+    def _apply(self, static: Static, dynamic: ArgsAndKwargs) -> Any:
         """Call the plain function, with the static values back in their places."""
         args, kwargs = dynamic
         keywords = {name: static.get(name, x) for name, x in kwargs.items()}
@@ -145,7 +145,7 @@ class Jitted:
 
         return Call(key, leaves, lambda: self._specialize(static, dynamic), guard_for)
 
-    def _specialize(self, static: Static, dynamic: Arguments) -> Specialization:
+    def _specialize(self, static: Static, dynamic: ArgsAndKwargs) -> Specialization:
         program, result_tree = self._trace(static, dynamic)
         compiled = backend_named(self.options.backend).compile(program, self.options.passes)
         if uses_feeds(compiled.build.program):
@@ -154,7 +154,7 @@ class Jitted:
         names = functools.partial(names_in, self.__wrapped__, flattened(dynamic)[1])
         return Specialization(compiled, rebuild, Intake(compiled, donates=True, names=names))
 
-    def _trace(self, static: Static, dynamic: Arguments) -> tuple[Program, optree.PyTreeSpec]:
+    def _trace(self, static: Static, dynamic: ArgsAndKwargs) -> tuple[Program, optree.PyTreeSpec]:
         leaves, tree = flattened(dynamic)
         donated = self._donated_leaves(static, tree.child(0).children())
 
@@ -174,7 +174,7 @@ class Jitted:
         return frozenset(leaf for leaf, at in enumerate(owners) if at in donated)
 
 
-def _leaves_and_structure(dynamic: Arguments) -> tuple[Sequence[Any], Hashable]:
+def _leaves_and_structure(dynamic: ArgsAndKwargs) -> tuple[Sequence[Any], Hashable]:
     args, kwargs = dynamic
     if not kwargs and set(map(type, args)) <= {np.ndarray, *WEAK}:
         return args, None  # the usual call, which is its own list of leaves

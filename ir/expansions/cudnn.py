@@ -58,7 +58,7 @@ class _Axes:
         return transposed(reshaped(x, *(self._dims[axis] for axis in order)), *inverse(order))
 
 
-class _Convolution:
+class _CudnnConvolution:
     """A forward convolution of an input with a kernel, given the sizes of those and of its output."""
 
     def __init__(self, written: Written, *dims: Sequence[int]) -> None:
@@ -127,14 +127,14 @@ def _finished(written: Written, axes: _Axes, y: Value) -> Value:
 
 @meaning("__cudnn$convForward")
 def _forward(written: Written, x: Value, kernel: Value) -> Value:
-    convolution = _Convolution(written, x.shape, kernel.shape, written.results[0].dims)
+    convolution = _CudnnConvolution(written, x.shape, kernel.shape, written.results[0].dims)
     return _finished(written, convolution.output, convolution.forward(x, kernel))
 
 
 @meaning("__cudnn$convBiasActivationForward")
 def _fused(written: Written, x: Value, kernel: Value, bias: Value, side_input: Value | None = None) -> Value:
     """`activation(conv_result_scale * convolution + side_input_scale * side_input + bias)`"""
-    convolution = _Convolution(written, x.shape, kernel.shape, written.results[0].dims)
+    convolution = _CudnnConvolution(written, x.shape, kernel.shape, written.results[0].dims)
     config = convolution.config
     y = _inexact(convolution.forward(x, kernel))
     if side_input is not None and (scale := float(config.get("side_input_scale", 0))):
@@ -154,7 +154,7 @@ def _fused(written: Written, x: Value, kernel: Value, bias: Value, side_input: V
 @meaning("__cudnn$convForwardGraph")
 def _with_graph(written: Written, x: Value, kernel: Value, *others: Value) -> Value:
     """Elementwise nodes follow the convolution. One that lacks an operand in the graph takes the call's next one."""
-    convolution = _Convolution(written, x.shape, kernel.shape, written.results[0].dims)
+    convolution = _CudnnConvolution(written, x.shape, kernel.shape, written.results[0].dims)
     remaining = list(others)
     values: dict[str, Value] = {}
     maxima = []
@@ -190,7 +190,7 @@ def _like(operand: Value, x: Value) -> Value:
 @meaning("__cudnn$convBackwardInput")
 def _input_gradient(written: Written, gradient: Value, kernel: Value) -> Value:
     """The gradient, dilated by the strides, is convolved with the kernel reversed and with its features swapped."""
-    convolution = _Convolution(written, written.results[0].dims, kernel.shape, gradient.shape)
+    convolution = _CudnnConvolution(written, written.results[0].dims, kernel.shape, gradient.shape)
     window = convolution.window
     groups = convolution.groups
     outputs, inputs, *taps = convolution.kernel.sizes
@@ -212,7 +212,7 @@ def _input_gradient(written: Written, gradient: Value, kernel: Value) -> Value:
 @meaning("__cudnn$convBackwardFilter")
 def _kernel_gradient(written: Written, x: Value, gradient: Value) -> Value:
     """The input is convolved with the gradient, and the sum runs over the batch in place of the features."""
-    convolution = _Convolution(written, x.shape, written.results[0].dims, gradient.shape)
+    convolution = _CudnnConvolution(written, x.shape, written.results[0].dims, gradient.shape)
     window = convolution.window
     swapped = (1, 0, *range(2, len(convolution.input.sizes)))
     y = convolution.run(

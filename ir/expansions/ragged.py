@@ -75,7 +75,7 @@ def ragged_dot(
     if not (lhs.size and rhs.size and sizes.size):
         return full(0, shape.dtype, shape.dims)
     batch, outer = (math.prod(lhs.shape[axis] for axis in axes) for axes in (left.batch, before))
-    tiles = _Tiles(sizes, batch, outer, lhs.shape[lhs_ragged_dims[0]])
+    tiles = _GroupTiles(sizes, batch, outer, lhs.shape[lhs_ragged_dims[0]])
     rows = left.batch + before + lhs_ragged_dims
     if role == "free":
         free = [axis for axis in right.free if axis not in rhs_group_dims]
@@ -88,13 +88,13 @@ def ragged_dot(
     return reshaped(y, *shape.dims)
 
 
-class _Tile(NamedTuple):
+class _RowTile(NamedTuple):
     first_row: Value
     is_in_group: Value  # for each of its rows
     matrix: Value  # the number of its group, counted through the batch
 
 
-class _Tiles:
+class _GroupTiles:
     """Covers each group with tiles of one size, so that the work hardly grows with the number of groups.
 
     With tiles of 4 rows, groups of 6, 0 and 3 rows take the tiles at rows 0, 4 and 6, of which 4, 2 and 3 rows count.
@@ -120,7 +120,7 @@ class _Tiles:
         needed = ops.divide(rounded_up, like(self.rows, rounded_up))
         self._first_trips = ops.subtract(_running_totals(needed), needed)
 
-    def fold(self, step: Callable[[_Tile, Value], Value], initial: Value) -> Value:
+    def fold(self, step: Callable[[_RowTile, Value], Value], initial: Value) -> Value:
         def goes_on(trip: Value, _: Value) -> Value:
             return ops.compare(trip, _number(self._trips), direction="LT")
 
@@ -129,7 +129,7 @@ class _Tiles:
 
         return control_flow.while_loop(goes_on, body, [_number(0), initial])[1]
 
-    def _tile(self, trip: Value) -> _Tile:
+    def _tile(self, trip: Value) -> _RowTile:
         have_begun = ops.compare(self._first_trips, spread(trip, self._first_trips.shape), direction="LE")
         group = ops.subtract(total(as_type(have_begun, S32), 0), _number(1))
         first_trip, start, end = (reshaped(_part(x, group, 1)) for x in (self._first_trips, self._starts, self._ends))
@@ -140,13 +140,13 @@ class _Tiles:
         is_past_start = ops.compare(row, spread(start, dims), direction="GE")
         is_in_group = ops.and_(is_past_start, ops.compare(row, spread(end, dims), direction="LT"))
         earlier = ops.multiply(ops.divide(group, _number(self._outer * self.groups)), _number(self.groups))
-        return _Tile(first_row, is_in_group, ops.add(earlier, ops.remainder(group, _number(self.groups))))
+        return _RowTile(first_row, is_in_group, ops.add(earlier, ops.remainder(group, _number(self.groups))))
 
 
-def _each_by_its_matrix(tiles: _Tiles, x: Value, matrices: Value, dtype: DType) -> Value:
+def _each_by_its_matrix(tiles: _GroupTiles, x: Value, matrices: Value, dtype: DType) -> Value:
     """[rows, inner, k] times [batch * groups, k, n] gives [rows, inner, n], with zeros in the rows of no group."""
 
-    def step(tile: _Tile, y: Value) -> Value:
+    def step(tile: _RowTile, y: Value) -> Value:
         matrix = reshaped(_part(matrices, tile.matrix, 1), *matrices.shape[1:])
         found = product(_part(x, tile.first_row, tiles.rows), matrix, dtype, ([2], [0]))
         return _with_part(y, tile.first_row, _in_group(tile, found, _part(y, tile.first_row, tiles.rows)))
@@ -154,12 +154,12 @@ def _each_by_its_matrix(tiles: _Tiles, x: Value, matrices: Value, dtype: DType) 
     return tiles.fold(step, full(0, dtype, (*x.shape[:2], matrices.shape[2])))
 
 
-def _summed_by_group(tiles: _Tiles, lhs: Value, rhs: Value, dtype: DType) -> Value:
+def _summed_by_group(tiles: _GroupTiles, lhs: Value, rhs: Value, dtype: DType) -> Value:
     """[rows, inner, m] times [rows, inner, n] gives [groups, batch, m, n]."""
     wide = accumulator_type(lhs.dtype, rhs.dtype, dtype)
     dims = lhs.shape[2], rhs.shape[2]
 
-    def step(tile: _Tile, y: Value) -> Value:
+    def step(tile: _RowTile, y: Value) -> Value:
         a, b = (as_type(_part(x, tile.first_row, tiles.rows), wide) for x in (lhs, rhs))
         found = product(_in_group(tile, a, like(0, a)), _in_group(tile, b, like(0, b)), wide, ([0, 1], [0, 1]))
         return _with_part(y, tile.matrix, ops.add(_part(y, tile.matrix, 1), reshaped(found, 1, *dims)))
@@ -172,7 +172,7 @@ def _number(value: int) -> Value:
     return full(value, S32)
 
 
-def _in_group(tile: _Tile, x: Value, otherwise: Value) -> Value:
+def _in_group(tile: _RowTile, x: Value, otherwise: Value) -> Value:
     return ops.select(spread(tile.is_in_group, x.shape, [0]), x, otherwise)
 
 

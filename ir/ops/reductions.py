@@ -21,7 +21,7 @@ from ..types.shape import Ints, Shape, array_shape
 from ..types.tuples import one_or_tuple
 from .rules import common_sizes, ranked, require_axes, require_body, same_positions
 
-Combine = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
+Combiner = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 
 SHORT_RUN = 16  # so few elements are combined strictly left to right, as XLA does
 # Each addition to a running total in f32 may be off by 2**-24 of it, and a sum may be off by 1e-4: that is 1,677
@@ -80,11 +80,11 @@ def with_zero_signs(run: Callable[..., Any], ufunc: np.ufunc, *operands: Array) 
     return result
 
 
-def combiner(region: Computation) -> Combine:
+def combiner(region: Computation) -> Combiner:
     return lambda left, right: evaluate_mapped(region, [*left, *right])
 
 
-def fold(combine: Combine, xs: Sequence[Array], start: Sequence[Array] | None = None) -> Sequence[Array]:
+def fold(combine: Combiner, xs: Sequence[Array], start: Sequence[Array] | None = None) -> Sequence[Array]:
     """Combine along the first axis, in index order: neighbours pair up until few are left."""
     while (count := len(xs[0])) > SHORT_RUN:
         pairs = combine([x[: count - 1 : 2] for x in xs], [x[1::2] for x in xs])

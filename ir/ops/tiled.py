@@ -15,7 +15,7 @@ from ..support.errors import Unsupported, require
 from ..types.dtypes import BITS, KIND, PRED, U8, unsigned_type
 from ..types.layout import ceil_div, inverse, padded_size, storage_of
 from ..types.shape import Ints, Shape, order_of
-from ..types.tiles import Cut, cuts_of, placement
+from ..types.tiles import TileSplit, cuts_of, placement
 from .elementwise import convert
 from .movement import bitcast_convert, pad, reshape, slice_, transpose
 
@@ -103,7 +103,7 @@ def _loaded(memory: Any, shape: Shape) -> Any:
     return transpose(reshape(x, dims=physical_sizes(shape)), dimensions=inverse(order_of(shape)[::-1]))
 
 
-def _cuts(shape: Shape) -> list[Cut]:
+def _cuts(shape: Shape) -> list[TileSplit]:
     return cuts_of(physical_sizes(shape), storage_of(shape.layout).tiles)
 
 
@@ -111,16 +111,16 @@ def _room(shape: Shape) -> int:
     return padded_size(shape.dims, shape.layout) if shape.layout else shape.size
 
 
-def _padded(cut: Cut) -> Ints:
+def _padded(cut: TileSplit) -> Ints:
     return cut.whole + tuple(count * step for count, step in zip(cut.counts, cut.tile))
 
 
-def _split(cut: Cut) -> Ints:
+def _split(cut: TileSplit) -> Ints:
     """Each cut axis as two: which block, and where in it."""
     return cut.whole + tuple(size for pair in zip(cut.counts, cut.tile) for size in pair)
 
 
-def _blocks_first(cut: Cut) -> Ints:
+def _blocks_first(cut: TileSplit) -> Ints:
     axes = range(len(cut.result))
     start = len(cut.whole)
     return (*axes[:start], *axes[start::2], *axes[start + 1 :: 2])

@@ -24,7 +24,7 @@ from .indexing import apply_updates, strided
 from .movement import pad
 from .reductions import (
     SHORT_RUN,
-    Combine,
+    Combiner,
     combiner,
     fold,
     halves,
@@ -169,7 +169,7 @@ def _identity(ufunc: np.ufunc, dtype: np.dtype) -> Any:
     return -np.zeros((), dtype) if ufunc is np.add and dtype != PRED else np.array(ufunc.identity).astype(dtype)
 
 
-def _skipping_padding(combine: Combine, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+def _skipping_padding(combine: Combiner, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
     """`combine`, for operands that end with a mask of which elements are real."""
     *firsts, has_first = left
     *seconds, has_second = right
@@ -177,7 +177,7 @@ def _skipping_padding(combine: Combine, left: Sequence[Array], right: Sequence[A
     return [*(np.where(has_first, np.where(has_second, ab, a), b) for ab, a, b in merged), has_first | has_second]
 
 
-def _slide(combine: Combine, xs: Sequence[Array], window: Sequence[WindowAxis]) -> Sequence[Array]:
+def _slide(combine: Combiner, xs: Sequence[Array], window: Sequence[WindowAxis]) -> Sequence[Array]:
     """Reduce the windows of padded arrays an axis at a time. Starting from the last keeps the index order."""
     for number, axis in reversed(list(enumerate(window))):
         if (axis.size, axis.stride) != (1, 1):
@@ -185,7 +185,7 @@ def _slide(combine: Combine, xs: Sequence[Array], window: Sequence[WindowAxis]) 
     return xs
 
 
-def _slide_first(combine: Combine, xs: Sequence[Array], axis: WindowAxis) -> Sequence[Array]:
+def _slide_first(combine: Combiner, xs: Sequence[Array], axis: WindowAxis) -> Sequence[Array]:
     room = len(xs[0]) - axis.span + 1
     if axis.size * len(range(0, room, axis.stride)) <= SHORT_RUN * len(xs[0]):
         rest = [WindowAxis(1, 1, 0, 0)] * (xs[0].ndim - 1)

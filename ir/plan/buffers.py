@@ -10,14 +10,14 @@ from ..types.shape import Shape
 # argument, constant: memory that the program only reads. own: an op brings the memory itself (a fed array, strings).
 # result: fresh for each call, or a donated argument. arena: a stretch of one block that calls reuse.
 # part: a stretch of another buffer. none: no memory, for an iota that all its users ignore (see `Abilities`).
-Kind = Literal["argument", "constant", "own", "result", "arena", "part", "none"]
+BufferKind = Literal["argument", "constant", "own", "result", "arena", "part", "none"]
 
 
 @dataclass(eq=False, slots=True)
 class Buffer:
     """Dense memory. Values that share one are bitcasts of each other, or follow each other in place."""
 
-    kind: Kind
+    kind: BufferKind
     shape: Shape  # of the argument, the constant or the result; otherwise of the first value in it
     index: int = 0  # of the argument's or the result's leaf; in the arena or of a part, the offset in bytes
     donor: int | None = None  # the argument leaf whose memory this result takes

@@ -19,7 +19,7 @@ def plan_problems(plan: Plan) -> Iterator[Problem]:
             yield step.instruction, f"it is step {number}, and not {step.number}"
         yield from ((step.instruction, why) for why in _step_problems(step))
     yield from _uses_of_no_memory(plan)
-    yield from _Memory(plan).follow(plan.entry)
+    yield from _ArenaWrites(plan).follow(plan.entry)
 
 
 def _step_problems(step: Step) -> Iterator[str]:
@@ -49,7 +49,7 @@ def _uses_of_no_memory(plan: Plan) -> Iterator[Problem]:
                 yield x, f"it uses a {buffer.shape} that has no memory"
 
 
-class _Memory:
+class _ArenaWrites:
     """Tracks which buffer wrote each stretch of the arena last, to find a read of one that was overwritten since."""
 
     def __init__(self, plan: Plan) -> None:

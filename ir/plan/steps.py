@@ -10,7 +10,7 @@ from ..core.graph import Instruction
 from ..support.errors import Location
 from .buffers import Buffer, Move
 from .target import Target
-from .tiling import Fusion, Tiling
+from .tiling import FusionBody, Tiling
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +27,8 @@ class Step:
     trips: int | None = None  # of a loop, if they can be counted
 
     @property
-    def fusion(self) -> Fusion:
-        return Fusion.of(self.instruction, self.tiling)
+    def fusion(self) -> FusionBody:
+        return FusionBody.of(self.instruction, self.tiling)
 
     @property
     def locations(self) -> list[Location]:

@@ -26,7 +26,7 @@ class Tiling(NamedTuple):
     axes: dict[Instruction, tuple[int, ...]]
 
 
-class Fusion(NamedTuple):
+class FusionBody(NamedTuple):
     """A fusion, or a lone instruction seen as a fusion of one."""
 
     members: list[Instruction]
@@ -35,18 +35,18 @@ class Fusion(NamedTuple):
     tiling: Tiling
 
     @staticmethod
-    def of(instruction: Instruction, tiling: Tiling | None = None) -> Fusion:
+    def of(instruction: Instruction, tiling: Tiling | None = None) -> FusionBody:
         """`tiling` is the one that a fusion instruction was made with."""
         if instruction.op is not ops.fusion:
             space = space_of(instruction)
             axes = physical_order(space)[::-1] if is_tileable(instruction) else ()
             tiling = Tiling(tuple(space.dims[axis] for axis in axes), {instruction: axes})
-            return Fusion([instruction], {x: x for x in instruction.operands}, [instruction], tiling)
+            return FusionBody([instruction], {x: x for x in instruction.operands}, [instruction], tiling)
         assert tiling is not None
         (body,) = instruction.regions
         members = [member for member in body if member.op not in (ops.parameter, ops.tuple_)]
         outputs = body.root.operands if body.root.op is ops.tuple_ else [body.root]
-        return Fusion(members, dict(zip(body.parameters, instruction.operands)), outputs, tiling)
+        return FusionBody(members, dict(zip(body.parameters, instruction.operands)), outputs, tiling)
 
 
 def space_of(instruction: Instruction) -> Shape:

@@ -154,21 +154,21 @@ def _decode_func(data: Any) -> Any:
     return data
 
 
-class _Kind(NamedTuple):
+class _AttrKind(NamedTuple):
     accept: Callable[[Any], Any]
     encode: Callable[[Any], Any] = lambda value: value
     decode: Callable[[Any], Any] = lambda data: data  # to anything that `accept` takes
 
 
 _KINDS = {
-    "string": _Kind(lambda value: _of_type(value, str | bytes), _encode_string, _decode_string),
-    "int": _Kind(_int),
-    "float": _Kind(_float, _encode_float, _decode_float),
-    "bool": _Kind(_bool),
-    "type": _Kind(as_type, TYPE_NAME.__getitem__, lambda data: _of_type(data, str)),
-    "shape": _Kind(_shape, lambda value: str(value) if isinstance(value, Shape) else value),
-    "tensor": _Kind(_tensor, _encode_tensor, _decode_tensor),
-    "func": _Kind(_func, _encode_func, _decode_func),
+    "string": _AttrKind(lambda value: _of_type(value, str | bytes), _encode_string, _decode_string),
+    "int": _AttrKind(_int),
+    "float": _AttrKind(_float, _encode_float, _decode_float),
+    "bool": _AttrKind(_bool),
+    "type": _AttrKind(as_type, TYPE_NAME.__getitem__, lambda data: _of_type(data, str)),
+    "shape": _AttrKind(_shape, lambda value: str(value) if isinstance(value, Shape) else value),
+    "tensor": _AttrKind(_tensor, _encode_tensor, _decode_tensor),
+    "func": _AttrKind(_func, _encode_func, _decode_func),
 }
 _LIST_KINDS = {f"list({name})": kind for name, kind in _KINDS.items()}
 

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any, NamedTuple, Self
 
 from . import scopes
-from .frames import OURS, Frame, path_in_library, telling_frame, traced_frames
+from .frames import OURS, StackFrame, path_in_library, telling_frame, traced_frames
 
 _PLUMBING = ("contextlib", "functools", "optree", "numpy", "jax")
 
@@ -20,7 +20,7 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-class _Fields(NamedTuple):
+class _LocationFields(NamedTuple):
     file: str = ""
     line: int = 0
     column: int = 0
@@ -28,16 +28,16 @@ class _Fields(NamedTuple):
     op_name: str = ""
 
 
-class Location(_Fields):
+class Location(_LocationFields):
     """Where an instruction came from: the user's line, and HLO's op metadata.
 
     It is a tuple of those five fields. The chain of callers lies beside them, and is neither compared nor saved.
     """
 
-    frames: tuple[Frame, ...] = ()  # innermost first; empty where only the one line is known
+    frames: tuple[StackFrame, ...] = ()  # innermost first; empty where only the one line is known
 
     @property
-    def library(self) -> Frame | None:
+    def library(self) -> StackFrame | None:
         """The line inside an installed library, such as Flax, that the user's line led to."""
         inner = list(itertools.takewhile(lambda frame: frame[:2] != self[:2], self.frames))
         return telling_frame(inner) if inner else None
@@ -67,7 +67,7 @@ class Location(_Fields):
 NOWHERE = Location()
 
 
-def location_in(frames: tuple[Frame, ...], op_type: str = "", op_name: str = "") -> Location:
+def location_in(frames: tuple[StackFrame, ...], op_type: str = "", op_name: str = "") -> Location:
     """Of a chain of callers, innermost first."""
     if not frames:
         return Location(op_type=op_type, op_name=op_name)
@@ -82,7 +82,7 @@ def called_from(call: Location, inner: Location) -> Location:
     if not inner.file:
         return call if op_name == call.op_name else call._replace(op_name=op_name)
     if inner.frames and call.file:
-        return location_in(inner.frames + (call.frames or (Frame(*call[:3]),)), inner.op_type, op_name)
+        return location_in(inner.frames + (call.frames or (StackFrame(*call[:3]),)), inner.op_type, op_name)
     return inner._replace(op_name=op_name)
 
 
@@ -118,11 +118,11 @@ def traced_location() -> Location:
     return location_in(traced_frames(_stack())) if path_in_library(location.file) else location
 
 
-def _stack() -> Iterator[Frame]:
+def _stack() -> Iterator[StackFrame]:
     frame = sys._getframe(1)
     while frame is not None:
         if is_users_frame(frame) or frame.f_code.co_filename.startswith(OURS):
-            yield Frame(frame.f_code.co_filename, frame.f_lineno, 0, frame.f_code.co_qualname)
+            yield StackFrame(frame.f_code.co_filename, frame.f_lineno, 0, frame.f_code.co_qualname)
         frame = frame.f_back
 
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-Arguments = ParamSpec("Arguments")
+Params = ParamSpec("Params")
 T = TypeVar("T")
 
 _ENVIRONMENT_BYTES = 64  # more than any system's `fenv_t`
@@ -37,11 +37,11 @@ def set_ieee_mode() -> None:
         library.fesetenv(default)
 
 
-def in_ieee_mode(function: Callable[Arguments, T]) -> Callable[Arguments, T]:
+def in_ieee_mode(function: Callable[Params, T]) -> Callable[Params, T]:
     """The function keeps subnormals whoever calls it, and leaves the caller's mode as it was."""
 
     @functools.wraps(function)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> T:
+    def call(*args: Params.args, **kwargs: Params.kwargs) -> T:
         if not flushes_subnormals():
             return function(*args, **kwargs)
         library, default = _c_library()

@@ -17,7 +17,7 @@ _INSTALLED = re.compile(r"(?:.*/(?:site-packages|dist-packages|third_party/py|li
 _TOOLKITS = ("chex", "einops", "equinox", "flax", "haiku", "jax", "jaxtyping", "keras", "optax")
 
 
-class Frame(NamedTuple):
+class StackFrame(NamedTuple):
     file: str
     line: int
     column: int = 0
@@ -31,13 +31,13 @@ def path_in_library(file: str) -> str:
     return match[1] if match else ""
 
 
-def is_users(frame: Frame) -> bool:
+def is_users(frame: StackFrame) -> bool:
     return not frame.file.startswith(OURS) and not path_in_library(frame.file)
 
 
-def traced_frames(frames: Iterable[Frame]) -> tuple[Frame, ...]:
+def traced_frames(frames: Iterable[StackFrame]) -> tuple[StackFrame, ...]:
     """A stack, innermost first, without our own frames. It ends where the user's code asked us for the trace."""
-    kept: list[Frame] = []
+    kept: list[StackFrame] = []
     has_users = False
     for frame in frames:
         if not frame.file.startswith(OURS):
@@ -48,7 +48,7 @@ def traced_frames(frames: Iterable[Frame]) -> tuple[Frame, ...]:
     return tuple(kept)
 
 
-def telling_frame(frames: Sequence[Frame]) -> Frame:
+def telling_frame(frames: Sequence[StackFrame]) -> StackFrame:
     """The innermost frame of the user's own; or else of an installed model; or else of a toolkit."""
     for frame in frames:
         if not path_in_library(frame.file):

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+PyFunction = Callable[..., Any]
+Implementation = TypeVar("Implementation", bound=Callable[..., Any])
 
 
 class Hook:
@@ -13,7 +14,7 @@ class Hook:
 
     _function: Callable[..., Any]
 
-    def implement(self, function: Function) -> Function:
+    def implement(self, function: Implementation) -> Implementation:
         assert not hasattr(self, "_function"), function
         self._function = function
         return function

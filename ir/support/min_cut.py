@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 
 
-class Cut:
+class MinCut:
     """Vertices that each keep or switch, at costs. `switching` gives the cheapest set, and of those the smallest."""
 
     def __init__(self) -> None:

@@ -10,10 +10,10 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..support.errors import NOWHERE, BadValue, Location, location_in
-from ..support.frames import Frame, traced_frames
+from ..support.frames import StackFrame, traced_frames
 from ..syntax.attributes import DOT_ALGORITHM, read_int
 from ..syntax.literals import QUOTED, unquote
-from .reader import Reader, Statement, Word
+from .reader import InstructionText, Reader, Token
 
 _MAX_FRAMES = 100  # as many as JAX records
 _ENTRY = re.compile(rf'([\w.-]++)\s*+=\s*+((?:{QUOTED}|[^\s,{{}}"]++|\{{[^{{}}]*+\}})++)|{QUOTED}|[\w.-]++')
@@ -31,7 +31,7 @@ def why_unread(key: str, text: str) -> str | None:
     return None
 
 
-def read_record(word: Word | None) -> dict[str, str]:
+def read_record(word: Token | None) -> dict[str, str]:
     """The entries of `{a=1 b="x"}`, still as text."""
     return {key: value for key, value in _ENTRY.findall(word.text) if key} if word else {}
 
@@ -41,7 +41,7 @@ def one_line(text: str) -> str:
     return _UNPRINTABLE.sub(lambda char: f"\\{ord(char[0]):03o}", re.sub(r"\s*[\r\n]\s*", " ", text))
 
 
-def annotations_in(attrs: Mapping[str, Word], keys: Collection[str]) -> dict[str, str]:
+def annotations_in(attrs: Mapping[str, Token], keys: Collection[str]) -> dict[str, str]:
     """The attributes of these keys, less the frontend attributes that our own printer added."""
     found = {key: one_line(word.text) for key, word in attrs.items() if key in keys}
     if "mm_" in (record := found.get("frontend_attributes", "")):
@@ -58,9 +58,9 @@ class Sources:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._known: dict[str, Location] = {}
-        self._frames: dict[str, tuple[Frame, str]] = {}
+        self._frames: dict[str, tuple[StackFrame, str]] = {}
 
-    def of(self, statement: Statement) -> Location:
+    def of(self, statement: InstructionText) -> Location:
         metadata = statement.attrs.pop("metadata", None)
         location = NOWHERE
         if metadata:
@@ -81,14 +81,14 @@ class Sources:
             return location_in(frames, *names)
         return Location(unquote(file or '""'), read_int(line or "0"), read_int(column or "0"), *names)
 
-    def _stack(self, number: str) -> tuple[Frame, ...]:
+    def _stack(self, number: str) -> tuple[StackFrame, ...]:
         frames = []
         while len(frames) < _MAX_FRAMES and (entry := self._frame(number)):
             frames.append(entry[0])
             number = entry[1]
         return traced_frames(frames) or tuple(frames)
 
-    def _frame(self, number: str) -> tuple[Frame, str] | None:
+    def _frame(self, number: str) -> tuple[StackFrame, str] | None:
         """A row of StackFrames, and the number of its caller's."""
         if number not in self._frames:
             row = read_record(self._row("StackFrames", number))
@@ -97,7 +97,7 @@ class Sources:
                 return None
             function = self._row("FunctionNames", place.get("function_name_id"))
             line, column = (read_int(place.get(key, "0")) for key in ("line", "column"))
-            frame = Frame(unquote(file.text), line, column, unquote(function.text) if function else "")
+            frame = StackFrame(unquote(file.text), line, column, unquote(function.text) if function else "")
             caller = read_int(row.get("parent_frame_id", "0")) - self._no_caller
             self._frames[number] = frame, str(caller) if caller < read_int(number) else ""
         return self._frames[number]
@@ -107,11 +107,11 @@ class Sources:
         """Some versions of XLA print each caller's number plus one. The first row has no caller, and so tells."""
         return read_int(read_record(self._row("StackFrames", "1")).get("parent_frame_id", "0"))
 
-    def _row(self, table: str, number: str | None) -> Word | None:
+    def _row(self, table: str, number: str | None) -> Token | None:
         return self._reader.tables.get(table, {}).get(number or "")
 
 
-def config_text(word: Word | None) -> str:
+def config_text(word: Token | None) -> str:
     """A `backend_config`, which may be bare or in quotes."""
     return "" if not word else (unquote(word.text) if word.text.startswith('"') else word.text).strip()
 

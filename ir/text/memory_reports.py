@@ -21,7 +21,7 @@ from ..types.dtypes import U8
 from ..types.layout import Layout
 from ..types.shape import Shape, order_of, read_shape
 from .pasted import numbered, parameter
-from .reader import Block, Operand, Reader, Statement, Word
+from .reader import ComputationText, InstructionText, OperandText, Reader, Token
 from .unknown import UNCHECKED
 
 _SIZE = re.compile(r"\bSize: ([0-9]{1,19}(?:\.([0-9]{1,9}))?) ?([KMGT]?)i?B?\b")
@@ -45,7 +45,7 @@ def is_memory_report(text: str) -> bool:
     return bool((_SIZE.search(text) and (_SHAPE.search(text) or _LABEL.search(text))) or _ONE_ALLOCATION.search(text))
 
 
-def report_block(reader: Reader, text: str) -> Block:
+def report_block(reader: Reader, text: str) -> ComputationText:
     entries = list(_SIZE.finditer(text)) or list(_ONE_ALLOCATION.finditer(text))
     ends = [*(entry.start() for entry in entries[1:]), len(text)]
     names: set[str] = set()
@@ -53,43 +53,43 @@ def report_block(reader: Reader, text: str) -> Block:
     parameters = []
     for entry, end in zip(entries, ends):
         with reader.blaming(entry.start()):
-            array = _Entry(text, entry, end).statement()
+            array = _ReportedArray(text, entry, end).statement()
         array = array._replace(name=_fresh(array.name, names))
         for name, shape in array.operands:
             parameters.append(parameter(_fresh(name, names), shape or Shape.tuple_of([])))
-            array = array._replace(operands=[Operand(parameters[-1].name, None)])
+            array = array._replace(operands=[OperandText(parameters[-1].name, None)])
         arrays.append(array)
     at = arrays[0].name.at
-    operands = [Operand(array.name, None) for array in arrays]
-    root = Statement(_fresh(Word("allocations", at), names), True, None, Word("tuple", at), operands, [], {})
-    return Block(Word("main", at), True, None, [*numbered(parameters), *arrays, root])
+    operands = [OperandText(array.name, None) for array in arrays]
+    root = InstructionText(_fresh(Token("allocations", at), names), True, None, Token("tuple", at), operands, [], {})
+    return ComputationText(Token("main", at), True, None, [*numbered(parameters), *arrays, root])
 
 
-def _fresh(name: Word, taken: set[str]) -> Word:
+def _fresh(name: Token, taken: set[str]) -> Token:
     """An op with several results is listed once for each."""
     candidates = itertools.chain([name.text], (f"{name.text}.{number}" for number in itertools.count(len(taken))))
     text = next(text for text in candidates if text not in taken)
     taken.add(text)
-    return Word(text, name.at)
+    return Token(text, name.at)
 
 
-class _Entry:
+class _ReportedArray:
     """One array of a report. Its label may be cut anywhere, so nothing in that is relied on."""
 
     def __init__(self, text: str, head: re.Match[str], end: int) -> None:
         self._text = text[head.start() : end]
         self._head = head
 
-    def statement(self) -> Statement:
+    def statement(self) -> InstructionText:
         at = self._head.start()
         shape = self._shape()
         name, opcode, operands_at = self._label()
-        attrs = {"metadata": Word(self._metadata(), at)}
+        attrs = {"metadata": Token(self._metadata(), at)}
         operands = self._moved(operands_at) if opcode in _MOVERS else []
         if opcode == "transpose" and (dimensions := _DIMENSIONS.search(self._text, operands_at)):
-            attrs["dimensions"] = Word(dimensions[1], at)
+            attrs["dimensions"] = Token(dimensions[1], at)
         attrs["frontend_attributes"] = UNCHECKED
-        return Statement(Word(name, at), False, shape, Word(opcode, at), operands, [], attrs)
+        return InstructionText(Token(name, at), False, shape, Token(opcode, at), operands, [], attrs)
 
     def _shape(self) -> Shape:
         if self._head.re is _ONE_ALLOCATION:
@@ -125,10 +125,10 @@ class _Entry:
         except Error:
             return None, at
 
-    def _moved(self, at: int) -> list[Operand]:
+    def _moved(self, at: int) -> list[OperandText]:
         shape, end = self._shape_at(at)
         name = _ONLY_OPERAND.match(self._text, end)
-        return [Operand(Word(name[1], self._head.start()), shape)] if shape and name else []
+        return [OperandText(Token(name[1], self._head.start()), shape)] if shape and name else []
 
     def _metadata(self) -> str:
         fields: dict[str, str] = {}

@@ -22,7 +22,7 @@ from ..syntax.attributes import (
 from ..syntax.literals import unquote
 from ..types.shape import Shape
 from .annotations import read_record
-from .reader import Reader, Statement, Word
+from .reader import InstructionText, Reader, Token
 
 # Hints, and facts about devices and schedules: none of them changes a value.
 _ANNOTATIONS = frozenset(
@@ -42,7 +42,7 @@ _RESPELLED = {"compare": ("order",), "conditional": ("true_computation", "false_
 
 
 def read_attrs(
-    reader: Reader, op: Op, statement: Statement, operands: list[Shape], call: Callable[[str], Computation]
+    reader: Reader, op: Op, statement: InstructionText, operands: list[Shape], call: Callable[[str], Computation]
 ) -> dict[str, Any]:
     """`call` gives the computation of a name."""
     words = dict(statement.attrs)
@@ -70,17 +70,17 @@ def read_attrs(
     return attrs
 
 
-def _respell(op: Op, words: dict[str, Word]) -> None:
+def _respell(op: Op, words: dict[str, Token]) -> None:
     """Where HLO has two ways to say one thing, put it as `fields_of` reads it."""
     if op is ops.conditional and "true_computation" in words and "false_computation" in words:
         first, second = words.pop("true_computation"), words.pop("false_computation")
-        words["branch_computations"] = Word(f"{{{first.text},{second.text}}}", first.at)
+        words["branch_computations"] = Token(f"{{{first.text},{second.text}}}", first.at)
     if op is ops.topk:
-        words.setdefault("largest", Word("true", 0))
+        words.setdefault("largest", Token("true", 0))
     if op is ops.broadcast:
-        words.setdefault("dimensions", Word("{}", 0))
+        words.setdefault("dimensions", Token("{}", 0))
     if op is ops.compare and (order := words.pop("order", None)):  # since JAX 0.12
-        words["type"] = Word({"TOTAL": "TOTALORDER", "PARTIAL": "FLOAT"}.get(order.text, order.text), order.at)
+        words["type"] = Token({"TOTAL": "TOTALORDER", "PARTIAL": "FLOAT"}.get(order.text, order.text), order.at)
 
 
 def hlo_op(opcode: str) -> Op | None:
@@ -102,7 +102,7 @@ def annotation_keys(op: Op) -> frozenset[str]:
     return _ANNOTATIONS.union(_OWN_ANNOTATIONS.get(op.name, ()))
 
 
-def tiled_bitcast_attrs(statement: Statement, operands: list[Shape]) -> dict[str, Shape] | None:
+def tiled_bitcast_attrs(statement: InstructionText, operands: list[Shape]) -> dict[str, Shape] | None:
     hidden = read_record(statement.attrs.get("frontend_attributes"))
     if "mm_operand" in hidden:
         return {name: Shape.parse(unquote(hidden[f"mm_{name}"])) for name in ("operand", "result")}

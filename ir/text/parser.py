@@ -37,7 +37,7 @@ from .header import apply_header, check_written, read_versions
 from .memory_reports import is_memory_report, report_block
 from .opcodes import annotation_keys, hlo_op, keys_of, read_attrs, tiled_bitcast_attrs
 from .pasted import completed, unwrapped
-from .reader import CALLEE_KEYS, LOOSE, Block, Reader, Statement, Word
+from .reader import CALLEE_KEYS, LOOSE, ComputationText, InstructionText, Reader, Token
 from .unknown import callee_names, excuse, in_f32, is_marked, marked, may_mix_precisions, opaque_attrs, why_unknown
 
 MAX_COPIES = 1_000_000  # instructions made by giving each caller of a shared computation its own copy
@@ -76,14 +76,14 @@ def parse_named(text: str, file: str, registry: Registry | None = None) -> Modul
     with collector_paused():
         reader = Reader(text, file)
         if is_memory_report(text):
-            reader.header["mm_memory_report"] = Word("true", 0)
+            reader.header["mm_memory_report"] = Token("true", 0)
             blocks = [report_block(reader, text)]
         else:
             blocks = reader.blocks()
         return _Parser(reader, DEFAULT if registry is None else registry).module(blocks)
 
 
-class _Built(NamedTuple):
+class _Parsed(NamedTuple):
     computation: Computation
     size: int  # in instructions, once every call below it has its own copy
     height: int  # of the calls below it
@@ -97,14 +97,14 @@ class _Parser:
         self.registry = registry
         self.sources = Sources(reader)
         self.op_version = read_versions(reader, registry.op_version)
-        self.is_scheduled = reader.header.get("is_scheduled", Word("", 0)).text == "true"
-        self._blocks: dict[str, Block] = {}
-        self._built: dict[str, _Built] = {}
+        self.is_scheduled = reader.header.get("is_scheduled", Token("", 0)).text == "true"
+        self._blocks: dict[str, ComputationText] = {}
+        self._built: dict[str, _Parsed] = {}
         self._building: list[str] = []
         self._called: set[str] = set()
         self._shares = False
 
-    def module(self, blocks: Iterable[Block]) -> Module:
+    def module(self, blocks: Iterable[ComputationText]) -> Module:
         reader = self.reader
         entry = self._gather(blocks)
         for block in self._blocks.values():
@@ -117,7 +117,7 @@ class _Parser:
         apply_header(reader, program)
         return Module(program)
 
-    def _gather(self, blocks: Iterable[Block]) -> Block:
+    def _gather(self, blocks: Iterable[ComputationText]) -> ComputationText:
         """Gives the entry. It need not be marked, and is then the last computation, as in XLA.
 
         But a text with a header may have been cut short. So its last computation must call the others, and the header
@@ -144,7 +144,7 @@ class _Parser:
             raise reader.error("the text has no ENTRY computation: is it empty, or cut short?", reader.end)
         return entry
 
-    def _calls_the_others(self, block: Block) -> bool:
+    def _calls_the_others(self, block: ComputationText) -> bool:
         attrs = (item for other in self._blocks.values() for x in other.statements for item in x.attrs.items())
         called = {name for key, word in attrs for name in callee_names(key, word)}
         return bool(called) and self._blocks.keys() - called == {block.name.text}
@@ -152,7 +152,7 @@ class _Parser:
     def lacks(self, name: str) -> bool:
         return name not in self._blocks
 
-    def callee(self, name: str) -> _Built:
+    def callee(self, name: str) -> _Parsed:
         if name not in self._blocks:
             raise BadValue(f"there is no computation called {name}")
         if name in self._building:
@@ -166,19 +166,19 @@ class _Parser:
         self._shares |= name in self._called
         self._called.add(name)
 
-    def _build(self, block: Block) -> _Built:
+    def _build(self, block: ComputationText) -> _Parsed:
         name = block.name.text
         if name not in self._built:
             self._building.append(name)
-            self._built[name] = _Builder(self, block).build()
+            self._built[name] = _ComputationBuilder(self, block).build()
             self._building.pop()
         return self._built[name]
 
 
-class _Builder:
+class _ComputationBuilder:
     """Turns one block's statements into a computation, checking each against its op."""
 
-    def __init__(self, parser: _Parser, block: Block) -> None:
+    def __init__(self, parser: _Parser, block: ComputationText) -> None:
         self._parser = parser
         self._reader = parser.reader
         self._block = block
@@ -188,7 +188,7 @@ class _Builder:
         self._size = len(block.statements)
         self._height = 0
 
-    def build(self) -> _Built:
+    def build(self) -> _Parsed:
         block = self._block
         computation = self._computation
         for statement in block.statements:
@@ -206,9 +206,9 @@ class _Builder:
             computation.parameters = [self._parameters[number] for number in range(len(self._parameters))]
             if block.result:
                 check_written(block.result, computation.root.shape, "the result")
-        return _Built(computation, self._size, self._height)
+        return _Parsed(computation, self._size, self._height)
 
-    def _add(self, statement: Statement) -> None:
+    def _add(self, statement: InstructionText) -> None:
         name = statement.name.text
         if name in self._values:
             raise self._reader.error(f"{name} is defined twice", statement.name.at)
@@ -230,7 +230,7 @@ class _Builder:
                 value.annotations = _annotations(statement, value)
         self._values[name] = value, shape
 
-    def _source(self, statement: Statement, location: Location) -> Instruction:
+    def _source(self, statement: InstructionText, location: Location) -> Instruction:
         assert statement.shape is not None
         if statement.opcode.text == "constant":
             return self._constant(statement.shape, iter(statement.inside), location)
@@ -240,7 +240,7 @@ class _Builder:
         self._parameters[number] = Instruction(ops.parameter, (), {"number": number}, statement.shape, location)
         return self._computation.insert(self._parameters[number])
 
-    def _why_opaque(self, statement: Statement) -> str | None:
+    def _why_opaque(self, statement: InstructionText) -> str | None:
         """Why this cannot be one of our ops, as far as that shows before it is checked."""
         opcode = statement.opcode.text
         op = hlo_op(opcode)
@@ -261,7 +261,7 @@ class _Builder:
         return None
 
     def _known_or_excused(
-        self, statement: Statement, operands: list[Instruction], shapes: list[Shape], location: Location
+        self, statement: InstructionText, operands: list[Instruction], shapes: list[Shape], location: Location
     ) -> Instruction:
         callees = self._callees(statement)  # first, since no fault of theirs is excused here
         last = next(reversed(self._computation), None)
@@ -279,7 +279,7 @@ class _Builder:
             return self._opaque(statement, operands, shapes, refusal, location)
 
     def _known(
-        self, statement: Statement, operands: list[Instruction], shapes: list[Shape], location: Location
+        self, statement: InstructionText, operands: list[Instruction], shapes: list[Shape], location: Location
     ) -> Instruction:
         opcode = statement.opcode.text
         shape = statement.shape
@@ -302,13 +302,13 @@ class _Builder:
             value.operands[0].shape = shape.elements[0] if shape else shapes[0]
         return value
 
-    def _rounded_for(self, algorithm: Word, x: Instruction, location: Location) -> Instruction:
+    def _rounded_for(self, algorithm: Token, x: Instruction, location: Location) -> Instruction:
         dtype = operand_type(algorithm.text)
         if dtype is None or dtype == x.shape.dtype or KIND[x.shape.dtype] == "c":
             return x
         return emit(self._computation, ops.convert, [x], {"dtype": dtype}, location)
 
-    def _callees(self, statement: Statement) -> list[Computation]:
+    def _callees(self, statement: InstructionText) -> list[Computation]:
         found = []
         for key in filter(CALLEE_KEYS.__contains__, statement.attrs):
             word = statement.attrs[key]
@@ -316,7 +316,9 @@ class _Builder:
                 found += [self._parser.callee(name).computation for name in callee_names(key, word)]
         return found
 
-    def _only_mixes_precisions(self, statement: Statement, shapes: list[Shape], callees: list[Computation]) -> bool:
+    def _only_mixes_precisions(
+        self, statement: InstructionText, shapes: list[Shape], callees: list[Computation]
+    ) -> bool:
         op = hlo_op(statement.opcode.text)
         if op is None or statement.shape is None:
             return False
@@ -333,7 +335,12 @@ class _Builder:
         return False
 
     def _opaque(
-        self, statement: Statement, operands: list[Instruction], shapes: list[Shape], refusal: str, location: Location
+        self,
+        statement: InstructionText,
+        operands: list[Instruction],
+        shapes: list[Shape],
+        refusal: str,
+        location: Location,
     ) -> Instruction:
         opcode = statement.opcode.text
         if statement.shape is None:
@@ -341,7 +348,7 @@ class _Builder:
         may_lack = is_marked(statement) or not self._reader.has_header
         is_incomplete = any(name.text in self._block.unshaped for name, _ in statement.operands)
 
-        def callee(name: Word) -> Computation | None:
+        def callee(name: Token) -> Computation | None:
             nonlocal is_incomplete
             if may_lack and self._parser.lacks(name.text):
                 is_incomplete = True
@@ -356,11 +363,11 @@ class _Builder:
             attrs = with_meaning(attrs)
         return emit(self._computation, ops.opaque, operands, attrs, location)
 
-    def _is_served(self, statement: Statement) -> bool:
+    def _is_served(self, statement: InstructionText) -> bool:
         target = statement.attrs.get("custom_call_target")
         return target is not None and op_serving(self._parser.registry, unquote(target.text)) is not None
 
-    def _operand(self, name: Word, written: Shape | None, location: Location) -> tuple[Instruction, Shape]:
+    def _operand(self, name: Token, written: Shape | None, location: Location) -> tuple[Instruction, Shape]:
         path, *indices = [name.text] if name.text in self._values else name.text.split("#")
         if path not in self._values:
             later = any(statement.name.text == path for statement in self._block.statements)
@@ -379,7 +386,7 @@ class _Builder:
                 check_written(written, self._values[name.text][1], f"the operand {name.text}")
         return self._values[name.text]
 
-    def _constant(self, shape: Shape, texts: Iterator[Word], location: Location) -> Instruction:
+    def _constant(self, shape: Shape, texts: Iterator[Token], location: Location) -> Instruction:
         if shape.is_tuple:
             op = ops.tuple_
             operands = [self._constant(part, texts, location) for part in shape.elements]
@@ -403,7 +410,7 @@ class _Builder:
         self._height = max(self._height, built.height + 1)
         return built.computation
 
-    def _custom_call(self, statement: Statement, operands: list[Instruction], location: Location) -> Instruction:
+    def _custom_call(self, statement: InstructionText, operands: list[Instruction], location: Location) -> Instruction:
         shape = statement.shape
         if "custom_call_target" not in statement.attrs or shape is None:
             raise BadValue("custom-call needs its result's shape, and the attribute custom_call_target")
@@ -431,7 +438,7 @@ class _Builder:
             return trace.lift(function(*map(trace.wrap, operands)))
 
 
-def _annotations(statement: Statement, value: Instruction) -> dict[str, str]:
+def _annotations(statement: InstructionText, value: Instruction) -> dict[str, str]:
     """If it was read as another op, only its sharding is still true."""
     op = value.op
     is_as_written = statement.opcode.text == ("custom-call" if op.target else value.opcode)

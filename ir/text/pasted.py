@@ -9,7 +9,7 @@ import warnings
 
 from ..syntax.attributes import read_int
 from ..types.shape import Shape
-from .reader import Block, Statement, Word
+from .reader import ComputationText, InstructionText, Token
 
 _FENCE = re.compile(r"^[ \t]*+(?:`{3,}+|~{3,}+)[\w+-]*+[ \t\r]*+$", re.MULTILINE)
 _INLINE_CODE = re.compile(r"\s*+(`++)[^`]++(`++)\s*+")
@@ -61,10 +61,10 @@ def _fenced(text: str) -> str:
     return text
 
 
-def completed(block: Block) -> Block:
+def completed(block: ComputationText) -> ComputationText:
     """Loose lines as a computation: each operand that they do not define becomes a parameter."""
     defined = {statement.name.text for statement in block.statements}
-    missing: dict[str, tuple[Word, Shape | None]] = {}
+    missing: dict[str, tuple[Token, Shape | None]] = {}
     for statement in block.statements:
         for name, shape in statement.operands:
             if name.text.partition("#")[0] not in defined and missing.get(name.text, (name, None))[1] is None:
@@ -79,9 +79,9 @@ def completed(block: Block) -> Block:
     return block._replace(statements=statements, unshaped=unshaped)
 
 
-def parameter(name: Word, shape: Shape) -> Statement:
-    return Statement(name, False, shape, Word("parameter", name.at), [], [], {})
+def parameter(name: Token, shape: Shape) -> InstructionText:
+    return InstructionText(name, False, shape, Token("parameter", name.at), [], [], {})
 
 
-def numbered(parameters: list[Statement]) -> list[Statement]:
-    return [x._replace(inside=[Word(str(number), x.name.at)]) for number, x in enumerate(parameters)]
+def numbered(parameters: list[InstructionText]) -> list[InstructionText]:
+    return [x._replace(inside=[Token(str(number), x.name.at)]) for number, x in enumerate(parameters)]

@@ -14,37 +14,37 @@ from ..syntax.literals import QUOTED, literal_end
 from ..types.shape import MAX_NESTING, Shape, read_shape
 
 
-class Word(NamedTuple):
+class Token(NamedTuple):
     """A piece of the text, and its offset."""
 
     text: str
     at: int
 
 
-class Operand(NamedTuple):
-    name: Word
+class OperandText(NamedTuple):
+    name: Token
     shape: Shape | None
 
 
-class Statement(NamedTuple):
+class InstructionText(NamedTuple):
     """One instruction. `inside` holds a parameter's number, or the text of each leaf of a constant."""
 
-    name: Word
+    name: Token
     is_root: bool
     shape: Shape | None  # None where it is left to the op's rule
-    opcode: Word
-    operands: list[Operand]
-    inside: list[Word]
-    attrs: dict[str, Word]
+    opcode: Token
+    operands: list[OperandText]
+    inside: list[Token]
+    attrs: dict[str, Token]
 
 
-class Block(NamedTuple):
+class ComputationText(NamedTuple):
     """One computation. `result` is from its signature, whose parameters we ignore as XLA does: they go stale."""
 
-    name: Word
+    name: Token
     is_entry: bool
     result: Shape | None
-    statements: list[Statement]
+    statements: list[InstructionText]
     unshaped: frozenset[str] = frozenset()  # parameters that stand for operands of which only the name was pasted
 
 
@@ -93,28 +93,28 @@ class Reader:
         self._at = 0
         self.end = len(self._text.rstrip())
         self._move(0)
-        self._nested: list[Statement] = []  # instructions that were written as operands of the one being read
-        self.inline_blocks: list[Block] = []  # computations that were written as attributes
+        self._nested: list[InstructionText] = []  # instructions that were written as operands of the one being read
+        self.inline_blocks: list[ComputationText] = []  # computations that were written as attributes
         self._depth = 0  # of either
         module = self._take(_MODULE)
         self.has_header = module is not None
         self.name = module[1] if module else "main"
         self.header = self._attributes() if module else {}
-        self.tables: dict[str, dict[str, Word]] = {}
+        self.tables: dict[str, dict[str, Token]] = {}
 
-    def blocks(self) -> Iterator[Block]:
-        loose: list[Statement] = []
+    def blocks(self) -> Iterator[ComputationText]:
+        loose: list[InstructionText] = []
         while self._at < len(self._text):
             if table := self._take(_TABLE):
                 rows = self.tables[table[1]] = {}
                 while row := self._take(_ROW):
-                    rows[row[1]] = Word(row[2], row.start(2))
+                    rows[row[1]] = Token(row[2], row.start(2))
             elif not self.has_header and _HEAD.match(self._text, self._at):
                 loose += self._statements()
             elif self.has_header or not self._take(_LEFT_OUT):
                 yield self._block()
         if loose:
-            yield Block(Word(LOOSE, loose[0].name.at), False, None, loose)
+            yield ComputationText(Token(LOOSE, loose[0].name.at), False, None, loose)
 
     def location(self, at: int) -> TextLocation:
         line = bisect.bisect_right(self._line_starts, at)
@@ -193,7 +193,7 @@ class Reader:
         self._move(end)
         return shape
 
-    def _block(self) -> Block:
+    def _block(self) -> ComputationText:
         head = self._need(_BLOCK, "a computation")
         result = None
         if self._skip("("):
@@ -206,22 +206,22 @@ class Reader:
         self._expect("{")
         statements = self._body()
         self._attributes()
-        return Block(Word(head[2], head.start()), bool(head[1]), result, statements)
+        return ComputationText(Token(head[2], head.start()), bool(head[1]), result, statements)
 
-    def _body(self) -> list[Statement]:
+    def _body(self) -> list[InstructionText]:
         statements = self._statements()
         while not self._skip("}"):
             if self.has_header or self._text.startswith("}", self._at) or not self._take(_LEFT_OUT):
                 statements += self._statements()
         return statements
 
-    def _statements(self) -> list[Statement]:
+    def _statements(self) -> list[InstructionText]:
         """One instruction, after any that are nested in its operands."""
         head = self._need(_HEAD, "an instruction such as `%x = f32[] parameter(0)`")
         outer = self._nested
         self._nested = []
         shape = None if _OPCODE.match(self._text, self._at) else self._shape()
-        statement = self._call(Word(head[2], head.start()), shape)
+        statement = self._call(Token(head[2], head.start()), shape)
         statement = statement._replace(is_root=bool(head[1]), attrs=self._attributes(of_instruction=True))
         found = [*self._nested, statement]
         self._nested = outer
@@ -235,7 +235,7 @@ class Reader:
         yield
         self._depth -= 1
 
-    def _call(self, name: Word, shape: Shape | None) -> Statement:
+    def _call(self, name: Token, shape: Shape | None) -> InstructionText:
         opcode = self._need(_OPCODE, "an op and its operands")
         if shape is None and opcode[1] in ("constant", "parameter"):
             raise self.error(f"a {opcode[1]} needs its shape, as in `f32[2] {opcode[1]}(...)`", opcode.start())
@@ -246,26 +246,26 @@ class Reader:
             self._expect(")")
         elif opcode[1] == "parameter":
             number = self._need(_WORD, "the parameter's number")
-            inside = [Word(number[0], number.start())]
+            inside = [Token(number[0], number.start())]
             self._expect(")")
         else:
             operands = [self._operand() for _ in self._items()]
-        return Statement(name, False, shape, Word(opcode[1], opcode.start()), operands, inside, {})
+        return InstructionText(name, False, shape, Token(opcode[1], opcode.start()), operands, inside, {})
 
-    def _operand(self) -> Operand:
+    def _operand(self) -> OperandText:
         shape = self._shape() if _SHAPE_START.match(self._text, self._at) else None
         if opcode := _OPCODE.match(self._text, self._at):
             with self._deeper():
-                nested = self._call(Word(f"{opcode[1]}.at{self._at}", self._at), shape)
+                nested = self._call(Token(f"{opcode[1]}.at{self._at}", self._at), shape)
             self._nested.append(nested)
-            return Operand(nested.name, None)
+            return OperandText(nested.name, None)
         name = self._need(_OPERAND, "an operand")
-        return Operand(Word(name[1], name.start()), shape)
+        return OperandText(Token(name[1], name.start()), shape)
 
-    def _literal(self, shape: Shape) -> Iterator[Word]:
+    def _literal(self, shape: Shape) -> Iterator[Token]:
         start = self._at
         if shape.is_tuple and self._skip("{...}"):
-            yield from [Word("{...}", start)] * len(shape.leaves())
+            yield from [Token("{...}", start)] * len(shape.leaves())
         elif shape.is_tuple:
             self._expect("(")
             for number, element in enumerate(shape.elements):
@@ -284,10 +284,10 @@ class Reader:
             except Error as error:
                 raise self.placed(error, start) from None
             self._move(end)
-            yield Word(self._text[start:end], start)
+            yield Token(self._text[start:end], start)
 
-    def _attributes(self, of_instruction: bool = False) -> dict[str, Word]:
-        attrs: dict[str, Word] = {}
+    def _attributes(self, of_instruction: bool = False) -> dict[str, Token]:
+        attrs: dict[str, Token] = {}
         while key := self._take(_KEY):
             if key[1] in attrs:
                 raise self.error(f"the attribute {key[1]} is given twice", key.start(1))
@@ -295,14 +295,14 @@ class Reader:
             attrs[key[1]] = self._inline_block(key[1]) if is_inline else self._value(key[1], of_instruction)
         return attrs
 
-    def _inline_block(self, key: str) -> Word:
-        name = Word(f"{key}.at{self._at}", self._at)
+    def _inline_block(self, key: str) -> Token:
+        name = Token(f"{key}.at{self._at}", self._at)
         self._expect("{")
         with self._deeper():
-            self.inline_blocks.append(Block(name, False, None, self._body()))
+            self.inline_blocks.append(ComputationText(name, False, None, self._body()))
         return name
 
-    def _value(self, key: str, may_hold_spaces: bool) -> Word:
+    def _value(self, key: str, may_hold_spaces: bool) -> Token:
         start = self._at
         while True:
             simple = _SIMPLE_VALUE.match(self._text, self._at)
@@ -311,7 +311,7 @@ class Reader:
                 raise self._expected(f"a value for {key}")
             self._move(end)
             if not (may_hold_spaces and _VALUE_GOES_ON.match(self._text, end)):
-                return Word(self._text[start:end], start)
+                return Token(self._text[start:end], start)
 
     def _value_end(self) -> int:
         """A value runs to the first comma or space outside brackets and quotes."""

@@ -13,7 +13,7 @@ from ..types.dtypes import F32, KIND
 from ..types.layout import suffix_of
 from ..types.shape import Shape, read_shape
 from .annotations import one_line, read_record
-from .reader import CALLEE_KEYS, Statement, Word
+from .reader import CALLEE_KEYS, InstructionText, Token
 
 _COLLECTIVE = re.compile(
     r"(ragged-)?all-|collective-|reduce-scatter|cross-replica|(send|recv)(-done)?$|(partition|replica)-id"
@@ -21,7 +21,7 @@ _COLLECTIVE = re.compile(
 _NAME = re.compile(r"[\w.-]+")
 # On a known op that we could not check, so that its printed text opens in the same way.
 _MARK = 'mm_opaque="true"'
-UNCHECKED = Word(f"{{{_MARK}}}", 0)
+UNCHECKED = Token(f"{{{_MARK}}}", 0)
 
 
 def why_unknown(opcode: str) -> str:
@@ -34,7 +34,7 @@ def why_unknown(opcode: str) -> str:
     return f"the op {opcode} is unknown or not supported"
 
 
-def is_marked(statement: Statement) -> bool:
+def is_marked(statement: InstructionText) -> bool:
     word = statement.attrs.get("frontend_attributes")
     return word is not None and _MARK in word.text and "mm_opaque" in read_record(word)
 
@@ -46,7 +46,7 @@ def marked(attrs: Attrs) -> Attrs:
     return {**attrs, "keys": tuple(texts), "texts": tuple(texts.values())}
 
 
-def excuse(statement: Statement, operands: Sequence[Shape], error: Error, is_scheduled: bool) -> str | None:
+def excuse(statement: InstructionText, operands: Sequence[Shape], error: Error, is_scheduled: bool) -> str | None:
     """Why a known op that fails our checks may yet be right in XLA's eyes; None if it is simply wrong."""
     opcode = statement.opcode.text
     leaves = [leaf for shape in (statement.shape, *operands) if shape for leaf in shape.leaves()]
@@ -57,7 +57,7 @@ def excuse(statement: Statement, operands: Sequence[Shape], error: Error, is_sch
         return f"this {opcode} has bounded sizes that our rule does not give: {error.cause}"
     if opcode.startswith("dynamic-") and len(operands) == 2 + ("update" in opcode) and operands[-1].rank == 1:
         return f"this {opcode} takes its start as one vector, as XLA once did"
-    if opcode == "convolution" and "?" in statement.attrs.get("dim_labels", Word("", 0)).text:
+    if opcode == "convolution" and "?" in statement.attrs.get("dim_labels", Token("", 0)).text:
         return "this convolution has axes without a label"
     if is_compiled and opcode in ("bitcast", "custom-call", "rng-bit-generator"):
         return f"this {opcode} follows its device's rules, and not ours: {error.cause}"
@@ -75,12 +75,12 @@ def in_f32(shape: Shape) -> Shape:
     return shape.map_leaves(lambda leaf: Shape(F32, leaf.dims, leaf.layout) if KIND[leaf.dtype] == "f" else leaf)
 
 
-def callee_names(key: str, word: Word) -> list[str]:
+def callee_names(key: str, word: Token) -> list[str]:
     return _NAME.findall(word.text) if key in CALLEE_KEYS else []
 
 
 def opaque_attrs(
-    statement: Statement, operands: Sequence[Shape], refusal: str, callee: Callable[[Word], Computation | None]
+    statement: InstructionText, operands: Sequence[Shape], refusal: str, callee: Callable[[Token], Computation | None]
 ) -> Attrs:
     """`callee` gives None for a computation that was not pasted along, whose name then stays text."""
     texts: dict[str, str] = {}
@@ -88,7 +88,7 @@ def opaque_attrs(
     for key, word in statement.attrs.items():
         if key in ("control-predecessors", "sharding"):  # the names may not outlast a pass; the other is an annotation
             continue
-        found = [callee(Word(name, word.at)) for name in callee_names(key, word)]
+        found = [callee(Token(name, word.at)) for name in callee_names(key, word)]
         if found and None not in found:
             callees += [(key, computation) for computation in found if computation]
             texts[key] = ""
@@ -106,7 +106,7 @@ def opaque_attrs(
     }
 
 
-def _taken(statement: Statement, operands: Sequence[Shape]) -> Shape:
+def _taken(statement: InstructionText, operands: Sequence[Shape]) -> Shape:
     """Before XLA has assigned layouts, a custom call's demands are in an attribute."""
     written = Shape.tuple_of(operands)
     if word := statement.attrs.get("operand_layout_constraints"):

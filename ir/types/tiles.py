@@ -88,7 +88,7 @@ def checked_tiles(tiles: Iterable[Iterable[int]]) -> tuple[Tile, ...]:
     return checked
 
 
-class Cut(NamedTuple):
+class TileSplit(NamedTuple):
     """What one tile does to an array. All sizes are major to minor."""
 
     whole: tuple[int, ...]  # the sizes of the major axes that the tile does not reach
@@ -105,7 +105,7 @@ class Cut(NamedTuple):
         return self.whole + self.counts + self.tile
 
 
-def cuts_of(sizes: Sequence[int], tiles: Iterable[Tile]) -> list[Cut]:
+def cuts_of(sizes: Sequence[int], tiles: Iterable[Tile]) -> list[TileSplit]:
     """How each tile in turn cuts an array whose sizes, major to minor, are `sizes`."""
     cuts = []
     for tile in tiles:
@@ -117,7 +117,7 @@ def cuts_of(sizes: Sequence[int], tiles: Iterable[Tile]) -> list[Cut]:
             if step != COMBINE:
                 merged.append(carried)
                 carried = 1
-        cuts.append(Cut(sizes[: -len(tile)], tuple(merged), tuple(step for step in tile if step != COMBINE)))
+        cuts.append(TileSplit(sizes[: -len(tile)], tuple(merged), tuple(step for step in tile if step != COMBINE)))
         sizes = cuts[-1].result
     return cuts
 

@@ -24,7 +24,7 @@ _EDGE = 3  # elements printed at each end of a long axis, as in NumPy
 _PRINTED_WHOLE = 1000  # elements, as in NumPy
 _MOST_PRINTED = 10_000  # even in a summary, which grows with the rank
 
-Order = Layout | Sequence[int] | None
+LayoutLike = Layout | Sequence[int] | None
 
 
 class Literal:
@@ -34,7 +34,7 @@ class Literal:
     _shape: Shape
     _values: Any  # a read-only array, or a nested tuple of them
 
-    def __init__(self, values: Any, dtype: Any = None, layout: Order = None) -> None:
+    def __init__(self, values: Any, dtype: Any = None, layout: LayoutLike = None) -> None:
         """A deep copy of a scalar, an array or nested lists. A Python tuple makes a tuple."""
         self._shape, self._values = _copied(values, dtype, layout, 0)
 
@@ -190,7 +190,7 @@ class Literal:
             return Literal(tuple(element.convert(source, target) for element in self.elements))
         return Literal(self, target) if self._shape.dtype == as_dtype(source) else self
 
-    def reshape(self, dims: Sequence[int], minor_to_major: Order = None) -> Literal:
+    def reshape(self, dims: Sequence[int], minor_to_major: LayoutLike = None) -> Literal:
         """The elements in row-major order, read as the memory of an array with these sizes and this layout."""
         shape = Shape(self._array().dtype, dims, minor_to_major)
         require(shape.size == self._shape.size, "the elements of {} cannot fill {}", self._shape, shape)
@@ -251,7 +251,7 @@ def _over(shape: Shape, values: Any) -> Literal:
     return literal
 
 
-def _copied(values: Any, dtype: Any, layout: Order, depth: int) -> tuple[Shape, Any]:
+def _copied(values: Any, dtype: Any, layout: LayoutLike, depth: int) -> tuple[Shape, Any]:
     if isinstance(values, Literal):
         layout = values.shape.layout if layout is None else layout
         values = values.elements if values.shape.is_tuple else values._values

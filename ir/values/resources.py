@@ -20,11 +20,11 @@ _VARINT = 0
 _LENGTH_PREFIXED = 2
 
 
-class _State(dict[str, Any]):
+class _ResourceState(dict[str, Any]):
     """A dict that a weak reference can point at."""
 
 
-_STATES: weakref.WeakValueDictionary[tuple[str, str, str], _State] = weakref.WeakValueDictionary()
+_STATES: weakref.WeakValueDictionary[tuple[str, str, str], _ResourceState] = weakref.WeakValueDictionary()
 _LOCK = threading.Lock()
 
 
@@ -46,7 +46,7 @@ class Resource:
         if not (self.name and isinstance(self.hash_code, int) and 0 <= self.hash_code < 1 << 64):
             raise BadValue(f"a resource needs a name, and a hash code of 64 bits: {self}")
         with _LOCK:
-            object.__setattr__(self, "state", _STATES.setdefault(key, _State()))
+            object.__setattr__(self, "state", _STATES.setdefault(key, _ResourceState()))
 
     def serialize(self) -> bytes:
         encoded = b""

@@ -8,7 +8,7 @@ from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.core.traits import Trait
 from ...ir.plan.target import Abilities
-from ...ir.plan.tiling import Fusion, Tiling, is_view
+from ...ir.plan.tiling import FusionBody, Tiling, is_view
 
 
 def overwritable(
@@ -17,7 +17,7 @@ def overwritable(
     """Each operand that an output may be written over, that output's number, and whether it is an update of it."""
     if not (tiling or x.op.elementwise or x.has(Trait.UPDATES)):  # a fusion that came from text has no tiling
         return
-    fusion = Fusion.of(x, tiling)
+    fusion = FusionBody.of(x, tiling)
     last = fusion.outputs[-1]
     if last.has(Trait.UPDATES):
         base = last.operands[0]
@@ -30,7 +30,7 @@ def overwritable(
         yield from ((fusion.inputs[source], number, False) for source, number in may_overwrite(fusion))
 
 
-def _writing_last(fusion: Fusion) -> Iterator[tuple[Instruction, int]]:
+def _writing_last(fusion: FusionBody) -> Iterator[tuple[Instruction, int]]:
     """A tile's outputs are written once it has read all that it needs. So no other tile may read there."""
     for source in fusion.inputs:
         for number, output in enumerate(fusion.outputs):
@@ -38,7 +38,7 @@ def _writing_last(fusion: Fusion) -> Iterator[tuple[Instruction, int]]:
                 yield source, number
 
 
-def _writing_in_order(fusion: Fusion) -> Iterator[tuple[Instruction, int]]:
+def _writing_in_order(fusion: FusionBody) -> Iterator[tuple[Instruction, int]]:
     """Each member is written as it is computed. So an element must be read before its output's turn."""
     members, inputs, outputs, tiling = fusion
     last = outputs[-1]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ...ir import ops
 from ...ir.core.graph import CONTROL_FLOW, Computation, Instruction, leaves_in, walk
-from ...ir.plan.buffers import Buffer, Kind, Move
+from ...ir.plan.buffers import Buffer, BufferKind, Move
 from ...ir.plan.steps import Block, Plan, Step
 from ...ir.plan.tiling import contiguous_offset
 from ...ir.program.program import Program
@@ -17,7 +17,7 @@ from ..cleanup.trip_counts import trip_count
 from .arena import place_in_arena
 from .lives import Timeline
 from .overwriting import overwritable
-from .sharing import Pair, Sharing
+from .sharing import BufferPair, Sharing
 
 _WORTH_LODGING = 1 << 16  # bytes. To look for room in smaller donated buffers would only slow the planning.
 
@@ -43,10 +43,12 @@ class _Planner:
         self.entering: dict[Instruction, list[Move]] = {}  # by loop
         self.leaving: dict[Computation, list[Move]] = {}
         # Pairs of buffers that could be one, or must be.
-        self.in_place: dict[Pair, None] = {}  # (read, written): one step may do both in the same memory
-        self.updates: list[Pair] = []  # to merge these saves the most
-        self.moves: list[Pair] = []
-        self.same: list[Pair] = []  # a loop's state before and after, a result in each branch: one buffer by force
+        self.in_place: dict[BufferPair, None] = {}  # (read, written): one step may do both in the same memory
+        self.updates: list[BufferPair] = []  # to merge these saves the most
+        self.moves: list[BufferPair] = []
+        self.same: list[
+            BufferPair
+        ] = []  # a loop's state before and after, a result in each branch: one buffer by force
         self.step_numbers = itertools.count()
         self._nesting = {ops.while_: self._loop, ops.conditional: self._branches}
 
@@ -139,7 +141,7 @@ class _Planner:
         ]
         return Block(steps, computation.root, sharing.needed(self.leaving.get(computation, ())))
 
-    def _new(self, shape: Shape, kind: Kind = "arena", index: int = 0) -> Buffer:
+    def _new(self, shape: Shape, kind: BufferKind = "arena", index: int = 0) -> Buffer:
         kind = "own" if kind == "arena" and shape.dtype.hasobject else kind
         self.all_buffers.append(Buffer(kind, shape, index, live=(self.timeline.now, self.timeline.now)))
         return self.all_buffers[-1]

@@ -12,10 +12,10 @@ from ...ir.types.dtypes import DType
 from ...ir.types.shape import Shape
 from .lives import Timeline
 
-Pair = tuple[Buffer, Buffer]
+BufferPair = tuple[Buffer, Buffer]
 
 
-class _Life(NamedTuple):
+class _LiveRange(NamedTuple):
     first: int
     last: int
     number: int  # of the buffer that it was at first
@@ -24,13 +24,13 @@ class _Life(NamedTuple):
 class Sharing:
     """Sets of buffers that have become one. `in_place` holds each (read, written) that may meet at one step."""
 
-    def __init__(self, buffers: list[Buffer], timeline: Timeline, in_place: Container[Pair]) -> None:
+    def __init__(self, buffers: list[Buffer], timeline: Timeline, in_place: Container[BufferPair]) -> None:
         self._buffers = buffers
         self._timeline = timeline
         self._in_place = in_place
         self._numbers = {buffer: number for number, buffer in enumerate(buffers)}
         self._merged: dict[Buffer, Buffer] = {}
-        self._lives: dict[Buffer, list[_Life]] = {}  # sorted
+        self._lives: dict[Buffer, list[_LiveRange]] = {}  # sorted
 
     def find(self, buffer: Buffer) -> Buffer:
         """The one that stands for its set."""
@@ -98,10 +98,10 @@ class Sharing:
                     break
                 self.unite_if_possible(buffer, host)
 
-    def _lives_of(self, buffer: Buffer) -> list[_Life]:
+    def _lives_of(self, buffer: Buffer) -> list[_LiveRange]:
         if buffer not in self._lives:
             self._lives[buffer] = [
-                _Life(*stretch, self._numbers[buffer]) for stretch in self._timeline.stretches(buffer)
+                _LiveRange(*stretch, self._numbers[buffer]) for stretch in self._timeline.stretches(buffer)
             ]
         return self._lives[buffer]
 
@@ -113,7 +113,7 @@ class Sharing:
                 return False
         return True
 
-    def _clash(self, early: _Life, late: _Life) -> bool:
+    def _clash(self, early: _LiveRange, late: _LiveRange) -> bool:
         if early.last == late.first:
             return (self._buffers[early.number], self._buffers[late.number]) not in self._in_place
         return early.last > late.first

@@ -59,7 +59,7 @@ def fold(program: Program) -> bool:
 
 def _fold(computation: Computation, decisions: list[Folding]) -> None:
     known: dict[Instruction, _Known] = {}
-    evaluator = _Evaluator()
+    evaluator = _ConstantEvaluator()
     for instruction in computation:
         op = instruction.op
         shape = instruction.shape
@@ -90,7 +90,7 @@ def _fold(computation: Computation, decisions: list[Folding]) -> None:
         decisions.append(Folding(op.name, shape, instruction.location, declined))
 
 
-def _try_to_fold(instruction: Instruction, known: dict[Instruction, _Known], evaluator: _Evaluator) -> str:
+def _try_to_fold(instruction: Instruction, known: dict[Instruction, _Known], evaluator: _ConstantEvaluator) -> str:
     """Replace `instruction` by its value, or say why not."""
     try:
         value = evaluator.value_of(instruction)
@@ -103,7 +103,7 @@ def _try_to_fold(instruction: Instruction, known: dict[Instruction, _Known], eva
     return ""
 
 
-class _Evaluator:
+class _ConstantEvaluator:
     """Remembers the latest values, or a long chain that stays unfolded would run anew for each reader that folds."""
 
     def __init__(self) -> None:

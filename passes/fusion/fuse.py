@@ -25,23 +25,25 @@ from ...ir.types.dtypes import KIND
 from ...ir.types.shape import physical_order
 from .building import build_fusion
 from .early_reads import read_before_updates
-from .groups import MAX_MEMBERS, NEVER, TILE_LIMIT, WHOLE, Demand, Group, Repeatedly, TiledAxes, behind_views
+from .groups import MAX_MEMBERS, NEVER, TILE_LIMIT, WHOLE, Group, Repeatedly, TiledAxes, TileDemand, behind_views
 
 _MAX_WITH_VIEWS = 3 * MAX_MEMBERS // 2  # a full group still takes the views that its members read
 _MAX_VIEWS_IN_A_ROW = 8  # after them comes a buffer, or each reader of a long chain would copy all of it
 
 
-Bounds = Mapping[Instruction, Instruction]  # two instructions that it holds may be fused only if it gives one value
+FusionBounds = Mapping[
+    Instruction, Instruction
+]  # two instructions that it holds may be fused only if it gives one value
 
 
-def written_bounds(program: Program) -> Bounds:
+def written_bounds(program: Program) -> FusionBounds:
     """Those that keep to the fusions that a program has. They are empty if it has none."""
     outer = list(walk(program.entry, CONTROL_FLOW))
     fused = {x: fusion for fusion in outer if fusion.op is ops.fusion for x in walk(fusion.regions[0])}
     return fused and {x: x for x in outer} | fused
 
 
-def fuse(program: Program, bounds: Bounds = MappingProxyType({})) -> bool:
+def fuse(program: Program, bounds: FusionBounds = MappingProxyType({})) -> bool:
     read_only = set() if program.donated else set(program.entry.parameters)
     program.tilings = {}
     reordered = False
@@ -60,7 +62,7 @@ class _Fuser:
         abilities: Abilities,
         read_only: set[Instruction],
         early_reads: dict[Instruction, Instruction],
-        bounds: Bounds,
+        bounds: FusionBounds,
     ) -> None:
         self.bounds = bounds
         self.computation = computation
@@ -69,7 +71,7 @@ class _Fuser:
         self.positions = {instruction: position for position, instruction in enumerate(computation)}
         # The position that a read must come before, since what it reads is overwritten there.
         self.deadlines = {read: self.positions[update] for read, update in early_reads.items()}
-        self.demands: dict[Instruction, dict[Group, Demand]] = {x: {} for x in self.positions}
+        self.demands: dict[Instruction, dict[Group, TileDemand]] = {x: {} for x in self.positions}
         # For each value, the first position at which something needs it in a buffer.
         self.stored_by: dict[Instruction, float] = {computation.root: len(self.positions)}
         self.groups: dict[Group, None] = {}
@@ -160,7 +162,7 @@ class _Fuser:
         group.first_use = self._first_use(x, outside=None)
         if group.updated in self.read_only:  # it will be copied first
             group.updated = None
-        self._add(group, x, Demand({axis: axis for axis in group.sizes}))
+        self._add(group, x, TileDemand({axis: axis for axis in group.sizes}))
 
     def _join(self, group: Group, x: Instruction) -> bool:
         """Make a producer a member, if it may be one."""
@@ -187,7 +189,7 @@ class _Fuser:
         if is_output:
             group.outputs.append(x)
             group.first_use = min(group.first_use, other_use)
-        self._add(group, x, Demand(axes))
+        self._add(group, x, TileDemand(axes))
         return True
 
     def _axes_of_space(self, x: Instruction, axes: TiledAxes) -> TiledAxes:
@@ -198,7 +200,7 @@ class _Fuser:
             return {ours: x.index_maps()[0].along.index(axis) for ours, axis in axes.items()}
         return axes
 
-    def _add(self, group: Group, x: Instruction, demand: Demand) -> None:
+    def _add(self, group: Group, x: Instruction, demand: TileDemand) -> None:
         """Make `x` a member, and pass the demand on to its operands."""
         group.size += len(x.operands) if x.op is ops.concatenate else 1
         group.members[x] = demand.axes if demand.picker is None else None
@@ -208,7 +210,7 @@ class _Fuser:
             self._demand(group, operand, demand.on_operand(x, slot) if is_cut else WHOLE)
             group.read.add(operand)
 
-    def _demand(self, group: Group, x: Instruction, demand: Demand) -> None:
+    def _demand(self, group: Group, x: Instruction, demand: TileDemand) -> None:
         earlier = self.demands[x].get(group)
         self.demands[x][group] = demand if earlier is None else earlier.combined(demand)
 

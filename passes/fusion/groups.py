@@ -25,7 +25,7 @@ class Repeatedly(enum.Enum):
     READ = "some elements are read at several positions, so to fuse the value would compute them several times"
 
 
-class Demand(NamedTuple):
+class TileDemand(NamedTuple):
     """How a group reads a value.
 
     In `exp(x).T + 1`, a tile of the sum reads the exponential with the axes {0: 1, 1: 0}. In `pad(exp(x), 1)`, the pad
@@ -35,13 +35,15 @@ class Demand(NamedTuple):
     axes: TiledAxes
     picker: Instruction | Repeatedly | None = None
 
-    def combined(self, other: Demand) -> Demand:
+    def combined(self, other: TileDemand) -> TileDemand:
         """The demand of a group that reads one value in both of these ways."""
         if self.picker is not other.picker:
             return _REPEATED
-        return self if self.axes == other.axes else Demand(dict(self.axes.items() & other.axes.items()), self.picker)
+        return (
+            self if self.axes == other.axes else TileDemand(dict(self.axes.items() & other.axes.items()), self.picker)
+        )
 
-    def on_operand(self, x: Instruction, slot: int) -> Demand:
+    def on_operand(self, x: Instruction, slot: int) -> TileDemand:
         """What this demand on `x` asks of one of its operands."""
         operand = x.operands[slot]
         if x.shape.dims and not operand.shape.dims:
@@ -57,16 +59,16 @@ class Demand(NamedTuple):
                 for source, (axis, step) in enumerate(zip(index_map.along, index_map.steps))
                 if axis is not None and step != -1 and operand.shape.dims[source] == x.shape.dims[axis]
             }
-            return Demand({ours: sources[axis] for ours, axis in self.axes.items() if axis in sources})
+            return TileDemand({ours: sources[axis] for ours, axis in self.axes.items() if axis in sources})
         is_updated = slot == 0 and x.has(Trait.UPDATES)
         if self.picker is Repeatedly.READ or not index_map.once or is_updated or x.operands.count(operand) > 1:
             return _REPEATED
         only_renames_axes = is_view(x) and not index_map.is_shifted and x.shape.size == operand.shape.size
-        return Demand({}, self.picker if only_renames_axes else x)
+        return TileDemand({}, self.picker if only_renames_axes else x)
 
 
-WHOLE = Demand({})  # every tile needs all of the value
-_REPEATED = Demand({}, Repeatedly.READ)
+WHOLE = TileDemand({})  # every tile needs all of the value
+_REPEATED = TileDemand({}, Repeatedly.READ)
 
 
 class Group:

@@ -7,7 +7,7 @@ from ..cleanup.loops import hoist_copies
 from ..targets.packing import pack_elements
 from .check import layout_problems
 from .clashes import Clash, Strides
-from .problem import Problem
+from .problem import LayoutProblem
 from .solver import adopt_written, improve, solve
 from .writing import Assigner, Completer, open_bitcasts, tile_results
 
@@ -29,28 +29,28 @@ def assign_layouts(program: Program) -> bool:
     return any([tile_results(program), pack_elements(program), opened, changed])
 
 
-def _assign(program: Program) -> tuple[bool, Problem]:
+def _assign(program: Program) -> tuple[bool, LayoutProblem]:
     """Gives whether it changed the program, and the problem whose copies are the program's."""
     if next(layout_problems(program), None) is None:
-        problem = Problem(program)
+        problem = LayoutProblem(program)
         if adopt_written(problem):
             changed = _improve_written(problem)
             if changed:
                 Assigner(problem).write_program(program)
             return _settle_autos(program) or changed, problem
-    problem = Problem(program, hoists=True)
+    problem = LayoutProblem(program, hoists=True)
     solve(problem)
     Assigner(problem).write_program(program)
     _settle_autos(program)
     if problem.has_loops and problem.copied() and hoist_copies(program):
-        problem = Problem(program)
+        problem = LayoutProblem(program)
         if not adopt_written(problem):
             solve(problem)
         Assigner(problem).write_program(program)
     return True, problem
 
 
-def _improve_written(problem: Problem) -> bool:
+def _improve_written(problem: LayoutProblem) -> bool:
     """Preferences are no reason to change a finished module: only a lower price is, or a copy that nothing needs."""
     written = problem.choices()
     cost = problem.cost()

@@ -11,9 +11,9 @@ from ...ir.core.graph import Instruction
 from ...ir.types.shape import physical_order
 from .constraint import Choice, fit
 from .costs import BYTE
-from .model import Access, Decision, Family
+from .model import Decision, Family, FamilyUse
 from .orders import Order
-from .problem import Problem
+from .problem import LayoutProblem
 
 _SEARCH_LIMIT = 500  # ops, for each demand
 
@@ -35,15 +35,15 @@ class Strides(NamedTuple):
     nbytes: int
 
     @staticmethod
-    def of(problem: Problem) -> Strides:
+    def of(problem: LayoutProblem) -> Strides:
         return Strides(0 if problem.target.tiles else problem.op_cost() // BYTE)
 
 
 class Pressure(NamedTuple):
     """One of the two demands on a copied array."""
 
-    access: Access  # at that family
-    origin: Access  # of the nearest op behind it that could not take the other order; or else `access` itself
+    access: FamilyUse  # at that family
+    origin: FamilyUse  # of the nearest op behind it that could not take the other order; or else `access` itself
     refused: Order | None  # the order that it could not take; None if the array meets its own transpose
     shunned: Literal["strides", "padding"] | None = None  # if the op could take that order, but at this price
 
@@ -54,14 +54,14 @@ class Clash:
 
     copy: Instruction
     family: Family
-    made: Access
-    askers: list[Access]
+    made: FamilyUse
+    askers: list[FamilyUse]
 
     @staticmethod
-    def all_in(problem: Problem) -> Iterator[Clash]:
+    def all_in(problem: LayoutProblem) -> Iterator[Clash]:
         for family in problem.copied():
             made, *users = family.accesses
-            by_order: dict[Order, list[Access]] = {}
+            by_order: dict[Order, list[FamilyUse]] = {}
             for access in users:
                 by_order.setdefault(access.order, []).append(access)
             for order, askers in by_order.items():
@@ -79,7 +79,7 @@ class Clash:
             return made, Pressure(wanted.access, wanted.access, None)
         return made, wanted
 
-    def _trace(self, accesses: list[Access], other: Order) -> Pressure:
+    def _trace(self, accesses: list[FamilyUse], other: Order) -> Pressure:
         """Push `other` through these accesses, and on through all ops that agree with them, until one refuses."""
         queue = [(access, access, other) for access in accesses]
         families = {self.family}
@@ -110,6 +110,6 @@ class Clash:
         return Pressure(accesses[0], accesses[0], None)
 
 
-def _pads_more(access: Access, choice: Choice) -> bool:
+def _pads_more(access: FamilyUse, choice: Choice) -> bool:
     family = access.family
     return family.price_of(access.alias.to_family(choice[access.role])) > family.price_of(access.order)

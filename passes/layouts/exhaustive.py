@@ -11,7 +11,7 @@ import itertools
 from .constraint import PINNED, Choice, Constraint, fit
 from .model import Decision, Family
 from .orders import Order
-from .problem import Problem
+from .problem import LayoutProblem
 
 _SEARCHED_DECISIONS = 12  # in one search
 _STEPS_PER_SEARCH = 1000  # a few milliseconds
@@ -24,7 +24,7 @@ class ExhaustiveSearch:
     def __init__(self) -> None:
         self.steps_left = _STEPS_IN_ALL
 
-    def around_waste(self, problem: Problem) -> bool:
+    def around_waste(self, problem: LayoutProblem) -> bool:
         """Gives whether it found anything better."""
         searched: set[Decision] = set()
         improved = False

@@ -19,7 +19,7 @@ from .constraint import Choice, Constraint, price
 from .costs import cheapest_orders, price_of_writing
 from .orders import Order
 
-Edge = tuple[str, int]  # "parameter" or "result", and the number of the leaf
+Boundary = tuple[str, int]  # "parameter" or "result", and the number of the leaf
 
 
 @dataclass(eq=False, slots=True)
@@ -30,10 +30,10 @@ class Family:
     remade: Instruction | None  # an op that can simply run again in another order
     runs: int  # how often one call makes it
     priced_by: Target | None = None  # a target that does not
-    accesses: list[Access] = field(default_factory=list)
+    accesses: list[FamilyUse] = field(default_factory=list)
 
     @property
-    def made(self) -> Access:
+    def made(self) -> FamilyUse:
         """The access of the op that writes it."""
         return self.accesses[0]
 
@@ -87,8 +87,8 @@ class Decision:
     instruction: Instruction
     op: Op  # the instruction's, before the pass made it a bitcast
     runs: int  # in one call of the program
-    edge: Edge | None  # if it stands at the module's edge
-    accesses: list[Access] = field(default_factory=list)
+    edge: Boundary | None  # if it stands at the module's edge
+    accesses: list[FamilyUse] = field(default_factory=list)
 
     def cost(self, choice: Choice) -> int:
         return self.runs * price(self.constraint, choice)
@@ -100,7 +100,7 @@ class Decision:
 
 
 @dataclass(eq=False, slots=True)
-class Access:
+class FamilyUse:
     """Where a decision reads or writes a family."""
 
     decision: Decision

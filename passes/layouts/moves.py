@@ -13,11 +13,11 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ...ir.support.min_cut import Cut
+from ...ir.support.min_cut import MinCut
 from .constraint import ANY_ORDER, PINNED, Choice, fit, improvements, penalty
 from .model import Decision, Family
 from .orders import Order
-from .problem import Problem
+from .problem import LayoutProblem
 
 _CHEAPER_ORDERS_TRIED = 4  # the ops round a family may refuse the very best
 # Each axis of a tensor network's arrays floods the whole graph, and to no end. After this many visits of that sort,
@@ -32,7 +32,7 @@ Wave = list[tuple[Family, Order]]  # the orders that a flood has yet to offer to
 class Moves:
     """Makes proposals. Each is made from the choices as they are then, so take one before asking for the next."""
 
-    def __init__(self, problem: Problem, visits: int) -> None:
+    def __init__(self, problem: LayoutProblem, visits: int) -> None:
         self.problem = problem
         self.visits_left = visits
         self._visits_in_vain = 0
@@ -116,7 +116,7 @@ def _changes(decision: Decision, old: Choice, new: Choice) -> Wave:
 
 def take_best_of(proposal: Proposal) -> bool:
     """Switch the set of decisions that saves the most, if any set saves anything."""
-    cut = Cut()
+    cut = MinCut()
     vertices = {}
     touched: dict[Family, None] = {}
     for decision, new in proposal.items():
@@ -133,7 +133,7 @@ def take_best_of(proposal: Proposal) -> bool:
     return bool(switched)
 
 
-def _charge(cut: Cut, family: Family, proposal: Proposal, vertices: dict[Decision, int]) -> None:
+def _charge(cut: MinCut, family: Family, proposal: Proposal, vertices: dict[Decision, int]) -> None:
     """A family pays once for each order that any of its accesses has."""
     certain: set[Order] = set()
     askers: dict[tuple[Order, bool], dict[int, None]] = defaultdict(dict)  # of an order, if they switch or if they keep

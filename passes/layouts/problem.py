@@ -19,7 +19,7 @@ from ..cleanup.trip_counts import trip_count
 from .constraint import ANY_ORDER, PINNED, Choice, Constraint
 from .costs import BYTE, SMALL, UNKNOWN_TRIPS
 from .demands import BORROWED_FROM, constraint_of, pins_of
-from .model import Access, Alias, Decision, Edge, Family
+from .model import Alias, Boundary, Decision, Family, FamilyUse
 from .orders import Order, long_axes, order_reader, plain_order, ranked_dims
 
 _REMADE = (ops.constant, ops.iota, ops.broadcast)
@@ -46,7 +46,7 @@ def _long_sizes(shape: Shape) -> list[int]:
     return [size for size in shape.dims if size != 1]
 
 
-class Problem:
+class LayoutProblem:
     """Lists hold one entry for each leaf, and None for a leaf whose layouts are all alike.
 
     `hoists` promises that copies of what a loop never changes will be moved out of it.
@@ -61,7 +61,7 @@ class Problem:
         self.families: list[Family] = []
         self.aliases: dict[Instruction, Sequence[Alias | None]] = {}
         # What an instruction asks of its operands, and what a computation asks of its root.
-        self.needs: dict[Instruction | Computation, list[Access | None]] = {}
+        self.needs: dict[Instruction | Computation, list[FamilyUse | None]] = {}
         self.copies: dict[tuple[Family, Order], Instruction] = {}  # those that are there; in the end, those chosen
         self.written_cost = 0  # of those that are there
         self._runs: dict[Computation | None, int] = {}
@@ -227,14 +227,14 @@ class Problem:
                 alias.family.runs = original.family.runs
 
     def _decision(
-        self, constraint: Constraint, choice: Choice, instruction: Instruction, edge: Edge | None = None
+        self, constraint: Constraint, choice: Choice, instruction: Instruction, edge: Boundary | None = None
     ) -> Decision:
         decision = Decision(constraint, choice, instruction, instruction.op, self._runs[instruction.parent], edge)
         self.decisions.append(decision)
         return decision
 
     def _single(
-        self, instruction: Instruction, leaf: Shape, pin: Layout | None = None, edge: Edge | None = None
+        self, instruction: Instruction, leaf: Shape, pin: Layout | None = None, edge: Boundary | None = None
     ) -> Decision | None:
         """A decision on one order, which is free unless `pin` gives it."""
         order = self.order_in(leaf)
@@ -307,8 +307,8 @@ def _trips(instruction: Instruction) -> int:
     return UNKNOWN_TRIPS if trips is None else max(trips, 1)
 
 
-def _connect(decision: Decision, role: int, alias: Alias, leaf: Shape) -> Access:
-    access = Access(decision, role, alias, alias.family, leaf, alias.to_family(decision.choice[role]))
+def _connect(decision: Decision, role: int, alias: Alias, leaf: Shape) -> FamilyUse:
+    access = FamilyUse(decision, role, alias, alias.family, leaf, alias.to_family(decision.choice[role]))
     decision.accesses.append(access)
     alias.family.accesses.append(access)
     return access

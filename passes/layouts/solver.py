@@ -11,14 +11,14 @@ from ...ir import ops
 from .constraint import PINNED, fit
 from .exhaustive import ExhaustiveSearch
 from .moves import Moves, take_best_of
-from .problem import Problem
+from .problem import LayoutProblem
 
 # The accesses that all floods together may visit, which keeps time linear in the size of the graph.
 _FREE_VISITS = 50_000
 _VISITS_PER_DECISION = 16
 
 
-def solve(problem: Problem) -> None:
+def solve(problem: LayoutProblem) -> None:
     plain = problem.choices()
     plain_cost = problem.cost()
     propagate(problem)
@@ -27,7 +27,7 @@ def solve(problem: Problem) -> None:
     improve(problem)
 
 
-def propagate(problem: Problem) -> None:
+def propagate(problem: LayoutProblem) -> None:
     """Each op follows its operands, the largest last."""
     for decision in problem.decisions:
         if decision.constraint is PINNED:
@@ -45,7 +45,7 @@ def propagate(problem: Problem) -> None:
                 decision.choose(choice)
 
 
-def adopt_written(problem: Problem) -> bool:
+def adopt_written(problem: LayoutProblem) -> bool:
     """Take the orders that a valid module has already, if every op can run on them."""
     choices = []
     for decision in problem.decisions:
@@ -61,7 +61,7 @@ def adopt_written(problem: Problem) -> bool:
     return True
 
 
-def improve(problem: Problem) -> None:
+def improve(problem: LayoutProblem) -> None:
     """Make moves until none helps."""
     moves = Moves(problem, _FREE_VISITS + _VISITS_PER_DECISION * len(problem.decisions))
     search = ExhaustiveSearch()

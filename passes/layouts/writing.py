@@ -21,7 +21,7 @@ from .costs import with_tiles
 from .demands import Pins, pins_of
 from .model import Alias, Family
 from .orders import Order, order_in, order_reader, with_order
-from .problem import Problem, only_renames_axes
+from .problem import LayoutProblem, only_renames_axes
 
 Wanted = Sequence[Order | None]  # for each leaf; None, or (), means any
 
@@ -47,7 +47,7 @@ def _like(shape: Shape, model: Shape) -> Shape:
     return _with_layouts(shape, (leaf.layout for leaf in model.leaves()))
 
 
-class _Writer(abc.ABC):
+class _LayoutWriter(abc.ABC):
     """Writes layouts on a graph, and hands each op its operands in the orders that it asks for."""
 
     def __init__(self, target: Target) -> None:
@@ -196,10 +196,10 @@ def _bitcast_attrs(operand: Instruction, shape: Shape) -> dict[str, Any]:
     return {"dtype": shape.dtype, "dims": shape.dims, **orders}
 
 
-class Assigner(_Writer):
+class Assigner(_LayoutWriter):
     """Writes a solved problem."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: LayoutProblem) -> None:
         super().__init__(problem.target)
         self.problem = problem
         self._others: dict[tuple[Family, Order], tuple[Instruction, Alias]] = {}  # each family's further orders
@@ -267,7 +267,7 @@ class Assigner(_Writer):
         return bitcast
 
 
-class Completer(_Writer):
+class Completer(_LayoutWriter):
     """Writes what is written already, and row-major order elsewhere. That is for a back end, so with no tiles."""
 
     def __init__(self) -> None:

@@ -26,7 +26,7 @@ from ...ir.types.layout import row_major
 from ...ir.types.shape import Shape, array_shape
 from .building import reduced
 from .complex_functions import FORMULAS
-from .complex_terms import Parts, Term, parts_of
+from .complex_terms import Expr, Parts, parts_of
 
 _LARGE_STACK = 1 << 14  # elements, from which a loop's input or output is not worth a copy in parts
 _SHORT_SUM = 4  # terms, as in a gate on two qubits
@@ -79,9 +79,9 @@ def _rule_for(x: Instruction) -> Callable[[Instruction], Instruction | None] | N
 
 
 def _formula(x: Instruction) -> Instruction:
-    def operand(y: Instruction) -> Parts | Term:
+    def operand(y: Instruction) -> Parts | Expr:
         if not _is_complex(y.shape):
-            return Term(y, x)
+            return Expr(y, x)
         return Parts(*(part.spread(x.shape.dims) for part in parts_of(y, x)))
 
     result = FORMULAS[x.op](*map(operand, x.operands), **x.attrs)
@@ -98,7 +98,7 @@ def _as_parts(x: Instruction, anchor: Instruction, shape: Shape) -> Parts:
     dtype = real_type(shape.dtype)
     if _is_complex(x.shape):
         return parts_of(x, anchor).astype(dtype)
-    real = Term(x, anchor).astype(dtype)
+    real = Expr(x, anchor).astype(dtype)
     return Parts(real, real.like(0))
 
 
@@ -131,7 +131,7 @@ def _product(x: Instruction) -> Instruction:
     if x.op is ops.dot and _reuses_little(x):
         return _converted(_sum_of_products(x, lhs, rhs), x.shape)
 
-    def times(a: Term, b: Term) -> Term:
+    def times(a: Expr, b: Expr) -> Expr:
         return a.apply(x.op, b, **{**x.attrs, "dtype": real_type(wide)})
 
     real = times(lhs.real, rhs.real) - times(lhs.imag, rhs.imag)
@@ -159,7 +159,7 @@ def _sum_of_products(dot: Instruction, lhs: Parts, rhs: Parts) -> Parts:
     with trace_before(dot) as trace:
         terms = [trace.wrap(term.value) for term in (a * c - b * d, a * d + b * c)]
         sums = [reduced(ops.add, term, a.dtype.type(0), *range(rank, len(dims))) for term in terms]
-        return Parts(*(Term(trace.lift(total), dot) for total in sums))
+        return Parts(*(Expr(trace.lift(total), dot) for total in sums))
 
 
 def _on_each_part(x: Instruction, body: Callable[[Shape], Computation] | None = None) -> Instruction:

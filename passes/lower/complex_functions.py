@@ -13,7 +13,7 @@ from collections.abc import Callable
 from ...ir import ops
 from ...ir.core.registry import Op
 from ...ir.types.dtypes import F32, F64, S32
-from .complex_terms import Parts, Term, where
+from .complex_terms import Expr, Parts, where
 
 _LN2 = math.log(2)
 _HUGE = 2.0**100  # beside this 1 is lost, and its square is still an f64
@@ -62,7 +62,7 @@ def divide(z: Parts, w: Parts) -> Parts:
     return where(vanishes, z.like(0), _smith_quotient(z, w))
 
 
-class _Square:
+class _SquaredMagnitude:
     """The squared magnitude of a number that is first scaled into the range where that is safe."""
 
     def __init__(self, z: Parts) -> None:
@@ -75,14 +75,14 @@ class _Square:
         x, y = z.scaled(self.scale)
         self.value = z.is_infinite().select(math.inf, x * x + y * y)
 
-    def by_shift(self, number: Callable[[int], float]) -> Term:
+    def by_shift(self, number: Callable[[int], float]) -> Expr:
         """A function of the n for which the number was divided by 2**n."""
         otherwise = self._is_small.select(number(-self._shift), self._model.like(number(0)))
         return self._is_large.select(number(self._shift), otherwise)
 
 
-def magnitude(z: Parts) -> Term:
-    square = _Square(z)
+def magnitude(z: Parts) -> Expr:
+    square = _SquaredMagnitude(z)
     return square.value.apply(ops.sqrt) * square.by_shift(lambda shift: 2.0**shift)
 
 
@@ -93,7 +93,7 @@ def sign(z: Parts) -> Parts:
 
 def sqrt(z: Parts) -> Parts:
     x, y = z
-    square = _Square(z)
+    square = _SquaredMagnitude(z)
     mean = (abs(x) * square.scale + square.value.apply(ops.sqrt)) * 0.5
     large = mean.apply(ops.sqrt) * square.by_shift(lambda shift: 2.0 ** (shift // 2))
     small = large.equals(0).select(0, abs(y) / (large + large))
@@ -105,7 +105,7 @@ def sqrt(z: Parts) -> Parts:
 # Order.
 
 
-def compare(z: Parts, w: Parts, *, direction: str, total_order: bool = False) -> Term:
+def compare(z: Parts, w: Parts, *, direction: str, total_order: bool = False) -> Expr:
     if direction == "NE":
         return z.real.compare("NE", w.real) | z.imag.compare("NE", w.imag)
     by_imag = z.real.equals(w.real) & z.imag.compare(direction, w.imag)
@@ -126,7 +126,7 @@ def clamp(low: Parts, z: Parts, high: Parts) -> Parts:
 # Exponentials.
 
 
-def _growing(x: Term) -> tuple[Term, Callable[[Term], Term]]:
+def _growing(x: Expr) -> tuple[Expr, Callable[[Expr], Expr]]:
     """x less some d, so that its exponential is finite; and what multiplies by exp(d)."""
     limit, step = _GROWTH[x.dtype]
     once = x > limit
@@ -135,7 +135,7 @@ def _growing(x: Term) -> tuple[Term, Callable[[Term], Term]]:
     return x - twice.select(2 * step, once.select(step, x.like(0))), lambda factor: factor * first * second
 
 
-def _unit(angle: Term) -> Parts:
+def _unit(angle: Expr) -> Parts:
     return Parts(angle.apply(ops.cosine), angle.apply(ops.sine))
 
 
@@ -208,8 +208,8 @@ def _turned(function: Callable[[Parts], Parts]) -> Callable[[Parts], Parts]:
 # Logarithms and powers.
 
 
-def _log_magnitude(z: Parts) -> Term:
-    square = _Square(z)
+def _log_magnitude(z: Parts) -> Expr:
+    square = _SquaredMagnitude(z)
     far = square.value.apply(ops.log) * 0.5 + square.by_shift(lambda shift: shift * _LN2)
     x, y = Parts(abs(z.real), abs(z.imag))
     large, small = where(x > y, Parts(x, y), Parts(y, x))
@@ -242,7 +242,7 @@ def _recovering_product(z: Parts, w: Parts) -> Parts:
     return where(lost, multiply(direction(z), direction(w)).scaled(math.inf), usual)
 
 
-def _whole_power(z: Parts, exponent: Term) -> Parts:
+def _whole_power(z: Parts, exponent: Expr) -> Parts:
     count = abs(exponent).astype(S32)
     square = multiply(z, z)
     product = z.like(1)
@@ -270,7 +270,7 @@ def power(z: Parts, w: Parts) -> Parts:
 # Inverses.
 
 
-def _arcs(z: Parts) -> tuple[Term, Term, Term]:
+def _arcs(z: Parts) -> tuple[Expr, Expr, Expr]:
     """The real parts of asin and acos, and the size of their imaginary parts, from the roots of 1 - z and 1 + z."""
     x, y = z.real, abs(z.imag)
     below = sqrt(Parts(1 - x, y))
@@ -320,8 +320,8 @@ def _in_f64(function: Callable[..., Parts]) -> Callable[..., Parts]:
     return lambda *operands: function(*(z.astype(F64) for z in operands)).astype(operands[0].real.dtype)
 
 
-# Each takes the operands and the attributes. A real result is a `Term`.
-FORMULAS: dict[Op, Callable[..., Parts | Term]] = {
+# Each takes the operands and the attributes. A real result is a `Expr`.
+FORMULAS: dict[Op, Callable[..., Parts | Expr]] = {
     ops.add: add,
     ops.subtract: subtract,
     ops.negate: negate,

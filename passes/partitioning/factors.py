@@ -18,11 +18,11 @@ from ...ir.types.shape import Ints, Shape
 _MAKES_AXES = (ops.broadcast, ops.iota)
 _TAKES_WINDOWS = (ops.dynamic_slice, ops.dynamic_update_slice, ops.gather, ops.scatter)
 
-Place = tuple[int, int]  # an array, counting the operands and then the results; and one of its axes
+ArrayAxis = tuple[int, int]  # an array, counting the operands and then the results; and one of its axes
 
 
 class Factor(NamedTuple):
-    places: tuple[Place, ...]
+    places: tuple[ArrayAxis, ...]
     divides: int = 0  # if not 0, the count of its parts must divide this
 
 
@@ -50,7 +50,7 @@ def factors_of(x: Instruction) -> list[Factor]:
     return factors + [Factor(tuple(places)) for places in _summed(x, operands)]
 
 
-def _summed(x: Instruction, operands: Sequence[Shape]) -> Iterator[Sequence[Place]]:
+def _summed(x: Instruction, operands: Sequence[Shape]) -> Iterator[Sequence[ArrayAxis]]:
     attrs = x.attrs
     count = len(operands) // 2
     if x.op is ops.dot:

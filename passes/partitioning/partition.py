@@ -255,7 +255,7 @@ class _Partitioner:
             results.append(self._reshard(leaf, shape, have, want, x.location))
         return results
 
-    def _cheapest_way(self, x: Instruction) -> _Way:
+    def _cheapest_way(self, x: Instruction) -> _OpSharding:
         shapes = leaves_in([*x.operands, x])
         given = self._shardings(*x.operands, x)
         count = len(leaves_in(x.operands))
@@ -265,7 +265,7 @@ class _Partitioner:
         choices = dict.fromkeys(tuple(splits_of(factors, given, [leader, *by_size])) for leader in leaders)
         free = [is_made_anywhere(y) for y in x.operands for _ in y.shape.leaves()]
 
-        def cost(way: _Way) -> tuple[int, float]:
+        def cost(way: _OpSharding) -> tuple[int, float]:
             operands = zip(shapes, given, way.shardings, free)
             received = sum(_received(shape, have, want) for shape, have, want, is_free in operands if not is_free)
             for shape, have, want in zip(shapes[count:], way.shardings[count:], given[count:]):
@@ -275,14 +275,14 @@ class _Partitioner:
         return min((_feasible_way(x, factors, list(splits)) for splits in choices), key=cost)
 
 
-class _Way(NamedTuple):
+class _OpSharding(NamedTuple):
     """How an op is split."""
 
     shardings: list[Sharding]  # of its operands, and then its results
     summed: Split  # the mesh axes along which its results are partial
 
 
-def _feasible_way(x: Instruction, factors: Sequence[Factor], splits: list[Split]) -> _Way:
+def _feasible_way(x: Instruction, factors: Sequence[Factor], splits: list[Split]) -> _OpSharding:
     """Factors are left whole, from the last on, until the op's shape rule takes the parts."""
     shapes = leaves_in([*x.operands, x])
     count = len(leaves_in(x.operands))
@@ -293,7 +293,7 @@ def _feasible_way(x: Instruction, factors: Sequence[Factor], splits: list[Split]
             summed += split if all(array < count for array, _ in factor.places) else ()
             for array, axis in factor.places:
                 shardings[array][axis] = split
-        way = _Way(list(map(tuple, shardings)), summed)
+        way = _OpSharding(list(map(tuple, shardings)), summed)
         if not any(splits) or _fits(x, list(map(local_shape, shapes, way.shardings)), count):
             return way
         splits[max(at for at, split in enumerate(splits) if split)] = ()

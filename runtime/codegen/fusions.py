@@ -8,7 +8,7 @@ from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.core.traits import Trait
 from ...ir.plan.steps import Step
-from ...ir.plan.tiling import Fusion, Tiling, is_view
+from ...ir.plan.tiling import FusionBody, Tiling, is_view
 from ...ir.types.dtypes import KIND, U8, U64
 from ...ir.types.shape import Shape, array_shape, physical_order, strides_of
 from ..llvm.writer import Value
@@ -24,7 +24,7 @@ def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Seq
     x = step.instruction
     # Loops know an input by its shape alone, whatever made it.
     alone = Instruction(x.op, [_placeholder(operand.shape) for operand in x.operands], x.attrs, x.shape)
-    members, inputs, outputs, tiling = Fusion.of(alone, step.tiling)
+    members, inputs, outputs, tiling = FusionBody.of(alone, step.tiling)
     in_place = frozenset(number for number, buffer in enumerate(step.writes) if buffer in step.reads)
     job = FusionJob(members, list(inputs), outputs, x.shape.leaves(), tiling, in_place)
     last = outputs[-1]

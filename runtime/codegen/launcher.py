@@ -13,7 +13,7 @@ from ..loops.cuts import PARALLEL_WORK
 from ..loops.nodes import Task
 from ..loops.passes import optimized
 from .emitter import emit_task
-from .tables import Address, Table, fits_a_table
+from .tables import Address, StepTable, fits_a_table
 
 T = TypeVar("T")
 Pointers = Sequence[Value]
@@ -42,7 +42,7 @@ class Launcher:
         self.threaded = False
         self.inlining = False  # set while a tiny step is written, whose operands may be in registers
         self.tabulating = False  # set while a long run of steps is written
-        self._table: Table | None = None
+        self._table: StepTable | None = None
         self._written: dict[Hashable, Any] = {}
         self._unpolled = 0  # work
 
@@ -106,7 +106,7 @@ class Launcher:
             f.do(f"call void @{task}({block}, i64 0, i64 {count}, {f.alloca(scratch_bytes)}) alwaysinline")
         elif self.tabulating and fits_a_table(arguments):
             if self._table is None or not self._table.is_last_in(f):
-                self._table = Table(f)
+                self._table = StepTable(f)
             self._table.add(task, arguments, count, parallel)
             self.finished(task)
         else:

@@ -53,7 +53,7 @@ def fits_a_table(arguments: Sequence[Value]) -> bool:
     return len(arguments) <= MOST_ARGUMENTS and all(map(_as_words, arguments))
 
 
-class Table:
+class StepTable:
     """It is run at the place where it is made, and may grow until more code is written there."""
 
     def __init__(self, f: Function) -> None:

@@ -19,7 +19,7 @@ from ...ir.support.float_mode import set_ieee_mode
 from ...ir.support.platform import at_fork
 from ...ir.support.quotas import usable_cpus
 
-Task = Callable[[int, int], object]
+PythonTask = Callable[[int, int], object]
 
 
 @functools.cache
@@ -36,9 +36,9 @@ def thread_count() -> int:
 _UFUNC_BUFFER = 1024  # elements. NumPy copies broadcast rows that are shorter than this: by default, nearly all.
 
 
-class _Job:
-    def __init__(self, task: Task, count: int) -> None:
-        self.task: Task | None = task  # None once nobody may start another index
+class _ParallelJob:
+    def __init__(self, task: PythonTask, count: int) -> None:
+        self.task: PythonTask | None = task  # None once nobody may start another index
         self.errors: list[BaseException] = []
         self.blas_limits = serial_blas.limits_of_this_thread()  # helpers follow the caller
         self._count = count
@@ -56,7 +56,7 @@ class _Job:
 class _Helper(threading.Thread):
     def __init__(self, worker: int) -> None:
         super().__init__(name=f"minormajor-{worker}", daemon=True)
-        self.jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self.jobs: queue.SimpleQueue[_ParallelJob] = queue.SimpleQueue()
         self.working = threading.Lock()
         self._worker = worker
 
@@ -72,12 +72,12 @@ class _Helper(threading.Thread):
                 job.work(self._worker)
 
 
-class _Pool:
+class _PythonPool:
     def __init__(self) -> None:
         self.in_use = threading.Lock()
         self._helpers: list[_Helper] = []
 
-    def run(self, job: _Job, helpers: int) -> None:
+    def run(self, job: _ParallelJob, helpers: int) -> None:
         try:
             self._grow(helpers)
             for helper in self._helpers[:helpers]:
@@ -102,7 +102,7 @@ class _Pool:
                 return
             self._helpers.append(helper)
 
-    def _wait(self, job: _Job) -> bool:
+    def _wait(self, job: _ParallelJob) -> bool:
         """Helpers write the caller's buffers, so not even Ctrl-C may return before they stop."""
         try:
             for helper in self._helpers:
@@ -114,7 +114,7 @@ class _Pool:
         return True
 
 
-def parallel(task: Task, count: int) -> None:
+def parallel(task: PythonTask, count: int) -> None:
     """Run `task(worker, index)` for each index below `count`. The caller takes part, as worker 0.
 
     Within one call, no two threads have the same `worker`. A caller that finds the pool busy works alone.
@@ -130,7 +130,7 @@ def parallel(task: Task, count: int) -> None:
                 task(0, index)
             return
         try:
-            pool.run(_Job(task, count), min(count, thread_count()) - 1)
+            pool.run(_ParallelJob(task, count), min(count, thread_count()) - 1)
         finally:
             pool.in_use.release()
 
@@ -231,13 +231,13 @@ class _SerialBlas:
         self._shared = _Hold()
 
 
-_pool = _Pool()
+_pool = _PythonPool()
 serial_blas = _SerialBlas()
 
 
 def _after_fork() -> None:
     global _pool
-    _pool = _Pool()
+    _pool = _PythonPool()
     serial_blas.forget_other_threads()
 
 

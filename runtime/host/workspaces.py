@@ -16,7 +16,7 @@ PRIVATE_UP_TO = 1 << 18  # bytes. A call on so little is short enough to feel th
 KEPT_UP_TO = 1 << 28  # a larger block is given back after each call
 
 
-class _Block:
+class _Workspace:
     """Memory that one call uses at a time, and what each program has set up in it."""
 
     def __init__(self, nbytes: int) -> None:
@@ -24,7 +24,7 @@ class _Block:
         self.setups: weakref.WeakKeyDictionary[Workspaces[Any], Any] = weakref.WeakKeyDictionary()
 
 
-_idle_blocks: list[_Block] = []
+_idle_blocks: list[_Workspace] = []
 
 
 class Workspaces(Generic[Setup]):
@@ -56,16 +56,16 @@ class Workspaces(Generic[Setup]):
         return results
 
 
-def _take_block(nbytes: int) -> _Block:
+def _take_block(nbytes: int) -> _Workspace:
     """An idle block that is too small makes way for a larger one."""
     try:
         block = _idle_blocks.pop()
     except IndexError:
-        return _Block(nbytes)
+        return _Workspace(nbytes)
     if block.memory.size >= nbytes:
         return block
     del block
-    return _Block(nbytes)
+    return _Workspace(nbytes)
 
 
 def _drop_unused_blocks() -> None:

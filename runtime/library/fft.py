@@ -31,11 +31,11 @@ _LONGEST_ROW = 4096  # whose tile stays in a second-level cache
 # So few rows leave most lanes idle, which matters once they are this long.
 _FEW_ROWS = 3
 _LONG_ROW = 64
-_PARALLEL_FROM = 1 << 17  # of `_Sweep.work`: some ten microseconds
+_PARALLEL_FROM = 1 << 17  # of `_FftPass.work`: some ten microseconds
 _MOST_SKEW = 4  # how much shorter than it could be a matrix's short side may be, to fill more lanes
 
 
-class _Sweep(NamedTuple):
+class _FftPass(NamedTuple):
     """Transforms of `length`, in an array that is [outer, length, inner]. With no `inner`, lanes lie along `outer`."""
 
     kind: str
@@ -94,24 +94,24 @@ def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Seq
         copy_into(launcher, _in_rows(x.shape), result, x.shape, results[0])
 
 
-def _sweeps(x: Instruction, lanes: int) -> list[_Sweep]:
+def _sweeps(x: Instruction, lanes: int) -> list[_FftPass]:
     """Each but the first can work in place, or is the last of an IRFFT."""
     kind = x.attrs["fft_type"]
     lengths = x.attrs["fft_length"]
     dims = (x.operands[0] if kind == "IRFFT" else x).shape.dims
     columns = [
-        _Sweep(kind.replace("R", ""), math.prod(dims[:axis]), dims[axis], math.prod(dims[axis + 1 :]))
+        _FftPass(kind.replace("R", ""), math.prod(dims[:axis]), dims[axis], math.prod(dims[axis + 1 :]))
         for axis in range(len(dims) - len(lengths), len(dims) - 1)
         if dims[axis] > 1
     ]
-    rows = _Sweep(kind, math.prod(dims[:-1]), lengths[-1])
+    rows = _FftPass(kind, math.prod(dims[:-1]), lengths[-1])
     if kind == "IRFFT":
         return [*columns, rows]
     is_unwieldy = rows.length > _LONGEST_ROW or (rows.outer <= _FEW_ROWS and rows.length >= _LONG_ROW)
     if kind == "RFFT" or not is_unwieldy or (short := _short_side(rows.length, lanes)) == 1:
         return [rows, *columns]
     long = rows.length // short
-    return [_Sweep(kind, rows.outer, short, long, twists=True), _Sweep(kind, rows.outer, long, short), *columns]
+    return [_FftPass(kind, rows.outer, short, long, twists=True), _FftPass(kind, rows.outer, long, short), *columns]
 
 
 def _short_side(length: int, lanes: int) -> int:
@@ -145,7 +145,7 @@ def _roots(exponents: Any, count: int) -> np.ndarray:
 class _SweepWriter:
     """Writes a task over a sweep's tiles. Its arguments are the source and the target."""
 
-    def __init__(self, launcher: Launcher, sweep: _Sweep, dtype: DType) -> None:
+    def __init__(self, launcher: Launcher, sweep: _FftPass, dtype: DType) -> None:
         self.launcher = launcher
         self.sweep = sweep
         self.dtype = dtype

@@ -53,7 +53,7 @@ def _multiply_add(x: Value, y: Operand, addend: Value) -> Value:
     return x.function.intrinsic("fmuladd", x, y, addend)
 
 
-class _Kernel:
+class _FftKernel:
     """A function whose first parameter is the tile."""
 
     def __init__(self, unit: Unit, name: str, dtype: DType, **parameters: str) -> None:
@@ -89,9 +89,9 @@ class _Kernel:
 # Between memory and a tile. `used` lanes hold a transform, of `length` floats. A store multiplies by `scale`.
 
 
-def _mover(unit: Unit, name: str, dtype: DType) -> _Kernel:
+def _mover(unit: Unit, name: str, dtype: DType) -> _FftKernel:
     sizes = dict.fromkeys(("stride", "used", "length"), "i64")
-    return _Kernel(unit, name, dtype, memory="ptr", **sizes, places="ptr", scale=storage_type(dtype))
+    return _FftKernel(unit, name, dtype, memory="ptr", **sizes, places="ptr", scale=storage_type(dtype))
 
 
 def move_rows(unit: Unit, name: str, dtype: DType, direction: str, count: int) -> None:
@@ -153,7 +153,7 @@ def move_columns(unit: Unit, name: str, dtype: DType, direction: str) -> None:
 # Passes. Each joins `radix` transforms of `span` rows into one, in place, all over a tile of `length` rows.
 
 
-def _pass(k: _Kernel, radix: Operand, butterfly: Callable[[Value, Value, Value, Value], None]) -> None:
+def _pass(k: _FftKernel, radix: Operand, butterfly: Callable[[Value, Value, Value, Value], None]) -> None:
     """`butterfly` gets its first row, the bytes to each next, its twiddles, and whether those differ from 1."""
     length, span, twiddles = k.parameters[:3]
     step = span * k.row_bytes
@@ -166,7 +166,7 @@ def _pass(k: _Kernel, radix: Operand, butterfly: Callable[[Value, Value, Value, 
 
 
 def small_pass(unit: Unit, name: str, dtype: DType, radix: int) -> None:
-    k = _Kernel(unit, name, dtype, length="i64", span="i64", twiddles="ptr")
+    k = _FftKernel(unit, name, dtype, length="i64", span="i64", twiddles="ptr")
 
     def butterfly(first: Value, step: Value, twiddles: Value, turns: Value) -> None:
         rows = [first.offset(step * number) if number else first for number in range(radix)]
@@ -205,7 +205,7 @@ def _short_transform(terms: Sequence[_Pair]) -> list[_Pair]:
 
 def prime_pass(unit: Unit, name: str, dtype: DType) -> None:
     """`_short_transform` for any odd radix. `roots` has those of 1, and `spare` has room for `radix` rows."""
-    k = _Kernel(unit, name, dtype, length="i64", span="i64", twiddles="ptr", radix="i64", roots="ptr", spare="ptr")
+    k = _FftKernel(unit, name, dtype, length="i64", span="i64", twiddles="ptr", radix="i64", roots="ptr", spare="ptr")
     f = k.f
     radix, roots, spare = k.parameters[3:]
     stop = (radix >> 1) + 1
@@ -242,7 +242,7 @@ def prime_pass(unit: Unit, name: str, dtype: DType) -> None:
 
 def untangle(unit: Unit, name: str, dtype: DType) -> None:
     """Between the spectrum of 2 * `half` reals and that of `half` complex numbers with the same memory, doubled."""
-    k = _Kernel(unit, name, dtype, half="i64", places="ptr", twiddles="ptr")
+    k = _FftKernel(unit, name, dtype, half="i64", places="ptr", twiddles="ptr")
     half, places, twiddles = k.parameters
     with k.f.loop(0, (half >> 1) + 1, name="pair") as pair:
         rows = [k.place(places, index * 2) for index in (pair.index, half - pair.index)]
@@ -259,7 +259,7 @@ def twist(unit: Unit, name: str, dtype: DType) -> None:
 
     The rest, w ** e, is `coarse[e >> shift] * fine[e % 2**shift]` in f64. So no table is as long as the transform.
     """
-    k = _Kernel(unit, name, dtype, length="i64", first="i64", by_lane="ptr", coarse="ptr", fine="ptr", shift="i64")
+    k = _FftKernel(unit, name, dtype, length="i64", first="i64", by_lane="ptr", coarse="ptr", fine="ptr", shift="i64")
     length, first, by_lane, coarse, fine, shift = k.parameters
     low_bits = (shift.like(1) << shift) - 1
     with k.f.loop(1, length, name="row") as row:

@@ -22,7 +22,7 @@ from ...ir.types.shape import array_shape
 from ..codegen.fusions import copy_into
 from ..codegen.launcher import Launcher, Pointers
 from ..loops import nodes
-from ..loops.affine import ZERO, Array, Index, Position
+from ..loops.affine import ZERO, Index, MemRef, Position
 from ..loops.elements import Elements
 from ..loops.nodes import Accumulator, Combine, Expression, Select, Task, arithmetic, cast, in_bounds
 from ..loops.reductions import reducer, total_type
@@ -47,7 +47,7 @@ def _total_type(x: Instruction) -> DType:
     return total_type(x, x.index_maps()[0].terms)
 
 
-def _loaded(sweep: Sweep, arrays: Sequence[Array], position: Position) -> list[Expression]:
+def _loaded(sweep: Sweep, arrays: Sequence[MemRef], position: Position) -> list[Expression]:
     values = sweep.load(arrays, position)
     return [cast("exact", values[0], _total_type(sweep.x))] if is_plain_reduction(sweep.x) else values
 

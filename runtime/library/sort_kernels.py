@@ -17,7 +17,7 @@ _DIGIT_BITS = 8
 _DIGITS = 1 << _DIGIT_BITS
 
 
-class Entries(NamedTuple):
+class SortEntries(NamedTuple):
     keys: Value
     indices: Value
 
@@ -26,8 +26,8 @@ def sort_entries(unit: Unit, name: str, key: str) -> None:
     """`(keys, indices, spare keys, spare indices, count)`. `key` is "i32" or "i64"."""
     pointers = dict.fromkeys(("keys", "indices", "spare_keys", "spare_indices"), "ptr")
     f = Function(unit, name, pointers | {"count": "i64"}, flags="")
-    entries = Entries(*f.parameters[:2])
-    spare = Entries(*f.parameters[2:4])
+    entries = SortEntries(*f.parameters[:2])
+    spare = SortEntries(*f.parameters[2:4])
     count = f.parameters[4]
     key_bytes = int(key[1:]) // 8
     lanes = unit.vector_bytes // key_bytes
@@ -37,20 +37,20 @@ def sort_entries(unit: Unit, name: str, key: str) -> None:
         _place_by_counting(entries, spare, count, key, lanes)
     with f.when(~is_short, list(spare)) as by_bytes:
         by_bytes.carried = list(_sort_by_bytes(entries, spare, count, key))
-    ordered = Entries(*by_bytes.carried)
+    ordered = SortEntries(*by_bytes.carried)
     with f.when(ordered.keys.compare("ne", entries.keys)), f.loop(0, count, lanes) as i:
         for source, target, element in zip(ordered, entries, (key, "i32")):
             f.store(target.offset(i.index, element), f.load(source.offset(i.index, element), element, lanes))
     f.do("ret void")
 
 
-def _move(source: Entries, at: Value, target: Entries, place: Value, key: str) -> None:
+def _move(source: SortEntries, at: Value, target: SortEntries, place: Value, key: str) -> None:
     f = at.function
     for old, new, element in zip(source, target, (key, "i32")):
         f.store(new.offset(place, element), f.load(old.offset(at, element), element))
 
 
-def _place_by_counting(source: Entries, target: Entries, count: Value, key: str, lanes: int) -> None:
+def _place_by_counting(source: SortEntries, target: SortEntries, count: Value, key: str, lanes: int) -> None:
     f = count.function
     places = f.alloca(lanes * int(key[1:]) // 8)
     with f.loop(0, count, lanes, name="block") as block:
@@ -66,7 +66,7 @@ def _place_by_counting(source: Entries, target: Entries, count: Value, key: str,
             _move(source, i.index, target, place.resize("i64"), key)
 
 
-def _sort_by_bytes(entries: Entries, spare: Entries, count: Value, key: str) -> Entries:
+def _sort_by_bytes(entries: SortEntries, spare: SortEntries, count: Value, key: str) -> SortEntries:
     """Gives whichever of the two holds the result."""
     f = count.function
     bits = int(key[1:])
@@ -90,8 +90,8 @@ def _sort_by_bytes(entries: Entries, spare: Entries, count: Value, key: str) -> 
             counted(counter(number, f.value("i64", shift)))
 
     with f.loop(0, bits, _DIGIT_BITS, [*entries, *spare], "shift") as shift:
-        source = Entries(*shift.carried[:2])
-        target = Entries(*shift.carried[2:])
+        source = SortEntries(*shift.carried[:2])
+        target = SortEntries(*shift.carried[2:])
         like_the_first = f.load(counter(f.load(source.keys, key), shift.index), "i32")
         with f.when(like_the_first.resize("i64") < count, shift.carried) as moved:
             table = tables.offset(shift.index * (_DIGITS // _DIGIT_BITS), "i32")
@@ -104,4 +104,4 @@ def _sort_by_bytes(entries: Entries, spare: Entries, count: Value, key: str) -> 
                 _move(source, i.index, target, place.resize("i64"), key)
             moved.carried = [*target, *source]
         shift.carried = moved.carried
-    return Entries(*shift.carried[:2])
+    return SortEntries(*shift.carried[:2])

@@ -21,10 +21,10 @@ from ..llvm.elementwise import total_order_key
 from ..llvm.regions import call_region, is_straight
 from ..llvm.spelling import width
 from ..llvm.writer import Value
-from ..loops.affine import Array, Index, Memory
+from ..loops.affine import Index, Memory, MemRef
 from ..loops.nodes import CallLibrary, Task
 from . import sweeps
-from .sort_kernels import INDEX_BYTES, SLACK, Entries, sort_entries
+from .sort_kernels import INDEX_BYTES, SLACK, SortEntries, sort_entries
 from .sweeps import Sweep, emitter, major_first, position_of
 
 # Lengths from which NumPy's vectorized quicksort wins even through Python, on an AMD Zen 3 with AVX2.
@@ -75,9 +75,9 @@ class _Row:
         self._outer = {other: emitter.index(index) for other, index in outer.items()}
         scratch = emitter.pointer(Memory("scratch", None))
         keys, half = _scratch_parts(capacity)
-        self.entries, self.spare = (Entries(scratch.offset(at), scratch.offset(at + keys)) for at in (0, half))
+        self.entries, self.spare = (SortEntries(scratch.offset(at), scratch.offset(at + keys)) for at in (0, half))
 
-    def place(self, array: Array, index: Index) -> tuple[accesses.Typed, Index]:
+    def place(self, array: MemRef, index: Index) -> tuple[accesses.Typed, Index]:
         position = position_of(self._outer, {self._axis: index})
         return accesses.Typed(self._emitter.pointer(array.memory), array.dtype), array.offset(position)
 
@@ -110,7 +110,7 @@ class _Row:
         kernel = self.f.unit.link(sort_entries, key)
         self.f.call(kernel, "void", *self.entries, *self.spare, self.f.value("i64", count))
 
-    def reorder(self, sources: Sequence[Array], targets: Sequence[Array], count: int, indices: Value) -> None:
+    def reorder(self, sources: Sequence[MemRef], targets: Sequence[MemRef], count: int, indices: Value) -> None:
         with self.f.loop(0, count) as i:
             source = index_of(self.index_at(i.index, indices))
             for old, new in zip(sources, targets):

@@ -15,7 +15,7 @@ from ...ir.types.layout import ceil_div
 from ..codegen.launcher import Launcher, Pointers
 from ..llvm.regions import can_call, is_straight
 from ..loops import nodes
-from ..loops.affine import Array, Index, Memory, Position
+from ..loops.affine import Index, Memory, MemRef, Position
 from ..loops.builder import UNROLLED_BOX, Builder
 from ..loops.nodes import Expression, Task, arithmetic
 
@@ -50,7 +50,7 @@ class Sweep(Builder):
         self.machine = machine
         shapes = leaves_in([*x.operands, x])
         names = [f"in{at}" for at in range(len(x.operands))] + [f"out{at}" for at in range(len(x.shape.leaves()))]
-        arrays = [Array.dense(Memory(name, at), shape) for at, (name, shape) in enumerate(zip(names, shapes))]
+        arrays = [MemRef.dense(Memory(name, at), shape) for at, (name, shape) in enumerate(zip(names, shapes))]
         self.operands = arrays[: len(x.operands)]
         self.results = arrays[len(x.operands) :]
         self.lanes = 1
@@ -76,7 +76,7 @@ class Sweep(Builder):
     def task(self, work: int, scratch_bytes: int = 0) -> Task:
         return Task(self.x.op.name, self.statements, work, scratch_bytes)
 
-    def load(self, arrays: Sequence[Array], position: Position) -> list[Expression]:
+    def load(self, arrays: Sequence[MemRef], position: Position) -> list[Expression]:
         return [nodes.load(array.at(position)) for array in arrays]
 
     def put(self, position: Position, values: Sequence[Expression]) -> None:
@@ -94,11 +94,11 @@ def position_of(*parts: Mapping[int, Index]) -> Position:
     return tuple(indices[axis] for axis in range(len(indices)))
 
 
-def major_first(array: Array, dims: Sequence[int], axes: Sequence[int]) -> dict[int, int]:
+def major_first(array: MemRef, dims: Sequence[int], axes: Sequence[int]) -> dict[int, int]:
     """The sizes of these axes, in the order that they have in memory."""
     return {axis: dims[axis] for axis in sorted(axes, key=lambda axis: -array.strides[axis])}
 
 
-def adjacent_axis(array: Array, axes: Sequence[int]) -> int | None:
+def adjacent_axis(array: MemRef, axes: Sequence[int]) -> int | None:
     """The one among them whose elements lie side by side."""
     return next((axis for axis in axes if array.strides[axis] == 1), None)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ...ir.types.dtypes import KIND, S32, real_type
 from ..llvm.conversions import register_type
 from ..llvm.writer import Function, Value
-from .numbers import Number
+from .numbers import LaneNumber
 from .problems import Extent
 
 Subscript = Any  # a Python integer in unrolled code, and otherwise maybe an i64
@@ -42,22 +42,30 @@ class Loops(NamedTuple):
         return self.fold(start, stop, [first], lambda index, total: [total + term(index)])[0]
 
     def minus_dot(
-        self, first: Number, start: Subscript, stop: Subscript, factors: Callable[[Subscript], tuple[Number, Number]]
-    ) -> Number:
+        self,
+        first: LaneNumber,
+        start: Subscript,
+        stop: Subscript,
+        factors: Callable[[Subscript], tuple[LaneNumber, LaneNumber]],
+    ) -> LaneNumber:
         return self.fold_numbers(start, stop, [first], lambda at, sums: [sums[0].minus_product(*factors(at))])[0]
 
     def fold_numbers(
-        self, start: Subscript, stop: Subscript, numbers: Sequence[Number], step: Callable[..., Sequence[Number]]
-    ) -> list[Number]:
+        self,
+        start: Subscript,
+        stop: Subscript,
+        numbers: Sequence[LaneNumber],
+        step: Callable[..., Sequence[LaneNumber]],
+    ) -> list[LaneNumber]:
         """`numbers = step(index, numbers)` for each index."""
         if not numbers or (isinstance(start, int) and isinstance(stop, int) and start >= stop):
             return list(numbers)
         size = len(numbers[0].parts)
 
-        def joined(parts: Sequence[Value]) -> list[Number]:
-            return [Number(tuple(parts[at : at + size])) for at in range(0, len(parts), size)]
+        def joined(parts: Sequence[Value]) -> list[LaneNumber]:
+            return [LaneNumber(tuple(parts[at : at + size])) for at in range(0, len(parts), size)]
 
-        def split(numbers: Sequence[Number]) -> list[Value]:
+        def split(numbers: Sequence[LaneNumber]) -> list[Value]:
             return [part for number in numbers for part in number.parts]
 
         return joined(self.fold(start, stop, split(numbers), lambda index, *parts: split(step(index, joined(parts)))))
@@ -84,10 +92,10 @@ class Matrix:
         self._lanes = lanes
         self._element = "i32" if part.dtype == S32 else register_type(real_type(part.dtype))
         self._parts = 2 if KIND[part.dtype] == "c" else 1
-        self._held: dict[int, Number] = {}
+        self._held: dict[int, LaneNumber] = {}
         self._changed: dict[int, None] = {}
 
-    def __getitem__(self, at: Subscript) -> Number:
+    def __getitem__(self, at: Subscript) -> LaneNumber:
         position = self._position(at)
         if not self._loops.unrolled:
             return self._load(position)
@@ -95,19 +103,19 @@ class Matrix:
             self._held[position] = self._load(position)
         return self._held[position]
 
-    def __setitem__(self, at: Subscript, value: Number | Value | float) -> None:
+    def __setitem__(self, at: Subscript, value: LaneNumber | Value | float) -> None:
         position = self._position(at)
-        number = value if isinstance(value, Number) else self.number(value)
+        number = value if isinstance(value, LaneNumber) else self.number(value)
         if self._loops.unrolled:
             self._held[position] = number
             self._changed[position] = None
         else:
             self._store(position, number)
 
-    def number(self, real: Value | float) -> Number:
+    def number(self, real: Value | float) -> LaneNumber:
         """A real number, in the type of the elements."""
         parts = (real, 0)[: self._parts]
-        return Number(tuple(self._loops.f.value(self._element, part, self._lanes) for part in parts))
+        return LaneNumber(tuple(self._loops.f.value(self._element, part, self._lanes) for part in parts))
 
     def positions(self) -> Iterator[Subscript]:
         """One index for each element, in the order of memory."""
@@ -126,11 +134,11 @@ class Matrix:
         first = self.pointer.offset(position * (self._parts * self._lanes), self._element)
         return [first.offset(part * self._lanes, self._element) for part in range(self._parts)]
 
-    def _load(self, position: Subscript) -> Number:
+    def _load(self, position: Subscript) -> LaneNumber:
         f = self._loops.f
-        return Number(tuple(f.load(place, self._element, self._lanes) for place in self._places(position)))
+        return LaneNumber(tuple(f.load(place, self._element, self._lanes) for place in self._places(position)))
 
-    def _store(self, position: Subscript, number: Number) -> None:
+    def _store(self, position: Subscript, number: LaneNumber) -> None:
         for place, part in zip(self._places(position), number.parts):
             self._loops.f.store(place, part.spread(self._lanes))
 
@@ -143,10 +151,10 @@ class Transposed:
         self.columns = matrix.rows
         self._matrix = matrix
 
-    def __getitem__(self, at: tuple[Subscript, Subscript]) -> Number:
+    def __getitem__(self, at: tuple[Subscript, Subscript]) -> LaneNumber:
         return self._matrix[at[::-1]]
 
-    def __setitem__(self, at: tuple[Subscript, Subscript], value: Number | Value | float) -> None:
+    def __setitem__(self, at: tuple[Subscript, Subscript], value: LaneNumber | Value | float) -> None:
         self._matrix[at[::-1]] = value
 
 

@@ -26,7 +26,7 @@ def with_sign(x: Value, of: Value) -> Value:
 
 
 @dataclass(frozen=True)
-class Number:
+class LaneNumber:
     """One number in each lane. `parts` has its real part, and its imaginary one if it is complex."""
 
     parts: tuple[Value, ...]
@@ -35,47 +35,47 @@ class Number:
     def real(self) -> Value:
         return self.parts[0]
 
-    def like(self, real: Value | float) -> Number:
+    def like(self, real: Value | float) -> LaneNumber:
         """A real number, in this one's type."""
-        return Number((self.real.like(real), *(part.like(0) for part in self.parts[1:])))
+        return LaneNumber((self.real.like(real), *(part.like(0) for part in self.parts[1:])))
 
-    def conjugate(self) -> Number:
-        return Number((self.real, *(-part for part in self.parts[1:])))
+    def conjugate(self) -> LaneNumber:
+        return LaneNumber((self.real, *(-part for part in self.parts[1:])))
 
-    def __neg__(self) -> Number:
-        return Number(tuple(-part for part in self.parts))
+    def __neg__(self) -> LaneNumber:
+        return LaneNumber(tuple(-part for part in self.parts))
 
-    def __sub__(self, other: Number) -> Number:
-        return Number(tuple(x - y for x, y in zip(self.parts, other.parts)))
+    def __sub__(self, other: LaneNumber) -> LaneNumber:
+        return LaneNumber(tuple(x - y for x, y in zip(self.parts, other.parts)))
 
-    def __mul__(self, other: Number | Value) -> Number:
+    def __mul__(self, other: LaneNumber | Value) -> LaneNumber:
         if isinstance(other, Value):
-            return Number(tuple(part * other for part in self.parts))
+            return LaneNumber(tuple(part * other for part in self.parts))
         return (self * other.real)._plus_imaginary_terms(self, other)
 
-    def plus_product(self, x: Number, y: Number) -> Number:
-        total = Number(tuple(multiply_add(part, y.real, own) for part, own in zip(x.parts, self.parts)))
+    def plus_product(self, x: LaneNumber, y: LaneNumber) -> LaneNumber:
+        total = LaneNumber(tuple(multiply_add(part, y.real, own) for part, own in zip(x.parts, self.parts)))
         return total._plus_imaginary_terms(x, y)
 
-    def minus_product(self, x: Number, y: Number) -> Number:
+    def minus_product(self, x: LaneNumber, y: LaneNumber) -> LaneNumber:
         return self.plus_product(-x, y)
 
-    def _plus_imaginary_terms(self, x: Number, y: Number) -> Number:
+    def _plus_imaginary_terms(self, x: LaneNumber, y: LaneNumber) -> LaneNumber:
         if len(self.parts) == 1:
             return self
         real, imaginary = self.parts
-        return Number((multiply_add(-x.parts[1], y.parts[1], real), multiply_add(x.real, y.parts[1], imaginary)))
+        return LaneNumber((multiply_add(-x.parts[1], y.parts[1], real), multiply_add(x.real, y.parts[1], imaginary)))
 
-    def reciprocal(self) -> Number:
+    def reciprocal(self) -> LaneNumber:
         """By Smith's method, as in BLAS: no square is formed that might overflow."""
         if len(self.parts) == 1:
-            return Number((1.0 / self.real,))
+            return LaneNumber((1.0 / self.real,))
         real, imaginary = self.parts
         is_flat = abs(real) >= abs(imaginary)
         long = is_flat.select(real, imaginary)
         ratio = is_flat.select(imaginary, real) / long
         scale = 1.0 / (long * multiply_add(ratio, ratio, ratio.like(1)))
-        return Number((is_flat.select(scale, ratio * scale), -is_flat.select(ratio * scale, scale)))
+        return LaneNumber((is_flat.select(scale, ratio * scale), -is_flat.select(ratio * scale, scale)))
 
     def size(self) -> Value:
         """|real| + |imaginary|, by which LAPACK chooses pivots."""
@@ -89,5 +89,5 @@ class Number:
         return total
 
 
-def choose(condition: Value, on_true: Number, on_false: Number) -> Number:
-    return Number(tuple(map(condition.select, on_true.parts, on_false.parts)))
+def choose(condition: Value, on_true: LaneNumber, on_false: LaneNumber) -> LaneNumber:
+    return LaneNumber(tuple(map(condition.select, on_true.parts, on_false.parts)))

@@ -25,14 +25,14 @@ from .primitives import (
 )
 from .writer import Value
 
-Table = dict[str, tuple[float, ...]]
+Coefficients = dict[str, tuple[float, ...]]
 
 
 def _numbers(text: str) -> tuple[float, ...]:
     return tuple(map(float, text.split()))
 
 
-def _table(f32: str, f64: str) -> Table:
+def _table(f32: str, f64: str) -> Coefficients:
     return {"float": _numbers(f32), "double": _numbers(f64)}
 
 
@@ -94,7 +94,7 @@ def _with_sign_of(x: Value, magnitude: Value) -> Value:
     return x.function.intrinsic("copysign", magnitude, x)
 
 
-def _reduced(x: Value, period: Table) -> tuple[Value, Value, Value]:
+def _reduced(x: Value, period: Coefficients) -> tuple[Value, Value, Value]:
     """x = n * period + r, for the nearest whole n. Gives r, n, and an integer whose low bits are n's."""
     shifter = 1.5 * 2.0 ** info(x).nmant
     shifted = fma(x, 1 / math.fsum(period["double"]), shifter)

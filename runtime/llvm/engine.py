@@ -20,7 +20,7 @@ from ...ir.support.platform import at_fork
 from ...ir.support.quotas import cache_sizes
 from ..host.threads import thread_count
 
-Arguments = ParamSpec("Arguments")
+CallParams = ParamSpec("CallParams")
 T = TypeVar("T")
 
 # The least compiles several times faster than the full one, and keeps no value in a register for long.
@@ -33,14 +33,14 @@ _lock = threading.RLock()
 at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def _uninterrupted(function: Callable[Arguments, T]) -> Callable[Arguments, T]:
+def _uninterrupted(function: Callable[CallParams, T]) -> Callable[CallParams, T]:
     """Runs under the lock, and never on the main thread, where a signal's handler may raise between any two lines.
 
     llvmlite notes an object's new owner after the call that hands it over. With Ctrl-C between, both would free it.
     """
 
     @functools.wraps(function)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> T:
+    def call(*args: CallParams.args, **kwargs: CallParams.kwargs) -> T:
         def locked() -> T:
             with _lock:
                 return function(*args, **kwargs)

@@ -25,7 +25,7 @@ def without_comments(text: str) -> str:
     return _COMMENT.sub("", text)
 
 
-class Parts:
+class UnitSplitter:
     """Calls `ship` with the text of each part."""
 
     def __init__(self, unit: Unit, ship: Callable[[str], None]) -> None:

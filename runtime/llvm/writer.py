@@ -190,7 +190,7 @@ class Value:
 Operand = Value | int | float
 
 
-class Loop:
+class LoopState:
     """The state of a loop's body. Assign `carried` to hand values to the next round; afterwards it holds the last."""
 
     def __init__(self, index: Value, carried: list[Value]) -> None:
@@ -409,14 +409,14 @@ class Function:
         return forgetting(self._known)
 
     @contextlib.contextmanager
-    def when(self, condition: Value, carried: Sequence[Value] = (), rarely: bool = False) -> Iterator[Loop]:
+    def when(self, condition: Value, carried: Sequence[Value] = (), rarely: bool = False) -> Iterator[LoopState]:
         """A block that may be skipped. Afterwards `carried` holds what it assigned, or else the old values."""
         then = self.label("then")
         after = self.label("after")
         start = self._block
         self.branch(condition, then, after, rarely)
         self.begin(then)
-        state = Loop(condition, list(carried))
+        state = LoopState(condition, list(carried))
         with self.scope():
             yield state
         end = self._block
@@ -430,7 +430,7 @@ class Function:
     @contextlib.contextmanager
     def loop(
         self, start: Operand, stop: Operand, step: Operand = 1, carried: Sequence[Value] = (), name: str = "i"
-    ) -> Iterator[Loop]:
+    ) -> Iterator[LoopState]:
         """`for index in range(start, stop, step)`, in i64, with a positive step."""
         head, body, after = (self.label(f"{name}.{part}") for part in ("head", "body", "done"))
         before = self._block
@@ -442,7 +442,7 @@ class Function:
         self.do("")
         self.branch(index < stop, body, after)
         self.begin(body)
-        state = Loop(index, list(current))
+        state = LoopState(index, list(current))
         with self.scope():
             yield state
             following = [index + step, *state.carried]

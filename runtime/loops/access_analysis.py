@@ -15,7 +15,7 @@ from ...ir.core.traits import IndexMap
 from ...ir.ops.indexing import IndexAxes
 from ...ir.plan.tiling import is_view, reads_in_step
 from ...ir.types.dtypes import KIND, real_type
-from .affine import Array
+from .affine import MemRef
 from .stages import Stage, own_cost, terms_of
 
 WIDE = 8  # bytes
@@ -49,7 +49,7 @@ class Access(NamedTuple):
 class AccessAnalysis:
     """`stored` holds the values that are loaded, and `targets` the memory of each root, by the nest's axes."""
 
-    def __init__(self, stage: Stage, stored: Mapping[Instruction, Array], targets: Sequence[Array]) -> None:
+    def __init__(self, stage: Stage, stored: Mapping[Instruction, MemRef], targets: Sequence[MemRef]) -> None:
         self.accesses: list[Access] = []
         self.cost = 0  # machine instructions for one vector, beside the accesses
         self.wide_cost = 0  # how much of that, and how many of the accesses, are on elements of 64 bits
@@ -137,7 +137,7 @@ def _counted_axes(x: Instruction) -> Container[int]:
     return axes
 
 
-def _strides(array: Array, steps: Steps) -> tuple[int | None, ...]:
+def _strides(array: MemRef, steps: Steps) -> tuple[int | None, ...]:
     return tuple([_times(array.strides[step.axis], step.distance) if step else 0 for step in steps])
 
 

@@ -73,7 +73,7 @@ class Memory(NamedTuple):
     offset: int = 0
 
 
-class Array(NamedTuple):
+class MemRef(NamedTuple):
     """Elements in memory. The first of them is the one at `corner`, and lies `start` elements in."""
 
     memory: Memory
@@ -83,9 +83,9 @@ class Array(NamedTuple):
     start: Index = ZERO
 
     @staticmethod
-    def dense(memory: Memory, shape: Shape) -> Array:
+    def dense(memory: Memory, shape: Shape) -> MemRef:
         strides = tuple(stride * (size > 1) for stride, size in zip(strides_of(shape), shape.dims))
-        return Array(memory, shape.dtype, strides)
+        return MemRef(memory, shape.dtype, strides)
 
     def offset(self, position: Position) -> Index:
         total = self.start

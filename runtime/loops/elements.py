@@ -17,7 +17,7 @@ from ...ir.ops.windows import window_axes
 from ...ir.types.dtypes import KIND, S32, S64, working_type
 from . import nodes
 from .access_analysis import JoinedTest
-from .affine import ZERO, Array, Index, Position, Variable
+from .affine import ZERO, Index, MemRef, Position, Variable
 from .builder import Builder
 from .nodes import After, Combine, Expression, Guarded, Number, arithmetic, cast
 from .reductions import reducer, total_type
@@ -33,7 +33,7 @@ class Elements:
 
     def __init__(
         self,
-        arrays: Mapping[Instruction, Array],
+        arrays: Mapping[Instruction, MemRef],
         vector_bytes: int,
         vector_axis: int | None = None,
         joined_tests: Mapping[Instruction, JoinedTest] | None = None,

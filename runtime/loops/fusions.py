@@ -20,7 +20,7 @@ from ...ir.types.dtypes import DType, is_narrow_float, working_type
 from ...ir.types.layout import ceil_div
 from ...ir.types.shape import Shape, order_of
 from ...ir.values.memory import aligned_size
-from .affine import Array, Index, Memory
+from .affine import Index, Memory, MemRef
 from .cuts import PARALLEL_WORK, Cuts, Span, cut_for_cache, cut_for_threads
 from .nests import Nest
 from .nodes import Task
@@ -65,20 +65,20 @@ class LoweredFusion(NamedTuple):
 
 def lower_fusion(name: str, job: FusionJob, machine: Machine) -> LoweredFusion:
     """The stages are scheduled and given their memory. They are no loops until the passes have run."""
-    lowering = _Lowering(job, machine)
+    lowering = _FusionLowering(job, machine)
     return LoweredFusion(lowering.task(name), lowering.shared_bytes, list(lowering.partials.values()))
 
 
-class _Lowering:
+class _FusionLowering:
     def __init__(self, job: FusionJob, machine: Machine) -> None:
         self.job = job
         self.machine = machine
-        self.inputs = {x: Array.dense(Memory(f"in{at}", at), x.shape) for at, x in enumerate(job.inputs)}
-        self.outputs = [Array.dense(Memory(f"out{at}", len(job.inputs) + at), x) for at, x in enumerate(job.shapes)]
+        self.inputs = {x: MemRef.dense(Memory(f"in{at}", at), x.shape) for at, x in enumerate(job.inputs)}
+        self.outputs = [MemRef.dense(Memory(f"out{at}", len(job.inputs) + at), x) for at, x in enumerate(job.shapes)]
         self.stages = plan_stages(job.members, job.outputs, job.tiling, job.in_place)
         self.cuts: Cuts = {}
         self.schedules: list[Schedule] = []  # one for each stage
-        self.targets: dict[Root, Array] = {}  # where each root is written, by the axes of its nest
+        self.targets: dict[Root, MemRef] = {}  # where each root is written, by the axes of its nest
         self.total_types: dict[Root, DType] = {}  # of the sums that are too long for the usual one
         self.partials: dict[Root, PartialSum] = {}
         self.scratch_bytes = 0
@@ -156,11 +156,11 @@ class _Lowering:
         """A tile's size on each axis of this stage that is cut."""
         return {stage.tiled[at]: cut.extent for at, cut in self.cuts.items()}
 
-    def _schedule(self, stage: Stage, stored: dict[Instruction, Array]) -> Schedule:
+    def _schedule(self, stage: Stage, stored: dict[Instruction, MemRef]) -> Schedule:
         targets = [self.targets[root] for root in stage.roots]
         return Scheduler(stage, stored, targets, self._extents(stage), self.machine.vector_bytes).schedule()
 
-    def _output(self, root: Root) -> Array:
+    def _output(self, root: Root) -> MemRef:
         """A reduction's gets the nest's axes, with strides of 0 on those that it sums."""
         assert root.output is not None
         output = self.outputs[root.output]
@@ -181,16 +181,16 @@ class _Lowering:
             if root.reduces and (rounds_later or extents.keys() & set(root.reduced)):
                 self.targets[root] = self._as_partial(root, stage.space, joined_dims, extents)
 
-    def _in_scratch(self, root: Root, space: Shape, extents: dict[int, int]) -> Array:
+    def _in_scratch(self, root: Root, space: Shape, extents: dict[int, int]) -> MemRef:
         sizes = dict(enumerate(space.dims)) | extents | dict.fromkeys(root.reduced, 1)
         order = sorted(order_of(space), key=lambda axis: sizes[axis] < _SHORT_AXIS)
         shape = Shape(self._held_type(root), sizes.values(), order)
         name = f"kept{[*dict.fromkeys([*self.targets, root])].index(root)}"
-        array = Array.dense(Memory(name, None, self.scratch_bytes), shape)
+        array = MemRef.dense(Memory(name, None, self.scratch_bytes), shape)
         self.scratch_bytes += aligned_size(shape.nbytes)
         return array
 
-    def _as_partial(self, root: Root, space: Shape, joined_dims: Sequence[int], extents: dict[int, int]) -> Array:
+    def _as_partial(self, root: Root, space: Shape, joined_dims: Sequence[int], extents: dict[int, int]) -> MemRef:
         assert root.output is not None
         strides = self._output(root).strides
         pieces = {axis: ceil_div(joined_dims[axis], extents.get(axis, joined_dims[axis])) for axis in root.reduced}
@@ -198,7 +198,7 @@ class _Lowering:
         order = sorted(range(space.rank), key=lambda axis: (axis in pieces, strides[axis]))
         shape = Shape(self._held_type(root), [pieces.get(axis, size) for axis, size in enumerate(space.dims)], order)
         self.partials[root] = PartialSum(root.output, shape, self.shared_bytes)
-        array = Array(
+        array = MemRef(
             Memory(f"partial{root.output}", len(self.inputs) + len(self.outputs), self.shared_bytes),
             shape.dtype,
             strides,
@@ -206,7 +206,7 @@ class _Lowering:
         self.shared_bytes += aligned_size(shape.nbytes)
         return array
 
-    def _kept(self, stage: Stage) -> dict[Instruction, Array]:
+    def _kept(self, stage: Stage) -> dict[Instruction, MemRef]:
         """What later stages load from scratch, by each value's own axes."""
         kept = {}
         for root in stage.roots:
@@ -216,7 +216,7 @@ class _Lowering:
                 kept[root.value] = array._replace(strides=tuple(array.strides[axis] for axis in axes))
         return kept
 
-    def _upcoming(self, stage: Stage, schedule: Schedule, is_busiest: bool) -> list[Array]:
+    def _upcoming(self, stage: Stage, schedule: Schedule, is_busiest: bool) -> list[MemRef]:
         """The large arrays, further on. To fetch that part while this one computes hides the wait for memory."""
         if is_busiest and len(self.stages) > 1 and self.cuts:  # the next tile
             at, cut = next(reversed(self.cuts.items()))

@@ -15,7 +15,7 @@ from ...ir.core.graph import Instruction
 from ...ir.ops.indexing import IndexAxes
 from ...ir.types.dtypes import S64
 from . import nodes
-from .affine import ZERO, Array, Index, Variable
+from .affine import ZERO, Index, MemRef, Variable
 from .builder import Builder
 from .cuts import Span
 from .elements import Elements
@@ -43,11 +43,11 @@ class Nest(Statement):
     stage: Stage
     schedule: Schedule
     spans: Sequence[Span]
-    sources: Mapping[Instruction, Array]
-    targets: Mapping[Root, Array]
+    sources: Mapping[Instruction, MemRef]
+    targets: Mapping[Root, MemRef]
     partial: Set[Root]
     owned: OwnedRange | None = None
-    upcoming: Sequence[Array] = ()  # to prefetch
+    upcoming: Sequence[MemRef] = ()  # to prefetch
     body: Sequence[Statement] = ()
     totals: Sequence[tuple[Accumulator, Root]] = ()
 

@@ -28,11 +28,11 @@ _SHORT_ROW = 96  # the cost of a padded row that is written out, so that each ve
 _FEW_ROUNDS = 4  # of a cheap innermost loop that is written out
 _CHEAP_ROUND = 3 * CHEAP
 
-Rule = Callable[[Statement], Sequence[Statement] | None]
+LoopRule = Callable[[Statement], Sequence[Statement] | None]
 LoopPass = Callable[[Task, Machine], Task]
 
 
-def _mapped(statements: Sequence[Statement], rule: Rule) -> list[Statement]:
+def _mapped(statements: Sequence[Statement], rule: LoopRule) -> list[Statement]:
     """From the outside in. Where the rule gives nothing, the statement stays and its body is looked at."""
     result: list[Statement] = []
     for statement in statements:
@@ -53,7 +53,7 @@ def _on_nests(function: Callable[[Nest, Machine], Nest]) -> LoopPass:
     return run
 
 
-def _rewritten(nest: Nest, rule: Rule) -> Nest:
+def _rewritten(nest: Nest, rule: LoopRule) -> Nest:
     return replace(nest, body=_mapped(nest.body, rule))
 
 

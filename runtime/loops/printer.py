@@ -18,14 +18,14 @@ _TRIVIAL = (nodes.Number, nodes.Constant, nodes.Read)
 
 
 def print_task(task: Task) -> str:
-    printer = _Printer(task)
+    printer = _LoopPrinter(task)
     scratch = f", with {task.scratch_bytes:,} bytes of scratch" if task.scratch_bytes else ""
     with printer.under(f"task {task.name}{scratch}"):
         printer.block(task.body)
     return "\n".join(printer.lines)
 
 
-class _Printer:
+class _LoopPrinter:
     def __init__(self, task: Task) -> None:
         self.lines: list[str] = []
         self._depth = 0

@@ -21,7 +21,7 @@ from ...ir.types.layout import ceil_div
 from ...ir.types.shape import order_of
 from ..llvm.interleaved import NEAR
 from .access_analysis import WIDE, Access, AccessAnalysis, JoinedTest
-from .affine import Array
+from .affine import MemRef
 from .elements import LANES_ALONG_SUM_FROM
 from .stages import Stage
 
@@ -73,8 +73,8 @@ class Scheduler:
     def __init__(
         self,
         stage: Stage,
-        stored: Mapping[Instruction, Array],
-        targets: Sequence[Array],
+        stored: Mapping[Instruction, MemRef],
+        targets: Sequence[MemRef],
         extents: Mapping[int, int],
         vector_bytes: int,
     ) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ...ir.plan.machine import Machine
 from ...ir.types.shape import Shape
-from .affine import ZERO, Array, Index, Memory
+from .affine import ZERO, Index, Memory, MemRef
 from .builder import Builder
 from .cuts import Cuts
 from .nests import Nest, OwnedRange
@@ -46,7 +46,7 @@ def tile(task: Task, machine: Machine) -> Task:
             for root, target in nest.targets.items():
                 if root in stages.partials:
                     own = tuple(pieces.get(axis, ZERO) if axis in root.reduced else ZERO for axis in range(len(spans)))
-                    starts[target.memory] = Array.dense(target.memory, stages.partials[root]).offset(own)
+                    starts[target.memory] = MemRef.dense(target.memory, stages.partials[root]).offset(own)
                 elif root.output is None:
                     starts[target.memory] = target.offset(tuple(span.start for span in spans)).times(-1)
             sources = {x: _moved(array, starts) for x, array in nest.sources.items()}
@@ -56,7 +56,7 @@ def tile(task: Task, machine: Machine) -> Task:
     return task._replace(body=b.statements)
 
 
-def _moved(array: Array, starts: Mapping[Memory, Index]) -> Array:
+def _moved(array: MemRef, starts: Mapping[Memory, Index]) -> MemRef:
     return array._replace(start=starts[array.memory]) if array.memory in starts else array
 
 

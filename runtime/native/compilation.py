@@ -6,7 +6,7 @@ from ...ir.plan.machine import Machine
 from ..host.disk_cache import Entry
 from ..llvm.batch import Batch
 from ..llvm.engine import FULL_EFFORT
-from ..llvm.parts import Parts
+from ..llvm.parts import UnitSplitter
 from ..llvm.writer import Unit
 from .linking import SharedFunction, entry_for
 
@@ -25,7 +25,7 @@ class Compilation:
         self._unit = unit
         self._batch = batch
         self._sources: list[str] = []  # of the unit's own parts
-        self._parts = Parts(unit, self._begin_part)
+        self._parts = UnitSplitter(unit, self._begin_part)
         self._linked: dict[str, tuple[str, tuple[str, ...]]] = {}  # new to this process: the source and the needs
         self._codes: dict[str, bytes] = {}  # by source
         self._batched: dict[str, Entry | None] = {}  # the sources that the cache on disk lacks, and their places

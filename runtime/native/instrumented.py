@@ -46,7 +46,7 @@ CALLS = 18
 _FIRST_PART = 19
 
 
-class Record:
+class TimingRecord:
     """Where the other words are. The parts are the steps, by number, and then the copying of the results."""
 
     def __init__(self, plan: Plan) -> None:
@@ -64,7 +64,7 @@ class Instrumented:
     """Each call of its code adds to `words`."""
 
     def __init__(self, plan: Plan) -> None:
-        self.record = Record(plan)
+        self.record = TimingRecord(plan)
         self.words = np.zeros(self.record.size, np.int64)
         self.words[MARK] = UNMARKED
         buffer = Buffer("constant", array_shape(S64, self.words.shape))
@@ -80,7 +80,7 @@ class Instrumented:
 
 
 class _InstrumentedWriter(Writer):
-    def __init__(self, record: Record, plan: Plan, launcher: Launcher) -> None:
+    def __init__(self, record: TimingRecord, plan: Plan, launcher: Launcher) -> None:
         self._entry = plan.entry
         self._record = record
         self._words = next(reversed(plan.constants))

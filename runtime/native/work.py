@@ -9,7 +9,7 @@ from ...ir import ops
 from ...ir.core.graph import Instruction, leaves_in
 from ...ir.core.traits import Trait
 from ...ir.plan.steps import Step
-from ...ir.plan.tiling import Fusion, Tiling, is_view
+from ...ir.plan.tiling import FusionBody, Tiling, is_view
 from ...ir.types.dtypes import KIND
 from ...ir.types.shape import Shape
 from ..library import cumulative
@@ -46,7 +46,7 @@ def work_of(step: Step) -> list[Work]:
 
 def work_in(x: Instruction, in_place: bool) -> list[Work]:
     """For an op, or for each op of a fusion. An update that is `in_place` touches only the part that it changes."""
-    members, inputs, outputs = Fusion.of(x, Tiling((), {}))[:3] if x.op is ops.fusion else ([x], x.operands, [x])
+    members, inputs, outputs = FusionBody.of(x, Tiling((), {}))[:3] if x.op is ops.fusion else ([x], x.operands, [x])
     needed = {output: _written(output, in_place) for output in outputs}  # elements
     found = []
     for member in reversed(members):

@@ -16,7 +16,7 @@ from ...ir import ops
 from ...ir.core.graph import Instruction, constant_behind
 from ...ir.core.registry import apply
 from ...ir.ops.reductions import ufunc_of
-from ...ir.plan.tiling import Fusion, is_view
+from ...ir.plan.tiling import FusionBody, is_view
 from ...ir.types.convert import convert
 from ...ir.types.dtypes import F32, DType, is_narrow_float
 from ...ir.types.layout import laid_out
@@ -26,7 +26,7 @@ from .blocks import scratch
 from .conversions import converter, rounder
 from .elementwise import function_for, held_type, needs_rounding, scalar_expression
 from .reductions import reduce_into
-from .source import Source, Val, subscript
+from .source import PythonSource, Val, subscript
 from .tiles import Tiles
 from .views import crosses_layout, view
 
@@ -34,7 +34,9 @@ from .views import crosses_layout, view
 class FusionWriter:
     """`inputs` are the values of the kernel's inputs; `outputs` are arrays to fill, or variables for scalars."""
 
-    def __init__(self, source: Source, fusion: Fusion, inputs: dict[Instruction, Val], outputs: Sequence[Val]) -> None:
+    def __init__(
+        self, source: PythonSource, fusion: FusionBody, inputs: dict[Instruction, Val], outputs: Sequence[Val]
+    ) -> None:
         self.source = source
         self.tiles = Tiles(source, fusion)
         self.values = dict(inputs)

@@ -13,21 +13,21 @@ import numpy as np
 
 from ...ir import ops
 from ...ir.core.graph import Instruction
-from ...ir.plan.tiling import Fusion, space_of
+from ...ir.plan.tiling import FusionBody, space_of
 from ...ir.types.dtypes import DType
 from ...ir.types.layout import ceil_div, dense_strides
 from ...ir.types.shape import physical_order
 from ...ir.values.memory import aligned_size
 from ..host.threads import parallel, thread_count
 from .blocks import TILE
-from .source import Source, Val, subscript
+from .source import PythonSource, Val, subscript
 
 CutAxes = dict[int, int]  # a value's axes that are cut, and the number of each in the tiling
 _LEAST_ROW = 1024  # elements that a tile keeps along its minor axis
 _LEAST_ACROSS = 32  # and along the minor axis of an operand that lies in another order
 
 
-def _tile_extents(fusion: Fusion) -> list[int]:
+def _tile_extents(fusion: FusionBody) -> list[int]:
     """Cut the major axes first, until the largest member's tile is small enough."""
     extents = list(fusion.tiling.sizes)
     size = max(space_of(member).size for member in fusion.tiling.axes)
@@ -56,7 +56,7 @@ def _read_across(x: Instruction) -> Sequence[int]:
 class Tiles:
     """In the generated code, `i0` is the tile's slice along the tiling's axis 0, and `n0` is that slice's length."""
 
-    def __init__(self, source: Source, fusion: Fusion) -> None:
+    def __init__(self, source: PythonSource, fusion: FusionBody) -> None:
         self.source = source
         self.tiling = fusion.tiling
         self.extents = _tile_extents(fusion)

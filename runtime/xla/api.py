@@ -28,7 +28,7 @@ def _extensible(name: str, **fields: Any) -> Any:
 Version = _extensible("Version", major=c_int32, minor=c_int32)
 Metadata = struct("Metadata", struct_size=c_size_t, version=Version, traits=c_int32, state_type=c_int64)
 Extension = struct("Extension", struct_size=c_size_t, type=c_int32, next=c_void_p, metadata=c_void_p)
-Buffer = _extensible("Buffer", dtype=c_int32, data=c_void_p)
+XlaBuffer = _extensible("XlaBuffer", dtype=c_int32, data=c_void_p)
 Scalar = struct("Scalar", dtype=c_int32, value=c_void_p)
 Buffers = _extensible("Buffers", size=c_int64, types=c_void_p, items=c_void_p)
 Attributes = _extensible("Attributes", size=c_int64, types=c_void_p, names=c_void_p, items=c_void_p)

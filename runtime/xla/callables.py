@@ -24,7 +24,7 @@ from ..native.host_steps import HostCall, HostStep
 from ..native.linking import load_for_good, python_symbols
 from ..native.loader import Frame, LoadedProgram
 from . import handler, interrupts
-from .handler import FRAME_OFFSET, INDEX_BITS, Block, Record, State, TableRow
+from .handler import FRAME_OFFSET, INDEX_BITS, CallBlock, Record, State, TableRow
 
 _HANDLE_BITS = 63  # the highest is always set, so that all handles have as many digits
 _OLDEST_GENERATION = 2
@@ -155,5 +155,5 @@ class _XlaHost:
         except BaseException:
             text = f"error calling callback: {traceback.format_exc()}".replace("\0", "")
             self._messages[frame] = text.encode(errors="replace")
-            Block.from_address(frame - FRAME_OFFSET).message = ctypes.cast(self._messages[frame], ctypes.c_void_p)
+            CallBlock.from_address(frame - FRAME_OFFSET).message = ctypes.cast(self._messages[frame], ctypes.c_void_p)
             return True

@@ -1,9 +1,10 @@
 """The code of our one handler for XLA, which runs any program on XLA's buffers with no Python.
 
-A custom call names its program by a handle, and the handler finds the program's `Record` in a table. It takes a `Block`
-of memory from the idle ones, copies the record's frame into it, points the slots at XLA's buffers, and calls the code.
+A custom call names its program by a handle, and the handler finds the program's `Record` in a table. It takes a
+`CallBlock` of memory from the idle ones, copies the record's frame into it, points the slots at XLA's buffers, and
+calls the code.
 
-    a block:  Block | Header | frame | arena | scratch | shared
+    a block:  CallBlock | Header | frame | arena | scratch | shared
 """
 
 from __future__ import annotations
@@ -26,7 +27,9 @@ RUN = "calls.run"
 
 # `frame` is a model for each call's, header included. It has offsets in a block where that has addresses.
 Record = struct("Record", frame=c_void_p, words=c_int64, nbytes=c_int64, limits=interrupts.Limits)
-Block = struct("Block", allocated=c_void_p, capacity=c_int64, record=c_void_p, message=c_void_p, watch=interrupts.Watch)
+CallBlock = struct(
+    "CallBlock", allocated=c_void_p, capacity=c_int64, record=c_void_p, message=c_void_p, watch=interrupts.Watch
+)
 TableRow = struct("TableRow", handle=c_int64, record=c_void_p, executables=c_int64)
 State = struct(
     "State",
@@ -36,7 +39,7 @@ State = struct(
     idle=c_void_p * IDLE_BLOCKS,
     table=c_void_p,
 )
-FRAME_OFFSET = ctypes.sizeof(Block) + ctypes.sizeof(Header)
+FRAME_OFFSET = ctypes.sizeof(CallBlock) + ctypes.sizeof(Header)
 
 _PAGE = 4096
 _HUGE_FROM = 1 << 22  # bytes, as for NumPy's arrays
@@ -61,7 +64,7 @@ def _exchange_idle(f: Function, number: Value, block: Value) -> Value:
 def _free(block: Value) -> None:
     f = block.function
     with f.when(block.compare("ne", 0)):
-        f.call("PyMem_RawFree", "void", Fields(Block, block)["allocated"])
+        f.call("PyMem_RawFree", "void", Fields(CallBlock, block)["allocated"])
 
 
 def _define_blocks(unit: Unit) -> None:
@@ -72,12 +75,12 @@ def _define_blocks(unit: Unit) -> None:
     with f.loop(0, IDLE_BLOCKS) as place:
         block = _exchange_idle(f, place.index, nothing)
         with f.when(block.compare("ne", 0)):
-            f.ret_if(Fields(Block, block)["capacity"] >= nbytes, lambda: block)
+            f.ret_if(Fields(CallBlock, block)["capacity"] >= nbytes, lambda: block)
             _free(block)  # it makes way for a larger one
     f.ret_if(nbytes > _state(f)["memory_limit"], lambda: nothing)
     allocated = f.call("PyMem_RawMalloc", "ptr", nbytes + _PAGE)
     f.ret_if(allocated.equals(0), lambda: nothing)
-    fresh = Fields(Block, allocated.offset(-allocated.cast("ptrtoint", "i64") & (_PAGE - 1)))
+    fresh = Fields(CallBlock, allocated.offset(-allocated.cast("ptrtoint", "i64") & (_PAGE - 1)))
     if advice := huge_page_advice():
         with f.when(nbytes >= _HUGE_FROM):
             f.call("madvise", "i32", fresh.pointer, nbytes, f.value("i32", advice))
@@ -87,7 +90,7 @@ def _define_blocks(unit: Unit) -> None:
 
     f = Function(unit, "give_back", {"block": "ptr"})
     (block,) = f.parameters
-    places = (Fields(Block, block)["capacity"] <= KEPT_UP_TO).select(IDLE_BLOCKS, 0)
+    places = (Fields(CallBlock, block)["capacity"] <= KEPT_UP_TO).select(IDLE_BLOCKS, 0)
     with f.loop(0, places, carried=[block]) as place:  # the others move up, so that the warmest is taken first
         place.carried = [_exchange_idle(f, place.index, place.carried[0])]
         f.ret_if(place.carried[0].equals(0))
@@ -140,20 +143,20 @@ def _fill_frame(call: Fields, record: Fields, block: Value) -> Value:
         f.store(frame.offset(word.index, "ptr"), _item(model, word.index))
     for field in (abi.ARENA, abi.SCRATCH, abi.SHARED):
         f.store(frame.offset(field, "ptr"), block.offset(f.load(model.offset(field, "ptr"), "i64")))
-    header = Fields(Header, block.offset(ctypes.sizeof(Block)))
+    header = Fields(Header, block.offset(ctypes.sizeof(CallBlock)))
     slots = frame.offset(abi.SLOTS, "ptr")
     for side in ("arguments", "results"):
         count = header[side]
         buffers = call[f"{side}.items"]
         with f.loop(0, count) as at:
-            f.store(slots.offset(at.index, "ptr"), Fields(api.Buffer, _item(buffers, at.index))["data"])
+            f.store(slots.offset(at.index, "ptr"), Fields(api.XlaBuffer, _item(buffers, at.index))["data"])
         slots = slots.offset(count, "ptr")
     return frame
 
 
 def _execute(call: Fields, record: Fields) -> Value:
     f = call.pointer.function
-    block = Fields(Block, f.call("take_block", "ptr", record["nbytes"]))
+    block = Fields(CallBlock, f.call("take_block", "ptr", record["nbytes"]))
     f.ret_if(block.pointer.equals(0), lambda: _error(call, api.RESOURCE_EXHAUSTED, _NO_MEMORY))
     block["record"] = record.pointer
     block["message"] = 0
@@ -194,7 +197,7 @@ def _define_handler(unit: Unit) -> None:
 
 def _define_poll(unit: Unit) -> None:
     f = Function(unit, "poll_interrupts", {"frame": "ptr"}, "i32", flags="")
-    block = Fields(Block, f.parameters[0].offset(-FRAME_OFFSET))
+    block = Fields(CallBlock, f.parameters[0].offset(-FRAME_OFFSET))
     limits = Fields(interrupts.Limits, Fields(Record, block["record"]).address_of("limits"))
     interrupts.poll(Fields(interrupts.Watch, block.address_of("watch")), limits)
 

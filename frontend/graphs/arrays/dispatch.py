@@ -30,7 +30,7 @@ from ....ir.support.float_mode import in_ieee_mode
 from ....ir.support.frames import OURS
 from ....ir.support.hooks import Hook
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 
 _MISTAKES = {
     IndexError: BadIndex,
@@ -112,7 +112,7 @@ def outside_jax() -> Iterator[None]:
         yield
 
 
-def public(function: Function, name: str | None = None, *, partial: bool = False, under_jax: Any = None) -> Function:
+def public(function: Decorated, name: str | None = None, *, partial: bool = False, under_jax: Any = None) -> Decorated:
     """Make a function on tracers one of `mnp` or `lax`. Unless it is `partial`, it refuses unknown sizes.
 
     `under_jax` takes the calls that go to JAX, in place of the namesake. A keyword that only the namesake has makes
@@ -172,12 +172,12 @@ def _lacks_keyword(function: Callable[..., Any], kwargs: dict[str, Any]) -> bool
     return not takes_any and not kwargs.keys() <= parameters.keys()
 
 
-def polymorphic(function: Function, name: str | None = None) -> Function:
+def polymorphic(function: Decorated, name: str | None = None) -> Decorated:
     """A public function that infers through unknown sizes and ranks."""
     return public(function, name, partial=True)
 
 
-def exported(thing: Function) -> Function:
+def exported(thing: Decorated) -> Decorated:
     """Mark a function or a class that has a namesake in JAX."""
     thing._exported = True  # pyright: ignore[reportFunctionMemberAccess]
     return thing

@@ -84,7 +84,7 @@ def _bound(bound: Any) -> str:
     return "" if bound is None else str(operator.index(bound))
 
 
-class _Access(deferred.NumpyIndex):
+class _Indexing(deferred.NumpyIndex):
     """An index applied to a tracer of known sizes."""
 
     def __init__(self, x: Value, words: Sequence[str], arrays: Sequence[Value], mode: str, wrap: bool) -> None:
@@ -149,7 +149,7 @@ class _Access(deferred.NumpyIndex):
 
 @numpy_level(deferred.index)
 def _read(x: Value, fill: Value, *arrays: Value, index: Sequence[str], mode: str, wrap: bool) -> Value:
-    access = _Access(x, index, arrays, mode, wrap)
+    access = _Indexing(x, index, arrays, mode, wrap)
     if 0 in access.dims or (access.hits_empty_axis and mode == "fill"):
         return lax.full(access.dims, 0, x.dtype) if 0 in access.dims else lax.full(access.dims, fill)
     if access.hits_empty_axis:
@@ -166,7 +166,7 @@ def _read(x: Value, fill: Value, *arrays: Value, index: Sequence[str], mode: str
 
 @numpy_level(deferred.update)
 def _update(x: Value, values: Value, *arrays: Value, index: Sequence[str], mode: str, wrap: bool, by: str) -> Value:
-    access = _Access(x, index, arrays, mode, wrap)
+    access = _Indexing(x, index, arrays, mode, wrap)
     combine = _COMBINE[one_of(by, _COMBINE, "an update")]
     values = broadcast_to(values, access.dims)
     if 0 in access.dims or access.hits_empty_axis:

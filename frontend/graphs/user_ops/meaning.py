@@ -35,7 +35,7 @@ class _Contract(NamedTuple):
     offer: Offer
 
 
-class Meaning:
+class UserMeaning:
     """The user's functions as an `Op` calls them, each held to the signature and the shape rule."""
 
     def __init__(

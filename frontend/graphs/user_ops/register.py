@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ....ir.core.registry import DEFAULT, Op, Registry, add_op
 from ....ir.signatures.signature import Signature
 from ....ir.support.errors import BadType, BadValue, Error, about
+from ....ir.support.hooks import PyFunction
 from .calls import UserOp
-from .meaning import Meaning
+from .meaning import UserMeaning
 
-Function = Callable[..., Any]
 _OP_NAME = re.compile(r"_.*|[A-Z]\w*(>[A-Z]\w*)*", re.ASCII)
 
 
@@ -22,9 +22,9 @@ def register_op(
     outputs: Sequence[str] = (),
     attrs: Sequence[str] = (),
     *,
-    shape: Function | None = None,
-    kernel: Function | None = None,
-    expand: Function | None = None,
+    shape: PyFunction | None = None,
+    kernel: PyFunction | None = None,
+    expand: PyFunction | None = None,
     layouts: Any = None,
     target: str | None = None,
     commutative: bool = False,
@@ -47,7 +47,7 @@ def register_op(
         _check_options(registry, target, deprecated)
         signature = Signature(_specs(inputs), _specs(outputs), _specs(attrs))
         signature.check_names()
-        meaning = Meaning(name, signature, shape, kernel, expand, layouts, aggregate)
+        meaning = UserMeaning(name, signature, shape, kernel, expand, layouts, aggregate)
     except Error as error:
         raise about(name, error) from None
     op = UserOp(

@@ -33,7 +33,7 @@ from ....ir.types.tuples import one_or_tuple, pack
 from ....ir.values.literal import Literal, borrow, values_of
 from . import spelling
 from .annotations import Meshes, annotate_entry, annotations_of, opaque_attrs
-from .internals import Block, Operation, StableHlo
+from .internals import MlirBlock, Operation, StableHlo
 from .threefry import as_threefry
 
 MAX_INSTRUCTIONS = 1_000_000  # copied by inlining, which can double a program at each level of calls
@@ -46,14 +46,14 @@ _COLLECTIVE = re.compile(r"stablehlo\.(all_\w+|collective_\w+|cross-replica-sum|
 _OF_OTHER_DEVICES = ("stablehlo.custom_call", "stablehlo.partition_id", "sdy.manual_computation")
 _ANNOTATED = frozenset({"mhlo.frontend_attributes", "mhlo.sharding", "precision_config", "sdy.sharding", "sharding"})
 
-Rule = Callable[..., Any]
-_RULES: dict[str, Rule] = {}
+ImportRule = Callable[..., Any]
+_RULES: dict[str, ImportRule] = {}
 
 
-def rule(*names: str) -> Callable[[Rule], Rule]:
+def rule(*names: str) -> Callable[[ImportRule], ImportRule]:
     """How to import ops that the tables do not cover: `(importer, op, *operands)` gives the result, or a list."""
 
-    def register(function: Rule) -> Rule:
+    def register(function: ImportRule) -> ImportRule:
         _RULES.update({name if "." in name else f"stablehlo.{name}": function for name in names})
         return function
 
@@ -72,7 +72,7 @@ class Importer:
         self._keeps_locations = keeps_locations
         self.keeps_unknown = False  # as opaque ops, in place of refusing them
 
-    def block(self, block: Block, arguments: Sequence[Value]) -> list[Value]:
+    def block(self, block: MlirBlock, arguments: Sequence[Value]) -> list[Value]:
         """Record a block's ops in the current trace. Gives what it returns."""
         trace = current_trace()
         assert trace is not None
@@ -130,12 +130,12 @@ class Importer:
             return ops.constant(value=literal)
         return value
 
-    def function(self, block: Block) -> Callable[..., list[Value]]:
+    def function(self, block: MlirBlock) -> Callable[..., list[Value]]:
         """A block as a Python function. The entry's also keeps what is said of its parameters and results."""
         read = self.block if self._has_begun else self._entry
         return lambda *arguments: read(block, arguments)
 
-    def _entry(self, block: Block, arguments: Sequence[Value]) -> list[Value]:
+    def _entry(self, block: MlirBlock, arguments: Sequence[Value]) -> list[Value]:
         trace = current_trace()
         assert trace is not None
         inputs = [trace.lift(x) for x in arguments]
@@ -151,7 +151,7 @@ class Importer:
         annotate_entry(trace.computation, self.program, main, inputs, self._meshes)
         return results
 
-    def region(self, block: Block) -> Computation:
+    def region(self, block: MlirBlock) -> Computation:
         return trace_region(lambda *arguments: pack(self.block(block, arguments)), block.shapes)
 
     def call(self, name: str, arguments: Sequence[Value]) -> list[Value]:

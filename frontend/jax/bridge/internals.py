@@ -91,7 +91,7 @@ class StableHlo:
             raise _refusal("this program's dynamic sizes do not fold to constants that fit", error) from None
 
 
-class Block:
+class MlirBlock:
     """The one block of a region. Values are opaque, and good as keys."""
 
     def __init__(self, block: Any, readers: _Readers) -> None:
@@ -124,10 +124,10 @@ class Operation:
         return read_location(str(self._op.location))
 
     @property
-    def regions(self) -> list[Block]:
+    def regions(self) -> list[MlirBlock]:
         if any(len(region.blocks) != 1 for region in self._op.regions):
             raise Unsupported(f"{self.name} needs a body of exactly one block", self.location)
-        return [Block(region.blocks[0], self._readers) for region in self._op.regions]
+        return [MlirBlock(region.blocks[0], self._readers) for region in self._op.regions]
 
     @functools.cached_property
     def attrs(self) -> dict[str, Any]:
@@ -383,7 +383,7 @@ def whole_tracebacks() -> Any:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Call:
+class _ProgramOfCalls:
     """A program of one function. Each of its custom calls holds the number of the JAX function that stands for it."""
 
     bytecode: bytes
@@ -396,7 +396,7 @@ class _Call:
 
 def jitted(program: StableHlo, results: Sequence[Shape], callbacks: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
     """A JAX function whose lowering is the body of `program`, so that XLA fuses and shards it with its caller."""
-    call = _Call(program.bytecode(), results, callbacks)
+    call = _ProgramOfCalls(program.bytecode(), results, callbacks)
 
     def minormajor(*leaves: Any) -> Any:
         return _module_p.bind(*leaves, call=call)
@@ -408,7 +408,7 @@ def _aval(shape: Shape) -> Any:
     return jax.core.ShapedArray(shape.dims, shape.dtype)
 
 
-def _lower_module(context: Any, *operands: Any, call: _Call) -> list[Any]:
+def _lower_module(context: Any, *operands: Any, call: _ProgramOfCalls) -> list[Any]:
     module = ir.Module.parse(call.bytecode)
     block = module.body.operations[0].regions[0].blocks[0]
     for argument, operand in zip(block.arguments, operands):
@@ -421,7 +421,7 @@ def _lower_module(context: Any, *operands: Any, call: _Call) -> list[Any]:
     return list(end.operands)
 
 
-def _lower_callbacks(context: Any, op: Any, call: _Call) -> None:
+def _lower_callbacks(context: Any, op: Any, call: _ProgramOfCalls) -> None:
     for inner in [inner.operation for region in op.regions for block in region for inner in block]:
         _lower_callbacks(context, inner, call)
     if op.name == "stablehlo.custom_call" and "number" in op.attributes:  # a layout's pin has none
@@ -434,18 +434,20 @@ def _lower_callbacks(context: Any, op: Any, call: _Call) -> None:
         op.erase()
 
 
-def _batch_module(operands: Sequence[Any], axes: Sequence[int | None], *, call: _Call) -> tuple[Any, list[int]]:
+def _batch_module(
+    operands: Sequence[Any], axes: Sequence[int | None], *, call: _ProgramOfCalls
+) -> tuple[Any, list[int]]:
     mapped = {at: jax.numpy.moveaxis(operands[at], axis, 0) for at, axis in enumerate(axes) if axis is not None}
     results = jax.lax.map(lambda xs: _module_p.bind(*(xs.get(*x) for x in enumerate(operands)), call=call), mapped)
     return results, [0] * len(results)
 
 
-def _eagerly(*leaves: Any, call: _Call) -> Any:
+def _eagerly(*leaves: Any, call: _ProgramOfCalls) -> Any:
     with jax.disable_jit(False):
         return jax.jit(functools.partial(_module_p.bind, call=call))(*leaves)
 
 
-def _refuse_derivative(*_: Any, call: _Call) -> NoReturn:
+def _refuse_derivative(*_: Any, call: _ProgramOfCalls) -> NoReturn:
     raise Unsupported("JAX cannot differentiate a module: take the gradient first, as in mm.from_jax(jax.grad(f), x)")
 
 

@@ -6,7 +6,7 @@ import functools
 import re
 
 from ....ir.support.errors import Location, Unsupported, location_in
-from ....ir.support.frames import Frame, is_users, traced_frames
+from ....ir.support.frames import StackFrame, is_users, traced_frames
 from ....ir.types import dtypes
 from ....ir.types.shape import TOKEN, Shape
 
@@ -141,7 +141,7 @@ def write_type(shape: Shape) -> str:
 def read_location(text: str) -> Location:
     """MLIR prints one as `loc("the op's name"(callsite("f"("a.py":5:2) at "g"("a.py":9:4))))`."""
     if place := _PLACE_IN_TEXT.fullmatch(text):
-        return location_in((Frame("<stablehlo>", int(place[1]), int(place[2])),))
+        return location_in((StackFrame("<stablehlo>", int(place[1]), int(place[2])),))
     name = _NAME.match(text)
     op_name = name and (name[2] if name[1] is None or name[1].endswith(":") else name[1])
     first = _FRAME.search(text)
@@ -149,7 +149,7 @@ def read_location(text: str) -> Location:
 
 
 @functools.lru_cache(maxsize=4096)
-def _frames(text: str) -> tuple[Frame, ...]:
+def _frames(text: str) -> tuple[StackFrame, ...]:
     """JAX puts the stack at which it cached an op before the present one. Their outer frames are then the same.
 
     JAX 0.12 does so with a loop's body too. That stack leads to the next one's first frame, and is kept up to there.
@@ -157,7 +157,7 @@ def _frames(text: str) -> tuple[Frame, ...]:
     user's code is a real one.
     """
     start = 0
-    inner: list[Frame] = []
+    inner: list[StackFrame] = []
     for end in _END_OF_STACK.finditer(text):
         if end[1] in text[end.end() :]:
             earlier = _frames_in(text[start : end.end()])
@@ -171,13 +171,13 @@ def _frames(text: str) -> tuple[Frame, ...]:
     return traced_frames([*inner, *_frames_in(text[start:])])
 
 
-def _frames_in(text: str) -> list[Frame]:
+def _frames_in(text: str) -> list[StackFrame]:
     return [_frame(*match.groups("")) for match in _FRAME.finditer(text)]
 
 
 @functools.lru_cache(maxsize=4096)
-def _frame(function: str, file: str, line: str, column: str) -> Frame:
-    return Frame("<stablehlo>" if file == "-" else _unescape(file), int(line), int(column), _unescape(function))
+def _frame(function: str, file: str, line: str, column: str) -> StackFrame:
+    return StackFrame("<stablehlo>" if file == "-" else _unescape(file), int(line), int(column), _unescape(function))
 
 
 def _unescape(text: str) -> str:

@@ -25,7 +25,7 @@ _IMMUTABLE = (int, str, bytes, range, type, np.dtype, enum.Enum, type(...), type
 fixed_functions: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
 
-class Kind(enum.IntEnum):
+class LeafKind(enum.IntEnum):
     """A call is tried with all up to NUMBER traced, which serves the most calls, and then with one kind fewer."""
 
     TRACER = 0
@@ -54,25 +54,25 @@ class Arguments:
 
     @property
     def has_tracers(self) -> bool:
-        return Kind.TRACER in self._kinds
+        return LeafKind.TRACER in self._kinds
 
     @property
     def has_functions(self) -> bool:
         return self._has_users_nodes or any(callable(leaf) and not _is_constant(leaf) for leaf in self._leaves)
 
-    def attempts(self, last: Kind) -> list[Kind]:
+    def attempts(self, last: LeafKind) -> list[LeafKind]:
         """How far to trace, from all the way down to `last`, less those that would repeat the next."""
-        return [kind for kind in (Kind.NUMBER, Kind.ARRAY) if kind > last and kind in self._kinds] + [last]
+        return [kind for kind in (LeafKind.NUMBER, LeafKind.ARRAY) if kind > last and kind in self._kinds] + [last]
 
-    def traced(self, up_to: Kind) -> list[Any]:
+    def traced(self, up_to: LeafKind) -> list[Any]:
         return [leaf for leaf, kind in zip(self._leaves, self._kinds) if kind <= up_to]
 
-    def rebuilt(self, up_to: Kind, values: Sequence[Any]) -> Any:
+    def rebuilt(self, up_to: LeafKind, values: Sequence[Any]) -> Any:
         """The arguments and keywords, with `values` in place of the traced leaves."""
         given = iter(values)
         return self._tree.unflatten(next(given) if kind <= up_to else x for x, kind in zip(self._leaves, self._kinds))
 
-    def key(self, up_to: Kind) -> Hashable | None:
+    def key(self, up_to: LeafKind) -> Hashable | None:
         """All that the trace depends on. None if a static value may change, as a function's globals do."""
         if self._has_users_nodes:
             return None
@@ -133,22 +133,22 @@ def _has_users_nodes(tree: Any) -> bool:
     return not is_plain or kind is jax.tree_util.Partial or any(map(_has_users_nodes, tree.children()))
 
 
-def _kind(leaf: Any) -> Kind:
+def _kind(leaf: Any) -> LeafKind:
     if isinstance(leaf, Tracer | Node):
-        return Kind.TRACER
+        return LeafKind.TRACER
     if isinstance(leaf, np.ndarray | np.generic) and (leaf.dtype.kind in "OSU" or leaf.dtype == jax.dtypes.float0):
-        return Kind.STATIC
+        return LeafKind.STATIC
     if type(leaf) in (float, complex, _ArrayInt) or isinstance(leaf, np.generic):
-        return Kind.NUMBER
-    return Kind.ARRAY if hasattr(leaf, "__array__") and not inspect.isclass(leaf) else Kind.STATIC
+        return LeafKind.NUMBER
+    return LeafKind.ARRAY if hasattr(leaf, "__array__") and not inspect.isclass(leaf) else LeafKind.STATIC
 
 
-def _accepted(leaf: Any, kind: Kind) -> Any:
+def _accepted(leaf: Any, kind: LeafKind) -> Any:
     if isinstance(leaf, jax.Array):
         return leaf.item() if getattr(leaf, "weak_type", False) and not leaf.ndim else stored(leaf)
     if isinstance(leaf, _ArrayInt):
         return int(leaf)
-    return as_array(leaf) if kind is Kind.ARRAY else leaf
+    return as_array(leaf) if kind is LeafKind.ARRAY else leaf
 
 
 def _is_constant(leaf: Any) -> bool:

@@ -33,7 +33,7 @@ from ...jit.executable import Executable, compile
 from ..bridge import expansions, internals  # noqa: F401 (`expansions` registers its rules)
 from ..bridge.importer import Importer
 from ..bridge.private_names import version_hint
-from .arguments import Arguments, Kind, fixed_functions, type_for_jax
+from .arguments import Arguments, LeafKind, fixed_functions, type_for_jax
 from .closures import ClosureImporter, delegating_to_jax
 
 _PASS_FROM = 1 << 8  # bytes; a larger constant is an argument, so that the program serves for other values of it
@@ -72,9 +72,9 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
     with _as_our_errors(name):
         arguments = Arguments(function, args, kwargs, is_pure)
     is_eager = current_trace() is None
-    attempts = arguments.attempts(Kind.ARRAY if is_eager else Kind.TRACER)
+    attempts = arguments.attempts(LeafKind.ARRAY if is_eager else LeafKind.TRACER)
 
-    def kept_for(up_to: Kind) -> _Kept | None:
+    def kept_for(up_to: LeafKind) -> _Kept | None:
         key = arguments.key(up_to) if is_pure else None
         return None if key is None else _kept(function, key, internals.trace_settings())
 
@@ -93,7 +93,7 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
         if traced is not None:
             return (traced.run if is_eager else traced.inline)(arguments.traced(up_to))
 
-    constant = None if arguments.has_tracers else kept_for(Kind.TRACER)
+    constant = None if arguments.has_tracers else kept_for(LeafKind.TRACER)
     if constant and constant.function:
         return constant.function
     result = on_concrete_values(lambda: _directly(function, arguments), name)
@@ -105,13 +105,13 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
 
 def _directly(function: Callable[..., Any], arguments: Arguments) -> Any:
     """Our tracers come here only to be held by a function that is made, so they stay ours."""
-    arrays = [jax.numpy.array(x) if isinstance(x, np.ndarray) else x for x in arguments.traced(Kind.ARRAY)]
-    args, kwargs = arguments.rebuilt(Kind.ARRAY, arrays)
+    arrays = [jax.numpy.array(x) if isinstance(x, np.ndarray) else x for x in arguments.traced(LeafKind.ARRAY)]
+    args, kwargs = arguments.rebuilt(LeafKind.ARRAY, arrays)
     return function(*args, **kwargs) if arguments.has_tracers else hand_over(function, args, kwargs)
 
 
 def _attempt(
-    function: Callable[..., Any], arguments: Arguments, up_to: Kind, is_pure: bool, must_do: bool
+    function: Callable[..., Any], arguments: Arguments, up_to: LeafKind, is_pure: bool, must_do: bool
 ) -> _Traced | None:
     """None if more concrete values may help. The user's code runs again only if JAX has asked for them."""
     is_users = not is_pure or arguments.has_functions
@@ -147,7 +147,7 @@ class _Traced:
     _leaves: list[Any]
     _weak: list[bool]  # for each array among them
 
-    def __init__(self, function: Callable[..., Any], arguments: Arguments, up_to: Kind, is_users: bool) -> None:
+    def __init__(self, function: Callable[..., Any], arguments: Arguments, up_to: LeafKind, is_users: bool) -> None:
         """Where it `is_users`, the call runs code of the user's, whose ops keep their own lines."""
 
         def flat(*values: Any) -> list[Any]:

@@ -89,5 +89,5 @@ def _compile(programs: Any, given: dict[str, Any], on_xla: Callable[[], Any]) ->
         reason = _refuse(name, error)
     executable = executable or on_xla()
     if name:
-        log.compilations.append(log.Compilation(name, runner, reason, time.perf_counter() - start))
+        log.compilations.append(log.CompileRecord(name, runner, reason, time.perf_counter() - start))
     return executable

@@ -12,26 +12,26 @@ XLA = "XLA"
 BOTH = "both"
 
 
-class Compilation(NamedTuple):
+class CompileRecord(NamedTuple):
     name: str
     runner: str
     reason: str
     seconds: float
 
 
-compilations: list[Compilation] = []
+compilations: list[CompileRecord] = []
 
 
-class Summary(Sequence[Compilation]):
+class Summary(Sequence[CompileRecord]):
     """One entry for each compilation. It prints as a table, where those of one name and outcome share a row."""
 
-    def __init__(self, entries: Sequence[Compilation]) -> None:
+    def __init__(self, entries: Sequence[CompileRecord]) -> None:
         self._entries = tuple(entries)
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def __getitem__(self, index: int) -> Compilation:  # pyright: ignore[reportIncompatibleMethodOverride]
+    def __getitem__(self, index: int) -> CompileRecord:  # pyright: ignore[reportIncompatibleMethodOverride]
         return self._entries[index]
 
     def __repr__(self) -> str:

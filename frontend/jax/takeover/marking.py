@@ -14,17 +14,17 @@ from typing import Any
 import jax
 from jax.extend import source_info_util
 
+from ....ir.support.hooks import PyFunction
 from . import hook
 from .segments import MARK
 
 hook.install()
 source_info_util.register_exclusion(__file__)
 
-Function = Callable[..., Any]
 Statics = tuple[Any, Any]  # the numbers and the names of the static arguments, as they were given
 
 
-def _name_of(function: Function) -> str:
+def _name_of(function: PyFunction) -> str:
     while isinstance(function, functools.partial) and not hasattr(function, "__name__"):
         function = function.func
     return getattr(function, "__name__", "<unnamed function>")
@@ -56,7 +56,7 @@ class _Caller:
         return self is other or (mine is not None and bool(mine == other.__wrapped__))
 
     @property
-    def __wrapped__(self) -> Function:
+    def __wrapped__(self) -> PyFunction:
         """Where JAX finds the signature and the source line."""
         return self._function()
 
@@ -78,14 +78,14 @@ class _Caller:
         return jax.jit(marked, static_argnums=numbers, static_argnames=names)(*args, **kwargs)
 
 
-def _owning_caller(function: Function, statics: Statics) -> _Caller:
+def _owning_caller(function: PyFunction, statics: Statics) -> _Caller:
     return _Caller(lambda: function, statics)
 
 
 _callers: dict[int, dict[Statics, _Caller]] = {}  # by the id of a living function
 
 
-def _caller_of(function: Function, statics: Statics) -> _Caller:
+def _caller_of(function: PyFunction, statics: Statics) -> _Caller:
     try:
         reference = weakref.ref(function)
     except TypeError:
@@ -100,7 +100,7 @@ def _frozen(value: Any) -> Any:
     return tuple(value) if is_several else value
 
 
-def _is_hashable(function: Function) -> bool:
+def _is_hashable(function: PyFunction) -> bool:
     try:
         hash(function)
     except TypeError:
@@ -108,7 +108,7 @@ def _is_hashable(function: Function) -> bool:
     return True
 
 
-def _pass_off_as(jitted: Any, function: Function) -> None:
+def _pass_off_as(jitted: Any, function: PyFunction) -> None:
     """Make what `jax.jit` gave look as if it had been given this function. It and its copies keep that alive."""
     its_own = {name: value for name, value in vars(jitted).items() if not name.startswith("__")}
     functools.update_wrapper(jitted, function)
@@ -116,7 +116,7 @@ def _pass_off_as(jitted: Any, function: Function) -> None:
     getattr(jitted, "_cache_miss", jitted).function = function
 
 
-def jit(function: Function, /, *, static_argnums: Any, static_argnames: Any, **options: Any) -> Any:
+def jit(function: PyFunction, /, *, static_argnums: Any, static_argnames: Any, **options: Any) -> Any:
     if not callable(function) or not _is_hashable(function):  # JAX says what is wrong
         return jax.jit(function, static_argnums=static_argnums, static_argnames=static_argnames, **options)
     numbers, names = statics = _frozen(static_argnums), _frozen(static_argnames)

@@ -14,7 +14,7 @@ from ....passes.cleanup.rewriting import apply_rules
 from ....passes.cleanup.simplify import RULES
 from ....passes.pipeline import PASSES, Pass, PassObserver, Pipeline
 from ..compare.graphs import up_to
-from .running import Arguments, values_in
+from .running import CallArguments, values_in
 from .shrinking import Case
 from .sides import Mismatch, Sides
 
@@ -58,7 +58,7 @@ def _simplified(program: Program, names: Sequence[str]) -> Program:
     return result
 
 
-def where_they_part(sides: Sides, arguments: Arguments, mismatch: Mismatch) -> Sides:
+def where_they_part(sides: Sides, arguments: CallArguments, mismatch: Mismatch) -> Sides:
     """Both programs, cut down to the result that differs, and then for as long as they end with the same op."""
     entries = [sides.written.entry, sides.other.entry]
     ends = [_result(entry.root, mismatch.result) for entry in entries]

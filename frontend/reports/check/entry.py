@@ -22,7 +22,7 @@ from ..rendering.progress import progress
 from ..subjects.subject import subject_of
 from .blame import after_passes, culprit_of, where_they_part
 from .report import Check, Counterexample
-from .running import Arguments
+from .running import CallArguments
 from .search import search
 from .shrinking import Case, Shrinker
 from .sides import Inconclusive, Sides
@@ -64,7 +64,7 @@ def check(
 
 
 def _check_passes(
-    written: Program, passes: Sequence[Any] | None, ulps: int | None, given: Arguments | None, seed: int
+    written: Program, passes: Sequence[Any] | None, ulps: int | None, given: CallArguments | None, seed: int
 ) -> Check:
     @functools.lru_cache(maxsize=2)
     def sides_of(program: Program) -> Sides:
@@ -88,7 +88,7 @@ def _check_passes(
     return Check(outcome, _counterexample(sides, case.arguments, culprit.pass_name, culprit.rule))
 
 
-def _check_modules(sides: Sides, given: Arguments | None, seed: int) -> Check:
+def _check_modules(sides: Sides, given: CallArguments | None, seed: int) -> Check:
     """The parameters stay as they are, so that the arguments also serve the two whole modules."""
 
     def fails(case: Case) -> bool:
@@ -108,7 +108,7 @@ def _check_modules(sides: Sides, given: Arguments | None, seed: int) -> Check:
     return Check(outcome, _counterexample(parts, arguments))
 
 
-def _counterexample(sides: Sides, arguments: Arguments, pass_name: str = "", rule: str = "") -> Counterexample:
+def _counterexample(sides: Sides, arguments: CallArguments, pass_name: str = "", rule: str = "") -> Counterexample:
     mismatch = sides.mismatch(arguments, is_patient=True)
     if mismatch is None:
         raise BadValue("a result differed, but only once: check needs kernels that keep no state")

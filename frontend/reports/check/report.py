@@ -17,10 +17,10 @@ from ....ir.syntax.printer import print_program
 from ....ir.types.convert import widen
 from ....ir.types.dtypes import KIND
 from ....ir.types.tuples import leaves_of
-from ..rendering.page import Block, Heading, Paragraph, Preformatted, as_line
+from ..rendering.page import Heading, PageElement, Paragraph, Preformatted, as_line
 from ..rendering.text import Printable, as_data, counted
-from .running import Arguments
-from .search import Outcome
+from .running import CallArguments
+from .search import SearchResult
 from .sides import Mismatch, Sides
 
 _MOST_SHOWN = 256  # elements of one argument
@@ -30,7 +30,7 @@ _MOST_LINES = 60  # of one module
 @dataclass(frozen=True)
 class Counterexample:
     sides: Sides
-    arguments: Arguments
+    arguments: CallArguments
     mismatch: Mismatch
     pass_name: str = ""  # "" where two modules were given
     rule: str = ""
@@ -53,7 +53,7 @@ class Counterexample:
 class Check(Printable):
     """Whether the two sides agreed on every input; and if not, the smallest module and inputs on which they differ."""
 
-    def __init__(self, outcome: Outcome, found: Counterexample | None = None) -> None:
+    def __init__(self, outcome: SearchResult, found: Counterexample | None = None) -> None:
         self._outcome = outcome
         self._found = found
 
@@ -67,7 +67,7 @@ class Check(Printable):
         return self._found and Module(self._found.sides.written)
 
     @property
-    def arguments(self) -> Arguments | None:
+    def arguments(self) -> CallArguments | None:
         """One for each parameter of `module`."""
         return self._found and self._found.arguments
 
@@ -89,7 +89,7 @@ class Check(Printable):
     def __repr__(self) -> str:
         return f"<Check: {self._found.cause if self._found else 'no difference'}>"
 
-    def _blocks(self) -> list[Block]:
+    def _blocks(self) -> list[PageElement]:
         if (found := self._found) is None:
             return self._agreement()
         where = [(", at ", ""), *as_line(found.location)] if found.location.file else []
@@ -103,10 +103,10 @@ class Check(Printable):
             Preformatted([[(line, "")] for line in _lines(found.sides.other)]),
         ]
 
-    def _agreement(self) -> list[Block]:
+    def _agreement(self) -> list[PageElement]:
         outcome = self._outcome
         rows = f", and {counted(outcome.rows, 'combination')} of single values" if outcome.rows else ""
-        blocks: list[Block] = [Heading("No difference", f"on {counted(outcome.tried, 'input')}{rows}", "green")]
+        blocks: list[PageElement] = [Heading("No difference", f"on {counted(outcome.tried, 'input')}{rows}", "green")]
         if outcome.skipped:
             skipped = counted(outcome.skipped, "other input")
             blocks.append(Paragraph(f"The module itself failed or ran too long on {skipped}.", "yellow"))

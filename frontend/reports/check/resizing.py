@@ -16,12 +16,12 @@ from ....ir.types.shape import Shape
 from ....ir.types.tuples import leaves_of, nest
 from ....ir.values.literal import borrow, values_of
 from ....passes.partitioning.factors import factors_of, sized_attributes
-from .running import Arguments
+from .running import CallArguments
 
 Axis = tuple[Instruction, int]
 
 
-class Cut(NamedTuple):
+class Truncation(NamedTuple):
     """Some axes of one size, and the part of them that is kept."""
 
     size: int
@@ -39,11 +39,13 @@ class Cut(NamedTuple):
         return np.array(values[(*self.slices(x, shape), ...)])
 
 
-def cuts_in(computation: Computation) -> Iterator[Cut]:
+def cuts_in(computation: Computation) -> Iterator[Truncation]:
     """The longest axes first, and the deepest cuts of each first."""
-    groups = [Cut(x.shape.dims[axis], frozenset(axes)) for axes in _linked_axes(computation) for x, axis in axes[:1]]
+    groups = [
+        Truncation(x.shape.dims[axis], frozenset(axes)) for axes in _linked_axes(computation) for x, axis in axes[:1]
+    ]
     sizes = {size for x in walk(computation) for leaf in x.shape.leaves() for size in leaf.dims or () if size}
-    for cut in sorted([*groups, *(Cut(size, None) for size in sizes)], key=lambda cut: -cut.size):
+    for cut in sorted([*groups, *(Truncation(size, None) for size in sizes)], key=lambda cut: -cut.size):
         size = cut.size
         half = (size + 1) // 2
         parts = [(0, 1), (0, 2), (0, half), (size - half, size), (0, size - 1), (1, size)]
@@ -68,14 +70,14 @@ def _links(x: Instruction) -> Iterator[tuple[Axis, Axis]]:
         yield from itertools.pairwise((arrays[array], axis) for array, axis in factor.places)
 
 
-def cut_arguments(computation: Computation, arguments: Arguments, cut: Cut) -> Arguments:
+def cut_arguments(computation: Computation, arguments: CallArguments, cut: Truncation) -> CallArguments:
     return tuple(
         nest(x.shape, (cut.array(x, shape, leaf) for shape, leaf in zip(x.shape.leaves(), leaves_of(argument))))
         for x, argument in zip(computation.parameters, arguments)
     )
 
 
-def resized(computation: Computation, cut: Cut) -> Computation:
+def resized(computation: Computation, cut: Truncation) -> Computation:
     """It raises an `Error` if the shorter axes do not fit together."""
     twin = Computation(computation.name)
     twins = {}
@@ -91,7 +93,7 @@ def resized(computation: Computation, cut: Cut) -> Computation:
     return twin
 
 
-def _attributes(x: Instruction, operands: Sequence[Instruction], cut: Cut) -> dict[str, Any]:
+def _attributes(x: Instruction, operands: Sequence[Instruction], cut: Truncation) -> dict[str, Any]:
     attrs = sized_attributes(x, [y.shape for y in operands], () if x.shape.is_tuple else cut.dims(x, x.shape))
     for name in x.op.region_attrs if x.has(CALLS) else ():
         regions = attrs[name]

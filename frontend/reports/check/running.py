@@ -16,19 +16,19 @@ from ....ir.program.program import Program
 from ....ir.types.tuples import leaves_of
 from ....passes.cleanup.trip_counts import trip_count
 
-Arguments = tuple[Any, ...]  # an array, or a nested tuple of them, for each parameter
-Kernel = Callable[[Instruction, Sequence[Any]], Any]
+CallArguments = tuple[Any, ...]  # an array, or a nested tuple of them, for each parameter
+InstructionKernel = Callable[[Instruction, Sequence[Any]], Any]
 
 _OP_COST = 2000  # in elements, as `work_limit` counts it
 _UNCOUNTED_TRIPS = 100
 
 
-def results_of(program: Program, arguments: Arguments, kernel: Kernel = run) -> list[np.ndarray]:
+def results_of(program: Program, arguments: CallArguments, kernel: InstructionKernel = run) -> list[np.ndarray]:
     """`kernel` computes each op on arrays, in loops, branches, calls and fusions too."""
     return leaves_of(evaluate(program.entry, arguments, functools.partial(_step, kernel)))
 
 
-def _step(kernel: Kernel, x: Instruction, operands: Sequence[Any]) -> Any:
+def _step(kernel: InstructionKernel, x: Instruction, operands: Sequence[Any]) -> Any:
     if not x.has(CALLS):
         return kernel(x, operands)
     inner = functools.partial(_step, kernel)
@@ -44,7 +44,7 @@ def _step(kernel: Kernel, x: Instruction, operands: Sequence[Any]) -> Any:
     return state
 
 
-def values_in(computation: Computation, arguments: Arguments) -> dict[Instruction, Any]:
+def values_in(computation: Computation, arguments: CallArguments) -> dict[Instruction, Any]:
     values = dict(zip(computation.parameters, arguments))
     evaluate(computation, arguments, lambda x, operands: values.setdefault(x, run(x, operands)))
     return values

@@ -19,7 +19,7 @@ from ....ir.types.layout import ceil_div
 from ....ir.types.shape import Shape
 from ....ir.types.tuples import nest
 from .inputs import SMALL_BITS, Inputs, Leaves
-from .running import Arguments, results_of
+from .running import CallArguments, results_of
 from .sides import Inconclusive, Sides
 
 # In the unit of `expected_work`, of which the interpreter does some 10**8 in a second.
@@ -34,20 +34,20 @@ _MOST_SKIPS = 12
 _CARRIERS = (ops.parameter, ops.tuple_, ops.get_tuple_element, ops.fusion, ops.call, ops.copy)
 
 
-class Outcome(NamedTuple):
-    arguments: Arguments | None  # on which the sides differ
+class SearchResult(NamedTuple):
+    arguments: CallArguments | None  # on which the sides differ
     tried: int = 0  # sets of arguments that the module ran on
     skipped: int = 0  # and those on which it did not finish, or failed
     rows: int = 0  # combinations of single values, if the programs are elementwise
 
 
-def search(sides: Sides, given: Arguments | None, seed: int) -> Outcome:
+def search(sides: Sides, given: CallArguments | None, seed: int) -> SearchResult:
     parameters = Shape.tuple_of(sides.written.parameter_shapes)
     if given is not None:
         if sides.mismatch(given, is_patient=True):
-            return Outcome(given, 1)
+            return SearchResult(given, 1)
         if not parameters.leaves() or any(leaf.dtype.hasobject for leaf in parameters.leaves()):
-            return Outcome(None, 1)
+            return SearchResult(None, 1)
     made_up, rows = _made_up(sides, Inputs(sides.written, seed))
     tried = int(given is not None)
     skipped: list[BaseException | None] = []
@@ -55,14 +55,14 @@ def search(sides: Sides, given: Arguments | None, seed: int) -> Outcome:
         arguments = nest(parameters, iter(leaves))
         try:
             if sides.mismatch(arguments):
-                return Outcome(arguments, tried + 1, len(skipped))
+                return SearchResult(arguments, tried + 1, len(skipped))
             tried += 1
         except Inconclusive as error:
             skipped.append(error.__cause__)
             if len(skipped) > min(tried + _FIRST_SKIPS, _MOST_SKIPS):
                 break
     if tried:
-        return Outcome(None, tried, len(skipped), rows)
+        return SearchResult(None, tried, len(skipped), rows)
     if isinstance(skipped[0], OverBudget) or skipped[0] is None:
         raise BadValue("the module's loops run too long on every input that check made up: pass the arguments")
     raise skipped[0]

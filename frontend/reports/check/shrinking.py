@@ -26,7 +26,7 @@ from ....ir.types.tuples import leaves_of, nest
 from ....passes.cleanup.inline import inline
 from ..accuracy.measure import precise
 from .resizing import cut_arguments, cuts_in, resized
-from .running import Arguments, expected_work, values_in
+from .running import CallArguments, expected_work, values_in
 
 _MOST_TRIALS = 3000
 _MOST_WORK = 1 << 31  # over all trials, in the unit of `expected_work`
@@ -36,7 +36,7 @@ _MOST_PARTS = 64  # of one array, that are simplified one by one
 
 class Case(NamedTuple):
     program: Program
-    arguments: Arguments
+    arguments: CallArguments
 
     @property
     def size(self) -> tuple[int, ...]:
@@ -203,7 +203,7 @@ def _constants(computation: Computation) -> set[Instruction]:
     return found
 
 
-def _calls(x: Instruction, operands: list[Any]) -> Iterator[tuple[Computation, Arguments]]:
+def _calls(x: Instruction, operands: list[Any]) -> Iterator[tuple[Computation, CallArguments]]:
     if x.op is ops.conditional:
         number = branch_number(operands[0], len(x.regions))
         yield x.regions[number], (operands[number + 1],)

@@ -19,7 +19,7 @@ from ....ir.types.convert import convert
 from ....ir.types.dtypes import KIND
 from ..accuracy.measure import Tolerance, absolute_errors, has_nan
 from . import sums
-from .running import Arguments, expected_work, results_of, work_of_op
+from .running import CallArguments, expected_work, results_of, work_of_op
 
 _PATIENCE = 10  # times the work that is expected, after which a run counts as endless
 _READERS_OF_NAN_BITS = (ops.bitcast_convert, ops.compare, ops.sort, ops.topk)
@@ -48,7 +48,7 @@ class Sides:
         self.work = expected_work(written.entry) + expected_work(other.entry)
         self._everything = walk([*written.entry, *other.entry])
 
-    def mismatch(self, arguments: Arguments, is_patient: bool = False) -> Mismatch | None:
+    def mismatch(self, arguments: CallArguments, is_patient: bool = False) -> Mismatch | None:
         """Made-up arguments can keep a loop running for ever, so only a patient run of `written` has no limit."""
         work = self.work
 
@@ -85,7 +85,7 @@ class Sides:
         return None
 
     def _excuse(
-        self, wrong: list[np.ndarray], arguments: Arguments, expected: list[np.ndarray], actual: list[np.ndarray]
+        self, wrong: list[np.ndarray], arguments: CallArguments, expected: list[np.ndarray], actual: list[np.ndarray]
     ) -> None:
         """Clears the elements that differ only by what the numerics leave free."""
         if self._reads_nan_bits:

@@ -27,7 +27,7 @@ from ....ir.types.dtypes import F64, KIND, working_type
 from ....ir.types.tuples import leaves_of, nest
 from ..accuracy.measure import absolute_errors, largest, precise, relative_tolerance
 from ..accuracy.widening import is_inexact
-from .running import Arguments, results_of
+from .running import CallArguments, results_of
 
 _PRODUCTS = (ops.dot, ops.convolution)
 _SOLVERS = frozenset({ops.fft, ops.triangular_solve, ops.cholesky, *ROUTINES.values()})
@@ -42,9 +42,9 @@ def is_sum(x: Instruction) -> bool:
     return x.op in _SOLVERS or (x.op in _PRODUCTS and is_inexact(x.shape.dtype))
 
 
-def allowances(sides: Sequence[Program], arguments: Arguments) -> Iterator[list[np.ndarray]]:
+def allowances(sides: Sequence[Program], arguments: CallArguments) -> Iterator[list[np.ndarray]]:
     """How far each element of each result may differ, growing with each nudge; nothing if no sum is reordered."""
-    first, second = (_Record(program, arguments) for program in sides)
+    first, second = (_Fingerprints(program, arguments) for program in sides)
     if not (first.has_reordered(second) or second.has_reordered(first)):
         return
     rng = np.random.default_rng(0)
@@ -59,10 +59,10 @@ def allowances(sides: Sequence[Program], arguments: Arguments) -> Iterator[list[
         yield spreads
 
 
-class _Record:
+class _Fingerprints:
     """The fingerprints of all the arrays in one run, and of each sum's terms and total."""
 
-    def __init__(self, program: Program, arguments: Arguments) -> None:
+    def __init__(self, program: Program, arguments: CallArguments) -> None:
         self.program = program
         self._seen = set(_fingerprints(arguments))
         self._sums: dict[tuple[frozenset[int], int], list[Instruction]] = defaultdict(list)
@@ -77,10 +77,10 @@ class _Record:
             self._sums[terms, total].append(x)
         return value
 
-    def has_reordered(self, other: _Record) -> bool:
+    def has_reordered(self, other: _Fingerprints) -> bool:
         return any(terms <= other._seen for terms, _ in self._sums.keys() - other._sums.keys())
 
-    def differing(self, other: _Record) -> set[Instruction]:
+    def differing(self, other: _Fingerprints) -> set[Instruction]:
         return {x for key in self._sums.keys() - other._sums.keys() for x in self._sums[key]}
 
 

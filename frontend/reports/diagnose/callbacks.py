@@ -26,7 +26,7 @@ class CallbackRaised(BadValue):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Guarded:
+class _GuardedCallback:
     call: Instruction
     kernel: Callable[..., Any]
 
@@ -47,10 +47,10 @@ def guard_callbacks(entry: Computation) -> None:
     """Have each callback raise `CallbackRaised` in place of its own error."""
     for x in walk(entry):
         if x.op.target == PYTHON_CALLBACK and x.op.kernel is not None:
-            x.op = dataclasses.replace(x.op, kernel=_Guarded(x, x.op.kernel))
+            x.op = dataclasses.replace(x.op, kernel=_GuardedCallback(x, x.op.kernel))
 
 
 def unguard_callbacks(entry: Computation) -> None:
     for x in walk(entry):
-        if isinstance(x.op.kernel, _Guarded):
+        if isinstance(x.op.kernel, _GuardedCallback):
             x.op = dataclasses.replace(x.op, kernel=x.op.kernel.kernel)

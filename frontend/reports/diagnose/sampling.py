@@ -42,7 +42,7 @@ def coarse_draws(trials: Trials, roles: Roles, tolerance: float) -> tuple[list[C
     if not draws:
         return [], {}
     finer = {*roles.rounding, *filter(has_f64_meaning, roles.samplers)}
-    source = _Source()
+    source = _UniformSource()
     runs = (
         trials.variant(F32, roles.rounding, {x: [source.drawing(x.shape.dtype)] for x in draws}),
         trials.variant(F32, finer, {x: [source.drawing(F32)] for x in draws}),
@@ -67,7 +67,7 @@ def coarse_draws(trials: Trials, roles: Roles, tolerance: float) -> tuple[list[C
     return [Cause([_symptom(x)], max(errors.values())) for x in draws if errors], errors
 
 
-class _Source:
+class _UniformSource:
     """Fresh uniform numbers in [1, 2), in place of those that JAX makes by filling a mantissa with random bits."""
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ from ....ir.syntax.printer import opcode_of
 from ....ir.types.layout import Layout
 from ....ir.types.shape import Shape, order_of
 from ....passes.layouts.clashes import Clash, Pressure
-from ....passes.layouts.model import Access, Decision, Edge
+from ....passes.layouts.model import Boundary, Decision, FamilyUse
 from ....passes.layouts.orders import with_order
 from ...jit.entry_copies import layout_name
 from ..rendering.progress import progress
@@ -22,7 +22,7 @@ from ..subjects.subject import Subject
 from . import changes
 from .changes import Change
 from .findings import Copy, Demand, Fix, Hint, Padding
-from .memory import Array
+from .memory import LiveArray
 from .padding import Tiler, kind_of, least_padded, padding_of, wasted
 from .planned import Planned, edge_shapes
 from .usage import Usage
@@ -68,7 +68,7 @@ class Advisor:
         return explained
 
     def padding(self, tiler: Tiler) -> tuple[Padding, ...]:
-        def fixes(array: Array) -> tuple[Fix, ...]:
+        def fixes(array: LiveArray) -> tuple[Fix, ...]:
             best = least_padded(array.shape, tiler)
             fix = best and self._once(kind_of(array.shape), lambda: self._try_unpadding(array.shape, best))
             return (fix,) if fix else ()
@@ -137,7 +137,7 @@ class Advisor:
         own = opcode_of(decision.instruction) if decision.op is ops.opaque else decision.op.name
         return names.get(decision.op) or printable(own)
 
-    def _reason(self, access: Access) -> str:
+    def _reason(self, access: FamilyUse) -> str:
         decision = access.decision
         shape = with_order(access.shape.without_layout(), access.chosen)
         name = self._op_name(decision)
@@ -174,13 +174,13 @@ class Advisor:
             return self._once(decision.instruction, lambda: self._if_it_saves(change, self._with(change)))
         return None
 
-    def _pinned(self, edge: Edge, shape: Shape) -> Change:
+    def _pinned(self, edge: Boundary, shape: Shape) -> Change:
         side, number = edge
         if side == "parameter":
             return changes.argument_pinned(number, self._subject.names[number], shape)
         return changes.result_pinned(number, self._edge_name(*edge), shape)
 
-    def _try_edge(self, edge: Edge, shape: Shape) -> Fix | None:
+    def _try_edge(self, edge: Boundary, shape: Shape) -> Fix | None:
         change = self._pinned(edge, shape)
         trial = self._with(change)
         fix = self._if_it_saves(change, trial)
@@ -241,7 +241,7 @@ def _state_arguments(program: Program, names: Sequence[ArgumentName]) -> list[in
     return state
 
 
-def _result_tied_to(edge: Edge, planned: Planned) -> tuple[Edge, Shape] | None:
+def _result_tied_to(edge: Boundary, planned: Planned) -> tuple[Boundary, Shape] | None:
     """A result that clashes with this argument. State that is passed in and returned must change on both sides."""
     for clash in planned.clashes:
         made, wanted = clash.demands()

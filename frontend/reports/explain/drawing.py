@@ -19,7 +19,7 @@ from ....ir.types.shape import Shape
 from ....passes.layouts.clashes import moved_bytes
 from ..rendering.text import counted, size_text
 from .graph import Box
-from .grouping import Folded, Link, Node, bytes_of, folded
+from .grouping import DrawnNode, Folded, Link, bytes_of, folded
 from .text import summary_of
 
 _RENDERED = (".svg", ".png", ".pdf")
@@ -73,7 +73,7 @@ def _op_style(x: Instruction) -> dict[str, str]:
     return {"label": _label(title, x.location.layer, _lines_text([x])), "fillcolor": fill, **free}
 
 
-def _node_style(node: Node) -> dict[str, str]:
+def _node_style(node: DrawnNode) -> dict[str, str]:
     kind, name, _, is_backward, _ = node.key
     if kind == "op":
         return _op_style(node.members[0])
@@ -122,8 +122,8 @@ def _link_style(link: Link, values: Collection[Instruction]) -> dict[str, str]:
     return look
 
 
-def _place_nodes(canvas: Any, nodes: Sequence[Node], names: dict[Node, str], depth: int = 0) -> None:
-    inner: dict[Box, list[Node]] = defaultdict(list)
+def _place_nodes(canvas: Any, nodes: Sequence[DrawnNode], names: dict[DrawnNode, str], depth: int = 0) -> None:
+    inner: dict[Box, list[DrawnNode]] = defaultdict(list)
     for node in nodes:
         if len(node.key.boxes) > depth:
             inner[node.key.boxes[depth]].append(node)

@@ -30,7 +30,7 @@ from .account import Account
 from .advice import Advisor
 from .findings import Allocation, Copy, Fix, Fusion, heaviest_first, largest_first
 from .given import given_copies, working_computations
-from .memory import Memory
+from .memory import MemoryUse
 from .padding import DumpFixes, padding_of, tiler_for
 from .report import Report
 from .workload import workload_of
@@ -66,7 +66,7 @@ def _report(subject: Subject, planner: PlanningBackend, machine: Target, is_targ
         if not _is_dump(program):
             # Shardings come before layouts, so until XLA has finished, the layouts in such a text mean nothing.
             return Report(given.relaid if devices.number == 1 else (), ours(), ours, False)
-        memory = Memory(program)
+        memory = MemoryUse(program)
         working = [x for computation in working_computations(program) for x in computation]
         transfers = counted(given.transfers, "move")
         remarks = [f"Not counted: {transfers} from one memory space to another."] if given.transfers else []

@@ -26,7 +26,7 @@ class Box(NamedTuple):
     role: str = ""
 
 
-class Graph:
+class OpGraph:
     """The ops that work on whole arrays. Edges run straight into and out of fusions."""
 
     def __init__(self, program: Program) -> None:
@@ -74,7 +74,7 @@ def roles(instruction: Instruction) -> Iterator[tuple[str, Computation]]:
 def to_networkx(program: Program) -> Any:
     import networkx
 
-    graph = Graph(program)
+    graph = OpGraph(program)
     result = networkx.MultiDiGraph(name=program.name)
     for x, name in graph.names.items():
         facts = {"op": opcode_of(x), "shape": str(x.shape), "location": str(x.location), "bytes_copied": moved_bytes(x)}

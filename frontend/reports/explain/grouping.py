@@ -17,7 +17,7 @@ from ....ir.core.graph import CONTROL_FLOW, Instruction
 from ....ir.program.program import ArgumentName, Program
 from ....ir.support.errors import Location
 from ....ir.syntax.attributes import TextLocation
-from .graph import Box, Graph
+from .graph import Box, OpGraph
 from .usage import DEEPEST
 
 # Graphviz's time grows with the number of arrows times their length. Within these limits it is about a second.
@@ -28,11 +28,11 @@ _MOST_LINKS = 160
 _RUNS = 32
 _MOST_ARROWS = 4  # from one argument, or into one source line; more would cross the whole picture
 
-Kind = Literal["op", "step", "argument", "layer", "line", "run"]
+NodeKind = Literal["op", "step", "argument", "layer", "line", "run"]
 
 
 class Key(NamedTuple):
-    kind: Kind
+    kind: NodeKind
     name: Hashable
     boxes: tuple[Box, ...] = ()
     is_backward: bool = False
@@ -43,26 +43,26 @@ Way = Callable[[Instruction], Key]
 
 
 @dataclass(eq=False)
-class Node:
+class DrawnNode:
     key: Key
     members: list[Instruction] = field(default_factory=list)
     steps: dict[Instruction, None] = field(default_factory=dict)  # its members, with each fusion as one
-    reads: list[Node] = field(default_factory=list)  # the arguments that have no arrows
+    reads: list[DrawnNode] = field(default_factory=list)  # the arguments that have no arrows
     keeps: dict[Instruction, None] = field(default_factory=dict)  # for the backward pass, with no arrows either
     gathers: dict[Instruction, None] = field(default_factory=dict)  # from many nodes, likewise
 
 
 class Link(NamedTuple):
-    source: Node
-    user: Node
+    source: DrawnNode
+    user: DrawnNode
     is_control: bool  # control flow hands values to a region, or takes them back
 
 
 @dataclass
 class Folded:
-    nodes: list[Node]  # in the order in which they run
+    nodes: list[DrawnNode]  # in the order in which they run
     links: dict[Link, dict[Instruction, None]]  # with the values that pass
-    result: Node
+    result: DrawnNode
     left_out: int = 0  # links
 
 
@@ -93,7 +93,7 @@ def _thinned(whole: Folded) -> Folded:
     return Folded(whole.nodes, kept, whole.result, len(whole.links) - len(kept))
 
 
-def _spell_out_long_links(links: dict[Link, dict[Instruction, None]], order: Sequence[Node]) -> None:
+def _spell_out_long_links(links: dict[Link, dict[Instruction, None]], order: Sequence[DrawnNode]) -> None:
     """Parameters go to every layer, each layer to its backward pass, and each of those to the optimizer. As arrows they
     would hide the model, so the nodes say it in words. A node keeps the arrows that give it its place."""
     arrows_from = Counter(link.source for link in links)
@@ -122,7 +122,7 @@ def _is_clutter(value: Instruction) -> bool:
 
 class _Folder:
     def __init__(self, program: Program) -> None:
-        self._graph = graph = Graph(program)
+        self._graph = graph = OpGraph(program)
         self.ops = {x: number for number, x in enumerate(graph.names) if x is graph.result or not _is_clutter(x)}
         self._arguments = _arguments_of(program.entry.parameters, program.argument_names)
         self._viewed: dict[Instruction, Instruction] = {}  # for an op that only names memory, the op that filled it
@@ -148,11 +148,11 @@ class _Folder:
                 yield self._layers(depth, opens_loops), _MOST_NODES if depth == shallowest else _MOST_LAYERS
 
     def by(self, way: Way) -> Folded:
-        nodes: dict[Key, Node] = {}
+        nodes: dict[Key, DrawnNode] = {}
         node_of = {}
         for x in self.ops:
             key = way(x)
-            node_of[x] = node = nodes[key] = nodes.get(key) or Node(key)
+            node_of[x] = node = nodes[key] = nodes.get(key) or DrawnNode(key)
             node.members.append(x)
             node.steps[x if key.kind == "op" else self._step(x, True)[0]] = None
         links: dict[Link, dict[Instruction, None]] = defaultdict(dict)
@@ -223,7 +223,7 @@ class _Folder:
     def _has_several_layers(self, depth: int) -> bool:
         return len({_cut(x.location.layer, depth) for x in self.ops} - {""}) > 1
 
-    def _moment(self, node: Node) -> int:
+    def _moment(self, node: DrawnNode) -> int:
         if node.key.kind == "argument":
             return -1
         loops = [x for x in node.members if x.has(CONTROL_FLOW)]  # which lie above their bodies

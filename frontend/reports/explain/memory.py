@@ -28,7 +28,7 @@ _ALIAS = re.compile(r"\{([0-9, ]*)\}: \(([0-9]+), \{\}\)")  # a result's path, a
 
 
 @dataclass(eq=False)
-class Array:
+class LiveArray:
     maker: Instruction
     shape: Shape
     first: int
@@ -37,12 +37,14 @@ class Array:
     is_read_backward: bool = False
 
 
-class Memory:
+class MemoryUse:
     def __init__(self, program: Program) -> None:
-        self._arrays: list[Array] = []
+        self._arrays: list[LiveArray] = []
         self._time = 0
-        self._overwrites: list[tuple[int, Shape, list[Array]]] = []  # when, with what, and which may be overwritten
-        self._hidden: set[Array] = set()  # a loop's next state, or a later branch's result: they are another's memory
+        self._overwrites: list[tuple[int, Shape, list[LiveArray]]] = []  # when, with what, and which may be overwritten
+        self._hidden: set[LiveArray] = (
+            set()
+        )  # a loop's next state, or a later branch's result: they are another's memory
         arguments = [self._new(x, is_new=False) for x in program.entry.parameters]
         results = self._walk(program.entry, arguments)
         self._step(results)
@@ -58,28 +60,28 @@ class Memory:
         arrays = [x for x in self.arrays if x.is_new and not storage_of(x.shape.layout).memory_space]
         return usage_of([Life(x.first, x.last, allocation(x.maker, x.shape), x.is_read_backward) for x in arrays])
 
-    def _new(self, x: Instruction, is_new: bool = True, taken: Sequence[Array | None] = ()) -> list[Array]:
+    def _new(self, x: Instruction, is_new: bool = True, taken: Sequence[LiveArray | None] = ()) -> list[LiveArray]:
         """An array for each leaf of its result, but for those that are `taken` over from operands."""
         arrays = []
         for leaf, old in itertools.zip_longest(x.shape.leaves(), taken):
             if old is None:
-                self._arrays.append(Array(x, leaf, self._time, self._time, is_new))
+                self._arrays.append(LiveArray(x, leaf, self._time, self._time, is_new))
             arrays.append(old or self._arrays[-1])
         return arrays
 
-    def _step(self, used: Iterable[Array]) -> None:
+    def _step(self, used: Iterable[LiveArray]) -> None:
         self._time += 1
         for array in used:
             array.last = self._time
 
-    def _walk(self, computation: Computation, arguments: Sequence[list[Array]]) -> list[Array]:
+    def _walk(self, computation: Computation, arguments: Sequence[list[LiveArray]]) -> list[LiveArray]:
         values = dict(zip(computation.parameters, arguments))
         for x in computation:
             if x not in values:
                 values[x] = self._value(x, [values[operand] for operand in x.operands])
         return values[computation.root]
 
-    def _value(self, x: Instruction, operands: list[list[Array]]) -> list[Array]:
+    def _value(self, x: Instruction, operands: list[list[LiveArray]]) -> list[LiveArray]:
         opcode = opcode_of(x)
         if x.op is ops.get_tuple_element:
             return operands[0][element_leaves(x.operands[0].shape, x.attrs["index"])]
@@ -102,7 +104,7 @@ class Memory:
                 self._step(made)
         return made
 
-    def _control_flow(self, x: Instruction, operands: list[list[Array]]) -> list[Array]:
+    def _control_flow(self, x: Instruction, operands: list[list[LiveArray]]) -> list[LiveArray]:
         start = self._time
         if x.op is ops.call:
             return self._walk(x.regions[0], operands)
@@ -115,7 +117,7 @@ class Memory:
         self._step(results)
         return results
 
-    def _donate(self, donated: list[Array], results: list[Array]) -> None:
+    def _donate(self, donated: list[LiveArray], results: list[LiveArray]) -> None:
         spare = Counter(x.shape.padded_nbytes for x in donated if x not in results)
         for result in dict.fromkeys(results):
             if result.is_new and spare[result.shape.padded_nbytes]:
@@ -145,7 +147,7 @@ def _read_in_step(x: Instruction) -> list[int]:
     return [slot for slot, parameter in enumerate(x.regions[0].parameters) if parameter not in scattered]
 
 
-def _taken_over(x: Instruction, operands: list[list[Array]]) -> list[Array | None]:
+def _taken_over(x: Instruction, operands: list[list[LiveArray]]) -> list[LiveArray | None]:
     """For each leaf of the result, the operand's array that it is, if any."""
     leaves = x.shape.leaves()
     if x.op is ops.opaque:
@@ -168,19 +170,19 @@ def _updated_parameter(output: Instruction) -> Instruction | None:
     return output if updates and output.op is ops.parameter else None
 
 
-def _aliased(x: Instruction, operands: list[list[Array]]) -> list[Array | None]:
+def _aliased(x: Instruction, operands: list[list[LiveArray]]) -> list[LiveArray | None]:
     """The start of an asynchronous op holds its operands first, and its end hands on the last arrays of the start."""
     opcode = opcode_of(x)
     leaves = x.shape.leaves()
     read = list(itertools.chain.from_iterable(operands))
 
-    def is_alike(leaf: Shape, array: Array) -> bool:
+    def is_alike(leaf: Shape, array: LiveArray) -> bool:
         return leaf.without_layout() == array.shape.without_layout()
 
     if opcode.endswith(("-start", "-update")) or opcode == "send":
         return [array if is_alike(leaf, array) else None for leaf, array in zip(leaves, read)]
     if opcode.endswith("-done"):
-        taken: list[Array | None] = []
+        taken: list[LiveArray | None] = []
         for leaf in reversed(leaves):
             taken.append(
                 next((array for array in reversed(read) if is_alike(leaf, array) and array not in taken), None)

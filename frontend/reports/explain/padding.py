@@ -20,17 +20,19 @@ from ....passes.targets.tpu import LANES, TPU, WORD_BITS
 from ..rendering.text import counted
 from .changes import Change, jax_layout
 from .findings import Fix, Padding, needed_bytes
-from .memory import Array
+from .memory import LiveArray
 
 Tiler = Callable[[Shape, tuple[int, ...]], Shape]  # a tiled array, in another order and with the tiles for that
-Kind = tuple[tuple[int, ...], tuple[int, ...]]  # sizes and an order: such arrays flow into each other with no copy
+PaddingKey = tuple[
+    tuple[int, ...], tuple[int, ...]
+]  # sizes and an order: such arrays flow into each other with no copy
 
 
 def wasted(shape: Shape) -> int:
     return max(shape.padded_nbytes - needed_bytes(shape), 0)
 
 
-def padding_of(arrays: Sequence[Array], fixes: Callable[[Array], tuple[Fix, ...]]) -> tuple[Padding, ...]:
+def padding_of(arrays: Sequence[LiveArray], fixes: Callable[[LiveArray], tuple[Fix, ...]]) -> tuple[Padding, ...]:
     """Most wasteful first. A scalar is left out: it takes a tile whatever one does."""
     padded = sorted((x for x in arrays if x.shape.size > 1 and wasted(x.shape)), key=lambda x: -wasted(x.shape))
     return tuple(
@@ -39,7 +41,7 @@ def padding_of(arrays: Sequence[Array], fixes: Callable[[Array], tuple[Fix, ...]
     )
 
 
-def kind_of(shape: Shape) -> Kind:
+def kind_of(shape: Shape) -> PaddingKey:
     return shape.dims, order_of(shape)
 
 
@@ -73,18 +75,20 @@ class DumpFixes:
     """A dump's layouts are XLA's choice, so a fix is one that a user of JAX can make. Its module is the dump with
     every array of those sizes and that order in the new order."""
 
-    def __init__(self, program: Program, names: Sequence[ArgumentName], arrays: Sequence[Array], tiler: Tiler) -> None:
+    def __init__(
+        self, program: Program, names: Sequence[ArgumentName], arrays: Sequence[LiveArray], tiler: Tiler
+    ) -> None:
         self._program = program
         self._tiler = tiler
         self._least = functools.cache(lambda shape: least_padded(shape, tiler))
-        self._alike: dict[Kind, list[Shape]] = {}
+        self._alike: dict[PaddingKey, list[Shape]] = {}
         for array in arrays:
             self._alike.setdefault(kind_of(array.shape), []).append(array.shape)
         parameters = program.entry.parameters
         self._names = dict(zip((x for x in parameters for _ in x.shape.leaves()), names))
         self._saves = functools.cache(self._saving)
 
-    def __call__(self, array: Array) -> tuple[Fix, ...]:
+    def __call__(self, array: LiveArray) -> tuple[Fix, ...]:
         best = self._least(array.shape)
         kind = kind_of(array.shape)
         if best is None or (saves := self._saves(kind, order_of(best))) <= 0:
@@ -100,10 +104,10 @@ class DumpFixes:
         change = Change(action, in_jax, functools.partial(self._edit, kind, order_of(best)))
         return (Fix(action, saves, 0, in_jax, change.module_maker(self._program)),)
 
-    def _saving(self, kind: Kind, order: tuple[int, ...]) -> int:
+    def _saving(self, kind: PaddingKey, order: tuple[int, ...]) -> int:
         return sum(x.padded_nbytes - self._tiler(x, order).padded_nbytes for x in self._alike[kind])
 
-    def _edit(self, kind: Kind, order: tuple[int, ...], program: Program) -> None:
+    def _edit(self, kind: PaddingKey, order: tuple[int, ...], program: Program) -> None:
         @functools.cache
         def changed(shape: Shape) -> Shape:
             if shape.is_tuple:

@@ -19,7 +19,7 @@ from ....passes.layouts.clashes import Clash, Strides, moved_bytes
 from ....passes.pipeline import AFTER_LAYOUTS, Pipeline
 from .findings import Copy, bytes_per_call, heaviest_first, needed_bytes, weight
 from .given import given_copies
-from .memory import Memory, allocation
+from .memory import MemoryUse, allocation
 from .trips import Runs, runs_in
 from .usage import Life, Usage, usage_of
 
@@ -54,8 +54,8 @@ class Planned:
         self.bytes_copied = sum(copy.nbytes for copy in self.copies)
 
     @functools.cached_property
-    def memory(self) -> Memory:
-        return Memory(self.final)
+    def memory(self) -> MemoryUse:
+        return MemoryUse(self.final)
 
     def usage(self) -> Usage:
         plan = self.final.plan

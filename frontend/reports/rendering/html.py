@@ -14,11 +14,11 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 from ....ir.support.errors import Location, printable
 from .page import (
     LISTED,
-    Block,
     Cell,
     Curve,
     Heading,
     Line,
+    PageElement,
     Paragraph,
     Preformatted,
     Spans,
@@ -44,7 +44,7 @@ _LABEL_CHARACTERS = 42
 _UNBROKEN = 30  # characters: a column of shorter cells keeps each on one line
 
 
-def as_html(blocks: Sequence[Block]) -> str:
+def as_html(blocks: Sequence[PageElement]) -> str:
     page = Element("div", style="font-size:13px;line-height:1.45;text-align:left;overflow-x:auto")
     for block in blocks:
         match block:

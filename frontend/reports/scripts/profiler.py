@@ -15,8 +15,8 @@ import time
 from typing import Any
 
 from ....ir.support.errors import printable
-from ....ir.support.frames import Frame
-from ..rendering.page import Block, Heading, Paragraph, Table
+from ....ir.support.frames import StackFrame
+from ..rendering.page import Heading, PageElement, Paragraph, Table
 from ..rendering.text import Printable, counted
 from .stacks import ACTIVITIES, observed
 
@@ -27,10 +27,10 @@ _LEAST_SHARE = 0.005
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class ScriptProfile(Printable):
-    lines: dict[Frame | None, collections.Counter[str]]  # seconds by activity
-    inside: collections.Counter[tuple[Frame | None, str]]  # seconds by line and program
+    lines: dict[StackFrame | None, collections.Counter[str]]  # seconds by activity
+    inside: collections.Counter[tuple[StackFrame | None, str]]  # seconds by line and program
 
-    def _blocks(self) -> list[Block]:
+    def _blocks(self) -> list[PageElement]:
         totals = sum(self.lines.values(), collections.Counter())
         parts = ", ".join(f"{totals[activity]:.2f} s {activity}" for activity in ACTIVITIES)
         by_time = sorted(self.lines.items(), key=lambda entry: -entry[1].total())
@@ -39,7 +39,7 @@ class ScriptProfile(Printable):
             for line, spent in by_time[:_MOST_LINES]
             if spent.total() >= _LEAST_SHARE * totals.total()
         ]
-        blocks: list[Block] = [Heading("The script", f"{totals.total():.2f} s"), Paragraph(f"That is {parts}.")]
+        blocks: list[PageElement] = [Heading("The script", f"{totals.total():.2f} s"), Paragraph(f"That is {parts}.")]
         blocks.append(Table(["seconds", *ACTIVITIES, "line", "source"], rows, is_headed=True))
         whole = self.inside.total()
         programs = counted(len({name for _, name in self.inside}), "function")
@@ -53,7 +53,7 @@ class ScriptProfile(Printable):
         return [*blocks, table] if rows else blocks
 
 
-def _shown(line: Frame | None) -> tuple[str, str]:
+def _shown(line: StackFrame | None) -> tuple[str, str]:
     if line is None:
         return "no line of yours", ""
     return f"{printable(line.file)}:{line.line}", printable(linecache.getline(line.file, line.line).strip())
@@ -61,7 +61,7 @@ def _shown(line: Frame | None) -> tuple[str, str]:
 
 class Profiler:
     def __init__(self) -> None:
-        self._lines: dict[Frame | None, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+        self._lines: dict[StackFrame | None, collections.Counter[str]] = collections.defaultdict(collections.Counter)
         self._programs: list[Any] = []
         self._main = threading.get_ident()
         self._is_over = threading.Event()
@@ -88,7 +88,7 @@ class Profiler:
     def finish(self) -> ScriptProfile:
         self._is_over.set()
         self._sampler.join()
-        inside: collections.Counter[tuple[Frame | None, str]] = collections.Counter()
+        inside: collections.Counter[tuple[StackFrame | None, str]] = collections.Counter()
         for program in self._programs:
             for line, seconds in program.seconds_by_line():
                 inside[line, program.name] += seconds

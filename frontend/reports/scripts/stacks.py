@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from types import FrameType
 
-from ....ir.support.frames import Frame, is_users
+from ....ir.support.frames import StackFrame, is_users
 
 ACTIVITIES = IMPORTING, TRACING, COMPILING, RUNNING = "importing", "tracing", "compiling", "running"
 
@@ -27,12 +27,12 @@ def _activity_of(frame: FrameType) -> str | None:
     return None
 
 
-def observed(frame: FrameType | None) -> tuple[str, Frame | None]:
+def observed(frame: FrameType | None) -> tuple[str, StackFrame | None]:
     """The activity, and the innermost line of the user's. Whatever compiling needs is part of it, even an import."""
     activity = None
     line = None
     while frame is not None:
-        here = Frame(frame.f_code.co_filename, frame.f_lineno or 0)
+        here = StackFrame(frame.f_code.co_filename, frame.f_lineno or 0)
         if line is None and is_users(here) and not here.file.startswith("<"):  # as in code that a library wrote
             line = here
         found = _activity_of(frame)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ....ir.support.frames import Frame, is_users
+from ....ir.support.frames import StackFrame, is_users
 from ....runtime.native import clock
 from ....runtime.native.instrumented import CALLS, MARK, WHOLE, Instrumented
 from ...jax.takeover.compiling import imported, planned
@@ -30,7 +30,7 @@ class TimedProgram:
         if (mark := self._code.words[MARK]) >= 0:
             self._samples[mark] += 1
 
-    def seconds_by_line(self) -> Iterator[tuple[Frame | None, float]]:
+    def seconds_by_line(self) -> Iterator[tuple[StackFrame | None, float]]:
         calls = int(self._code.words[CALLS])
         if not calls:
             return
@@ -40,5 +40,5 @@ class TimedProgram:
         timing = timing_of(self._code, seconds, np.array([seconds]), average[None], tick, self._samples)
         timing = timing._replace(unclocked=max(timing.unclocked, tick))  # a call may be shorter than the clock shows
         for share in timed_tree(self._plan, timing)[0].all_shares():
-            line = Frame(*share.location[:2])
+            line = StackFrame(*share.location[:2])
             yield line if line.file and is_users(line) else None, share.seconds * calls

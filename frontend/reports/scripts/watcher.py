@@ -20,7 +20,7 @@ from ....ir.program.custom_calls import python_callback
 from ....ir.program.program import Program
 from ....ir.program.trace import Trace, Value
 from ....ir.support.errors import Error
-from ....ir.support.frames import Frame, is_users
+from ....ir.support.frames import StackFrame, is_users
 from ....ir.types.dtypes import KIND, S32
 from ....ir.types.shape import Shape
 from ...graphs import numpy as mnp
@@ -115,4 +115,4 @@ def _is_alarming(found: Diagnosis) -> bool:
 
 
 def _is_users(finding: Finding) -> bool:
-    return is_users(Frame(*finding.location[:2])) and not finding.location.library
+    return is_users(StackFrame(*finding.location[:2])) and not finding.location.library

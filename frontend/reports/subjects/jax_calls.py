@@ -58,7 +58,7 @@ def pure_call(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], static: Container[int]
 ) -> PureCall:
     """`static` has the positions of arguments that are handed on as they are."""
-    parts = _Parts(function, args, kwargs, static)
+    parts = _FlatCall(function, args, kwargs, static)
     numbers = {path: number for number, path in enumerate(parts.paths)}
     result_names: list[str] = []
     states: dict[int, int] = {}
@@ -84,7 +84,7 @@ def pure_call(
     return _with_refs_as_leaves(call, closed, function, parts.ref_paths)
 
 
-class _Parts:
+class _FlatCall:
     """A call taken apart: the leaves to trace, and all that is needed to put it together again."""
 
     def __init__(

@@ -14,22 +14,22 @@ from minormajor import numpy as mnp
 from minormajor.ir.core.graph import walk
 from minormajor.ir.module import program_of
 from minormajor.ir.support.errors import Location, location_in
-from minormajor.ir.support.frames import Frame
+from minormajor.ir.support.frames import StackFrame
 
-FLAX = Frame("/env/lib/python3.12/site-packages/flax/linen/linear.py", 287)
-MODEL = Frame("C:\\env\\Lib\\site-packages\\transformers\\gpt2.py", 40)
-MINE = Frame("train.py", 7, 3)
+FLAX = StackFrame("/env/lib/python3.12/site-packages/flax/linen/linear.py", 287)
+MODEL = StackFrame("C:\\env\\Lib\\site-packages\\transformers\\gpt2.py", 40)
+MINE = StackFrame("train.py", 7, 3)
 X = np.ones((2, 4), np.float32)
 
 
 @pytest.mark.parametrize(
     ("frames", "shown", "library"),
     [
-        ((MINE, Frame("main.py", 1)), MINE, None),
-        ((FLAX, MINE, Frame("main.py", 1)), MINE, FLAX),
+        ((MINE, StackFrame("main.py", 1)), MINE, None),
+        ((FLAX, MINE, StackFrame("main.py", 1)), MINE, FLAX),
         ((FLAX, MODEL, MINE), MINE, MODEL),
-        ((FLAX, MODEL, Frame("<frozen runpy>", 88)), MODEL, FLAX),
-        ((FLAX, Frame("/usr/lib/python3.12/threading.py", 9)), FLAX, None),
+        ((FLAX, MODEL, StackFrame("<frozen runpy>", 88)), MODEL, FLAX),
+        ((FLAX, StackFrame("/usr/lib/python3.12/threading.py", 9)), FLAX, None),
     ],
 )
 def test_the_line_that_says_most_is_shown(frames, shown, library):
@@ -146,4 +146,4 @@ def test_a_dumps_callers_are_numbered_in_either_way(parents):
         StackFrames 1 {{file_location_id=1 parent_frame_id={parents[0]}}}
         2 {{file_location_id=2 parent_frame_id={parents[1]}}}
         ENTRY e {{ x = f32[] parameter(0), metadata={{stack_frame_id=2}} }}""")
-    assert module.instructions[0].location.frames == (FLAX, Frame("train.py", 7))
+    assert module.instructions[0].location.frames == (FLAX, StackFrame("train.py", 7))

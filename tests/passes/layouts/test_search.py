@@ -15,7 +15,7 @@ from minormajor.ir.module import program_of
 from minormajor.ir.program import control_flow
 from minormajor.ir.program.program import Program
 from minormajor.ir.program.trace import Trace, trace_region, type_of
-from minormajor.ir.support.min_cut import Cut
+from minormajor.ir.support.min_cut import MinCut
 from minormajor.ir.syntax.printer import print_program
 from minormajor.ir.types.layout import flatten
 from minormajor.ir.types.shape import order_of
@@ -24,7 +24,7 @@ from minormajor.passes.cleanup.prune import dce
 from minormajor.passes.cleanup.rewriting import apply_rules
 from minormajor.passes.layouts import assign_layouts, check_layouts, complete_layouts
 from minormajor.passes.layouts.costs import BYTE
-from minormajor.passes.layouts.problem import Problem
+from minormajor.passes.layouts.problem import LayoutProblem
 from minormajor.passes.layouts.solver import propagate
 from minormajor.passes.targets import TARGETS
 from minormajor.runtime.numpy.kernels import scratch_bytes
@@ -222,7 +222,7 @@ def test_the_solver_is_nearly_always_optimal_and_never_worse_than_propagation():
     optimal, trials, beats_propagation = 0, 300, 0
     for seed in range(trials):
         program = random_program(seed, simple_op, steps=6)
-        propagate(problem := Problem(program))
+        propagate(problem := LayoutProblem(program))
         assign_layouts(assigned := program.clone())
         ours, propagated = copied_bytes(assigned), problem.copy_cost() // BYTE
         best = fewest_bytes(program, ours)
@@ -309,7 +309,7 @@ def test_the_dots_that_the_pass_leaves_need_no_scratch():
 
 def test_the_cut_agrees_with_networkx():
     for seed in range(60):
-        rng, cut, graph = random.Random(seed), Cut(), nx.DiGraph()
+        rng, cut, graph = random.Random(seed), MinCut(), nx.DiGraph()
         graph.add_nodes_from(["keep", "switch"])
         costs = [rng.randint(-9, 9) for _ in range(rng.randint(3, 25))]
         for vertex in map(cut.vertex, costs):
