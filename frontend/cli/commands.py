@@ -140,7 +140,7 @@ def _run(options: Flags) -> None:
 
 
 def _explain(options: Flags) -> None:
-    """Report a module's copies and their causes, its fusions and its peak memory."""
+    """Report a module's copies and their causes, its fusions, its peak memory and its work."""
     module = _read(options.file)
     report = explain(module, backend=options.backend, target=options.defined.target(options.target))
     if options.draw:
