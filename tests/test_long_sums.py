@@ -64,9 +64,9 @@ CASES = {
 }
 
 
-def check(backend, dtype, function, dims, summed, *others):
+def check(backend, dtype, function, dims, reduced, *others):
     terms = np.full(dims, 2.0**-24 * 0.99).astype(dtype)
-    terms[tuple(0 if axis in summed else slice(None) for axis in range(len(dims)))] = 1
+    terms[tuple(0 if axis in reduced else slice(None) for axis in range(len(dims)))] = 1
     operands = [terms, *(np.ones(sizes, dtype) for sizes in others)]
     exact = mm.jit(function, "interpreter")(*(x.real.astype(np.float64) for x in operands))
     np.testing.assert_allclose(mm.jit(function, backend)(*operands), exact, rtol=1e-4)

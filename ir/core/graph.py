@@ -144,12 +144,12 @@ class Instruction:
         if not self.uses:
             self.hand_name_to(value)
 
-    def hand_name_to(self, heir: Instruction) -> None:
+    def hand_name_to(self, successor: Instruction) -> None:
         """A new instruction that takes this one's place takes its name, so that `multiply.5` may become `add.5`."""
-        if self.name and not heir.name and "parameter" not in (self.op.name, heir.op.name):
+        if self.name and not successor.name and "parameter" not in (self.op.name, successor.op.name):
             stem, dot, number = self.name.partition(".")
-            heir.name = f"{heir.opcode}{dot}{number}" if stem == self.opcode else self.name
-            heir.home = self.home
+            successor.name = f"{successor.opcode}{dot}{number}" if stem == self.opcode else self.name
+            successor.home = self.home
             self.home = None
 
     def inserted_since(self, previous: Instruction) -> list[Instruction]:

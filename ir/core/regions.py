@@ -61,7 +61,7 @@ def cumulative(dims: Sequence[int], window: Attrs) -> tuple[int, bool] | None:
 
 
 def _tabulate(region: Computation, known: dict[Instruction, Any]) -> dict[Instruction, Any]:
-    """Extend stand-in values through the body's comparisons, selections and logic, as far as they go."""
+    """Extend sample values through the body's comparisons, selections and logic, as far as they go."""
     for inner in region:
         name = inner.op.name
         if inner in known or name not in _LOGIC or not all(x in known for x in inner.operands):
@@ -188,13 +188,13 @@ def _mirrored_comparisons(region: Computation) -> dict[Instruction, tuple[tuple[
     for inner in region:
         if inner.op.name == "parameter":
             operand, side = divmod(inner.attrs["number"], 2)
-            term = operand
+            key = operand
             sides[inner] = {side}
         else:
             attrs = inner if inner.has_effects else tuple(inner.attrs.items())
-            term = inner.op, attrs, *map(number.get, inner.operands)
+            key = inner.op, attrs, *map(number.get, inner.operands)
             sides[inner] = set().union(*(sides[x] for x in inner.operands))
-        number[inner] = numbers.setdefault(term, len(numbers))
+        number[inner] = numbers.setdefault(key, len(numbers))
         if inner.op.name == "compare" and inner.shape.dims == () and KIND[inner.operands[0].shape.dtype] != "c":
             for sign in (1, -1):
                 left, right = inner.operands[::sign]

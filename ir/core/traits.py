@@ -14,7 +14,7 @@ class Trait(enum.Enum):
     VIEW = "strides alone, with no copy, can show its first operand as its result; or it has no operand"
     UPDATES = "its result is its first operand with a part rewritten, which can be done in place"
     NAMES_MEMORY = "it does no work: its value is memory that exists already"
-    ASSOCIATIVE = "a reduction by it may take its terms in any order"
+    ASSOCIATIVE = "a reduction by it may take its elements in any order"
     CALLS = "its regions take whole arrays, where all other ops' take scalars"
     CONTROL_FLOW = "it calls regions whose values have buffers of their own, unlike a fusion's"
 
@@ -28,18 +28,18 @@ class IndexMap(NamedTuple):
     which reads `x[5 - j, 2 + 3 * i]` for `y[i, j]`, that is along=(1, 0), steps=(-1, 3) and starts=(5, 2).
     """
 
-    along: AxisMap  # None: the axis is summed, has size 1, or is picked by other operands' values
+    along: AxisMap  # None: the axis is reduced, has size 1, or is picked by other operands' values
     steps: tuple[int | None, ...]  # None: it moves unevenly
     starts: tuple[int | None, ...]  # None: no one number says where
-    terms: int = 1  # how many of the operand's elements go into one of the result's
+    reduction_size: int = 1  # how many of the operand's elements go into one of the result's
     once: bool = True  # no element is read for two of the result's
     jumps: tuple[int, ...] = ()  # the result's axes along which other operands' values pick the place
 
     @staticmethod
-    def following(along: Iterable[int | None], terms: int = 1, once: bool = True) -> IndexMap:
+    def following(along: Iterable[int | None], reduction_size: int = 1, once: bool = True) -> IndexMap:
         """Each axis has the index of the result's axis that it runs along."""
         axes = tuple(along)
-        return IndexMap(axes, (1,) * len(axes), (0,) * len(axes), terms, once)
+        return IndexMap(axes, (1,) * len(axes), (0,) * len(axes), reduction_size, once)
 
     @staticmethod
     def shifting(starts: Iterable[int | None], steps: Iterable[int | None] | None = None) -> IndexMap:

@@ -23,9 +23,9 @@ _FEATURE = 3
 def _attention(written: Written, query: Value, key: Value, value: Value, *others: Value) -> Value:
     """In training it also gives the logarithm of each softmax's denominator, for the gradient to use."""
     config = _config(written)
-    query = _in_order(query, config["bmm1_dot_dimension_numbers"], "lhs", summed=_FEATURE)
-    key = _in_order(key, config["bmm1_dot_dimension_numbers"], "rhs", summed=_FEATURE)
-    value = _in_order(value, config["bmm2_dot_dimension_numbers"], "rhs", summed=_POSITION)
+    query = _in_order(query, config["bmm1_dot_dimension_numbers"], "lhs", contracting=_FEATURE)
+    key = _in_order(key, config["bmm1_dot_dimension_numbers"], "rhs", contracting=_FEATURE)
+    value = _in_order(value, config["bmm2_dot_dimension_numbers"], "rhs", contracting=_POSITION)
     bias, lengths = (others[0], others[1:]) if "Bias" in written.name else (None, others)
     scores, is_seen = _scores(config, query, key, bias, lengths)
     highest = reduced(ops.maximum, _masked(scores, is_seen, -math.inf), -math.inf, [3])
@@ -44,11 +44,11 @@ def _gradients(
     """Those of the query, the key, the value and perhaps the bias."""
     config = _config(written)
     bias, (output, *lengths) = (others[0], others[1:]) if "Bias" in written.name else (None, others)
-    query = _in_order(query, config["bmm1_grad_gemm1_dot_dimension_numbers"], "rhs", summed=_POSITION)
-    key = _in_order(key, config["bmm1_grad_gemm2_dot_dimension_numbers"], "rhs", summed=_POSITION)
-    value = _in_order(value, config["bmm2_grad_gemm2_dot_dimension_numbers"], "rhs", summed=_FEATURE)
+    query = _in_order(query, config["bmm1_grad_gemm1_dot_dimension_numbers"], "rhs", contracting=_POSITION)
+    key = _in_order(key, config["bmm1_grad_gemm2_dot_dimension_numbers"], "rhs", contracting=_POSITION)
+    value = _in_order(value, config["bmm2_grad_gemm2_dot_dimension_numbers"], "rhs", contracting=_FEATURE)
     gradient, output = (
-        _in_order(x, config["bmm2_grad_gemm1_dot_dimension_numbers"], "rhs", summed=_POSITION)
+        _in_order(x, config["bmm2_grad_gemm1_dot_dimension_numbers"], "rhs", contracting=_POSITION)
         for x in (gradient, output)
     )
     scores, is_seen = _scores(config, query, key, bias, lengths)
@@ -74,12 +74,12 @@ def _config(written: Written) -> dict[str, Any]:
     return config
 
 
-def _in_order(x: Value, numbers: dict[str, Any], side: str, summed: int) -> Value:
+def _in_order(x: Value, numbers: dict[str, Any], side: str, contracting: int) -> Value:
     """The dimension numbers of a product that `x` takes part in tell its axes."""
     dims = dot_dimensions(numbers)
     batch, (contracted,) = dims[f"{side}_batch_dims"], dims[f"{side}_contracting_dims"]
     (free,) = set(range(x.ndim)) - {*batch, contracted}
-    return transposed(x, *batch, *((free, contracted) if summed == _FEATURE else (contracted, free)))
+    return transposed(x, *batch, *((free, contracted) if contracting == _FEATURE else (contracted, free)))
 
 
 def _product(lhs: Value, lhs_axis: int, rhs: Value, rhs_axis: int) -> Value:

@@ -78,7 +78,7 @@ def with_meaning(attrs: Attrs) -> Attrs:
 
 
 def _try_out(name: str, attrs: Attrs) -> None:
-    """It expands only once its operands' sizes are known. Until then, their bounds stand in for them."""
+    """It expands only once its operands' sizes are known. Until then, it goes by their bounds."""
     shapes = attrs["takes"].map_leaves(_at_its_bounds)
     if not (shapes.is_static and attrs["gives"].is_static):
         raise Unsupported("it needs known sizes")

@@ -16,9 +16,9 @@ from ..types.shape import Ints, Shape, array_shape
 from .reductions import LONGEST_RUN, running_type
 from .rules import require_axes, require_kind
 
-_FEWEST_LANES = 4  # totals that BLAS keeps for a sum whose terms are adjacent
-_BLOCKED_FROM = 33  # rows and columns. OpenBLAS has kernels for smaller products that keep one total for all the terms.
-_BLOCKED_RUN = 1 << 17  # terms, which BLAS sums in blocks of some hundreds
+_FEWEST_LANES = 4  # totals that BLAS keeps for a sum whose elements are adjacent
+_BLOCKED_FROM = 33  # rows and columns. OpenBLAS has kernels for smaller products that keep one total for a whole sum.
+_BLOCKED_RUN = 1 << 17  # products, which BLAS sums in blocks of some hundreds
 
 
 class DotAxes(NamedTuple):
@@ -43,7 +43,7 @@ def accumulator_type(lhs: DType, rhs: DType, result: DType) -> DType:
 
 
 def _longest_run(a: Array, b: Array) -> int:
-    """How many terms of `a @ b` may be left to BLAS."""
+    """How much of the contraction axis of `a @ b` may be left to BLAS."""
     side = min(a.shape[-2], b.shape[-1])
     if side == 1 and a.strides[-1] == b.strides[-2] == a.itemsize:
         return _FEWEST_LANES * LONGEST_RUN
@@ -51,22 +51,22 @@ def _longest_run(a: Array, b: Array) -> int:
 
 
 def is_long_product(a: Array, b: Array) -> bool:
-    terms = a.shape[-1]
-    return running_type(a.dtype, terms) != a.dtype and terms > _longest_run(a, b)
+    reduction_size = a.shape[-1]
+    return running_type(a.dtype, reduction_size) != a.dtype and reduction_size > _longest_run(a, b)
 
 
 def matmul(a: Array, b: Array, out: Array | None = None) -> Array:
     """`np.matmul` of stacks of matrices. A long sum is cut into runs, whose results are added in a wider type."""
     if not is_long_product(a, b):
         return np.matmul(a, b, out=out)
-    terms = a.shape[-1]
+    reduction_size = a.shape[-1]
     run = _longest_run(a, b)
-    count = terms // run
+    count = reduction_size // run
     whole = count * run
     a_runs = a[..., :whole].reshape(*a.shape[:-1], count, run).swapaxes(-2, -3)
     b_runs = b[..., :whole, :].reshape(*b.shape[:-2], count, run, b.shape[-1])
-    total = np.matmul(a_runs, b_runs).sum(-3, running_type(a.dtype, terms))
-    if whole < terms:
+    total = np.matmul(a_runs, b_runs).sum(-3, running_type(a.dtype, reduction_size))
+    if whole < reduction_size:
         total += a[..., whole:] @ b[..., whole:, :]
     if out is None:
         return total.astype(a.dtype)
@@ -92,9 +92,9 @@ def _dot_index_maps(lhs: Shape, rhs: Shape, **attrs: Any) -> list[IndexMap]:
     ours = {axis: at for at, axis in enumerate(left.batch + left.free)}
     theirs = {axis: at for at, axis in enumerate(right.batch)}
     theirs |= {axis: at for at, axis in enumerate(right.free, len(ours))}
-    terms = math.prod(lhs.dims[axis] or 0 for axis in left.contracting)
+    reduction_size = math.prod(lhs.dims[axis] or 0 for axis in left.contracting)
     return [
-        IndexMap.following(map(along.get, range(x.rank)), terms, once=False)
+        IndexMap.following(map(along.get, range(x.rank)), reduction_size, once=False)
         for along, x in ((ours, lhs), (theirs, rhs))
     ]
 

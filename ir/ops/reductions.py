@@ -107,9 +107,9 @@ def _reduce_shape(*operands: Shape, dimensions: Ints, to_apply: Computation) -> 
 def _reduce_index_maps(*operands: Shape, dimensions: Ints, **_: Any) -> list[IndexMap]:
     axes = range(operands[0].rank)
     kept = {axis: at for at, axis in enumerate(axis for axis in axes if axis not in dimensions)}
-    terms = math.prod(operands[0].dims[axis] or 0 for axis in dimensions)
+    reduction_size = math.prod(operands[0].dims[axis] or 0 for axis in dimensions)
     count = len(operands) // 2
-    return [IndexMap.following(map(kept.get, axes), terms)] * count + [SCALAR] * count
+    return [IndexMap.following(map(kept.get, axes), reduction_size)] * count + [SCALAR] * count
 
 
 @define(

@@ -105,7 +105,7 @@ def _reduce_window_index_maps(*operands: Shape, window_size: Ints, window_stride
     apart = all(size <= stride for size, stride in zip(window_size, window_stride))
     sliding = IndexMap.shifting([None] * len(window_size), window_stride)
     count = len(operands) // 2
-    return [sliding._replace(terms=math.prod(window_size), once=apart)] * count + [SCALAR] * count
+    return [sliding._replace(reduction_size=math.prod(window_size), once=apart)] * count + [SCALAR] * count
 
 
 @define(

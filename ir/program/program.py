@@ -40,7 +40,7 @@ class Program:
         self.result_names: tuple[str, ...] = ()  # each result leaf's path in its pytree, if that is known
         self.narrowed: frozenset[int] = frozenset()  # parameter leaves that JAX was given in 64 bits, and traced in 32
         self.marks: dict[str, str] = {}  # from a dump's first line, such as `is_scheduled`. Replace it, never edit it.
-        self.heirs: dict[int, int] = {}  # for some of the donated leaves, the one result leaf that may take each
+        self.aliased_outputs: dict[int, int] = {}  # the result leaf that may take a donated leaf, if only one may
         self.target: Target = CPU
         self.tilings: dict[Instruction, Tiling] = {}  # of the fusions that were made for that target
         self.plan: Plan | None = None  # until a pass changes the graph again

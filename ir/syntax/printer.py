@@ -187,10 +187,6 @@ def _custom_call(instruction: Instruction) -> Iterator[tuple[str, str]]:
     yield "backend_config", json.dumps(op.signature.encode_attrs(instruction.attrs), separators=(",", ":"))
 
 
-def opcode_of(instruction: Instruction) -> str:
-    return instruction.opcode
-
-
 def _hidden_orders(bitcast: Instruction) -> Iterator[tuple[str, str]]:
     """Before layouts are assigned, a bitcast's shapes may not show its orders."""
     operand = bitcast.operands[0].shape

@@ -19,7 +19,7 @@ from .lives import Timeline
 from .overwriting import overwritable
 from .sharing import BufferPair, Sharing
 
-_WORTH_LODGING = 1 << 16  # bytes. To look for room in smaller donated buffers would only slow the planning.
+_WORTH_REUSING = 1 << 16  # bytes. To look for room in smaller donated buffers would only slow the planning.
 
 
 def plan_buffers(program: Program) -> bool:
@@ -29,8 +29,8 @@ def plan_buffers(program: Program) -> bool:
     return False
 
 
-def _large_heirs(results: Sequence[Buffer]) -> list[Buffer]:
-    return [result for result in results if result.donor is not None and result.nbytes >= _WORTH_LODGING]
+def _large_aliased_outputs(results: Sequence[Buffer]) -> list[Buffer]:
+    return [result for result in results if result.donor is not None and result.nbytes >= _WORTH_REUSING]
 
 
 class _Planner:
@@ -92,7 +92,7 @@ class _Planner:
             return sharing, place_in_arena([x for x in self.all_buffers if x.kind == "arena" and sharing.find(x) is x])
 
         sharing, arena_bytes = attempt(None)
-        largest = max(_large_heirs(results), key=lambda result: result.nbytes, default=None)
+        largest = max(_large_aliased_outputs(results), key=lambda result: result.nbytes, default=None)
         if largest is None or not 2 * largest.nbytes <= arena_bytes < 3 * largest.nbytes:
             return sharing, arena_bytes
         sharing, with_move = attempt(largest)
@@ -110,15 +110,15 @@ class _Planner:
         for a, b in self.in_place:
             if b.shape.size > 1 and b is not moved:
                 sharing.unite_if_possible(a, b)
-        sharing.lodge(_large_heirs(results))
+        sharing.reuse_for_temporaries(_large_aliased_outputs(results))
         return sharing
 
     def _donate(self, sharing: Sharing, arguments: list[Buffer], results: list[Buffer]) -> None:
         """An argument goes to the result that its caller names; or else to one that it becomes; or else to any."""
-        heirs = self.program.heirs
-        for argument, result in heirs.items():
+        aliased_outputs = self.program.aliased_outputs
+        for argument, result in aliased_outputs.items():
             sharing.donate_if_possible(arguments[argument], results[result])
-        unnamed = dict.fromkeys(arguments[index] for index in sorted(self.program.donated - heirs.keys()))
+        unnamed = dict.fromkeys(arguments[index] for index in sorted(self.program.donated - aliased_outputs.keys()))
         for source, target in [*self.updates, *self.moves]:
             if source in unnamed:
                 sharing.donate_if_possible(source, target)

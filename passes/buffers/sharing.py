@@ -77,9 +77,9 @@ class Sharing:
                     del alike[place]
                     break
 
-    def donate_if_possible(self, argument: Buffer, heir: Buffer) -> bool:
-        """To the result that `heir` has become one with, if there is any."""
-        result = self.find(heir)
+    def donate_if_possible(self, argument: Buffer, target: Buffer) -> bool:
+        """To the result that `target` has become one with, if there is any."""
+        result = self.find(target)
         are_free = self.find(argument) is argument and result.kind == "result" and result.donor is None
         fits = argument.shape == result.shape and not argument.shape.dtype.hasobject
         if are_free and fits and self._may_share(argument, result):
@@ -87,16 +87,16 @@ class Sharing:
             return True
         return False
 
-    def lodge(self, hosts: Iterable[Buffer]) -> None:
+    def reuse_for_temporaries(self, outputs: Iterable[Buffer]) -> None:
         """Let values of the arena stay in these buffers, while those hold nothing."""
         alike: defaultdict[tuple[DType, int], list[Buffer]] = defaultdict(list)
-        for host in hosts:
-            alike[host.shape.dtype, host.shape.size].append(host)
+        for output in outputs:
+            alike[output.shape.dtype, output.shape.size].append(output)
         for buffer in self._buffers if alike else ():
-            for host in alike.get((buffer.shape.dtype, buffer.shape.size), ()):
+            for output in alike.get((buffer.shape.dtype, buffer.shape.size), ()):
                 if self.find(buffer).kind != "arena":
                     break
-                self.unite_if_possible(buffer, host)
+                self.unite_if_possible(buffer, output)
 
     def _lives_of(self, buffer: Buffer) -> list[_LiveRange]:
         if buffer not in self._lives:

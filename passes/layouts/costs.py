@@ -26,7 +26,7 @@ BYTE = 1 << 40  # a byte of price, in the unit of preferences
 UNKNOWN_TRIPS = 16  # a guess, for a loop whose trips cannot be counted
 SMALL = 4096  # elements: 16 KiB of f32 stay in a first-level cache, so their strides cost nothing
 STRIDED_ELEMENT = 4  # the preference against reading an element through a stride, where reading it once more is 1
-READS_PER_COPY = 16  # a matrix times a vector loses 1/5 to 1/18 of a copy, if it reads across the summed axis
+READS_PER_COPY = 16  # a matrix times a vector loses 1/5 to 1/18 of a copy, if it reads across the contraction axis
 
 _CACHE_LINE = 64  # bytes: a run this long wastes nothing
 _JUMP = 4  # to start a shorter run takes about as long as to copy one f32...

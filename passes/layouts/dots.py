@@ -21,7 +21,7 @@ from .constraint import Choice, Labelled
 from .costs import BYTE, READS_PER_COPY, SMALL, STRIDED_ELEMENT
 
 _LEAST_LOOPED_ROWS = 32  # thinner matrices spend more on packing the other operand than a copy would cost
-_LEAST_STREAMED_SUM = 64  # terms: a shorter sum spends its time on adding up the lanes of a vector
+_LEAST_STREAMED_SUM = 64  # elements: a shorter sum spends its time on adding up the lanes of a vector
 
 _LHS, _RHS, _RESULT = range(3)  # the roles
 _ROWS, _COLUMNS, _INNER = range(3)  # the groups

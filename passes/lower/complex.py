@@ -26,10 +26,10 @@ from ...ir.types.layout import row_major
 from ...ir.types.shape import Shape, array_shape
 from .building import reduced
 from .complex_functions import FORMULAS
-from .complex_terms import Expr, Parts, parts_of
+from .complex_parts import Expr, Parts, parts_of
 
 _LARGE_STACK = 1 << 14  # elements, from which a loop's input or output is not worth a copy in parts
-_SHORT_SUM = 4  # terms, as in a gate on two qubits
+_SHORT_SUM = 4  # products, as in a gate on two qubits
 _ALSO_MOVES = (ops.reshape, ops.dynamic_update_slice, ops.layout_constraint)
 
 
@@ -140,25 +140,25 @@ def _product(x: Instruction) -> Instruction:
 
 def _reuses_little(dot: Instruction) -> bool:
     """Whether its sums are short or one side is a vector. Then memory sets the pace, and one pass beats four."""
-    terms = dot.index_maps()[0].terms
-    return terms <= _SHORT_SUM or any(dot.shape.size * terms == y.shape.size for y in dot.operands)
+    length = dot.index_maps()[0].reduction_size
+    return length <= _SHORT_SUM or any(dot.shape.size * length == y.shape.size for y in dot.operands)
 
 
 def _sum_of_products(dot: Instruction, lhs: Parts, rhs: Parts) -> Parts:
     """A dot as a reduction, which fuses with what takes its operands apart."""
     rank = dot.shape.rank
-    summed = [dot.attrs["lhs_contracting_dims"], dot.attrs["rhs_contracting_dims"]]
-    dims = (*dot.shape.dims, *(dot.operands[0].shape.dims[axis] for axis in summed[0]))
+    contracted = [dot.attrs["lhs_contracting_dims"], dot.attrs["rhs_contracting_dims"]]
+    dims = (*dot.shape.dims, *(dot.operands[0].shape.dims[axis] for axis in contracted[0]))
     factors = []
-    for z, ours, along in zip((lhs, rhs), summed, dot.axis_maps()):
+    for z, ours, along in zip((lhs, rhs), contracted, dot.axis_maps()):
         axes = tuple(rank + ours.index(axis) if target is None else target for axis, target in enumerate(along))
         order = tuple(sorted(range(len(axes)), key=axes.__getitem__))
         turned = (part.apply(ops.transpose, dimensions=order) for part in z)
         factors += [part.apply(ops.broadcast, dims=dims, dimensions=tuple(sorted(axes))) for part in turned]
     a, b, c, d = factors
     with trace_before(dot) as trace:
-        terms = [trace.wrap(term.value) for term in (a * c - b * d, a * d + b * c)]
-        sums = [reduced(ops.add, term, a.dtype.type(0), *range(rank, len(dims))) for term in terms]
+        products = [trace.wrap(part.value) for part in (a * c - b * d, a * d + b * c)]
+        sums = [reduced(ops.add, part, a.dtype.type(0), *range(rank, len(dims))) for part in products]
         return Parts(*(Expr(trace.lift(total), dot) for total in sums))
 
 

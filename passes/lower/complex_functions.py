@@ -13,7 +13,7 @@ from collections.abc import Callable
 from ...ir import ops
 from ...ir.core.registry import Op
 from ...ir.types.dtypes import F32, F64, S32
-from .complex_terms import Expr, Parts, where
+from .complex_parts import Expr, Parts, where
 
 _LN2 = math.log(2)
 _HUGE = 2.0**100  # beside this 1 is lost, and its square is still an f64

@@ -48,7 +48,7 @@ def without_empty_operands(x: Instruction, *operands: Value) -> Value | None:
 
 @on_tracers
 def count_true_products(x: Instruction, lhs: Value, rhs: Value) -> Value | None:
-    """A product of preds -> whether any term is true"""
+    """A product of preds -> whether any pair is true"""
     if x.shape.dtype != PRED or any(KIND[y.dtype] in "fc" for y in (lhs, rhs)):
         return None
     counter = S32 if max(lhs.size, rhs.size) < 2**32 else S64

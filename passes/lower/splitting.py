@@ -18,7 +18,7 @@ from ..cleanup.rewriting import apply_rules
 from .building import reduced
 
 _MOST_PIECES = 32
-_LONG_SUM = 1 << 13  # terms
+_LONG_SUM = 1 << 13  # products
 _FEW_RESULTS = 1 << 12
 _LARGE_MATRIX = 0.5  # of the second-level cache
 _SHORT_ROW = 1 << 12  # bytes: a page. A thread that reads part of one prefetches the other threads' parts too.
@@ -31,22 +31,24 @@ def split_reductions(program: Program) -> bool:
 
 
 def sum_of_dots(dot: Instruction, machine: Machine) -> Instruction | None:
-    """A dot that threads share best by its terms -> the sum of a batch of shorter ones. The order of a sum is free."""
+    """A dot that threads share best along its contraction axis -> the sum of a batch of shorter ones."""
     lhs, rhs = (x.shape for x in dot.operands)
     dtype = dot.shape.dtype
-    summed = dot.attrs["lhs_contracting_dims"] + dot.attrs["rhs_contracting_dims"]
-    if len(summed) != 2 or dot.attrs["lhs_batch_dims"] or not (lhs.is_static and rhs.is_static and dot.shape.size):
+    contracted = dot.attrs["lhs_contracting_dims"] + dot.attrs["rhs_contracting_dims"]
+    if len(contracted) != 2 or dot.attrs["lhs_batch_dims"] or not (lhs.is_static and rhs.is_static and dot.shape.size):
         return None
     if dtype not in (F32, F64) or accumulator_type(lhs.dtype, rhs.dtype, dtype) != dtype:
         return None
-    length = lhs.dims[summed[0]]
-    pieces = next((count for count in range(_most_pieces(dot, summed, machine), 1, -1) if length % count == 0), None)
+    length = lhs.dims[contracted[0]]
+    pieces = next(
+        (count for count in range(_most_pieces(dot, contracted, machine), 1, -1) if length % count == 0), None
+    )
     if pieces is None:
         return None
     with trace_before(dot) as trace:
         split = []
         axes = {}
-        for side, x, axis in zip(("lhs", "rhs"), dot.operands, summed):
+        for side, x, axis in zip(("lhs", "rhs"), dot.operands, contracted):
             dims = x.shape.dims
             split.append(ops.reshape(trace.wrap(x), dims=(*dims[:axis], pieces, length // pieces, *dims[axis + 1 :])))
             axes[f"{side}_batch_dims"] = (axis,)
@@ -54,12 +56,12 @@ def sum_of_dots(dot: Instruction, machine: Machine) -> Instruction | None:
         return trace.lift(reduced(ops.add, ops.dot(*split, dtype=dtype, **axes), dtype.type(0), 0))
 
 
-def _most_pieces(dot: Instruction, summed: tuple[int, ...], machine: Machine) -> int:
+def _most_pieces(dot: Instruction, contracted: tuple[int, ...], machine: Machine) -> int:
     """A long sum may have too few results to share. And a vector times a matrix is quickest by whole rows of that."""
-    length = dot.operands[0].shape.dims[summed[0]]
+    length = dot.operands[0].shape.dims[contracted[0]]
     if length >= _LONG_SUM and dot.shape.size <= _FEW_RESULTS:
         return _MOST_PIECES
-    sums_rows = any(axis == 0 and x.shape.size == length * dot.shape.size for x, axis in zip(dot.operands, summed))
+    sums_rows = any(axis == 0 and x.shape.size == length * dot.shape.size for x, axis in zip(dot.operands, contracted))
     is_large = length * dot.shape.nbytes >= _LARGE_MATRIX * machine.second_level_bytes
     if sums_rows and dot.shape.size > 1 and dot.shape.nbytes <= _SHORT_ROW and is_large:
         return min(length // _LEAST_ROWS, _MOST_PIECES)

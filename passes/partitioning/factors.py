@@ -47,10 +47,10 @@ def factors_of(x: Instruction) -> list[Factor]:
             read = [(slot, at) for slot, at in read if operands[slot].dims[at] == size]
         if read or x.op in _MAKES_AXES:
             factors.append(Factor((*read, *((len(operands) + at, axis) for at in range(len(results))))))
-    return factors + [Factor(tuple(places)) for places in _summed(x, operands)]
+    return factors + [Factor(tuple(places)) for places in _reduction_axes(x, operands)]
 
 
-def _summed(x: Instruction, operands: Sequence[Shape]) -> Iterator[Sequence[ArrayAxis]]:
+def _reduction_axes(x: Instruction, operands: Sequence[Shape]) -> Iterator[Sequence[ArrayAxis]]:
     attrs = x.attrs
     count = len(operands) // 2
     if x.op is ops.dot:

@@ -16,7 +16,6 @@ from ...ir.core.registry import Op
 from ...ir.program.program import Program
 from ...ir.program.trace import add_parameter, emit
 from ...ir.support.errors import Error, Location
-from ...ir.syntax.printer import opcode_of
 from ...ir.types.shape import Shape
 from ...ir.types.tuples import element_leaves, with_leaves
 from ..cleanup.infer import expand
@@ -48,7 +47,7 @@ def devices_of(program: Program) -> Devices:
     meshes = [parts_of(mesh) for x in everything for mesh in written_meshes(x)]
     partitions, replicas = (program.marks.get(key, "1") for key in ("num_partitions", "replica_count"))
     number = max([int(partitions) if partitions.isdecimal() else 1, *meshes])
-    opcodes = {opcode_of(x) for x in everything}
+    opcodes = {x.opcode for x in everything}
     has_collectives = any(opcode.startswith((*COLLECTIVES, "partition-id")) for opcode in opcodes)
     has_manual_code = _MANUAL in opcodes or any(map(enters_manual_code, everything))
     has_constraints = any(x.op is ops.annotate and x.attrs["call"] == "Sharding" for x in everything)
@@ -67,7 +66,7 @@ def partition(program: Program) -> None:
     for x in everything:
         if x.op is ops.annotate:  # as a copy, it outlasts `expand` and keeps its sharding
             x.op, x.attrs = ops.copy, {}
-        elif opcode_of(x) == _MANUAL and len(x.regions) == 1:
+        elif x.opcode == _MANUAL and len(x.regions) == 1:
             _open_manual_computation(x)
     for step in (inline, expand, dce):
         step(program)
@@ -247,8 +246,8 @@ class _Partitioner:
         for leaf, shape, have, want in zip(
             self._unpacked(made), x.shape.leaves(), way.shardings[count:], self._shardings(x)
         ):
-            if way.summed:
-                scatters = _holds(have, want) and any(axis in way.summed for axis in sum(want, ()))
+            if way.unreduced:
+                scatters = _holds(have, want) and any(axis in way.unreduced for axis in sum(want, ()))
                 have = want if scatters else have
                 opcode = "reduce-scatter" if scatters else "all-reduce"
                 leaf = _opaque(self._local, opcode, [leaf], local_shape(shape, have), x.location)
@@ -269,7 +268,7 @@ class _Partitioner:
             operands = zip(shapes, given, way.shardings, free)
             received = sum(_received(shape, have, want) for shape, have, want, is_free in operands if not is_free)
             for shape, have, want in zip(shapes[count:], way.shardings[count:], given[count:]):
-                received += _received(shape, have, want) + (local_shape(shape, have).nbytes if way.summed else 0)
+                received += _received(shape, have, want) + (local_shape(shape, have).nbytes if way.unreduced else 0)
             return received, sum(local_shape(*side).size for side in zip(shapes, way.shardings))
 
         return min((_feasible_way(x, factors, list(splits)) for splits in choices), key=cost)
@@ -279,7 +278,7 @@ class _OpSharding(NamedTuple):
     """How an op is split."""
 
     shardings: list[Sharding]  # of its operands, and then its results
-    summed: Split  # the mesh axes along which its results are partial
+    unreduced: Split  # the mesh axes along which its results are partial
 
 
 def _feasible_way(x: Instruction, factors: Sequence[Factor], splits: list[Split]) -> _OpSharding:
@@ -288,12 +287,12 @@ def _feasible_way(x: Instruction, factors: Sequence[Factor], splits: list[Split]
     count = len(leaves_in(x.operands))
     while True:
         shardings = [list(replicated(shape)) for shape in shapes]
-        summed: Split = ()
+        unreduced: Split = ()
         for factor, split in zip(factors, splits):
-            summed += split if all(array < count for array, _ in factor.places) else ()
+            unreduced += split if all(array < count for array, _ in factor.places) else ()
             for array, axis in factor.places:
                 shardings[array][axis] = split
-        way = _OpSharding(list(map(tuple, shardings)), summed)
+        way = _OpSharding(list(map(tuple, shardings)), unreduced)
         if not any(splits) or _fits(x, list(map(local_shape, shapes, way.shardings)), count):
             return way
         splits[max(at for at, split in enumerate(splits) if split)] = ()

@@ -16,7 +16,7 @@ from ...ir.ops.indexing import IndexAxes
 from ...ir.plan.tiling import is_view, reads_in_step
 from ...ir.types.dtypes import KIND, real_type
 from .affine import MemRef
-from .stages import Stage, own_cost, terms_of
+from .stages import Stage, own_cost, reads_per_element
 
 WIDE = 8  # bytes
 _SHORT = 2**30  # elements, whose indices are tested in 32 bits
@@ -114,7 +114,7 @@ class AccessAnalysis:
                 self.counted |= _using_index(x, steps)
             transposable = False
         for operand, index_map in zip(x.operands, x.index_maps()):
-            self._visit(operand, _followed(steps, index_map), weight * terms_of(x), transposable)
+            self._visit(operand, _followed(steps, index_map), weight * reads_per_element(x), transposable)
 
 
 def _using_index(x: Instruction, steps: Steps) -> set[int]:

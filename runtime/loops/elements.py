@@ -208,7 +208,7 @@ class Elements:
             with b.vector("k", ks[-1].times(lanes), lanes, count) as last:
                 b.assign([total], [product(total, [*ks[:-1], last])], is_masked=True)
 
-        def summed(totals: Sequence[nodes.Accumulator]) -> Expression:
+        def sum_of(totals: Sequence[nodes.Accumulator]) -> Expression:
             return functools.reduce(functools.partial(Combine, wide, ops.add), [total.read() for total in totals])
 
         zero = Number(wide, 0)
@@ -219,7 +219,7 @@ class Elements:
                 for ks, way in b.box(sizes, ways):
                     step([total, *others][way], ks)
             if others:
-                b.assign([total], [summed([total, *others])])
+                b.assign([total], [sum_of([total, *others])])
             for ks, _ in b.box(sizes[:-1]) if left_over else ():
                 step(total, [*ks, Index(sizes[-1])], Index(left_over))
         return cast("convert", After(wide, b.statements, total.read()), x.shape.dtype)

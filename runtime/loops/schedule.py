@@ -31,7 +31,7 @@ UNROLLABLE = 40  # and of one that a tiny nest may write out for each element
 _TWICE_WRITTEN = 200  # and of one that gains enough from an interior to be compiled twice
 _INTERIOR_FROM = 4  # vectors along the axis
 _WHOLE_VECTORS = (4, 8, 16)  # sizes that need no mask
-_SHORT_SUM = 32  # terms that may be summed inside the vector loop
+_SHORT_SUM = 32  # elements that may be reduced inside the vector loop
 _SUM_ACROSS_LANES = 12
 _TRANSPOSING = 8  # to get one vector out of a transposed square
 _PER_LANE = 2  # to load or store a lane by itself
@@ -97,8 +97,8 @@ class Scheduler:
             minor = joined[-1]
             strides = [(access.strides[minor], access.strides[major]) for access in self.analysis.accesses]
             follows = all(inner is not None and outer == inner * self.dims[minor] for inner, outer in strides)
-            summed_alike = all((minor in axes) == (major in axes) for axes in self.sums)
-            may_join = follows and summed_alike and not {minor, major} & (cut | self.analysis.counted)
+            reduced_alike = all((minor in axes) == (major in axes) for axes in self.sums)
+            may_join = follows and reduced_alike and not {minor, major} & (cut | self.analysis.counted)
             tests = self._tests_across(minor, major) if major in self.tested else {}
             if may_join and minor not in self.tested and tests is not None:
                 self.joined_tests |= tests
@@ -158,8 +158,8 @@ class Scheduler:
 
     def _inside_vector_loop(self, order: list[int], vector: int) -> list[int]:
         if self.sums:  # A short sum stays in registers. A long one keeps the order of memory.
-            summed = [axis for axis in order if all(axis in axes and vector not in axes for axes in self.sums)]
-            return summed if self._volume(summed) <= _SHORT_SUM else []
+            reduced = [axis for axis in order if all(axis in axes and vector not in axes for axes in self.sums)]
+            return reduced if self._volume(reduced) <= _SHORT_SUM else []
         minor = order[order.index(vector) + 1 :]  # a few of these, so that each cache line is finished in one visit
         return minor if self._volume(minor) <= NEAR and not self.stage.scatter else []
 
@@ -214,8 +214,8 @@ class Scheduler:
         loop_overhead = 1
         time = self.analysis.cost + sum(access.weight for access in self.analysis.accesses) + loop_overhead
         x = self.stage.roots[0].value
-        if x.op is ops.dot and (summed := x.attrs["lhs_contracting_dims"]):
-            length = x.operands[0].shape.dims[summed[-1]]
+        if x.op is ops.dot and (contracted := x.attrs["lhs_contracting_dims"]):
+            length = x.operands[0].shape.dims[contracted[-1]]
             if length >= LANES_ALONG_SUM_FROM:
                 return time / min(length, self.lanes) + _SUM_ACROSS_LANES
         return time

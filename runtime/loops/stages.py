@@ -23,7 +23,7 @@ from ..llvm import elementwise
 # Machine instructions. Anything cheaper is computed again wherever it is needed: a store and a load cost about as much.
 _WORTH_KEEPING = 8
 _MOST_COST = 1 << 20  # costs are summed along every path, which can grow exponentially
-_STEP_COST = 2  # of one term of a dot or a window, or of one test of a position
+_STEP_COST = 2  # of one step of a dot or a window, or of one test of a position
 
 
 class Root(NamedTuple):
@@ -60,16 +60,16 @@ class Stage(NamedTuple):
         return self.roots[0].value if self.roots[0].value.op is ops.scatter else None
 
 
-def terms_of(x: Instruction) -> int:
+def reads_per_element(x: Instruction) -> int:
     """How many elements of an operand a nest reads for one element of `x`."""
-    return x.index_maps()[0].terms if x.op in (ops.dot, ops.reduce_window) else 1
+    return x.index_maps()[0].reduction_size if x.op in (ops.dot, ops.reduce_window) else 1
 
 
 def own_cost(x: Instruction) -> int:
     """Machine instructions for one vector of results, without those of its operands."""
     if x.op.elementwise:
         return elementwise.cost(x)
-    return 0 if is_view(x) or x.op is ops.copy else _STEP_COST * terms_of(x)
+    return 0 if is_view(x) or x.op is ops.copy else _STEP_COST * reads_per_element(x)
 
 
 def plan_stages(
@@ -84,7 +84,7 @@ def plan_stages(
 
 def _has_own_nest(x: Instruction) -> bool:
     """A sum must be complete before it is read, and a dot wants its lanes along another axis than its readers may."""
-    return x.op is ops.reduce or (x.op is ops.dot and terms_of(x) > 1)
+    return x.op is ops.reduce or (x.op is ops.dot and reads_per_element(x) > 1)
 
 
 def _in_step(x: Instruction, operand: Instruction) -> bool:

@@ -19,8 +19,8 @@ from ..llvm.regions import can_call, is_straight
 # Where a dot's own loops beat the matrix product, on f32 on an AMD Zen 3. Each is the most that they may have.
 _SMALL_DOT = 1 << 13  # multiplications in all: the product has its set-up
 _TINY_MATRICES = 1 << 9  # multiplications in each product of a batch: that has a set-up too
-_SHORT_DOT = 2  # terms: packing pays only where each element is used several times
-_THIN_DOTS = ((4, 63), (8, 1))  # terms, and then rows or columns, whichever are fewer
+_SHORT_DOT = 2  # along the contraction axis: packing pays only where each element is used several times
+_THIN_DOTS = ((4, 63), (8, 1))  # the contraction's length, and then rows or columns, whichever are fewer
 _MOST_JOINED = 16  # operands of a fused concatenate, each of which is one more test for every vector
 
 
@@ -38,14 +38,14 @@ def computes(x: Instruction) -> bool:
 def _is_small_dot(x: Instruction) -> bool:
     lhs = x.operands[0].shape
     axes = dot_axes("lhs", lhs.rank, x.attrs)
-    batch, rows, terms = (
+    batch, rows, depth = (
         math.prod(lhs.dims[axis] for axis in run) for run in (axes.batch, axes.free, axes.contracting)
     )
     columns = x.shape.size // (batch * rows)
-    each = rows * columns * terms
+    each = rows * columns * depth
     has_no_matrices = batch > 1 and rows * columns == 1
-    is_thin = any(terms <= most_terms and min(rows, columns) <= side for most_terms, side in _THIN_DOTS)
-    return batch * each <= _SMALL_DOT or each <= _TINY_MATRICES or terms <= _SHORT_DOT or is_thin or has_no_matrices
+    is_thin = any(depth <= deepest and min(rows, columns) <= side for deepest, side in _THIN_DOTS)
+    return batch * each <= _SMALL_DOT or each <= _TINY_MATRICES or depth <= _SHORT_DOT or is_thin or has_no_matrices
 
 
 def _is_plain_window(x: Instruction) -> bool:

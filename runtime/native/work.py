@@ -96,7 +96,7 @@ def _arithmetic(x: Instruction, count: int) -> tuple[int, int]:
         each = 0 if op in _NO_ARITHMETIC else {ops.fma: 2, ops.add_products: 3}.get(op, 1)
         return each * count, count * elementwise.cost(x)
     if op in (ops.dot, ops.convolution):
-        products = count * _terms(x) * (4 if KIND[x.shape.dtype] == "c" else 1)
+        products = count * _contraction_size(x) * (4 if KIND[x.shape.dtype] == "c" else 1)
         return 2 * products, products
     if op in LAPACK_OPS:
         problem = LapackProblem.of(x)
@@ -121,10 +121,10 @@ def _arithmetic(x: Instruction, count: int) -> tuple[int, int]:
     return 0, 0 if is_view(x) or op is ops.copy else count
 
 
-def _terms(x: Instruction) -> int:
+def _contraction_size(x: Instruction) -> int:
     """How many products are summed for one element of a dot or a convolution."""
     if x.op is ops.dot:
-        return x.index_maps()[0].terms
+        return x.index_maps()[0].reduction_size
     kernel = x.operands[1].shape
     features = kernel.dims[x.attrs["rhs_spec"][0]]
     return kernel.size // max(features * math.prod(x.attrs["lhs_dilate"]), 1)  # the holes take no work

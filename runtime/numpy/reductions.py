@@ -26,7 +26,7 @@ def reduce_into(ufunc: np.ufunc, x: Array, axes: Ints, initial: Array | None, ou
 
 
 def _total_type(x: Array, axes: Ints) -> DType:
-    """NumPy adds pairwise while the terms are adjacent. Along any other axis it keeps a running total."""
+    """NumPy adds pairwise while the elements are adjacent. Along any other axis it keeps a running total."""
     if x.dtype.kind not in "fc":
         return x.dtype
     adjacent = 1

@@ -35,8 +35,11 @@ def numbers(rng, dims, dtype):
     return convert(rng.integers(-3, 4, dims, dtype=np.int8), dtype)
 
 
-def check_dot(rng, batch, rows, columns, terms, types, **options):
-    lhs, rhs = numbers(rng, (*batch, *rows, *terms), types[0]), numbers(rng, (*batch, *terms, *columns), types[1])
+def check_dot(rng, batch, rows, columns, contracted, types, **options):
+    lhs, rhs = (
+        numbers(rng, (*batch, *rows, *contracted), types[0]),
+        numbers(rng, (*batch, *contracted, *columns), types[1]),
+    )
     leading = tuple(range(len(batch)))
     check(
         ops.dot,
@@ -45,8 +48,8 @@ def check_dot(rng, batch, rows, columns, terms, types, **options):
         dtype=types[2],
         lhs_batch_dims=leading,
         rhs_batch_dims=leading,
-        lhs_contracting_dims=tuple(range(lhs.ndim - len(terms), lhs.ndim)),
-        rhs_contracting_dims=tuple(range(len(batch), len(batch + terms))),
+        lhs_contracting_dims=tuple(range(lhs.ndim - len(contracted), lhs.ndim)),
+        rhs_contracting_dims=tuple(range(len(batch), len(batch + contracted))),
         **options,
     )
 

@@ -126,8 +126,8 @@ def einsum(
     specs = inputs.split(",")
     arrays = [operand(x) for x in operands]
     require(len(specs) == len(arrays), "{!r} names {} operands, but there are {}", subscripts, len(specs), len(arrays))
-    terms = [(x, _labels(spec, x.ndim)) for x, spec in zip(arrays, specs)]
-    used = [label for _, labels in terms for label in labels]
+    labelled = [(x, _labels(spec, x.ndim)) for x, spec in zip(arrays, specs)]
+    used = [label for _, labels in labelled for label in labels]
     if not arrow:
         output = "..." + "".join(sorted(label for label in used if isinstance(label, str) and used.count(label) == 1))
     spread = len({label for label in used if isinstance(label, int)}) if "..." in output else 0
@@ -135,7 +135,7 @@ def einsum(
     valid = len(set(result)) == len(result) and set(result) <= set(used)
     require(valid, "each letter of the result {!r} must appear in an operand, and only once in the result", output)
     dtype, weak = common_type(*arrays) if preferred_element_type is None else (as_dtype(preferred_element_type), False)
-    return convert(_contract(terms, result, dtype), dtype, weak)
+    return convert(_contract(labelled, result, dtype), dtype, weak)
 
 
 def _from_sublists(arguments: Sequence[Any]) -> tuple[str, tuple[Any, ...]]:
@@ -158,26 +158,26 @@ def _labels(spec: str, rank: int | None) -> Labels:
     return [*before, *range(-spread, 0), *after]
 
 
-def _contract(terms: list[EinsumOperand], result: Labels, dtype: DType) -> Value:
+def _contract(labelled: list[EinsumOperand], result: Labels, dtype: DType) -> Value:
     """Multiply pair by pair, first the one that gives the smallest array."""
     sizes: dict[str | int, Any] = {}
-    for x, labels in terms:
+    for x, labels in labelled:
         for label, size in zip(labels, x.shape):
             (sizes[label],) = deferred.broadcast_dims((sizes.get(label, 1),), (size,))
-    terms = [_distinct_axes(x, labels, sizes) for x, labels in terms]
+    labelled = [_distinct_axes(x, labels, sizes) for x, labels in labelled]
 
     def needed(*without: int) -> set[str | int]:
-        return set(result).union(*(labels for at, (_, labels) in enumerate(terms) if at not in without))
+        return set(result).union(*(labels for at, (_, labels) in enumerate(labelled) if at not in without))
 
     def cost(pair: tuple[int, int]) -> int:
-        return math.prod(sizes[label] or 1 for label in needed(*pair) & {*terms[pair[0]][1], *terms[pair[1]][1]})
+        return math.prod(sizes[label] or 1 for label in needed(*pair) & {*labelled[pair[0]][1], *labelled[pair[1]][1]})
 
-    terms = [_summed(*term, needed(at), dtype) for at, term in enumerate(terms)]
-    while len(terms) > 1:
-        i, j = min(itertools.combinations(range(len(terms)), 2), key=cost)
-        terms[i] = _product(terms[i], terms[j], needed(i, j), result, dtype)
-        del terms[j]
-    x, labels = terms[0]
+    labelled = [_reduced(*operand, needed(at), dtype) for at, operand in enumerate(labelled)]
+    while len(labelled) > 1:
+        i, j = min(itertools.combinations(range(len(labelled)), 2), key=cost)
+        labelled[i] = _product(labelled[i], labelled[j], needed(i, j), result, dtype)
+        del labelled[j]
+    x, labels = labelled[0]
     return permuted(x, [labels.index(label) for label in result])
 
 
@@ -193,7 +193,7 @@ def _distinct_axes(x: Value, labels: Labels, sizes: dict[str | int, Any]) -> Ein
     return lax.squeeze(x, stretched) if stretched else x, [n for at, n in enumerate(labels) if at not in stretched]
 
 
-def _summed(x: Value, labels: Labels, needed: set[str | int], dtype: DType) -> EinsumOperand:
+def _reduced(x: Value, labels: Labels, needed: set[str | int], dtype: DType) -> EinsumOperand:
     axes = [at for at, label in enumerate(labels) if label not in needed]
     return reduce_with(ops.add, convert(x, dtype), axes) if axes else x, [label for label in labels if label in needed]
 

@@ -64,8 +64,8 @@ def imported(source: Source) -> Program:
         program = Program(trace.finish(tuple(as_type(x, shape.dtype) for x, shape in zip(arrays, shapes))))
     program.result_pins = tuple(shape.layout for shape in shapes)
     arguments = program.parameter_shapes
-    program.heirs = {at: result for at, result in source.donations.items() if shapes[result] == arguments[at]}
-    program.donated = frozenset(program.heirs)
+    program.aliased_outputs = {at: result for at, result in source.donations.items() if shapes[result] == arguments[at]}
+    program.donated = frozenset(program.aliased_outputs)
     return program
 
 

@@ -62,7 +62,7 @@ def absolute_errors(x: np.ndarray, reference: np.ndarray) -> np.ndarray:
 
 
 def masked(x: np.ndarray) -> np.ndarray:
-    """The elements that stand in for minus infinity, as -1e9 does among logits: alike, and far below all the others."""
+    """The elements that serve as minus infinity, as -1e9 does among logits: alike, and far below all the others."""
     none = np.zeros((), bool)
     if x.dtype != F64 or x.min(initial=0) > _MASK:
         return none

@@ -109,10 +109,10 @@ def _has_subnormals(x: np.ndarray) -> bool:
 
 
 def on_jax(function: Callable[..., Any], args: Sequence[Any], x64: bool, *watcher: dispatch.Watcher) -> Any:
-    """Call a function with JAX standing in for `mnp`, `lax` and the ops."""
-    standing_in = setting(handler, _call_op)
+    """Call a function with `mnp`, `lax` and the ops redirected to JAX."""
+    redirected = setting(handler, _call_op)
     running = jax_errors("JAX cannot run this function")
-    with running, real_xla(), jax.enable_x64(x64), standing_in, dispatch.to_jax(*watcher):
+    with running, real_xla(), jax.enable_x64(x64), redirected, dispatch.to_jax(*watcher):
         return jax.tree.map(jax.numpy.asarray, function(*jax.tree.map(_copied, args)))
 
 

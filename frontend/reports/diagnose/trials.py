@@ -34,7 +34,7 @@ _FEWEST_TRIALS = 12
 _MOST_TRIALS = 300
 _INTERPRETED = 4e-5, 2e-9  # for each op that runs, and for each element that it gives
 _COMPILED = 1e-3, 1e-9  # for each op that is written, and for each element
-_PRODUCT = 4e-11  # for each term of a dot
+_PRODUCT = 4e-11  # for each multiplication in a dot
 _SLOW = 0.5  # seconds a trial, from which a user waits long for the report
 _KEPT_WEIGHTS = 1 << 29  # elements that stay widened from trial to trial
 _SMALLEST_WEIGHT = 1 << 14
@@ -47,11 +47,11 @@ class Trials:
         self._arguments = arguments
         self._roles = roles
         self._limits = {x: trip_limit(trips) for x, trips in seen.longest.items() if trip_count(x) is None}
-        written, steps, elements, terms = _work(program.entry, 1, seen.runs)
+        written, steps, elements, products = _work(program.entry, 1, seen.runs)
         interpreted = steps * _INTERPRETED[0] + elements * _INTERPRETED[1]
         compiled = written * _COMPILED[0] + elements * _COMPILED[1]
         self._compiles = compiled < interpreted
-        seconds = min(compiled, interpreted) + terms * _PRODUCT
+        seconds = min(compiled, interpreted) + products * _PRODUCT
         self.left = min(max(int(_BUDGET / seconds), _FEWEST_TRIALS), _MOST_TRIALS)
         self.made = 0
         self.is_slow = seconds > _SLOW
@@ -140,7 +140,7 @@ def _nudged(parameter: Value, _: Sequence[Value]) -> Value:
 
 
 def _work(computation: Computation, runs: int, trips: Mapping[Instruction, int]) -> np.ndarray:
-    """The ops that are written, those that run, the elements that they give, and the terms of products."""
+    """The ops that are written, those that run, the elements that they give, and the multiplications in dots."""
     total = np.zeros(4)
     for x in computation:
         total += 1, runs, 0, 0
@@ -148,9 +148,11 @@ def _work(computation: Computation, runs: int, trips: Mapping[Instruction, int])
             total += sum(_work(region, max(trips.get(x, runs), runs), trips) for region in x.regions)
         elif not x.shape.is_tuple and not x.has(Trait.VIEW) and not x.has(Trait.NAMES_MEMORY):
             size = x.shape.size or 0
-            terms = x.index_maps()[1].terms if x.op in (ops.dot, ops.convolution) and x.op.index_maps else 0
-            read = sum(y.shape.size or 0 for y in x.operands) if terms or x.op is ops.reduce else 0
-            total += 0, 0, runs * (size + read), runs * size * terms
+            reduction_size = (
+                x.index_maps()[1].reduction_size if x.op in (ops.dot, ops.convolution) and x.op.index_maps else 0
+            )
+            read = sum(y.shape.size or 0 for y in x.operands) if reduction_size or x.op is ops.reduce else 0
+            total += 0, 0, runs * (size + read), runs * size * reduction_size
     return total
 
 

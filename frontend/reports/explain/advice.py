@@ -10,7 +10,6 @@ from ....ir import ops
 from ....ir.core.graph import CONTROL_FLOW, Instruction, leaves_in, walk
 from ....ir.program.program import ArgumentName, Program
 from ....ir.support.errors import NOWHERE, printable
-from ....ir.syntax.printer import opcode_of
 from ....ir.types.layout import Layout
 from ....ir.types.shape import Shape, order_of
 from ....passes.layouts.clashes import Clash, Pressure
@@ -134,7 +133,7 @@ class Advisor:
         if decision.edge:
             return self._edge_name(*decision.edge)
         names = {ops.while_: "the loop's state", ops.layout_constraint: "with_layout"}
-        own = opcode_of(decision.instruction) if decision.op is ops.opaque else decision.op.name
+        own = decision.instruction.opcode if decision.op is ops.opaque else decision.op.name
         return names.get(decision.op) or printable(own)
 
     def _reason(self, access: FamilyUse) -> str:
@@ -259,9 +258,9 @@ def _dot_that_reads_across(matrix: Instruction) -> Instruction | None:
         return None
     for view in (matrix, *(user for user, _ in matrix.uses if user.op is ops.bitcast and user.shape.rank == 2)):
         for dot, slot in view.uses:
-            summed = dot.attrs[("lhs_contracting_dims", "rhs_contracting_dims")[slot]] if dot.op is ops.dot else ()
-            if len(summed) == 1 and dot.operands[1 - slot].shape.size == view.shape.dims[summed[0]]:
-                if summed[0] == order_of(view.shape)[0]:
+            contracted = dot.attrs[("lhs_contracting_dims", "rhs_contracting_dims")[slot]] if dot.op is ops.dot else ()
+            if len(contracted) == 1 and dot.operands[1 - slot].shape.size == view.shape.dims[contracted[0]]:
+                if contracted[0] == order_of(view.shape)[0]:
                     return None
                 found = dot
     return found

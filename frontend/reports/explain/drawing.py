@@ -14,7 +14,6 @@ from ....ir.core.graph import Instruction
 from ....ir.program.program import Program
 from ....ir.support.errors import BadValue, TooLarge, Unsupported, printable
 from ....ir.support.files import FilePath, accessing, write_whole
-from ....ir.syntax.printer import opcode_of
 from ....ir.types.shape import Shape
 from ....passes.layouts.clashes import moved_bytes
 from ..rendering.text import counted, size_text
@@ -67,7 +66,7 @@ def _op_style(x: Instruction) -> dict[str, str]:
         return {"label": _label(f"COPY {size_text(copied)}", _lines_text([x])), "fillcolor": _RED, "fontcolor": "white"}
     if x.op is ops.parameter:
         return {"label": _label(x.name or f"parameter {x.attrs['number']}"), "fillcolor": _FILLS["parameter"]}
-    title = f"element {x.attrs['index']}" if x.op is ops.get_tuple_element else opcode_of(x)
+    title = f"element {x.attrs['index']}" if x.op is ops.get_tuple_element else x.opcode
     free = {"style": "rounded,filled,dashed"} if x.op is ops.bitcast else {}
     fill = _FILLS.get(x.op.name, _BACKWARD if x.location.is_backward else _FORWARD)
     return {"label": _label(title, x.location.layer, _lines_text([x])), "fillcolor": fill, **free}
@@ -77,8 +76,8 @@ def _node_style(node: DrawnNode) -> dict[str, str]:
     kind, name, _, is_backward, _ = node.key
     if kind == "op":
         return _op_style(node.members[0])
-    work = [x for x in node.steps if opcode_of(x) not in _NO_WORK]
-    what = summary_of(sorted(map(opcode_of, work), key="fusion".__eq__))
+    work = [x for x in node.steps if x.opcode not in _NO_WORK]
+    what = summary_of(sorted((x.opcode for x in work), key="fusion".__eq__))
     where = _lines_text(work or node.steps)
     direction = ", backward" if is_backward else ""
     fill = _BACKWARD if is_backward else _FORWARD
@@ -86,12 +85,12 @@ def _node_style(node: DrawnNode) -> dict[str, str]:
         lines = [str(name), _values_text([x for x in node.members if x.op is ops.parameter])]
         fill = _FILLS["parameter"]
     elif kind == "step":
-        lines = [f"fusion: {summary_of(map(opcode_of, node.members))}", work[0].location.layer, where]
+        lines = [f"fusion: {summary_of(x.opcode for x in node.members)}", work[0].location.layer, where]
         fill = _FILLS["fusion"]
     elif kind == "layer":
         lines = [f"{name}{direction}", what, where]
     elif kind == "line":
-        lines = [f"{where}{direction}", what or summary_of(map(opcode_of, node.steps))]
+        lines = [f"{where}{direction}", what or summary_of(x.opcode for x in node.steps)]
     else:
         lines = [counted(len(work), "step"), what, *_first_and_last_layer(work), where]
     if node.reads:

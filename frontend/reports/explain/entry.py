@@ -14,7 +14,6 @@ from ....ir.plan.target import CPU, Target
 from ....ir.program.program import Program
 from ....ir.support.collector import collector_paused
 from ....ir.support.errors import BadValue, printable
-from ....ir.syntax.printer import opcode_of
 from ....ir.types.layout import memory_order, storage_of
 from ....ir.values.memory import is_ready
 from ....passes.cleanup.fold import Folding
@@ -172,8 +171,8 @@ def _copies_on_entry(subject: Subject, final: Program) -> Iterator[Copy]:
 def _fusions(instructions: Sequence[Instruction]) -> tuple[Fusion, ...]:
     found = []
     for fusion in instructions:
-        if opcode_of(fusion) == "fusion" and fusion.regions:
-            members = [x for x in fusion.regions[0] if opcode_of(x) not in ("parameter", "constant", "tuple")]
+        if fusion.opcode == "fusion" and fusion.regions:
+            members = [x for x in fusion.regions[0] if x.opcode not in ("parameter", "constant", "tuple")]
             lines = {x.location[:2]: x.location._replace(column=0) for x in members if x.location.file}
-            found.append(Fusion(tuple(map(opcode_of, members)), fusion.shape, tuple(lines.values())))
+            found.append(Fusion(tuple(x.opcode for x in members), fusion.shape, tuple(lines.values())))
     return tuple(found)

@@ -71,7 +71,7 @@ class Padding:
 
 @dataclass(frozen=True)
 class Hint:
-    """A large matrix that multiplies a vector, and that is read faster in `layout`: with the summed axis minor."""
+    """A large matrix that multiplies a vector, and that is read faster in `layout`: with the contraction axis minor."""
 
     nbytes: int
     argument: int  # its place in `in_layouts`

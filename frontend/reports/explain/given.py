@@ -18,7 +18,6 @@ from ....ir.ops.opaque import written_attribute
 from ....ir.program.program import Program
 from ....ir.support.errors import Location
 from ....ir.syntax.attributes import TextLocation
-from ....ir.syntax.printer import opcode_of
 from ....ir.types.layout import inverse, storage_of
 from ....ir.types.shape import Shape, order_of
 from ....ir.types.tiles import COMBINE
@@ -53,18 +52,18 @@ def given_copies(program: Program) -> GivenCopies:
                     relaid.append(copy)
                 elif storage_of(source.layout).memory_space != storage_of(shape.layout).memory_space:
                     transfers += 1
-                elif opcode_of(mover) == "copy":
+                elif mover.opcode == "copy":
                     plain.append(runs[computation].copy(copy.location, source, shape, reason=_SAME_LAYOUT))
     return GivenCopies(heaviest_first(relaid), heaviest_first(plain), transfers)
 
 
 def _is_fusion(x: Instruction) -> bool:
-    return opcode_of(x) in ("fusion", "fusion-start") and len(x.regions) == 1
+    return x.opcode in ("fusion", "fusion-start") and len(x.regions) == 1
 
 
 def calls_on_arrays(x: Instruction) -> bool:
     """Whether the values of its regions have buffers of their own."""
-    opcode = opcode_of(x)
+    opcode = x.opcode
     return opcode in ("while", "conditional", "call", "async-start", "call-start", "manual-computation")
 
 
@@ -76,12 +75,12 @@ def working_computations(program: Program) -> list[Computation]:
 
 
 def _is_lone_mover(body: Computation) -> bool:
-    return all(x.op is ops.parameter or x is body.root for x in body) and opcode_of(body.root) in _MOVERS
+    return all(x.op is ops.parameter or x is body.root for x in body) and body.root.opcode in _MOVERS
 
 
 def _sides(x: Instruction) -> list[tuple[Shape, Shape]]:
     """Each array that a copy, a transpose or a reshape reads, and what it makes of it."""
-    opcode = opcode_of(x)
+    opcode = x.opcode
     if opcode not in _MOVERS or len(x.operands) != 1:
         return []
     return [
@@ -93,7 +92,7 @@ def _sides(x: Instruction) -> list[tuple[Shape, Shape]]:
 
 
 def _copy(mover: Instruction, source: Shape, shape: Shape, runs: Runs, caller: Instruction) -> Copy:
-    kind = opcode_of(mover)
+    kind = mover.opcode
     if kind == "copy" and order_of(source) == order_of(shape):
         kind = "retiling"
     return runs.copy(_source_line(mover, caller), source, shape, kind)
@@ -131,7 +130,7 @@ def _probes(size: int) -> np.ndarray:
 
 def _followed(x: Instruction, source: Shape, shape: Shape, numbers: np.ndarray) -> np.ndarray | None:
     """The numbers that these elements of the operand have in the result; None if the text does not tell."""
-    opcode = opcode_of(x)
+    opcode = x.opcode
     if opcode == "bitcast":
         stored = _transposed(numbers, source.dims, order_of(source)[::-1])
         major_to_minor = order_of(shape)[::-1]
@@ -201,14 +200,14 @@ def _fused_copies(body: Computation, runs: Runs, caller: Instruction) -> Iterato
 
 
 def _is_made_in_any_layout(x: Instruction) -> bool:
-    return opcode_of(x) in ("broadcast", "iota") or (not x.shape.is_tuple and x.shape.size == 1)
+    return x.opcode in ("broadcast", "iota") or (not x.shape.is_tuple and x.shape.size == 1)
 
 
 def _hands_elements_on(x: Instruction) -> bool:
     shapes = [value.shape for value in (x, *x.operands)]
     if not x.operands or not all(shape.is_static and not shape.is_tuple for shape in shapes):
         return False
-    if opcode_of(x) in (*_MOVERS, "bitcast"):
+    if x.opcode in (*_MOVERS, "bitcast"):
         return len(shapes) == 2 and shapes[0].size == shapes[1].size > 1
     return x.op.elementwise
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ....ir import ops
 from ....ir.core.graph import CONTROL_FLOW, Computation, Instruction
 from ....ir.program.program import Program
-from ....ir.syntax.printer import instruction_names, opcode_of
+from ....ir.syntax.printer import instruction_names
 from ....passes.layouts.clashes import moved_bytes
 
 
@@ -77,7 +77,7 @@ def to_networkx(program: Program) -> Any:
     graph = OpGraph(program)
     result = networkx.MultiDiGraph(name=program.name)
     for x, name in graph.names.items():
-        facts = {"op": opcode_of(x), "shape": str(x.shape), "location": str(x.location), "bytes_copied": moved_bytes(x)}
+        facts = {"op": x.opcode, "shape": str(x.shape), "location": str(x.location), "bytes_copied": moved_bytes(x)}
         result.add_node(name, **facts)
     for source, user, slot in graph.edges:
         if slot is not None or user.op is not ops.parameter:  # with no edge into a region, there is no cycle

@@ -16,7 +16,6 @@ from ....ir.core.graph import Computation, Instruction
 from ....ir.core.traits import Trait
 from ....ir.ops.opaque import written_attribute
 from ....ir.program.program import Program
-from ....ir.syntax.printer import opcode_of
 from ....ir.types.layout import storage_of
 from ....ir.types.shape import Shape
 from ....ir.types.tuples import element_leaves, leaf_paths
@@ -82,7 +81,7 @@ class MemoryUse:
         return values[computation.root]
 
     def _value(self, x: Instruction, operands: list[list[LiveArray]]) -> list[LiveArray]:
-        opcode = opcode_of(x)
+        opcode = x.opcode
         if x.op is ops.get_tuple_element:
             return operands[0][element_leaves(x.operands[0].shape, x.attrs["index"])]
         read = list(itertools.chain.from_iterable(operands))
@@ -132,7 +131,7 @@ class MemoryUse:
 
 
 def allocation(maker: Instruction, shape: Shape) -> Allocation:
-    return Allocation(shape.padded_nbytes, opcode_of(maker), shape, maker.location)
+    return Allocation(shape.padded_nbytes, maker.opcode, shape, maker.location)
 
 
 def _read_in_step(x: Instruction) -> list[int]:
@@ -172,7 +171,7 @@ def _updated_parameter(output: Instruction) -> Instruction | None:
 
 def _aliased(x: Instruction, operands: list[list[LiveArray]]) -> list[LiveArray | None]:
     """The start of an asynchronous op holds its operands first, and its end hands on the last arrays of the start."""
-    opcode = opcode_of(x)
+    opcode = x.opcode
     leaves = x.shape.leaves()
     read = list(itertools.chain.from_iterable(operands))
 

@@ -11,7 +11,6 @@ from ....ir.core.graph import walk
 from ....ir.plan.target import Target
 from ....ir.program.program import ArgumentName, Program
 from ....ir.support.errors import printable
-from ....ir.syntax.printer import opcode_of
 from ....ir.types.dtypes import U32
 from ....ir.types.layout import Layout, storage_of
 from ....ir.types.shape import Shape, order_of
@@ -36,7 +35,7 @@ def padding_of(arrays: Sequence[LiveArray], fixes: Callable[[LiveArray], tuple[F
     """Most wasteful first. A scalar is left out: it takes a tile whatever one does."""
     padded = sorted((x for x in arrays if x.shape.size > 1 and wasted(x.shape)), key=lambda x: -wasted(x.shape))
     return tuple(
-        Padding(needed_bytes(x.shape), x.shape.padded_nbytes, opcode_of(x.maker), x.shape, x.maker.location, fixes(x))
+        Padding(needed_bytes(x.shape), x.shape.padded_nbytes, x.maker.opcode, x.shape, x.maker.location, fixes(x))
         for x in padded
     )
 

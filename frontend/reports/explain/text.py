@@ -156,7 +156,7 @@ def _hint_section(hints: Sequence[Hint]) -> list[PageElement]:
         return []
     matrices = counted(len(hints), "matrix", "matrices")
     return [
-        Heading("Hints", f"{matrices} would multiply a vector faster with the summed axis minor", "yellow"),
+        Heading("Hints", f"{matrices} would multiply a vector faster with the contraction axis minor", "yellow"),
         Table(("size", "what to do", "where"), [(size_text(x.nbytes), x.action, x.location) for x in hints]),
     ]
 

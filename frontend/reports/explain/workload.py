@@ -14,7 +14,6 @@ from ....ir.ops.opaque import written_attribute
 from ....ir.program.program import Program
 from ....ir.program.trace import add_parameter
 from ....ir.support.errors import Location
-from ....ir.syntax.printer import opcode_of
 from ....passes.cleanup.infer import expand
 from ....passes.cleanup.inline import inline
 from ....passes.partitioning.partition import COLLECTIVES
@@ -81,9 +80,9 @@ def workload_of(program: Program) -> Workload:
             location = member.location if member.location.file or member.location.op_name else x.location
             name = _name(member if member.op in (ops.dot, ops.convolution) else x)
             parts.append(OpLoad(name, location, Load(flops * times, nbytes * times)))
-        if opcode_of(x).startswith(COLLECTIVES):
+        if x.opcode.startswith(COLLECTIVES):
             parts.append(OpLoad(_name(x), x.location, Load(collective_bytes=_collective_bytes(x) * times)))
-        elif x.op is ops.opaque and opcode_of(x) in ("custom-call", "fusion") and x.operands:
+        elif x.op is ops.opaque and x.opcode in ("custom-call", "fusion") and x.operands:
             uncounted[_name(x)] = None
     for block in plan.entry.all_blocks() if plan else ():
         assert block.root.parent is not None
@@ -100,7 +99,7 @@ def _working(program: Program) -> Iterable[tuple[Instruction, bool]]:
         steps = [step for step in program.plan.entry.all_steps() if not step.blocks]
         return [(step.instruction, bool(step.writes) and step.writes[0] in step.reads) for step in steps]
     everything = [x for computation in working_computations(program) for x in computation]
-    idle = {x for x in everything if x.has(Trait.NAMES_MEMORY) or opcode_of(x) == "bitcast" or calls_on_arrays(x)}
+    idle = {x for x in everything if x.has(Trait.NAMES_MEMORY) or x.opcode == "bitcast" or calls_on_arrays(x)}
     sized = [x for x in everything if all(y.shape.is_static for y in walk([x, *x.operands], CALLS))]
     return [(x, True) for x in sized if x not in idle]
 
@@ -109,7 +108,7 @@ def _counts(x: Instruction, in_place: bool) -> Iterator[tuple[Instruction, int, 
     """Each op in a step, with its FLOPs and bytes."""
     from ....runtime.native.work import work_in
 
-    if opcode_of(x).endswith(("-done", "-update")):  # its start has been counted
+    if x.opcode.endswith(("-done", "-update")):  # its start has been counted
         return
     for each in work_in(x, in_place):
         yield each.instruction, each.flops + _flops_inside(each.instruction), each.nbytes
@@ -131,7 +130,7 @@ def _flops_inside(x: Instruction) -> int:
 
 def _collective_bytes(x: Instruction) -> int:
     """The start of an asynchronous one gives its operands back too, so its results are read at its end."""
-    opcode = opcode_of(x)
+    opcode = x.opcode
     if opcode.endswith("-done"):
         return 0
     results = x.users if opcode.endswith("-start") else [x]
@@ -139,4 +138,4 @@ def _collective_bytes(x: Instruction) -> int:
 
 
 def _name(x: Instruction) -> str:
-    return written_attribute(x, "custom_call_target").strip('"') or opcode_of(x).removesuffix("-start")
+    return written_attribute(x, "custom_call_target").strip('"') or x.opcode.removesuffix("-start")

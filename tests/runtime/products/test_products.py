@@ -26,7 +26,7 @@ def no_loop_emitter(monkeypatch):
 
 @pytest.fixture
 def pairs_on_any_cpu(monkeypatch):
-    """Where the CPU cannot multiply pairs of bf16, two plain steps stand in for that instruction."""
+    """Where the CPU cannot multiply pairs of bf16, two plain steps replace that instruction."""
 
     def in_two_steps(x, y, total):
         assert total.lanes >= 4
@@ -75,7 +75,7 @@ def test_thin_products_fill_their_results(each_width, no_loop_emitter, dtype):
         check_dot(rng, (), rows, columns, (130,), (dtype,) * 3, any_layout=False)
 
 
-def test_terms_in_runs_that_no_vector_divides(each_width, no_loop_emitter):
+def test_contraction_axes_in_runs_that_no_vector_divides(each_width, no_loop_emitter):
     rng = np.random.default_rng(0)
     for dtype in (F32, BF16):
         lhs = numbers(rng, (40, 2, 2, 28), dtype)
@@ -103,7 +103,7 @@ def test_an_infinity_stays_in_its_own_row_and_column(no_loop_emitter):
 
 
 @pytest.mark.parametrize("types", [(BF16, BF16, BF16), (F8, F8, F32), (BF16, F8, F32)])
-def test_narrow_terms_in_pairs(pairs_on_any_cpu, types):
+def test_narrow_factors_in_pairs(pairs_on_any_cpu, types):
     rng = np.random.default_rng(0)
     shapes = [((), (70,), (83,), (98,)), ((2,), (3, 20), (15, 3), (6, 32)), ((), (20,), (30,), (2102,))]
     for groups in shapes * 3:
@@ -111,7 +111,7 @@ def test_narrow_terms_in_pairs(pairs_on_any_cpu, types):
 
 
 @pytest.mark.parametrize(("left", "right"), [(2.0**-130, 2.0**100), (2.0**-65, 2.0**-65), (3, 2.0**-133)])
-def test_subnormal_terms_and_sums_are_kept(left, right):
+def test_subnormal_factors_and_sums_are_kept(left, right):
     a, b = np.zeros((100, 130), BF16), np.zeros((130, 90), BF16)
     a[-1, -1], b[-1, -1] = left, right
     product = mm.jit(lambda a, b: mm.numpy.matmul(a, b, preferred_element_type=F32), backend="native")(a, b)
@@ -123,9 +123,9 @@ def test_narrow_sums_round_once():
     assert np.all(mm.jit(lambda x: x @ x.T, backend="native")(ones) == BF16.type(1030))
 
 
-@pytest.mark.parametrize(("rows", "terms", "dtype"), [(0, 9, F32), (9, 0, F32), (40, 40, C64), (40, 40, PRED)])
-def test_empty_complex_and_boolean_dots(no_loop_emitter, rows, terms, dtype):
-    check_dot(np.random.default_rng(0), (), (rows,), (40,), (terms,), (dtype,) * 3, any_layout=False)
+@pytest.mark.parametrize(("rows", "depth", "dtype"), [(0, 9, F32), (9, 0, F32), (40, 40, C64), (40, 40, PRED)])
+def test_empty_complex_and_boolean_dots(no_loop_emitter, rows, depth, dtype):
+    check_dot(np.random.default_rng(0), (), (rows,), (40,), (depth,), (dtype,) * 3, any_layout=False)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -143,7 +143,7 @@ def convolution_attrs(rank, **given):
     return {"dtype": F32, "lhs_spec": plain, "rhs_spec": plain, "out_spec": plain, **ones, **zeros, **given}
 
 
-def test_slides_hold_each_term_that_meets_an_element_once():
+def test_slides_hold_each_tap_that_meets_an_element_once():
     rng = np.random.default_rng(0)
     for _ in range(1500):
         size, taps = rng.integers(1, 9, 2).tolist()
