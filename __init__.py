@@ -1,4 +1,4 @@
-"""A tensor compiler that one person can read, with XLA's semantics. What this file exports is the public API."""
+"""A tensor compiler in Python, with XLA's semantics. What this file exports is the public API."""
 
 import importlib as _importlib
 import sys as _sys

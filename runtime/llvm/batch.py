@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from ...ir.plan.machine import Machine
 from ...ir.support.platform import at_fork
 from ..host.threads import thread_count
-from .engine import FULL_EFFORT, Job, new_thread, started
+from .engine import FULL_EFFORT, Job
 
 _WORTH_A_THREAD = 20_000  # characters
 _MOST_HELPERS = 7  # one thread of Python writes too slowly to feed more
@@ -53,7 +53,14 @@ class Batch:
         if len(self._jobs) == 1 and len(source) < _WORTH_A_THREAD:  # it is probably the only one
             return
         self._helpers = [helper for helper in self._helpers if helper.is_alive()]
-        if len(self._helpers) < min(thread_count() - 1, _MOST_HELPERS) and started(helper := new_thread(self._work)):
+        if len(self._helpers) < min(thread_count() - 1, _MOST_HELPERS):
+            self._start_helper()
+
+    def _start_helper(self) -> None:
+        """It is no daemon, since a process that exits while a thread is inside LLVM may crash."""
+        helper = threading.Thread(target=self._work, name="minormajor-llvm", daemon=False)
+        with contextlib.suppress(RuntimeError):  # the process may have no more threads
+            helper.start()
             self._helpers.append(helper)
 
     def _work(self) -> None:

@@ -9,7 +9,6 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import llvmlite.binding as llvm
@@ -18,6 +17,7 @@ from ...ir.plan.machine import Machine
 from ...ir.support.errors import Unsupported
 from ...ir.support.platform import at_fork
 from ...ir.support.quotas import cache_sizes
+from ..host.deputy import Deputy
 from ..host.threads import thread_count
 
 CallParams = ParamSpec("CallParams")
@@ -31,6 +31,7 @@ FULL_EFFORT = 2
 # would have no thread to release the locks that LLVM and llvmlite take inside.
 _lock = threading.RLock()
 at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_deputy = Deputy("minormajor-deputy")
 
 
 def _uninterrupted(function: Callable[CallParams, T]) -> Callable[CallParams, T]:
@@ -47,36 +48,9 @@ def _uninterrupted(function: Callable[CallParams, T]) -> Callable[CallParams, T]
 
         if threading.current_thread() is not threading.main_thread():
             return locked()
-        try:
-            outcome = _deputy().submit(locked)
-        except RuntimeError:  # the process may have no more threads, or it is exiting
-            _deputy().shutdown(wait=False, cancel_futures=True)
-            return locked()
-        return outcome.result()
+        return _deputy.submit(locked).result()
 
     return call
-
-
-@functools.cache
-def _deputy() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, "minormajor-deputy")
-
-
-at_fork(after_in_child=_deputy.cache_clear)
-
-
-def new_thread(work: Callable[[], None]) -> threading.Thread:
-    """It is no daemon, since a process that exits while a thread is inside LLVM may crash."""
-    return threading.Thread(target=work, name="minormajor-llvm", daemon=False)
-
-
-def started(thread: threading.Thread) -> bool:
-    """False if the process may have no more threads."""
-    try:
-        thread.start()
-    except RuntimeError:
-        return False
-    return True
 
 
 def require_executable_memory() -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import hashlib
 import re
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -17,8 +18,9 @@ import jax
 import jaxlib
 from jax.interpreters import mlir
 
+from ....runtime.host.deputy import Deputy, finished
 from ....runtime.host.disk_cache import Entry
-from ....runtime.llvm.engine import host_machine, new_thread, started
+from ....runtime.llvm.engine import host_machine
 from ....runtime.xla.callables import the_handler
 from ..bridge.mlir_api import ir
 
@@ -27,6 +29,15 @@ _MOST_TEMPLATES = 4096  # in memory, at some 5 kB each
 _LARGEST_IN_MEMORY = 1 << 16  # bytes
 
 _templates: dict[bytes, bytes] = {}
+_stub_compiler = Deputy("minormajor-stubs")
+_contexts = threading.local()
+
+
+def _context() -> Any:
+    """MLIR's contexts serve one thread each, and to make one takes nearly as long as to compile a stub."""
+    if not hasattr(_contexts, "own"):
+        _contexts.own = mlir.make_ir_context()
+    return _contexts.own
 
 
 class Request(NamedTuple):
@@ -87,8 +98,8 @@ class Template:
             return None
         return executable if all(the_handler().holders(int(x)) > before for x, before in holders.items()) else None
 
-    def compile(self, module: Any = None) -> Any:
-        executable = self._request.compile(module or ir.Module.parse(self._text, mlir.make_ir_context()))
+    def compile(self, module: Any) -> Any:
+        executable = self._request.compile(module)
         try:
             content = self._anonymous(self._request.backend.serialize_executable(executable))
         except jax.errors.JaxRuntimeError:
@@ -100,19 +111,9 @@ class Template:
 
     def begin(self) -> Future[Any]:
         """Load it now, or else compile it on another thread."""
-        outcome: Future[Any] = Future()
-
-        def run() -> None:
-            try:
-                outcome.set_result(self.compile())
-            except Exception as error:
-                outcome.set_exception(error)
-
         if executable := self.load():
-            outcome.set_result(executable)
-        elif not started(new_thread(run)):
-            run()
-        return outcome
+            return finished(executable)
+        return _stub_compiler.submit(lambda: self.compile(ir.Module.parse(self._text, _context())))
 
     def _remember(self, content: bytes) -> None:
         if len(content) <= _LARGEST_IN_MEMORY and len(_templates) < _MOST_TEMPLATES:

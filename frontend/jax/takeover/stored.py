@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import io
+import operator
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -67,6 +69,10 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, pid: int) -> Any:
         return self._callbacks[pid]
+
+    def find_class(self, module_name: str, name: str) -> Any:
+        """`pickle`'s own way would import the package's front door as well, and with it every feature."""
+        return operator.attrgetter(name)(importlib.import_module(module_name))
 
 
 def read(entry: Entry, callbacks: Callbacks) -> Built | None:
