@@ -17,6 +17,7 @@ import numpy as np
 
 from ...ir import ops
 from ...ir.core.graph import leaves_in, walk
+from ...ir.core.traits import Trait
 from ...ir.plan.steps import Plan, Step
 from ...ir.program.program import Program
 from ...ir.support.collector import collector_paused
@@ -146,7 +147,7 @@ def _compile_cost(plan: Plan) -> int:
     for step in plan.entry.all_steps():
         x = step.instruction
         members = [x] if step.blocks else walk([x])
-        is_product = x.op in (ops.dot, ops.convolution)
+        is_product = x.has(Trait.CONTRACTS)
         key = (x.op, x.shape.dtype) if is_product else (x.shape, len(members), members[-1].op)
         sizes[key] = _PRODUCT_OPS if is_product else len(members)
         if is_product:

@@ -113,6 +113,21 @@ class Instruction:
     def has(self, trait: Trait) -> bool:
         return trait in self.op.traits
 
+    @property
+    def update(self) -> Instruction:
+        """What an op with the trait `UPDATES` writes into its first operand."""
+        assert self.op.updates is not None
+        return self.operands[self.op.updates.slot]
+
+    @property
+    def accumulates(self) -> bool:
+        return self.has(Trait.CONTRACTS) or self.has(Trait.REDUCES)
+
+    @property
+    def reduction_size(self) -> int:
+        """How many elements of an operand go into one of the result's."""
+        return self.index_maps()[0].reduction_size if self.accumulates else 1
+
     def index_maps(self) -> Sequence[IndexMap]:
         """For each operand, which of its elements an element of the result reads."""
         shapes = tuple([operand.shape for operand in self.operands])

@@ -25,7 +25,7 @@ from ..support.float_mode import in_ieee_mode
 from ..types.shape import Shape, shape_of
 from ..values.arrays import as_array
 from ..values.memory import require_fits
-from .traits import IndexMap, Trait
+from .traits import IndexMap, Trait, Updates
 
 _SHOWN_OPERANDS = 6  # in an error
 
@@ -61,6 +61,7 @@ class Op:
     layouts: Layouts | Callable[..., Any] = Layouts.ROW_MAJOR
     index_maps: Callable[..., Sequence[IndexMap]] | None = None  # from operand shapes: one for each operand
     traits: frozenset[Trait] = frozenset()
+    updates: Updates | None = None  # which brings the trait `UPDATES`
     # For each operand and then each result, as far as it cares: the axes that it likes minor, best first.
     minor_axes: Callable[..., Sequence[Sequence[int]]] | None = None
     target: str | None = None  # the custom call that it prints as; None for HLO's own ops
@@ -238,7 +239,7 @@ def define(name: str, form: str, *attrs: str, **fields: Any) -> Callable[[Callab
     capitals = dict.fromkeys(re.findall(r"\b[A-Z]\w*", form.split("->")[0]))
     implied = [f"{word}: {_implied_kind(word)}" for word in capitals if word not in declared]
     signature = Signature(inputs, [spec for spec in outputs if ":" in spec], [*implied, *attrs])
-    fields["traits"] = frozenset(fields.get("traits", ()))
+    fields["traits"] = frozenset([*fields.get("traits", ()), *([Trait.UPDATES] if "updates" in fields else [])])
     role = "expand" if fields.pop("expands", False) else "kernel"
 
     def register(meaning: Callable[..., Any]) -> Op:

@@ -12,13 +12,24 @@ AxisMap = tuple[int | None, ...]  # for each axis of an operand: the result's ax
 class Trait(enum.Enum):
     MOVES = "each element of its result has the very bits of an operand's element"
     VIEW = "strides alone, with no copy, can show its first operand as its result; or it has no operand"
-    UPDATES = "its result is its first operand with a part rewritten, which can be done in place"
+    REARRANGES = "its elements are those of its one operand, of the same type, at places that its attributes fix"
+    INDEXES = "other operands' values pick the places in its first operand"
+    UPDATES = "its result is its first operand with a part rewritten, which can be done in place; see `Updates`"
+    CONTRACTS = "each element of its result is a sum of products of its two operands' elements"
+    REDUCES = "its region combines many elements of an operand into each of the result's"
     NAMES_MEMORY = "it does no work: its value is memory that exists already"
     ASSOCIATIVE = "a reduction by it may take its elements in any order"
     CALLS = "its regions take whole arrays, where all other ops' take scalars"
     CONTROL_FLOW = "it calls regions whose values have buffers of their own, unlike a fusion's"
 
     __hash__ = object.__hash__  # sets of traits are searched on every hot path, and Enum's own hash is slow
+
+
+class Updates(NamedTuple):
+    """How an op with the trait `UPDATES` rewrites its first operand."""
+
+    slot: int  # of the operand that holds the update
+    reads_old: bool  # the update is combined with what it replaces
 
 
 class IndexMap(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..core.registry import Layouts, define
-from ..core.traits import IndexMap
+from ..core.traits import IndexMap, Trait
 from ..support.errors import require
 from ..types.convert import convert
 from ..types.dtypes import Array, DType
@@ -64,11 +64,14 @@ def _convolution_shape(
 
 
 def _convolution_index_maps(
-    lhs: Shape, rhs: Shape, *, lhs_spec: Ints, rhs_spec: Ints, out_spec: Ints, **_: Any
+    lhs: Shape, rhs: Shape, *, lhs_spec: Ints, rhs_spec: Ints, out_spec: Ints, lhs_dilate: Ints, **_: Any
 ) -> list[IndexMap]:
+    """The reduction size is a mean, since the holes of a dilated input are not read."""
+    size = math.prod(rhs.dims[axis] or 0 for axis in rhs_spec[1:]) // math.prod(lhs_dilate)
     along = dict(zip(lhs_spec, out_spec))
-    of_input = IndexMap(tuple(map(along.get, range(lhs.rank))), (None,) * lhs.rank, (None,) * lhs.rank, once=False)
-    return [of_input, IndexMap.following(map({rhs_spec[0]: out_spec[1]}.get, range(rhs.rank)), once=False)]
+    unknown = (None,) * lhs.rank
+    of_input = IndexMap(tuple(map(along.get, range(lhs.rank))), unknown, unknown, size, once=False)
+    return [of_input, IndexMap.following(map({rhs_spec[0]: out_spec[1]}.get, range(rhs.rank)), size, once=False)]
 
 
 @define(
@@ -86,6 +89,7 @@ def _convolution_index_maps(
     layouts=Layouts.FREE,
     index_maps=_convolution_index_maps,
     minor_axes=lambda *_, lhs_spec, rhs_spec, out_spec, **__: (lhs_spec[1:2], rhs_spec[:2], out_spec[1:2]),
+    traits=[Trait.CONTRACTS],
 )
 def convolution(lhs: Array, rhs: Array, *, dtype: DType, **attrs: Any) -> Array:
     """The specs list (batch, feature, *space) of the operand and the result, and (out, in, *space) of the kernel."""

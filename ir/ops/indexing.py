@@ -13,7 +13,7 @@ from ..core import regions
 from ..core.graph import Computation
 from ..core.interpreter import evaluate_mapped
 from ..core.registry import Attrs, Layouts, define
-from ..core.traits import IndexMap, Trait
+from ..core.traits import IndexMap, Trait, Updates
 from ..support.errors import require
 from ..types.convert import convert, widen
 from ..types.dtypes import KIND, Array, unsigned_type
@@ -150,7 +150,7 @@ def _gather_minor_axes(x: Shape, indices: Shape, *, slice_sizes: Ints, **attrs: 
     layouts=Layouts.NEAR,
     index_maps=_gather_index_maps,
     minor_axes=_gather_minor_axes,
-    traits=[Trait.MOVES],
+    traits=[Trait.MOVES, Trait.INDEXES],
 )
 def gather(x: Array, indices: Array, *, slice_sizes: Ints, **attrs: Any) -> Array:
     """One window for each index vector, moved back to where it fits."""
@@ -222,7 +222,8 @@ def _scatter_minor_axes(*operands: Shape, **attrs: Any) -> list[Sequence[int]]:
     layouts=Layouts.NEAR,
     index_maps=_scatter_index_maps,
     minor_axes=_scatter_minor_axes,
-    traits=[Trait.UPDATES],
+    traits=[Trait.INDEXES],
+    updates=Updates(slot=-1, reads_old=True),
 )
 def scatter(*operands: Array, to_apply: Computation, **attrs: Any) -> Any:
     """Apply the updates in their row-major order. As in JAX, a window that is partly out of bounds is dropped whole."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..core.registry import Layouts, define
-from ..core.traits import SCALAR, IndexMap, Trait
+from ..core.traits import SCALAR, IndexMap, Trait, Updates
 from ..support.errors import BadValue, require
 from ..types import convert as conversions
 from ..types.convert import bits_of
@@ -99,7 +99,7 @@ def _broadcast_index_maps(x: Shape, *, dims: Ints, dimensions: Ints) -> list[Ind
     shape=_broadcast_shape,
     layouts=Layouts.NEAR,
     index_maps=_broadcast_index_maps,
-    traits=_VIEW,
+    traits=[*_VIEW, Trait.REARRANGES],
 )
 def broadcast(x: Array, *, dims: Ints, dimensions: Ints) -> Array:
     """Operand axis i becomes axis `dimensions[i]`, and stretches if its size is 1."""
@@ -113,7 +113,14 @@ def _reshape_shape(x: Shape, *, dims: Ints) -> Shape:
     return result
 
 
-@define("reshape", "x: T -> y: T", "dims: list(int)", shape=_reshape_shape, layouts=Layouts.BITCAST)
+@define(
+    "reshape",
+    "x: T -> y: T",
+    "dims: list(int)",
+    shape=_reshape_shape,
+    layouts=Layouts.BITCAST,
+    traits=[Trait.REARRANGES],
+)
 def reshape(x: Array, *, dims: Ints) -> Array:
     return x.reshape(dims)
 
@@ -131,7 +138,7 @@ def _transpose_shape(x: Shape, *, dimensions: Ints) -> Shape:
     shape=_transpose_shape,
     layouts=Layouts.BITCAST,
     index_maps=lambda x, *, dimensions: [IndexMap.following(inverse(dimensions))],
-    traits=_VIEW,
+    traits=[*_VIEW, Trait.REARRANGES],
 )
 def transpose(x: Array, *, dimensions: Ints) -> Array:
     return x.transpose(dimensions)
@@ -214,7 +221,12 @@ def bitcast_convert(x: Array, *, dtype: DType) -> Array:
 
 
 @define(
-    "copy", "x: T -> y: T", shape=lambda x: x, layouts=Layouts.FREE, index_maps=same_positions, traits=[Trait.MOVES]
+    "copy",
+    "x: T -> y: T",
+    shape=lambda x: x,
+    layouts=Layouts.FREE,
+    index_maps=same_positions,
+    traits=[Trait.MOVES, Trait.REARRANGES],
 )
 def copy(x: Array) -> Array:
     """The same values in another buffer: the only op that changes a layout."""
@@ -251,7 +263,7 @@ def _slice_shape(x: Shape, *, starts: Ints, limits: Ints, strides: Ints) -> Shap
     shape=_slice_shape,
     layouts=Layouts.ALONG,
     index_maps=lambda x, *, starts, limits, strides: [IndexMap.shifting(starts, strides)],
-    traits=_VIEW,
+    traits=[*_VIEW, Trait.REARRANGES],
 )
 def slice_(x: Array, *, starts: Ints, limits: Ints, strides: Ints) -> Array:
     return x[(*map(slice, starts, limits, strides), ...)]
@@ -283,7 +295,7 @@ def _dynamic_slice_shape(x: Shape, *starts: Shape, dynamic_slice_sizes: Ints) ->
     shape=_dynamic_slice_shape,
     layouts=Layouts.ALONG,
     index_maps=lambda x, *starts, **_: [IndexMap.shifting([None] * x.rank), *[SCALAR] * len(starts)],
-    traits=_VIEW,
+    traits=[*_VIEW, Trait.INDEXES],
 )
 def dynamic_slice(x: Array, *starts: Array, dynamic_slice_sizes: Ints) -> Array:
     return x[clamped_window(x.shape, dynamic_slice_sizes, starts)]
@@ -305,7 +317,8 @@ def _update_index_maps(x: Shape, update: Shape, *starts: Shape) -> list[IndexMap
     shape=_dynamic_update_slice_shape,
     layouts=Layouts.ALONG,
     index_maps=_update_index_maps,
-    traits=[Trait.UPDATES],
+    traits=[Trait.INDEXES],
+    updates=Updates(slot=1, reads_old=False),
 )
 def dynamic_update_slice(x: Array, update: Array, *starts: Array) -> Array:
     result = x.copy()
@@ -412,7 +425,7 @@ def _reverse_index_maps(x: Shape, *, dimensions: Ints) -> list[IndexMap]:
     shape=_reverse_shape,
     layouts=Layouts.ALONG,
     index_maps=_reverse_index_maps,
-    traits=_VIEW,
+    traits=[*_VIEW, Trait.REARRANGES],
 )
 def reverse(x: Array, *, dimensions: Ints) -> Array:
     return np.flip(x, dimensions) if dimensions else x

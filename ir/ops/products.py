@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.registry import Attrs, Layouts, define
-from ..core.traits import IndexMap
+from ..core.traits import IndexMap, Trait
 from ..support.errors import require
 from ..types.convert import convert
 from ..types.dtypes import F32, KIND, Array, DType, working_type
@@ -110,6 +110,7 @@ def _dot_index_maps(lhs: Shape, rhs: Shape, **attrs: Any) -> list[IndexMap]:
     shape=_dot_shape,
     layouts=Layouts.MATRIX,
     index_maps=_dot_index_maps,
+    traits=[Trait.CONTRACTS],
 )
 def dot(lhs: np.ndarray, rhs: np.ndarray, *, dtype: DType, **attrs: Any) -> np.ndarray:
     left, right = dot_axes("lhs", lhs.ndim, attrs), dot_axes("rhs", rhs.ndim, attrs)

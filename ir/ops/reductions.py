@@ -13,7 +13,7 @@ from ..core import regions
 from ..core.graph import Computation
 from ..core.interpreter import evaluate_mapped
 from ..core.registry import Layouts, define
-from ..core.traits import SCALAR, IndexMap
+from ..core.traits import SCALAR, IndexMap, Trait
 from ..support.errors import require
 from ..types.convert import convert, widen
 from ..types.dtypes import C64, C128, F32, F64, KIND, Array, DType, integer_range, working_type
@@ -120,6 +120,7 @@ def _reduce_index_maps(*operands: Shape, dimensions: Ints, **_: Any) -> list[Ind
     shape=_reduce_shape,
     layouts=Layouts.NEAR,
     index_maps=_reduce_index_maps,
+    traits=[Trait.REDUCES],
 )
 def reduce(*operands: Array, dimensions: Ints, to_apply: Computation) -> Any:
     """Combine the initial values, once and first, with the elements along `dimensions`."""

@@ -13,7 +13,7 @@ from ..core import regions
 from ..core.graph import Computation
 from ..core.interpreter import evaluate_mapped
 from ..core.registry import Attrs, Layouts, apply, define
-from ..core.traits import SCALAR, IndexMap
+from ..core.traits import SCALAR, IndexMap, Trait
 from ..support.errors import require
 from ..types.convert import convert, extremes, widen
 from ..types.dtypes import PRED, Array
@@ -116,6 +116,7 @@ def _reduce_window_index_maps(*operands: Shape, window_size: Ints, window_stride
     shape=_reduce_window_shape,
     layouts=Layouts.ALONG,
     index_maps=_reduce_window_index_maps,
+    traits=[Trait.REDUCES],
 )
 def reduce_window(*operands: Array, to_apply: Computation, **attrs: Ints) -> Any:
     """Combine the initial values, once and first, with each window's elements. As in XLA, padding is skipped."""

@@ -56,7 +56,7 @@ def space_of(instruction: Instruction) -> Shape:
 
 def is_plain_reduction(instruction: Instruction) -> bool:
     """Whether this reduces one array of real numbers with one associative op."""
-    if instruction.op not in (ops.reduce, ops.reduce_window) or len(instruction.operands) != 2:
+    if not instruction.has(Trait.REDUCES) or len(instruction.operands) != 2:
         return False
     op = single_op(instruction.regions[0])
     if op is None or Trait.ASSOCIATIVE not in op.traits:

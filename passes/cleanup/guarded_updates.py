@@ -37,8 +37,7 @@ def _updates_behind(x: Instruction, pred: Instruction) -> list[Instruction]:
     """The small updates that lead to `x` and that nothing else sees, first to last."""
     chain: list[Instruction] = []
     while x.has(Trait.UPDATES) and len(x.uses) == 1 and not x.is_root and len(chain) < _MOST_UPDATES:
-        written = x.operands[1 if x.op is ops.dynamic_update_slice else -1].shape
-        if not all(y.shape.is_static for y in x.operands) or not 0 < written.size * _SMALLER <= x.shape.size:
+        if not all(y.shape.is_static for y in x.operands) or not 0 < x.update.shape.size * _SMALLER <= x.shape.size:
             break
         if x.op is ops.scatter and not _has_one_answer_for_a_window(x, pred):
             break
@@ -49,7 +48,7 @@ def _updates_behind(x: Instruction, pred: Instruction) -> list[Instruction]:
 
 def _has_one_answer_for_a_window(scatter: Instruction, pred: Instruction) -> bool:
     axes = IndexAxes.of(scatter.attrs)
-    sizes = scatter.operands[-1].shape.dims
+    sizes = scatter.update.shape.dims
     spanned = {axis for axis, at in zip(axes.spanned(scatter.shape.rank), axes.window) if sizes[at] > 1}
     varies_along = pred.index_maps()[0].along if pred.op is ops.broadcast else range(pred.shape.rank)
     return bool(axes.indexed) and spanned.isdisjoint(varies_along)

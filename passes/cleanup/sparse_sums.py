@@ -54,7 +54,7 @@ def _is_carried(total: Instruction) -> bool:
 
 def _is_worth_it(term: Instruction) -> bool:
     updates = _updates_in(term) if KIND[term.shape.dtype] in "fiu" and term.shape.is_static else None
-    return bool(updates) and sum(_written(x).shape.size for x in updates) * _SMALLER <= term.shape.size
+    return bool(updates) and sum(x.update.shape.size for x in updates) * _SMALLER <= term.shape.size
 
 
 def _updates_in(term: Instruction) -> list[Instruction] | None:
@@ -83,16 +83,12 @@ def _is_additive_scatter(x: Instruction) -> bool:
     return is_plain and single_op(x.regions[0]) is ops.add
 
 
-def _written(update: Instruction) -> Instruction:
-    return update.operands[2 if update.op is ops.scatter else 1]
-
-
 def _added(trace: Trace, total: Value, term: Instruction) -> Value:
     updates = _updates_in(term) or []
     places = [_Places(trace, update) for update in updates]
     saved = [each.read(total) for each in places]
     if updates == [term] and term.op is ops.dynamic_update_slice:
-        return places[0].write(total, ops.add(saved[0], trace.wrap(_written(term))))
+        return places[0].write(total, ops.add(saved[0], trace.wrap(term.update)))
     for each, values in zip(places, saved):
         total = each.write(total, ops.broadcast(convert(0, values.dtype), dims=values.shape, dimensions=()))
     total = _made_in(trace, total, term)
@@ -117,7 +113,7 @@ class _Places:
 
     def __init__(self, trace: Trace, update: Instruction) -> None:
         self._update = update
-        self._sizes = _written(update).shape.dims
+        self._sizes = update.update.shape.dims
         indices = update.operands[1:2] if update.op is ops.scatter else update.operands[2:]
         self._indices = [trace.wrap(x) for x in indices]
 

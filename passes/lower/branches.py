@@ -42,9 +42,8 @@ def _is_cheap(x: Instruction) -> bool:
     if x.shape.is_tuple or KIND[x.shape.dtype] not in "biuf":
         return False
     if x.has(Trait.UPDATES):
-        written = x.operands[1 if x.op is ops.dynamic_update_slice else 2]
         is_short = all(len(list(body)) <= len(body.parameters) + 1 for body in x.regions) and not x.has_effects
-        return written.shape.size == 1 and x.shape.size >= _LARGE and is_short
+        return x.update.shape.size == 1 and x.shape.size >= _LARGE and is_short
     return x.shape.size == 1 and (x.op in _CHEAP or x.has(Trait.VIEW) or x.op is ops.reshape)
 
 

@@ -140,7 +140,7 @@ def _product(x: Instruction) -> Instruction:
 
 def _reuses_little(dot: Instruction) -> bool:
     """Whether its sums are short or one side is a vector. Then memory sets the pace, and one pass beats four."""
-    length = dot.index_maps()[0].reduction_size
+    length = dot.reduction_size
     return length <= _SHORT_SUM or any(dot.shape.size * length == y.shape.size for y in dot.operands)
 
 

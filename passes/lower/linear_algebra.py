@@ -14,11 +14,7 @@ from .building import full
 
 
 def lower_linear_algebra(program: Program) -> bool:
-    rules = {
-        "cholesky": [cholesky_by_lapack],
-        "triangular-solve": [solve_by_blas],
-        "convolution": [convolve_only_padding],
-    }
+    rules = {"cholesky": [cholesky_by_lapack], "triangular-solve": [solve_by_blas]}
     return apply_rules(program, rules, "lower-linear-algebra")
 
 
@@ -53,15 +49,3 @@ def cholesky_by_lapack(x: Instruction) -> Instruction | None:
         everywhere = ops.broadcast(succeeded, dims=dims, dimensions=tuple(range(len(dims) - 2)))
         result = ops.select(everywhere, triangle, full(not_positive_definite(dtype), dtype, dims))
         return trace.lift(ops.convert(result, dtype=x.shape.dtype))
-
-
-def convolve_only_padding(x: Instruction) -> Instruction | None:
-    """convolution(an empty image, w) -> convolution(one zero of its padding, w), which is NaN where w is not finite"""
-    lhs, rhs = x.operands
-    if not all(y.shape.is_static for y in (lhs, rhs, x)) or lhs.shape.size or not (rhs.shape.size and x.shape.size):
-        return None
-    space = [lhs.shape.dims[axis] for axis in x.attrs["lhs_spec"][2:]]
-    pad_high = tuple(high if size else high - 1 for high, size in zip(x.attrs["pad_high"], space))
-    with trace_before(x) as trace:
-        zeros = full(0, lhs.shape.dtype, [max(size, 1) for size in lhs.shape.dims])
-        return trace.lift(ops.convolution(zeros, trace.wrap(rhs), **{**x.attrs, "pad_high": pad_high}))

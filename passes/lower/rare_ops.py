@@ -6,6 +6,7 @@ import numpy as np
 
 from ...ir import ops
 from ...ir.core.graph import Instruction
+from ...ir.core.traits import Trait
 from ...ir.ops.products import accumulator_type
 from ...ir.ops.reductions import halves
 from ...ir.program.control_flow import inline
@@ -33,17 +34,27 @@ def without_empty_operands(x: Instruction, *operands: Value) -> Value | None:
     if not _reads_empty(x):
         return None
     dims = x.shape.leaves()[0].dims
-    if x.op in (ops.reduce, ops.reduce_window):
+    if x.has(Trait.REDUCES):
         return pack([spread(initial, dims) for initial in halves(operands)[1]])
     if x.op in (ops.pad, ops.select_and_scatter):
         return spread(operands[-1], dims)
-    if x.op in (ops.dot, ops.convolution):
+    if x.op is ops.convolution and operands[1].size:
+        return _convolve_padding(x, *operands)
+    if x.has(Trait.CONTRACTS):
         return full(0, x.shape.dtype, dims)
     if x.op is ops.concatenate:
         return ops.concatenate(*(part for part in operands if part.size), **x.attrs)
     if operands[-1].size and x.op is ops.scatter:  # only its index vectors are empty
         return None
     return pack(operands[: len(x.shape.leaves())])
+
+
+def _convolve_padding(x: Instruction, lhs: Value, rhs: Value) -> Value:
+    """One zero of its padding replaces an empty image, so that a weight that is not finite still gives NaN."""
+    space = [lhs.shape[axis] for axis in x.attrs["lhs_spec"][2:]]
+    pad_high = tuple(high if size else high - 1 for high, size in zip(x.attrs["pad_high"], space))
+    zeros = full(0, lhs.dtype, [max(size, 1) for size in lhs.shape])
+    return ops.convolution(zeros, rhs, **{**x.attrs, "pad_high": pad_high})
 
 
 @on_tracers

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from ...ir import ops
 from ...ir.core.graph import Instruction, leaves_in
+from ...ir.core.traits import Trait
 from ...ir.ops.indexing import IndexAxes
 from ...ir.types.shape import Ints, Shape
 
 _MAKES_AXES = (ops.broadcast, ops.iota)
-_TAKES_WINDOWS = (ops.dynamic_slice, ops.dynamic_update_slice, ops.gather, ops.scatter)
 
 ArrayAxis = tuple[int, int]  # an array, counting the operands and then the results; and one of its axes
 
@@ -43,7 +43,7 @@ def factors_of(x: Instruction) -> list[Factor]:
     maps = x.axis_maps()
     for axis, size in enumerate(results[0].dims):
         read = [(slot, along.index(axis)) for slot, along in enumerate(maps) if axis in along]
-        if x.op in _TAKES_WINDOWS:  # a window that is shorter than the axis may lie in any part of it
+        if x.has(Trait.INDEXES):  # a window that is shorter than the axis may lie in any part of it
             read = [(slot, at) for slot, at in read if operands[slot].dims[at] == size]
         if read or x.op in _MAKES_AXES:
             factors.append(Factor((*read, *((len(operands) + at, axis) for at in range(len(results))))))

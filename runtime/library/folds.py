@@ -44,7 +44,7 @@ def _read(totals: Sequence[Accumulator]) -> list[Expression]:
 
 def _total_type(x: Instruction) -> DType:
     """Of a plain reduction. A long sum is kept in a wider type, or it would drift."""
-    return total_type(x, x.index_maps()[0].reduction_size)
+    return total_type(x, x.reduction_size)
 
 
 def _loaded(sweep: Sweep, arrays: Sequence[MemRef], position: Position) -> list[Expression]:

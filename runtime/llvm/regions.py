@@ -43,7 +43,7 @@ def can_call(region: Computation) -> bool:
 def _only_hands_on(x: Instruction) -> bool:
     if x.op in (ops.bitcast, ops.bitcast_convert):
         return BITS[x.shape.dtype] == BITS[x.operands[0].shape.dtype]
-    return x.has(Trait.NAMES_MEMORY) or x.op in (ops.reshape, ops.broadcast, ops.transpose, ops.copy, ops.slice_)
+    return x.has(Trait.NAMES_MEMORY) or x.has(Trait.REARRANGES)
 
 
 def is_straight(region: Computation) -> bool:

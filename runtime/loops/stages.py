@@ -37,10 +37,8 @@ class Root(NamedTuple):
     def looped(self) -> Instruction:
         """The value that the nest computes at each of its positions."""
         x = self.value
-        if x.op is ops.dynamic_update_slice:
-            return x.operands[1]
-        if x.op is ops.scatter:
-            return x.operands[2]
+        if x.has(Trait.UPDATES):
+            return x.update
         return x.operands[0] if self.reduces else x
 
     @property
@@ -62,7 +60,7 @@ class Stage(NamedTuple):
 
 def reads_per_element(x: Instruction) -> int:
     """How many elements of an operand a nest reads for one element of `x`."""
-    return x.index_maps()[0].reduction_size if x.op in (ops.dot, ops.reduce_window) else 1
+    return 1 if x.op is ops.reduce else x.reduction_size  # the nest itself runs over a reduce's operand
 
 
 def own_cost(x: Instruction) -> int:
@@ -84,7 +82,7 @@ def plan_stages(
 
 def _has_own_nest(x: Instruction) -> bool:
     """A sum must be complete before it is read, and a dot wants its lanes along another axis than its readers may."""
-    return x.op is ops.reduce or (x.op is ops.dot and reads_per_element(x) > 1)
+    return x.op is ops.reduce or (x.op is ops.dot and x.reduction_size > 1)
 
 
 def _in_step(x: Instruction, operand: Instruction) -> bool:
@@ -99,9 +97,14 @@ def _stages(
     kept: set[Instruction],
     in_place: Set[int],
 ) -> list[Stage]:
-    """Each root runs at the first level that has what it reads. Roots of one level and one space share a nest."""
-    here: dict[Instruction, int] = {}  # the first level that can have a member's value at the nest's own position
-    anywhere: dict[Instruction, int] = {}  # and at any position
+    """Each root runs at the first level that has what it reads. Roots of one level and one space share a nest.
+
+    In a softmax, `e` is computed at level 1, where its sum can already take it element by element. That sum is also
+    computed at level 1, but nothing can read it before level 2.
+    """
+    computed_at: dict[Instruction, int] = {}  # the first level at which a member can be computed
+    ready_in_step: dict[Instruction, int] = {}  # at which a nest can read it at the nest's own position
+    ready_anywhere: dict[Instruction, int] = {}  # and at any position
     found: dict[tuple[int, Hashable], Stage] = {}
 
     def add(root: Root, level: int) -> None:
@@ -116,21 +119,24 @@ def _stages(
         found.setdefault((level, (space.dims, tiled, alone)), Stage([], space, tiled)).roots.append(root)
 
     for x in members:
-        ready = (here.get(y, 0) if _in_step(x, y) else anywhere.get(y, 0) for y in x.operands)
-        here[x] = max(ready, default=0)
-        anywhere[x] = max((anywhere.get(y, 0) for y in x.operands), default=0)
+        ready = ((ready_in_step if _in_step(x, y) else ready_anywhere).get(y, 0) for y in x.operands)
+        level = max(ready, default=0)
+        computed_at[x] = level
         if x in kept:
-            add(Root(x, output=None, reduces=x.op is ops.reduce), here[x])
-            anywhere[x] = here[x] + 1
-            if _has_own_nest(x):
-                here[x] += 1
+            add(Root(x, output=None, reduces=x.op is ops.reduce), level)
+            ready_in_step[x] = level + 1 if _has_own_nest(x) else level
+            ready_anywhere[x] = level + 1
+        else:
+            ready_in_step[x] = level
+            ready_anywhere[x] = max((ready_anywhere.get(y, 0) for y in x.operands), default=0)
     last_levels: dict[Hashable, int] = {}  # by size
     for x in (*outputs, *kept):
         dims = space_of(x).dims
-        level = here.get(x, 0) - (x in kept and _has_own_nest(x))
-        last_levels[dims] = max(last_levels.get(dims, 0), level)
+        last_levels[dims] = max(last_levels.get(dims, 0), computed_at.get(x, 0))
     for number, x in enumerate(outputs):
-        level = max(here.get(x, 0), last_levels[x.shape.dims]) if number in in_place else here.get(x, 0)
+        level = ready_in_step.get(x, 0)
+        if number in in_place:
+            level = max(level, last_levels[x.shape.dims])
         add(Root(x, number, reduces=x.op is ops.reduce and x not in kept), level)
     return [found[key] for key in sorted(found, key=lambda key: key[0])]
 

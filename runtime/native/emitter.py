@@ -29,7 +29,6 @@ from ..llvm.batch import Batch
 from ..llvm.engine import FULL_EFFORT, LEAST_EFFORT
 from ..llvm.writer import Function, Unit, Value
 from ..loops.printer import print_task
-from ..loops.stages import Root
 from .artifact import Artifact, Manifest, Result
 from .compilation import Compilation, needs_of
 from .host_steps import bytes_of
@@ -41,7 +40,6 @@ _TABLE_FROM = 8  # steps in a row. With fewer, a loop gains more from direct cal
 _STEPS_PER_FUNCTION = 64  # LLVM's time on one function grows faster than its length
 # Work is counted here in the elements that a step touches, and a few more for the step itself.
 _STEP_WORK = 16
-_PICKING = (ops.dynamic_slice, ops.dynamic_update_slice, ops.gather, ops.scatter)
 _POLL_EVERY = 1 << 25  # some tens of milliseconds
 
 
@@ -257,7 +255,7 @@ class Writer(PlanWalker):
 
 def _looped_sizes(step: Step) -> list[int]:
     """An update is as large as what it writes."""
-    spaces = (Root(x, None).looped.shape if x.has(Trait.UPDATES) else space_of(x) for x in step.fusion.members)
+    spaces = (x.update.shape if x.has(Trait.UPDATES) else space_of(x) for x in step.fusion.members)
     return [leaf.size for space in spaces for leaf in space.leaves()]
 
 
@@ -270,7 +268,7 @@ def _elements_touched(step: Step) -> int:
     x = step.instruction
     whole = sum(leaf.size for leaf in leaves_in([x, *x.operands]))
     members = step.fusion.members
-    picks = all(member.op.elementwise or member.op in _PICKING or member.has(Trait.VIEW) for member in members)
+    picks = all(member.op.elementwise or member.has(Trait.INDEXES) or member.has(Trait.VIEW) for member in members)
     return min(whole, sum(_looped_sizes(step))) if picks else whole
 
 

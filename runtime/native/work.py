@@ -17,8 +17,6 @@ from ..linalg.problems import NAMES as LAPACK_OPS
 from ..linalg.problems import LapackProblem
 from ..llvm import elementwise
 
-_PICKS = (ops.slice_, ops.dynamic_slice, ops.gather)  # they read as many of the first operand's elements as they give
-_RELABELS = (ops.bitcast, ops.copy, ops.transpose, ops.reshape, ops.reverse, ops.broadcast)
 _NO_ARITHMETIC = (ops.convert, ops.select, ops.reduce_precision, ops.real, ops.imag)
 _CUBES = {"potrf": 1 / 3, "getrf": 2 / 3, "geqrf": 4 / 3, "orgqr": 4 / 3}  # of the size, in FLOPs of a square matrix
 _SCALAR_COST = 8  # an op that takes one element at a time, against one that takes a vector of them
@@ -72,19 +70,16 @@ def _bytes_in(shape: Shape, elements: int) -> int:
     return shape.padded_nbytes * elements // max(_size(shape), 1)
 
 
-def _update_of(x: Instruction) -> Instruction:
-    return x.operands[1 if x.op is ops.dynamic_update_slice else -1]
-
-
 def _written(x: Instruction, in_place: bool) -> int:
-    return _size(_update_of(x).shape if in_place and x.has(Trait.UPDATES) else x.shape)
+    return _size(x.update.shape if in_place and x.has(Trait.UPDATES) else x.shape)
 
 
 def _read(x: Instruction, slot: int, count: int, in_place: bool) -> int:
     """How many elements of an operand are read for `count` elements of `x`."""
-    if slot == 0 and in_place and x.has(Trait.UPDATES):
-        return count if x.op is ops.scatter else 0
-    if x.op.elementwise or x.op in _RELABELS or (slot == 0 and x.op in _PICKS):
+    if slot == 0 and in_place and x.op.updates:
+        return count if x.op.updates.reads_old else 0
+    picks = slot == 0 and x.has(Trait.INDEXES) and not x.op.updates
+    if x.op.elementwise or x.op is ops.bitcast or x.has(Trait.REARRANGES) or picks:
         return count
     return _size(x.operands[slot].shape)
 
@@ -95,8 +90,8 @@ def _arithmetic(x: Instruction, count: int) -> tuple[int, int]:
     if op.elementwise:
         each = 0 if op in _NO_ARITHMETIC else {ops.fma: 2, ops.add_products: 3}.get(op, 1)
         return each * count, count * elementwise.cost(x)
-    if op in (ops.dot, ops.convolution):
-        products = count * _contraction_size(x) * (4 if KIND[x.shape.dtype] == "c" else 1)
+    if x.has(Trait.CONTRACTS):
+        products = count * x.reduction_size * (4 if KIND[x.shape.dtype] == "c" else 1)
         return 2 * products, products
     if op in LAPACK_OPS:
         problem = LapackProblem.of(x)
@@ -117,14 +112,5 @@ def _arithmetic(x: Instruction, count: int) -> tuple[int, int]:
         operations = windows * (1 if is_running else math.prod(x.attrs["window_size"]))
         return operations, operations
     if op is ops.scatter:
-        return _update_of(x).shape.size, _update_of(x).shape.size * _SCALAR_COST
+        return x.update.shape.size, x.update.shape.size * _SCALAR_COST
     return 0, 0 if is_view(x) or op is ops.copy else count
-
-
-def _contraction_size(x: Instruction) -> int:
-    """How many products are summed for one element of a dot or a convolution."""
-    if x.op is ops.dot:
-        return x.index_maps()[0].reduction_size
-    kernel = x.operands[1].shape
-    features = kernel.dims[x.attrs["rhs_spec"][0]]
-    return kernel.size // max(features * math.prod(x.attrs["lhs_dilate"]), 1)  # the holes take no work

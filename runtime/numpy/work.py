@@ -11,6 +11,7 @@ import math
 from ...ir import ops
 from ...ir.core.graph import Instruction, leaves_in, walk
 from ...ir.core.registry import Op
+from ...ir.core.traits import Trait
 from ...ir.plan.steps import Step
 from ...ir.plan.tiling import is_view, space_of
 from ...ir.types.dtypes import KIND, is_narrow_float
@@ -72,10 +73,10 @@ def kernel_work(x: Instruction, is_reference: bool) -> int:
     """Of a step that is one call of a kernel."""
     shapes = leaves_in([x, *x.operands])
     entry = _REFERENCE + _PER_BODY_OP * len(walk([x])[1:]) // 3 if is_reference else _KERNEL
-    if x.op in (ops.dot, ops.convolution):
+    if x.has(Trait.CONTRACTS):
         return round(entry + _product_work(x) + _PER_BYTE * sum(shape.nbytes for shape in shapes))
     if x.op in (ops.gather, ops.scatter):  # they touch only their windows
-        windows = x if x.op is ops.gather else x.operands[-1]
+        windows = x if x.op is ops.gather else x.update
         return round(entry + windows.shape.size * _PER_ELEMENT[x.op] * (5 if is_reference else 1))
     elements = sum(shape.size for shape in shapes)
     if x.op.builtin and (x.op.target or x.op in (ops.cholesky, ops.triangular_solve)) and shapes[0].rank >= 2:

@@ -12,16 +12,16 @@ import numpy as np
 from ....ir import ops
 from ....ir.core.graph import Instruction, backward_slice
 from ....ir.core.interpreter import run
+from ....ir.core.traits import Trait
 from ....ir.types.convert import convert, widen
 from ....ir.types.dtypes import F32, KIND, is_narrow_float
 from ....passes.pipeline import Pass
 from ..accuracy.widening import wider
 from . import graphs
-from .search import MOVERS, VIEWS, Discrepancy, first_index, source_of
+from .search import Discrepancy, first_index, only_moves, source_of
 from .sides import jitted
 
 Explanation = tuple[str, str]  # its name, and the evidence
-_ACCUMULATING = (ops.reduce, ops.reduce_window, ops.dot, ops.convolution)
 _SWITCHES = {
     "excess precision": ("xla_allow_excess_precision", False),
     "an algebraic rewrite": ("xla_disable_hlo_passes", "algsimp"),
@@ -45,7 +45,7 @@ def in_users_code(found: Discrepancy, history: Sequence[Any], our_side: Callable
 
 def _misplacement(found: Discrepancy) -> str:
     """For an op that moves data: the element that belongs here, and the one that came instead, if its value tells."""
-    if found.instruction.op not in MOVERS:
+    if not only_moves(found.instruction):
         return ""
     operands = found.operands_of(found.instruction)
     slot, index = source_of(found.instruction, operands, found.index)
@@ -66,7 +66,7 @@ def in_xla(found: Discrepancy) -> Iterator[Explanation]:
     x = found.instruction
     dtype = found.ours.dtype
     operands = found.operands_of(found.instruction)
-    if x.op.elementwise or x.op in _ACCUMULATING:
+    if x.op.elementwise or x.accumulates:
         flushed = _flushed(run(x, _flushed(operands)))
         if found.is_theirs(flushed) and not found.is_theirs(run(x, operands)):
             yield "flushed subnormals", "with subnormal operands and results set to zero, we get JAX's value"
@@ -89,7 +89,7 @@ def _in_isolation(found: Discrepancy, operands: tuple[Any, ...]) -> Iterator[Exp
     alone = graphs.alone(x)
     (result,) = jitted(alone)(*operands)
     if found.is_theirs(result):
-        if x.op in _ACCUMULATING and is_narrow_float(dtype) and not x.shape.is_tuple:
+        if x.accumulates and is_narrow_float(dtype) and not x.shape.is_tuple:
             (wide,) = jitted(graphs.widened(alone, F32))(*wider(operands, F32))
             if found.is_ours(convert(wide, dtype)):
                 yield "a narrow accumulator", "XLA gives our value when it accumulates in f32 and rounds once"
@@ -118,7 +118,7 @@ def _contractions(found: Discrepancy, operands: Sequence[Any]) -> Iterator[tuple
         return
     for at, product in enumerate(total.operands):
         views = []
-        while product.op in (*VIEWS, ops.negate):
+        while product.has(Trait.REARRANGES) or product.op is ops.negate:
             views.append(product)
             product = product.operands[0]
         if product.op is not ops.multiply:

@@ -18,6 +18,7 @@ import numpy as np
 from ....ir import ops
 from ....ir.core.graph import Computation, Instruction, backward_slice
 from ....ir.core.interpreter import run
+from ....ir.core.traits import Trait
 from ....ir.ops.control import branch_number
 from ....ir.program.program import Program
 from ....ir.types.tuples import leaves_of
@@ -29,8 +30,6 @@ _MAX_PROBES = 60  # each is one compilation by XLA
 _MAX_TRIPS = 10_000  # of a loop that is stepped through
 _MOST = 0.75
 _GIVEN = (ops.parameter, ops.constant)
-VIEWS = (ops.broadcast, ops.reshape, ops.transpose, ops.slice_, ops.reverse, ops.copy)
-MOVERS = (*VIEWS, ops.concatenate, ops.pad)  # all of their operands are data
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ class Bisection:
         found = self._bisect(found, suspects)
         while earlier := self._differing_operand(found):
             found = self._bisect(earlier, [earlier.instruction])
-        while found.instruction.op in MOVERS and (earlier := _before_moving(found)):
+        while only_moves(found.instruction) and (earlier := _before_moving(found)):
             found = earlier
         return self._inside(found) or found
 
@@ -171,6 +170,11 @@ class Bisection:
 
 def _output(probe: Program, arguments: Sequence[Any], at: int, side: Evaluator) -> Any:
     return side(probe)(*arguments)[at]
+
+
+def only_moves(x: Instruction) -> bool:
+    """Whether it moves elements, and all of its operands are data."""
+    return x.has(Trait.REARRANGES) or x.op in (ops.concatenate, ops.pad)
 
 
 def _before_moving(found: Discrepancy) -> Discrepancy | None:

@@ -20,7 +20,6 @@ SUMS = (ops.add, ops.subtract)
 CANCELLED = 1 / 8  # a sum that is this share of its larger term has lost three bits
 ABSORBED = 4  # a term of fewer ULPs of the other one keeps at most two bits
 _LOST = 1 / 32  # of a value: four times what rounding to bf16 may take, and half of what rounding to f8 may
-_SUMS_OF_MANY = (ops.dot, ops.convolution, ops.reduce, ops.reduce_window)
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ def symptoms_of(
         yield from _absorption(step)
     elif x.op is ops.scatter and regions.single_op(x.regions[0]) in SUMS:
         yield from _absorption_inside(step, unrounded())
-    elif x.op in _SUMS_OF_MANY and all(regions.single_op(region) is ops.add for region in x.regions):
+    elif x.accumulates and all(regions.single_op(region) is ops.add for region in x.regions):
         yield from _cancellation_inside(step, error)
 
 

@@ -148,9 +148,7 @@ def _work(computation: Computation, runs: int, trips: Mapping[Instruction, int])
             total += sum(_work(region, max(trips.get(x, runs), runs), trips) for region in x.regions)
         elif not x.shape.is_tuple and not x.has(Trait.VIEW) and not x.has(Trait.NAMES_MEMORY):
             size = x.shape.size or 0
-            reduction_size = (
-                x.index_maps()[1].reduction_size if x.op in (ops.dot, ops.convolution) and x.op.index_maps else 0
-            )
+            reduction_size = x.reduction_size if x.has(Trait.CONTRACTS) else 0
             read = sum(y.shape.size or 0 for y in x.operands) if reduction_size or x.op is ops.reduce else 0
             total += 0, 0, runs * (size + read), runs * size * reduction_size
     return total
