@@ -31,7 +31,11 @@ REGIONS, *CASES = (Path(__file__).parent / "passes.hlo").read_text().split("// C
 
 
 def plan_of(case, machine=MACHINE):
-    program = program_of(mm.parse(f"HloModule test\n{REGIONS}// {case}")).clone()
+    return plan_for(mm.parse(f"HloModule test\n{REGIONS}// {case}"), machine)
+
+
+def plan_for(module, machine=MACHINE):
+    program = program_of(module).clone()
     program.target = target_for(machine)
     Pipeline(program).run(None)
     return program.plan
@@ -97,3 +101,14 @@ def test_the_verifier_names_the_pass_and_the_problem(body, problem):
     verify(nodes.Task("good", [LOOP], 1), after="mine")
     with pytest.raises(AssertionError, match=rf"(?s)pass mine .*{problem}.*task bad"):
         verify(nodes.Task("bad", body, 1), after="mine")
+
+
+def test_the_manual_shows_the_real_loops_and_llvm(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[3] / "docs/from-graph-to-llvm.md").read_text(encoding="utf-8")
+    blocks = dict(re.findall(r"^```(\w+)\n(.*?)^```$", page, re.MULTILINE | re.DOTALL))
+    monkeypatch.chdir(tmp_path)
+    exec(blocks["python"], {})
+    plan = plan_for(mm.load("model.hlo"))
+    assert emitter.listing(plan, "loops") == blocks["text"]
+    assert set(blocks["llvm"].splitlines()) <= set(map(str.strip, emitter.listing(plan, "llvm").splitlines()))
+    assert not [each.__name__ for each in passes.LOOP_PASSES if f"| `{each.__name__}` |" not in page]

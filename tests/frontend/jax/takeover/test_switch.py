@@ -2,10 +2,13 @@
 
 import json
 import os
+import re
+import socket
 import subprocess
 import sys
 import textwrap
 
+import data_parallel
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -113,11 +116,12 @@ def test_a_callbacks_thread_flushes_subnormals_and_our_code_in_it_does_not():
     found = {}
 
     def callback(x):
-        assert np.multiply(TINY, SCALE) == 0
+        before = np.multiply(TINY, SCALE)
+        assert before == 0 or jax.__version_info__ >= (0, 11)  # which no longer flushes in a callback
         found.update({name: mm.jit(lambda x: x * SCALE, name)(TINY) for name in ("interpreter", "numpy", "native")})
         found["folded"] = mm.jit(lambda: mm.numpy.asarray(TINY) * SCALE)()
         found["eager"] = mm.numpy.multiply(TINY, SCALE)
-        assert np.multiply(TINY, SCALE) == 0
+        assert np.multiply(TINY, SCALE) == before
         return x
 
     jax.jit(lambda x: jax.pure_callback(callback, x, x))(X).block_until_ready()
@@ -241,3 +245,21 @@ def test_each_devices_part_is_ours_and_collectives_are_xlas():
     tiny, summary = python(script)
     assert tiny == [2**-140] * 3
     assert "collective_permute" in summary and "all_reduce" in summary
+
+
+@slow
+def test_two_hosts_train_together_on_our_code():
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+    command = [sys.executable, "-m", "minormajor", "python", "--summary", data_parallel.__file__, address]
+    options = {"env": os.environ | {"MINORMAJOR_JAX": "strict"}, "stdout": subprocess.PIPE, "text": True}
+    hosts = [subprocess.Popen([*command, str(number)], stderr=subprocess.STDOUT, **options) for number in range(2)]
+    try:
+        outputs = [host.communicate(timeout=120)[0] for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert [host.returncode for host in hosts] == [0, 0], outputs
+    assert all(re.search(r"step .* both +XLA runs .*all.reduce", output) for output in outputs), outputs
+    (losses,) = {re.search(r"went from (\S+) to (\S+)", output).groups() for output in outputs}
+    assert float(losses[1]) < float(losses[0]) / 50
