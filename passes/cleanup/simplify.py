@@ -208,18 +208,6 @@ def cancel_twice(outer: Instruction) -> Instruction | None:
     return inner.operands[0] if inner.op is outer.op and signed else None
 
 
-def _before_widening(value: Instruction) -> Instruction:
-    exact = value.op is ops.convert and value.shape.dtype == F32 and is_narrow_float(value.operands[0].shape.dtype)
-    return value.operands[0] if exact else value
-
-
-@rule(ops.convert)
-def skip_widening(x: Instruction) -> Instruction | None:
-    """convert(f32(bf16 x)) -> convert(x). A narrowing in between rounds, and stays."""
-    source = _before_widening(x.operands[0])
-    return None if source is x.operands[0] else emit_before(x, ops.convert, source, **x.attrs)
-
-
 def _follows_transpose(value: Instruction, steps: int = _MOST_MOVES) -> bool:
     inputs = value.operands if value.op.elementwise and steps else ()
     return value.op is ops.transpose or any(_follows_transpose(operand, steps - 1) for operand in inputs)
@@ -305,15 +293,6 @@ def select_known(x: Instruction) -> Instruction | None:
 
 
 rule(ops.select)(select_inside_update)
-
-
-@rule(ops.dynamic_slice, ops.gather)
-def pick_from_splat(x: Instruction) -> Instruction | None:
-    """broadcast(scalar)[indices] -> broadcast(scalar)"""
-    whole = x.operands[0]
-    if whole.op is not ops.broadcast or whole.operands[0].shape.dims != () or not x.shape.is_static:
-        return None
-    return emit_before(x, ops.broadcast, whole.operands[0], dims=x.shape.dims, dimensions=())
 
 
 @rule(ops.dynamic_slice)

@@ -111,11 +111,11 @@ def _made_in(trace: Trace, cleared: Value, term: Instruction) -> Value:
 class _Places:
     """Those that an update writes. A scatter's window that is out of bounds reads as anything, and is not written."""
 
-    def __init__(self, trace: Trace, update: Instruction) -> None:
-        self._update = update
-        self._sizes = update.update.shape.dims
-        indices = update.operands[1:2] if update.op is ops.scatter else update.operands[2:]
-        self._indices = [trace.wrap(x) for x in indices]
+    def __init__(self, trace: Trace, x: Instruction) -> None:
+        self._update = x
+        self._sizes = x.update.shape.dims
+        indices = x.operands[1:2] if x.op is ops.scatter else x.operands[2:]
+        self._indices = list(map(trace.wrap, indices))
 
     def read(self, whole: Value) -> Value:
         if self._update.op is ops.dynamic_update_slice:

@@ -11,10 +11,11 @@ from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.ops.linalg import prime_factors
 from ...ir.program.program import Program
-from ...ir.program.trace import Value, trace_before
+from ...ir.program.trace import Value
 from ...ir.types.dtypes import C64, real_type
 from ...ir.types.layout import inverse, row_major
 from ..cleanup.rewriting import apply_rules
+from .building import like, on_tracers
 
 _LARGEST_RADIX = 61  # a pass for the prime p costs p for each element; near here, two more FFTs cost less
 _LONGEST_IN_CACHE = 8192  # of an axis that is transformed whole in each lane of a vector
@@ -27,25 +28,23 @@ def expand_fft(program: Program) -> bool:
     return apply_rules(program, {"fft": [simpler_transforms]}, "expand-fft")
 
 
-def simpler_transforms(x: Instruction) -> Instruction | None:
+@on_tracers
+def simpler_transforms(x: Instruction, operand: Value) -> Value | None:
     """fft(x) -> transforms of one axis, on complex numbers, of lengths that have only small factors"""
-    (operand,) = x.operands
     kind = x.attrs["fft_type"]
     lengths = x.attrs["fft_length"]
-    if not (operand.shape.is_static and x.shape.size and operand.shape.size):
+    if not (x.shape.size and operand.size):
         return None
     has_large_prime = max(prime_factors(math.lcm(*lengths)), default=1) > _LARGEST_RADIX
     is_long = max(lengths) > _LONGEST_IN_CACHE
     is_lonely = math.prod(x.shape.dims[:-1]) <= _FEW_ROWS and lengths[-1] >= _LONG_ROW
-    with trace_before(x) as trace:
-        value = trace.wrap(operand)
-        if len(lengths) == 1 and kind in ("FFT", "IFFT"):
-            return trace.lift(_by_convolution(value, kind)) if has_large_prime else None
-        if not (has_large_prime or is_long or is_lonely):
-            return None
-        if len(lengths) > 1:
-            return trace.lift(_axis_by_axis(value, kind, lengths))
-        return trace.lift(_of_reals(value) if kind == "RFFT" else _to_reals(value, lengths[0]))
+    if len(lengths) == 1 and kind in ("FFT", "IFFT"):
+        return _by_convolution(operand, kind) if has_large_prime else None
+    if not (has_large_prime or is_long or is_lonely):
+        return None
+    if len(lengths) > 1:
+        return _axis_by_axis(operand, kind, lengths)
+    return _of_reals(operand) if kind == "RFFT" else _to_reals(operand, lengths[0])
 
 
 def _transform(x: Value, kind: str) -> Value:
@@ -111,8 +110,7 @@ def _untangled(z: Value, mirrored: Value, length: int, sign: int) -> Value:
     """Between the spectrum of `length` reals, and that of half as many complex numbers with the same memory."""
     turns = 0.5j * sign * np.exp(2j * np.pi * sign / length * np.arange(z.shape[-1]))
     total = ops.add(z, mirrored)
-    half = ops.broadcast(np.array(0.5, real_type(z.dtype)), dims=z.shape, dimensions=())
-    mean = ops.complex_(ops.multiply(ops.real(total), half), ops.multiply(ops.imag(total), half))
+    mean = ops.complex_(*(ops.multiply(part, like(0.5, part)) for part in (ops.real(total), ops.imag(total))))
     return ops.add(mean, _times(ops.subtract(z, mirrored), turns))
 
 

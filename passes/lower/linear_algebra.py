@@ -7,10 +7,10 @@ from ...ir.core.graph import Instruction
 from ...ir.ops.lapack import ROUTINES
 from ...ir.ops.linalg import not_positive_definite, solve_letters
 from ...ir.program.program import Program
-from ...ir.program.trace import Value, trace_before, type_of, unpack
+from ...ir.program.trace import Value, unpack
 from ...ir.types.dtypes import F32, S32, is_narrow_float
 from ..cleanup.rewriting import apply_rules
-from .building import full
+from .building import like, on_tracers
 
 
 def lower_linear_algebra(program: Program) -> bool:
@@ -19,33 +19,27 @@ def lower_linear_algebra(program: Program) -> bool:
 
 
 def _widened(x: Value) -> Value:
-    return ops.convert(x, dtype=F32) if is_narrow_float(type_of(x).dtype) else x
+    return ops.convert(x, dtype=F32) if is_narrow_float(x.dtype) else x
 
 
-def solve_by_blas(x: Instruction) -> Instruction | None:
+@on_tracers
+def solve_by_blas(x: Instruction, *operands: Value) -> Value:
     """triangular-solve(a, b) -> trsm(a, b)"""
-    if not all(operand.shape.is_static for operand in x.operands):
-        return None
-    with trace_before(x) as trace:
-        a, b = (_widened(trace.wrap(operand)) for operand in x.operands)
-        solution = ROUTINES["trsm", type_of(a).dtype](a, b, **solve_letters(**x.attrs))
-        return trace.lift(ops.convert(solution, dtype=x.shape.dtype))
+    a, b = map(_widened, operands)
+    return ops.convert(ROUTINES["trsm", a.dtype](a, b, **solve_letters(**x.attrs)), dtype=x.shape.dtype)
 
 
-def cholesky_by_lapack(x: Instruction) -> Instruction | None:
+@on_tracers
+def cholesky_by_lapack(x: Instruction, operand: Value) -> Value:
     """cholesky(a) -> where(info == 0, the triangle of potrf(a), NaN)"""
-    if not x.shape.is_static:
-        return None
     dims = x.shape.dims
     lower = x.attrs["lower"]
-    with trace_before(x) as trace:
-        a = _widened(trace.wrap(x.operands[0]))
-        dtype = type_of(a).dtype
-        factor, info = unpack(ROUTINES["potrf", dtype](a, uplo=ord("UL"[lower])))
-        rows, columns = (ops.iota(dtype=S32, dims=dims, iota_dimension=len(dims) - back) for back in (2, 1))
-        inside = ops.compare(rows, columns, direction="GE" if lower else "LE")
-        triangle = ops.select(inside, factor, full(0, dtype, dims))
-        succeeded = ops.compare(info, full(0, S32, dims[:-2]), direction="EQ")
-        everywhere = ops.broadcast(succeeded, dims=dims, dimensions=tuple(range(len(dims) - 2)))
-        result = ops.select(everywhere, triangle, full(not_positive_definite(dtype), dtype, dims))
-        return trace.lift(ops.convert(result, dtype=x.shape.dtype))
+    a = _widened(operand)
+    factor, info = unpack(ROUTINES["potrf", a.dtype](a, uplo=ord("UL"[lower])))
+    rows, columns = (ops.iota(dtype=S32, dims=dims, iota_dimension=len(dims) - back) for back in (2, 1))
+    inside = ops.compare(rows, columns, direction="GE" if lower else "LE")
+    triangle = ops.select(inside, factor, like(0, a))
+    succeeded = ops.compare(info, like(0, info), direction="EQ")
+    everywhere = ops.broadcast(succeeded, dims=dims, dimensions=tuple(range(len(dims) - 2)))
+    result = ops.select(everywhere, triangle, like(not_positive_definite(a.dtype), a))
+    return ops.convert(result, dtype=x.shape.dtype)

@@ -2,70 +2,47 @@
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 
 from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.core.regions import arg_reduction
 from ...ir.ops.products import accumulator_type
-from ...ir.plan.machine import Machine
 from ...ir.program.program import Program
-from ...ir.program.trace import Trace, trace_before
+from ...ir.program.trace import Trace, Value
 from ...ir.types.dtypes import BITS, F32, F64, KIND, S32, S64
 from ..cleanup.rewriting import apply_rules
-from .building import reduced
+from .building import on_tracers, reduced
 
 _MOST_PIECES = 32
 _LONG_SUM = 1 << 13  # products
 _FEW_RESULTS = 1 << 12
-_LARGE_MATRIX = 0.5  # of the second-level cache
-_SHORT_ROW = 1 << 12  # bytes: a page. A thread that reads part of one prefetches the other threads' parts too.
-_LEAST_ROWS = 64  # of a piece
 
 
 def split_reductions(program: Program) -> bool:
-    by_pieces = functools.wraps(sum_of_dots)(functools.partial(sum_of_dots, machine=program.target.abilities.machine))
-    return apply_rules(program, {"get-tuple-element": [first_of_extremum], "dot": [by_pieces]}, "split-reductions")
+    return apply_rules(program, {"get-tuple-element": [first_of_extremum], "dot": [sum_of_dots]}, "split-reductions")
 
 
-def sum_of_dots(dot: Instruction, machine: Machine) -> Instruction | None:
-    """A dot that threads share best along its contraction axis -> the sum of a batch of shorter ones."""
-    lhs, rhs = (x.shape for x in dot.operands)
+@on_tracers
+def sum_of_dots(dot: Instruction, lhs: Value, rhs: Value) -> Value | None:
+    """A long dot with too few results for threads to share -> the sum of a batch of shorter ones"""
     dtype = dot.shape.dtype
+    length = dot.reduction_size
     contracted = dot.attrs["lhs_contracting_dims"] + dot.attrs["rhs_contracting_dims"]
-    if len(contracted) != 2 or dot.attrs["lhs_batch_dims"] or not (lhs.is_static and rhs.is_static and dot.shape.size):
+    if length < _LONG_SUM or not 0 < dot.shape.size <= _FEW_RESULTS:
         return None
-    if dtype not in (F32, F64) or accumulator_type(lhs.dtype, rhs.dtype, dtype) != dtype:
+    if len(contracted) != 2 or dot.attrs["lhs_batch_dims"]:
         return None
-    length = lhs.dims[contracted[0]]
-    pieces = next(
-        (count for count in range(_most_pieces(dot, contracted, machine), 1, -1) if length % count == 0), None
-    )
-    if pieces is None:
+    pieces = next((count for count in range(_MOST_PIECES, 1, -1) if length % count == 0), None)
+    if pieces is None or dtype not in (F32, F64) or accumulator_type(lhs.dtype, rhs.dtype, dtype) != dtype:
         return None
-    with trace_before(dot) as trace:
-        split = []
-        axes = {}
-        for side, x, axis in zip(("lhs", "rhs"), dot.operands, contracted):
-            dims = x.shape.dims
-            split.append(ops.reshape(trace.wrap(x), dims=(*dims[:axis], pieces, length // pieces, *dims[axis + 1 :])))
-            axes[f"{side}_batch_dims"] = (axis,)
-            axes[f"{side}_contracting_dims"] = (axis + 1,)
-        return trace.lift(reduced(ops.add, ops.dot(*split, dtype=dtype, **axes), dtype.type(0), 0))
-
-
-def _most_pieces(dot: Instruction, contracted: tuple[int, ...], machine: Machine) -> int:
-    """A long sum may have too few results to share. And a vector times a matrix is quickest by whole rows of that."""
-    length = dot.operands[0].shape.dims[contracted[0]]
-    if length >= _LONG_SUM and dot.shape.size <= _FEW_RESULTS:
-        return _MOST_PIECES
-    sums_rows = any(axis == 0 and x.shape.size == length * dot.shape.size for x, axis in zip(dot.operands, contracted))
-    is_large = length * dot.shape.nbytes >= _LARGE_MATRIX * machine.second_level_bytes
-    if sums_rows and dot.shape.size > 1 and dot.shape.nbytes <= _SHORT_ROW and is_large:
-        return min(length // _LEAST_ROWS, _MOST_PIECES)
-    return 1
+    split = []
+    axes = {}
+    for side, x, axis in zip(("lhs", "rhs"), (lhs, rhs), contracted):
+        split.append(ops.reshape(x, dims=(*x.shape[:axis], pieces, length // pieces, *x.shape[axis + 1 :])))
+        axes[f"{side}_batch_dims"] = (axis,)
+        axes[f"{side}_contracting_dims"] = (axis + 1,)
+    return reduced(ops.add, ops.dot(*split, dtype=dtype, **axes), dtype.type(0), 0)
 
 
 def first_of_extremum(element: Instruction) -> Instruction | None:

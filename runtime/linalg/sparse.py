@@ -56,20 +56,20 @@ def _write_task(unit: Unit, x: Instruction) -> str:
         return ~is_bad
 
     def sum_part(row: Value, first: Value, last: Value, start: Value | int, lanes: int, wide: DType) -> None:
-        def add_term(at: Value, total: Value) -> Sequence[Value]:
+        def add_product(at: Value, total: Value) -> Sequence[Value]:
             column = index(columns, at)
             with f.when(unless(column.compare("uge", x.operands[3].shape.dims[0])), [total]) as block:
-                terms = _read(dense, column * width + start, dtype, lanes)
-                product = terms * _read(values, at * parts, dtype)
+                factors = _read(dense, column * width + start, dtype, lanes)
+                product = factors * _read(values, at * parts, dtype)
                 if parts == 2:
-                    turned = terms.shuffle([lane ^ 1 for lane in range(lanes)]) * f.vector(
-                        terms.element, [-1, 1] * (lanes // 2)
+                    turned = factors.shuffle([lane ^ 1 for lane in range(lanes)]) * f.vector(
+                        factors.element, [-1, 1] * (lanes // 2)
                     )
                     product += turned * _read(values, at * parts + 1, dtype)
                 block.carried = [total + product.cast("fpext", total.element)]
             return block.carried
 
-        (total,) = loops.fold(first, last, [f.value(register_type(wide), 0, lanes)], add_term)
+        (total,) = loops.fold(first, last, [f.value(register_type(wide), 0, lanes)], add_product)
         total = convert(total, wide, dtype) if KIND[dtype] == "f" else wrapped(total, dtype)
         f.store(result.offset((row * width + start) * dtype.itemsize), encode(total, dtype))
 

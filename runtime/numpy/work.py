@@ -88,7 +88,7 @@ def kernel_work(x: Instruction, is_reference: bool) -> int:
 def _product_work(x: Instruction) -> float:
     lhs, rhs = (operand.shape for operand in x.operands)
     if x.op is ops.dot:
-        depth = math.prod(lhs.dims[axis] for axis in x.attrs["lhs_contracting_dims"])
+        depth = x.reduction_size
         matrices = math.prod(lhs.dims[axis] for axis in x.attrs["lhs_batch_dims"]) if depth > 1 else 0
     else:
         depth = rhs.size // max(rhs.dims[x.attrs["rhs_spec"][0]], 1)

@@ -25,7 +25,7 @@ THRESHOLDS = {
     "passes.buffers": {"_WORTH_REUSING": 1},
     "passes.cleanup": {"_SMALLER": 1, "SMALL": 2},
     "passes.fusion": {"_SMALLER": 1, "_LEAST_BYTES": 1, "_MAX_VIEWS_IN_A_ROW": 2, "TILE_LIMIT": 32, "MAX_MEMBERS": 5},
-    "passes.lower": {"_LARGE": 2, "_LONG_SUM": 4, "_LARGE_MATRIX": 1e-5, "_LEAST_ROWS": 2},
+    "passes.lower": {"_LARGE": 2, "_LONG_SUM": 4},
     "runtime.codegen": {
         "_THREADED_COPY": 16,
         "_WORK_BETWEEN_POLLS": 256,

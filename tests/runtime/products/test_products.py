@@ -10,7 +10,6 @@ import minormajor as mm
 from minormajor.ir import ops
 from minormajor.ir.ops.windows import WindowAxis
 from minormajor.ir.types.dtypes import BF16, C64, F32, F64, PRED, S64
-from minormajor.passes.lower import splitting
 from minormajor.runtime.llvm.engine import host_machine
 from minormajor.runtime.native import lowerings
 from minormajor.runtime.products import convolution, dots, gemm_kernels
@@ -21,7 +20,6 @@ from minormajor.runtime.products.slides import slides_of
 def no_loop_emitter(monkeypatch):
     """Small dots take the general path too, so that every edge of it is cheap to reach."""
     monkeypatch.setitem(lowerings.LOWERINGS, ops.dot, lowerings.LOWERINGS[ops.dot][1:])
-    monkeypatch.setattr(splitting, "_LARGE_MATRIX", np.inf)  # nor is a large one split first
 
 
 @pytest.fixture
@@ -82,16 +80,6 @@ def test_contraction_axes_in_runs_that_no_vector_divides(each_width, no_loop_emi
         rhs = numbers(rng, (40, 2, 9, 28), dtype)
         axes = {"lhs_contracting_dims": (0, 2, 3), "rhs_contracting_dims": (0, 1, 3)}
         check(ops.dot, [lhs, rhs], rng, any_layout=False, dtype=F32, lhs_batch_dims=(), rhs_batch_dims=(), **axes)
-
-
-@pytest.mark.parametrize("weights", [F32, BF16])
-def test_a_vector_times_a_large_matrix_is_summed_by_pieces(weights):
-    rng = np.random.default_rng(0)
-    x = numbers(rng, (1, 520), F32)
-    w = numbers(rng, (520, 300), weights)
-    executable = mm.compile(mm.trace(lambda x, w: x @ w.astype(F32), x, w), backend="native")
-    assert "[8,65,300]" in str(executable.module)
-    assert np.array_equal(executable(x, w), x @ w.astype(F32))
 
 
 def test_an_infinity_stays_in_its_own_row_and_column(no_loop_emitter):
