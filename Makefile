@@ -35,6 +35,7 @@ test-widths: $(INSTALLED)
 # Under QEMU, which is slow enough to call for a sample. Needs the public test files in ../shared.
 test-arm: $(INSTALLED)
 	$(ARM_PYTHON) -c "import minormajor"
+	$(RUN) -m pytest -q -rs tests/runtime/export -k aarch64  # these need gcc-aarch64-linux-gnu
 	$(ARM_PYTEST) $(LOOP_TESTS) & first=$$!; \
 	$(ARM_PYTHON) ../shared/conformance.py native --need 1 --every $(ARM_ROWS) && \
 	$(ARM_PYTEST) $(LIBRARY_TESTS) tests/runtime/llvm/test_math.py; \

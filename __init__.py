@@ -4,6 +4,7 @@ import importlib as _importlib
 import sys as _sys
 import typing as _typing
 
+from .frontend.export.entry import export
 from .frontend.graphs import lax, numpy
 from .frontend.graphs.arrays.namespaces import Finder as _Finder
 from .frontend.graphs.optimizing.graph_passes import graph_pass
@@ -49,6 +50,7 @@ __all__ = [
     "default_passes",
     "diagnose",
     "explain",
+    "export",
     "from_jax",
     "from_stablehlo",
     "grad",

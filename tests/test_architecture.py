@@ -17,10 +17,10 @@ MAY_IMPORT = {"ir": set(), "passes": {"ir"}, "runtime": {"ir"}, "frontend": {"ir
 LAYERS = {
     "ir": "support; types; values; signatures; core; ops; plan; program; syntax; expansions module verifier; text",
     "passes": "cleanup dumps targets; lower layouts fusion buffers partitioning; pipeline",
-    "runtime": "host; numpy llvm; loops; codegen; products; library linalg; native; xla",
+    "runtime": "host; numpy llvm; loops; codegen; products; library linalg; native; xla export",
     "frontend": (
         "arrays optimizing rendering real_xla; bridge; user_ops; lax; numpy; jit; "
-        "delegation takeover plugin subjects accuracy; diagnose compare explain profile; check; scripts; cli"
+        "delegation takeover plugin subjects accuracy; diagnose compare explain profile export; check; scripts; cli"
     ),
 }
 GROUPS = {"graphs", "jax", "reports"}  # folders of `frontend` that only gather others, which are the layers
@@ -29,6 +29,7 @@ LOADED_ON_FIRST_USE = {"jax", "jaxlib", "llvmlite", "scipy", "networkx", "rich",
 OURS_THAT_LOAD_THEM = {
     "scripts",
     "engine",
+    "export",
     "bridge",
     "takeover",
     "delegation",

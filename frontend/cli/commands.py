@@ -48,6 +48,7 @@ from ..reports.rendering.progress import progress
 from ..reports.rendering.text import counted, size_text
 from .array_files import arguments_for, write_results
 from .demo import show_demo
+from .export_command import add_export_options, export_module
 from .python_command import add_options, run_script
 from .user_files import ALL_OURS, Definitions, as_users_mistake
 
@@ -189,6 +190,11 @@ def _profile(options: Flags) -> None:
     if options.trace:
         report.save_trace(options.trace)
     _show(report, options)
+
+
+def _export(options: Flags) -> None:
+    """Compile a module to a C library, and write its header."""
+    export_module(_read(options.file), options)
 
 
 def _ops(options: Flags) -> None:
@@ -346,6 +352,7 @@ def _parser() -> argparse.ArgumentParser:
     checking = command(_check)
     diagnosing = command(_diagnose)
     profiling = command(_profile)
+    add_export_options(command(_export))
     command(_demo)
     add_options(command(_python))
     command(_cache).add_argument("--clear", action="store_true", help="delete every entry")

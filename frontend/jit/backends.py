@@ -25,7 +25,7 @@ from ...runtime.numpy.runner import NumpyRunner
 from .auto import Auto
 from .builds import Backend, Build, Passes, Runner
 
-_EMITTER_FRAMES = 1000  # it recurses through nested loops, and then through the deepest fusion that the passes make
+EMITTER_FRAMES = 1000  # it recurses through nested loops, and then through the deepest fusion that the passes make
 
 
 class _Interpreter(Backend):
@@ -119,7 +119,7 @@ class _Native(PlanningBackend):
         from ...runtime.native.loader import NativeRunner
         from ...runtime.native.slots import host_steps_of
 
-        with extra_frames(_EMITTER_FRAMES):
+        with extra_frames(EMITTER_FRAMES):
             artifact = emit(plan)
         with _loading_native():
             return NativeRunner(artifact, host_steps_of(plan, artifact.manifest.host_steps))

@@ -112,6 +112,9 @@ def cholesky(a: Array, *, lower: bool) -> Array:
     return convert(np.where(info[..., None, None] == 0, (np.tril if lower else np.triu)(factor), failure), a.dtype)
 
 
+BAD_SPARSE_INDICES = "the indices of a sparse matrix are out of order or out of range"
+
+
 def _csr_product_shape(values: Shape, row_starts: Shape, columns: Shape, dense: Shape) -> Shape:
     require_kind(values.with_rank(1).merge(columns), "iufc")
     require_kind(static(row_starts).with_rank(1), "iu")
@@ -132,7 +135,7 @@ def csr_product(values: Array, row_starts: Array, columns: Array, dense: Array) 
     starts = row_starts.astype(np.int64)
     used = columns[: starts[-1]].astype(np.int64)
     if starts[0] or (np.diff(starts) < 0).any() or len(used) != starts[-1] or ((used < 0) | (used >= len(dense))).any():
-        raise BadIndex("the indices of a sparse matrix are out of order or out of range")
+        raise BadIndex(BAD_SPARSE_INDICES)
     wide = running_type(values.dtype, int(np.diff(starts).max(initial=0)))
     matrix = csr_array((convert(values[: len(used)], wide), used, starts), shape=(len(starts) - 1, len(dense)))
     return convert(matrix @ widen(dense), dense.dtype)

@@ -18,6 +18,7 @@ class Machine(NamedTuple):
     threads: int = 1
     first_level_bytes: int = 1 << 15  # of each core's cache for data
     second_level_bytes: int = 1 << 20
+    library: str = ""  # what starts each symbol of code for a C library, which has no Python. Empty for this process.
 
     @property
     def identity(self) -> list[object]:

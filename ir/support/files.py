@@ -6,7 +6,7 @@ import contextlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from .errors import BadType, BadValue
@@ -35,19 +35,35 @@ def accessing(path: FilePath, verb: str) -> Iterator[Path]:
 
 def write_whole(path: FilePath, data: bytes) -> None:
     """Replace a file in one step, so that a failure or a reader never sees part of it."""
-    with accessing(path, "write") as given:
-        if given.exists() and not given.is_file():  # a pipe or a device must stay what it is
-            given.write_bytes(data)
-            return
-        target = Path(os.path.realpath(given))
-        draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
-        try:
-            with draft.open("xb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+    with _drafted(path, data):
+        pass
+
+
+def write_together(files: Mapping[Path, bytes]) -> None:
+    """Likewise, and none is replaced until all have been written."""
+    with contextlib.ExitStack() as drafts:
+        for path, data in files.items():
+            drafts.enter_context(_drafted(path, data))
+
+
+@contextlib.contextmanager
+def _drafted(path: FilePath, data: bytes) -> Iterator[None]:
+    """The data lies beside the file during the block, and takes its place if the block ends well."""
+    with contextlib.ExitStack() as cleanup:
+        with accessing(path, "write") as given:
+            draft = target = Path(os.path.realpath(given))
+            if given.exists() and not given.is_file():  # a pipe or a device must stay what it is
+                given.write_bytes(data)
+            else:
+                draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
+                with draft.open("xb") as file:
+                    cleanup.callback(draft.unlink, missing_ok=True)
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                if target.exists():
+                    shutil.copymode(target, draft)
+        yield
+        if draft != target:
+            with accessing(path, "write"):
+                draft.replace(target)

@@ -16,6 +16,7 @@ from ..llvm.writer import Value
 
 ENTROPY = "entropy.words"
 _entropy = (ctypes.c_uint64 * 2)()  # a random key, and a counter that starts at random
+ENTROPY_BYTES = ctypes.sizeof(_entropy)
 
 
 def writes_nothing(x: Instruction) -> bool:

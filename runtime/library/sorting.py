@@ -36,9 +36,14 @@ _COST = 64  # machine instructions for an element, for deciding on threads
 _SPARE_CANDIDATES = 64  # or k, if that is more
 
 
+def can_sort(x: Instruction) -> bool:
+    return sweeps.applies(x) and x.operands[0].shape.dims[x.attrs["dimension"]] <= _LONGEST
+
+
 def sort_applies(x: Instruction) -> bool:
+    """It leaves out the sorts that NumPy does faster."""
     length = x.operands[0].shape.dims[x.attrs["dimension"]]
-    if not sweeps.applies(x) or length > _LONGEST:
+    if not can_sort(x):
         return False
     keys = sort_keys(x.regions[0]) if length >= _VALUES_BY_NUMPY else None
     if not keys:

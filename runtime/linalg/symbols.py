@@ -36,6 +36,9 @@ class _ThreadGuard(ctypes.Structure):
         self.lock = self.inside = 0
 
 
+THREAD_GUARD_BYTES = ctypes.sizeof(_ThreadGuard)
+
+
 def address_of(name: str) -> int:
     """Of a routine such as "dgetrf". Its arguments are Fortran's, without the lengths of strings."""
     if name == _THREAD_GUARD:

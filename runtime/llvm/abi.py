@@ -23,4 +23,6 @@ WORD = 8  # bytes of each field
 ARENA, SCRATCH, STRIDE, SHARED, PARALLEL, POOL, POLL, HOST_STEP, WORK, SLOTS = range(10)
 
 ENTRY = "main"
+# In a library, every symbol is hidden and gets the library's prefix. One with this mark is C's: it only loses the mark.
+PUBLIC = "C$"
 TASK = {"arguments": "ptr", "start": "i64", "stop": "i64", "scratch": "ptr"}

@@ -19,6 +19,7 @@ from ...ir.support.platform import at_fork
 from ...ir.support.quotas import cache_sizes
 from ..host.deputy import Deputy
 from ..host.threads import thread_count
+from .abi import PUBLIC
 
 CallParams = ParamSpec("CallParams")
 T = TypeVar("T")
@@ -86,10 +87,13 @@ def host_machine() -> Machine:
 
 
 def _target_machine(machine: Machine, effort: int) -> llvm.TargetMachine:
-    _detected()
+    if machine.triple != _detected().triple:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+    placement: dict[str, Any] = {"reloc": "pic", "codemodel": "small"} if machine.library else {"jit": True}
     flags = [*(f"+{name}" for name in sorted(machine.features)), *(f"-{name}" for name in sorted(machine.absent))]
     return llvm.Target.from_triple(machine.triple).create_target_machine(
-        cpu="x86-64" if machine.is_x86 else "", features=",".join(flags), opt=effort, jit=True
+        cpu="x86-64" if machine.is_x86 else "", features=",".join(flags), opt=effort, **placement
     )
 
 
@@ -119,6 +123,8 @@ class Job:
         self._module = llvm.parse_assembly(source, context)
         _close_after(self, self._module, context)  # the collector might take the context first
         self._module.verify()
+        if machine.library:
+            _hide_symbols(self._module, machine.library)
         with _compiler(machine, effort) as compiler:
             with compiler.target_data as layout:
                 self._module.data_layout = str(layout)
@@ -168,6 +174,19 @@ def compile_to_object(source: str, machine: Machine, effort: int = FULL_EFFORT) 
     job = Job(source, machine, effort)
     job.run()
     return job.take_code()
+
+
+def _hide_symbols(module: llvm.ModuleRef, prefix: str) -> None:
+    """So that they clash with none of another library's, or of the program that links this one."""
+    symbols = [*module.functions, *module.global_variables]
+    public = [symbol for symbol in symbols if symbol.name.startswith(PUBLIC)]
+    for symbol in symbols:
+        if not symbol.name.startswith(("llvm.", PUBLIC)):
+            symbol.name = f"{prefix}.{symbol.name}"
+            if symbol.linkage == llvm.Linkage.external:
+                symbol.visibility = "hidden"
+    for symbol in public:
+        symbol.name = symbol.name.removeprefix(PUBLIC)
 
 
 def _inline(module: llvm.ModuleRef, compiler: llvm.TargetMachine) -> None:

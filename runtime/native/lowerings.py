@@ -63,6 +63,8 @@ LOWERINGS: dict[Op, Sequence[Lowering]] = {
     **dict.fromkeys(special.FUNCTIONS, (Lowering(special.applies, special.emit),)),
     csr_product: [Lowering(lambda x: True, sparse.emit)],
 }
+# For what is otherwise left to NumPy, only because that is faster.
+_WITHOUT_PYTHON = {ops.sort: [Lowering(sorting.can_sort, sorting.emit_sort)]}
 
 TARGET = with_abilities(
     CPU,
@@ -80,9 +82,10 @@ def target_for(machine: Machine) -> Target:
     return with_abilities(TARGET, dataclasses.replace(TARGET.abilities, machine=machine))
 
 
-def lowering_for(x: Instruction) -> Lowering | None:
+def lowering_for(x: Instruction, has_python: bool = True) -> Lowering | None:
     """None if native code must call back into Python for the op's reference kernel."""
-    return next((lowering for lowering in (_NOTHING, *LOWERINGS.get(x.op, [IN_LOOPS])) if lowering.applies(x)), None)
+    candidates = [_NOTHING, *LOWERINGS.get(x.op, [IN_LOOPS]), *([] if has_python else _WITHOUT_PYTHON.get(x.op, []))]
+    return next((lowering for lowering in candidates if lowering.applies(x)), None)
 
 
 def scratch_bytes(x: Instruction) -> int:

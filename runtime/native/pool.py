@@ -1,8 +1,9 @@
 """The threads of native code. They spin for a moment between tasks, since to wake one takes longer than most run.
 
 Each thread starts on its own share of a task's range, so that it meets the data that it wrote last, and then helps
-with the others'. They are CPython's bare threads and sleep on its locks, which every system has; they never touch
-the interpreter.
+with the others'. Whoever links this code starts the threads, and supplies the locks that they sleep on. In this
+process they are CPython's bare threads and locks, which every system has; they never touch the interpreter. An
+exported library uses POSIX's.
 
 When several devices of JAX's run at once, each finds a pool of its own, with its part of the cores.
 """
@@ -12,6 +13,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import threading
+from typing import Any
 
 import numpy as np
 
@@ -21,11 +23,15 @@ from ..llvm.float_mode import swap_float_mode
 from ..llvm.writer import FOREVER, Function, Unit, Value
 from .linking import load_for_good, python_symbols
 
+# The functions that it calls. Any thread may release a lock, and `ACQUIRE` takes a second argument that is always 1.
+ACQUIRE, RELEASE, YIELD = "pool.acquire", "pool.release", "pool.yield"
+
 _LINE = 128  # bytes: fields that different threads write lie this far apart
 _BUSY, _EPOCH, _ACTIVE, _JOB, _FIRST_WORKER = (_LINE * n for n in range(5))
 _OPEN = _EPOCH + 8
 _SIZE = _EPOCH + 16
 _NEXT = _EPOCH + 24  # the pool to try when this one is busy
+_DISMISSED = _EPOCH + 32
 _JOB_FIELDS = {"task": "ptr", "arguments": "ptr", "start": "i64", "stop": "i64", "scratch": "ptr", "stride": "i64"}
 # Each worker has a line: how much of its share is taken, whether it sleeps, the lock that it sleeps on, and who it is.
 _TAKEN, _ASLEEP, _LOCK, _OWN_POOL, _NUMBER = (8 * n for n in range(5))
@@ -57,8 +63,8 @@ def _spin_until(pointer: Value, relation: str, value: Value | int, rounds: int) 
             f.begin(again)
             if f.unit.machine.is_x86:
                 f.call("llvm.x86.sse2.pause", "void")
-        if yield_address():
-            f.call("minormajor.yield", "i32")
+        if f.unit.machine.library or yield_address():
+            f.call(YIELD, "i32")
     f.jump(done)
     f.begin(done)
 
@@ -88,13 +94,17 @@ def _define_work(unit: Unit) -> Function:
     return f
 
 
+def _wake(line: Value) -> None:
+    f = line.function
+    with f.when(_read(line.offset(_ASLEEP)) > 0), f.when(f.atomic("xchg", line.offset(_ASLEEP), 0) > 0):
+        f.call(RELEASE, "void", f.load(line.offset(_LOCK), "ptr"))
+
+
 def _wake_followers(pool: Value, me: Value) -> None:
     """Worker n wakes 2n + 1 and 2n + 2, so that no one thread pays for waking them all."""
     f = pool.function
     with f.loop(me * 2 + 1, f.intrinsic("smin", me * 2 + 3, _size(pool)), name="follower") as follower:
-        line = _line_of(pool, follower.index)
-        with f.when(_read(line.offset(_ASLEEP)) > 0), f.when(f.atomic("xchg", line.offset(_ASLEEP), 0) > 0):
-            f.call("PyThread_release_lock", "void", f.load(line.offset(_LOCK), "ptr"))
+        _wake(_line_of(pool, follower.index))
 
 
 def _sleep(line: Value, epoch: Value, seen: Value) -> None:
@@ -104,7 +114,7 @@ def _sleep(line: Value, epoch: Value, seen: Value) -> None:
     with f.when(_read(epoch).compare("ne", seen), [f.value("i64", 0)]) as withdrawn:
         withdrawn.carried = [f.atomic("xchg", line.offset(_ASLEEP), 0)]
     with f.when(withdrawn.carried[0].equals(0)):
-        f.call("PyThread_acquire_lock", "i32", f.load(line.offset(_LOCK), "ptr"), f.value("i32", 1))
+        f.call(ACQUIRE, "i32", f.load(line.offset(_LOCK), "ptr"), f.value("i32", 1))
 
 
 def _define_worker(unit: Unit, work: Function) -> None:
@@ -120,6 +130,7 @@ def _define_worker(unit: Unit, work: Function) -> None:
         with f.when(_read(epoch).equals(seen)):
             _sleep(line, epoch, seen)
         job.carried = [_read(epoch)]
+        f.ret_if(_read(pool.offset(_DISMISSED)) > 0)
         _wake_followers(pool, me)
         f.atomic("add", pool.offset(_ACTIVE), 1)
         with f.when(_read(pool.offset(_OPEN)) > 0):
@@ -154,16 +165,44 @@ def _define_parallel(unit: Unit, work: Function) -> None:
     f.do("ret void")
 
 
-def _define(unit: Unit) -> None:
+def define_pool(unit: Unit) -> None:
+    """The service `parallel`, and `worker`, which a thread runs on its line."""
     work = _define_work(unit)
     _define_worker(unit, work)
     _define_parallel(unit, work)
 
 
+def pool_bytes(size: Any) -> Any:
+    """Of a number, or of a value in code. A pool starts as zeros."""
+    return _FIRST_WORKER + _LINE * size
+
+
+def enlist(pool: Value, worker: Value, lock: Value) -> Value:
+    """Code that fills in a worker's line, and gives that. The lock must be held."""
+    line = _line_of(pool, worker)
+    for field, value in {_LOCK: lock, _OWN_POOL: pool, _NUMBER: worker}.items():
+        pool.function.store(line.offset(field), value)
+    return line
+
+
+def set_size(pool: Value, size: Value) -> None:
+    """Code to run before the first job. The caller's thread counts as worker 0."""
+    pool.function.store(pool.offset(_SIZE), size)
+
+
+def dismiss(pool: Value) -> None:
+    """Code that has the workers of an idle pool return."""
+    f = pool.function
+    f.atomic("xchg", pool.offset(_DISMISSED), 1)
+    f.atomic("add", pool.offset(_EPOCH), 1)
+    with f.loop(1, _size(pool), name="worker") as worker:
+        _wake(_line_of(pool, worker.index))
+
+
 @functools.cache
 def _code() -> LoadedCode:
-    imports = python_symbols("PyThread_acquire_lock", "PyThread_release_lock")
-    return load_for_good(_define, imports | {"minormajor.yield": yield_address() or 0})
+    acquire, release = python_symbols("PyThread_acquire_lock", "PyThread_release_lock").values()
+    return load_for_good(define_pool, {ACQUIRE: acquire, RELEASE: release, YIELD: yield_address() or 0})
 
 
 class Pool:
@@ -174,7 +213,7 @@ class Pool:
         self._worker = _code().address("worker")
         self._size = size
         self._other = other
-        self._memory = np.zeros((_FIRST_WORKER + _LINE * size) // 8, np.int64)
+        self._memory = np.zeros(pool_bytes(size) // 8, np.int64)
         self.address: int = self._memory.ctypes.data
         self._forget_threads()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))

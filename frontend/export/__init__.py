@@ -1,0 +1,1 @@
+"""`mm.export`: a function or a module as a C library and its header."""
