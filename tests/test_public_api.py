@@ -35,7 +35,7 @@ NAMESPACES = {"mm": mm, "mnp": mnp, "lax": lax, "lax.linalg": lax.linalg, "mm.ja
 INTERNAL = {
     Op: [
         *("builtin", "elementwise", "expand", "index_maps", "infer", "kernel", "layouts", "minor_axes"),
-        *("region_attrs", "shape", "signature", "traits"),
+        *("region_attrs", "shape", "signature", "traits", "updates"),
     ],
     mm.Target: ["abilities"],
     Resource: ["parse", "serialize"],

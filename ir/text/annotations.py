@@ -13,7 +13,7 @@ from ..support.errors import NOWHERE, BadValue, Location, location_in
 from ..support.frames import StackFrame, traced_frames
 from ..syntax.attributes import DOT_ALGORITHM, read_int
 from ..syntax.literals import QUOTED, unquote
-from .reader import InstructionText, Reader, Token
+from .reader import InstrText, Reader, Token
 
 _MAX_FRAMES = 100  # as many as JAX records
 _ENTRY = re.compile(rf'([\w.-]++)\s*+=\s*+((?:{QUOTED}|[^\s,{{}}"]++|\{{[^{{}}]*+\}})++)|{QUOTED}|[\w.-]++')
@@ -60,7 +60,7 @@ class Sources:
         self._known: dict[str, Location] = {}
         self._frames: dict[str, tuple[StackFrame, str]] = {}
 
-    def of(self, statement: InstructionText) -> Location:
+    def of(self, statement: InstrText) -> Location:
         metadata = statement.attrs.pop("metadata", None)
         location = NOWHERE
         if metadata:

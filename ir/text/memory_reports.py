@@ -21,7 +21,7 @@ from ..types.dtypes import U8
 from ..types.layout import Layout
 from ..types.shape import Shape, order_of, read_shape
 from .pasted import numbered, parameter
-from .reader import ComputationText, InstructionText, OperandText, Reader, Token
+from .reader import ComputationText, InstrText, OperandText, Reader, Token
 from .unknown import UNCHECKED
 
 _SIZE = re.compile(r"\bSize: ([0-9]{1,19}(?:\.([0-9]{1,9}))?) ?([KMGT]?)i?B?\b")
@@ -61,7 +61,7 @@ def report_block(reader: Reader, text: str) -> ComputationText:
         arrays.append(array)
     at = arrays[0].name.at
     operands = [OperandText(array.name, None) for array in arrays]
-    root = InstructionText(_fresh(Token("allocations", at), names), True, None, Token("tuple", at), operands, [], {})
+    root = InstrText(_fresh(Token("allocations", at), names), True, None, Token("tuple", at), operands, [], {})
     return ComputationText(Token("main", at), True, None, [*numbered(parameters), *arrays, root])
 
 
@@ -80,7 +80,7 @@ class _ReportedArray:
         self._text = text[head.start() : end]
         self._head = head
 
-    def statement(self) -> InstructionText:
+    def statement(self) -> InstrText:
         at = self._head.start()
         shape = self._shape()
         name, opcode, operands_at = self._label()
@@ -89,7 +89,7 @@ class _ReportedArray:
         if opcode == "transpose" and (dimensions := _DIMENSIONS.search(self._text, operands_at)):
             attrs["dimensions"] = Token(dimensions[1], at)
         attrs["frontend_attributes"] = UNCHECKED
-        return InstructionText(Token(name, at), False, shape, Token(opcode, at), operands, [], attrs)
+        return InstrText(Token(name, at), False, shape, Token(opcode, at), operands, [], attrs)
 
     def _shape(self) -> Shape:
         if self._head.re is _ONE_ALLOCATION:

@@ -11,18 +11,11 @@ from ..core.graph import Computation
 from ..core.registry import DEFAULT, Op
 from ..ops.tiled import observes_tiles
 from ..support.errors import BadShape, BadValue
-from ..syntax.attributes import (
-    BITCAST_ORDERS,
-    fields_of,
-    implied_attrs,
-    kernel_window,
-    needs_result_shape,
-    read_ints,
-)
+from ..syntax.attributes import BITCAST_ORDERS, fields_of, implied_attrs, kernel_window, needs_result_shape, read_ints
 from ..syntax.literals import unquote
 from ..types.shape import Shape
 from .annotations import read_record
-from .reader import InstructionText, Reader, Token
+from .reader import InstrText, Reader, Token
 
 # Hints, and facts about devices and schedules: none of them changes a value.
 _ANNOTATIONS = frozenset(
@@ -42,7 +35,7 @@ _RESPELLED = {"compare": ("order",), "conditional": ("true_computation", "false_
 
 
 def read_attrs(
-    reader: Reader, op: Op, statement: InstructionText, operands: list[Shape], call: Callable[[str], Computation]
+    reader: Reader, op: Op, statement: InstrText, operands: list[Shape], call: Callable[[str], Computation]
 ) -> dict[str, Any]:
     """`call` gives the computation of a name."""
     words = dict(statement.attrs)
@@ -102,7 +95,7 @@ def annotation_keys(op: Op) -> frozenset[str]:
     return _ANNOTATIONS.union(_OWN_ANNOTATIONS.get(op.name, ()))
 
 
-def tiled_bitcast_attrs(statement: InstructionText, operands: list[Shape]) -> dict[str, Shape] | None:
+def tiled_bitcast_attrs(statement: InstrText, operands: list[Shape]) -> dict[str, Shape] | None:
     hidden = read_record(statement.attrs.get("frontend_attributes"))
     if "mm_operand" in hidden:
         return {name: Shape.parse(unquote(hidden[f"mm_{name}"])) for name in ("operand", "result")}

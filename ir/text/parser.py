@@ -22,11 +22,7 @@ from ..program.trace import Trace, Value, emit
 from ..support.collector import collector_paused
 from ..support.errors import BadType, BadValue, Error, Location, TooLarge
 from ..support.files import accessing
-from ..syntax.attributes import (
-    implied_attrs,
-    operand_type,
-    read_int,
-)
+from ..syntax.attributes import implied_attrs, operand_type, read_int
 from ..syntax.literals import read_literal, unquote
 from ..types.dtypes import KIND, U32
 from ..types.shape import MAX_NESTING, Shape
@@ -37,7 +33,7 @@ from .header import apply_header, check_written, read_versions
 from .memory_reports import is_memory_report, report_block
 from .opcodes import annotation_keys, hlo_op, keys_of, read_attrs, tiled_bitcast_attrs
 from .pasted import completed, unwrapped
-from .reader import CALLEE_KEYS, LOOSE, ComputationText, InstructionText, Reader, Token
+from .reader import CALLEE_KEYS, LOOSE, ComputationText, InstrText, Reader, Token
 from .unknown import callee_names, excuse, in_f32, is_marked, marked, may_mix_precisions, opaque_attrs, why_unknown
 
 MAX_COPIES = 1_000_000  # instructions made by giving each caller of a shared computation its own copy
@@ -208,7 +204,7 @@ class _ComputationBuilder:
                 check_written(block.result, computation.root.shape, "the result")
         return _Parsed(computation, self._size, self._height)
 
-    def _add(self, statement: InstructionText) -> None:
+    def _add(self, statement: InstrText) -> None:
         name = statement.name.text
         if name in self._values:
             raise self._reader.error(f"{name} is defined twice", statement.name.at)
@@ -230,7 +226,7 @@ class _ComputationBuilder:
                 value.annotations = _annotations(statement, value)
         self._values[name] = value, shape
 
-    def _source(self, statement: InstructionText, location: Location) -> Instruction:
+    def _source(self, statement: InstrText, location: Location) -> Instruction:
         assert statement.shape is not None
         if statement.opcode.text == "constant":
             return self._constant(statement.shape, iter(statement.inside), location)
@@ -240,7 +236,7 @@ class _ComputationBuilder:
         self._parameters[number] = Instruction(ops.parameter, (), {"number": number}, statement.shape, location)
         return self._computation.insert(self._parameters[number])
 
-    def _why_opaque(self, statement: InstructionText) -> str | None:
+    def _why_opaque(self, statement: InstrText) -> str | None:
         """Why this cannot be one of our ops, as far as that shows before it is checked."""
         opcode = statement.opcode.text
         op = hlo_op(opcode)
@@ -261,7 +257,7 @@ class _ComputationBuilder:
         return None
 
     def _known_or_excused(
-        self, statement: InstructionText, operands: list[Instruction], shapes: list[Shape], location: Location
+        self, statement: InstrText, operands: list[Instruction], shapes: list[Shape], location: Location
     ) -> Instruction:
         callees = self._callees(statement)  # first, since no fault of theirs is excused here
         last = next(reversed(self._computation), None)
@@ -279,7 +275,7 @@ class _ComputationBuilder:
             return self._opaque(statement, operands, shapes, refusal, location)
 
     def _known(
-        self, statement: InstructionText, operands: list[Instruction], shapes: list[Shape], location: Location
+        self, statement: InstrText, operands: list[Instruction], shapes: list[Shape], location: Location
     ) -> Instruction:
         opcode = statement.opcode.text
         shape = statement.shape
@@ -308,7 +304,7 @@ class _ComputationBuilder:
             return x
         return emit(self._computation, ops.convert, [x], {"dtype": dtype}, location)
 
-    def _callees(self, statement: InstructionText) -> list[Computation]:
+    def _callees(self, statement: InstrText) -> list[Computation]:
         found = []
         for key in filter(CALLEE_KEYS.__contains__, statement.attrs):
             word = statement.attrs[key]
@@ -316,9 +312,7 @@ class _ComputationBuilder:
                 found += [self._parser.callee(name).computation for name in callee_names(key, word)]
         return found
 
-    def _only_mixes_precisions(
-        self, statement: InstructionText, shapes: list[Shape], callees: list[Computation]
-    ) -> bool:
+    def _only_mixes_precisions(self, statement: InstrText, shapes: list[Shape], callees: list[Computation]) -> bool:
         op = hlo_op(statement.opcode.text)
         if op is None or statement.shape is None:
             return False
@@ -335,12 +329,7 @@ class _ComputationBuilder:
         return False
 
     def _opaque(
-        self,
-        statement: InstructionText,
-        operands: list[Instruction],
-        shapes: list[Shape],
-        refusal: str,
-        location: Location,
+        self, statement: InstrText, operands: list[Instruction], shapes: list[Shape], refusal: str, location: Location
     ) -> Instruction:
         opcode = statement.opcode.text
         if statement.shape is None:
@@ -363,7 +352,7 @@ class _ComputationBuilder:
             attrs = with_meaning(attrs)
         return emit(self._computation, ops.opaque, operands, attrs, location)
 
-    def _is_served(self, statement: InstructionText) -> bool:
+    def _is_served(self, statement: InstrText) -> bool:
         target = statement.attrs.get("custom_call_target")
         return target is not None and op_serving(self._parser.registry, unquote(target.text)) is not None
 
@@ -410,7 +399,7 @@ class _ComputationBuilder:
         self._height = max(self._height, built.height + 1)
         return built.computation
 
-    def _custom_call(self, statement: InstructionText, operands: list[Instruction], location: Location) -> Instruction:
+    def _custom_call(self, statement: InstrText, operands: list[Instruction], location: Location) -> Instruction:
         shape = statement.shape
         if "custom_call_target" not in statement.attrs or shape is None:
             raise BadValue("custom-call needs its result's shape, and the attribute custom_call_target")
@@ -438,7 +427,7 @@ class _ComputationBuilder:
             return trace.lift(function(*map(trace.wrap, operands)))
 
 
-def _annotations(statement: InstructionText, value: Instruction) -> dict[str, str]:
+def _annotations(statement: InstrText, value: Instruction) -> dict[str, str]:
     """If it was read as another op, only its sharding is still true."""
     op = value.op
     is_as_written = statement.opcode.text == ("custom-call" if op.target else value.opcode)

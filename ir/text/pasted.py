@@ -9,7 +9,7 @@ import warnings
 
 from ..syntax.attributes import read_int
 from ..types.shape import Shape
-from .reader import ComputationText, InstructionText, Token
+from .reader import ComputationText, InstrText, Token
 
 _FENCE = re.compile(r"^[ \t]*+(?:`{3,}+|~{3,}+)[\w+-]*+[ \t\r]*+$", re.MULTILINE)
 _INLINE_CODE = re.compile(r"\s*+(`++)[^`]++(`++)\s*+")
@@ -79,9 +79,9 @@ def completed(block: ComputationText) -> ComputationText:
     return block._replace(statements=statements, unshaped=unshaped)
 
 
-def parameter(name: Token, shape: Shape) -> InstructionText:
-    return InstructionText(name, False, shape, Token("parameter", name.at), [], [], {})
+def parameter(name: Token, shape: Shape) -> InstrText:
+    return InstrText(name, False, shape, Token("parameter", name.at), [], [], {})
 
 
-def numbered(parameters: list[InstructionText]) -> list[InstructionText]:
+def numbered(parameters: list[InstrText]) -> list[InstrText]:
     return [x._replace(inside=[Token(str(number), x.name.at)]) for number, x in enumerate(parameters)]

@@ -26,7 +26,7 @@ class OperandText(NamedTuple):
     shape: Shape | None
 
 
-class InstructionText(NamedTuple):
+class InstrText(NamedTuple):
     """One instruction. `inside` holds a parameter's number, or the text of each leaf of a constant."""
 
     name: Token
@@ -44,7 +44,7 @@ class ComputationText(NamedTuple):
     name: Token
     is_entry: bool
     result: Shape | None
-    statements: list[InstructionText]
+    statements: list[InstrText]
     unshaped: frozenset[str] = frozenset()  # parameters that stand for operands of which only the name was pasted
 
 
@@ -93,7 +93,7 @@ class Reader:
         self._at = 0
         self.end = len(self._text.rstrip())
         self._move(0)
-        self._nested: list[InstructionText] = []  # instructions that were written as operands of the one being read
+        self._nested: list[InstrText] = []  # instructions that were written as operands of the one being read
         self.inline_blocks: list[ComputationText] = []  # computations that were written as attributes
         self._depth = 0  # of either
         module = self._take(_MODULE)
@@ -103,7 +103,7 @@ class Reader:
         self.tables: dict[str, dict[str, Token]] = {}
 
     def blocks(self) -> Iterator[ComputationText]:
-        loose: list[InstructionText] = []
+        loose: list[InstrText] = []
         while self._at < len(self._text):
             if table := self._take(_TABLE):
                 rows = self.tables[table[1]] = {}
@@ -208,14 +208,14 @@ class Reader:
         self._attributes()
         return ComputationText(Token(head[2], head.start()), bool(head[1]), result, statements)
 
-    def _body(self) -> list[InstructionText]:
+    def _body(self) -> list[InstrText]:
         statements = self._statements()
         while not self._skip("}"):
             if self.has_header or self._text.startswith("}", self._at) or not self._take(_LEFT_OUT):
                 statements += self._statements()
         return statements
 
-    def _statements(self) -> list[InstructionText]:
+    def _statements(self) -> list[InstrText]:
         """One instruction, after any that are nested in its operands."""
         head = self._need(_HEAD, "an instruction such as `%x = f32[] parameter(0)`")
         outer = self._nested
@@ -235,7 +235,7 @@ class Reader:
         yield
         self._depth -= 1
 
-    def _call(self, name: Token, shape: Shape | None) -> InstructionText:
+    def _call(self, name: Token, shape: Shape | None) -> InstrText:
         opcode = self._need(_OPCODE, "an op and its operands")
         if shape is None and opcode[1] in ("constant", "parameter"):
             raise self.error(f"a {opcode[1]} needs its shape, as in `f32[2] {opcode[1]}(...)`", opcode.start())
@@ -250,7 +250,7 @@ class Reader:
             self._expect(")")
         else:
             operands = [self._operand() for _ in self._items()]
-        return InstructionText(name, False, shape, Token(opcode[1], opcode.start()), operands, inside, {})
+        return InstrText(name, False, shape, Token(opcode[1], opcode.start()), operands, inside, {})
 
     def _operand(self) -> OperandText:
         shape = self._shape() if _SHAPE_START.match(self._text, self._at) else None

@@ -13,7 +13,7 @@ from ..types.dtypes import F32, KIND
 from ..types.layout import suffix_of
 from ..types.shape import Shape, read_shape
 from .annotations import one_line, read_record
-from .reader import CALLEE_KEYS, InstructionText, Token
+from .reader import CALLEE_KEYS, InstrText, Token
 
 _COLLECTIVE = re.compile(
     r"(ragged-)?all-|collective-|reduce-scatter|cross-replica|(send|recv)(-done)?$|(partition|replica)-id"
@@ -34,7 +34,7 @@ def why_unknown(opcode: str) -> str:
     return f"the op {opcode} is unknown or not supported"
 
 
-def is_marked(statement: InstructionText) -> bool:
+def is_marked(statement: InstrText) -> bool:
     word = statement.attrs.get("frontend_attributes")
     return word is not None and _MARK in word.text and "mm_opaque" in read_record(word)
 
@@ -46,7 +46,7 @@ def marked(attrs: Attrs) -> Attrs:
     return {**attrs, "keys": tuple(texts), "texts": tuple(texts.values())}
 
 
-def excuse(statement: InstructionText, operands: Sequence[Shape], error: Error, is_scheduled: bool) -> str | None:
+def excuse(statement: InstrText, operands: Sequence[Shape], error: Error, is_scheduled: bool) -> str | None:
     """Why a known op that fails our checks may yet be right in XLA's eyes; None if it is simply wrong."""
     opcode = statement.opcode.text
     leaves = [leaf for shape in (statement.shape, *operands) if shape for leaf in shape.leaves()]
@@ -80,7 +80,7 @@ def callee_names(key: str, word: Token) -> list[str]:
 
 
 def opaque_attrs(
-    statement: InstructionText, operands: Sequence[Shape], refusal: str, callee: Callable[[Token], Computation | None]
+    statement: InstrText, operands: Sequence[Shape], refusal: str, callee: Callable[[Token], Computation | None]
 ) -> Attrs:
     """`callee` gives None for a computation that was not pasted along, whose name then stays text."""
     texts: dict[str, str] = {}
@@ -106,7 +106,7 @@ def opaque_attrs(
     }
 
 
-def _taken(statement: InstructionText, operands: Sequence[Shape]) -> Shape:
+def _taken(statement: InstrText, operands: Sequence[Shape]) -> Shape:
     """Before XLA has assigned layouts, a custom call's demands are in an attribute."""
     written = Shape.tuple_of(operands)
     if word := statement.attrs.get("operand_layout_constraints"):

@@ -46,9 +46,7 @@ class _Planner:
         self.in_place: dict[BufferPair, None] = {}  # (read, written): one step may do both in the same memory
         self.updates: list[BufferPair] = []  # to merge these saves the most
         self.moves: list[BufferPair] = []
-        self.same: list[
-            BufferPair
-        ] = []  # a loop's state before and after, a result in each branch: one buffer by force
+        self.same: list[BufferPair] = []  # one by force: a loop's state before and after, or each branch's result
         self.step_numbers = itertools.count()
         self._nesting = {ops.while_: self._loop, ops.conditional: self._branches}
 

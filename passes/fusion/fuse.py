@@ -31,9 +31,7 @@ _MAX_WITH_VIEWS = 3 * MAX_MEMBERS // 2  # a full group still takes the views tha
 _MAX_VIEWS_IN_A_ROW = 8  # after them comes a buffer, or each reader of a long chain would copy all of it
 
 
-FusionBounds = Mapping[
-    Instruction, Instruction
-]  # two instructions that it holds may be fused only if it gives one value
+FusionBounds = Mapping[Instruction, Instruction]  # two of its keys may be fused only if they map to one value
 
 
 def written_bounds(program: Program) -> FusionBounds:

@@ -39,9 +39,7 @@ class TileDemand(NamedTuple):
         """The demand of a group that reads one value in both of these ways."""
         if self.picker is not other.picker:
             return _REPEATED
-        return (
-            self if self.axes == other.axes else TileDemand(dict(self.axes.items() & other.axes.items()), self.picker)
-        )
+        return self if self == other else TileDemand(dict(self.axes.items() & other.axes.items()), self.picker)
 
     def on_operand(self, x: Instruction, slot: int) -> TileDemand:
         """What this demand on `x` asks of one of its operands."""

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from ..llvm.writer import Value
 from .groups import MatrixGroup
 from .matrices import Loops, Matrix, Subscript, transposed_if
-from .numbers import LaneNumber, choose, larger, sqrt, with_sign
+from .numbers import Numeric, choose, larger, sqrt, with_sign
 
 
 def lu(group: MatrixGroup) -> None:
@@ -91,7 +91,7 @@ def cholesky(group: MatrixGroup) -> None:
     group.may_be_unsure()
     for j in loops.span(0, a.rows):
 
-        def reduced(i: Subscript, j: Subscript = j) -> LaneNumber:
+        def reduced(i: Subscript, j: Subscript = j) -> Numeric:
             return loops.minus_dot(a[i, j], 0, j, lambda k: (a[i, k], a[j, k].conjugate()))
 
         square = reduced(j).real
@@ -127,7 +127,7 @@ def qr(group: MatrixGroup) -> None:
         group.expect_invertible(length)
         diagonal = -with_sign(sqrt(length), head.real)
         step = head - head.like(diagonal)
-        taus[j] = LaneNumber(tuple(-part / diagonal for part in step.parts))
+        taus[j] = Numeric(tuple(-part / diagonal for part in step.parts))
         scale = step.reciprocal()
         for i in loops.span(j + 1, a.rows):
             a[i, j] = a[i, j] * scale
@@ -136,7 +136,7 @@ def qr(group: MatrixGroup) -> None:
     group.expect_finite(a)
 
 
-def _reflect_later_columns(loops: Loops, a: Matrix, j: Subscript, tau: LaneNumber) -> None:
+def _reflect_later_columns(loops: Loops, a: Matrix, j: Subscript, tau: Numeric) -> None:
     """By I - tau v v*, where v is 1 at row j, and column j below that."""
     for column in loops.span(j + 1, a.columns):
         dot = loops.minus_dot(a[j, column], j + 1, a.rows, lambda i, at=column: (-a[i, j].conjugate(), a[i, at]))

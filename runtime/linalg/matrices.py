@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ...ir.types.dtypes import KIND, S32, real_type
 from ..llvm.conversions import register_type
 from ..llvm.writer import Function, Value
-from .numbers import LaneNumber
+from .numbers import Numeric
 from .problems import Extent
 
 Subscript = Any  # a Python integer in unrolled code, and otherwise maybe an i64
@@ -42,30 +42,22 @@ class Loops(NamedTuple):
         return self.fold(start, stop, [first], lambda index, total: [total + term(index)])[0]
 
     def minus_dot(
-        self,
-        first: LaneNumber,
-        start: Subscript,
-        stop: Subscript,
-        factors: Callable[[Subscript], tuple[LaneNumber, LaneNumber]],
-    ) -> LaneNumber:
+        self, first: Numeric, start: Subscript, stop: Subscript, factors: Callable[[Subscript], tuple[Numeric, Numeric]]
+    ) -> Numeric:
         return self.fold_numbers(start, stop, [first], lambda at, sums: [sums[0].minus_product(*factors(at))])[0]
 
     def fold_numbers(
-        self,
-        start: Subscript,
-        stop: Subscript,
-        numbers: Sequence[LaneNumber],
-        step: Callable[..., Sequence[LaneNumber]],
-    ) -> list[LaneNumber]:
+        self, start: Subscript, stop: Subscript, numbers: Sequence[Numeric], step: Callable[..., Sequence[Numeric]]
+    ) -> list[Numeric]:
         """`numbers = step(index, numbers)` for each index."""
         if not numbers or (isinstance(start, int) and isinstance(stop, int) and start >= stop):
             return list(numbers)
         size = len(numbers[0].parts)
 
-        def joined(parts: Sequence[Value]) -> list[LaneNumber]:
-            return [LaneNumber(tuple(parts[at : at + size])) for at in range(0, len(parts), size)]
+        def joined(parts: Sequence[Value]) -> list[Numeric]:
+            return [Numeric(tuple(parts[at : at + size])) for at in range(0, len(parts), size)]
 
-        def split(numbers: Sequence[LaneNumber]) -> list[Value]:
+        def split(numbers: Sequence[Numeric]) -> list[Value]:
             return [part for number in numbers for part in number.parts]
 
         return joined(self.fold(start, stop, split(numbers), lambda index, *parts: split(step(index, joined(parts)))))
@@ -92,10 +84,10 @@ class Matrix:
         self._lanes = lanes
         self._element = "i32" if part.dtype == S32 else register_type(real_type(part.dtype))
         self._parts = 2 if KIND[part.dtype] == "c" else 1
-        self._held: dict[int, LaneNumber] = {}
+        self._held: dict[int, Numeric] = {}
         self._changed: dict[int, None] = {}
 
-    def __getitem__(self, at: Subscript) -> LaneNumber:
+    def __getitem__(self, at: Subscript) -> Numeric:
         position = self._position(at)
         if not self._loops.unrolled:
             return self._load(position)
@@ -103,19 +95,19 @@ class Matrix:
             self._held[position] = self._load(position)
         return self._held[position]
 
-    def __setitem__(self, at: Subscript, value: LaneNumber | Value | float) -> None:
+    def __setitem__(self, at: Subscript, value: Numeric | Value | float) -> None:
         position = self._position(at)
-        number = value if isinstance(value, LaneNumber) else self.number(value)
+        number = value if isinstance(value, Numeric) else self.number(value)
         if self._loops.unrolled:
             self._held[position] = number
             self._changed[position] = None
         else:
             self._store(position, number)
 
-    def number(self, real: Value | float) -> LaneNumber:
+    def number(self, real: Value | float) -> Numeric:
         """A real number, in the type of the elements."""
         parts = (real, 0)[: self._parts]
-        return LaneNumber(tuple(self._loops.f.value(self._element, part, self._lanes) for part in parts))
+        return Numeric(tuple(self._loops.f.value(self._element, part, self._lanes) for part in parts))
 
     def positions(self) -> Iterator[Subscript]:
         """One index for each element, in the order of memory."""
@@ -134,11 +126,11 @@ class Matrix:
         first = self.pointer.offset(position * (self._parts * self._lanes), self._element)
         return [first.offset(part * self._lanes, self._element) for part in range(self._parts)]
 
-    def _load(self, position: Subscript) -> LaneNumber:
+    def _load(self, position: Subscript) -> Numeric:
         f = self._loops.f
-        return LaneNumber(tuple(f.load(place, self._element, self._lanes) for place in self._places(position)))
+        return Numeric(tuple(f.load(place, self._element, self._lanes) for place in self._places(position)))
 
-    def _store(self, position: Subscript, number: LaneNumber) -> None:
+    def _store(self, position: Subscript, number: Numeric) -> None:
         for place, part in zip(self._places(position), number.parts):
             self._loops.f.store(place, part.spread(self._lanes))
 
@@ -151,10 +143,10 @@ class Transposed:
         self.columns = matrix.rows
         self._matrix = matrix
 
-    def __getitem__(self, at: tuple[Subscript, Subscript]) -> LaneNumber:
+    def __getitem__(self, at: tuple[Subscript, Subscript]) -> Numeric:
         return self._matrix[at[::-1]]
 
-    def __setitem__(self, at: tuple[Subscript, Subscript], value: LaneNumber | Value | float) -> None:
+    def __setitem__(self, at: tuple[Subscript, Subscript], value: Numeric | Value | float) -> None:
         self._matrix[at[::-1]] = value
 
 

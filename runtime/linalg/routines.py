@@ -16,7 +16,7 @@ from ..llvm.writer import Function, Unit, Value
 from ..products.searches import any_not_finite
 from .fortran import FortranCaller, WorkArray
 from .matrices import Loops, Matrix, clear, copy
-from .numbers import LaneNumber, choose, larger, sqrt, with_sign
+from .numbers import Numeric, choose, larger, sqrt, with_sign
 from .problems import Extent, LapackProblem
 
 
@@ -209,7 +209,7 @@ def _unpair(loops: Loops, packed: Matrix, imaginary: Matrix, vectors: Matrix) ->
         second = j + is_first.resize("i64")
         for i in loops.span(0, n):
             other = packed[i, second].real
-            vectors[i, j] = LaneNumber((packed[i, first].real, is_first.select(other, is_second.select(-other, 0))))
+            vectors[i, j] = Numeric((packed[i, first].real, is_first.select(other, is_second.select(-other, 0))))
 
 
 def _schur(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
@@ -247,7 +247,7 @@ def _tridiagonal_solve(x: _Member, problem: LapackProblem, call: FortranCaller) 
             x.start_from(number, number)
 
 
-def _magnitude(number: LaneNumber) -> Value:
+def _magnitude(number: Numeric) -> Value:
     if len(number.parts) == 1:
         return abs(number.real)
     scale = larger(number.size(), number.real.like(float(np.finfo(np.float32).tiny)))

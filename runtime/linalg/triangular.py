@@ -13,7 +13,7 @@ from ..llvm.writer import Function, Unit, Value
 from . import packing
 from .groups import MatrixGroup, move
 from .matrices import Loops, Matrix, Subscript, Transposed, copy, transposed_if
-from .numbers import LaneNumber
+from .numbers import Numeric
 from .problems import Extent, LapackProblem, ProblemTask
 
 _SUMS = 12  # real ones at a time, which leaves four of sixteen registers for their terms
@@ -59,7 +59,7 @@ def _substitute(
     def row(turn: Subscript) -> Subscript:
         return a.rows - 1 - turn if backwards else turn
 
-    def entry(turn: Subscript, earlier: Subscript) -> LaneNumber:
+    def entry(turn: Subscript, earlier: Subscript) -> Numeric:
         found = a[row(turn), row(earlier)]
         return found.conjugate() if problem.letter("trans_x") == "C" else found
 
@@ -67,7 +67,7 @@ def _substitute(
         places = [(first + at, column) for at in range(count) for column in columns]
         sums = [b[row(turn), column] for turn, column in places]
 
-        def subtract(earlier: Subscript, sums: Sequence[LaneNumber]) -> list[LaneNumber]:
+        def subtract(earlier: Subscript, sums: Sequence[Numeric]) -> list[Numeric]:
             known = [b[row(earlier), column] for column in columns]
             factors = [entry(first + at, earlier) for at in range(count)]
             terms = [(factor, x) for factor in factors for x in known]

@@ -26,7 +26,7 @@ from .blocks import scratch
 from .conversions import converter, rounder
 from .elementwise import function_for, held_type, needs_rounding, scalar_expression
 from .reductions import reduce_into
-from .source import PythonSource, Val, subscript
+from .source import PySource, Val, subscript
 from .tiles import Tiles
 from .views import crosses_layout, view
 
@@ -35,7 +35,7 @@ class FusionWriter:
     """`inputs` are the values of the kernel's inputs; `outputs` are arrays to fill, or variables for scalars."""
 
     def __init__(
-        self, source: PythonSource, fusion: FusionBody, inputs: dict[Instruction, Val], outputs: Sequence[Val]
+        self, source: PySource, fusion: FusionBody, inputs: dict[Instruction, Val], outputs: Sequence[Val]
     ) -> None:
         self.source = source
         self.tiles = Tiles(source, fusion)

@@ -30,7 +30,7 @@ from ..host.workspaces import Workspaces
 from . import work
 from .fusion import FusionWriter
 from .kernels import kernel_for
-from .source import PythonSource, Val, subscript
+from .source import PySource, Val, subscript
 from .views import first_index, window
 
 _Instance = Callable[..., Sequence[np.ndarray]]
@@ -83,7 +83,7 @@ class NumpyRunner:
 class _PythonWriter(PlanWalker):
     def __init__(self, plan: Plan) -> None:
         self.buffers = plan.buffers
-        self.source = PythonSource()
+        self.source = PySource()
         self.homes: dict[Buffer, Val] = {}  # arguments, constants, results and own memory, in the buffer's shape
         self.variables: dict[Buffer, Val] = {}  # a buffer of one element is a variable that holds a NumPy scalar
         self.prologue: list[str] = []

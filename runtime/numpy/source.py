@@ -32,7 +32,7 @@ def subscript(parts: Sequence[str]) -> str:
     return f"[{', '.join(parts)}]" if parts else ""
 
 
-class PythonSource:
+class PySource:
     """The body of `instantiate(arena, scratch)`, which makes views once and gives the function to run."""
 
     def __init__(self) -> None:

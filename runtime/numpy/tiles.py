@@ -20,7 +20,7 @@ from ...ir.types.shape import physical_order
 from ...ir.values.memory import aligned_size
 from ..host.threads import parallel, thread_count
 from .blocks import TILE
-from .source import PythonSource, Val, subscript
+from .source import PySource, Val, subscript
 
 CutAxes = dict[int, int]  # a value's axes that are cut, and the number of each in the tiling
 _LEAST_ROW = 1024  # elements that a tile keeps along its minor axis
@@ -56,7 +56,7 @@ def _read_across(x: Instruction) -> Sequence[int]:
 class Tiles:
     """In the generated code, `i0` is the tile's slice along the tiling's axis 0, and `n0` is that slice's length."""
 
-    def __init__(self, source: PythonSource, fusion: FusionBody) -> None:
+    def __init__(self, source: PySource, fusion: FusionBody) -> None:
         self.source = source
         self.tiling = fusion.tiling
         self.extents = _tile_extents(fusion)

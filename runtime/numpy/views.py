@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.types.shape import physical_order
-from .source import PythonSource, Val, subscript
+from .source import PySource, Val, subscript
 
 
 def crosses_layout(x: Instruction) -> bool:
@@ -18,7 +18,7 @@ def crosses_layout(x: Instruction) -> bool:
     return carried != [axis for axis in physical_order(x.shape) if axis in carried]
 
 
-def view(source: PythonSource, x: Instruction, base: Val, starts: Sequence[Val], tiled: Sequence[int]) -> Val:
+def view(source: PySource, x: Instruction, base: Val, starts: Sequence[Val], tiled: Sequence[int]) -> Val:
     """`tiled` names the axes of `x` along which `base` is one tile already."""
     name = x.op.name
     if base.dims is None:
@@ -46,7 +46,7 @@ def view(source: PythonSource, x: Instruction, base: Val, starts: Sequence[Val],
     return source.derive(base, subscript(parts), dims, static=name == "slice")
 
 
-def window(source: PythonSource, start: Val, size: int, whole: int) -> str:
+def window(source: PySource, start: Val, size: int, whole: int) -> str:
     """The slice of a window whose start is clamped at run time."""
     if size == whole:
         return ":"
@@ -59,7 +59,7 @@ def first_index(part: str) -> str:
     return part.partition(":")[0] or "0"
 
 
-def _moved(source: PythonSource, base: Val, targets: Sequence[int | None], rank: int) -> Val:
+def _moved(source: PySource, base: Val, targets: Sequence[int | None], rank: int) -> Val:
     """Axis i of `base` as axis `targets[i]` of `rank` axes. One with no target has size 1, and so do the new ones."""
     assert base.dims is not None
     kept = [axis for axis, target in enumerate(targets) if target is not None]

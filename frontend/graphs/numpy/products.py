@@ -25,7 +25,7 @@ from .elementwise import conj
 from .shaping import moveaxis, ravel, stack
 
 Labels = list[str | int]  # a letter for each axis, or for one under the ellipsis its place from the end
-EinsumOperand = tuple[Value, Labels]
+Indexed = tuple[Value, Labels]
 
 
 @numpy_level(deferred.matmul)
@@ -158,7 +158,7 @@ def _labels(spec: str, rank: int | None) -> Labels:
     return [*before, *range(-spread, 0), *after]
 
 
-def _contract(labelled: list[EinsumOperand], result: Labels, dtype: DType) -> Value:
+def _contract(labelled: list[Indexed], result: Labels, dtype: DType) -> Value:
     """Multiply pair by pair, first the one that gives the smallest array."""
     sizes: dict[str | int, Any] = {}
     for x, labels in labelled:
@@ -181,7 +181,7 @@ def _contract(labelled: list[EinsumOperand], result: Labels, dtype: DType) -> Va
     return permuted(x, [labels.index(label) for label in result])
 
 
-def _distinct_axes(x: Value, labels: Labels, sizes: dict[str | int, Any]) -> EinsumOperand:
+def _distinct_axes(x: Value, labels: Labels, sizes: dict[str | int, Any]) -> Indexed:
     """Without the axes of size 1 that broadcast, and with the diagonal of each repeated letter."""
     while repeated := [at for at, label in enumerate(labels) if label in labels[:at]]:
         second = repeated[0]
@@ -193,14 +193,12 @@ def _distinct_axes(x: Value, labels: Labels, sizes: dict[str | int, Any]) -> Ein
     return lax.squeeze(x, stretched) if stretched else x, [n for at, n in enumerate(labels) if at not in stretched]
 
 
-def _reduced(x: Value, labels: Labels, needed: set[str | int], dtype: DType) -> EinsumOperand:
+def _reduced(x: Value, labels: Labels, needed: set[str | int], dtype: DType) -> Indexed:
     axes = [at for at, label in enumerate(labels) if label not in needed]
     return reduce_with(ops.add, convert(x, dtype), axes) if axes else x, [label for label in labels if label in needed]
 
 
-def _product(
-    left: EinsumOperand, right: EinsumOperand, needed: set[str | int], result: Labels, dtype: DType
-) -> EinsumOperand:
+def _product(left: Indexed, right: Indexed, needed: set[str | int], result: Labels, dtype: DType) -> Indexed:
     shared = [label for label in left[1] if label in right[1]]
     batch = sorted((n for n in shared if n in needed), key=lambda n: result.index(n) if n in result else len(result))
     contracted = [label for label in shared if label not in needed]

@@ -383,7 +383,7 @@ def whole_tracebacks() -> Any:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _ProgramOfCalls:
+class _JaxCalls:
     """A program of one function. Each of its custom calls holds the number of the JAX function that stands for it."""
 
     bytecode: bytes
@@ -396,7 +396,7 @@ class _ProgramOfCalls:
 
 def jitted(program: StableHlo, results: Sequence[Shape], callbacks: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
     """A JAX function whose lowering is the body of `program`, so that XLA fuses and shards it with its caller."""
-    call = _ProgramOfCalls(program.bytecode(), results, callbacks)
+    call = _JaxCalls(program.bytecode(), results, callbacks)
 
     def minormajor(*leaves: Any) -> Any:
         return _module_p.bind(*leaves, call=call)
@@ -408,7 +408,7 @@ def _aval(shape: Shape) -> Any:
     return jax.core.ShapedArray(shape.dims, shape.dtype)
 
 
-def _lower_module(context: Any, *operands: Any, call: _ProgramOfCalls) -> list[Any]:
+def _lower_module(context: Any, *operands: Any, call: _JaxCalls) -> list[Any]:
     module = ir.Module.parse(call.bytecode)
     block = module.body.operations[0].regions[0].blocks[0]
     for argument, operand in zip(block.arguments, operands):
@@ -421,7 +421,7 @@ def _lower_module(context: Any, *operands: Any, call: _ProgramOfCalls) -> list[A
     return list(end.operands)
 
 
-def _lower_callbacks(context: Any, op: Any, call: _ProgramOfCalls) -> None:
+def _lower_callbacks(context: Any, op: Any, call: _JaxCalls) -> None:
     for inner in [inner.operation for region in op.regions for block in region for inner in block]:
         _lower_callbacks(context, inner, call)
     if op.name == "stablehlo.custom_call" and "number" in op.attributes:  # a layout's pin has none
@@ -434,20 +434,18 @@ def _lower_callbacks(context: Any, op: Any, call: _ProgramOfCalls) -> None:
         op.erase()
 
 
-def _batch_module(
-    operands: Sequence[Any], axes: Sequence[int | None], *, call: _ProgramOfCalls
-) -> tuple[Any, list[int]]:
+def _batch_module(operands: Sequence[Any], axes: Sequence[int | None], *, call: _JaxCalls) -> tuple[Any, list[int]]:
     mapped = {at: jax.numpy.moveaxis(operands[at], axis, 0) for at, axis in enumerate(axes) if axis is not None}
     results = jax.lax.map(lambda xs: _module_p.bind(*(xs.get(*x) for x in enumerate(operands)), call=call), mapped)
     return results, [0] * len(results)
 
 
-def _eagerly(*leaves: Any, call: _ProgramOfCalls) -> Any:
+def _eagerly(*leaves: Any, call: _JaxCalls) -> Any:
     with jax.disable_jit(False):
         return jax.jit(functools.partial(_module_p.bind, call=call))(*leaves)
 
 
-def _refuse_derivative(*_: Any, call: _ProgramOfCalls) -> NoReturn:
+def _refuse_derivative(*_: Any, call: _JaxCalls) -> NoReturn:
     raise Unsupported("JAX cannot differentiate a module: take the gradient first, as in mm.from_jax(jax.grad(f), x)")
 
 

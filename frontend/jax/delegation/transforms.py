@@ -10,7 +10,7 @@ from ....ir.support.hooks import PyFunction
 from ...graphs.arrays.delegated import call, delegated
 from ...graphs.arrays.dispatch import as_ours
 
-ArgumentNumbers = int | Sequence[int]
+ArgIndex = int | Sequence[int]
 
 
 def _transformed(name: str, fun: PyFunction, **options: Any) -> PyFunction:
@@ -22,41 +22,27 @@ def _transformed(name: str, fun: PyFunction, **options: Any) -> PyFunction:
 
 
 def grad(
-    fun: PyFunction,
-    argnums: ArgumentNumbers = 0,
-    has_aux: bool = False,
-    holomorphic: bool = False,
-    allow_int: bool = False,
+    fun: PyFunction, argnums: ArgIndex = 0, has_aux: bool = False, holomorphic: bool = False, allow_int: bool = False
 ) -> PyFunction:
     """The gradient of a function that gives a scalar, as `jax.grad` has it."""
     return _transformed("grad", fun, argnums=argnums, has_aux=has_aux, holomorphic=holomorphic, allow_int=allow_int)
 
 
 def value_and_grad(
-    fun: PyFunction,
-    argnums: ArgumentNumbers = 0,
-    has_aux: bool = False,
-    holomorphic: bool = False,
-    allow_int: bool = False,
+    fun: PyFunction, argnums: ArgIndex = 0, has_aux: bool = False, holomorphic: bool = False, allow_int: bool = False
 ) -> PyFunction:
     """A function that gives `fun`'s value and its gradient."""
     options = {"argnums": argnums, "has_aux": has_aux, "holomorphic": holomorphic, "allow_int": allow_int}
     return _transformed("value_and_grad", fun, **options)
 
 
-def jacfwd(
-    fun: PyFunction, argnums: ArgumentNumbers = 0, has_aux: bool = False, holomorphic: bool = False
-) -> PyFunction:
+def jacfwd(fun: PyFunction, argnums: ArgIndex = 0, has_aux: bool = False, holomorphic: bool = False) -> PyFunction:
     """The Jacobian, column by column."""
     return _transformed("jacfwd", fun, argnums=argnums, has_aux=has_aux, holomorphic=holomorphic)
 
 
 def jacrev(
-    fun: PyFunction,
-    argnums: ArgumentNumbers = 0,
-    has_aux: bool = False,
-    holomorphic: bool = False,
-    allow_int: bool = False,
+    fun: PyFunction, argnums: ArgIndex = 0, has_aux: bool = False, holomorphic: bool = False, allow_int: bool = False
 ) -> PyFunction:
     """The Jacobian, row by row."""
     return _transformed("jacrev", fun, argnums=argnums, has_aux=has_aux, holomorphic=holomorphic, allow_int=allow_int)

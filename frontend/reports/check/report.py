@@ -17,7 +17,7 @@ from ....ir.syntax.printer import print_program
 from ....ir.types.convert import widen
 from ....ir.types.dtypes import KIND
 from ....ir.types.tuples import leaves_of
-from ..rendering.page import Heading, PageElement, Paragraph, Preformatted, as_line
+from ..rendering.page import Heading, Markup, Paragraph, Preformatted, as_line
 from ..rendering.text import Printable, as_data, counted
 from .running import CallArguments
 from .search import SearchResult
@@ -89,7 +89,7 @@ class Check(Printable):
     def __repr__(self) -> str:
         return f"<Check: {self._found.cause if self._found else 'no difference'}>"
 
-    def _blocks(self) -> list[PageElement]:
+    def _blocks(self) -> list[Markup]:
         if (found := self._found) is None:
             return self._agreement()
         where = [(", at ", ""), *as_line(found.location)] if found.location.file else []
@@ -103,10 +103,10 @@ class Check(Printable):
             Preformatted([[(line, "")] for line in _lines(found.sides.other)]),
         ]
 
-    def _agreement(self) -> list[PageElement]:
+    def _agreement(self) -> list[Markup]:
         outcome = self._outcome
         rows = f", and {counted(outcome.rows, 'combination')} of single values" if outcome.rows else ""
-        blocks: list[PageElement] = [Heading("No difference", f"on {counted(outcome.tried, 'input')}{rows}", "green")]
+        blocks: list[Markup] = [Heading("No difference", f"on {counted(outcome.tried, 'input')}{rows}", "green")]
         if outcome.skipped:
             skipped = counted(outcome.skipped, "other input")
             blocks.append(Paragraph(f"The module itself failed or ran too long on {skipped}.", "yellow"))

@@ -21,7 +21,7 @@ from .running import CallArguments
 Axis = tuple[Instruction, int]
 
 
-class Truncation(NamedTuple):
+class Crop(NamedTuple):
     """Some axes of one size, and the part of them that is kept."""
 
     size: int
@@ -39,13 +39,11 @@ class Truncation(NamedTuple):
         return np.array(values[(*self.slices(x, shape), ...)])
 
 
-def cuts_in(computation: Computation) -> Iterator[Truncation]:
+def cuts_in(computation: Computation) -> Iterator[Crop]:
     """The longest axes first, and the deepest cuts of each first."""
-    groups = [
-        Truncation(x.shape.dims[axis], frozenset(axes)) for axes in _linked_axes(computation) for x, axis in axes[:1]
-    ]
+    groups = [Crop(x.shape.dims[axis], frozenset(axes)) for axes in _linked_axes(computation) for x, axis in axes[:1]]
     sizes = {size for x in walk(computation) for leaf in x.shape.leaves() for size in leaf.dims or () if size}
-    for cut in sorted([*groups, *(Truncation(size, None) for size in sizes)], key=lambda cut: -cut.size):
+    for cut in sorted([*groups, *(Crop(size, None) for size in sizes)], key=lambda cut: -cut.size):
         size = cut.size
         half = (size + 1) // 2
         parts = [(0, 1), (0, 2), (0, half), (size - half, size), (0, size - 1), (1, size)]
@@ -70,14 +68,14 @@ def _links(x: Instruction) -> Iterator[tuple[Axis, Axis]]:
         yield from itertools.pairwise((arrays[array], axis) for array, axis in factor.places)
 
 
-def cut_arguments(computation: Computation, arguments: CallArguments, cut: Truncation) -> CallArguments:
+def cut_arguments(computation: Computation, arguments: CallArguments, cut: Crop) -> CallArguments:
     return tuple(
         nest(x.shape, (cut.array(x, shape, leaf) for shape, leaf in zip(x.shape.leaves(), leaves_of(argument))))
         for x, argument in zip(computation.parameters, arguments)
     )
 
 
-def resized(computation: Computation, cut: Truncation) -> Computation:
+def resized(computation: Computation, cut: Crop) -> Computation:
     """It raises an `Error` if the shorter axes do not fit together."""
     twin = Computation(computation.name)
     twins = {}
@@ -93,7 +91,7 @@ def resized(computation: Computation, cut: Truncation) -> Computation:
     return twin
 
 
-def _attributes(x: Instruction, operands: Sequence[Instruction], cut: Truncation) -> dict[str, Any]:
+def _attributes(x: Instruction, operands: Sequence[Instruction], cut: Crop) -> dict[str, Any]:
     attrs = sized_attributes(x, [y.shape for y in operands], () if x.shape.is_tuple else cut.dims(x, x.shape))
     for name in x.op.region_attrs if x.has(CALLS) else ():
         regions = attrs[name]

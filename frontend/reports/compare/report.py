@@ -9,7 +9,7 @@ from typing import Any
 from ....ir.support.errors import Location, printable
 from ....ir.types.shape import Shape
 from ..accuracy.measure import DEFAULT_TOLERANCE
-from ..rendering.page import Cell, Heading, Line, PageElement, Paragraph, Table, place
+from ..rendering.page import Cell, Heading, Line, Markup, Paragraph, Table, place
 from ..rendering.text import Printable, as_data, counted, percent
 
 _LISTED = 8  # results that the text shows; `to_dict` has them all
@@ -57,7 +57,7 @@ class Divergence(Printable):
     cause: str | None  # None if no experiment showed one
     evidence: str
 
-    def _blocks(self) -> list[PageElement]:
+    def _blocks(self) -> list[Markup]:
         return _divergence_blocks(self)
 
 
@@ -85,7 +85,7 @@ class Comparison(Printable):
     def __repr__(self) -> str:
         return f"<Comparison: {'; '.join(filter(None, [_verdict(self, self._unchecked), _trouble(self)]))}>"
 
-    def _blocks(self) -> list[PageElement]:
+    def _blocks(self) -> list[Markup]:
         return _report_blocks(self, self._unchecked)
 
 
@@ -114,8 +114,8 @@ def _badness(result: ComparedResult) -> tuple[bool, float]:
     return not result.nans, -(result.error or 0)
 
 
-def _report_blocks(report: Comparison, unchecked: tuple[str, ...]) -> list[PageElement]:
-    blocks: list[PageElement] = [Heading("Comparison", _verdict(report, unchecked), "green" if report.ok else "red")]
+def _report_blocks(report: Comparison, unchecked: tuple[str, ...]) -> list[Markup]:
+    blocks: list[Markup] = [Heading("Comparison", _verdict(report, unchecked), "green" if report.ok else "red")]
     if trouble := _trouble(report):
         advice = f"{trouble}. mm.diagnose, on the same arguments, tells why"
         blocks.append(Paragraph([("Warning: ", "bold"), (advice, "yellow")]))
@@ -158,7 +158,7 @@ def _agreement(row: SideRow, shape: Shape) -> str:
     return f"{count}, within tolerance" if row.ok else count
 
 
-def _divergence_blocks(first: Divergence) -> list[PageElement]:
+def _divergence_blocks(first: Divergence) -> list[Markup]:
     fields = [
         *(("inside", where) for where in first.within),
         ("element", str(list(first.index)) if first.index else ""),

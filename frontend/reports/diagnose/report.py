@@ -18,7 +18,7 @@ from ..rendering.page import (
     Cell,
     Heading,
     Line,
-    PageElement,
+    Markup,
     Paragraph,
     Preformatted,
     Spans,
@@ -61,7 +61,7 @@ class Finding(Printable):
     detail: str
     error: float  # in the results, when nothing else goes wrong
 
-    def _blocks(self) -> list[PageElement]:
+    def _blocks(self) -> list[Markup]:
         return _finding_blocks(self)
 
 
@@ -97,7 +97,7 @@ class PrecisionFix(Printable):
         """The program with those lines widened. It takes and gives the same types."""
         return self._module
 
-    def _blocks(self) -> list[PageElement]:
+    def _blocks(self) -> list[Markup]:
         return _fix_blocks(self, "leaves an error of")
 
 
@@ -161,8 +161,8 @@ class Diagnosis(Printable):
     def __repr__(self) -> str:
         return f"<Diagnosis: {_verdict(self)}>"
 
-    def _blocks(self) -> list[PageElement]:
-        blocks: list[PageElement] = [Heading("Diagnosis", _verdict(self), "green" if self.ok else "red")]
+    def _blocks(self) -> list[Markup]:
+        blocks: list[Markup] = [Heading("Diagnosis", _verdict(self), "green" if self.ok else "red")]
         blocks += [Paragraph(remark, "yellow") for remark in self.remarks]
         if self.fix:
             blocks += _fix_blocks(self.fix, f"takes the error from {_worst_text(self)} to")
@@ -194,7 +194,7 @@ def _worst_text(report: Diagnosis) -> str:
     return "NaN" if any(result.nans and not result.ok for result in report.results) else percent(report.error)
 
 
-def _fix_blocks(fix: PrecisionFix, change: str) -> list[PageElement]:
+def _fix_blocks(fix: PrecisionFix, change: str) -> list[Markup]:
     summary = f"keep {counted(len(fix.lines), 'line')} in {fix.dtype}, which {change} {percent(fix.error)}"
     lines: list[Line] = []
     for line in fix.lines:
@@ -204,7 +204,7 @@ def _fix_blocks(fix: PrecisionFix, change: str) -> list[PageElement]:
     return [Heading("Fix", summary, "green"), Preformatted(lines)]
 
 
-def _finding_blocks(finding: Finding) -> list[PageElement]:
+def _finding_blocks(finding: Finding) -> list[Markup]:
     element = f"{list(finding.index)}" if finding.index else ""
     if element and finding.kind != "rounding":
         element += f", like {percent(finding.share)} of all"
@@ -229,12 +229,12 @@ def _effect(finding: Finding) -> str:
     )
 
 
-def _lesser_blocks(findings: Sequence[Finding]) -> list[PageElement]:
+def _lesser_blocks(findings: Sequence[Finding]) -> list[Markup]:
     rows = [(percent(x.error), x.kind, x.op, x.location) for x in findings]
     return [Heading("Further findings"), Table(("error", "kind", "op", "place"), rows)] if rows else []
 
 
-def _result_blocks(results: Sequence[DiagnosedResult]) -> list[PageElement]:
+def _result_blocks(results: Sequence[DiagnosedResult]) -> list[Markup]:
     wrong = sorted((result for result in results if not result.ok), key=lambda result: -result.error)
     if len(results) < 2 or not wrong:
         return []
@@ -242,7 +242,7 @@ def _result_blocks(results: Sequence[DiagnosedResult]) -> list[PageElement]:
     return [Heading("Wrong results", f"{len(wrong):,} of {len(results):,}"), Table(("error", "result"), rows)]
 
 
-def _range_blocks(ranges: Sequence[Range]) -> list[PageElement]:
+def _range_blocks(ranges: Sequence[Range]) -> list[Markup]:
     if not ranges:
         return []
     columns = ("type", "its normal range", "smallest", "largest", "subnormal", "to fill it", "line")

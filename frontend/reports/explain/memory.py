@@ -41,9 +41,7 @@ class MemoryUse:
         self._arrays: list[LiveArray] = []
         self._time = 0
         self._overwrites: list[tuple[int, Shape, list[LiveArray]]] = []  # when, with what, and which may be overwritten
-        self._hidden: set[LiveArray] = (
-            set()
-        )  # a loop's next state, or a later branch's result: they are another's memory
+        self._hidden: set[LiveArray] = set()  # a loop's next state, or a later branch's result, in another's memory
         arguments = [self._new(x, is_new=False) for x in program.entry.parameters]
         results = self._walk(program.entry, arguments)
         self._step(results)

@@ -22,9 +22,7 @@ from .findings import Fix, Padding, needed_bytes
 from .memory import LiveArray
 
 Tiler = Callable[[Shape, tuple[int, ...]], Shape]  # a tiled array, in another order and with the tiles for that
-PaddingKey = tuple[
-    tuple[int, ...], tuple[int, ...]
-]  # sizes and an order: such arrays flow into each other with no copy
+PaddingKey = tuple[tuple[int, ...], tuple[int, ...]]  # sizes and an order: such arrays flow together with no copy
 
 
 def wasted(shape: Shape) -> int:

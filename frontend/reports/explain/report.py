@@ -7,7 +7,7 @@ from typing import Any
 
 from ....ir.support.files import FilePath
 from ....passes.cleanup.fold import Folding
-from ..rendering.page import PageElement
+from ..rendering.page import Markup
 from ..rendering.progress import progress
 from ..rendering.text import Printable, as_data, counted
 from . import drawing, graph, text
@@ -144,6 +144,6 @@ class Report(Printable):
         count = len(self._main.copies) + len(self._main.buffer_copies)
         return f"<Report: {counted(count, 'copy', 'copies')}, {self.bytes_per_call:,} bytes copied in a call>"
 
-    def _blocks(self) -> list[PageElement]:
+    def _blocks(self) -> list[Markup]:
         blocks = text.account_blocks(self._main, () if self._main.is_dump else self._given)
         return blocks + text.comparison_blocks(self._ours()) if self._shows_ours else blocks

@@ -9,7 +9,7 @@ from typing import Any
 
 from ....ir.support.errors import NOWHERE, Location
 from ....ir.types.shape import Shape
-from ..rendering.page import LISTED, Curve, Heading, Line, PageElement, Paragraph, Table
+from ..rendering.page import LISTED, Curve, Heading, Line, Markup, Paragraph, Table
 from ..rendering.text import counted, size_text
 from .account import Account
 from .findings import Allocation, Copy, Fix, Fusion, Hint, Padding, bytes_per_call, heaviest_first, weight
@@ -20,7 +20,7 @@ _BRIEFLY = 5  # rows of a table that only supports another
 _NAMED_OPS = 4  # kinds, of those in a fusion
 
 
-def account_blocks(account: Account, given: Sequence[Copy]) -> list[PageElement]:
+def account_blocks(account: Account, given: Sequence[Copy]) -> list[Markup]:
     is_report = "mm_memory_report" in account.program.marks  # which lists arrays, and not all that makes them
     copies = _copies_in(account)
     wastes = [
@@ -46,7 +46,7 @@ def account_blocks(account: Account, given: Sequence[Copy]) -> list[PageElement]
     return blocks
 
 
-def comparison_blocks(ours: Account) -> list[PageElement]:
+def comparison_blocks(ours: Account) -> list[Markup]:
     """Our plan for a dump, after the dump's own."""
     whose = f"in our own plan for {ours.program.target.name}"
     return _copy_section(f"Copies {whose}", _copies_in(ours)) + _padding_section(f"Padding {whose}", ours.padding)
@@ -83,7 +83,7 @@ def _total(copies: Sequence[Copy]) -> str:
     return f"{text}, counting every trip" if any(copy.runs != 1 for copy in copies) else text
 
 
-def _copy_section(title: str, copies: Sequence[Copy]) -> list[PageElement]:
+def _copy_section(title: str, copies: Sequence[Copy]) -> list[Markup]:
     if not copies:
         return [Heading(title, "none", "green")]
     rows = [([(size_text(copy.nbytes), "bold red")], _copied(copy), copy.location) for copy in copies]
@@ -131,7 +131,7 @@ def _wasted(padding: Sequence[Padding]) -> int:
     return sum(x.padded_nbytes - x.nbytes for x in padding)
 
 
-def _padding_section(title: str, padding: Sequence[Padding]) -> list[PageElement]:
+def _padding_section(title: str, padding: Sequence[Padding]) -> list[Markup]:
     if not padding:
         return []
     rows = [
@@ -151,7 +151,7 @@ def _padding_notes(padding: Padding) -> Iterator[Line]:
         yield from _fix_lines(fix, f"saves {size_text(fix.saves)}{added}")
 
 
-def _hint_section(hints: Sequence[Hint]) -> list[PageElement]:
+def _hint_section(hints: Sequence[Hint]) -> list[Markup]:
     if not hints:
         return []
     matrices = counted(len(hints), "matrix", "matrices")
@@ -161,13 +161,13 @@ def _hint_section(hints: Sequence[Hint]) -> list[PageElement]:
     ]
 
 
-def _memory_section(account: Account, is_report: bool) -> list[PageElement]:
+def _memory_section(account: Account, is_report: bool) -> list[Markup]:
     usage = account.usage
     live = usage.live_at_peak
     if not live:
         return []
     peak = _amount(usage.peak_bytes)
-    blocks: list[PageElement] = [Heading("Memory", f"{peak}, in the arrays that the report lists")]
+    blocks: list[Markup] = [Heading("Memory", f"{peak}, in the arrays that the report lists")]
     if not is_report:
         estimate = ", as estimated from the dump's order" if account.is_dump else ""
         blocks = [
@@ -186,7 +186,7 @@ def _memory_section(account: Account, is_report: bool) -> list[PageElement]:
     return [*blocks, *sums, _subheading("the largest arrays"), dataclasses.replace(_allocations(live), listed=_BRIEFLY)]
 
 
-def _memory_advice(account: Account) -> Iterator[PageElement]:
+def _memory_advice(account: Account) -> Iterator[Markup]:
     for fix in account.memory_fixes:
         yield from (Paragraph([("  ", ""), *line]) for line in _fix_lines(fix, f"saves {size_text(fix.saves)}"))
     if kept := account.usage.kept_for_backward:
@@ -198,7 +198,7 @@ def _subheading(title: str) -> Paragraph:
     return Paragraph(f"  {title}:", "bold")
 
 
-def _by_layer(live: Sequence[Allocation]) -> list[PageElement]:
+def _by_layer(live: Sequence[Allocation]) -> list[Markup]:
     sums = _at_best_depth(lambda depth: summed_by_layer(live, depth))
     if not any(sums):
         return []
@@ -218,7 +218,7 @@ def _per_device(title: str, account: Account) -> str:
     return title if account.devices == 1 else f"{title} on each of {account.devices:,} devices"
 
 
-def _work_section(account: Account) -> list[PageElement]:
+def _work_section(account: Account) -> list[Markup]:
     workload = account.workload
     total = workload.total
     if not total.bytes_moved:
@@ -230,7 +230,7 @@ def _work_section(account: Account) -> list[PageElement]:
     by_op = workload.summed_by(lambda part: part.op)
     tables = [("layer", layers, LISTED)] if any(layers) else []
     tables += [("op", by_op, _BRIEFLY if tables else LISTED)] if len(by_op) > 1 else []
-    blocks: list[PageElement] = [Heading(_per_device("Work", account), summary)]
+    blocks: list[Markup] = [Heading(_per_device("Work", account), summary)]
     for kind, loads, listed in tables:
         columns = ("arithmetic", "moved", "FLOP/byte", *["collectives"] * bool(total.collective_bytes))
         rows = [(*_load_cells(load)[: len(columns)], _layer_name(name, loads)) for name, load in loads.items()]
@@ -260,7 +260,7 @@ def _layer_name(layer: str, layers: Iterable[str]) -> Line:
     return [(layer, ""), (" itself" if any(other.startswith(f"{layer}/") for other in layers) else "", "dim")]
 
 
-def _by_line(amounts: Iterable[tuple[Location, int]]) -> list[PageElement]:
+def _by_line(amounts: Iterable[tuple[Location, int]]) -> list[Markup]:
     totals: Counter[Location] = Counter()
     for location, nbytes in amounts:
         totals[Location(*location[:2])] += nbytes
@@ -275,7 +275,7 @@ def _allocations(allocations: Sequence[Allocation]) -> Table:
     return Table(("size", "op", "array", "where"), rows)
 
 
-def _fusion_section(fusions: Sequence[Fusion]) -> list[PageElement]:
+def _fusion_section(fusions: Sequence[Fusion]) -> list[Markup]:
     if not fusions:
         return []
     members = counted(sum(len(fusion.ops) for fusion in fusions), "op")
@@ -292,7 +292,7 @@ def summary_of(opcodes: Iterable[str]) -> str:
     return ", ".join(names[:_NAMED_OPS]) + (", ..." if len(names) > _NAMED_OPS else "")
 
 
-def _folding_section(account: Account) -> list[PageElement]:
+def _folding_section(account: Account) -> list[Markup]:
     if not account.folding:
         return []
     declined = [(x.op, _short(x.shape), x.declined, x.location) for x in account.folding if x.declined]

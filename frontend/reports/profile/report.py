@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ....ir.support.files import FilePath, write_whole
-from ..rendering.page import LISTED, Cell, Heading, PageElement, Paragraph, Spans, Table
+from ..rendering.page import LISTED, Cell, Heading, Markup, Paragraph, Spans, Table
 from ..rendering.text import Printable, as_data, counted, size_text
 from . import findings
 from .findings import BranchCost, Cost, LineCost, LoopCost, MachinePeaks, ScopeCost, StepCost
@@ -70,7 +70,7 @@ class Profile(Printable):
     def __repr__(self) -> str:
         return f"<Profile: {_time_text(self.seconds)} a call, in {counted(len(self.steps), 'step')}>"
 
-    def _blocks(self) -> list[PageElement]:
+    def _blocks(self) -> list[Markup]:
         lines = [(_ops_text(x.ops), x.location) for x in self.lines]
         steps = [(f"{x.runs:,}", _ops_text(x.ops), _cut(x.shape), x.location) for x in self.steps]
         loops = [(f"{x.trips:,}", _time_text(x.seconds / x.trips) if x.trips else "", x.location) for x in self.loops]
@@ -85,7 +85,7 @@ class Profile(Printable):
             self._plot(),
         ]
 
-    def _summary(self) -> list[PageElement]:
+    def _summary(self) -> list[Markup]:
         flop_rate, byte_rate, threads = self.machine
         work = f"{_flops_text(self.flops)}, and {size_text(self.nbytes)} read and written"
         peaks = f"{_flops_text(flop_rate)}/s in f32, and reads {size_text(round(byte_rate))}/s from memory"
@@ -107,7 +107,7 @@ class Profile(Printable):
 
     def _section(
         self, title: str, costs: Sequence[Cost], columns: Sequence[str], rows: Sequence[Sequence[Cell]]
-    ) -> list[PageElement]:
+    ) -> list[Markup]:
         if not costs:
             return []
         flop_rate, byte_rate, _ = self.machine

@@ -18,7 +18,7 @@ from .page import (
     Curve,
     Heading,
     Line,
-    PageElement,
+    Markup,
     Paragraph,
     Preformatted,
     Spans,
@@ -44,7 +44,7 @@ _LABEL_CHARACTERS = 42
 _UNBROKEN = 30  # characters: a column of shorter cells keeps each on one line
 
 
-def as_html(blocks: Sequence[PageElement]) -> str:
+def as_html(blocks: Sequence[Markup]) -> str:
     page = Element("div", style="font-size:13px;line-height:1.45;text-align:left;overflow-x:auto")
     for block in blocks:
         match block:

@@ -75,7 +75,7 @@ class Spans:
     marks: Sequence[tuple[float, str]] = ()
 
 
-PageElement = Heading | Paragraph | Preformatted | Table | Curve | Spans
+Markup = Heading | Paragraph | Preformatted | Table | Curve | Spans
 
 
 def place(location: Location) -> Line:
@@ -110,7 +110,7 @@ def unlisted(count: int, listed: int = LISTED) -> list[Line]:
     return [[(f"  and {count - listed:,} more", "dim")]] if count > listed else []
 
 
-def as_lines(blocks: Sequence[PageElement]) -> list[Line]:
+def as_lines(blocks: Sequence[Markup]) -> list[Line]:
     lines: list[Line] = []
     for block in blocks:
         match block:

@@ -13,14 +13,14 @@ from ....ir.support.errors import Location
 from ....ir.types.layout import Layout
 from ....ir.types.shape import Shape
 from .html import as_html
-from .page import PageElement, as_lines
+from .page import Markup, as_lines
 
 
 class Printable(abc.ABC):
     """Shows as plain text, through `rich` in colour, and in a notebook as HTML."""
 
     @abc.abstractmethod
-    def _blocks(self) -> list[PageElement]: ...
+    def _blocks(self) -> list[Markup]: ...
 
     def _repr_html_(self) -> str:
         return as_html(self._blocks())

@@ -16,7 +16,7 @@ from typing import Any
 
 from ....ir.support.errors import printable
 from ....ir.support.frames import StackFrame
-from ..rendering.page import Heading, PageElement, Paragraph, Table
+from ..rendering.page import Heading, Markup, Paragraph, Table
 from ..rendering.text import Printable, counted
 from .stacks import ACTIVITIES, observed
 
@@ -30,7 +30,7 @@ class ScriptProfile(Printable):
     lines: dict[StackFrame | None, collections.Counter[str]]  # seconds by activity
     inside: collections.Counter[tuple[StackFrame | None, str]]  # seconds by line and program
 
-    def _blocks(self) -> list[PageElement]:
+    def _blocks(self) -> list[Markup]:
         totals = sum(self.lines.values(), collections.Counter())
         parts = ", ".join(f"{totals[activity]:.2f} s {activity}" for activity in ACTIVITIES)
         by_time = sorted(self.lines.items(), key=lambda entry: -entry[1].total())
@@ -39,7 +39,7 @@ class ScriptProfile(Printable):
             for line, spent in by_time[:_MOST_LINES]
             if spent.total() >= _LEAST_SHARE * totals.total()
         ]
-        blocks: list[PageElement] = [Heading("The script", f"{totals.total():.2f} s"), Paragraph(f"That is {parts}.")]
+        blocks: list[Markup] = [Heading("The script", f"{totals.total():.2f} s"), Paragraph(f"That is {parts}.")]
         blocks.append(Table(["seconds", *ACTIVITIES, "line", "source"], rows, is_headed=True))
         whole = self.inside.total()
         programs = counted(len({name for _, name in self.inside}), "function")
