@@ -298,8 +298,8 @@ class TaskEmitter:
         start = self.index(x.start)
         if x.kind == "unrolled":
             return self._unrolled(x, start)
-        bounds = f.parameters[1:3] if x.kind == "parallel" else (first_of(f, start), self._first(x.stop))
-        square = Square(bounds[0], self._first(x.stop.minus(x.start))) if x.kind == "block" else None
+        first, stop = f.parameters[1:3] if x.kind == "parallel" else (first_of(f, start), self._first(x.stop))
+        square = Square(first, self._first(x.stop.minus(x.start))) if x.kind == "block" else None
 
         def write(loop: Any) -> None:
             self._variables[x.variable] = Index.of(loop.index)
@@ -308,7 +308,7 @@ class TaskEmitter:
             self._scoped(x.body)
             self._squares.pop(loop.index, None)
 
-        self._carrying(lambda carried: f.loop(*bounds, x.step, carried, x.variable.name), write)
+        self._carrying(lambda carried: f.loop(first, stop, x.step, carried, x.variable.name), write)
 
     def _unrolled(self, x: nodes.Loop, start: Index) -> None:
         for offset in range(0, x.stop.minus(x.start).constant, x.step):

@@ -76,7 +76,7 @@ class Builder:
         with loop as rest:
             numbers = {}
             left = total
-            for axis, count in reversed(counts.items()):
+            for axis, count in reversed(list(counts.items())):
                 numbers[axis] = (
                     self.named(rest if count == left else arithmetic("mod", rest, count)) if count > 1 else ZERO
                 )

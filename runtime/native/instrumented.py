@@ -83,7 +83,7 @@ class _InstrumentedWriter(Writer):
     def __init__(self, record: TimingRecord, plan: Plan, launcher: Launcher) -> None:
         self._entry = plan.entry
         self._record = record
-        self._words = next(reversed(plan.constants))
+        self._words = list(plan.constants)[-1]
         self._owner = self._record.parts - 1  # the part whose moves are being written
         self._trips: dict[Block, Value] = {}  # each loop counts on its stack, which may become a register
         self._marked = UNMARKED

@@ -34,7 +34,7 @@ class Handler:
     """Its code and its table are never freed. Of the table, only the pages that are written take memory."""
 
     def __init__(self) -> None:
-        self._table = np.zeros(2**INDEX_BITS, TableRow)
+        self._table: Any = np.zeros(2**INDEX_BITS, TableRow)
         self._state = State(memory_limit=MEMORY_LIMIT, table=self._table.ctypes.data)
         self._lock = threading.Lock()
         self._programs: dict[int, XlaCallable | None] = {}  # by row
@@ -135,6 +135,10 @@ def _memory_at(address: int, nbytes: int) -> np.ndarray:
     return np.frombuffer(memory, np.uint8)
 
 
+def _address_of(text: bytes) -> ctypes.c_void_p:
+    return ctypes.cast(ctypes.c_char_p(text), ctypes.c_void_p)
+
+
 class _XlaHost:
     """Runs a program's host steps. What one raises becomes the text of XLA's error, as with JAX's own callbacks."""
 
@@ -155,5 +159,5 @@ class _XlaHost:
         except BaseException:
             text = f"error calling callback: {traceback.format_exc()}".replace("\0", "")
             self._messages[frame] = text.encode(errors="replace")
-            CallBlock.from_address(frame - FRAME_OFFSET).message = ctypes.cast(self._messages[frame], ctypes.c_void_p)
+            CallBlock.from_address(frame - FRAME_OFFSET).message = _address_of(self._messages[frame])
             return True

@@ -54,10 +54,9 @@ def _refuse(*_: Any) -> NoReturn:
 
 def _override(owner: type, name: str, ours: Callable[..., Any], position: int = 0) -> None:
     """`position` is that of the executable among the method's arguments."""
-    theirs = getattr(owner, name, None)
+    theirs: Any = getattr(owner, name, None)
 
     def method(*args: Any) -> Any:
-        assert theirs is not None
         return ours(args[position], lambda: theirs(*args)) if id(args[position]) in _described else theirs(*args)
 
     if theirs:

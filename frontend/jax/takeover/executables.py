@@ -15,7 +15,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import jax
-import jaxlib
+import jaxlib.version
 from jax.interpreters import mlir
 
 from ....runtime.host.deputy import Deputy, finished
@@ -70,7 +70,9 @@ class Template:
         self._request = request
         self._text = text
         self._handles = list(dict.fromkeys(_HANDLE.findall(text)))
-        settings = repr((jaxlib.__version__, host_machine().identity, [device.id for device in request.devices]))
+        settings = repr(
+            (jaxlib.version.__version__, host_machine().identity, [device.id for device in request.devices])
+        )
         parts = [settings.encode(), request.options.SerializeAsString(), self._anonymous(text)]
         self._key = hashlib.sha256(b"\0".join(parts)).digest()
 

@@ -70,6 +70,7 @@ def _compile(programs: Any, given: dict[str, Any], on_xla: Callable[[], Any]) ->
     name = "a program"
     executable = None
     runner = log.XLA
+    reason = ""
     try:
         module = given["computation"]
         if wants_real_xla() or not (switch.is_on or any(name.startswith(MARK) for name in functions_of(module))):

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+from jax.core import Tracer
 from jax.extend import source_info_util
 
 from ....ir.support.hooks import PyFunction
@@ -20,8 +21,6 @@ from .segments import MARK
 
 hook.install()
 source_info_util.register_exclusion(__file__)
-
-Statics = tuple[Any, Any]  # the numbers and the names of the static arguments, as they were given
 
 
 def _name_of(function: PyFunction) -> str:
@@ -38,19 +37,18 @@ class _Caller:
     Those of equal functions are equal, since each `model.apply` is a new object.
     """
 
-    __slots__ = ("__name__", "__weakref__", "_function", "_hash", "_statics")
+    __slots__ = ("__name__", "__weakref__", "_function", "_hash")
 
-    def __init__(self, function: Callable[[], Any], statics: Statics) -> None:
+    def __init__(self, function: Callable[[], Any]) -> None:
         self.__name__ = _name_of(function())
         self._function = function
-        self._statics = statics
         self._hash = hash(function())  # kept, since a cache may ask again when the function has gone
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _Caller) or (self._hash, self._statics) != (other._hash, other._statics):
+        if not isinstance(other, _Caller) or self._hash != other._hash:
             return False
         mine = self.__wrapped__
         return self is other or (mine is not None and bool(mine == other.__wrapped__))
@@ -64,45 +62,47 @@ class _Caller:
         return repr(self.__wrapped__)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _owning_caller, (self.__wrapped__, self._statics)
+        return _owning_caller, (self.__wrapped__,)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The inner call gets None for a static argument, so that JAX compares that only once, as it would alone."""
         function = self.__wrapped__
 
         @functools.wraps(function, assigned=(), updated=())
-        def marked(*args: Any, **kwargs: Any) -> Any:  # a new one each time, so that `clear_cache` forgets it too
-            return function(*args, **kwargs)
+        def marked(*inner: Any, **named: Any) -> Any:  # a new one each time, so that `clear_cache` forgets it too
+            keywords = {name: _restored(named[name], given) for name, given in kwargs.items()}
+            return function(*map(_restored, inner, args), **keywords)
 
         marked.__name__ = MARK + self.__name__
-        numbers, names = self._statics
-        return jax.jit(marked, static_argnums=numbers, static_argnames=names)(*args, **kwargs)
+        return jax.jit(marked)(*map(_if_traced, args), **{name: _if_traced(x) for name, x in kwargs.items()})
 
 
-def _owning_caller(function: PyFunction, statics: Statics) -> _Caller:
-    return _Caller(lambda: function, statics)
+def _if_traced(argument: Any) -> Any:
+    leaves = jax.tree.leaves(argument)
+    return argument if leaves and all(isinstance(leaf, Tracer) for leaf in leaves) else None
 
 
-_callers: dict[int, dict[Statics, _Caller]] = {}  # by the id of a living function
+def _restored(inner: Any, given: Any) -> Any:
+    return given if inner is None else inner
 
 
-def _caller_of(function: PyFunction, statics: Statics) -> _Caller:
-    try:
-        reference = weakref.ref(function)
-    except TypeError:
-        return _owning_caller(function, statics)
+def _owning_caller(function: PyFunction) -> _Caller:
+    return _Caller(lambda: function)
+
+
+_callers: dict[int, _Caller] = {}  # by the id of a living function
+
+
+def _caller_of(function: PyFunction) -> _Caller:
     if id(function) not in _callers:
         weakref.finalize(function, _callers.pop, id(function), None).atexit = False
-    return _callers.setdefault(id(function), {}).setdefault(statics, _Caller(reference, statics))
+    return _callers.setdefault(id(function), _Caller(weakref.ref(function)))
 
 
-def _frozen(value: Any) -> Any:
-    is_several = isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1)
-    return tuple(value) if is_several else value
-
-
-def _is_hashable(function: PyFunction) -> bool:
+def _can_be_a_key(function: PyFunction) -> bool:
+    """Of JAX's caches, which refer to it weakly."""
     try:
-        hash(function)
+        hash(weakref.ref(function))
     except TypeError:
         return False
     return True
@@ -116,10 +116,11 @@ def _pass_off_as(jitted: Any, function: PyFunction) -> None:
     getattr(jitted, "_cache_miss", jitted).function = function
 
 
-def jit(function: PyFunction, /, *, static_argnums: Any, static_argnames: Any, **options: Any) -> Any:
-    if not callable(function) or not _is_hashable(function):  # JAX says what is wrong
-        return jax.jit(function, static_argnums=static_argnums, static_argnames=static_argnames, **options)
-    numbers, names = statics = _frozen(static_argnums), _frozen(static_argnames)
-    jitted = jax.jit(_caller_of(function, statics), static_argnums=numbers, static_argnames=names, **options)
+def jit(function: PyFunction, /, **options: Any) -> Any:
+    options = {name: tuple(x) if isinstance(x, Iterator) else x for name, x in options.items()}
+    theirs = jax.jit(function, **options)  # so that JAX says what is wrong, now or at the first call
+    if not _can_be_a_key(function):
+        return theirs
+    jitted = jax.jit(_caller_of(function), **options)
     _pass_off_as(jitted, function)
     return jitted

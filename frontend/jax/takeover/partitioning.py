@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jaxlib
+import jaxlib.version
 
 from ....runtime.host.disk_cache import Entry
 from ..bridge.mlir_api import ir, passmanager
@@ -30,7 +30,7 @@ _AXIS = re.compile(r'"(?:[^"\\]|\\.)*"(?==)')
 
 def per_device(request: Request, text: bytes | None) -> Any:
     """A new module, or None if the program is one to leave to XLA. `text` is the request's module's."""
-    settings = jaxlib.__version__.encode(), request.options.SerializeAsString()
+    settings = jaxlib.version.__version__.encode(), request.options.SerializeAsString()
     entry = text and Entry.of([b"partitioned", *settings, text])
     if entry and (content := entry.read()):
         return ir.Module.parse(content, request.module.context)

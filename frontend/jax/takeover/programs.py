@@ -80,7 +80,7 @@ def _loaded(request: Request, source: Source, callers: int = 1) -> tuple[Built, 
     """And a remark for the summary."""
     if switch.build:
         built = switch.build(request.name, source)
-        return built, XlaCallable(*built, callers), ""
+        return built, XlaCallable(built.artifact, built.host_steps, callers), ""
     key = source.digest, source.name, (*source.donations.items(),), (*source.callbacks,), callers
     if source.digest and (code := _alive.get(key)):
         return Built(code.program.artifact, code.program.host_steps), code, "it shares an equal program's code"
@@ -92,7 +92,7 @@ def _loaded(request: Request, source: Source, callers: int = 1) -> tuple[Built, 
         built = compiling.built_from(compiling.imported(source))
         if entry:
             stored.write(entry, built, source.callbacks)
-    code = _alive[key] = XlaCallable(*built, callers)
+    code = _alive[key] = XlaCallable(built.artifact, built.host_steps, callers)
     return built, code, remark
 
 

@@ -10,7 +10,7 @@ import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jaxlib
+import jaxlib.version
 
 from ....runtime.host.disk_cache import LARGEST_ENTRY, Entry
 from ....runtime.llvm.engine import host_machine
@@ -47,7 +47,7 @@ class Built(NamedTuple):
 
 
 def entry_for(source: Source) -> Entry | None:
-    settings = repr((jaxlib.__version__, host_machine().identity, source.name, source.donations))
+    settings = repr((jaxlib.version.__version__, host_machine().identity, source.name, source.donations))
     return Entry.of([b"stablehlo", settings.encode(), source.digest]) if source.digest else None
 
 

@@ -61,7 +61,7 @@ def _shown(line: StackFrame | None) -> tuple[str, str]:
 
 class Profiler:
     def __init__(self) -> None:
-        self._lines: dict[StackFrame | None, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+        self._lines: dict[StackFrame | None, Any] = collections.defaultdict(collections.Counter)
         self._programs: list[Any] = []
         self._main = threading.get_ident()
         self._is_over = threading.Event()

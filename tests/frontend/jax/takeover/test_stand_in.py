@@ -365,6 +365,35 @@ def test_a_mutable_unhashable_object_is_refused_as_by_jax():
         jit(Scale(2))(1.0)
 
 
+def test_what_jax_refuses_is_refused_in_its_words():
+    class Slotted:
+        __slots__ = ()
+
+        def __call__(self, x):
+            return x
+
+    class Incomparable:
+        def __hash__(self):
+            return 1
+
+        def __eq__(self, other):
+            raise NotImplementedError
+
+    def generator(x):
+        yield x
+
+    with pytest.raises(TypeError, match="generator function"):
+        jit(generator)
+    with pytest.raises(TypeError, match="staticmethod"):
+        jit(staticmethod(shrink))
+    with pytest.raises(TypeError, match="weak reference"):
+        jit(Slotted())(1)
+    add = jit(lambda x, _: x + 3, static_argnums=iter([1]))
+    assert add(1, 1) == add(1, Incomparable()) == 4
+    with pytest.raises(ValueError, match="static arguments should be comparable"):
+        add(1, Incomparable())
+
+
 def test_a_large_array_is_captured_by_value():
     weights = np.ones((600, 600), np.float32)
     function = jit(lambda x: x @ weights)
