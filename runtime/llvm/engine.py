@@ -79,11 +79,7 @@ def _detected() -> Machine:
 def host_machine() -> Machine:
     """`MINORMAJOR_CPU` holds it to what an older one has."""
     machine = _detected().held_to(os.environ.get("MINORMAJOR_CPU"))
-    return machine._replace(
-        threads=thread_count(),
-        first_level_bytes=cache_sizes().get(1, machine.first_level_bytes),
-        second_level_bytes=cache_sizes().get(2, machine.second_level_bytes),
-    )
+    return machine._replace(threads=thread_count(), first_level_bytes=cache_sizes().get(1, machine.first_level_bytes))
 
 
 def _target_machine(machine: Machine, effort: int) -> llvm.TargetMachine:

@@ -113,8 +113,7 @@ def _whole(request: Request, main: Any, handle: int) -> Outcome:
         return Template(request.without_passes() if stub.is_plain(dict(donations)) else request, text).begin()
 
     source = Source(request.module, _digest(request.module, main), "main", request.callbacks, stub.donations)
-    if stub.can_alias(stub.donations):
-        likely = stub.likely_manner()
+    if likely := stub.likely_manner():
         executable(tuple(likely.donations.items()), likely.is_asynchronous and not request.callbacks)
     built, code, remark = _loaded(request, source)
     if not stub.can_alias(built.donations):

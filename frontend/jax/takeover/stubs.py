@@ -143,8 +143,10 @@ class Stub:
     def can_alias(self, donations: Donations) -> bool:
         return self.is_plain(donations) or len(donations) <= _MOST_ALIASED_UNDER_PASSES
 
-    def likely_manner(self) -> Manner:
-        """Before the program is compiled: it is long if its arrays are large."""
+    def likely_manner(self) -> Manner | None:
+        """Before the program is compiled: it is long if its arrays are large. None if a wrong guess would cost much."""
+        if len(self.donations) > _MOST_ALIASED_UNDER_PASSES:
+            return None
         return Manner(self.donations, self.elements >= (_LONG_IF_DONATED if self.donations else _LONG_FROM))
 
     def text(self, handle: int, manner: Manner, has_effects: bool) -> bytes:
