@@ -59,7 +59,7 @@ def check_export(program, folder, cpu=None):
         assert_results(results, expected, program.ulps, f"the library on {threads} threads")
         assert_results(arguments, program.arguments, what="the arguments")
     if cpu is None:
-        assert_results(results, leaves_of(native(*program.arguments)), what="the library")
+        assert_results(results, leaves_of(native(*arguments)), what="the library")
 
 
 def build(folder, source, *libraries, compiler=("cc", "-std=c99", "-D_GNU_SOURCE"), suffix=".c"):
