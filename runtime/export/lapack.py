@@ -11,7 +11,7 @@ from typing import Any
 
 from ...ir.types.dtypes import C64, C128, F32, F64, S32, DType
 from ..linalg.matrices import Loops, Matrix
-from ..linalg.numbers import LaneNumber, choose, sqrt
+from ..linalg.numbers import Numeric, choose, sqrt
 from ..linalg.problems import Extent, LapackProblem
 from ..llvm.writer import Function, Unit, Value
 
@@ -58,14 +58,13 @@ def define(unit: Unit, symbol: str, routine: str) -> None:
     f.ret()
 
 
-def _divided(x: LaneNumber, y: LaneNumber) -> LaneNumber:
+def _divided(x: Numeric, y: Numeric) -> Numeric:
     """Both are scaled first, since the reciprocal of a subnormal number overflows."""
     if len(x.parts) == 1:
-        return LaneNumber((x.real / y.real,))
+        return Numeric((x.real / y.real,))
     size = y.size()
     return (
-        LaneNumber(tuple(part / size for part in x.parts))
-        * LaneNumber(tuple(part / size for part in y.parts)).reciprocal()
+        Numeric(tuple(part / size for part in x.parts)) * Numeric(tuple(part / size for part in y.parts)).reciprocal()
     )
 
 
@@ -109,8 +108,8 @@ def _cholesky(x: _FortranArguments) -> None:
     x.set_info(0)
     for j in loops.span(0, n):
 
-        def reduced(i: Value, j: Value = j) -> LaneNumber:
-            def factors(k: Value) -> tuple[LaneNumber, LaneNumber]:
+        def reduced(i: Value, j: Value = j) -> Numeric:
+            def factors(k: Value) -> tuple[Numeric, Numeric]:
                 return a[_at(is_upper, i, k)], a[_at(is_upper, j, k)].conjugate()
 
             return loops.minus_dot(a[_at(is_upper, i, j)], 0, j, factors)
@@ -137,14 +136,14 @@ def _triangular_solve(x: _FortranArguments) -> None:
     def row(turn: Value) -> Value:
         return forwards.select(turn, size - 1 - turn)
 
-    def entry(turn: Value, earlier: Value) -> LaneNumber:
+    def entry(turn: Value, earlier: Value) -> Numeric:
         found = a[_at(flipped, row(turn), row(earlier))]
         return choose(conjugates, found.conjugate(), found)
 
     for side in loops.span(0, sides):
         for turn in loops.span(0, size):
 
-            def factors(earlier: Value, turn: Value = turn, side: Value = side) -> tuple[LaneNumber, LaneNumber]:
+            def factors(earlier: Value, turn: Value = turn, side: Value = side) -> tuple[Numeric, Numeric]:
                 return entry(turn, earlier), b[_at(from_right, row(earlier), side)]
 
             place = _at(from_right, row(turn), side)
