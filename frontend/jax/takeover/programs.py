@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import importlib
 import re
 import weakref
 from collections.abc import Callable, Iterator
@@ -64,8 +63,8 @@ def _handles() -> Iterator[Callable[[], int]]:
 
 
 def _compiling() -> Any:
-    """Only a program that is not on disk needs the compiler, and the front door that JAX's plugin has left shut."""
-    importlib.import_module(__name__.partition(".")[0])
+    """Only a program that is not on disk needs the compiler."""
+    stored.open_front_door()
     from . import compiling
 
     return compiling

@@ -7,6 +7,7 @@ import importlib
 import io
 import operator
 import pickle
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -51,6 +52,11 @@ def entry_for(source: Source) -> Entry | None:
     return Entry.of([b"stablehlo", settings.encode(), source.digest]) if source.digest else None
 
 
+def open_front_door() -> None:
+    """JAX's plugin leaves the package's `__init__` unread. Python would read it halfway through some later import."""
+    importlib.import_module(__name__.partition(".")[0])
+
+
 class _Pickler(pickle.Pickler):
     """A callback is stored as its number, since the next process brings its own."""
 
@@ -71,7 +77,9 @@ class _Unpickler(pickle.Unpickler):
         return self._callbacks[pid]
 
     def find_class(self, module_name: str, name: str) -> Any:
-        """`pickle`'s own way would import the package's front door as well, and with it every feature."""
+        """`pickle`'s own way would open the front door even for a class that is loaded already."""
+        if module_name not in sys.modules:
+            open_front_door()
         return operator.attrgetter(name)(importlib.import_module(module_name))
 
 

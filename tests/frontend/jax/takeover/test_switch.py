@@ -263,3 +263,26 @@ def test_two_hosts_train_together_on_our_code():
     assert all(re.search(r"step .* both +XLA runs .*all.reduce", output) for output in outputs), outputs
     (losses,) = {re.search(r"went from (\S+) to (\S+)", output).groups() for output in outputs}
     assert float(losses[1]) < float(losses[0]) / 50
+
+
+@slow
+@pytest.mark.parametrize(
+    ("function", "loads_the_compiler"),
+    [
+        ("lambda x: x + 1", False),
+        ("lambda x: jnp.linalg.eigh(x @ x.T)[0]", False),
+        ("lambda x: jax.pure_callback(np.sin, x, x)", True),
+        ("lambda x: jax.scipy.special.digamma(x)", None),
+        ("lambda x: jax.lax.rng_uniform(x[0, 0], x[0, 0], (3,))", None),
+    ],
+)
+def test_a_restart_finds_any_kind_of_program_on_disk(function, loads_the_compiler, tmp_path):
+    script = f"""
+        result = jax.jit({function})(np.eye(40, dtype="f4") + 1)
+        is_loaded = "minormajor.passes" in sys.modules
+        import minormajor as mm
+        print(json.dumps([np.asarray(result).tolist(), mm.jax.summary()[0].reason, is_loaded]))
+    """
+    first, second = (python(script, MINORMAJOR_JAX="strict", MINORMAJOR_CACHE=str(tmp_path)) for _ in range(2))
+    assert second[:2] == [first[0], "its code was on disk"]
+    assert loads_the_compiler in (None, second[2])
