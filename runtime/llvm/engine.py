@@ -54,6 +54,7 @@ def _uninterrupted(function: Callable[CallParams, T]) -> Callable[CallParams, T]
     return call
 
 
+@_uninterrupted
 def require_executable_memory() -> None:
     """LLVM would load code without it, and crash at the first call."""
     try:
