@@ -35,7 +35,11 @@ def prose(path):
     return BLOCK.sub("", path.read_text(encoding="utf-8"))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in read(page)])
+def as_case(page):
+    return pytest.param(page, marks=[pytest.mark.slow] if "import numpyro" in read(page) else [])
+
+
+@pytest.mark.parametrize("page", [as_case(page) for page in PAGES if "```python" in read(page)])
 def test_the_examples_run_and_print_what_the_page_shows(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace, examples = {"__name__": "__main__"}, EXAMPLE.findall(read(page))

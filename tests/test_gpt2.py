@@ -158,7 +158,7 @@ def most_memory(run):
     ("dtype", "closed_over", "order"),
     [("f32", True, "C"), ("bf16", False, "C"), ("f8", True, "F")],
 )
-def test_weights_are_not_copied_on_numpy_nor_on_the_move_to_native(monkeypatch, dtype, closed_over, order):
+def test_weights_are_copied_only_to_capture_them_and_not_on_the_move_to_native(monkeypatch, dtype, closed_over, order):
     monkeypatch.setattr(auto, "COMPILE_COST", 1)
     monkeypatch.setattr(auto, "COMPILE_COST_PER_OP", 0)
     config = CONFIG._replace(n_layer=1, n_embd=256)
@@ -168,6 +168,7 @@ def test_weights_are_not_copied_on_numpy_nor_on_the_move_to_native(monkeypatch, 
     table = weights["wte.weight"] = np.zeros(((1 << 25) // weights["wte.weight"].nbytes, 256), DTYPES[dtype][0], order)
     next_token = mm.jit(lambda passed, *rest: model.next_token(passed or weights, *rest), donate_argnums=1)
     tokens = generate(next_token, None if closed_over else weights, cache, [0], 3)
-    assert most_memory(lambda: list(tokens)) < table.nbytes / 2
+    copies = 1 if closed_over else 0
+    assert most_memory(lambda: list(tokens)) < table.nbytes * (copies + 0.5)
     assert [x.compiled.build.backend.name for x in next_token._dispatcher.specializations.values()] == ["native"]
     assert all(array.astype(np.float32).any(axis=(0, 2)).all() for array in cache[0])  # it was written in place

@@ -127,7 +127,7 @@ WINDOWS = {
 }
 
 
-@pytest.mark.parametrize(("window", "groups"), zip(WINDOWS, (1, 2, 2)))
+@pytest.mark.parametrize(("window", "groups"), list(zip(WINDOWS, (1, 2, 2))))
 def test_a_convolution_and_its_gradients(window, groups):
     def plain(x, kernel):
         kernel = kernel[:, ::-1, ::-1] if "reversal" in window else kernel

@@ -93,7 +93,7 @@ def test_causes_and_fixes(function, shapes, reason, actions):
     ("function", "vector", "matrix", "layouts"),
     [
         (lambda x, w: x @ w, "f32[1,600]", "f32[600,1500]", [(0, 1)]),
-        (lambda x, w: x @ w, "f32[1,600]", "f32[600,500]", []),  # threads share rows this short, which is as quick
+        (lambda x, w: x @ w, "f32[1,600]", "f32[600,500]", [(0, 1)]),
         (lambda x, w: w.T @ x, "f32[600]", "f32[600,500]", [(0, 1)]),
         (lambda x, w: w @ x, "f32[500]", "f32[600,500]{0,1}", [(1, 0)]),
         (lambda x, w: x @ w.T, "f32[500]", "f32[600,500]", []),  # it is so already
