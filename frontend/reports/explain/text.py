@@ -10,7 +10,7 @@ from typing import Any
 from ....ir.support.errors import NOWHERE, Location
 from ....ir.types.shape import Shape
 from ..rendering.page import LISTED, Curve, Heading, Line, Markup, Paragraph, Table
-from ..rendering.text import counted, size_text
+from ..rendering.text import counted, flops_text, size_text
 from .account import Account
 from .findings import Allocation, Copy, Fix, Fusion, Hint, Padding, bytes_per_call, heaviest_first, weight
 from .usage import DEEPEST, summed_by_layer
@@ -244,14 +244,6 @@ def _load_cells(load: Load) -> list[str]:
     intensity = f"{load.flops / load.bytes_moved:,.1f}" if load.flops and load.bytes_moved else ""
     amounts = [size_text(nbytes) if nbytes else "" for nbytes in (load.bytes_moved, load.collective_bytes)]
     return [flops_text(load.flops) if load.flops else "", amounts[0], intensity, amounts[1]]
-
-
-def flops_text(count: float) -> str:
-    for prefix in ("", "k", "M", "G"):
-        if count < 999.5:
-            return f"{count:.3g} {prefix}FLOP"
-        count /= 1000
-    return f"{count:,.1f} TFLOP"
 
 
 def _layer_name(layer: str, layers: Iterable[str]) -> Line:

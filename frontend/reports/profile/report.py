@@ -9,7 +9,7 @@ from typing import Any
 
 from ....ir.support.files import FilePath, write_whole
 from ..rendering.page import LISTED, Cell, Heading, Markup, Paragraph, Spans, Table
-from ..rendering.text import Printable, as_data, counted, size_text
+from ..rendering.text import Printable, as_data, counted, flops_text, size_text
 from . import findings
 from .findings import BranchCost, Cost, LineCost, LoopCost, MachinePeaks, ScopeCost, StepCost
 from .trace import as_trace, title_of
@@ -87,8 +87,8 @@ class Profile(Printable):
 
     def _summary(self) -> list[Markup]:
         flop_rate, byte_rate, threads = self.machine
-        work = f"{_flops_text(self.flops)}, and {size_text(self.nbytes)} read and written"
-        peaks = f"{_flops_text(flop_rate)}/s in f32, and reads {size_text(round(byte_rate))}/s from memory"
+        work = f"{flops_text(self.flops)}, and {size_text(self.nbytes)} read and written"
+        peaks = f"{flops_text(flop_rate)}/s in f32, and reads {size_text(round(byte_rate))}/s from memory"
         blocks = [
             Heading("One call", f"{_time_text(self.seconds)}, for {work}"),
             Paragraph(f"On {counted(threads, 'thread')}, this machine does {peaks}.", "dim"),
@@ -141,14 +141,6 @@ def _time_text(seconds: float) -> str:
         if seconds * scale < 999.5:
             return f"{round(seconds * scale, 2):.3g} {unit}"
     return f"{seconds:,.2f} s"
-
-
-def _flops_text(count: float) -> str:
-    for prefix in ("", "k", "M", "G"):
-        if count < 999.5:
-            return f"{count:.3g} {prefix}FLOP"
-        count /= 1000
-    return f"{count:,.1f} TFLOP"
 
 
 def _ops_text(names: Sequence[str]) -> str:

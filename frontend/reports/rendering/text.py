@@ -64,6 +64,14 @@ def counted(number: int, one: str, many: str = "") -> str:
     return f"{number:,} {one if number == 1 else many or one + 's'}"
 
 
+def flops_text(count: float) -> str:
+    for prefix in ("", "k", "M", "G"):
+        if count < 999.5:
+            return f"{count:.3g} {prefix}FLOP"
+        count /= 1000
+    return f"{count:,.1f} TFLOP"
+
+
 def size_text(nbytes: int) -> str:
     size = float(nbytes)
     for unit in ("bytes", "kB", "MB", "GB"):

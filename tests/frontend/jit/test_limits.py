@@ -77,7 +77,9 @@ resource.setrlimit(resource.RLIMIT_AS, (in_use + (900 << 20),) * 2)
 def ramp(y):
     return mm.numpy.sort(mm.numpy.arange(x.size, dtype=np.float32) * y)[5]
 calls = [mm.jit(ramp, backend) for backend in ("auto", "numpy", "interpreter", "native")]
-for call in (*calls, lambda y: mm.numpy.exp(x), lambda y: mm.trace(lambda y: y * np.ones(150 << 20, "f"), y)):
+def capture(y):  # it goes first, since the user's own array must fit, and LLVM and its threads take address space
+    return mm.trace(lambda y: y * np.ones(150 << 20, "f"), y)
+for call in (capture, *calls, lambda y: mm.numpy.exp(x)):
     try:
         call(np.float32(1))
     except mm.Error as error:
