@@ -11,12 +11,6 @@ from ...ir.support.platform import at_fork
 T = TypeVar("T")
 
 
-def finished(result: T) -> Future[T]:
-    outcome: Future[T] = Future()
-    outcome.set_result(result)
-    return outcome
-
-
 class Deputy:
     """It starts with its first job, and a process that exits waits for it."""
 
@@ -34,4 +28,6 @@ class Deputy:
             return self._executor.submit(job)
         except RuntimeError:
             self._executor.shutdown(wait=False, cancel_futures=True)
-        return finished(job())
+        outcome: Future[T] = Future()
+        outcome.set_result(job())
+        return outcome

@@ -210,10 +210,11 @@ class LoadedCode:
         require_executable_memory()
         for symbol, address in imports.items():
             llvm.add_symbol(symbol, address)
-        self._engine = engine = llvm.create_mcjit_compiler(
-            llvm.parse_assembly(""), _target_machine(machine, LEAST_EFFORT)
-        )
-        _close_after(self, engine)
+        with llvm.parse_assembly("") as empty:
+            plain = machine._replace(features=frozenset(), absent=frozenset())  # it generates no code
+            self._engine = engine = llvm.create_mcjit_compiler(empty, _target_machine(plain, LEAST_EFFORT))
+            _close_after(self, engine)
+            engine.remove_module(empty)  # an engine needs one to start, and would spend time compiling it
         for code in objects:
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()

@@ -18,7 +18,7 @@ import jax
 import jaxlib.version
 from jax.interpreters import mlir
 
-from ....runtime.host.deputy import Deputy, finished
+from ....runtime.host.deputy import Deputy
 from ....runtime.host.disk_cache import Entry
 from ....runtime.llvm.engine import host_machine
 from ....runtime.xla.callables import the_handler
@@ -112,10 +112,8 @@ class Template:
         return executable
 
     def begin(self) -> Future[Any]:
-        """Load it now, or else compile it on another thread."""
-        if executable := self.load():
-            return finished(executable)
-        return _stub_compiler.submit(lambda: self.compile(ir.Module.parse(self._text, _context())))
+        """Load or compile it on another thread."""
+        return _stub_compiler.submit(lambda: self.load() or self.compile(ir.Module.parse(self._text, _context())))
 
     def _remember(self, content: bytes) -> None:
         if len(content) <= _LARGEST_IN_MEMORY and len(_templates) < _MOST_TEMPLATES:
