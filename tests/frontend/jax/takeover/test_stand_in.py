@@ -70,16 +70,16 @@ def test_it_has_the_parameters_of_jax_jit():
 
 
 def test_it_runs_our_code_and_leaves_xla_its_own_mode():
-    assert jax.jit(shrink)(TINY) == 0
+    assert np.asarray(jax.jit(shrink)(TINY)) == 0
     assert_ours(jit(shrink)(TINY))
     ours, theirs = jax.jit(lambda x: ((y := jit(shrink)(x)), y * 3))(TINY)
     assert_ours(ours)
-    assert theirs == 0
+    assert np.asarray(theirs) == 0
 
 
 def test_xlas_next_kernel_on_the_same_thread_flushes_as_ever():
-    """Its operand is normal, so only the mode decides."""
-    assert jax.jit(lambda x: shrink(jit(lambda x: x + x)(x)))(TINY) == 0
+    """Its operand is normal, so only the mode decides. XLA's own `==` would take a subnormal for zero."""
+    assert np.asarray(jax.jit(lambda x: shrink(jit(lambda x: x + x)(x)))(TINY)) == 0
 
 
 def test_pytrees_keys_weak_types_and_odd_arrays():
