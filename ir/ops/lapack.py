@@ -13,10 +13,12 @@ import numpy as np
 
 from ..core.registry import Attrs, Op, define
 from ..support.errors import TooLarge, require
+from ..support.platform import IS_X86
 from ..types.dtypes import C64, C128, F32, F64, KIND, S32, Array, DType, real_type
 from ..types.layout import unflatten
 from ..types.shape import Ints, Shape, array_shape
 from ..types.tuples import one_or_tuple, pack
+from .reductions import LONGEST_RUN
 from .rules import static
 
 MatrixFunction = Callable[..., Sequence[Any]]
@@ -25,6 +27,7 @@ ROUTINES: dict[tuple[str, DType], Op] = {}
 _PREFIXES = {F32: "s", F64: "d", C64: "c", C128: "z"}
 _COMPLEX_NAMES = {"orgqr": "ungqr", "ormqr": "unmqr", "syevd": "heevd", "syrk": "herk", "sytrd": "hetrd"}
 NOT_FINITE = -4  # the `info` for input that an iteration would never finish on
+TAKE_NORMS = ("geqrf", "geqp3", "gesdd", "gesvd")  # of whole columns or rows
 _BLOCK = 64  # workspace is asked for in multiples of LAPACK's largest block size
 _USUAL_BLOCK = 32
 _LARGEST_INTEGER = 2**31 - 1  # of LAPACK's
@@ -50,6 +53,11 @@ class _Library:
 def full_name(name: str, dtype: DType) -> str:
     """As in "zheevd" for "syevd"."""
     return _PREFIXES[dtype] + (_COMPLEX_NAMES.get(name, name) if KIND[dtype] == "c" else name)
+
+
+def norm_type(dtype: DType, dims: Sequence[Any], is_x86: bool) -> DType:
+    """What to factorize in, by a routine that takes norms. Only on x86 does OpenBLAS sum an f32 norm in f64."""
+    return dtype if is_x86 or max(dims[-2:]) <= LONGEST_RUN else np.result_type(dtype, F64)
 
 
 def _column_major(shapes: Sequence[Shape], rank: int) -> list[Ints]:
@@ -149,6 +157,9 @@ def _routine(
             shapes = _results(form, dtype, [array_shape(x.dtype, x.shape) for x in operands], attrs)
             orders = _column_major(shapes, rank)
             results = [unflatten(np.zeros(s.size, s.dtype), s.dims, order) for s, order in zip(shapes, orders)]
+            if name in TAKE_NORMS:
+                dtype = norm_type(dtype, operands[0].shape, IS_X86)
+                operands = operands[0].astype(dtype, copy=False), *operands[1:]
             library = _Library(dtype)
             attrs = attrs | {attr: chr(attrs[attr]) for attr in letters}
             for index in np.ndindex(operands[0].shape[: rank - 2]) if shapes[0].size else ():

@@ -5,7 +5,10 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
+import platform
 from collections.abc import Callable
+
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:

@@ -4,18 +4,34 @@ from __future__ import annotations
 
 from ...ir import ops
 from ...ir.core.graph import Instruction
-from ...ir.ops.lapack import ROUTINES
+from ...ir.ops.lapack import ROUTINES, TAKE_NORMS, norm_type
 from ...ir.ops.linalg import not_positive_definite, solve_letters
 from ...ir.program.program import Program
 from ...ir.program.trace import Value, unpack
-from ...ir.types.dtypes import F32, S32, is_narrow_float
-from ..cleanup.rewriting import apply_rules
+from ...ir.types.dtypes import C64, F32, S32, is_narrow_float
+from ..cleanup.rewriting import Rule, apply_rules
 from .building import like, on_tracers
 
 
 def lower_linear_algebra(program: Program) -> bool:
     rules = {"cholesky": [cholesky_by_lapack], "triangular-solve": [solve_by_blas]}
+    if not program.target.abilities.machine.is_x86:
+        for name in TAKE_NORMS:
+            rules |= {ROUTINES[name, dtype].name: [_in_double(name)] for dtype in (F32, C64)}
     return apply_rules(program, rules, "lower-linear-algebra")
+
+
+def _in_double(name: str) -> Rule:
+    @on_tracers
+    def widen_long_norms(x: Instruction, a: Value, *others: Value) -> Value | None:
+        """routine(a) -> convert(routine(convert(a))), where its norms would drift in f32"""
+        wide = norm_type(a.dtype, x.operands[0].shape.dims, is_x86=False)
+        if wide == a.dtype:
+            return None
+        results = unpack(ROUTINES[name, wide](ops.convert(a, dtype=wide), *others, **x.attrs))
+        return ops.tuple_(*(ops.convert(y, dtype=shape.dtype) for y, shape in zip(results, x.shape.elements)))
+
+    return widen_long_norms
 
 
 def _widened(x: Value) -> Value:

@@ -8,9 +8,14 @@ import threadpoolctl
 
 import minormajor as mm
 from minormajor.ir import ops
+from minormajor.ir.module import program_of
+from minormajor.ir.ops import lapack
 from minormajor.ir.ops.lapack import ROUTINES
+from minormajor.ir.plan.machine import Machine
 from minormajor.ir.program.trace import unpack
 from minormajor.ir.types.dtypes import BF16, C64, C128, F32, F64, KIND
+from minormajor.passes.lower.linear_algebra import lower_linear_algebra
+from minormajor.runtime.native.lowerings import target_for
 
 slow = pytest.mark.slow
 # The type, the batch and the size: unrolled and in loops, alone and in vectors with a last group that is not full.
@@ -231,3 +236,18 @@ def test_large_matrices_do_not_depend_on_the_threads_of_blas(dtype):
         assert {found["num_threads"] for found in threadpoolctl.threadpool_info()} <= {2}
     assert_close(alone, wanted, roundings=5000)
     assert_close(together, alone, roundings=0)
+
+
+@pytest.mark.parametrize("dtype", [F32, C64])
+@pytest.mark.parametrize(("name", "attrs"), [("geqrf", {}), ("gesdd", {"mode": "S"}), ("gesvd", {"mode": "S"})])
+def test_long_norms_are_taken_in_double_off_x86(name, attrs, dtype, monkeypatch):
+    a = normal(dtype, 2000, 3)
+    module = mm.trace(lambda a: tuple(call(name, a, **attrs)), a)
+    program = program_of(module).clone()
+    program.target = target_for(Machine("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"})))
+    assert lower_linear_algebra(program)
+    wide = call(name, a.astype(np.result_type(dtype, F64)), **attrs)
+    monkeypatch.setattr(lapack, "IS_X86", False)
+    for results in (mm.Module(program)(a), module(a)):
+        for found, expected, shape in zip(results, wide, module.result_shape.elements, strict=True):
+            np.testing.assert_array_equal(found, np.asarray(expected).astype(shape.dtype), strict=True)
