@@ -64,21 +64,21 @@ def counted(number: int, one: str, many: str = "") -> str:
     return f"{number:,} {one if number == 1 else many or one + 's'}"
 
 
+def _in_thousands(amount: float, *units: str) -> str:
+    """Three digits of the first unit that needs no more. Each unit is a thousand of the one before."""
+    for unit in units[:-1]:
+        if amount < 999.5:
+            return f"{amount:.3g} {unit}"
+        amount /= 1000
+    return f"{amount:,.1f} {units[-1]}"
+
+
 def flops_text(count: float) -> str:
-    for prefix in ("", "k", "M", "G"):
-        if count < 999.5:
-            return f"{count:.3g} {prefix}FLOP"
-        count /= 1000
-    return f"{count:,.1f} TFLOP"
+    return _in_thousands(count, "FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP")
 
 
 def size_text(nbytes: int) -> str:
-    size = float(nbytes)
-    for unit in ("bytes", "kB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:,.1f} TB"
+    return _in_thousands(nbytes, "bytes", "kB", "MB", "GB", "TB")
 
 
 def percent(share: float) -> str:
