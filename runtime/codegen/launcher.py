@@ -75,13 +75,21 @@ class Launcher:
         self.launch(task.name, arguments, task.tiles, task.work >= PARALLEL_WORK, task.scratch_bytes, task.work)
 
     def launch(
-        self, task: str, arguments: Sequence[Value], count: int, parallel: bool, scratch_bytes: int = 0, work: int = 0
+        self,
+        task: str,
+        arguments: Sequence[Value],
+        count: int,
+        parallel: bool,
+        scratch_bytes: int = 0,
+        work: int = 0,
+        stop: Value | None = None,
     ) -> None:
-        """Run a task (see `abi`) over range(count). Each argument takes 8 bytes.
+        """Run a task (see `abi`) over range(count), or only as far as `stop`. Each argument takes 8 bytes.
 
         A long task runs in slices, so that Ctrl-C need not wait for all of its `work`.
         """
         f = self.f
+        end = f.value("i64", count if stop is None else stop)
         threads = self.unit.machine.threads
         parallel = parallel and threads > 1 and count > 1
         self.threaded |= parallel
@@ -94,23 +102,23 @@ class Launcher:
         per_slice = ceil_div(count * _WORK_BETWEEN_POLLS, max(work, 1) * threads) * threads
         if per_slice < count:
             block = self._block_of(arguments)
-            with f.loop(0, count, per_slice, name="slice") as loop:
-                self._call(task, block, loop.index, f.intrinsic("smin", loop.index + per_slice, count), parallel)
+            with f.loop(0, end, per_slice, name="slice") as loop:
+                self._call(task, block, loop.index, f.intrinsic("smin", loop.index + per_slice, end), parallel)
                 self.poll()
             return
         if by_index:
             task = self.once((task, scratch_bytes), lambda: self._with_scratch_by_index(task, scratch_bytes))
-            self._call(task, self._block_of(arguments), f.value("i64", 0), f.value("i64", count), parallel, stride=0)
+            self._call(task, self._block_of(arguments), f.value("i64", 0), end, parallel, stride=0)
         elif self.inlining and not parallel and scratch_bytes <= _MOST_ON_STACK:
             block = self._block_of(arguments)
-            f.do(f"call void @{task}({block}, i64 0, i64 {count}, {f.alloca(scratch_bytes)}) alwaysinline")
-        elif self.tabulating and fits_a_table(arguments):
+            f.do(f"call void @{task}({block}, i64 0, {end}, {f.alloca(scratch_bytes)}) alwaysinline")
+        elif self.tabulating and stop is None and fits_a_table(arguments):
             if self._table is None or not self._table.is_last_in(f):
                 self._table = StepTable(f)
             self._table.add(task, arguments, count, parallel)
             self.finished(task)
         else:
-            self._call(task, self._block_of(arguments), f.value("i64", 0), f.value("i64", count), parallel)
+            self._call(task, self._block_of(arguments), f.value("i64", 0), end, parallel)
         self._unpolled += work
         if self._unpolled >= _WORK_BETWEEN_POLLS:
             self.poll()

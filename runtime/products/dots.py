@@ -2,46 +2,95 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 
 import ml_dtypes
 
 from ...ir.core.graph import Instruction
 from ...ir.ops.products import dot_axes
+from ...ir.plan.machine import Machine
 from ...ir.plan.steps import Step
 from ...ir.types.dtypes import BF16, F32, KIND, DType
+from ...ir.types.shape import Shape, strides_of
 from ..codegen.launcher import Launcher
 from ..llvm.writer import Unit, Value
 from . import gemm, gemm_tasks
+from .gemm_kernels import lesser
 from .matrices import Matrices, Product, axes_of, in_order
 
 _PAIRING_FEATURES = frozenset({"avx512bf16", "sse4a"})  # pairs double the speed of AMD's CPUs, which alone have SSE4a
 _THIN = 16  # of m, n or k, with which packing takes longer than pairs save
 _LEAST_PAIRED = 1 << 18  # multiply-adds in one matrix product
 _SEARCHED_ALONE = 1 << 16  # elements
+_VALID_MULTIPLE = 16
+
+# How much of some axes is needed, as an i64 from 1 to the axis's size, by ("result", axis) or ("contracted", position).
+# A product may compute more of its result. Along a contracted axis, for which `stops_at` must hold, the operands
+# are valid up to the next multiple of `_VALID_MULTIPLE`, and their products are zero between the limit and there.
+AxisLimits = Mapping[tuple[str, int], Value]
 
 
 def applies(x: Instruction) -> bool:
     return gemm.accumulation_type(x) is not None
 
 
-def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
+def emit(
+    launcher: Launcher,
+    step: Step,
+    operands: Sequence[Value],
+    results: Sequence[Value],
+    limits: AxisLimits | None = None,
+) -> None:
     x = step.instruction
     pointers = [*operands, *results]
+
+    def multiply(product: Product) -> None:
+        gemm.multiply(launcher, product, pointers, _limits_of(x, product, limits or {}))
+
     product = _as_product(x)
     if not _pays_in_pairs(launcher.unit, product):
-        gemm.multiply(launcher, product, pointers)
+        multiply(product)
         return
     paired = product._replace(a=product.a.transposed.with_paired_rows().transposed, b=product.b.with_paired_rows())
     searched = [(pointer, y.shape.size) for pointer, y in zip(operands, x.operands) if y.shape.dtype == BF16]
     if not searched:
-        gemm.multiply(launcher, paired, pointers)
+        multiply(paired)
         return
     tiny = _any_is_tiny(launcher, searched)
     with launcher.f.when(~tiny):
-        gemm.multiply(launcher, paired, pointers)
+        multiply(paired)
     with launcher.f.when(tiny):
-        gemm.multiply(launcher, product, pointers)
+        multiply(product)
+
+
+def stops_at(x: Instruction, position: int, machine: Machine) -> bool:
+    """Whether the product can keep to a limit on this contracted axis, given the operands' layouts."""
+    rhs = x.operands[1].shape
+    contracted = x.attrs["rhs_contracting_dims"]
+    return rhs.dims[contracted[position]] == 1 or _major(rhs, contracted) == contracted[position]
+
+
+def _major(shape: Shape, axes: Sequence[int]) -> int | None:
+    return max((axis for axis in axes if shape.dims[axis] > 1), key=strides_of(shape).__getitem__, default=None)
+
+
+def _limits_of(x: Instruction, product: Product, limits: AxisLimits) -> list[Value | None]:
+    """On each of the product's sizes. Only the major one of the axes that a size runs over can shorten it."""
+    lhs, rhs, out = (y.shape for y in (*x.operands, x))
+    left = dot_axes("lhs", lhs.rank, x.attrs)
+    edges = 0, len(left.batch), len(left.batch + left.free), out.rank
+    found: list[Value | None] = [None] * 4
+    for at, (size, group) in enumerate(zip(product.sizes, itertools.pairwise(edges))):
+        axis = _major(out, range(*group))
+        if axis is not None and ("result", axis) in limits:
+            found[at] = limits["result", axis] * (size // out.dims[axis])
+    contracted = x.attrs["rhs_contracting_dims"]
+    axis = _major(rhs, contracted)
+    if axis is not None and (limit := limits.get(("contracted", contracted.index(axis)))) is not None:
+        valid = lesser((limit + (_VALID_MULTIPLE - 1)) & -_VALID_MULTIPLE, rhs.dims[axis])
+        found[3] = valid * product.sizes[3] // rhs.dims[axis]  # pairs count once
+    return found
 
 
 def _as_product(x: Instruction) -> Product:

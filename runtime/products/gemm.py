@@ -15,7 +15,9 @@ With few rows, b is read where it lies, and the last two loops change places so 
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,13 +26,14 @@ from ...ir.ops.products import accumulator_type
 from ...ir.types.dtypes import F32, KIND, S32, S64, DType
 from ...ir.types.layout import ceil_div
 from ..codegen.launcher import Launcher
+from ..llvm.abi import WORD
 from ..llvm.writer import Unit, Value
 from . import gemm_kernels as kernels
 from . import gemm_tasks as tasks
 from .gemm_kernels import TABLE_ENTRIES, Multiply
 from .gemm_tasks import STRIP, TABLES_BYTES, CopyJob, OffsetTable, ProductJob
 from .matrices import Copying, Matrices, Pairing, Product, StridedAxes, StridedAxis, extent, in_order, merged
-from .methods import MOST_ROWS, Method, best_method, even_block
+from .methods import MOST_ROWS, Columns, Method, best_method, even_block
 
 # All of these were measured on an AMD Zen 3.
 _PACKED_VECTORS = 8192  # of b at a time: half of the second-level cache, which is larger where vectors are wider
@@ -55,22 +58,63 @@ def accumulation_type(x: Instruction) -> DType | None:
     return S64 if wide.itemsize == 8 else S32  # sums wrap, so neither more bits nor a sign changes those that are kept
 
 
-def multiply(launcher: Launcher, product: Product, pointers: Sequence[Value]) -> None:
-    """The pointers are to the first elements of a, b and c."""
+def multiply(
+    launcher: Launcher, product: Product, pointers: Sequence[Value], limits: Sequence[Value | None] = (None,) * 4
+) -> None:
+    """The pointers are to the first elements of a, b and c.
+
+    A limit says at run time how much of one of `product.sizes` is needed. Only that of k is kept to exactly.
+    """
     unit = launcher.unit
+    f = launcher.f
     method = best_method(product, unit.machine)
     a, b, c = pointers
+    batch, m, n, k = limits
     if method.is_transposed:
         a, b = b, a
-    job, scratch_bytes = launcher.once(method, lambda: _job_for(unit, method))
-    launcher.launch(
-        unit.link(tasks.product),
-        [_in_memory(launcher, job), a, b, c],
-        count=ceil_div(job.batch, job.batch_block) * ceil_div(job.m, job.m_block) * ceil_div(job.n, job.n_block),
-        parallel=method.cycles >= 2 * _CYCLES_PER_TASK,
-        work=int(method.cycles) * _WORK_PER_CYCLE,
-        scratch_bytes=scratch_bytes,
-    )
+        m, n = n, m
+    is_limited = any(limit is not None for limit in limits)
+    threads = unit.machine.threads
+    if threads > 1 and any(limit is not None for limit in (batch, m, n)):
+        threads *= _TASKS_PER_THREAD  # so that a small part still has a block for each
+    job, scratch_bytes = launcher.once((method, threads), lambda: _job_for(unit, method, threads))
+    in_memory = _in_memory(launcher, job)
+    blocks = job.batch_block, job.m_block, job.n_block
+    count = math.prod(map(ceil_div, job[:3], blocks))
+    is_large = method.cycles >= 2 * _CYCLES_PER_TASK and threads > 1
+
+    def launch(sizes: Value, parallel: bool, stop: Value | None = None) -> None:
+        work = int(method.cycles) * _WORK_PER_CYCLE
+        launcher.launch(
+            unit.link(tasks.product), [in_memory, sizes, a, b, c], count, parallel, scratch_bytes, work, stop
+        )
+
+    if not is_limited:
+        launch(in_memory, is_large)
+        return
+    limits = batch, m, None if n is None else _columns_covering(n, method.columns), k
+    sizes = [f.value("i64", whole if limit is None else limit) for limit, whole in zip(limits, job)]
+    given = f.alloca(WORD * len(sizes))
+    for at, size in enumerate(sizes):
+        f.store(given.offset(WORD * at), size)
+    stop = functools.reduce(operator.mul, ((size + (block - 1)) // block for size, block in zip(sizes, blocks)))
+    if not is_large:
+        launch(given, False, stop)
+        return
+    least_shared = int(math.prod(job[:4]) * 2 * _CYCLES_PER_TASK / method.cycles)
+    is_shared = (functools.reduce(operator.mul, sizes) >= least_shared) & (stop > 1)
+    with f.when(is_shared):
+        launch(given, True, stop)
+    with f.when(~is_shared):
+        launch(given, False, stop)
+
+
+def _columns_covering(count: Value, columns: Columns) -> Value:
+    """How many, with those that come twice, hold the first `count` of c."""
+    lanes, run, _ = columns
+    if run:
+        count = count // run * even_block(run, 1, lanes) + count % run
+    return (count + (lanes - 1)) & -lanes
 
 
 def _in_memory(launcher: Launcher, job: ProductJob | CopyJob) -> Value:
@@ -142,7 +186,7 @@ def _in_groups(size: int, stride: int, group_stride: int) -> OffsetTable:
     return OffsetTable(((size, stride), (_ENDLESS, group_stride)))
 
 
-def _job_for(unit: Unit, method: Method) -> tuple[ProductJob, int]:
+def _job_for(unit: Unit, method: Method, threads: int) -> tuple[ProductJob, int]:
     """Also the bytes of scratch that a thread needs: its tables, a strip of a, panels of b, sums and totals."""
     wide, a, b, c, lanewise = method.product
     batch, m, _, k = method.product.sizes
@@ -150,7 +194,7 @@ def _job_for(unit: Unit, method: Method) -> tuple[ProductJob, int]:
     depth = method.depth
     item = wide.itemsize
     lanes = unit.vector_bytes // item
-    block = _block_of(method, lanes, unit.machine.threads)
+    block = _block_of(method, lanes, threads)
 
     def by_vectors(axes: StridedAxes) -> OffsetTable:
         return OffsetTable(axes, columns.run, columns.lanes)
@@ -244,8 +288,9 @@ def copy(launcher: Launcher, source: Strided, target: Strided) -> None:
     n_block = min(n, _MOST_COLUMNS)
     m_block = min(even_block(_COPIED_PER_TASK, n_block, lanes), TABLE_ENTRIES)
     tables = map(OffsetTable, (a.rows, a.columns, b.rows, b.columns))
-    job = CopyJob(_copy_kernel(unit, a.dtype, b.dtype, lanes, way), m, n, m_block, n_block, *tables)
-    arguments = [_in_memory(launcher, job), source.pointer, target.pointer]
+    job = CopyJob(m, n, m_block, n_block, _copy_kernel(unit, a.dtype, b.dtype, lanes, way), *tables)
+    in_memory = _in_memory(launcher, job)
+    arguments = [in_memory, in_memory, source.pointer, target.pointer]
     count = ceil_div(m, m_block) * ceil_div(n, n_block)
     launcher.launch(unit.link(tasks.relayout), arguments, count, m * n > _COPIED_PER_TASK, TABLES_BYTES)
 

@@ -41,7 +41,10 @@ KernelSymbol = str | None  # a symbol; None if it is not needed
 
 
 class ProductJob(NamedTuple):
-    """c = a b, with m rows, n columns and a contraction axis of k. A task takes one block of the batch, m and n."""
+    """c = a b, with m rows, n columns and a contraction axis of k. A task takes one block of the batch, m and n.
+
+    The task reads the first four words through an argument of their own, so that a launch may give smaller sizes.
+    """
 
     batch: int
     m: int
@@ -95,11 +98,11 @@ class ProductJob(NamedTuple):
 
 
 class CopyJob(NamedTuple):
-    copy: KernelSymbol
     m: int
     n: int
     m_block: int
     n_block: int
+    copy: KernelSymbol
     a_rows: OffsetTable
     a_columns: OffsetTable
     b_rows: OffsetTable
@@ -123,17 +126,18 @@ def define_job(unit: Unit, job: ProductJob | CopyJob) -> str:
 
 
 class _JobReader:
-    """A task while it is being written. Its arguments are a job, and then arrays."""
+    """A task while it is being written. Its arguments are a job, the job's first `sizes` words, and then arrays."""
 
-    def __init__(self, unit: Unit, name: str, fields: Sequence[str], arrays: int) -> None:
+    def __init__(self, unit: Unit, name: str, fields: Sequence[str], sizes: int, arrays: int) -> None:
         self.function = f = Function(unit, name, TASK, flags="")
         arguments, self._start, self._stop, self.scratch = f.parameters
-        self._job, *self.arrays = (f.load(arguments.offset(at, "ptr"), "ptr") for at in range(1 + arrays))
+        self._job, given, *self.arrays = (f.load(arguments.offset(at, "ptr"), "ptr") for at in range(2 + arrays))
+        self._sizes = {field: entry(given, at) for at, field in enumerate(fields[:sizes])}
         self._fields = fields
         self._tables: dict[str, int] = {}  # where each lies in the scratch
 
     def __getitem__(self, field: str) -> Value:
-        return entry(self._job, self._fields.index(field))
+        return self._sizes[field] if field in self._sizes else entry(self._job, self._fields.index(field))
 
     def has(self, field: str) -> Value:
         return self[field].compare("ne", 0)
@@ -186,7 +190,7 @@ def _fill(start: Value, nbytes: Value, byte: Value | int = 0) -> None:
 
 
 def product(unit: Unit, name: str) -> None:
-    task = _JobReader(unit, name, ProductJob._fields, arrays=3)
+    task = _JobReader(unit, name, ProductJob._fields, sizes=4, arrays=3)
     f = task.function
     for kernel, matrix, rows, columns in (
         ("pack_a", "strip", STRIP, task["k_block"]),
@@ -208,8 +212,9 @@ def product(unit: Unit, name: str) -> None:
         with f.loop(0, batches, name="batch") as batch, f.loop(0, task["k"], task["k_block"], name="k") as k:
             in_span = k.index % task["k_span"]
             with f.when(in_span.equals(0) & (batch.index.equals(0) | (task["k"] > task["k_span"]))):
-                task.fill("a_columns", k.index, task["k_entries"])
-                task.fill("b_rows", k.index, task["k_entries"])
+                entries = lesser(task["k"] - k.index, task["k_entries"])
+                task.fill("a_columns", k.index, entries)
+                task.fill("b_rows", k.index, entries)
             a, b, c = (
                 task.matrix(letter, array.offset(entry(task.table(f"{letter}_batch"), batch.index)))
                 for letter, array in zip("abc", task.arrays)
@@ -292,7 +297,7 @@ def set_aside(unit: Unit, name: str) -> None:
 
 
 def relayout(unit: Unit, name: str) -> None:
-    task = _JobReader(unit, name, CopyJob._fields, arrays=2)
+    task = _JobReader(unit, name, CopyJob._fields, sizes=2, arrays=2)
     with task.each_block("n", "m") as ((left, columns), (top, rows)):
         for letter in "ab":
             task.fill(f"{letter}_rows", top, rows)

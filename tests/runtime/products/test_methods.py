@@ -48,9 +48,9 @@ def launched(monkeypatch, function, *dims):
     products, tasks = [], []
     multiply, launch = gemm.multiply, Launcher.launch
 
-    def spy_multiply(launcher, product, pointers):
+    def spy_multiply(launcher, product, *rest):
         products.append(product)
-        multiply(launcher, product, pointers)
+        multiply(launcher, product, *rest)
 
     def spy_launch(launcher, task, arguments, count, parallel, *rest, **named):
         tasks.append((task, parallel))
