@@ -24,6 +24,11 @@ _MOST_ON_STACK = 1024  # bytes of scratch for a task that is inlined
 _MOST_FOR_IDLE_THREADS = 1 << 20  # bytes of scratch that a task with few indices may reserve and leave unused
 
 
+def workers_for(count: int, work: int) -> int:
+    """Of a parallel task. Each must get as much work as makes a second thread pay. Work of 0 is unknown."""
+    return min(count, max(2, 2 * work // PARALLEL_WORK)) if work else count
+
+
 class Launcher:
     """What the code of a step may ask of its program.
 
@@ -92,6 +97,7 @@ class Launcher:
         end = f.value("i64", count if stop is None else stop)
         threads = self.unit.machine.threads
         parallel = parallel and threads > 1 and count > 1
+        workers = workers_for(count, work) if parallel else 1
         self.threaded |= parallel
         by_index = parallel and (threads - count) * scratch_bytes > _MOST_FOR_IDLE_THREADS
         if parallel and not by_index:
@@ -103,22 +109,22 @@ class Launcher:
         if per_slice < count:
             block = self._block_of(arguments)
             with f.loop(0, end, per_slice, name="slice") as loop:
-                self._call(task, block, loop.index, f.intrinsic("smin", loop.index + per_slice, end), parallel)
+                self._call(task, block, loop.index, f.intrinsic("smin", loop.index + per_slice, end), workers)
                 self.poll()
             return
         if by_index:
             task = self.once((task, scratch_bytes), lambda: self._with_scratch_by_index(task, scratch_bytes))
-            self._call(task, self._block_of(arguments), f.value("i64", 0), end, parallel, stride=0)
+            self._call(task, self._block_of(arguments), f.value("i64", 0), end, workers, stride=0)
         elif self.inlining and not parallel and scratch_bytes <= _MOST_ON_STACK:
             block = self._block_of(arguments)
             f.do(f"call void @{task}({block}, i64 0, {end}, {f.alloca(scratch_bytes)}) alwaysinline")
         elif self.tabulating and stop is None and fits_a_table(arguments):
             if self._table is None or not self._table.is_last_in(f):
                 self._table = StepTable(f)
-            self._table.add(task, arguments, count, parallel)
+            self._table.add(task, arguments, count, workers)
             self.finished(task)
         else:
-            self._call(task, self._block_of(arguments), f.value("i64", 0), end, parallel)
+            self._call(task, self._block_of(arguments), f.value("i64", 0), end, workers)
         self._unpolled += work
         if self._unpolled >= _WORK_BETWEEN_POLLS:
             self.poll()
@@ -139,15 +145,16 @@ class Launcher:
         return block
 
     def _call(
-        self, task: str, block: Value, start: Value, stop: Value, parallel: bool, stride: int | None = None
+        self, task: str, block: Value, start: Value, stop: Value, workers: int, stride: int | None = None
     ) -> None:
         f = self.f
         self.finished(task)
         callee = Value(f, "ptr", 1, f"@{task}")
         work = block, start, stop, Address(f, abi.SCRATCH)
-        if parallel:
+        if workers > 1:
             apart = self.word(abi.STRIDE, "i64") if stride is None else f.value("i64", stride)
-            f.call(self.word(abi.PARALLEL), "void", self.word(abi.POOL), callee, *work, apart)
+            job = callee, *work, apart, f.value("i64", workers)
+            f.call(self.word(abi.PARALLEL), "void", self.word(abi.POOL), *job)
         else:
             f.call(callee, "void", *work)
 

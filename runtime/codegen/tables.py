@@ -1,7 +1,7 @@
 """A run of launches as data. LLVM takes as long over the code that launches a small task as over the task itself.
 
-Each row of a table is the task, its count, whether it is parallel, the number of its arguments, and then two words for
-each argument: which field of the frame it starts from, and a number to add. A row of 0 ends the table.
+Each row of a table is the task, its count, how many workers may share it, the number of its arguments, and then two
+words for each argument: which field of the frame it starts from, and a number to add. A row of 0 ends the table.
 """
 
 from __future__ import annotations
@@ -67,8 +67,8 @@ class StepTable:
     def is_last_in(self, f: Function) -> bool:
         return self._end == (f, f.length)
 
-    def add(self, task: str, arguments: Sequence[Value], count: int, parallel: bool) -> None:
-        head = f"i64 ptrtoint (ptr @{task} to i64), i64 {count}, i64 {int(parallel)}, i64 {len(arguments)}"
+    def add(self, task: str, arguments: Sequence[Value], count: int, workers: int) -> None:
+        head = f"i64 ptrtoint (ptr @{task} to i64), i64 {count}, i64 {workers}, i64 {len(arguments)}"
         self._rows.append("  " + "".join(f"{words}, " for words in (head, *map(_as_words, arguments))) + "\n")
         self._words += _HEAD_WORDS + 2 * len(arguments)
 
@@ -91,16 +91,16 @@ def run_table(unit: Unit, name: str) -> None:
         f.begin(go_on)
         task = word(row, 0, "ptr")
         count = word(row, 1)
-        parallel = word(row, 2)
+        workers = word(row, 2)
         arguments = word(row, 3)
         with f.loop(0, arguments, name="argument") as at:
             field = word(row, at.index * 2 + _HEAD_WORDS)
             base = field.equals(_NO_FIELD).select(0, word(frame, f.intrinsic("smax", field, 0)))
             f.store(block.offset(at.index, "i64"), base + word(row, at.index * 2 + _HEAD_WORDS + 1))
         work = block, count.like(0), count, word(frame, abi.SCRATCH, "ptr")
-        with f.when(parallel.equals(0)):
+        with f.when(workers.equals(1)):
             f.call(task, "void", *work)
-        with f.when(parallel > 0):
+        with f.when(workers > 1):
             f.call(
                 word(frame, abi.PARALLEL, "ptr"),
                 "void",
@@ -108,6 +108,7 @@ def run_table(unit: Unit, name: str) -> None:
                 task,
                 *work,
                 word(frame, abi.STRIDE),
+                workers,
             )
         rows.carried = [row.offset(arguments * 2 + _HEAD_WORDS, "i64")]
     f.jump(done)

@@ -12,9 +12,10 @@ from ..codegen.launcher import Launcher
 from ..llvm.abi import TASK, WORD
 from ..llvm.conversions import convert, decode, encode, register_type, storage_type, wrapped
 from ..llvm.writer import Function, Unit, Value
+from ..loops.cuts import PARALLEL_WORK
 from .matrices import Loops
 
-_THREADED_FROM = 1 << 14  # multiply-adds
+_COST = 8  # of a multiply-add, whose factor is fetched by its index
 _VECTORS = 4  # of a row that are summed at a time
 
 
@@ -25,8 +26,8 @@ def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Seq
     name = launcher.once((x.op, *(operand.shape for operand in x.operands)), lambda: _write_task(launcher.unit, x))
     f.store(refused := f.alloca(1), f.value("i8", 0))
     rows = x.shape.dims[0]
-    work = x.operands[0].shape.size * x.shape.size // rows + x.shape.size
-    launcher.launch(name, [*operands, *results, refused], rows, work >= _THREADED_FROM, work=work)
+    work = _COST * (x.operands[0].shape.size * x.shape.size // rows + x.shape.size)
+    launcher.launch(name, [*operands, *results, refused], rows, work >= PARALLEL_WORK, work=work)
     return f.load(refused, "i8").compare("ne", 0)
 
 

@@ -6,7 +6,8 @@ struct frame {
     int64_t stride;
     char *shared;         // memory that all the tasks of one step see
     // The table of services.
-    void (*parallel)(void *pool, task *, void *arguments, int64_t start, int64_t stop, char *scratch, int64_t stride);
+    void (*parallel)(void *pool, task *, void *arguments, int64_t start, int64_t stop, char *scratch, int64_t stride,
+                     int64_t workers);                 // at most so many threads take part
     void *pool;
     int (*poll)(struct frame *);                       // not 0 asks the program to stop, as Ctrl-C does
     int (*host_step)(struct frame *, int64_t number);  // runs a step that has no code; not 0 if that failed

@@ -57,12 +57,12 @@ def machine_peaks() -> tuple[float, float]:
     memory = np.ones(_MEMORY_BYTES // 4, np.float32)
     pool = the_pool(unit.machine.threads)
     pool.start()
-    parallel = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 7)(pool.parallel)
+    parallel = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 8)(pool.parallel)
 
     def seconds(task: str, pieces: int) -> float:
         address = code.address(task)
         start = time.perf_counter()
-        parallel(pool.address, address, memory.ctypes.data, 0, pieces, 0, 0)
+        parallel(pool.address, address, memory.ctypes.data, 0, pieces, 0, 0, unit.machine.threads)
         return time.perf_counter() - start
 
     def best(task: str, pieces: int) -> float:

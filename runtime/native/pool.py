@@ -1,6 +1,7 @@
 """The threads of native code. They spin for a moment between tasks, since to wake one takes longer than most run.
 
-Each thread starts on its own share of a task's range, so that it meets the data that it wrote last, and then helps
+A job says how many workers it is worth. The others take no notice of it, and so they sleep through a run of small jobs.
+Each worker starts on its own share of a task's range, so that it meets the data that it wrote last, and then helps
 with the others'. Whoever links this code starts the threads, and supplies the locks that they sleep on. In this
 process they are CPython's bare threads and locks, which every system has; they never touch the interpreter. An
 exported library uses POSIX's.
@@ -13,11 +14,13 @@ from __future__ import annotations
 import ctypes
 import functools
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ...ir.support.platform import at_fork, yield_address
+from ..llvm.abi import TASK
 from ..llvm.engine import LoadedCode
 from ..llvm.float_mode import swap_float_mode
 from ..llvm.writer import FOREVER, Function, Unit, Value
@@ -28,11 +31,12 @@ ACQUIRE, RELEASE, YIELD = "pool.acquire", "pool.release", "pool.yield"
 
 _LINE = 128  # bytes: fields that different threads write lie this far apart
 _BUSY, _EPOCH, _ACTIVE, _JOB, _FIRST_WORKER = (_LINE * n for n in range(5))
-_OPEN = _EPOCH + 8
+_JOB_NUMBER = 1 << 16  # the epoch counts jobs in units of this, and its low bits are the last job's count of workers
+_OPEN = _EPOCH + 8  # how many workers may join the job: 0 once all of it has been taken
 _SIZE = _EPOCH + 16
 _NEXT = _EPOCH + 24  # the pool to try when this one is busy
 _DISMISSED = _EPOCH + 32
-_JOB_FIELDS = {"task": "ptr", "arguments": "ptr", "start": "i64", "stop": "i64", "scratch": "ptr", "stride": "i64"}
+_JOB_FIELDS = {"task": "ptr", **TASK, "stride": "i64", "workers": "i64"}
 # Each worker has a line: how much of its share is taken, whether it sleeps, the lock that it sleeps on, and who it is.
 _TAKEN, _ASLEEP, _LOCK, _OWN_POOL, _NUMBER = (8 * n for n in range(5))
 _GRAINS = 16  # pieces of a share, which is how finely the threads can even out their work
@@ -52,14 +56,13 @@ def _line_of(pool: Value, worker: Value) -> Value:
     return pool.offset(worker * _LINE + _FIRST_WORKER)
 
 
-def _spin_until(pointer: Value, relation: str, value: Value | int, rounds: int) -> None:
-    """Wait until the word at `pointer` is "eq" or "ne" to `value`, or the rounds are over."""
-    f = pointer.function
+def _spin_until(f: Function, test: Callable[[], Value], rounds: int) -> None:
+    """Wait until the test holds, or the rounds are over."""
     done = f.label("done")
     with f.scope(), f.loop(0, rounds, name="round"):
         with f.loop(0, _PAUSES, name="spin"):
             again = f.label("again")
-            f.branch(_read(pointer).compare(relation, value), done, again)
+            f.branch(test(), done, again)
             f.begin(again)
             if f.unit.machine.is_x86:
                 f.call("llvm.x86.sse2.pause", "void")
@@ -73,9 +76,8 @@ def _define_work(unit: Unit) -> Function:
     f = Function(unit, "work", {"pool": "ptr", "me": "i64"})
     pool, me = f.parameters
     job = (f.load(pool.offset(_JOB + 8 * number), kind) for number, kind in enumerate(_JOB_FIELDS.values()))
-    task, arguments, start, stop, scratch, stride = job
+    task, arguments, start, stop, scratch, stride, size = job
     count = stop - start
-    size = _size(pool)
     grain = count // (size * _GRAINS) + 1
     with f.loop(0, size, name="turn") as turn:
         owner = (me + turn.index) % size
@@ -100,18 +102,23 @@ def _wake(line: Value) -> None:
         f.call(RELEASE, "void", f.load(line.offset(_LOCK), "ptr"))
 
 
-def _wake_followers(pool: Value, me: Value) -> None:
+def _announce(pool: Value, workers: Value) -> None:
+    epoch = pool.offset(_EPOCH)
+    pool.function.atomic("xchg", epoch, (_read(epoch) & -_JOB_NUMBER) + _JOB_NUMBER + workers)
+
+
+def _wake_followers(pool: Value, me: Value, workers: Value) -> None:
     """Worker n wakes 2n + 1 and 2n + 2, so that no one thread pays for waking them all."""
     f = pool.function
-    with f.loop(me * 2 + 1, f.intrinsic("smin", me * 2 + 3, _size(pool)), name="follower") as follower:
+    with f.loop(me * 2 + 1, f.intrinsic("smin", me * 2 + 3, workers), name="follower") as follower:
         _wake(_line_of(pool, follower.index))
 
 
-def _sleep(line: Value, epoch: Value, seen: Value) -> None:
-    """Until the epoch is no longer `seen`. Whoever clears the flag owes the lock a release, unless that is we."""
+def _sleep(line: Value, is_called: Callable[[], Value]) -> None:
+    """Until a job calls for this worker. Whoever clears the flag owes the lock a release, unless that is we."""
     f = line.function
     f.atomic("xchg", line.offset(_ASLEEP), 1)
-    with f.when(_read(epoch).compare("ne", seen), [f.value("i64", 0)]) as withdrawn:
+    with f.when(is_called(), [f.value("i64", 0)]) as withdrawn:
         withdrawn.carried = [f.atomic("xchg", line.offset(_ASLEEP), 0)]
     with f.when(withdrawn.carried[0].equals(0)):
         f.call(ACQUIRE, "i32", f.load(line.offset(_LOCK), "ptr"), f.value("i32", 1))
@@ -126,14 +133,19 @@ def _define_worker(unit: Unit, work: Function) -> None:
     swap_float_mode(f)
     with f.loop(0, FOREVER, carried=[f.value("i64", 0)], name="job") as job:
         (seen,) = job.carried
-        _spin_until(epoch, "ne", seen, _SPINS)
-        with f.when(_read(epoch).equals(seen)):
-            _sleep(line, epoch, seen)
+
+        def is_called() -> Value:
+            now = _read(epoch)
+            return now.compare("ne", seen) & (now % _JOB_NUMBER > me)
+
+        _spin_until(f, is_called, _SPINS)
+        with f.when(~is_called()):
+            _sleep(line, is_called)
         job.carried = [_read(epoch)]
         f.ret_if(_read(pool.offset(_DISMISSED)) > 0)
-        _wake_followers(pool, me)
+        _wake_followers(pool, me, job.carried[0] % _JOB_NUMBER)
         f.atomic("add", pool.offset(_ACTIVE), 1)
-        with f.when(_read(pool.offset(_OPEN)) > 0):
+        with f.when(_read(pool.offset(_OPEN)) > me):
             f.call(work.name, "void", pool, me)
         f.atomic("sub", pool.offset(_ACTIVE), 1)
     f.do("ret void")
@@ -142,7 +154,7 @@ def _define_worker(unit: Unit, work: Function) -> None:
 def _define_parallel(unit: Unit, work: Function) -> None:
     """A caller that finds every pool busy works alone, and none waits for a thread that has not started on its job."""
     f = Function(unit, "parallel", {"pool": "ptr", **_JOB_FIELDS}, flags="")
-    pool, task, arguments, start, stop, scratch, _ = f.parameters
+    pool, task, arguments, start, stop, scratch, _, wanted = f.parameters
     alone, shared = map(f.label, ("alone", "shared"))
     f.branch(f.atomic("xchg", pool.offset(_BUSY), 1) > 0, alone, shared)
     f.begin(alone)
@@ -151,16 +163,17 @@ def _define_parallel(unit: Unit, work: Function) -> None:
     f.call(task, "void", arguments, start, stop, scratch)
     f.do("ret void")
     f.begin(shared)
-    for number, field in enumerate(f.parameters[1:]):
+    workers = f.intrinsic("smin", wanted, _size(pool))
+    for number, field in enumerate([*f.parameters[1:-1], workers]):
         f.store(pool.offset(_JOB + 8 * number), field)
-    with f.loop(0, _size(pool)) as owner:
+    with f.loop(0, workers) as owner:
         f.store(_line_of(pool, owner.index).offset(_TAKEN), f.value("i64", 0))
-    f.atomic("xchg", pool.offset(_OPEN), 1)
-    f.atomic("add", pool.offset(_EPOCH), 1)
-    _wake_followers(pool, f.value("i64", 0))
+    f.atomic("xchg", pool.offset(_OPEN), workers)
+    _announce(pool, workers)
+    _wake_followers(pool, f.value("i64", 0), workers)
     f.call(work.name, "void", pool, f.value("i64", 0))
     f.atomic("xchg", pool.offset(_OPEN), 0)
-    _spin_until(pool.offset(_ACTIVE), "eq", 0, FOREVER)
+    _spin_until(f, lambda: _read(pool.offset(_ACTIVE)).equals(0), FOREVER)
     f.atomic("xchg", pool.offset(_BUSY), 0)
     f.do("ret void")
 
@@ -194,7 +207,7 @@ def dismiss(pool: Value) -> None:
     """Code that has the workers of an idle pool return."""
     f = pool.function
     f.atomic("xchg", pool.offset(_DISMISSED), 1)
-    f.atomic("add", pool.offset(_EPOCH), 1)
+    _announce(pool, _size(pool))
     with f.loop(1, _size(pool), name="worker") as worker:
         _wake(_line_of(pool, worker.index))
 

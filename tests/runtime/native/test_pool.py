@@ -1,0 +1,34 @@
+"""The threads of native code: a job gets as many workers as it is worth."""
+
+import ctypes
+import threading
+
+from minormajor.runtime.codegen.launcher import workers_for
+from minormajor.runtime.loops.cuts import PARALLEL_WORK
+from minormajor.runtime.native.pool import the_pool
+
+WORD = ctypes.c_int64
+
+
+def test_a_job_runs_on_as_many_workers_as_it_asks_for():
+    pool = the_pool(6)
+    pool.start()
+    parallel = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 8)(pool.parallel)
+    for wanted in (2, 6, 3, 1000, 2, 5):
+        expected = min(wanted, 6)
+        together = threading.Barrier(expected, timeout=30)
+        workers, indices = set(), []
+
+        def task(_, start, stop, worker, together=together, workers=workers, indices=indices):
+            if worker not in workers:
+                workers.add(worker)
+                together.wait()
+            indices.extend(range(start, stop))
+
+        callback = ctypes.CFUNCTYPE(None, *[WORD] * 4)(task)
+        parallel(pool.address, callback, 0, 0, 500, 0, 1, wanted)  # with a stride of 1, scratch is the worker's number
+        assert workers == set(range(expected)) and sorted(indices) == list(range(500))
+
+
+def test_workers_are_in_proportion_to_the_work():
+    assert [workers_for(100, times * PARALLEL_WORK) for times in (1, 4, 1000)] == [2, 8, 100]
