@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 from ...ir.types.layout import ceil_div
 from ...ir.values.memory import aligned_size
 from ..llvm import abi
+from ..llvm.parts import without_comments
+from ..llvm.unit import Definition
 from ..llvm.writer import Function, Unit, Value
 from ..loops.cuts import PARALLEL_WORK
 from ..loops.nodes import Task
@@ -47,6 +49,7 @@ class Launcher:
         self.threaded = False
         self.inlining = False  # set while a tiny step is written, whose operands may be in registers
         self.tabulating = False  # set while a long run of steps is written
+        self.hasty_below = 0.0  # the work of a task that gets LLVM's least effort
         self._table: StepTable | None = None
         self._written: dict[Hashable, Any] = {}
         self._unpolled = 0  # work
@@ -77,7 +80,19 @@ class Launcher:
         return task
 
     def run(self, task: Task, arguments: Pointers) -> None:
-        self.launch(task.name, arguments, task.tiles, task.work >= PARALLEL_WORK, task.scratch_bytes, task.work)
+        name = self._function_for(task, is_hasty=task.work < self.hasty_below and not self.inlining)
+        self.launch(name, arguments, task.tiles, task.work >= PARALLEL_WORK, task.scratch_bytes, task.work)
+
+    def _function_for(self, task: Task, is_hasty: bool) -> str:
+        """Tasks on different shapes often have one text, and then share the first function that has enough effort."""
+        function = self.unit.functions[task.name]
+        equals: list[Definition] = self.once(task.name, lambda: self.once(without_comments(function.body), list))
+        if not equals:
+            function.is_hasty = is_hasty
+            equals.append(function)
+        elif equals[-1].is_hasty and not is_hasty:
+            equals.append(self.unit.functions[emit_task(self.unit, task)])
+        return equals[-1].name
 
     def launch(
         self,

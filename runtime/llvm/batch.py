@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from ...ir.plan.machine import Machine
 from ...ir.support.platform import at_fork
 from ..host.threads import thread_count
-from .engine import FULL_EFFORT, Job
+from .engine import FULL_EFFORT, LEAST_EFFORT, Job
 
-_WORTH_A_THREAD = 20_000  # characters
+_WORTH_A_THREAD = 5000  # characters
+_HASTE = 4  # how many times quicker the least effort is
 _MOST_HELPERS = 7  # one thread of Python writes too slowly to feed more
 
 # Held while there are helpers. A fork waits for it, since the child would inherit the locks that they hold in LLVM.
@@ -49,8 +50,9 @@ class Batch:
 
     def add(self, source: str, effort: int = FULL_EFFORT) -> None:
         self._jobs.append(Job(source, self._machine, effort))
-        self._waiting.put((-len(source), len(self._jobs) - 1))
-        if len(self._jobs) == 1 and len(source) < _WORTH_A_THREAD:  # it is probably the only one
+        length = len(source) // (_HASTE if effort == LEAST_EFFORT else 1)
+        self._waiting.put((-length, len(self._jobs) - 1))
+        if len(self._jobs) == 1 and length < _WORTH_A_THREAD:  # it is probably the only one
             return
         self._helpers = [helper for helper in self._helpers if helper.is_alive()]
         if len(self._helpers) < min(thread_count() - 1, _MOST_HELPERS):

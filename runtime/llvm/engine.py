@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 # The least compiles several times faster than the full one, and keeps no value in a register for long.
 LEAST_EFFORT = 0
-FULL_EFFORT = 2
+FULL_EFFORT = 1  # higher ones only schedule the instructions once more, which the CPU does anyway
 
 # Every call into LLVM but `Job.run` is made under this lock. A fork waits for it, since the child
 # would have no thread to release the locks that LLVM and llvmlite take inside.

@@ -12,10 +12,11 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
+from .engine import LEAST_EFFORT
 from .writer import Unit
 
-# LLVM takes 4 ms for an empty module and 40 ms for one of this many lines, on an AMD Zen 3.
-_PART_LINES = 500
+# LLVM takes 0.3 ms for an empty module and 10 ms for one of this many lines, on an AMD Zen 5.
+_PART_LINES = 350
 _COMMENT = re.compile(r"\n  ; .*")
 _SYMBOL = re.compile(r"@([\w.]+)")
 _INLINED = re.compile(r"@([\w.]+)\(.*\) alwaysinline")
@@ -26,15 +27,14 @@ def without_comments(text: str) -> str:
 
 
 class UnitSplitter:
-    """Calls `ship` with the text of each part."""
+    """Calls `ship` with the text and the effort of each part. The hasty functions have parts of their own."""
 
-    def __init__(self, unit: Unit, ship: Callable[[str], None]) -> None:
+    def __init__(self, unit: Unit, ship: Callable[[str, int], None], effort: int) -> None:
         self._unit = unit
         self._ship = ship
+        self._effort = effort
         self._placed: set[str] = set()
-        self._defined: dict[str, str] = {}  # in the part that is being filled
-        self._used: dict[str, None] = {}  # by that part, in order
-        self._lines = 0
+        self._filling: dict[int, _OpenPart] = {}  # by effort
 
     def add(self, name: str) -> None:
         """A function that is finished, and so is all that it uses."""
@@ -43,18 +43,32 @@ class UnitSplitter:
             name = waiting.pop()
             if name in self._unit.functions and name not in self._placed:
                 self._placed.add(name)
-                waiting += self._define(name, "")
-                if self._lines >= _PART_LINES:
-                    self.flush()
+                effort = LEAST_EFFORT if self._unit.functions[name].is_hasty else self._effort
+                part = self._filling.setdefault(effort, _OpenPart(self._unit))
+                waiting += part.define(name, "")
+                if part.lines >= _PART_LINES:
+                    self._ship(str(self._filling.pop(effort)), effort)
 
-    def _define(self, name: str, linkage: str) -> list[str]:
+    def flush(self) -> None:
+        for effort in sorted(self._filling, reverse=True):
+            self._ship(str(self._filling.pop(effort)), effort)
+
+
+class _OpenPart:
+    def __init__(self, unit: Unit) -> None:
+        self.lines = 0
+        self._unit = unit
+        self._defined: dict[str, str] = {}
+        self._used: dict[str, None] = {}  # in order
+
+    def define(self, name: str, linkage: str) -> list[str]:
         """Along with its data and what it inlines. Gives the other symbols that those use."""
         if function := self._unit.functions.get(name):
             text = without_comments(function.body)
             self._defined[name] = f"define {linkage} {function.signature} {text}"
         else:
             text = self._defined[name] = str(self._unit.globals[name])
-        self._lines += text.count("\n")
+        self.lines += text.count("\n")
         inlined = _INLINED.findall(text) if "alwaysinline" in text else []
         others = []
         for symbol in dict.fromkeys(_SYMBOL.findall(text)):
@@ -62,16 +76,12 @@ class UnitSplitter:
                 self._used[symbol] = None
                 others.append(symbol)
             elif symbol not in self._defined:
-                others += self._define(symbol, "internal")
+                others += self.define(symbol, "internal")
         return others
 
-    def flush(self) -> None:
-        if self._defined:
-            declarations = [self._declaration(name) for name in self._used if name not in self._defined]
-            self._ship("\n".join([*self._defined.values(), *declarations, self._unit.attributes]))
-        self._defined = {}
-        self._used = {}
-        self._lines = 0
+    def __str__(self) -> str:
+        declarations = [self._declaration(name) for name in self._used if name not in self._defined]
+        return "\n".join([*self._defined.values(), *declarations, self._unit.attributes])
 
     def _declaration(self, name: str) -> str:
         function = self._unit.functions.get(name)

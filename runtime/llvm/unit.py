@@ -14,6 +14,7 @@ from .intrinsics import LIBRARY_FUNCTIONS
 class Definition(Protocol):
     name: str
     result: str
+    is_hasty: bool
 
     @property
     def signature(self) -> str: ...

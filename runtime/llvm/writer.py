@@ -207,6 +207,7 @@ class Function:
         self.unit = unit
         self.name = unit.unique(name)
         self.result = result
+        self.is_hasty = False  # then LLVM gives it its least effort
         self._names = dict.fromkeys(parameters, 1)
         self.parameters = [Value(self, *split_type(kind), f"%{label}") for label, kind in parameters.items()]
         self._flags = flags

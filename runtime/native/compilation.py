@@ -21,11 +21,11 @@ class Compilation:
     """Tell it of each function that is `finished`, and `flush` it. Once the batch has ended, `collect` the code."""
 
     def __init__(self, unit: Unit, batch: Batch, effort: int) -> None:
-        self._effort = effort  # for the unit's own code
+        """`effort` is for the unit's own functions, but for the hasty ones."""
         self._unit = unit
         self._batch = batch
         self._sources: list[str] = []  # of the unit's own parts
-        self._parts = UnitSplitter(unit, self._begin_part)
+        self._parts = UnitSplitter(unit, self._begin_part, effort)
         self._linked: dict[str, tuple[str, tuple[str, ...]]] = {}  # new to this process: the source and the needs
         self._codes: dict[str, bytes] = {}  # by source
         self._batched: dict[str, Entry | None] = {}  # the sources that the cache on disk lacks, and their places
@@ -37,9 +37,9 @@ class Compilation:
     def flush(self) -> None:
         self._parts.flush()
 
-    def _begin_part(self, source: str) -> None:
+    def _begin_part(self, source: str, effort: int) -> None:
         self._sources.append(source)
-        self._begin(source, self._effort)
+        self._begin(source, effort)
 
     def _begin_linked(self, unit: Unit) -> None:
         for symbol, write in unit.linked.items():

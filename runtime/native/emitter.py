@@ -31,6 +31,7 @@ from ..llvm.writer import Function, Unit, Value
 from ..loops.printer import print_task
 from .artifact import Artifact, Manifest, Result
 from .compilation import Compilation, needs_of
+from .efforts import allowances
 from .host_steps import bytes_of
 from .lowerings import lowering_for
 from .slots import fed_buffers, slots_of
@@ -44,7 +45,7 @@ _POLL_EVERY = 1 << 25  # some tens of milliseconds
 
 
 def emit(plan: Plan, make_writer: Callable[[Plan, Launcher], Writer] | None = None, hasty_below: int = 0) -> Artifact:
-    """A program with no loop and less work than `hasty_below` is compiled with LLVM's least effort."""
+    """A program with no loop and less work than `hasty_below` gets LLVM's least effort for all of its code."""
     unit = Unit(plan.target.abilities.machine)
     batch = Batch(unit.machine)
     with batch.compiling():
@@ -96,6 +97,7 @@ class Writer(PlanWalker):
         self.launcher = launcher
         self.buffers = plan.buffers
         self.slots = slots_of(plan)
+        self.allowances = allowances(plan.entry)
         self.host_steps: list[int] = []
         self.work = 0  # of each step once
         self.repeated_work = 0  # of the loops' trips
@@ -104,16 +106,18 @@ class Writer(PlanWalker):
         self._count: Value | None = None  # of that loop's work since the last poll
         self._exits: list[str] = []  # the label after each loop that is being written
         self.launcher.f = main = Function(unit, abi.ENTRY, {"frame": "ptr"}, "i32", flags="")
-        program = self._function("program", lambda: self.block(plan.entry))
+        main.is_hasty = self.allowances[plan.entry] > 0
+        program = self._function("program", lambda: self.block(plan.entry), main.is_hasty)
         main.do(f"ret {main.call(program, 'i1', self.launcher.frame).resize('i32')}")
 
     @property
     def f(self) -> Function:
         return self.launcher.f
 
-    def _function(self, name: str, write: Callable[[], None]) -> str:
+    def _function(self, name: str, write: Callable[[], None], is_hasty: bool = False) -> str:
         outer = self.f
         inner = self.launcher.f = Function(self.unit, name, {"frame": "ptr"}, "i1")
+        inner.is_hasty = is_hasty
         write()
         inner.do("ret i1 0")
         self.launcher.f = outer
@@ -134,6 +138,12 @@ class Writer(PlanWalker):
         if owner.kind == "own":  # a host step changes the slot in mid-call
             return self.launcher.word(slot).offset(buffer.offset)
         return Address(self.f, slot, buffer.offset)
+
+    def block(self, block: Block) -> None:
+        outer = self.launcher.hasty_below
+        self.launcher.hasty_below = self.allowances[block]
+        super().block(block)
+        self.launcher.hasty_below = outer
 
     def moves(self, moves: Sequence[Move]) -> None:
         def copy(move: Move) -> None:

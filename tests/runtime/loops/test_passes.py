@@ -50,7 +50,7 @@ def test_case(case, tmp_path, monkeypatch):
     if last := re.search(r"// AFTER: (\w+)", case):
         names = [each.__name__ for each in passes.LOOP_PASSES]
         monkeypatch.setattr(passes, "LOOP_PASSES", passes.LOOP_PASSES[: names.index(last[1]) + 1])
-        monkeypatch.setattr(launcher, "emit_task", lambda unit, task: task.name)
+        monkeypatch.setattr(launcher, "emit_task", lambda unit, task: launcher.Function(unit, task.name, {}).name)
     text = emitter.listing(plan_of(case), "loops")
     (tmp_path / "checks").write_text(case)
     (tmp_path / "output").write_text(text)
