@@ -16,6 +16,8 @@ _X86_FEATURES = {"avx512": "avx512dq", "sse41": "sse4.1", "sse42": "sse4.2"}
 def require_intrinsic(name: str, machine: Machine) -> None:
     """Any name passes that is not one architecture's own: LLVM expands those, or calls the C library."""
     match name.split("."):
+        case ["llvm", "x86", "avx512", "vpdpbusd", _]:
+            present = not machine.features.isdisjoint({"avx512vnni", "avxvnni"})
         case ["llvm", "x86", extension, *_]:
             present = machine.is_x86 and _X86_FEATURES.get(extension, extension) in machine.features
         case ["llvm", "aarch64", *_]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import ml_dtypes
 
+from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.ops.products import dot_axes
 from ...ir.plan.machine import Machine
@@ -44,15 +45,17 @@ def emit(
 ) -> None:
     x = step.instruction
     pointers = [*operands, *results]
+    product = _as_product(x)
+    lhs, rhs = map(_behind_bitcasts, x.operands)
+    is_symmetric = lhs is rhs and product.a == product.b.transposed
 
     def multiply(product: Product) -> None:
-        gemm.multiply(launcher, product, pointers, _limits_of(x, product, limits or {}))
+        gemm.multiply(launcher, product, pointers, _limits_of(x, product, limits or {}), is_symmetric)
 
-    product = _as_product(x)
-    if not _pays_in_pairs(launcher.unit, product):
+    paired = product.in_groups(BF16, BF16) if _pays_in_pairs(launcher.unit, product) else None
+    if paired is None:
         multiply(product)
         return
-    paired = product._replace(a=product.a.transposed.with_paired_rows().transposed, b=product.b.with_paired_rows())
     searched = [(pointer, y.shape.size) for pointer, y in zip(operands, x.operands) if y.shape.dtype == BF16]
     if not searched:
         multiply(paired)
@@ -62,6 +65,12 @@ def emit(
         multiply(paired)
     with launcher.f.when(tiny):
         multiply(product)
+
+
+def _behind_bitcasts(x: Instruction) -> Instruction:
+    while x.op is ops.bitcast:
+        x = x.operands[0]
+    return x
 
 
 def stops_at(x: Instruction, position: int, machine: Machine) -> bool:
@@ -119,14 +128,14 @@ def _pays_in_pairs(unit: Unit, product: Product) -> bool:
     wide, a, b, *_ = product
     _, m, n, k = product.sizes
     large = min(m, n, k) > _THIN and m * n * k >= _LEAST_PAIRED
-    even = a.columns[0][0] % 2 == b.rows[0][0] % 2 == 0
     narrow = wide == F32 and _fits_bf16(a.dtype) and _fits_bf16(b.dtype)
-    return unit.features >= _PAIRING_FEATURES and large and even and narrow
+    return unit.features >= _PAIRING_FEATURES and large and narrow
 
 
 def _fits_bf16(dtype: DType) -> bool:
-    small = KIND[dtype] == "f" and dtype.itemsize == 1
-    return dtype == BF16 or (small and float(ml_dtypes.finfo(dtype).smallest_subnormal) >= gemm_tasks.TINY)
+    if dtype.itemsize > 1:
+        return dtype == BF16
+    return KIND[dtype] != "f" or float(ml_dtypes.finfo(dtype).smallest_subnormal) >= gemm_tasks.TINY
 
 
 def _any_is_tiny(launcher: Launcher, arrays: Sequence[tuple[Value, int]]) -> Value:

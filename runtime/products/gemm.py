@@ -1,4 +1,4 @@
-"""IndexedMatrix products over any strides: how one is cut into blocks, and launched. `methods` chooses its kernels.
+"""Matrix products over any strides: how one is cut into blocks, and launched. `methods` chooses its kernels.
 
 Take c[256, 1024] = a[256, 784] b[784, 1024] in f32, with vectors of 8 lanes:
 
@@ -30,9 +30,9 @@ from ..llvm.abi import WORD
 from ..llvm.writer import Unit, Value
 from . import gemm_kernels as kernels
 from . import gemm_tasks as tasks
-from .gemm_kernels import TABLE_ENTRIES, Multiply
+from .gemm_kernels import TABLE_ENTRIES, Factors
 from .gemm_tasks import STRIP, TABLES_BYTES, CopyJob, OffsetTable, ProductJob
-from .matrices import Copying, Matrices, Pairing, Product, StridedAxes, StridedAxis, extent, in_order, merged
+from .matrices import Copying, ElementFormat, Matrices, Product, StridedAxes, StridedAxis, extent, in_order, merged
 from .methods import MOST_ROWS, Columns, Method, best_method, even_block
 
 # All of these were measured on an AMD Zen 3.
@@ -44,6 +44,8 @@ _FILLED_ALONE = 1 << 18  # bytes
 _TASKS_PER_THREAD = 4  # so that the others can help one that falls behind
 _LARGE_BLOCK = 16  # times the least one
 _WORK_PER_CYCLE = 8  # in the launcher's unit
+_LEAST_MIRRORED = 96  # rows, and steps of each sum, from which copying half of a result beats computing it
+_MIRRORED_SIDE = 128  # of a block
 _ENDLESS = 1 << 40
 
 
@@ -59,15 +61,20 @@ def accumulation_type(x: Instruction) -> DType | None:
 
 
 def multiply(
-    launcher: Launcher, product: Product, pointers: Sequence[Value], limits: Sequence[Value | None] = (None,) * 4
+    launcher: Launcher,
+    product: Product,
+    pointers: Sequence[Value],
+    limits: Sequence[Value | None] = (None,) * 4,
+    is_symmetric: bool = False,
 ) -> None:
     """The pointers are to the first elements of a, b and c.
 
     A limit says at run time how much of one of `product.sizes` is needed. Only that of k is kept to exactly.
+    If b is the transpose of a, the product `is_symmetric`.
     """
     unit = launcher.unit
     f = launcher.f
-    method = best_method(product, unit.machine)
+    method = best_method(product, unit.machine, may_group=limits[-1] is None)
     a, b, c = pointers
     batch, m, n, k = limits
     if method.is_transposed:
@@ -77,7 +84,10 @@ def multiply(
     threads = unit.machine.threads
     if threads > 1 and any(limit is not None for limit in (batch, m, n)):
         threads *= _TASKS_PER_THREAD  # so that a small part still has a block for each
-    job, scratch_bytes = launcher.once((method, threads), lambda: _job_for(unit, method, threads))
+    halves = is_symmetric and not is_limited and _pays_to_mirror(product)
+    if threads > 1 and halves:
+        threads *= 2  # half of the blocks are empty
+    job, scratch_bytes = launcher.once((method, threads, halves), lambda: _job_for(unit, method, threads, halves))
     in_memory = _in_memory(launcher, job)
     blocks = job.batch_block, job.m_block, job.n_block
     count = math.prod(map(ceil_div, job[:3], blocks))
@@ -91,9 +101,11 @@ def multiply(
 
     if not is_limited:
         launch(in_memory, is_large)
+        if halves:
+            _mirror(launcher, method.product.c, c)
         return
     limits = batch, m, None if n is None else _columns_covering(n, method.columns), k
-    sizes = [f.value("i64", whole if limit is None else limit) for limit, whole in zip(limits, job)]
+    sizes = [f.value("i64", whole if limit is None else limit) for limit, whole in zip(limits, job[:4])]
     given = f.alloca(WORD * len(sizes))
     for at, size in enumerate(sizes):
         f.store(given.offset(WORD * at), size)
@@ -107,6 +119,26 @@ def multiply(
         launch(given, True, stop)
     with f.when(~is_shared):
         launch(given, False, stop)
+
+
+def _pays_to_mirror(product: Product) -> bool:
+    batch, m, _, k = product.sizes
+    _, a, _, c, _ = product
+    return batch == 1 and min(m, k) >= _LEAST_MIRRORED and len(a.rows) == len(c.rows) == len(c.columns) == 1
+
+
+def _mirror(launcher: Launcher, c: Matrices, pointer: Value) -> None:
+    """Fill in what lies above the diagonal."""
+    unit = launcher.unit
+    n = extent(c.rows)
+    lanes = min(unit.vector_bytes // c.dtype.itemsize, tasks.DIAGONAL)
+    kernel = _copy_kernel(
+        unit, c.format, c.dtype, lanes, Copying.ACROSS if c.adjacent(c.columns, 1) else Copying.SCATTERED
+    )
+    tables = map(OffsetTable, (c.columns, c.rows, c.rows, c.columns))
+    job = _in_memory(launcher, CopyJob(n, n, _MIRRORED_SIDE, _MIRRORED_SIDE, kernel, *tables))
+    count = ceil_div(n, _MIRRORED_SIDE) ** 2
+    launcher.launch(unit.link(tasks.mirror), [job, job, pointer], count, n * n > 2 * _COPIED_PER_TASK, TABLES_BYTES)
 
 
 def _columns_covering(count: Value, columns: Columns) -> Value:
@@ -160,22 +192,22 @@ def _block_of(method: Method, lanes: int, threads: int) -> _TaskExtent:
 
 def _tiles_kernel(unit: Unit, method: Method) -> str:
     wide, _, b, _, lanewise = method.product
-    b_type = wide if method.packs_b else b.dtype
+    is_converted = method.packs_b and not b.partner  # then its own type makes no difference to a tile
+    factors = (
+        Factors(wide, ElementFormat(wide), False) if is_converted else Factors(wide, b.format, bool(method.packs_b))
+    )
     if method.k_run:
-        return unit.link(kernels.inner_tiles, wide, b_type, method.height, method.width)
-    way = Multiply.LANEWISE if lanewise else Multiply.PAIRED if b.partner else Multiply.PLAIN
+        return unit.link(kernels.inner_tiles, factors, method.height, method.width)
     tile = method.height, method.width, method.columns.lanes
-    return unit.link(kernels.outer_tiles, wide, b_type, *tile, way)
+    return unit.link(kernels.outer_tiles, factors, *tile, lanewise, method.streams_b)
 
 
-def _copy_kernel(
-    unit: Unit, source: DType, target: DType, lanes: int, way: Copying | None, pairing: Pairing = Pairing.SINGLE
-) -> str | None:
+def _copy_kernel(unit: Unit, source: ElementFormat, target: DType, lanes: int, way: Copying | None) -> str | None:
     if way is None:
         return None
     if way is Copying.SCATTERED or lanes == 1:
-        return unit.link(kernels.copy, source, target, 1, Copying.SCATTERED, pairing)
-    return unit.link(kernels.copy, source, target, lanes, way, pairing)
+        return unit.link(kernels.copy, source, target, 1, Copying.SCATTERED)
+    return unit.link(kernels.copy, source, target, lanes, way)
 
 
 def _evenly(stride: int) -> OffsetTable:
@@ -186,7 +218,7 @@ def _in_groups(size: int, stride: int, group_stride: int) -> OffsetTable:
     return OffsetTable(((size, stride), (_ENDLESS, group_stride)))
 
 
-def _job_for(unit: Unit, method: Method, threads: int) -> tuple[ProductJob, int]:
+def _job_for(unit: Unit, method: Method, threads: int, lower_half: bool) -> tuple[ProductJob, int]:
     """Also the bytes of scratch that a thread needs: its tables, a strip of a, panels of b, sums and totals."""
     wide, a, b, c, lanewise = method.product
     batch, m, _, k = method.product.sizes
@@ -213,8 +245,7 @@ def _job_for(unit: Unit, method: Method, threads: int) -> tuple[ProductJob, int]
     totals_start = sums_start + (unfinished_rows * sums_pitch if unpacks_c else 0)
     end = totals_start + (2 * block.rows * sums_pitch if is_long else 0)
 
-    # Adjacent rows of a stay adjacent in the strip, since an outer tile reads any order.
-    packs_transposed = not method.k_run and a.copying(lanes) is Copying.ACROSS
+    packs_transposed = method.packs_a is Copying.ALONG and a.copying(lanes) is Copying.ACROSS
     reads_one_offset = method.k_run == k and not method.packs_a
     k_span = depth if reads_one_offset else TABLE_ENTRIES // depth * depth
     job = ProductJob(
@@ -242,18 +273,19 @@ def _job_for(unit: Unit, method: Method, threads: int) -> tuple[ProductJob, int]
         height=method.height,
         sweep=block.columns if method.packs_b or m <= method.height else method.width,
         k_run=method.k_run,
-        pack_a=_copy_kernel(unit, a.dtype, wide, lanes, method.packs_a, a.pairing),
+        lower_half=lower_half,
+        pack_a=_copy_kernel(unit, a.format, wide, lanes, method.packs_a),
         packs_transposed=packs_transposed,
         a_partner=a.partner,
         strip_start=strip_start,
         strip_rows=_in_groups(lanes, item, lanes * strip_pitch) if packs_transposed else _evenly(strip_pitch),
         strip_columns=_evenly(lanes * item if packs_transposed else item),
-        pack_b=_copy_kernel(unit, b.dtype, wide, columns.lanes, method.packs_b, b.pairing),
+        pack_b=_copy_kernel(unit, b.format, wide, columns.lanes, method.packs_b),
         b_partner=b.partner,
         panels_start=panels_start,
         panels_rows=_evenly(method.width * item),
         panels_columns=_in_groups(method.width, item, panel_bytes),
-        unpack_c=_copy_kernel(unit, wide, c.dtype, columns.lanes, unpacks_c),
+        unpack_c=_copy_kernel(unit, ElementFormat(wide), c.dtype, columns.lanes, unpacks_c),
         unpacks_transposed=unpacks_c is Copying.ACROSS,
         sums_start=sums_start,
         sums_rows=_in_groups(unfinished_rows, sums_pitch, 0),
@@ -288,7 +320,7 @@ def copy(launcher: Launcher, source: Strided, target: Strided) -> None:
     n_block = min(n, _MOST_COLUMNS)
     m_block = min(even_block(_COPIED_PER_TASK, n_block, lanes), TABLE_ENTRIES)
     tables = map(OffsetTable, (a.rows, a.columns, b.rows, b.columns))
-    job = CopyJob(m, n, m_block, n_block, _copy_kernel(unit, a.dtype, b.dtype, lanes, way), *tables)
+    job = CopyJob(m, n, m_block, n_block, _copy_kernel(unit, a.format, b.dtype, lanes, way), *tables)
     in_memory = _in_memory(launcher, job)
     arguments = [in_memory, in_memory, source.pointer, target.pointer]
     count = ceil_div(m, m_block) * ceil_div(n, n_block)

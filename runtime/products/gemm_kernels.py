@@ -6,21 +6,24 @@ and a convolution's patches where they lie.
 
 from __future__ import annotations
 
-import enum
 import functools
 import itertools
 import operator
 from typing import NamedTuple
 
-from ...ir.types.dtypes import BF16, F32, DType
+from ...ir.types.dtypes import BF16, F32, KIND, DType
 from ..codegen.accesses import prefetch_bytes, transposed
 from ..llvm.conversions import convert, decode, encode, register_type, storage_type
 from ..llvm.spelling import vector_type
 from ..llvm.writer import Function, Unit, Value
-from .matrices import Copying, Pairing
+from .matrices import Copying, ElementFormat, Grouping
 
 TABLE_ENTRIES = 2048  # the most indices in a table
 TABLE_SLACK = 8  # entries that filling a table may write past its end
+_BYTES_AHEAD = 512  # that a tile prefetches in each row of b
+_COPIED_AHEAD = 4096  # bytes that a copy prefetches, in whole rows
+_FLIP = 0x80808080
+_PMADDWD = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
 
 
 def entry(table: Value, index: Value | int) -> Value:
@@ -63,6 +66,36 @@ def read(pointer: Value, source: DType, target: DType, lanes: int) -> Value:
     return convert(decode(pointer.function.load(pointer, storage_type(source), lanes), source), source, target)
 
 
+def _bitcast(x: Value, element: str, lanes: int) -> Value:
+    return x.function.emit(element, lanes, f"bitcast {x} to {vector_type(element, lanes)}")
+
+
+def _read_elements(place: Value, source: ElementFormat, target: DType, lanes: int, partner: Value) -> Value:
+    dtype, grouping, member = source
+    if member is None:
+        return read(place, dtype, target, lanes)
+
+    def members(start: Value, count: int) -> Value:
+        raw = place.function.load(start, storage_type(dtype), count)
+        if dtype == member:
+            return raw
+        if member == BF16:
+            return encode(convert(decode(raw, dtype), dtype, F32), BF16)
+        return decode(raw, dtype).resize(storage_type(member), signed=KIND[dtype] == "i")
+
+    if grouping is Grouping.ADJACENT:
+        words = _bitcast(members(place, source.numbers * lanes), "i32", lanes)
+    else:
+        parts = (members(place.offset(partner * at), lanes).resize("i32") for at in range(source.numbers))
+        words = functools.reduce(operator.or_, (part << 8 * member.itemsize * at for at, part in enumerate(parts)))
+    return (words ^ _FLIP if source.is_flipped else words).cast("bitcast", register_type(target))
+
+
+def _prefetch_elements(place: Value, source: ElementFormat, lanes: int, partner: Value) -> None:
+    for at in range(source.numbers if source.grouping is Grouping.APART else 1):
+        prefetch_bytes(place.offset(partner * at), lanes * source.nbytes, level=1)
+
+
 def offsets(unit: Unit, name: str) -> None:
     """Fill a table for `count` indices from `start` on. `recipe` is the words of a `OffsetTable`."""
     f = Function(unit, name, {"table": "ptr", "recipe": "ptr", "start": "i64", "count": "i64"}, flags="")
@@ -86,35 +119,34 @@ def offsets(unit: Unit, name: str) -> None:
     f.do("ret void")
 
 
-def copy(
-    unit: Unit, name: str, source_type: DType, target_type: DType, lanes: int, way: Copying, pairing: Pairing
-) -> None:
+def copy(unit: Unit, name: str, elements: ElementFormat, target_type: DType, lanes: int, way: Copying) -> None:
     """Convert each element of a matrix into its place in another."""
     f, (source, target), (rows, columns, partner) = _define(
         unit, name, "source target", rows="i64", columns="i64", partner="i64"
     )
 
+    rows_ahead = columns.like(_COPIED_AHEAD // elements.nbytes) // (columns + 1) + 1
+
     def fetch(place: Value, lanes: int) -> Value:
-        if pairing is Pairing.SINGLE:
-            return encode(read(place, source_type, target_type, lanes), target_type)
-        if pairing is Pairing.ADJACENT:
-            halves = f.load(place, storage_type(source_type), 2 * lanes)
-            halves = halves if source_type == BF16 else encode(decode(halves, source_type), BF16)
-            return f.emit("float", lanes, f"bitcast {halves} to {vector_type('float', lanes)}")
-        first, second = (read(at, source_type, F32, lanes).bits for at in (place, place.offset(partner)))
-        return (first >> 16 | second).as_float()
+        return encode(_read_elements(place, elements, target_type, lanes, partner), target_type)
 
     def copy_row(i: Value, start: Value | int, stop: Value, lanes: int) -> None:
         source_row = source.row(i)
         target_row = target.row(i)
+        later_row = source.row(lesser(i + rows_ahead, rows - 1))
         with f.loop(start, stop, lanes, name="j") as j:
-            value = fetch(source_row.offset(entry(source.columns, j.index)), lanes)
-            f.store(target_row.offset(entry(target.columns, j.index)), value)
+            along = entry(source.columns, j.index)
+            if lanes > 1:
+                _prefetch_elements(later_row.offset(along), elements, lanes, partner)
+            f.store(target_row.offset(entry(target.columns, j.index)), fetch(source_row.offset(along), lanes))
 
     def copy_square(i: Value, j: Value) -> None:
+        later_columns = source.columns.offset(lesser(j + lanes, columns - lanes), "i64")
         corner = source.row(i)
         element = storage_type(target_type)
-        if source_type == target_type and pairing is Pairing.SINGLE:
+        for at in range(lanes):
+            _prefetch_elements(corner.offset(entry(later_columns, at)), elements, lanes, partner)
+        if elements.dtype == (target_type if elements.member is None else elements.member):
             vectors = [fetch(corner.offset(entry(source.columns.offset(j, "i64"), at)), lanes) for at in range(lanes)]
         else:
             square = f.alloca(lanes * lanes * target_type.itemsize)
@@ -142,63 +174,102 @@ def copy(
     f.do("ret void")
 
 
-def _multiply_add(x: Value, y: Value, total: Value) -> Value:
-    """Fused only where the CPU has that: the C library's exact `fma` is a hundred times slower."""
-    return total.function.intrinsic("fmuladd", x, y, total) if total.is_float else x * y + total
+def _multiply_add(x: Value, y: Value, total: Value, y_member: DType | None = None) -> Value:
+    """Lanes that hold groups take several steps of their sums at once."""
+    f = total.function
+    x = x.spread(total.lanes)
+    bits = 32 * total.lanes
+    if y_member is None:  # fused only where the CPU has that: the C library's exact `fma` is a hundred times slower
+        return f.intrinsic("fmuladd", x, y, total) if total.is_float else x * y + total
+    if y_member == BF16:
+        return _paired_fma(x, y, total)
+    if y_member.itemsize == 1:
+        unsigned, signed = (y, x) if KIND[y_member] == "u" else (x, y)
+        return f.call(f"llvm.x86.avx512.vpdpbusd.{bits}", total.type, total, unsigned, signed)
+    halves = (_bitcast(v, "i16", 2 * total.lanes) for v in (x, y))
+    return total + f.call(f"llvm.x86.{_PMADDWD[bits]}", total.type, *halves)
 
 
 def _paired_fma(x: Value, y: Value, total: Value) -> Value:
-    """Two steps of a sum at once. It flushes subnormals, so there must be none, whether read or made."""
-    function = total.function
-    halves = vector_type("bfloat", 2 * total.lanes)
-    x, y = (function.emit("bfloat", 2 * total.lanes, f"bitcast {v.spread(total.lanes)} to {halves}") for v in (x, y))
-    return function.call(f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.lanes}", total.type, total, x, y)
+    """It flushes subnormals, so there must be none, whether read or made."""
+    halves = (_bitcast(v, "bfloat", 2 * total.lanes) for v in (x, y))
+    return total.function.call(f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.lanes}", total.type, total, *halves)
+
+
+class Factors(NamedTuple):
+    """What a tile multiplies."""
+
+    wide: DType  # of the sums. An element of a, or of c, has its size.
+    b: ElementFormat
+    b_is_packed: bool
+
+    @property
+    def name(self) -> str:
+        return f"{self.wide.name}.{self.b.name}{'.packed' * self.b_is_packed}"
 
 
 class _Microkernel:
     """A kernel that sets a row of tiles of c to a b, or adds that to them if `adds` is not 0.
 
-    Rows past `rows` repeat the last, and so do vectors past `columns`. Elements of a and c are of the type of the sums.
+    Rows past `rows` repeat the last, and so do vectors past `columns`.
     """
 
-    def __init__(self, unit: Unit, name: str, height: int) -> None:
-        counts = dict.fromkeys(("rows", "columns", "depth", "adds", "run"), "i64")
+    def __init__(self, unit: Unit, name: str, factors: Factors, height: int) -> None:
+        counts = dict.fromkeys(("rows", "columns", "depth", "adds", "run", "partner"), "i64")
         self.f, (self.a, self.b, self.c), others = _define(unit, name, "a b c", **counts, a_lanes="ptr")
-        rows, self.columns, self.depth, self._adds, self.run, self.a_lanes = others
+        rows, self.columns, self.depth, self._adds, self.run, self.partner, self.a_lanes = others
+        self._factors = factors
         self._rows = [lesser(rows - 1, i) for i in range(height)]
         self.a_rows = [self.a.row(i) for i in self._rows]
         self.c_rows = [self.c.row(i) for i in self._rows]
+        self._excess = self._products_with_flip() if factors.b.is_flipped else []
+
+    def read_b(self, place: Value, lanes: int) -> Value:
+        wide, elements, is_packed = self._factors
+        return _read_elements(place, ElementFormat(wide) if is_packed else elements, wide, lanes, self.partner)
+
+    def multiply_add(self, x: Value, y: Value, total: Value) -> Value:
+        return _multiply_add(x, y, total, self._factors.b.member)
+
+    def _products_with_flip(self) -> list[Value]:
+        """What flipping b adds to every sum of each row. The columns of a are adjacent."""
+        f = self.f
+        lanes = f.unit.vector_bytes // 4
+        starts = [row.offset(entry(self.a.columns, 0)) for row in self.a_rows]
+        with f.loop(0, self.depth, lanes, [f.value("i32", 0, lanes)] * len(starts), name="k") as k:
+            is_inside = f.vector("i32", range(lanes)) < (self.depth - k.index).resize("i32")
+            parts = [f.load(start.offset(k.index, "i32"), "i32", lanes, is_inside) for start in starts]
+            k.carried = [self.multiply_add(x, x.like(_FLIP), total) for x, total in zip(parts, k.carried)]
+        return [_lane_sums([total]) for total in k.carried]
 
     def finish(self, columns: list[Value], sums: list[Value]) -> None:
         """Every load comes before any store, since places may repeat."""
         f = self.f
         starts = [entry(self.c.columns, j) for j in columns]
         places = [row.offset(start) for row in self.c_rows for start in starts]
+        if self._excess:
+            sums = [total - self._excess[at // len(columns)] for at, total in enumerate(sums)]
         with f.when(self._adds.compare("ne", 0), sums) as totals:
             totals.carried = [part + f.load(place, part.element, part.lanes) for place, part in zip(places, sums)]
         for place, total in zip(places, totals.carried):
             f.store(place, total)
 
 
-class Multiply(enum.Enum):
-    """How an outer tile multiplies."""
-
-    PLAIN = "each element of a serves a whole row"
-    PAIRED = "each element of a and b is two bf16 numbers"
-    LANEWISE = "each column has an a of its own, at the offset that the table `a_lanes` gives"
-
-
 def outer_tiles(
-    unit: Unit, name: str, wide: DType, b_type: DType, height: int, width: int, lanes: int, way: Multiply
+    unit: Unit, name: str, factors: Factors, height: int, width: int, lanes: int, lanewise: bool, streams: bool
 ) -> None:
-    """Vectors run along the columns."""
-    tiles = _Microkernel(unit, name, height)
+    """Vectors run along the columns.
+
+    If it is `lanewise`, each column has an a of its own, at the offset that the table `a_lanes` gives.
+    If it `streams`, b comes straight from memory, and is prefetched along its rows.
+    """
+    tiles = _Microkernel(unit, name, factors, height)
     f = tiles.f
     a = tiles.a
     b = tiles.b
     c = tiles.c
+    wide = factors.wide
     element = register_type(wide)
-    accumulate = _paired_fma if way is Multiply.PAIRED else _multiply_add
     zeros = [f.value(element, 0, lanes)] * (height * width // lanes)
     with f.loop(0, tiles.columns, width, name="j") as j:
         columns = [j.index, *(lesser(j.index + at, tiles.columns - lanes) for at in range(lanes, width, lanes))]
@@ -206,19 +277,21 @@ def outer_tiles(
         for row in tiles.c_rows:
             prefetch_bytes(row.offset(c_start), width * wide.itemsize, level=1)
         b_columns = [b.column(column) for column in columns]
-        a_lanes = [entry(tiles.a_lanes, column) for column in columns] if way is Multiply.LANEWISE else []
+        a_lanes = [entry(tiles.a_lanes, column) for column in columns] if lanewise else []
         with f.loop(0, tiles.depth, carried=zeros, name="k") as k:
             along_a = entry(a.columns, k.index)
             down_b = entry(b.rows, k.index)
-            right = [read(column.offset(down_b), b_type, wide, lanes) for column in b_columns]
+            if streams:
+                _prefetch_elements(b_columns[0].offset(down_b + _BYTES_AHEAD), factors.b, width, tiles.partner)
+            right = [tiles.read_b(column.offset(down_b), lanes) for column in b_columns]
             sums = iter(k.carried)
             k.carried = []
             for row in tiles.a_rows:
-                if way is Multiply.LANEWISE:
+                if lanewise:
                     left = [f.load(row.offset(along_a + start), element, lanes) for start in a_lanes]
                 else:
                     left = [f.load(row.offset(along_a), element)] * len(right)
-                k.carried += [accumulate(x, y, next(sums)) for x, y in zip(left, right)]
+                k.carried += [tiles.multiply_add(x, y, next(sums)) for x, y in zip(left, right)]
         tiles.finish(columns, k.carried)
     f.do("ret void")
 
@@ -239,9 +312,10 @@ def _lane_sums(vectors: list[Value]) -> Value:
     return total
 
 
-def inner_tiles(unit: Unit, name: str, wide: DType, b_type: DType, height: int, width: int) -> None:
+def inner_tiles(unit: Unit, name: str, factors: Factors, height: int, width: int) -> None:
     """Vectors run along k, where `run` elements are adjacent in a and b. The last vector of a run steps back."""
-    tiles = _Microkernel(unit, name, height)
+    tiles = _Microkernel(unit, name, factors, height)
+    wide = factors.wide
     f = tiles.f
     a = tiles.a
     b = tiles.b
@@ -256,12 +330,12 @@ def inner_tiles(unit: Unit, name: str, wide: DType, b_type: DType, height: int, 
 
         def step(k: Value, sums: list[Value]) -> list[Value]:
             along_a = first_a + k * wide.itemsize
-            down_b = first_b + k * b_type.itemsize
+            down_b = first_b + k * factors.b.nbytes
             left = [f.load(row.offset(along_a), element, lanes) for row in tiles.a_rows]
-            right = [read(column.offset(down_b), b_type, wide, lanes) for column in b_columns]
+            right = [tiles.read_b(column.offset(down_b), lanes) for column in b_columns]
             for column in b_columns:
                 prefetch_bytes(column.offset(down_b + next_tile), 1, level=1)
-            return [_multiply_add(x, y, total) for (x, y), total in zip(itertools.product(left, right), sums)]
+            return [tiles.multiply_add(x, y, total) for (x, y), total in zip(itertools.product(left, right), sums)]
 
         with f.loop(0, tiles.depth, run, [f.value(element, 0, lanes)] * (height * width), name="run") as runs:
             first_a = entry(a.columns, runs.index)

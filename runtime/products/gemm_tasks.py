@@ -13,6 +13,7 @@ from .gemm_kernels import TABLE_ENTRIES, TABLE_SLACK, IndexedMatrix, entry, less
 from .matrices import StridedAxes
 
 STRIP = 48  # rows of a that are packed at a time: a multiple of every tile's height and of every vector's lanes
+DIAGONAL = 16  # a multiple of every vector's lanes
 TINY = 2.0**-56  # products of bf16 that are no smaller are multiples of the least normal f32, and so are their sums
 BLOCKS_IN_A_RUN = 512  # along k, added up in f32. With the additions in one block, that is about a `LONGEST_RUN`.
 _TABLE_BYTES = 8 * (TABLE_ENTRIES + TABLE_SLACK)
@@ -71,11 +72,12 @@ class ProductJob(NamedTuple):
     height: int
     sweep: int  # the columns that all rows go through before the next ones
     k_run: int
+    lower_half: bool  # of c is all that is needed, with whole squares of `DIAGONAL` on the diagonal
 
     # Three matrices in scratch memory. Each has the kernel that copies it, its start and its two directions.
     pack_a: KernelSymbol
     packs_transposed: bool
-    a_partner: int  # see `Pairing`
+    a_partner: int  # see `Matrices`
     strip_start: int
     strip_rows: OffsetTable
     strip_columns: OffsetTable
@@ -189,6 +191,13 @@ def _fill(start: Value, nbytes: Value, byte: Value | int = 0) -> None:
     f.call("llvm.memset.p0.i64", "void", start, f.value("i8", byte), nbytes, f.value("i1", 0))
 
 
+class _BlockOfResult(NamedTuple):
+    top: Value
+    left: Value
+    rows: Value
+    columns: Value
+
+
 def product(unit: Unit, name: str) -> None:
     task = _JobReader(unit, name, ProductJob._fields, sizes=4, arrays=3)
     f = task.function
@@ -201,6 +210,10 @@ def product(unit: Unit, name: str) -> None:
             task.fill(f"{matrix}_rows", 0, rows)
             task.fill(f"{matrix}_columns", 0, columns)
     with task.each_block("n", "m", "batch") as ((left, columns), (top, rows), (first, batches)):
+        hidden = task.has("lower_half").select(f.intrinsic("smax", (left & -DIAGONAL) - top, 0), 0)
+        top += hidden
+        rows -= hidden
+        batches = (rows > 0).select(batches, 0)
         task.fill("a_rows", top, rows)
         task.fill("c_rows", top, rows)
         task.fill("b_columns", left, columns)
@@ -209,6 +222,7 @@ def product(unit: Unit, name: str) -> None:
             task.fill("a_lanes", left, columns)
         for letter in "abc":
             task.fill(f"{letter}_batch", first, batches)
+        block = _BlockOfResult(top, left, rows, columns)
         with f.loop(0, batches, name="batch") as batch, f.loop(0, task["k"], task["k_block"], name="k") as k:
             in_span = k.index % task["k_span"]
             with f.when(in_span.equals(0) & (batch.index.equals(0) | (task["k"] > task["k_span"]))):
@@ -219,14 +233,21 @@ def product(unit: Unit, name: str) -> None:
                 task.matrix(letter, array.offset(entry(task.table(f"{letter}_batch"), batch.index)))
                 for letter, array in zip("abc", task.arrays)
             )
-            _accumulate(task, a.starting_at(0, in_span), b.starting_at(in_span, 0), c, rows, columns, k.index)
+            _accumulate(task, a.starting_at(0, in_span), b.starting_at(in_span, 0), c, block, k.index)
 
 
 def _accumulate(
-    task: _JobReader, a: IndexedMatrix, b: IndexedMatrix, c: IndexedMatrix, rows: Value, columns: Value, k: Value
+    task: _JobReader, a: IndexedMatrix, b: IndexedMatrix, c: IndexedMatrix, block: _BlockOfResult, k: Value
 ) -> None:
     """Add to a block of c the products of one block of the contraction axis, which starts at k."""
     f = task.function
+    _, _, rows, columns = block
+
+    def columns_for(stop: Value) -> Value:
+        """How many of them the block's rows before `stop` need."""
+        diagonal = (block.top + stop + (DIAGONAL - 1)) & -DIAGONAL
+        return task.has("lower_half").select(lesser(diagonal - block.left, columns), columns)
+
     depth = lesser(task["k"] - k, task["k_block"])
     is_last = (k + depth).equals(task["k"])
     strip, panels, sums = map(task.in_scratch, ("strip", "panels", "sums"))
@@ -253,15 +274,20 @@ def _accumulate(
                 right.starting_at(0, j.index),
                 result.starting_at(top + i.index, j.index),
                 height - i.index,
-                lesser(columns - j.index, task["sweep"]),
+                lesser(columns_for(top + i.index + task["height"]) - j.index, task["sweep"]),
                 depth,
                 k,
                 task["k_run"],
+                task["b_partner"],
                 task.table("a_lanes").offset(j.index, "i64"),
             )
         with f.when(task.has("unpack_c") & is_last):
             source, target = (matrix.starting_at(top, 0) for matrix in (sums, c))
-            task.call("unpack_c", *_oriented(task.has("unpacks_transposed"), source, target, height, columns), k)
+            task.call(
+                "unpack_c",
+                *_oriented(task.has("unpacks_transposed"), source, target, height, columns_for(top + height)),
+                k,
+            )
 
 
 def _oriented(
@@ -303,6 +329,21 @@ def relayout(unit: Unit, name: str) -> None:
             task.fill(f"{letter}_rows", top, rows)
             task.fill(f"{letter}_columns", left, columns)
         task.call("copy", *map(task.matrix, "ab", task.arrays), rows, columns, rows.like(0))
+
+
+def mirror(unit: Unit, name: str) -> None:
+    """Like `relayout` within one array, but only to the right of the squares on the diagonal."""
+    task = _JobReader(unit, name, CopyJob._fields, sizes=2, arrays=1)
+    f = task.function
+    with task.each_block("n", "m") as ((left, columns), (top, rows)), f.when(left >= top):
+        for letter in "ab":
+            task.fill(f"{letter}_rows", top, rows)
+            task.fill(f"{letter}_columns", left, columns)
+        with f.loop(0, rows, DIAGONAL) as i:
+            done = f.intrinsic("smax", top + i.index + DIAGONAL - left, 0)
+            with f.when(done < columns):
+                matrices = (task.matrix(letter, *task.arrays).starting_at(i.index, done) for letter in "ab")
+                task.call("copy", *matrices, lesser(rows - i.index, DIAGONAL), columns - done, rows.like(0))
 
 
 def fill(unit: Unit, name: str) -> None:

@@ -7,11 +7,13 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ...ir.types.dtypes import DType
+from ...ir.types.dtypes import KIND, DType
 from ...ir.types.shape import Shape, strides_of
 
 StridedAxis = tuple[int, int]  # a size, and a stride in bytes
 StridedAxes = tuple[StridedAxis, ...]  # minor first
+
+_LANE_BYTES = 4
 
 
 class Copying(enum.Enum):
@@ -20,10 +22,36 @@ class Copying(enum.Enum):
     SCATTERED = "nothing is"
 
 
-class Pairing(enum.Enum):
+class Grouping(enum.Enum):
     SINGLE = "each element is a number"
-    ADJACENT = "each element is two numbers side by side, which become two bf16 in the place of one f32"
-    APART = "the same, with the second number `partner` bytes after the first"
+    ADJACENT = "each element is two or four numbers side by side, which share one lane of 32 bits"
+    APART = "the same, with each number `partner` bytes after the last"
+
+
+class ElementFormat(NamedTuple):
+    """How a kernel reads one element of a matrix."""
+
+    dtype: DType
+    grouping: Grouping = Grouping.SINGLE
+    member: DType | None = None  # what each number of a group becomes in its lane
+
+    @property
+    def name(self) -> str:
+        return self.dtype.name if self.member is None else f"{self.dtype.name}.{self.grouping.name}.{self.member.name}"
+
+    @property
+    def numbers(self) -> int:
+        return 1 if self.member is None else _LANE_BYTES // self.member.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        """From one element to an adjacent one."""
+        return self.dtype.itemsize * (self.numbers if self.grouping is Grouping.ADJACENT else 1)
+
+    @property
+    def is_flipped(self) -> bool:
+        """Whether each byte is moved by 128, since VNNI multiplies only signed bytes by unsigned ones."""
+        return self.member is not None and self.member.itemsize == 1 and KIND[self.member] != KIND[self.dtype]
 
 
 class Matrices(NamedTuple):
@@ -33,7 +61,8 @@ class Matrices(NamedTuple):
     batch: StridedAxes
     rows: StridedAxes
     columns: StridedAxes
-    partner: int = 0  # if each element is a pair of numbers, the bytes from the first to the second
+    partner: int = 0  # if each element is a group of numbers, the bytes from one of them to the next
+    member: DType | None = None  # see `ElementFormat`
 
     @staticmethod
     def of(
@@ -43,21 +72,23 @@ class Matrices(NamedTuple):
 
     @property
     def transposed(self) -> Matrices:
-        return Matrices(self.dtype, self.batch, self.columns, self.rows, self.partner)
+        return Matrices(self.dtype, self.batch, self.columns, self.rows, self.partner, self.member)
 
     @property
-    def pairing(self) -> Pairing:
+    def format(self) -> ElementFormat:
         if not self.partner:
-            return Pairing.SINGLE
-        return Pairing.ADJACENT if self.partner == self.dtype.itemsize else Pairing.APART
+            return ElementFormat(self.dtype)
+        grouping = Grouping.ADJACENT if self.partner == self.dtype.itemsize else Grouping.APART
+        return ElementFormat(self.dtype, grouping, self.member)
 
     @property
     def element_bytes(self) -> int:
-        return self.dtype.itemsize * (2 if self.pairing is Pairing.ADJACENT else 1)
+        return self.format.nbytes if self.partner else self.dtype.itemsize
 
-    def with_paired_rows(self) -> Matrices:
+    def with_grouped_rows(self, member: DType) -> Matrices:
         (size, stride), *rest = self.rows
-        return self._replace(rows=merged([(size // 2, 2 * stride), *rest]), partner=stride)
+        count = _LANE_BYTES // member.itemsize
+        return self._replace(rows=merged([(size // count, count * stride), *rest]), partner=stride, member=member)
 
     def adjacent(self, axes: StridedAxes, count: int) -> bool:
         """Whether each group of `count` indices along `axes` lies side by side."""
@@ -88,6 +119,14 @@ class Product(NamedTuple):
     @property
     def transposed(self) -> Product:
         return Product(self.wide, self.b.transposed, self.a.transposed, self.c.transposed)
+
+    def in_groups(self, a_member: DType, b_member: DType) -> Product | None:
+        """With neighbours along k sharing a lane, as numbers of these types. None if some would be left over."""
+        count = _LANE_BYTES // a_member.itemsize
+        if self.lanewise or self.a.columns[0][0] % count or self.b.rows[0][0] % count:
+            return None
+        a = self.a.transposed.with_grouped_rows(a_member).transposed
+        return self._replace(a=a, b=self.b.with_grouped_rows(b_member))
 
 
 def axes_of(shape: Shape, numbers: Iterable[int]) -> list[StridedAxis]:

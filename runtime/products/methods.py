@@ -13,19 +13,18 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...ir.plan.machine import Machine
-from ...ir.types.dtypes import BF16, KIND, DType
+from ...ir.types.dtypes import BF16, BY_NAME, KIND, S8, S32, U8, DType, integer_range
 from ...ir.types.layout import ceil_div
 from .gemm_kernels import TABLE_ENTRIES
-from .matrices import Copying, Matrices, Pairing, Product, extent
+from .matrices import Copying, Grouping, Matrices, Product, extent
 
-# All of these were measured on f32 products on an AMD Zen 3.
+# All of these were measured on f32 products on an AMD Zen 3 or Zen 5.
 FEW_ROWS = 32  # of a, up to which b is read where it lies: packing would cost more than it saves
 MOST_ROWS = 528  # of a, for each time that b is packed
 _PANEL_DEPTH = 64  # rows of a packed b, for each lane: CPUs with wider vectors have larger caches
 _NEAR_BYTES = 1 << 17  # of an unpacked b, which stay in the second-level cache in whatever order they are read
 _STREAMS = 32  # rows of a larger one that are read side by side
-_PAGE_STREAMS = 8  # the same, if memory is all that takes time and a prefetcher must follow a page for each
-_PAGE = 4096
+_NARROW_BYTES = 512  # from one row of b to the next, with which it is as good as packed
 _FEW_PANELS = 2  # of b, for which packing a does not pay
 _NEAR_DEPTH = 32  # columns of a, which stay in the first-level cache however far apart they lie
 _PER_CYCLE = 2  # multiply-adds, or loads
@@ -34,18 +33,21 @@ _TILE_CYCLES = 20  # to start and to finish a tile, beside those for each of its
 _LANE_SUM_CYCLES = 3  # to add up a vector's lanes
 _COPY_CYCLES = {Copying.ALONG: 2, Copying.ACROSS: 6}  # for a vector
 _SCATTERED_CYCLES = 1.5  # for an element
+_STRIDED_CYCLES = 0.5  # for an element of a large a, if a tile takes only a few from each line of the cache
 _WIDENING_CYCLES = 0.5  # for a vector
 _DECODING_CYCLES = 3  # the same, for floats of a byte or less
 _RARE_TILE = 1.05  # any tile but the usual one must win by so much, since it is one more kernel to compile
 
 # The rows, and the vectors in each, of the tiles that fit in so many registers. The first is best for large products.
+# LLVM spills the sums of (8, 3), since it broadcasts all eight rows at once.
 _OUTER_TILES = {
     16: ((6, 2), (4, 2), (8, 1), (2, 4), (1, 8)),
-    32: ((6, 4), (8, 3), (8, 2), (4, 4), (8, 1), (2, 4), (1, 8)),
+    32: ((6, 4), (6, 3), (8, 2), (4, 4), (8, 1), (2, 4), (1, 8)),
 }
 _INNER_HEIGHT = {16: 2, 32: 4}  # one more fits, but is quicker only if it takes all the rows
 _INNER_WIDTH = 4
-_LEAST_PAIRED_LANES = 4  # no instruction multiplies fewer pairs
+_LEAST_GROUPED_LANES = 4  # no instruction multiplies fewer groups
+_S16 = BY_NAME["s16"]
 
 
 class Columns(NamedTuple):
@@ -82,13 +84,34 @@ class Method(NamedTuple):
     unpacks_c: Copying | None
     cycles: float
 
+    @property
+    def streams_b(self) -> bool:
+        """Whether outer tiles read a large b straight from memory."""
+        return not self.packs_b and not self.k_run and _is_far(self.product.b)
+
 
 @functools.lru_cache(maxsize=1024)
-def best_method(product: Product, machine: Machine) -> Method:
-    methods = list(_methods(product, machine, is_transposed=False))
-    if not product.lanewise:
-        methods += _methods(product.transposed, machine, is_transposed=True)
+def best_method(product: Product, machine: Machine, may_group: bool = True) -> Method:
+    methods = []
+    for is_transposed in (False,) if product.lanewise else (False, True):
+        oriented = product.transposed if is_transposed else product
+        for form in (oriented, *(_integer_groups(oriented, machine) if may_group else ())):
+            methods += _methods(form, machine, is_transposed) if form else ()
     return min(methods, key=lambda method: method.cycles)
+
+
+def _integer_groups(product: Product, machine: Machine) -> Iterator[Product | None]:
+    """The same product for x86's instructions that multiply four bytes, or two s16, in each lane."""
+    types = product.a.dtype, product.b.dtype
+    if product.wide != S32 or any(KIND[dtype] not in "iu" for dtype in types):
+        return
+    if not machine.is_x86 or machine.splits_vectors:
+        return
+    vnni = "avx512vnni" if machine.vector_bytes == 64 else "avxvnni"
+    if vnni in machine.features and all(dtype.itemsize == 1 for dtype in types):
+        yield product.in_groups(*((S8, U8) if KIND[product.a.dtype] == "i" else (U8, S8)))
+    if all(integer_range(dtype)[1] <= integer_range(_S16)[1] for dtype in types):
+        yield product.in_groups(_S16, _S16)
 
 
 def copy_cycles(way: Copying | None, lanes: int, widening: float = 0) -> float:
@@ -107,8 +130,10 @@ def _methods(product: Product, machine: Machine, is_transposed: bool) -> Iterato
     _, m, _, _ = product.sizes
     b = product.b
     for columns in _column_splits(product, lanes):
+        if b.partner and columns.lanes < _LEAST_GROUPED_LANES:
+            continue
         yield _outer_method(product, is_transposed, columns, columns.copying(b), machine)
-        if m <= FEW_ROWS and columns.are_adjacent_in(b) and not b.partner:
+        if (m <= FEW_ROWS or _is_like_a_panel(product)) and columns.are_adjacent_in(b):
             yield _outer_method(product, is_transposed, columns, None, machine)
     if run := _k_run(product, lanes):
         for columns in _column_splits(product, min(lanes, _INNER_WIDTH)):
@@ -120,8 +145,7 @@ def _column_splits(product: Product, most_lanes: int) -> Iterator[Columns]:
     _, _, n, _ = product.sizes
     run = min(product.b.columns[0][0], product.c.columns[0][0])
     lanes = min(most_lanes, 1 << (run.bit_length() - 1))
-    if lanes >= _LEAST_PAIRED_LANES or not product.b.partner:
-        yield Columns(lanes, run, n // run * even_block(run, 1, lanes))
+    yield Columns(lanes, run, n // run * even_block(run, 1, lanes))
     if run % most_lanes and not product.lanewise:
         lanes = min(most_lanes, 1 << (n - 1).bit_length())
         yield Columns(lanes, 0, even_block(n, 1, lanes))
@@ -130,14 +154,24 @@ def _column_splits(product: Product, most_lanes: int) -> Iterator[Columns]:
 def _is_readable(product: Product) -> bool:
     """Whether a tile can take a's elements as they are."""
     a = product.a
-    return (a.dtype, a.pairing) in ((product.wide, Pairing.SINGLE), (BF16, Pairing.ADJACENT))
+    if product.b.format.is_flipped and not (len(a.columns) == 1 and a.adjacent(a.columns, 1)):
+        return False
+    return a.format in ((product.wide, Grouping.SINGLE, None), (a.member, Grouping.ADJACENT, a.member))
+
+
+def _is_like_a_panel(product: Product) -> bool:
+    """Whether b is so narrow that packing it would gain nothing."""
+    b = product.b
+    is_dense = len(b.rows) == len(b.columns) == 1 and abs(b.rows[0][1]) <= _NARROW_BYTES
+    return is_dense and b.dtype == product.wide
 
 
 def _widening(x: Matrices, wide: DType) -> float:
     """The cycles that convert a vector of its elements."""
     if x.dtype == wide:
         return 0
-    return _DECODING_CYCLES if KIND[x.dtype] == "f" and x.dtype.itemsize == 1 else _WIDENING_CYCLES
+    each = _DECODING_CYCLES if KIND[x.dtype] == "f" and x.dtype.itemsize == 1 else _WIDENING_CYCLES
+    return each * (x.format.numbers if x.format.grouping is Grouping.APART else 1)
 
 
 def _unpacking(product: Product, columns: Columns, depth: int) -> Copying | None:
@@ -159,7 +193,7 @@ def _outer_method(
     vectors = columns.total // columns.lanes
 
     widening = _widening(b, product.wide)
-    most_depth = _streams(product) if not packs_b and _is_far(b) else _PANEL_DEPTH * lanes
+    most_depth = _STREAMS if not packs_b and _is_far(b) else _PANEL_DEPTH * lanes
     depth = even_block(k, ceil_div(k, most_depth), min(lanes, most_depth))
 
     def tile_cycles(height: int, across: int) -> float:
@@ -178,11 +212,14 @@ def _outer_method(
     is_read_often = packs_b and vectors > _FEW_PANELS * across and not lanewise
     packs_a = None
     if not _is_readable(product) or (k_is_strided and is_read_often):
-        packs_a = Copying.SCATTERED if a.copying(lanes) is Copying.SCATTERED else Copying.ALONG
+        packs_a = a.copying(lanes)
+        if packs_a is Copying.ACROSS and not b.format.is_flipped:
+            packs_a = Copying.ALONG  # adjacent rows stay adjacent in the strip, since an outer tile reads any order
     unpacks_c = _unpacking(product, columns, depth)
 
     cycles = tile_cycles(height, across)
     cycles += m * k * copy_cycles(packs_a, lanes, _widening(a, product.wide))
+    cycles += m * k * _STRIDED_CYCLES if k_is_strided and _is_far(a.transposed) else 0
     cycles += k * columns.total * copy_cycles(packs_b, columns.lanes, widening) * ceil_div(m, MOST_ROWS)
     cycles += m * columns.total * copy_cycles(unpacks_c, columns.lanes)
     width = across * columns.lanes
@@ -191,15 +228,9 @@ def _outer_method(
 
 def _is_far(b: Matrices) -> bool:
     """Whether it is large, and each row has memory of its own. Those of a convolution's patches overlap."""
-    nbytes = extent(b.rows) * extent(b.columns) * b.dtype.itemsize
-    return nbytes > _NEAR_BYTES and abs(b.rows[0][1]) >= b.columns[0][0] * b.dtype.itemsize
-
-
-def _streams(product: Product) -> int:
-    """How many rows of a far b to read side by side."""
-    _, m, _, _ = product.sizes
-    _, pitch = product.b.rows[0]
-    return _PAGE_STREAMS if m == 1 and abs(pitch) > _PAGE else _STREAMS
+    nbytes = extent(b.rows) * extent(b.columns) * b.dtype.itemsize * b.format.numbers
+    pitch = abs(b.rows[0][1])
+    return nbytes > _NEAR_BYTES and pitch >= b.columns[0][0] * b.dtype.itemsize and pitch > _NARROW_BYTES
 
 
 def _k_run(product: Product, lanes: int) -> int:
@@ -207,7 +238,7 @@ def _k_run(product: Product, lanes: int) -> int:
     _, m, _, _ = product.sizes
     b = product.b
     run, stride = b.rows[0]
-    if product.lanewise or b.partner or m > FEW_ROWS or stride != b.dtype.itemsize or run < lanes:
+    if product.lanewise or b.member == BF16 or m > FEW_ROWS or stride != b.element_bytes or run < lanes:
         return 0
     return run if len(b.rows) == 1 or run <= TABLE_ENTRIES else 0
 

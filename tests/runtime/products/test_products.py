@@ -5,11 +5,13 @@ import itertools
 import numpy as np
 import pytest
 from products import F8, TYPES, check, check_any_convolution, check_dot, numbers
+from properties import fenced_for
 
 import minormajor as mm
 from minormajor.ir import ops
 from minormajor.ir.ops.windows import WindowAxis
-from minormajor.ir.types.dtypes import BF16, C64, F32, F64, PRED, S64
+from minormajor.ir.types.convert import convert
+from minormajor.ir.types.dtypes import BF16, BY_NAME, C64, F32, F64, PRED, S8, S32, S64, integer_range
 from minormajor.runtime.llvm.engine import host_machine
 from minormajor.runtime.native import lowerings
 from minormajor.runtime.products import convolution, dots, gemm_kernels
@@ -96,6 +98,31 @@ def test_narrow_factors_in_pairs(pairs_on_any_cpu, types):
     shapes = [((), (70,), (83,), (98,)), ((2,), (3, 20), (15, 3), (6, 32)), ((), (20,), (30,), (2102,))]
     for groups in shapes * 3:
         check_dot(rng, *groups, types)
+
+
+@pytest.mark.parametrize(
+    "names", ["s8 s8 s32", "u8 u8 s32", "u8 s8 s8", "s8 u8 u32", "s4 s8 s32", "u4 s4 s16", "s16 s16 s32", "u16 s8 s32"]
+)
+def test_narrow_integers_share_lanes(some_width, no_loop_emitter, names):
+    rng = np.random.default_rng(len(names))
+    *types, result = (BY_NAME[name] for name in names.split())
+    for m, n, k in [(70, 83, 100), (3, 50, 264), (20, 130, 4500), (1, 70, 68), (40, 2, 130)]:
+        extremes = [*integer_range(types[0]), *integer_range(types[1]), -1, 0, 1, 77]
+        operands = [convert(rng.choice(extremes, dims), dtype) for dims, dtype in zip([(m, k), (k, n)], types)]
+        check(ops.dot, operands, rng, dtype=result, lhs_contracting_dims=(1,), rhs_contracting_dims=(0,))
+
+
+@pytest.mark.parametrize(
+    ("n", "k", "dtype"), [(96, 100, F32), (203, 1100, F32), (601, 99, F64), (150, 2100, BF16), (131, 128, S8)]
+)
+def test_a_matrix_times_its_transpose(some_width, n, k, dtype):
+    x = numbers(np.random.default_rng(n), (k, n), dtype)
+    expected = convert(x.T.astype(F64) @ x.astype(F64), S32 if dtype == S8 else dtype)
+    for operand, factors in [(x, lambda x: (x.T, x)), (x.T.copy(), lambda x: (x, x.T))]:
+        module = mm.trace(lambda x, f=factors: mm.numpy.matmul(*f(x), preferred_element_type=expected.dtype), operand)
+        executable = mm.compile(module, "native")
+        assert "gemm_tasks.mirror" in executable.source
+        assert np.array_equal(executable(*fenced_for(executable, [operand], True)), expected)
 
 
 @pytest.mark.parametrize(("left", "right"), [(2.0**-130, 2.0**100), (2.0**-65, 2.0**-65), (3, 2.0**-133)])
