@@ -30,9 +30,11 @@ from .lower.branches import select_tiny_branches
 from .lower.complex import split_complex
 from .lower.fft import expand_fft
 from .lower.linear_algebra import lower_linear_algebra
+from .lower.masked_groups import skip_masked_groups
 from .lower.placed_updates import lower_placed_updates
 from .lower.rare_ops import lower_rare_ops
 from .lower.splitting import split_reductions
+from .lower.thin_products import fuse_thin_products
 
 
 @dataclass(frozen=True, repr=False)
@@ -92,6 +94,8 @@ REWRITES = {  # in the order in which they run
     Rewrite.PLACED_UPDATES: lower_placed_updates,
     Rewrite.FFT: expand_fft,
     Rewrite.COMPLEX: split_complex,
+    Rewrite.MASKED_GROUPS: skip_masked_groups,
+    Rewrite.THIN_PRODUCTS: fuse_thin_products,
     Rewrite.REDUCTIONS: split_reductions,
 }
 _CLEAN_UP = UntilStable(("simplify", "fold", "cse", "simplify-loops"))

@@ -19,6 +19,7 @@ from ..types.shape import Ints, Shape, array_shape
 from .building import as_type, full, grouped, like, positions, product, reshaped, spread, total, transposed
 
 _FEWEST_ROWS = 16  # in a tile
+_MOST_ROWS = 192  # with which a product already spends little on reading its matrix
 
 
 def _role(lhs_rank: int, ragged: int, attrs: dict[str, Any]) -> tuple[str, Ints, Ints]:
@@ -75,16 +76,18 @@ def ragged_dot(
     if not (lhs.size and rhs.size and sizes.size):
         return full(0, shape.dtype, shape.dims)
     batch, outer = (math.prod(lhs.shape[axis] for axis in axes) for axes in (left.batch, before))
-    tiles = _GroupTiles(sizes, batch, outer, lhs.shape[lhs_ragged_dims[0]])
+    length = lhs.shape[lhs_ragged_dims[0]]
+    starts, ends = _bounds(sizes, batch * outer, length)
+    tiles = GroupTiles(starts, ends, length, batch)
     rows = left.batch + before + lhs_ragged_dims
     if role == "free":
         free = [axis for axis in right.free if axis not in rhs_group_dims]
         matrices = grouped(rhs, right.batch + rhs_group_dims, right.contracting, free)
-        y = _each_by_its_matrix(tiles, grouped(lhs, rows, after, left.contracting), matrices, shape.dtype)
+        y = each_by_its_matrix(tiles, grouped(lhs, rows, after, left.contracting), matrices, shape.dtype)
     else:
         cut = len(before) + 1
         rhs = grouped(rhs, right.batch + right.contracting[:cut], right.contracting[cut:], right.free)
-        y = _summed_by_group(tiles, grouped(lhs, rows, after, left.free), rhs, shape.dtype)
+        y = summed_by_group(tiles, grouped(lhs, rows, after, left.free), rhs, shape.dtype)
     return reshaped(y, *shape.dims)
 
 
@@ -94,35 +97,41 @@ class _RowTile(NamedTuple):
     matrix: Value  # the number of its group, counted through the batch
 
 
-class _GroupTiles:
+def _bounds(sizes: Value, stacks: int, length: int) -> list[Value]:
+    """Where each group starts and ends, as two arrays of [stacks, groups]."""
+    dims = stacks, sizes.shape[-1]
+    sizes = as_type(spread(sizes, dims, [1]) if sizes.ndim == 1 else reshaped(sizes, *dims), S64)
+    sizes = ops.clamp(like(0, sizes), sizes, like(length, sizes))
+    ends = _running_totals(sizes)
+    return [ops.subtract(ends, sizes), ends]
+
+
+class GroupTiles:
     """Covers each group with tiles of one size, so that the work hardly grows with the number of groups.
 
     With tiles of 4 rows, groups of 6, 0 and 3 rows take the tiles at rows 0, 4 and 6, of which 4, 2 and 3 rows count.
-    The number of trips is the most that any sizes could need, and no row counts in those that are left over.
+    `starts` and `ends` are [batch * outer, groups], and each of their rows divides a ragged axis of this `length`.
     """
 
-    def __init__(self, sizes: Value, batch: int, outer: int, length: int) -> None:
+    def __init__(self, starts: Value, ends: Value, length: int, batch: int = 1) -> None:
+        stacks, self.groups = dims = starts.shape
         self.batch = batch
-        self.groups = sizes.shape[-1]
-        self._outer = outer
-        self._all_rows = batch * outer * length
-        dims = batch * outer, self.groups
+        self._outer = stacks // batch
+        self._all_rows = stacks * length
         count = math.prod(dims)
-        self.rows = min(length, max(_FEWEST_ROWS, ceil_div(length, 2 * self.groups)))
-        self._trips = (self._all_rows + count * (self.rows - 1)) // self.rows
-        sizes = as_type(spread(sizes, dims, [1]) if sizes.ndim == 1 else reshaped(sizes, *dims), S64)
-        sizes = ops.clamp(like(0, sizes), sizes, like(length, sizes))
-        ends = _running_totals(sizes)
-        starts, ends = (as_type(ops.minimum(x, like(length, x)), S32) for x in (ops.subtract(ends, sizes), ends))
+        half_a_group = ceil_div(length, 2 * self.groups * _FEWEST_ROWS) * _FEWEST_ROWS
+        self.rows = min(length, half_a_group, _MOST_ROWS)
+        starts, ends = (as_type(ops.clamp(like(0, x), x, like(length, x)), S32) for x in (starts, ends))
         offsets = ops.multiply(positions(dims, 0), like(length, ends))
-        self._starts, self._ends = (reshaped(ops.add(x, offsets), count) for x in (starts, ends))
+        self._starts, self._ends = (reshaped(ops.add(x, offsets), count) for x in (starts, ops.maximum(starts, ends)))
         rounded_up = ops.add(ops.subtract(self._ends, self._starts), full(self.rows - 1, S32, [count]))
         needed = ops.divide(rounded_up, like(self.rows, rounded_up))
         self._first_trips = ops.subtract(_running_totals(needed), needed)
+        self._trips = total(needed, 0)
 
     def fold(self, step: Callable[[_RowTile, Value], Value], initial: Value) -> Value:
         def goes_on(trip: Value, _: Value) -> Value:
-            return ops.compare(trip, _number(self._trips), direction="LT")
+            return ops.compare(trip, self._trips, direction="LT")
 
         def body(trip: Value, y: Value) -> list[Value]:
             return [ops.add(trip, _number(1)), step(self._tile(trip), y)]
@@ -143,18 +152,20 @@ class _GroupTiles:
         return _RowTile(first_row, is_in_group, ops.add(earlier, ops.remainder(group, _number(self.groups))))
 
 
-def _each_by_its_matrix(tiles: _GroupTiles, x: Value, matrices: Value, dtype: DType) -> Value:
-    """[rows, inner, k] times [batch * groups, k, n] gives [rows, inner, n], with zeros in the rows of no group."""
+def each_by_its_matrix(tiles: GroupTiles, x: Value, matrices: Value, dtype: DType) -> Value:
+    """[rows, inner, k] times [batch * groups, k, n] gives [rows, inner, n], summed over the groups that a row is in."""
+    wide = accumulator_type(x.dtype, matrices.dtype, dtype)
 
     def step(tile: _RowTile, y: Value) -> Value:
         matrix = reshaped(_part(matrices, tile.matrix, 1), *matrices.shape[1:])
-        found = product(_part(x, tile.first_row, tiles.rows), matrix, dtype, ([2], [0]))
-        return _with_part(y, tile.first_row, _in_group(tile, found, _part(y, tile.first_row, tiles.rows)))
+        found = product(_part(x, tile.first_row, tiles.rows), matrix, wide, ([2], [0]))
+        before = _part(y, tile.first_row, tiles.rows)
+        return _with_part(y, tile.first_row, _in_group(tile, ops.add(before, found), before))
 
-    return tiles.fold(step, full(0, dtype, (*x.shape[:2], matrices.shape[2])))
+    return as_type(tiles.fold(step, full(0, wide, (*x.shape[:2], matrices.shape[2]))), dtype)
 
 
-def _summed_by_group(tiles: _GroupTiles, lhs: Value, rhs: Value, dtype: DType) -> Value:
+def summed_by_group(tiles: GroupTiles, lhs: Value, rhs: Value, dtype: DType) -> Value:
     """[rows, inner, m] times [rows, inner, n] gives [groups, batch, m, n]."""
     wide = accumulator_type(lhs.dtype, rhs.dtype, dtype)
     dims = lhs.shape[2], rhs.shape[2]

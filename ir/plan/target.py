@@ -30,6 +30,8 @@ class Rewrite(enum.Enum):
     PLACED_UPDATES = "lower-placed-updates"
     FFT = "expand-fft"
     COMPLEX = "split-complex"
+    MASKED_GROUPS = "skip-masked-groups"
+    THIN_PRODUCTS = "fuse-thin-products"
     REDUCTIONS = "split-reductions"
 
 

@@ -33,6 +33,8 @@ _SIGN = 0x80000000
 _EXPONENT = 0x7F800000
 _MANTISSA_BITS = 23
 
+_TABLE_LANES = 16  # AVX-512 looks up each lane in a vector of so many f32
+
 
 def storage_type(dtype: DType) -> str:
     if dtype == F32:
@@ -117,6 +119,9 @@ def decode(raw: Value, dtype: DType) -> Value:
     if BITS[dtype] == 8 and form.sign and form.largest / form.smallest_normal < 2**30 and _in_hardware(raw, F16):
         return _decode_as_f16(raw, form)
     code = raw.resize("i32")
+    if 1 << BITS[dtype] == raw.lanes == _TABLE_LANES and "avx512f" in raw.function.unit.features:
+        table = raw.function.vector("float", np.arange(_TABLE_LANES, dtype=np.uint8).view(dtype).astype(F32).tolist())
+        return raw.function.call("llvm.x86.avx512.permvar.sf.512", table.type, table, code, pure=True)
     unsigned = code & (form.sign - 1) if form.sign else code
     if form.has_zero:
         # Read as if normal, a subnormal lies halfway between its value and the smallest normal.
@@ -211,7 +216,7 @@ def convert(value: Value, source: DType, target: DType) -> Value:
         return value.compare("une" if value.is_float else "ne", 0)
     if KIND[target] != "f":
         return _saturated(value, target) if value.is_float else wrapped(value.resize(element, signed), target)
-    if is_narrow_float(target):
+    if is_narrow_float(target) and not (target in (BF16, F16) and KIND[source] in "iu" and source.itemsize == 1):
         return rounded(_f32_rounded_to_odd(value, signed), target)
     if value.is_float:
         return value.cast("fpext" if target == F64 else "fptrunc", element)
