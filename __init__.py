@@ -18,11 +18,6 @@ from .frontend.jax.takeover.switch import turn as _turn
 from .frontend.jit.executable import compile
 from .frontend.jit.jitted import jit
 from .frontend.jit.tracing import metadata, trace
-from .frontend.reports.check.entry import check
-from .frontend.reports.compare.entry import compare
-from .frontend.reports.diagnose.entry import diagnose
-from .frontend.reports.explain.entry import explain
-from .frontend.reports.profile.entry import profile
 from .ir.core.registry import DEFAULT as ops
 from .ir.core.registry import Registry
 from .ir.module import Module
@@ -86,8 +81,20 @@ if _typing.TYPE_CHECKING:
     from jax import nn as nn
     from jax import random as random
     from jax import scipy as scipy
+
+    from .frontend.reports.check.entry import check
+    from .frontend.reports.compare.entry import compare
+    from .frontend.reports.diagnose.entry import diagnose
+    from .frontend.reports.explain.entry import explain
+    from .frontend.reports.profile.entry import profile
 else:
     nn, random, scipy = (_importlib.import_module(f"{__name__}.{name}") for name in ("nn", "random", "scipy"))
+
+    def __getattr__(name: str) -> object:
+        """The reports are a third of the package, and most programs ask for none."""
+        if name not in ("check", "compare", "diagnose", "explain", "profile"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(_importlib.import_module(f"{__name__}.frontend.reports.{name}.entry"), name)
 
 
 def load_ipython_extension(_shell: object) -> None:

@@ -138,7 +138,7 @@ def test_the_package_list_matches_the_tree():
 def test_importing_and_a_first_call_load_nothing_heavy(tmp_path):
     script = "import sys, minormajor as mm; mm.jit(lambda x: x * 2)(mm.numpy.ones(3)); print(*sys.modules)"
     output = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, capture_output=True, text=True)
-    assert not {*LOADED_ON_FIRST_USE, "numpy.ma"} & set(output.stdout.split())
+    assert not {*LOADED_ON_FIRST_USE, "numpy.ma", "minormajor.frontend.reports"} & set(output.stdout.split())
 
 
 def type_names(tree):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from ..core import regions
 from ..core.registry import Attrs, Op, Registry, op_serving
 from ..ops.lapack import ROUTINES
 from ..signatures.signature import Signature
+from ..support.callbacks import CallbackKernel
 from ..support.errors import Unsupported, require
 from ..types.convert import widen
 from ..types.shape import TOKEN, Shape, order_of
@@ -83,17 +84,6 @@ def _dispatch(
     raise UnknownTarget(f"no op serves the custom call {target!r}: register one with `target={target!r}`")
 
 
-class _CallbackKernel(NamedTuple):
-    function: Callable[..., Sequence[Any]]
-    takes_tokens: Sequence[bool]
-    gives_tokens: Sequence[bool]
-
-    def __call__(self, *arrays: np.ndarray, **_: Any) -> tuple[np.ndarray, ...]:
-        copies = (np.array(array, order="C") for array in arrays)
-        values = self.function(*(None if is_token else next(copies) for is_token in self.takes_tokens))
-        return tuple(np.asarray(value) for value, is_token in zip(values, self.gives_tokens) if not is_token)
-
-
 def python_callback(
     function: Callable[..., Sequence[Any]], operands: Sequence[Value], results: Sequence[Shape], has_effects: bool
 ) -> list[Value]:
@@ -104,7 +94,7 @@ def python_callback(
     are_tokens = [type_of(x) == TOKEN for x in operands]
     shape = Shape.tuple_of(result for result in results if result != TOKEN)
 
-    kernel = _CallbackKernel(function, are_tokens, [result == TOKEN for result in results])
+    kernel = CallbackKernel(function, are_tokens, [result == TOKEN for result in results])
     op = Op(PYTHON_CALLBACK, _ANY_ARRAYS, lambda *_, **__: shape, kernel, target=PYTHON_CALLBACK, stateful=has_effects)
     values = iter(unpack(op(*(x for x, is_token in zip(operands, are_tokens) if not is_token))))
     tokens = itertools.compress(operands, are_tokens)

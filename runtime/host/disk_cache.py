@@ -80,7 +80,8 @@ class Entry(NamedTuple):
             folder = cache_folder()
             if folder is None or (version := _code_version()) is None:
                 return None
-            folder.mkdir(0o700, parents=True, exist_ok=True)
+            if not os.path.exists(folder):
+                folder.mkdir(0o700, parents=True, exist_ok=True)
             if not is_private(folder):
                 return None
         except (OSError, ValueError, RuntimeError):  # the last, if there is no home folder

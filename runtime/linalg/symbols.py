@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib
+import importlib.machinery
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -43,10 +45,25 @@ def address_of(name: str) -> int:
     """Of a routine such as "dgetrf". Its arguments are Fortran's, without the lengths of strings."""
     if name == _THREAD_GUARD:
         return ctypes.addressof(_guards.get(None) or _guards.setdefault(None, _new_guard()))
+    if routine := getattr(_extension(), f"scipy_{name}_", None):  # only builds with 32-bit integers name it so
+        return ctypes.cast(routine, ctypes.c_void_p).value or 0
     signature, address = opened(offered_by(_LAPACK).get(name) or offered_by(_BLAS)[name])
     if "int *" not in signature:
         raise Unsupported("native code needs a SciPy whose LAPACK takes 32-bit integers")
     return address
+
+
+@functools.cache
+def _extension() -> ctypes.CDLL | None:
+    """A search in it goes on in what it links, except on Windows. To import it would take a tenth of a second."""
+    finder = importlib.machinery.PathFinder
+    scipy = finder.find_spec("scipy")
+    folders = [os.path.join(folder, "linalg") for folder in (scipy and scipy.submodule_search_locations) or ()]
+    spec = finder.find_spec(_LAPACK.rpartition(".")[2], folders)
+    try:
+        return ctypes.CDLL(spec.origin) if spec and spec.origin else None
+    except OSError:  # SciPy's own import may have to prepare the way
+        return None
 
 
 _guards: dict[None, _ThreadGuard] = {}
@@ -65,8 +82,9 @@ def _new_guard() -> _ThreadGuard:
 
 
 def _libraries() -> Iterator[ctypes.CDLL]:
-    extension = importlib.import_module(_LAPACK).__file__
-    yield ctypes.CDLL(extension)  # a search in it goes on in what it links, except on Windows
+    if extension := _extension():
+        yield extension
+    importlib.import_module(_LAPACK)
     for found in threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers:
         yield found.dynlib
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...ir.support.callbacks import CallbackKernel
 from ...ir.types.layout import flatten, laid_out, unflatten
 from ...ir.types.shape import Shape, order_of
 
@@ -25,7 +26,10 @@ class HostStep(NamedTuple):
     writes: Sequence[Place]
     kernel: Callable[..., Any]  # from the arrays that it reads to those that it writes
     takes_results: bool = False  # or else it is given both, and fills the second
-    is_callback: bool = False  # one of JAX's. Its kernel holds nothing of the graph, so it can be stored.
+
+    @property
+    def is_callback(self) -> bool:
+        return isinstance(self.kernel, CallbackKernel)
 
 
 class HostCall:

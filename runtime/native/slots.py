@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from ...ir.core.graph import leaves_in
 from ...ir.plan.buffers import Buffer
 from ...ir.plan.steps import Plan, Step
-from ...ir.program.custom_calls import PYTHON_CALLBACK
+from ...ir.support.callbacks import CallbackKernel
 from ...ir.types.dtypes import KIND
 from ...ir.types.shape import Shape
 from ..host.reference import reference_leaves
@@ -44,8 +44,8 @@ def _host_step(step: Step, slots: Mapping[Buffer, int]) -> HostStep:
     x = step.instruction
     reads = list(map(place, step.reads, leaves_in(x.operands)))
     writes = list(map(place, step.writes, x.shape.leaves()))
-    if x.op.target == PYTHON_CALLBACK and x.op.kernel:
-        return HostStep(reads, writes, x.op.kernel, is_callback=True)
+    if isinstance(x.op.kernel, CallbackKernel):
+        return HostStep(reads, writes, x.op.kernel)
     is_numeric = all(shape.size and KIND[shape.dtype] != "o" for shape in leaves_in([x, *x.operands]))
     if is_numeric and (kernel := kernel_for(x)):
         return HostStep(reads, writes, kernel, takes_results=True)

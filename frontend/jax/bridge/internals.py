@@ -17,34 +17,19 @@ import jax.core
 import numpy as np
 from jax.extend import mlir as jax_mlir
 from jax.extend.core import Primitive
-from jax.extend.random import threefry2x32_p
 from jax.interpreters import ad, batching, mlir
 
 from ....ir.support.errors import BadValue, Location, TooLarge, Unsupported
 from ....ir.types import dtypes
 from ....ir.types.convert import convert
 from ....ir.types.shape import TOKEN, Shape
-from .lowerings import product_rules
-from .mlir_api import ir, passmanager, shape_of_type, stablehlo
+from .lowerings import IMPORT_RULES
+from .mlir_api import ir, passmanager, recent_context, shape_of_type, stablehlo
 from .private_names import TESTED_VERSIONS, private, version_hint
 from .spelling import read_location, write_type
 
 stablehlo.register_stablehlo_passes()
 
-
-def _import_rules() -> Iterator[tuple[Any, Any]]:
-    """How JAX lowers a program for us."""
-    # JAX 0.12 writes Threefry out at each use. Its twin stays a function, which `threefry.py` can make one op.
-    if lower_threefry := private("jax._src.random.threefry2x32:_threefry2x32_cpu_lowering_rule"):
-        twin = Primitive(threefry2x32_p.name)
-        twin.multiple_results = True
-        twin.def_effectful_abstract_eval(threefry2x32_p.abstract_eval)
-        mlir.register_lowering(twin, lower_threefry, inline=False)
-        yield threefry2x32_p, mlir.lower_fun(twin.bind, multiple_results=True)
-    yield from product_rules()
-
-
-IMPORT_RULES: Any = tuple(_import_rules())
 _TAKES_RULES = "_private_parameters" in inspect.signature(jax.stages.Traced.lower).parameters
 _trace_context = private("jax._src.config:trace_context")
 _traceback_filtering = private("jax._src.config:traceback_filtering")
@@ -52,6 +37,7 @@ _traceback_filtering = private("jax._src.config:traceback_filtering")
 _EXPANSION = "builtin.module(func.func(chlo-legalize-to-stablehlo,stablehlo-legalize-deprecated-ops))"
 _FROM_VHLO = f"builtin.module(vhlo-to-version{{target={stablehlo.get_current_version()}}},vhlo-legalize-to-stablehlo)"
 _MAX_BRACKETS = 512
+_SMALL_SOURCE = 1 << 20  # bytes, whose constants may outlive the module
 _FIELD = re.compile(r"(\w+) = (\[[^\]]*\]|-?\w+)")
 
 
@@ -239,12 +225,6 @@ def _refusal(what: str, error: Any) -> BadValue | Unsupported:
     return BadValue(f"{what}: {str(error)[:1000]}")
 
 
-def keep_threefry_whole() -> None:
-    """In every program that JAX lowers for the CPU from now on."""
-    for primitive, rule in IMPORT_RULES:
-        mlir.register_lowering(primitive, rule, platform="cpu")
-
-
 def _run_passes(module: Any, pipeline: str) -> None:
     try:
         passmanager.PassManager.parse(pipeline, module.context).run(module.operation)
@@ -259,7 +239,7 @@ def has_op(name: str) -> bool:
 
 def parse(source: bytes) -> StableHlo:
     """Read text, bytecode or a portable artifact. The text may be VHLO, and may use a vendor's dialect."""
-    context = mlir.make_ir_context()
+    context = recent_context() if len(source) < _SMALL_SOURCE else mlir.make_ir_context()
     context.allow_unregistered_dialects = True
     is_text = not source.startswith(b"ML\xefR")
     if is_text and _nesting(source) > _MAX_BRACKETS:

@@ -1,4 +1,4 @@
-"""How JAX lowers, for us, the products that it cannot lower for a CPU or would lower to a slow form."""
+"""How JAX lowers, for us, the ops that it cannot lower for a CPU or would lower to a slow form."""
 
 from __future__ import annotations
 
@@ -13,9 +13,18 @@ from jax.interpreters import mlir
 from .private_names import private
 
 RAGGED_DOT = "minormajor.ragged_dot"  # a custom call, since CHLO's own op refuses some forms that JAX allows
+_THREEFRY = "jax._src.random.threefry2x32"  # `jax.extend` has the primitive too, but takes long to import
 
 
-def product_rules() -> Iterator[tuple[Any, Any]]:
+def _rules() -> Iterator[tuple[Any, Any]]:
+    # JAX 0.12 writes Threefry out at each use. Its twin stays a function, which `threefry.py` can make one op.
+    lower_threefry = private(f"{_THREEFRY}:_threefry2x32_cpu_lowering_rule")
+    if lower_threefry and (threefry := private(f"{_THREEFRY}:threefry2x32_p")):
+        twin = type(threefry)(threefry.name)
+        twin.multiple_results = True
+        twin.def_effectful_abstract_eval(threefry.abstract_eval)
+        mlir.register_lowering(twin, lower_threefry, inline=False)
+        yield threefry, mlir.lower_fun(twin.bind, multiple_results=True)
     if lower_dot := private("jax._src.lax.lax:_dot_general_lower"):  # the CPU's rule refuses most algorithms
         yield jax.lax.dot_general_p, lower_dot
     ragged_dot = private("jax._src.lax.lax:ragged_dot_general_p")
@@ -50,3 +59,12 @@ def _scaled_matmul(lhs: Any, rhs: Any, lhs_scale: Any, rhs_scale: Any, *, prefer
     """[batch, m, k] times [batch, n, k], as the custom call that JAX makes for a GPU."""
     result = jax.ShapeDtypeStruct((*lhs.shape[:2], rhs.shape[1]), preferred_element_type)
     return [jax.ffi.ffi_call("__op$block_scaled_dot", result)(lhs, rhs, lhs_scale, rhs_scale)]
+
+
+IMPORT_RULES: Any = tuple(_rules())
+
+
+def lower_as_for_import() -> None:
+    """In every program that JAX lowers for the CPU from now on."""
+    for primitive, rule in IMPORT_RULES:
+        mlir.register_lowering(primitive, rule, platform="cpu")

@@ -9,20 +9,17 @@ from __future__ import annotations
 import copy
 import hashlib
 import re
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import jax
 import jaxlib.version
-from jax.interpreters import mlir
 
 from ....runtime.host.deputy import Deputy
 from ....runtime.host.disk_cache import Entry
 from ....runtime.llvm.engine import host_machine
 from ....runtime.xla.callables import the_handler
-from ..bridge.mlir_api import ir
+from ..bridge.mlir_api import ir, recent_context
 
 _HANDLE = re.compile(rb"(?<=program = )\d{19}")
 _MOST_TEMPLATES = 4096  # in memory, at some 5 kB each
@@ -30,14 +27,6 @@ _LARGEST_IN_MEMORY = 1 << 16  # bytes
 
 _templates: dict[bytes, bytes] = {}
 _stub_compiler = Deputy("minormajor-stubs")
-_contexts = threading.local()
-
-
-def _context() -> Any:
-    """MLIR's contexts serve one thread each, and to make one takes nearly as long as to compile a stub."""
-    if not hasattr(_contexts, "own"):
-        _contexts.own = mlir.make_ir_context()
-    return _contexts.own
 
 
 class Request(NamedTuple):
@@ -111,9 +100,11 @@ class Template:
             entry.write(content)
         return executable
 
-    def begin(self) -> Future[Any]:
-        """Load or compile it on another thread."""
-        return _stub_compiler.submit(lambda: self.load() or self.compile(ir.Module.parse(self._text, _context())))
+    def begin(self) -> Callable[[], Any]:
+        """Gives what waits for the executable. Only compiling takes another thread, since loading holds the GIL."""
+        if executable := self.load():
+            return lambda: executable
+        return _stub_compiler.submit(lambda: self.compile(ir.Module.parse(self._text, recent_context()))).result
 
     def _remember(self, content: bytes) -> None:
         if len(content) <= _LARGEST_IN_MEMORY and len(_templates) < _MOST_TEMPLATES:

@@ -14,13 +14,16 @@ import jax
 
 from ....ir.support.collector import collector_paused
 from ....ir.support.errors import Error, Unsupported, user_location
+from ..bridge.mlir_api import recent_context
 from ..real_xla import wants_real_xla
 from . import log
 from .segments import MARK, functions_of
 from .state import switch
 
 _INLINES_THREEFRY = (0, 11)
+_SHARES_CONTEXTS = (0, 12)
 _COMPILER = "jax._src.compiler"
+_LOWERING = "jax._src.interpreters.mlir"
 
 
 _warned: dict[Any, Any] = {}  # so that Python's default filter shows each message once
@@ -52,9 +55,11 @@ def install() -> None:
         _refuse("any program here", error)
         return
     if jax.__version_info__ >= _INLINES_THREEFRY:
-        from ..bridge.internals import keep_threefry_whole
+        from ..bridge.lowerings import lower_as_for_import
 
-        keep_threefry_whole()
+        lower_as_for_import()
+    if jax.__version_info__ < _SHARES_CONTEXTS:
+        _share_contexts()
     signature = inspect.signature(theirs)
 
     @functools.wraps(theirs)
@@ -62,6 +67,13 @@ def install() -> None:
         return _compile(programs, signature.bind(*args, **kwargs).arguments, lambda: theirs(*args, **kwargs))
 
     compiler.compile_or_get_cached = compile_or_get_cached  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def _share_contexts() -> None:
+    """As later releases of JAX do by themselves."""
+    lowering: Any = importlib.import_module(_LOWERING)
+    fresh = lowering.make_ir_context
+    lowering.make_ir_context = lambda: recent_context() if switch.is_on else fresh()
 
 
 @collector_paused()  # JAX has made so many objects that one full collection takes as long as many small programs

@@ -75,7 +75,9 @@ def _text(module: Any) -> bytes | None:
     return None if b"dense_resource<" in text else text
 
 
-def _loaded(request: Request, source: Source, callers: int = 1) -> tuple[Built, XlaCallable, str]:
+def _loaded(
+    request: Request, source: Source, callers: int = 1, before_compiling: Callable[[], None] = lambda: None
+) -> tuple[Built, XlaCallable, str]:
     """And a remark for the summary."""
     if switch.build:
         built = switch.build(request.name, source)
@@ -87,6 +89,7 @@ def _loaded(request: Request, source: Source, callers: int = 1) -> tuple[Built, 
     built = entry and stored.read(entry, source.callbacks)
     remark = "its code was on disk" if built else ""
     if not built:
+        before_compiling()
         compiling = _compiling()
         built = compiling.built_from(compiling.imported(source))
         if entry:
@@ -111,15 +114,17 @@ def _whole(request: Request, main: Any, handle: int) -> Outcome:
         text = stub.text(handle, Manner(dict(donations), is_asynchronous), has_effects=bool(request.callbacks))
         return Template(request.without_passes() if stub.is_plain(dict(donations)) else request, text).begin()
 
+    def begin_likely_stub() -> None:
+        if likely := stub.likely_manner():
+            executable(tuple(likely.donations.items()), likely.is_asynchronous and not request.callbacks)
+
     source = Source(request.module, _digest(request.module, main), "main", request.callbacks, stub.donations)
-    if likely := stub.likely_manner():
-        executable(tuple(likely.donations.items()), likely.is_asynchronous and not request.callbacks)
-    built, code, remark = _loaded(request, source)
+    built, code, remark = _loaded(request, source, before_compiling=begin_likely_stub)
     if not stub.can_alias(built.donations):
         built, code, remark = _loaded(request, source._replace(donations={}))
     the_handler().assign(handle, code)
     manner = Manner.of(built)
-    loaded = executable(tuple(sorted(manner.donations.items())), manner.is_asynchronous).result()
+    loaded = executable(tuple(sorted(manner.donations.items())), manner.is_asynchronous)()
     analyses.describe(loaded, request, [code])
     return Outcome(loaded, log.OURS, remark)
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -128,9 +130,8 @@ class Stub:
         self._type = kind = main.attributes["function_type"].value
         self._marks = marks_of(main, "arg_attrs") or [{}] * len(kind.inputs)
         arrays = [marks for marks, x in zip(self._marks, kind.inputs) if not _is_token(x)]
-        numbers = np.cumsum([not _is_token(x) for x in kind.results]) - 1
-        self.donations = {at: int(numbers[x[_ALIAS].value]) for at, x in enumerate(arrays) if _ALIAS in x}
-        self.elements = sum(np.prod(x.shape, dtype=float) for x in (*kind.inputs, *kind.results) if not _is_token(x))
+        counts = list(itertools.accumulate(not _is_token(x) for x in kind.results))
+        self.donations = {at: counts[x[_ALIAS].value] - 1 for at, x in enumerate(arrays) if _ALIAS in x}
         with module.context, main.location:
             kinds = (x for x in {*kind.inputs, *kind.results} if not _is_token(x))
             packs = any(_transit_type(x) != x or 0 in x.shape for x in kinds)
@@ -147,7 +148,8 @@ class Stub:
         """Before the program is compiled: it is long if its arrays are large. None if a wrong guess would cost much."""
         if len(self.donations) > _MOST_ALIASED_UNDER_PASSES:
             return None
-        return Manner(self.donations, self.elements >= (_LONG_IF_DONATED if self.donations else _LONG_FROM))
+        elements = sum(math.prod(x.shape) for x in (*self._type.inputs, *self._type.results) if not _is_token(x))
+        return Manner(self.donations, elements >= (_LONG_IF_DONATED if self.donations else _LONG_FROM))
 
     def text(self, handle: int, manner: Manner, has_effects: bool) -> bytes:
         with self._module.context, ir.Location.unknown():

@@ -207,6 +207,12 @@ def test_the_variable_needs_no_import_and_without_it_nothing_of_ours_is_loaded()
     assert python(script, MINORMAJOR_JAX="0") == [0, False, False, 2]
 
 
+def test_programs_that_share_a_context_keep_their_own_constants(switched_on):
+    lowered = [jax.jit(lambda x, k=k: x + np.full(X.shape, k, X.dtype).cumsum(0)).lower(X) for k in range(12)]
+    assert len({id(each.compiler_ir().context) for each in lowered}) in (2, 3)
+    np.testing.assert_array_equal(lowered[1].compile()(X), X + np.ones_like(X).cumsum(0))
+
+
 @slow
 def test_each_devices_part_is_ours_and_collectives_are_xlas():
     script = """
@@ -271,7 +277,7 @@ def test_two_hosts_train_together_on_our_code():
     [
         ("lambda x: x + 1", False),
         ("lambda x: jnp.linalg.eigh(x @ x.T)[0]", False),
-        ("lambda x: jax.pure_callback(np.sin, x, x)", True),
+        ("lambda x: jax.pure_callback(np.sin, x, x)", False),
         ("lambda x: jax.scipy.special.digamma(x)", None),
         ("lambda x: jax.lax.rng_uniform(x[0, 0], x[0, 0], (3,))", None),
     ],
