@@ -33,6 +33,7 @@ from .lower.linear_algebra import lower_linear_algebra
 from .lower.masked_groups import skip_masked_groups
 from .lower.placed_updates import lower_placed_updates
 from .lower.rare_ops import lower_rare_ops
+from .lower.selection import select_from_sorts
 from .lower.splitting import split_reductions
 from .lower.thin_products import fuse_thin_products
 
@@ -97,6 +98,7 @@ REWRITES = {  # in the order in which they run
     Rewrite.MASKED_GROUPS: skip_masked_groups,
     Rewrite.THIN_PRODUCTS: fuse_thin_products,
     Rewrite.REDUCTIONS: split_reductions,
+    Rewrite.SELECTION: select_from_sorts,
 }
 _CLEAN_UP = UntilStable(("simplify", "fold", "cse", "simplify-loops"))
 

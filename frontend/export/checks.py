@@ -27,7 +27,7 @@ def checks_in(plan: Plan) -> dict[int, list[str]]:
         x = step.instruction
         if x.op in _REFUSALS:
             checks[step.number] = [_REFUSALS[x.op]]
-        elif not step.blocks and lowering_for(x, has_python=False) is None:
+        elif not step.blocks and lowering_for(x) is None:
             messages = _equinox_messages(x.op.kernel) if x.op.target == PYTHON_CALLBACK else None
             if not messages:
                 raise Unsupported(_why_not(x), x.location)

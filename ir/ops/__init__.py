@@ -90,6 +90,6 @@ from .opaque import annotate, opaque
 from .products import dot
 from .random import rng, rng_bit_generator, rng_get_and_update_state, threefry
 from .reductions import map_, reduce
-from .sorting import sort, topk
+from .sorting import partial_sort, sort, topk
 from .tiled import tiled_bitcast
 from .windows import reduce_window, select_and_scatter

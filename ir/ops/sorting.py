@@ -14,10 +14,13 @@ from ..core.registry import Layouts, define
 from ..support.errors import require
 from ..types.convert import bits_of, total_order_key, widen
 from ..types.dtypes import KIND, PRED, S32, U32, U64, Array
-from ..types.shape import Shape
+from ..types.shape import Ints, Shape
 from ..types.tuples import one_or_tuple
 from .reductions import one_or_several
 from .rules import common_sizes, ranked, require_axes, require_body, require_kind, same_axes
+
+_SHORT_ROW = 50
+_FEW_POSITIONS = 4
 
 
 def _twice(values: Sequence[Any]) -> list[Any]:
@@ -55,6 +58,48 @@ def sort(*xs: Array, dimension: int, is_stable: bool, to_apply: Computation) -> 
     if order is None:
         order = _order_by_merging(to_apply, rows)
     return one_or_several([_take(x, order).swapaxes(dimension, -1) for x in rows])
+
+
+def _partial_sort_shape(*xs: Shape, dimension: int, starts: Ints, limits: Ints, to_apply: Computation) -> Shape:
+    whole = _sort_shape(*xs, dimension=dimension, is_stable=True, to_apply=to_apply).leaves()
+    dims = list(ranked(whole[0]).dims)
+    size = dims[dimension]
+    require(0 < len(starts) == len(limits), "starts {} and limits {} must name one or more runs", starts, limits)
+    for start, limit in zip(starts, limits):
+        require(0 <= start < limit and (size is None or limit <= size), "[{}:{}] is no run of the axis", start, limit)
+    dims[dimension] = sum(limits) - sum(starts)
+    return one_or_tuple([x.with_dims(dims) for x in whole])
+
+
+def picks_from_short_rows(length: int, count: int) -> bool:
+    """Whether a partial sort that gives `count` elements of each row is best done on many rows side by side."""
+    return length <= _SHORT_ROW and count <= min(_FEW_POSITIONS, length // 2)
+
+
+def _partial_sort_minor_axes(x: Shape, *_: Shape, dimension: int, starts: Ints, limits: Ints, **__: Any) -> list[Ints]:
+    if picks_from_short_rows(x.dims[dimension], sum(limits) - sum(starts)):
+        return [tuple(axis for axis in reversed(range(x.rank)) if axis != dimension)]
+    return [(dimension,)]
+
+
+@define(
+    "partial-sort",
+    "xs: Ts -> y",
+    "dimension: int",
+    "starts: list(int)",
+    "limits: list(int)",
+    "to_apply: func",
+    shape=_partial_sort_shape,
+    layouts=Layouts.ALONG,
+    index_maps=same_axes,
+    minor_axes=_partial_sort_minor_axes,
+)
+def partial_sort(*xs: Array, dimension: int, starts: Ints, limits: Ints, to_apply: Computation) -> Any:
+    """Some runs of what `sort` gives, one after another. Native code makes it of a sort that is read only there."""
+    assert sort.kernel
+    whole = sort.kernel(*xs, dimension=dimension, is_stable=True, to_apply=to_apply)
+    positions = np.concatenate([np.arange(start, limit) for start, limit in zip(starts, limits)])
+    return one_or_several([x.take(positions, dimension) for x in (whole if len(xs) > 1 else [whole])])
 
 
 def _take(rows: Array, order: Array) -> Array:

@@ -33,6 +33,7 @@ class Rewrite(enum.Enum):
     MASKED_GROUPS = "skip-masked-groups"
     THIN_PRODUCTS = "fuse-thin-products"
     REDUCTIONS = "split-reductions"
+    SELECTION = "select-from-sorts"
 
 
 def _fuses_by_tiles(x: Instruction) -> bool:

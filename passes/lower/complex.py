@@ -372,6 +372,7 @@ _RULES: dict[Op, Callable[[Instruction], Instruction | None]] = {
     ops.reduce: _reduce,
     ops.reduce_window: _reduce,
     ops.sort: _sort,
+    ops.partial_sort: _sort,
     ops.while_: _loop,
     ops.conditional: _branches,
     ops.opt_barrier: _barrier,

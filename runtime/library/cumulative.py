@@ -1,22 +1,33 @@
-"""Cumulative sums and their kin: a running total down an array, or by doubling within a vector along its minor axis."""
+"""Cumulative sums and their kin: a running total down an array, or by doubling within a vector along its minor axis.
+
+A long axis is cut into pieces for the threads. One task finds each piece's total, and a second starts each piece from
+the totals before it. The cuts depend on the sizes alone, so the results do not depend on the number of threads.
+"""
 
 from __future__ import annotations
 
+import contextlib
+
+from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.core.regions import cumulative
 from ...ir.plan.tiling import is_plain_reduction
-from ...ir.types.dtypes import working_type
+from ...ir.types.dtypes import KIND, working_type
+from ...ir.types.layout import ceil_div
 from ...ir.types.shape import physical_order, strides_of
 from ..loops import nodes
-from ..loops.affine import ZERO, Index, Variable
-from ..loops.nodes import AcrossLanes, Combine, Task, cast
-from ..loops.reductions import reducer, total_type
-from .sweeps import Sweep, emitter
+from ..loops.affine import ZERO, Index, MemRef, Variable
+from ..loops.nodes import AcrossLanes, Combine, Expression, Task, arithmetic, cast, in_bounds
+from ..loops.reductions import identity, reducer, total_type
+from .sweeps import Sweep, emitter, position_of
 
 _COST = 4  # machine instructions for a vector
 _WIDE_ROW = 256  # elements that lie within one step along the axis
 _VECTORS_ACROSS = 4  # of such a row, which are summed side by side
-_OUTER, _ALONG, _INNER = range(3)
+_ENOUGH_TILES = 8  # with fewer, a long axis is cut
+_SHORTEST_PIECE = 1 << 16  # elements
+_MOST_PIECES = 64
+_OUTER, _PIECE, _INNER = range(3)
 
 
 def applies(x: Instruction) -> bool:
@@ -27,7 +38,7 @@ def applies(x: Instruction) -> bool:
 
 
 @emitter
-def emit(sweep: Sweep) -> Task:
+def emit(sweep: Sweep) -> list[Task]:
     """It sees its arrays as [outer, along, inner]."""
     x = sweep.x
     op = reducer(x)
@@ -42,9 +53,23 @@ def emit(sweep: Sweep) -> Task:
     )
     wide = total_type(x, length // lanes if inner == 1 else length)
     start = cast("exact", nodes.load(sweep.operands[1].at(())), wide)
+    tiles = outer * ceil_div(inner, lanes)
+    may_overflow = op is ops.multiply and KIND[dtype] == "f"  # as every other factor of 2, 1/2, 2, 1/2... would
+    wanted = 1 if tiles >= _ENOUGH_TILES or may_overflow else min(length * inner // _SHORTEST_PIECE, _MOST_PIECES)
+    extent = ceil_div(length, max(wanted, 1) * lanes) * lanes
+    pieces = ceil_div(length, extent)
+    across = (_INNER, lanes) if inner > 1 else ()
+    tasks = []
 
     def position(indices: dict[int, Index], along: Index) -> tuple[Index, ...]:
-        return indices[_OUTER], along.times(-1).plus(length - 1) if backwards else along, indices.get(_INNER, ZERO)
+        return indices[_OUTER], along.times(-1).plus(length - 1) if backwards else along, indices[_INNER]
+
+    def span(indices: dict[int, Index], end: int) -> tuple[Index, Index]:
+        first = indices[_PIECE].times(extent)
+        return first, arithmetic("min", first.plus(extent), end)
+
+    def add(total: nodes.Accumulator, value: Expression) -> None:
+        sweep.assign([total], [Combine(wide, op, total.read(), cast("exact", value, wide))])
 
     def within_vector(indices: dict[int, Index], total: nodes.Accumulator, first: Index, count: Index | None) -> None:
         """One total serves all the lanes, so only it need be wide."""
@@ -54,21 +79,39 @@ def emit(sweep: Sweep) -> Task:
             running = AcrossLanes(working, "before", op, cast("exact", nodes.load(source.at(at)), working))
             result = Combine(working, op, cast("convert", total.read(), working), running)
             sweep.store([target.at(at)], [cast("convert", result, dtype)])
-            last = cast("exact", AcrossLanes(working, "last", op, running), wide)
-            sweep.assign([total], [Combine(wide, op, total.read(), last)])
+            add(total, AcrossLanes(working, "last", op, running))
 
-    if inner == 1:
-        whole = length - length % lanes
-        with sweep.over({_OUTER: outer}) as indices, sweep.accumulating([start]) as (total,):
-            with sweep.loop(Variable("first"), 0, whole, step=lanes) as first:
+    totals = MemRef(sweep.shared((pieces - 1) * outer * inner * wide.itemsize), wide, (inner, outer * inner, 1))
+    if pieces > 1:  # the last piece's total is never needed
+        with sweep.over({_OUTER: outer, _PIECE: pieces - 1, _INNER: inner}, *across) as indices:
+            with (
+                sweep.accumulating([nodes.Number(wide, identity(op, wide))], lanes=lanes) as (total,),
+                sweep.loop(Variable("first"), *span(indices, length), step=1 if across else lanes) as first,
+                contextlib.nullcontext(first) if across else sweep.vector("i", first, lanes) as along,
+            ):
+                add(total, nodes.load(source.at(position(indices, along))))
+            with contextlib.nullcontext() if across else sweep.vector("i", ZERO, lanes):
+                value = total.read()
+                if not across:
+                    value = AcrossLanes(wide, "last", op, AcrossLanes(wide, "before", op, value))
+                sweep.store([totals.at(position_of(indices))], [value])
+        tasks.append(sweep.task(x.shape.size * _COST // 2))
+
+    grid = sweep.over({_OUTER: outer, _PIECE: pieces, _INNER: inner}, *across)
+    with grid as indices, sweep.accumulating([start], lanes=lanes if across else 1) as (total,):
+        if pieces > 1:
+            with sweep.loop(Variable("piece"), 0, indices[_PIECE]) as earlier:
+                add(total, nodes.load(totals.at(position_of(indices, {_PIECE: earlier}))))
+        if across:
+            with sweep.loop(Variable("i"), *span(indices, length)) as along:
+                at = position(indices, along)
+                add(total, nodes.load(source.at(at)))
+                sweep.store([target.at(at)], [cast("convert", total.read(), dtype)])
+        else:
+            whole = length - length % lanes
+            with sweep.loop(Variable("first"), *span(indices, whole), step=lanes) as first:
                 within_vector(indices, total, first, None)
             if whole < length:
-                within_vector(indices, total, Index(whole), Index(length - whole))
-    else:
-        columns = sweep.over({_OUTER: outer, _INNER: inner}, _INNER, lanes)
-        rows = sweep.loop(Variable("i"), 0, length)
-        with columns as indices, sweep.accumulating([start], lanes=lanes) as (total,), rows as along:
-            at = position(indices, along)
-            sweep.assign([total], [Combine(wide, op, total.read(), cast("exact", nodes.load(source.at(at)), wide))])
-            sweep.store([target.at(at)], [cast("convert", total.read(), dtype)])
-    return sweep.task(_COST * x.shape.size)
+                with sweep.when(in_bounds((indices[_PIECE].plus(1 - pieces), 1)) if pieces > 1 else None):
+                    within_vector(indices, total, Index(whole), Index(length - whole))
+    return [*tasks, sweep.task(_COST * x.shape.size)]

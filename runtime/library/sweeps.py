@@ -29,20 +29,26 @@ def applies(x: Instruction) -> bool:
     return all(shape.size and KIND[shape.dtype] in "biufc" for shape in shapes) and all(map(can_call, x.regions))
 
 
-def emitter(lower: Callable[[Sweep], Task]) -> Callable[[Launcher, Step, Pointers, Pointers], None]:
-    """A lowering's `emit`, from the function that gives the op's one task."""
+def emitter(lower: Callable[[Sweep], Task | list[Task]]) -> Callable[[Launcher, Step, Pointers, Pointers], None]:
+    """A lowering's `emit`, from the function that gives the op's task, or its tasks in order."""
 
     def emit(launcher: Launcher, step: Step, operands: Pointers, results: Pointers) -> None:
         x = step.instruction
         key = cse_key(x), *(operand.shape for operand in x.operands)
-        task = launcher.once(key, lambda: launcher.define(lower(Sweep(x, launcher.unit.machine))))
-        launcher.run(task, [*operands, *results])
+
+        def define() -> tuple[list[Task], int]:
+            lowered = lower(sweep := Sweep(x, launcher.unit.machine))
+            return list(map(launcher.define, [lowered] if isinstance(lowered, Task) else lowered)), sweep.shared_bytes
+
+        tasks, shared_bytes = launcher.once(key, define)
+        for task in tasks:
+            launcher.run(task, [*operands, *results, launcher.shared_scratch(shared_bytes)])
 
     return emit
 
 
 class Sweep(Builder):
-    """A task while it is being built. Its arguments are the instruction's operands, and then its results."""
+    """A task while it is being built. Its arguments are the instruction's operands, its results and shared scratch."""
 
     def __init__(self, x: Instruction, machine: Machine) -> None:
         super().__init__()
@@ -54,6 +60,7 @@ class Sweep(Builder):
         self.operands = arrays[: len(x.operands)]
         self.results = arrays[len(x.operands) :]
         self.lanes = 1
+        self.shared_bytes = 0
         self.most_lanes = machine.vector_bytes // max(_NARROWEST, *(shape.dtype.itemsize for shape in shapes))
 
     @contextlib.contextmanager
@@ -74,7 +81,13 @@ class Sweep(Builder):
                 yield indices | {vector: index}
 
     def task(self, work: int, scratch_bytes: int = 0) -> Task:
-        return Task(self.x.op.name, self.statements, work, scratch_bytes)
+        """Of the statements since the last task."""
+        body, self.statements = self.statements, []
+        return Task(self.x.op.name, body, work, scratch_bytes)
+
+    def shared(self, nbytes: int) -> Memory:
+        self.shared_bytes = nbytes
+        return Memory("shared", len(self.operands) + len(self.results))
 
     def load(self, arrays: Sequence[MemRef], position: Position) -> list[Expression]:
         return [nodes.load(array.at(position)) for array in arrays]

@@ -180,7 +180,7 @@ class Writer(PlanWalker):
     def compute(self, step: Step) -> None:
         x = step.instruction
         self.work += _STEP_WORK + _elements_touched(step)
-        if (lowering := lowering_for(x, has_python=not self.unit.machine.library)) is None:
+        if (lowering := lowering_for(x)) is None:
             return self._leave_to_host(step)
         operands = list(map(self._pointer, step.reads))
         results = list(map(self._pointer, step.writes))

@@ -52,8 +52,9 @@ LOWERINGS: dict[Op, Sequence[Lowering]] = {
     ops.reduce: [IN_LOOPS, Lowering(sweeps.applies, folds.emit_reduce, inlines=True)],
     ops.scatter: [IN_LOOPS, Lowering(sweeps.applies, folds.emit_scatter)],
     ops.select_and_scatter: [Lowering(sweeps.applies, folds.emit_select_and_scatter)],
-    ops.sort: [Lowering(sorting.sort_applies, sorting.emit_sort, inlines=True)],
-    ops.topk: [Lowering(sorting.top_k_applies, sorting.emit_top_k, inlines=True)],
+    ops.sort: [Lowering(sorting.applies, sorting.emit_sort, inlines=True)],
+    ops.partial_sort: [Lowering(sorting.partial_sort_applies, sorting.emit_partial_sort)],
+    ops.topk: [Lowering(sorting.applies, sorting.emit_top_k, inlines=True)],
     ops.bitcast: [IN_LOOPS, Lowering(plumbing.holds_no_objects, plumbing.emit_same_bytes, inlines=True)],
     ops.reshape: [Lowering(plumbing.is_row_major_reshape, plumbing.emit_same_bytes, inlines=True)],
     ops.copy: [IN_LOOPS, Lowering(plumbing.holds_no_objects, plumbing.emit_each_leaf)],
@@ -63,8 +64,6 @@ LOWERINGS: dict[Op, Sequence[Lowering]] = {
     **dict.fromkeys(special.FUNCTIONS, (Lowering(special.applies, special.emit),)),
     csr_product: [Lowering(lambda x: True, sparse.emit)],
 }
-# For what is otherwise left to NumPy, only because that is faster.
-_WITHOUT_PYTHON = {ops.sort: [Lowering(sorting.can_sort, sorting.emit_sort)]}
 
 TARGET = with_abilities(
     CPU,
@@ -82,9 +81,9 @@ def target_for(machine: Machine) -> Target:
     return with_abilities(TARGET, dataclasses.replace(TARGET.abilities, machine=machine))
 
 
-def lowering_for(x: Instruction, has_python: bool = True) -> Lowering | None:
+def lowering_for(x: Instruction) -> Lowering | None:
     """None if native code must call back into Python for the op's reference kernel."""
-    candidates = [_NOTHING, *LOWERINGS.get(x.op, [IN_LOOPS]), *([] if has_python else _WITHOUT_PYTHON.get(x.op, []))]
+    candidates = [_NOTHING, *LOWERINGS.get(x.op, [IN_LOOPS])]
     return next((lowering for lowering in candidates if lowering.applies(x)), None)
 
 

@@ -104,6 +104,8 @@ def _arithmetic(x: Instruction, count: int) -> tuple[int, int]:
     if op in (ops.sort, ops.topk):
         size = x.operands[0].shape.size
         return 0, size * size.bit_length() * _COMPARISON_COST
+    if op is ops.partial_sort:
+        return 0, x.operands[0].shape.size * _COMPARISON_COST
     if op is ops.reduce:
         return x.operands[0].shape.size, x.operands[0].shape.size
     if op in (ops.reduce_window, ops.select_and_scatter):

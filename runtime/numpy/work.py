@@ -42,6 +42,7 @@ _PER_ELEMENT: dict[Op, float] = {
     ops.gather: 2,
     ops.scatter: 4,
     ops.sort: 6,
+    ops.partial_sort: 6,
     ops.fft: 4,
 }
 _OTHER_PER_ELEMENT = 1.5  # of the operands and results of any other kernel

@@ -25,7 +25,7 @@ THRESHOLDS = {
     "passes.buffers": {"_WORTH_REUSING": 1},
     "passes.cleanup": {"_SMALLER": 1, "SMALL": 2},
     "passes.fusion": {"_SMALLER": 1, "_LEAST_BYTES": 1, "_MAX_VIEWS_IN_A_ROW": 2, "TILE_LIMIT": 32, "MAX_MEMBERS": 5},
-    "passes.lower": {"_LARGE": 2, "_LONG_SUM": 4},
+    "passes.lower": {"_LARGE": 2, "_LONG_SUM": 4, "_SHORTEST_ROW": 2, "_MOST_READ": 1},
     "runtime.codegen": {
         "_THREADED_COPY": 16,
         "_WORK_BETWEEN_POLLS": 256,
@@ -33,7 +33,7 @@ THRESHOLDS = {
         "_MOST_FOR_IDLE_THREADS": 0,
         "_OWN_TASKS": 0,
     },
-    "runtime.library": {"_WIDE_ROW": 8, "_SPARE_CANDIDATES": 2},
+    "runtime.library": {"_WIDE_ROW": 8, "_SPARE_CANDIDATES": 2, "_SHORTEST_SHARE": 2, "_SHORTEST_PIECE": 2},
     "runtime.llvm": {"_PART_LINES": 50},
     "runtime.loops": {
         "PARALLEL_WORK": 1,

@@ -79,6 +79,8 @@ def plainer(instruction: Instruction) -> Callable[..., Value] | None:
         return _NEWER[name]
     if name == "topk" and not instruction.attrs["largest"]:
         return _sorted_top_k
+    if name == "partial-sort":
+        return _sliced_sort
     if name in ("convolution", "dot") and types[0] != types[1]:
         wide = accumulator_type(types[0], types[1], result)
         return lambda *xs, **attrs: instruction.op(*(as_type(x, wide) for x in xs), **attrs)
@@ -144,6 +146,15 @@ def _bitcast(x: Value, *, dtype: dtypes.DType, dims: Sequence[int], operand_orde
     major_to_minor = order[::-1]
     physical = ops.reshape(flat, dims=[dims[axis] for axis in major_to_minor])
     return ops.transpose(physical, dimensions=inverse(major_to_minor))
+
+
+def _sliced_sort(*xs: Value, dimension: int, starts: Sequence[int], limits: Sequence[int], to_apply: Any) -> Value:
+    def run(x: Value, start: int, limit: int) -> Value:
+        ends = [(start, limit) if axis == dimension else (0, size) for axis, size in enumerate(x.shape)]
+        return ops.slice_(x, **dict(zip(("starts", "limits"), zip(*ends))), strides=(1,) * x.ndim)
+
+    whole = unpack(ops.sort(*xs, dimension=dimension, is_stable=True, to_apply=to_apply))
+    return pack([ops.concatenate(*(run(x, *ends) for ends in zip(starts, limits)), dimension=dimension) for x in whole])
 
 
 def _sorted_top_k(x: Value, *, k: int, largest: bool) -> Value:

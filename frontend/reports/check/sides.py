@@ -22,7 +22,7 @@ from . import sums
 from .running import CallArguments, expected_work, results_of, work_of_op
 
 _PATIENCE = 10  # times the work that is expected, after which a run counts as endless
-_READERS_OF_NAN_BITS = (ops.bitcast_convert, ops.compare, ops.sort, ops.topk)
+_READERS_OF_NAN_BITS = (ops.bitcast_convert, ops.compare, ops.sort, ops.partial_sort, ops.topk)
 
 
 @dataclass(frozen=True)

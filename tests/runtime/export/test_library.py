@@ -82,7 +82,7 @@ def test_a_donated_argument_may_be_its_result_and_is_otherwise_kept(tmp_path):
     assert "may be the same pointer as state" in library.header
 
 
-def test_sorts_that_native_leaves_to_numpy(tmp_path):
+def test_a_long_sort(tmp_path):
     x = SQUARE.ravel()
     assert_results(Library(tmp_path, mnp.sort, x).results([x], [x]), [np.sort(x)])
 

@@ -3,13 +3,18 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from in_native import check_native, left_to_the_host
+from in_native import check_native
 
 import minormajor as mm
 from minormajor import lax
 from minormajor import numpy as mnp
+from minormajor.frontend.jit.backends import NATIVE
 from minormajor.ir import ops
+from minormajor.ir.module import program_of
 from minormajor.ir.program.trace import trace_region, type_of, unpack
+from minormajor.runtime.library import sorting
+from minormajor.runtime.llvm import engine
+from minormajor.runtime.native.emitter import listing
 
 
 def tied(dims, dtype, seed=0):
@@ -68,6 +73,44 @@ def test_top_k(dtype):
     check_native(f, x)
 
 
-def test_only_a_long_sort_goes_to_numpy():
-    assert left_to_the_host(mm.compile(mm.trace(mnp.sort, mm.Shape("f32", [1 << 20])), "native")) == ["sort"]
-    assert not left_to_the_host(mm.compile(mm.trace(mnp.sort, mm.Shape("f32", [1 << 12, 256])), "native"))
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_values_at_every_length_round_the_networks(dtype):
+    """Each row has one more tie than the next, so the quicksort meets parts of many lengths."""
+    x = tied((300, 300), dtype)
+    x[np.triu_indices(300)] = 7
+    check_native(lambda x: (mnp.sort(x), mnp.sort(x[:5, :129], descending=True), mnp.sort(x[-17:], 0)), x)
+
+
+def orderings(length):
+    ramp = np.arange(length)
+    extremes = np.random.default_rng(0).choice([-(2**31), 2**31 - 1, 0], length, p=[0.45, 0.45, 0.1])
+    rows = ramp, -ramp, ramp % 9, ramp * 0, np.minimum(ramp, ramp[::-1]), extremes, tied(length, np.int32)
+    return np.stack(rows).astype(np.int32)
+
+
+def test_rows_that_are_ordered_periodic_or_constant():
+    check_native(lambda x: (mnp.sort(x), mnp.argsort(x)[:, 700:710], lax.top_k(x, 10)), orderings(4500))
+
+
+@pytest.mark.parametrize("level", ["sse4", "avx2"])
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.slow)])
+def test_narrower_vectors(level, dtype, monkeypatch):
+    monkeypatch.setenv("MINORMAJOR_CPU", level)
+    check_native(lambda x: (mnp.sort(x), lax.top_k(x, 3)), tied((2, 777), dtype))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.slow), np.int32])
+def test_threads_share_long_rows(dtype, monkeypatch):
+    def f(x, y):
+        return mnp.sort(x), mnp.argsort(x[1], descending=True), lax.sort((y, x[0]), num_keys=2)
+
+    monkeypatch.setattr(engine, "thread_count", lambda: 7)
+    monkeypatch.setattr(sorting, "_SHORTEST_SHARE", 100)
+    x = orderings(1001)[[5, 3]] if dtype is np.int32 else tied((2, 1001), dtype)
+    check_native(f, x, tied(1001, np.int8) // 64)
+
+
+def test_a_long_sort_is_cut_for_the_threads(monkeypatch):
+    monkeypatch.setattr(engine, "thread_count", lambda: 7)
+    plan = NATIVE.plan(program_of(mm.trace(mnp.sort, mm.Shape("f32", [1 << 22]))), None)
+    assert "parallel tile in 0..7" in listing(plan, "loops")

@@ -68,6 +68,11 @@ def first_and_best(x):
     return unpack(x._trace.wrap(reduce))
 
 
+def middle_rows(x, i):
+    less = trace_region(lambda a, b: ops.compare(ops.real(a), ops.real(b), direction="LT"), [type_of(x[0, 0])] * 2)
+    return ops.partial_sort(x, dimension=0, starts=(3, 20), limits=(5, 21), to_apply=less)
+
+
 def drawn(x, i):
     """What holds of any random numbers."""
     low, high = (convert(np.array(number), x.dtype) for number in (1, 5))
@@ -101,6 +106,7 @@ USES = [
     lambda x, i: (pooled(x, second(x)), pooled(x, trace_region(ops.maximum, [type_of(x[0, 0])] * 2)), chosen(x)),
     lambda x, i: (mnp.sort(x), mnp.argsort(x, 0), ops.map_(x, x.T, to_apply=second(x))),
     lambda x, i: lax.top_k(x, 3),
+    middle_rows,
     lambda x, i: (
         lax.bitcast_convert_type(x, np.uint8),
         lax.bitcast_convert_type(x[:, :2], np.dtype(f"u{min(2 * x.dtype.itemsize, 8)}")),

@@ -11,11 +11,14 @@ import minormajor as mm
 from minormajor import lax
 from minormajor import numpy as mnp
 from minormajor.frontend.jit import auto
+from minormajor.runtime.native.lowerings import LOWERINGS
 
 X = np.random.default_rng(0).standard_normal((300, 700), np.float32)
 
 
-def test_what_the_emitter_lacks_runs_on_numpy_in_the_same_loop():
+def test_what_the_emitter_lacks_runs_on_numpy_in_the_same_loop(monkeypatch):
+    monkeypatch.setitem(LOWERINGS, mm.ops["sort"], [])
+
     def f(x):
         return lax.fori_loop(0, 3, lambda _, x: -mnp.sort((x * 2).ravel()).reshape(x.shape) + abs(x), x)
 
