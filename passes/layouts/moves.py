@@ -21,7 +21,7 @@ from .problem import LayoutProblem
 
 _CHEAPER_ORDERS_TRIED = 4  # the ops round a family may refuse the very best
 # Each axis of a tensor network's arrays floods the whole graph, and to no end. After this many visits of that sort,
-# a flood against strides reaches only a few ops' worth of families.
+# a flood against strides reaches only a few ops' worth of families. After as many again, only a price is worth one.
 _VISITS_IN_VAIN = 8_000
 _SHORT_REACH = 32
 
@@ -67,8 +67,11 @@ class Moves:
             for new, eager in itertools.product(improvements(constraint, old), (True, False)):
                 if decision.choice != old:
                     break
+                is_preference = decision.cost(new) >= decision.cost(old)
+                if is_preference and self._visits_in_vain > 2 * _VISITS_IN_VAIN:
+                    continue
                 wave = _changes(decision, old, new)
-                if decision.cost(new) >= decision.cost(old) and any(_is_pinned(family) for family, _ in wave):
+                if is_preference and any(_is_pinned(family) for family, _ in wave):
                     continue
                 if not wave or not all((family, order, eager) in self._flooded for family, order in wave):
                     before = self.visits_left
