@@ -11,7 +11,8 @@ from ...ir.plan.steps import Step
 from ...ir.plan.tiling import FusionBody, Tiling, is_view
 from ...ir.types.dtypes import KIND, U8, U64
 from ...ir.types.shape import Shape, array_shape, physical_order, strides_of
-from ..llvm.writer import Value
+from ..llvm.abi import TASK
+from ..llvm.writer import Function, Unit, Value
 from ..loops.fusions import FusionJob, LoweredFusion, lower_fusion
 from .launcher import Launcher
 from .sharing import key_of, shared_form
@@ -50,13 +51,28 @@ def emit_concatenate(launcher: Launcher, step: Step, operands: Sequence[Value], 
         corner = corner.offset(operand.shape.dims[axis] * strides_of(x.shape)[axis] * x.shape.dtype.itemsize)
 
 
-def copy_bytes(launcher: Launcher, source: Value, target: Value, nbytes: int) -> None:
+def copy_bytes(launcher: Launcher, source: Value, target: Value, nbytes: int, is_inlined: bool = True) -> None:
     f = launcher.f
     if nbytes > _THREADED_COPY:
         whole = array_shape(U8, (nbytes,)) if nbytes % 8 else array_shape(U64, (nbytes // 8,))
         copy_into(launcher, whole, source, whole, target)
+    elif nbytes and is_inlined:
+        _move(source, target, f.value("i64", nbytes))
     elif nbytes:
-        f.call("llvm.memmove.p0.p0.i64", "void", target, source, f.value("i64", nbytes), f.value("i1", 0))
+        launcher.launch(f.unit.link(move_bytes), [source, target], nbytes, parallel=False)
+
+
+def _move(source: Value, target: Value, nbytes: Value) -> None:
+    f = source.function
+    f.call("llvm.memmove.p0.p0.i64", "void", target, source, nbytes, f.value("i1", 0))
+
+
+def move_bytes(unit: Unit, name: str) -> None:
+    """A task over the bytes, which is never cut."""
+    f = Function(unit, name, TASK, flags="")
+    arguments, _, nbytes, _ = f.parameters
+    _move(f.load(arguments, "ptr"), f.load(arguments.offset(1, "ptr"), "ptr"), nbytes)
+    f.ret()
 
 
 def copy_into(launcher: Launcher, shape: Shape, source: Value, whole: Shape, corner: Value) -> None:

@@ -39,6 +39,7 @@ from .slots import fed_buffers, slots_of
 _TINY = 64  # elements of a buffer that a loop may keep in registers
 _TABLE_FROM = 8  # steps in a row. With fewer, a loop gains more from direct calls than compiling loses.
 _STEPS_PER_FUNCTION = 64  # LLVM's time on one function grows faster than its length
+_MOST_INLINED_VECTORS = 96  # of a run of copies. LLVM's time on them grows as their square, so more go in a table.
 # Work is counted here in the elements that a step touches, and a few more for the step itself.
 _STEP_WORK = 16
 _POLL_EVERY = 1 << 25  # some tens of milliseconds
@@ -146,11 +147,17 @@ class Writer(PlanWalker):
         self.launcher.hasty_below = outer
 
     def moves(self, moves: Sequence[Move]) -> None:
+        is_inlined = bool(self.locals) or sum(map(_inlined_vectors, moves)) <= _MOST_INLINED_VECTORS
+
         def copy(move: Move) -> None:
-            copy_bytes(self.launcher, self._pointer(move.source), self._pointer(move.target), move.shape.nbytes)
+            pointers = self._pointer(move.source), self._pointer(move.target)
+            copy_bytes(self.launcher, *pointers, move.shape.nbytes, is_inlined)
             self.work += move.shape.size
 
+        outer = self.launcher.tabulating
+        self.launcher.tabulating |= not is_inlined
         self._each(moves, copy)
+        self.launcher.tabulating = outer
 
     def steps(self, steps: Sequence[Step]) -> None:
         outer = self.launcher.tabulating
@@ -267,6 +274,12 @@ def _looped_sizes(step: Step) -> list[int]:
     """An update is as large as what it writes."""
     spaces = (x.update.shape if x.has(Trait.UPDATES) else space_of(x) for x in step.fusion.members)
     return [leaf.size for space in spaces for leaf in space.leaves()]
+
+
+def _inlined_vectors(move: Move) -> int:
+    """LLVM writes out a copy of up to eight vectors, and otherwise calls the C library."""
+    vectors = ceil_div(move.shape.nbytes, 64)
+    return vectors if vectors <= 8 else 1
 
 
 def _is_tiny(step: Step) -> bool:

@@ -60,7 +60,14 @@ THRESHOLDS = {
         "_SMALL_DOT": 1,
         "_TINY_MATRICES": 1,
     },
-    "runtime.native": {"_TINY": 2, "_TABLE_FROM": 1, "_STEPS_PER_FUNCTION": 2, "_POLL_EVERY": 1, "_HASTY_SHARE": 1e6},
+    "runtime.native": {
+        "_TINY": 2,
+        "_TABLE_FROM": 1,
+        "_STEPS_PER_FUNCTION": 2,
+        "_POLL_EVERY": 1,
+        "_HASTY_SHARE": 1e6,
+        "_MOST_INLINED_VECTORS": 0,
+    },
     "runtime.numpy": {"TILE": 64},
     "runtime.products": {"_CYCLES_PER_TASK": 20, "_COPIED_PER_TASK": 16, "_FILLED_ALONE": 16, "_SMALL_PART": 1024},
 }

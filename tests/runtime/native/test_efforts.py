@@ -1,4 +1,4 @@
-"""Only tasks that hardly add to a program's time are compiled in haste, and equal tasks are compiled once."""
+"""What saves LLVM time: cheap tasks are compiled in haste, equal ones once, and many copies not at all."""
 
 import re
 
@@ -64,3 +64,13 @@ def test_a_branch_that_may_not_run_allows_no_haste(efforts):
 def test_tasks_of_one_text_share_a_function(efforts):
     found = efforts(lambda x, y: (mnp.sqrt(x), mnp.sqrt(y)), LARGE[:4, :16].copy(), LARGE[:8, :8].copy())
     assert found["sqrt"] == [FULL_EFFORT]
+
+
+def test_many_copies_in_a_loop_take_no_code_each():
+    def program(*xs):
+        return mm.lax.fori_loop(0, 3, lambda _, xs: [*xs[1:], xs[0]], list(xs))
+
+    arguments = list(LARGE[:60, :100])
+    executable = mm.compile(mm.trace(program, *arguments), "native")
+    np.testing.assert_array_equal(executable(*arguments), np.roll(arguments, -3, axis=0))
+    assert executable.source.count("memmove") < 10
