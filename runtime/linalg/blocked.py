@@ -1,5 +1,7 @@
 """One large matrix on all our threads: cut into panels of columns, with calls of LAPACK and BLAS for each.
 
+Most of the work is in products, which are our own where they are real.
+
 The cuts depend on the sizes alone, so the results do not depend on the number of threads.
 """
 
@@ -13,6 +15,8 @@ from ...ir.types.layout import ceil_div
 from ..codegen.launcher import Launcher
 from ..llvm.abi import TASK, WORD
 from ..llvm.writer import Function, Value
+from ..products.gemm import subtract_product
+from ..products.matrices import Matrices, Product
 from .fortran import FortranCaller
 from .matrices import Loops, Matrix, Subscript, clear, copy
 from .problems import Extent, LapackProblem, ProblemTask
@@ -21,6 +25,9 @@ from .triangular import right_hand_sides
 
 _LEAST_SIZE = {"getrf": 192, "potrf": 256, "geqrf": 96, "orgqr": 96}  # from which panels beat one call, on two cores
 _WIDTHS = ((1536, 128), (384, 64), (0, 32))  # from each size on: narrow panels share out well, wide ones multiply well
+_SOLVED_ROWS = 64  # of a triangle at a time
+
+Submatrix = tuple[Value, int]  # its first element and its leading dimension, as LAPACK takes them
 
 
 class _PanelColumns(NamedTuple):
@@ -37,8 +44,9 @@ class _PanelColumns(NamedTuple):
 class _Panels:
     """What a task sees. Its arguments are the operands, the results, shared memory, and the number of the round."""
 
-    def __init__(self, f: Function, problem: LapackProblem) -> None:
+    def __init__(self, launcher: Launcher, f: Function, problem: LapackProblem) -> None:
         arguments, _, _, scratch = f.parameters
+        self._launcher = launcher
         self.f = f
         self.problem = problem
         self.loops = Loops(f)
@@ -57,12 +65,12 @@ class _Panels:
         start = number * self.width
         return _PanelColumns(start, self.loops.least((self.n if end is None else end) - start, self.width))
 
-    def at(self, row: Subscript, column: Subscript, matrix: Value | None = None) -> tuple[Value, int]:
-        """The part of the first result from there on, as the two arguments that LAPACK takes."""
+    def at(self, row: Subscript, column: Subscript, matrix: Value | None = None) -> Submatrix:
+        """The part of the first result from there on."""
         whole = self.results[0] if matrix is None else matrix
         return whole.offset((column * self.m + row) * self.problem.dtype.itemsize), self.m
 
-    def triangle(self, panel: _PanelColumns) -> tuple[Value, int]:
+    def triangle(self, panel: _PanelColumns) -> Submatrix:
         """Where the T of a panel's reflectors is kept. Their product is I - V T V*."""
         return self.shared.offset(panel.start * (self.width * self.problem.dtype.itemsize)), self.width
 
@@ -77,6 +85,33 @@ class _Panels:
         with f.when((column > 0) & f.load(self.results[-1], "i32").equals(0)):
             f.store(self.results[-1], column + panel.start.resize("i32"))
 
+    def subtract(self, trans: str, sizes: Sequence[Value], most: Sequence[int], *arrays: Submatrix) -> None:
+        """c -= op(a) op(b), with the letters and sizes of `gemm`. Those sizes are at `most` so large.
+
+        Our product takes the transposes, so that its vectors run down c. BLAS takes the rows that fill no vector.
+        """
+        dtype = self.problem.dtype
+        (a, lda), (b, ldb), (c, ldc) = arrays
+        m, n, k = sizes
+        lanes = self.f.unit.vector_bytes // dtype.itemsize
+        done = m.like(0) if self.problem.is_complex else m & -lanes
+        if not self.problem.is_complex:
+
+            def transposed(letter: str, leading: int, rows: int, columns: int) -> Matrices:
+                down, along = (dtype.itemsize, leading * dtype.itemsize)[:: 1 if letter == "N" else -1]
+                return Matrices.of(dtype, (), [(columns, along)], [(rows, down)])
+
+            rows, columns, depth = ceil_div(most[0], lanes) * lanes, *most[1:]
+            factors = transposed(trans[1], ldb, depth, columns), transposed(trans[0], lda, rows, depth)
+            product = Product(dtype, *factors, transposed("N", ldc, rows, columns))
+            scratch = self.call.array(dtype, 0)
+            self.call.scratch_bytes += subtract_product(self._launcher, product, (b, a, c), (n, done, k), scratch)
+        with self.f.when(done < m):
+            rest_of_a = a.offset(done * (dtype.itemsize * (1 if trans[0] == "N" else lda))), lda
+            rest_of_c = c.offset(done * dtype.itemsize), ldc
+            minus_one, one = map(self.call.scalar, (-1, 1))
+            self.call("gemm", *trans, m - done, n, k, minus_one, *rest_of_a, b, ldb, one, *rest_of_c)
+
     def reflect(self, trans: str, reflectors: Value, by: _PanelColumns, panel: _PanelColumns) -> None:
         work = self.call.array(self.problem.dtype, self.width**2), self.width
         sizes = self.m - by.start, panel.width, by.width
@@ -88,9 +123,15 @@ def _width(problem: LapackProblem) -> int:
     return next(width for size, width in _WIDTHS if min(problem.sizes) >= size)
 
 
+def _solves_for_a_column(problem: LapackProblem) -> bool:
+    """Then `trsm` would copy the whole triangle for nothing. `trsv` would not, but it skips a NaN that meets a zero."""
+    return problem.letter("side") == "L" and right_hand_sides(problem) == 1
+
+
 def applies(problem: LapackProblem) -> bool:
     if problem.name == "trsm":
-        return problem.batch == 1 and problem.operands[0].size > 0 and right_hand_sides(problem) > _width(problem)
+        is_worth_it = right_hand_sides(problem) > _width(problem) or _solves_for_a_column(problem)
+        return problem.batch == 1 and problem.operands[0].size > 0 and is_worth_it
     has_reflectors = problem.name != "orgqr" or problem.operands[1].size > 0
     least = _LEAST_SIZE.get(problem.name)
     return problem.batch == 1 and least is not None and min(problem.sizes) >= least and has_reflectors
@@ -115,7 +156,7 @@ class _Launches:
 
     def _task(self, write: Callable[[_Panels, Value], None]) -> ProblemTask:
         f = Function(self._launcher.unit, write.__name__.strip("_"), TASK)
-        panels = _Panels(f, self._problem)
+        panels = _Panels(self._launcher, f, self._problem)
         with serial_blas(f), f.loop(f.parameters[1], f.parameters[2], name="panel") as loop:
             write(panels, loop.index)
         f.do("ret void")
@@ -174,8 +215,8 @@ def _update_lu(x: _Panels, by: _PanelColumns, panel: _PanelColumns) -> None:
     top = x.at(by.start, panel.start)
     x.call("laswp", panel.width, *x.at(0, panel.start), by.start + 1, by.stop, x.results[1], 1)
     x.call("trsm", "L", "L", "N", "U", by.width, panel.width, one, *x.at(by.start, by.start), *top)
-    factors = x.call.scalar(-1), *x.at(by.stop, by.start), *top
-    x.call("gemm", "N", "N", x.m - by.stop, panel.width, by.width, *factors, one, *x.at(by.stop, panel.start))
+    arrays = x.at(by.stop, by.start), top, x.at(by.stop, panel.start)
+    x.subtract("NN", (x.m - by.stop, panel.width, by.width), (x.m, x.width, x.width), *arrays)
 
 
 def _swap_finished_rows(x: _Panels, number: Value) -> None:
@@ -183,7 +224,7 @@ def _swap_finished_rows(x: _Panels, number: Value) -> None:
     x.call("laswp", panel.width, *x.at(0, panel.start), panel.stop + 1, min(x.m, x.n), x.results[1], 1)
 
 
-def _in_triangle(x: _Panels, row: Subscript, column: Subscript) -> tuple[Value, int]:
+def _in_triangle(x: _Panels, row: Subscript, column: Subscript) -> Submatrix:
     """An upper factor is worked on as the transpose of a lower one."""
     return x.at(row, column) if x.problem.letter("uplo") == "L" else x.at(column, row)
 
@@ -206,11 +247,11 @@ def _update_cholesky(x: _Panels, by: _PanelColumns, panel: _PanelColumns) -> Non
     trans = "N" if uplo == "L" else x.adjoint
     x.call("syrk", uplo, trans, panel.width, by.width, minus_one, *beside, one, *x.at(panel.start, panel.start))
     rest = x.n - panel.stop
+    target = _in_triangle(x, panel.stop, panel.start)
     if uplo == "L":
-        product = "N", x.adjoint, rest, panel.width, by.width, minus_one, *below, *beside
+        x.subtract("N" + x.adjoint, (rest, panel.width, by.width), (x.n, x.width, x.width), below, beside, target)
     else:
-        product = x.adjoint, "N", panel.width, rest, by.width, minus_one, *beside, *below
-    x.call("gemm", *product, one, *_in_triangle(x, panel.stop, panel.start))
+        x.subtract(x.adjoint + "N", (panel.width, rest, by.width), (x.width, x.n, x.width), beside, below, target)
 
 
 def _factor_qr(x: _Panels, panel: _PanelColumns) -> None:
@@ -257,14 +298,33 @@ def _multiply_reflectors(x: _Panels, index: Value) -> None:
 
 
 def _solve(x: _Panels, number: Value) -> None:
-    """For some of the right-hand sides."""
-    letters = list(map(x.problem.letter, ("side", "uplo", "trans_x", "diag")))
+    """For some of the right-hand sides. Each block of unknowns takes off the terms of all that are known by then."""
+    side, uplo, trans, _ = letters = list(map(x.problem.letter, ("side", "uplo", "trans_x", "diag")))
+    n, _ = x.problem.sizes
     panel = x.span(number, right_hand_sides(x.problem))
-    if letters[0] == "L":
-        corner = (0, panel.start)
-        sizes = (x.m, panel.width)
-    else:
-        corner = (panel.start, 0)
-        sizes = (panel.width, x.n)
-    x.call("lacpy", "A", *sizes, *x.at(*corner, x.operands[1]), *x.at(*corner))
-    x.call("trsm", *letters, *sizes, x.call.scalar(1), x.operands[0], x.problem.sizes[0], *x.at(*corner))
+    order = 1 if side == "L" else -1  # from the right, rows and columns change places
+    backwards = ((uplo == "L") == (trans == "N")) != (side == "L")
+
+    def in_triangle(row: Subscript, column: Subscript) -> Submatrix:
+        row, column = (row, column)[:: order if trans == "N" else -order]
+        return x.operands[0].offset((column * n + row) * x.problem.dtype.itemsize), n
+
+    def unknowns(first: Subscript, matrix: Value | None = None) -> Submatrix:
+        row, column = (first, panel.start)[::order]
+        return x.at(row, column, matrix)
+
+    x.call("lacpy", "A", *(n, panel.width)[::order], *unknowns(0, x.operands[1]), *unknowns(0))
+    for block in x.loops.span(0, ceil_div(n, _SOLVED_ROWS), backwards):
+        start = block * _SOLVED_ROWS
+        stop = x.loops.least(start + _SOLVED_ROWS, n)
+        known, count = (stop, n - stop) if backwards else (0, start)
+        sizes = (stop - start, panel.width)[::order]
+        factors = (in_triangle(start, known), unknowns(known))[::order]
+        if _solves_for_a_column(x.problem):
+            vectors = unknowns(known)[0], 1, x.call.scalar(1), unknowns(start)[0], 1
+            stored = (stop - start, count)[:: 1 if trans == "N" else -1]
+            x.call("gemv", trans, *stored, x.call.scalar(-1), *factors[0], *vectors)
+        else:
+            most = (*(_SOLVED_ROWS, x.width)[::order], n)
+            x.subtract((trans + "N")[::order], (*sizes, count), most, *factors, unknowns(start))
+        x.call("trsm", *letters, *sizes, x.call.scalar(1), *in_triangle(start, start), *unknowns(start))

@@ -33,7 +33,7 @@ from . import gemm_tasks as tasks
 from .gemm_kernels import TABLE_ENTRIES, Factors
 from .gemm_tasks import STRIP, TABLES_BYTES, CopyJob, OffsetTable, ProductJob
 from .matrices import Copying, ElementFormat, Matrices, Product, StridedAxes, StridedAxis, extent, in_order, merged
-from .methods import MOST_ROWS, Columns, Method, best_method, even_block
+from .methods import MOST_ROWS, Columns, Method, best_method, even_block, method_in_place
 
 # All of these were measured on an AMD Zen 3.
 _PACKED_VECTORS = 8192  # of b at a time: half of the second-level cache, which is larger where vectors are wider
@@ -119,6 +119,27 @@ def multiply(
         launch(given, True, stop)
     with f.when(~is_shared):
         launch(given, False, stop)
+
+
+def subtract_product(
+    launcher: Launcher, product: Product, pointers: Sequence[Value], sizes: Sequence[Value], scratch: Value
+) -> int:
+    """c -= a b, from inside a task and on its thread. Gives the bytes of scratch that this takes.
+
+    `sizes` are m, n and k, which `product` only bounds. See `method_in_place` for what n must be.
+    """
+    unit = launcher.unit
+    f = scratch.function
+    job, scratch_bytes = _job_for(unit, method_in_place(product, unit.machine), threads=1, lower_half=False)
+    job = job._replace(subtracts=True)
+    arguments, given = (f.alloca(WORD * count) for count in (2 + len(pointers), 1 + len(sizes)))
+    words = {arguments: [_in_memory(launcher, job), given, *pointers], given: [f.value("i64", 1), *sizes]}
+    for block, values in words.items():
+        for at, value in enumerate(values):
+            f.store(block.offset(WORD * at), value)
+    down, across = ((size + (block - 1)) // block for size, block in zip(sizes, (job.m_block, job.n_block)))
+    f.call(unit.link(tasks.product), "void", arguments, down.like(0), down * across, scratch)
+    return scratch_bytes
 
 
 def _pays_to_mirror(product: Product) -> bool:

@@ -211,6 +211,7 @@ class Factors(NamedTuple):
 class _Microkernel:
     """A kernel that sets a row of tiles of c to a b, or adds that to them if `adds` is not 0.
 
+    If it is negative, floats are subtracted.
     Rows past `rows` repeat the last, and so do vectors past `columns`.
     """
 
@@ -250,7 +251,9 @@ class _Microkernel:
         if self._excess:
             sums = [total - self._excess[at // len(columns)] for at, total in enumerate(sums)]
         with f.when(self._adds.compare("ne", 0), sums) as totals:
-            totals.carried = [part + f.load(place, part.element, part.lanes) for place, part in zip(places, sums)]
+            sign = (self._adds < 0).select(f.value(sums[0].element, -1), 1) if sums[0].is_float else None
+            olds = [f.load(place, part.element, part.lanes) for place, part in zip(places, sums)]
+            totals.carried = [x + old if sign is None else _multiply_add(sign, x, old) for x, old in zip(sums, olds)]
         for place, total in zip(places, totals.carried):
             f.store(place, total)
 

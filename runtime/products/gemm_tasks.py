@@ -97,6 +97,7 @@ class ProductJob(NamedTuple):
     set_aside: KernelSymbol  # only for a long f32 sum
     sums_pitch: int  # bytes
     totals_start: int  # where that keeps what it has so far, as f64
+    subtracts: bool = False  # c -= a b, for floats that the tiles write in place
 
 
 class CopyJob(NamedTuple):
@@ -276,7 +277,7 @@ def _accumulate(
                 height - i.index,
                 lesser(columns_for(top + i.index + task["height"]) - j.index, task["sweep"]),
                 depth,
-                k,
+                task.has("subtracts").select(-1, k),
                 task["k_run"],
                 task["b_partner"],
                 task.table("a_lanes").offset(j.index, "i64"),

@@ -100,6 +100,13 @@ def best_method(product: Product, machine: Machine, may_group: bool = True) -> M
     return min(methods, key=lambda method: method.cycles)
 
 
+def method_in_place(product: Product, machine: Machine) -> Method:
+    """One whose tiles write straight to c. Its columns must be adjacent, and a whole number of vectors."""
+    _, _, n, _ = product.sizes
+    columns = Columns(machine.vector_bytes // product.wide.itemsize, n, n)
+    return _outer_method(product, False, columns, columns.copying(product.b), machine)
+
+
 def _integer_groups(product: Product, machine: Machine) -> Iterator[Product | None]:
     """The same product for x86's instructions that multiply four bytes, or two s16, in each lane."""
     types = product.a.dtype, product.b.dtype

@@ -28,6 +28,8 @@ SOLVES = [
     (F32, (2,), 35, 3),
     (F64, (), 50, 37),
     (C128, (), 370, 40),
+    (C128, (), 370, 1),
+    (F64, (), 531, 75),
 ]
 
 
@@ -104,6 +106,21 @@ def test_every_triangular_solve(dtype, batch, n, others):
 
     a = normal(dtype, *batch, n, n) / n + 2 * np.eye(n, dtype=dtype)
     check(solutions, a, normal(dtype, *batch, n, others), normal(dtype, *batch, others, n))
+
+
+@cases("dtype, n, others", [(F64, 530, 1)], [(F32, 741, 1), (F32, 741, 70)])
+def test_a_nan_in_a_large_triangle_spreads_though_it_meets_a_zero(dtype, n, others):
+    def solutions(a, b):
+        return tuple(call("trsm", a, b, side="L", uplo="L", trans_x=trans, diag="N")[0].T for trans in "NT")
+
+    a = normal(dtype, n, n) / n + 2 * np.eye(n, dtype=dtype)
+    b = normal(dtype, n, others)
+    b[0] = 0
+    executable = native(solutions, a, b)
+    assert_close(executable(a, b), solutions(a, b))
+    a[400, 0] = np.nan
+    assert np.isnan(executable(a, b)[0][:, 400]).all()
+    assert_close(executable(a, b), solutions(a, b))
 
 
 def awkward(dtype, n):
