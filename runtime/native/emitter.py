@@ -147,15 +147,16 @@ class Writer(PlanWalker):
         self.launcher.hasty_below = outer
 
     def moves(self, moves: Sequence[Move]) -> None:
-        is_inlined = bool(self.locals) or sum(map(_inlined_vectors, moves)) <= _MOST_INLINED_VECTORS
+        are_few = sum(map(_inlined_vectors, moves)) <= _MOST_INLINED_VECTORS
 
         def copy(move: Move) -> None:
             pointers = self._pointer(move.source), self._pointer(move.target)
-            copy_bytes(self.launcher, *pointers, move.shape.nbytes, is_inlined)
+            is_local = move.source.owner in self.locals or move.target.owner in self.locals
+            copy_bytes(self.launcher, *pointers, move.shape.nbytes, is_inlined=are_few or is_local)
             self.work += move.shape.size
 
         outer = self.launcher.tabulating
-        self.launcher.tabulating |= not is_inlined
+        self.launcher.tabulating |= not are_few
         self._each(moves, copy)
         self.launcher.tabulating = outer
 

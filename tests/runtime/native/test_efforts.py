@@ -70,7 +70,7 @@ def test_many_copies_in_a_loop_take_no_code_each():
     def program(*xs):
         return mm.lax.fori_loop(0, 3, lambda _, xs: [*xs[1:], xs[0]], list(xs))
 
-    arguments = list(LARGE[:60, :100])
+    arguments = list(LARGE[:70, :100])
     executable = mm.compile(mm.trace(program, *arguments), "native")
     np.testing.assert_array_equal(executable(*arguments), np.roll(arguments, -3, axis=0))
     assert executable.source.count("memmove") < 10
