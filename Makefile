@@ -15,7 +15,7 @@ LIBRARY_TESTS := tests/runtime/library tests/runtime/linalg
 ARM_PYTHON := MINORMAJOR_CPU=host HOST_PYTHON=$(RUN) .ci/arm-python
 ARM_PYTEST := $(ARM_PYTHON) -m pytest -q --every $(ARM_TESTS) $(NATIVE)
 
-.PHONY: demo test test-slow test-widths test-arm fuzz lint conformance bench gpt2 clean
+.PHONY: demo test test-slow test-widths test-arm fuzz lint conformance bench smollm clean
 
 demo: $(INSTALLED)
 	$(RUN) -m minormajor demo
@@ -61,8 +61,8 @@ bench: $(INSTALLED)
 	$(RUN) benchmarks/speed.py numpy --first 0.2 --steady 1.7
 	$(RUN) benchmarks/speed.py native --first 0.5 --steady 0.35 --worst 1.25
 
-gpt2: $(INSTALLED)
-	$(RUN) examples/gpt2.py
+smollm: $(INSTALLED)
+	$(RUN) examples/smollm.py
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
