@@ -220,7 +220,7 @@ def _tiles_kernel(unit: Unit, method: Method) -> str:
     if method.k_run:
         return unit.link(kernels.inner_tiles, factors, method.height, method.width)
     tile = method.height, method.width, method.columns.lanes
-    return unit.link(kernels.outer_tiles, factors, *tile, lanewise, method.streams_b)
+    return unit.link(kernels.outer_tiles, factors, *tile, lanewise, method.streamed)
 
 
 def _copy_kernel(unit: Unit, source: ElementFormat, target: DType, lanes: int, way: Copying | None) -> str | None:

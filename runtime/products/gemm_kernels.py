@@ -6,6 +6,7 @@ and a convolution's patches where they lie.
 
 from __future__ import annotations
 
+import enum
 import functools
 import itertools
 import operator
@@ -22,12 +23,18 @@ TABLE_ENTRIES = 2048  # the most indices in a table
 TABLE_SLACK = 8  # entries that filling a table may write past its end
 _BYTES_AHEAD = 512  # that a tile prefetches in each row of b
 _COPIED_AHEAD = 4096  # bytes that a copy prefetches, in whole rows
+_LINE = 64  # bytes of the cache
 _FLIP = 0x80808080
 _PMADDWD = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
 
 
 def entry(table: Value, index: Value | int) -> Value:
     return table.function.load(table.offset(index, "i64"), "i64")
+
+
+def _stride(table: Value) -> Value:
+    """A guess, which is good enough for a prefetch."""
+    return entry(table, 1) - entry(table, 0)
 
 
 def lesser(a: Value, b: Value | int) -> Value:
@@ -213,12 +220,13 @@ class _Microkernel:
 
     If it is negative, floats are subtracted.
     Rows past `rows` repeat the last, and so do vectors past `columns`.
+    The row of tiles starts at the column `left` of a block that has `block` columns.
     """
 
     def __init__(self, unit: Unit, name: str, factors: Factors, height: int) -> None:
-        counts = dict.fromkeys(("rows", "columns", "depth", "adds", "run", "partner"), "i64")
+        counts = dict.fromkeys(("rows", "columns", "depth", "adds", "run", "partner", "left", "block"), "i64")
         self.f, (self.a, self.b, self.c), others = _define(unit, name, "a b c", **counts, a_lanes="ptr")
-        rows, self.columns, self.depth, self._adds, self.run, self.partner, self.a_lanes = others
+        rows, self.columns, self.depth, self._adds, self.run, self.partner, *self._place, self.a_lanes = others
         self._factors = factors
         self._rows = [lesser(rows - 1, i) for i in range(height)]
         self.a_rows = [self.a.row(i) for i in self._rows]
@@ -231,6 +239,13 @@ class _Microkernel:
 
     def multiply_add(self, x: Value, y: Value, total: Value) -> Value:
         return _multiply_add(x, y, total, self._factors.b.member)
+
+    def bytes_ahead_in_b(self, column: Value) -> Value:
+        """What lies past the block's last column is another thread's."""
+        left, block = self._place
+        nbytes = self._factors.b.nbytes
+        wraps = (block - left - column) * nbytes <= _BYTES_AHEAD
+        return wraps.select(_stride(self.b.rows) * self.depth - block * nbytes, 0) + _BYTES_AHEAD
 
     def _products_with_flip(self) -> list[Value]:
         """What flipping b adds to every sum of each row. The columns of a are adjacent."""
@@ -258,14 +273,18 @@ class _Microkernel:
             f.store(place, total)
 
 
-def outer_tiles(
-    unit: Unit, name: str, factors: Factors, height: int, width: int, lanes: int, lanewise: bool, streams: bool
-) -> None:
-    """Vectors run along the columns.
+class Streamed(enum.Enum):
+    """Which operand of an outer tile comes straight from memory, and so is prefetched."""
 
-    If it is `lanewise`, each column has an a of its own, at the offset that the table `a_lanes` gives.
-    If it `streams`, b comes straight from memory, and is prefetched along its rows.
-    """
+    NEITHER = "both are in the cache, or have just been packed"
+    A = "the rows of the next tile"
+    B = "further along its rows, and at the end of those the next block along k"
+
+
+def outer_tiles(
+    unit: Unit, name: str, factors: Factors, height: int, width: int, lanes: int, lanewise: bool, streamed: Streamed
+) -> None:
+    """Vectors run along the columns. If `lanewise`, each has an a of its own, at the offset that `a_lanes` gives."""
     tiles = _Microkernel(unit, name, factors, height)
     f = tiles.f
     a = tiles.a
@@ -281,21 +300,35 @@ def outer_tiles(
             prefetch_bytes(row.offset(c_start), width * wide.itemsize, level=1)
         b_columns = [b.column(column) for column in columns]
         a_lanes = [entry(tiles.a_lanes, column) for column in columns] if lanewise else []
-        with f.loop(0, tiles.depth, carried=zeros, name="k") as k:
-            along_a = entry(a.columns, k.index)
-            down_b = entry(b.rows, k.index)
-            if streams:
-                _prefetch_elements(b_columns[0].offset(down_b + _BYTES_AHEAD), factors.b, width, tiles.partner)
-            right = [tiles.read_b(column.offset(down_b), lanes) for column in b_columns]
-            sums = iter(k.carried)
-            k.carried = []
-            for row in tiles.a_rows:
-                if lanewise:
-                    left = [f.load(row.offset(along_a + start), element, lanes) for start in a_lanes]
-                else:
-                    left = [f.load(row.offset(along_a), element)] * len(right)
-                k.carried += [tiles.multiply_add(x, y, next(sums)) for x, y in zip(left, right)]
-        tiles.finish(columns, k.carried)
+        later_b = b_columns[0].offset(tiles.bytes_ahead_in_b(j.index)) if streamed is Streamed.B else None
+
+        def steps(start: Value | int, stop: Value, sums: list[Value]) -> list[Value]:
+            with f.loop(start, stop, carried=sums, name="k") as k:
+                along_a = entry(a.columns, k.index)
+                down_b = entry(b.rows, k.index)
+                if later_b is not None:
+                    _prefetch_elements(later_b.offset(down_b), factors.b, width, tiles.partner)
+                right = [tiles.read_b(column.offset(down_b), lanes) for column in b_columns]
+                before = iter(k.carried)
+                k.carried = []
+                for row in tiles.a_rows:
+                    if lanewise:
+                        left = [f.load(row.offset(along_a + lane), element, lanes) for lane in a_lanes]
+                    else:
+                        left = [f.load(row.offset(along_a), element)] * len(right)
+                    k.carried += [tiles.multiply_add(x, y, next(before)) for x, y in zip(left, right)]
+            return k.carried
+
+        if streamed is not Streamed.A:
+            tiles.finish(columns, steps(0, tiles.depth, zeros))
+        else:  # with a prefetch in the innermost loop, LLVM would spill sums
+            next_tile = _stride(a.rows) * height
+            in_a_line = _LINE // wide.itemsize
+            with f.loop(0, tiles.depth, in_a_line, zeros, name="line") as line:
+                for row in tiles.a_rows:
+                    prefetch_bytes(row.offset(entry(a.columns, line.index) + next_tile), 1, level=2)
+                line.carried = steps(line.index, lesser(line.index + in_a_line, tiles.depth), line.carried)
+            tiles.finish(columns, line.carried)
     f.do("ret void")
 
 
@@ -325,7 +358,7 @@ def inner_tiles(unit: Unit, name: str, factors: Factors, height: int, width: int
     element = register_type(wide)
     lanes = unit.vector_bytes // wide.itemsize
     run = lesser(tiles.run, tiles.depth)
-    next_tile = (entry(b.columns, 1) - entry(b.columns, 0)) * width
+    next_tile = _stride(b.columns) * width
     ragged = run & (lanes - 1)
     is_fresh = f.vector("i32", range(lanes)) >= (lanes - ragged).resize("i32")
     with f.loop(0, tiles.columns, width, name="j") as j:

@@ -280,6 +280,8 @@ def _accumulate(
                 task.has("subtracts").select(-1, k),
                 task["k_run"],
                 task["b_partner"],
+                j.index,
+                columns,
                 task.table("a_lanes").offset(j.index, "i64"),
             )
         with f.when(task.has("unpack_c") & is_last):

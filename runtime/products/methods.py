@@ -9,13 +9,14 @@ The choice is by a rough count of cycles. It fixes the order of each sum, so it 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...ir.plan.machine import Machine
 from ...ir.types.dtypes import BF16, BY_NAME, KIND, S8, S32, U8, DType, integer_range
 from ...ir.types.layout import ceil_div
-from .gemm_kernels import TABLE_ENTRIES
+from .gemm_kernels import TABLE_ENTRIES, Streamed
 from .matrices import Copying, Grouping, Matrices, Product, extent
 
 # All of these were measured on f32 products on an AMD Zen 3 or Zen 5.
@@ -25,6 +26,8 @@ _PANEL_DEPTH = 64  # rows of a packed b, for each lane: CPUs with wider vectors 
 _NEAR_BYTES = 1 << 17  # of an unpacked b, which stay in the second-level cache in whatever order they are read
 _STREAMS = 32  # rows of a larger one that are read side by side
 _NARROW_BYTES = 512  # from one row of b to the next, with which it is as good as packed
+_FAR_BYTES = 1 << 20  # of an a that is not in the second-level cache
+_STREAMING_PANELS = 2  # of b, with which tiles would wait for such an a
 _FEW_PANELS = 2  # of b, for which packing a does not pay
 _NEAR_DEPTH = 32  # columns of a, which stay in the first-level cache however far apart they lie
 _PER_CYCLE = 2  # multiply-adds, or loads
@@ -34,6 +37,7 @@ _LANE_SUM_CYCLES = 3  # to add up a vector's lanes
 _COPY_CYCLES = {Copying.ALONG: 2, Copying.ACROSS: 6}  # for a vector
 _SCATTERED_CYCLES = 1.5  # for an element
 _STRIDED_CYCLES = 0.5  # for an element of a large a, if a tile takes only a few from each line of the cache
+_WAITING_CYCLES = 4  # for a vector from memory that is packed, where a tile could have done its sums meanwhile
 _WIDENING_CYCLES = 0.5  # for a vector
 _DECODING_CYCLES = 3  # the same, for floats of a byte or less
 _RARE_TILE = 1.05  # any tile but the usual one must win by so much, since it is one more kernel to compile
@@ -44,6 +48,7 @@ _OUTER_TILES = {
     16: ((6, 2), (4, 2), (8, 1), (2, 4), (1, 8)),
     32: ((6, 4), (6, 3), (8, 2), (4, 4), (8, 1), (2, 4), (1, 8)),
 }
+_MOST_SUMS_IF_BUSY = 18
 _INNER_HEIGHT = {16: 2, 32: 4}  # one more fits, but is quicker only if it takes all the rows
 _INNER_WIDTH = 4
 _LEAST_GROUPED_LANES = 4  # no instruction multiplies fewer groups
@@ -85,9 +90,15 @@ class Method(NamedTuple):
     cycles: float
 
     @property
-    def streams_b(self) -> bool:
-        """Whether outer tiles read a large b straight from memory."""
-        return not self.packs_b and not self.k_run and _is_far(self.product.b)
+    def streamed(self) -> Streamed:
+        """For outer tiles."""
+        _, a, b, *_ = self.product
+        _, m, n, k = self.product.sizes
+        if not self.packs_b and _is_far(b):
+            return Streamed.B
+        is_plain = not self.packs_a and len(a.rows) == len(a.columns) == 1 and a.adjacent(a.columns, 1)
+        is_large = m * k * a.element_bytes > _FAR_BYTES
+        return Streamed.A if is_plain and is_large and n <= _STREAMING_PANELS * self.width else Streamed.NEITHER
 
 
 @functools.lru_cache(maxsize=1024)
@@ -210,7 +221,9 @@ def _outer_method(
         ends = ceil_div(k, depth) * (_TILE_CYCLES + sums)
         return ceil_div(m, height) * ceil_div(vectors, across) * (k * step + ends)
 
-    usual, *others = _OUTER_TILES[machine.vector_registers]
+    is_busy = not packs_b and (_is_far(b) or b.partner)  # with prefetching, or with gathering groups
+    tiles = _OUTER_TILES[machine.vector_registers]
+    usual, *others = (tile for tile in tiles if not is_busy or math.prod(tile) <= _MOST_SUMS_IF_BUSY)
     height, across = min(others, key=lambda tile: tile_cycles(*tile))
     if tile_cycles(*usual) <= _RARE_TILE * tile_cycles(height, across):
         height, across = usual
@@ -227,6 +240,8 @@ def _outer_method(
     cycles = tile_cycles(height, across)
     cycles += m * k * copy_cycles(packs_a, lanes, _widening(a, product.wide))
     cycles += m * k * _STRIDED_CYCLES if k_is_strided and _is_far(a.transposed) else 0
+    if packs_b and m <= FEW_ROWS and _is_far(b):
+        cycles += k * columns.total * _WAITING_CYCLES / lanes
     cycles += k * columns.total * copy_cycles(packs_b, columns.lanes, widening) * ceil_div(m, MOST_ROWS)
     cycles += m * columns.total * copy_cycles(unpacks_c, columns.lanes)
     width = across * columns.lanes

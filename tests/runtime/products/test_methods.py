@@ -6,9 +6,10 @@ import pytest
 import minormajor as mm
 from minormajor import lax
 from minormajor.ir.plan.machine import Machine
-from minormajor.ir.types.dtypes import F32
+from minormajor.ir.types.dtypes import F32, S8, S32
 from minormajor.runtime.codegen.launcher import Launcher
 from minormajor.runtime.products import gemm
+from minormajor.runtime.products.gemm_kernels import Streamed
 from minormajor.runtime.products.matrices import Copying, Matrices, Product
 from minormajor.runtime.products.methods import best_method
 
@@ -84,3 +85,22 @@ def test_a_convolution_without_padding_is_one_product_on_its_input(monkeypatch):
 def test_a_depthwise_convolution_has_a_group_in_each_lane(monkeypatch):
     (product,), _ = launched(monkeypatch, convolved("SAME", 64), (2, 14, 14, 64), (3, 3, 1, 64))
     assert product.lanewise and product.a.columns[0][1] == 64 * 4  # the staged copy keeps the groups adjacent
+
+
+def test_tiles_prefetch_the_operand_that_comes_from_memory():
+    assert method(16, 32000, 576, AVX512).streamed is Streamed.B
+    assert method(64, 32000, 576, AVX512, b_row_major=False).streamed is Streamed.A
+    assert method(1024, 1024, 1024, AVX512).streamed is Streamed.NEITHER
+
+
+def test_a_narrow_matrix_is_not_packed():
+    assert method(96, 64, 2048, AVX512).packs_b is None
+
+
+@pytest.mark.parametrize(("extension", "member"), [("avx512vnni", "uint8"), ("avx512bw", "int16")])
+def test_bytes_share_lanes(extension, member):
+    a, b, c = (
+        Matrices.of(dtype, (), [(256, 256 * dtype.itemsize)], [(256, dtype.itemsize)]) for dtype in (S8, S8, S32)
+    )
+    found = best_method(Product(S32, a, b, c), AVX512._replace(features=AVX512.features | {extension}))
+    assert found.product.b.member == member

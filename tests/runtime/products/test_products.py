@@ -60,6 +60,7 @@ def test_dots_of_any_axes_and_layouts(some_width, no_loop_emitter, seed):
         (600, 70, 530),
         (101, 600, 1030),
         (1100, 10, 40),
+        (700, 40, 410),
     ],
 )
 def test_dots_of_several_blocks(some_width, no_loop_emitter, m, n, k):
