@@ -23,6 +23,7 @@ from ...ir.program.trace import Trace, Value, trace_before
 from ...ir.types.dtypes import BF16, F32, KIND, S32
 from ...ir.types.shape import Ints
 from ..cleanup.rewriting import apply_rules
+from .depthwise import sum_of_shifts
 
 _LARGE_MATRIX = 1 << 15  # elements
 _LEAST_SUMMED = 16
@@ -30,7 +31,8 @@ _MOST_PRODUCERS = 32
 
 
 def fuse_thin_products(program: Program) -> bool:
-    return apply_rules(program, {"dot": [narrow_integer_factors, sum_of_products]}, "fuse-thin-products")
+    rules = {"dot": [narrow_integer_factors, sum_of_products], "convolution": [sum_of_shifts]}
+    return apply_rules(program, rules, "fuse-thin-products")
 
 
 def narrow_integer_factors(dot: Instruction) -> Instruction | None:

@@ -18,7 +18,7 @@ from ...ir.ops.windows import window_axes
 from ...ir.plan.machine import Machine
 from ...ir.plan.steps import Step
 from ...ir.types.convert import convert
-from ...ir.types.dtypes import DType
+from ...ir.types.dtypes import KIND, DType
 from ...ir.types.layout import ceil_div, dense_strides
 from ..codegen.launcher import Launcher
 from ..llvm.engine import host_machine
@@ -26,6 +26,7 @@ from ..llvm.writer import Value
 from . import gemm
 from .matrices import Copying, Matrices, Product, StridedAxis, axes_of, extent, in_order
 from .methods import best_method, copy_cycles
+from .pairs import in_pairs, unless_tiny
 from .skipped import restore_nans
 from .slides import Slide, slides_of
 
@@ -88,7 +89,8 @@ class _Input(NamedTuple):
 
 
 class _Convolution:
-    def __init__(self, x: Instruction) -> None:
+    def __init__(self, x: Instruction, paired: bool = False) -> None:
+        self._paired = paired
         attrs = x.attrs
         lhs, rhs, out = (y.shape for y in (*x.operands, x))
         wide = gemm.accumulation_type(x)
@@ -115,8 +117,12 @@ class _Convolution:
         self.window = window_axes({"window_size": [size for size, _ in taps], **attrs})
         slides = tuple(slides_of(window, size) for window, (size, _) in zip(self.window, space))
         self.whole = _OutputPart(range(groups), range(images[0]), range(inputs[0]), slides)
+        shares_lanes = paired or (KIND[lhs.dtype] in "iu" and KIND[wide] == "i" and inputs[0] % 2 == 0)
+        self.staged_type = lhs.dtype if shares_lanes and lhs.dtype.itemsize < wide.itemsize else wide
         self._most_staged = max(
-            _SMALL_PART // wide.itemsize, (lhs.size + out.size) // _SHARE_OF_DATA, rhs.size // _SHARE_OF_WEIGHTS
+            _SMALL_PART // self.staged_type.itemsize,
+            (lhs.size + out.size) // _SHARE_OF_DATA,
+            rhs.size // _SHARE_OF_WEIGHTS,
         )
 
     def skips_outputs(self) -> bool:
@@ -127,6 +133,12 @@ class _Convolution:
         """Whether any tap is left out where it meets padding or a hole, along one spatial axis."""
         met = sum(len(slide.outputs) * len(slide.taps) for slide in self.whole.slides[at])
         return met < self.result[_SPACE + at][0] * self.window[at].size
+
+    def pays_in_pairs(self, machine: Machine) -> bool:
+        """Judged by its largest product, as if that were not cut into parts."""
+        slides = [max(slides, key=lambda slide: len(slide.outputs) * len(slide.taps)) for slides in self.whole.slides]
+        source = self.staged(self.whole, _FEATURE)._replace(dtype=self.input.dtype)
+        return any(in_pairs(product, machine) for product in self._products(source, self.whole, slides, machine))
 
     def is_padded(self) -> bool:
         return any(read.start < 0 or read.stop > size for read, (size, _) in zip(self.whole.box, self.input.axes))
@@ -149,8 +161,8 @@ class _Convolution:
         box = part.box
         dims = tuple(map(len, box))
         order = sorted(self.input_order(), key=lambda axis: axis != minor)
-        strides = (stride * self.wide.itemsize for stride in dense_strides(dims, tuple(order)))
-        return _Input(self.wide, list(zip(dims, strides)), [read.start for read in box])
+        strides = (stride * self.staged_type.itemsize for stride in dense_strides(dims, tuple(order)))
+        return _Input(self.staged_type, list(zip(dims, strides)), [read.start for read in box])
 
     def best_staging(self, part: _OutputPart, machine: Machine) -> int | None:
         """The minor axis of the copy with which the products are quickest; None if they are so with no copy."""
@@ -170,9 +182,13 @@ class _Convolution:
 
     def product(self, source: _Input, part: _OutputPart, slides: Sequence[Slide], machine: Machine) -> Product:
         """The quickest of the products that compute these slides."""
-        return min(self._products(source, part, slides), key=lambda product: best_method(product, machine).cycles)
+        return min(
+            self._products(source, part, slides, machine), key=lambda product: best_method(product, machine).cycles
+        )
 
-    def _products(self, source: _Input, part: _OutputPart, slides: Sequence[Slide]) -> Iterator[Product]:
+    def _products(
+        self, source: _Input, part: _OutputPart, slides: Sequence[Slide], machine: Machine
+    ) -> Iterator[Product]:
         a_groups, b_groups, c_groups = (
             [(len(part.groups), axes[_GROUP][1])] for axes in (source.axes, self.weights, self.result)
         )
@@ -198,7 +214,8 @@ class _Convolution:
             a = Matrices.of(source.dtype, a_groups, a_rows, a_contracted)
             b = Matrices.of(self.weight_type, b_groups, b_contracted, b_columns)
             c = Matrices.of(self.result_type, c_groups, c_rows, c_columns)
-            yield Product(self.wide, a, b, c)
+            product = Product(self.wide, a, b, c)
+            yield (self._paired and in_pairs(product, machine)) or product
             if len(part.groups) > 1 and source.dtype == self.wide and a.adjacent(a.batch, 1):
                 # A group may be too narrow for a vector, so the lanes can run over groups.
                 a = a._replace(batch=((extent(c_columns), 0),))
@@ -242,7 +259,7 @@ def scratch_bytes(x: Instruction) -> int:
     parts = convolution.parts(convolution.whole)
     if convolution.best_staging(parts[0], host_machine()) is None:
         return 0
-    return max(part.size for part in parts) * convolution.wide.itemsize
+    return max(part.size for part in parts) * convolution.staged_type.itemsize
 
 
 def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
@@ -252,7 +269,9 @@ def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Seq
     if convolution.skips_outputs():
         zero = convert(np.zeros(1), x.shape.dtype)  # one type has no zero
         gemm.fill(launcher, out, x.shape.nbytes, byte=zero.tobytes()[0])
-    if all(convolution.whole.slides):
+    if all(convolution.whole.slides) and convolution.pays_in_pairs(launcher.unit.machine):
+        unless_tiny(launcher, x, operands, lambda paired: _multiply(launcher, _Convolution(x, paired), lhs, rhs, out))
+    elif all(convolution.whole.slides):
         _multiply(launcher, convolution, lhs, rhs, out)
     for at, window in enumerate(convolution.window):
         if convolution.skips_zeros(at):

@@ -5,25 +5,19 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 
-import ml_dtypes
-
 from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.ops.products import dot_axes
 from ...ir.plan.machine import Machine
 from ...ir.plan.steps import Step
-from ...ir.types.dtypes import BF16, F32, KIND, DType
 from ...ir.types.shape import Shape, strides_of
 from ..codegen.launcher import Launcher
-from ..llvm.writer import Unit, Value
-from . import gemm, gemm_tasks
+from ..llvm.writer import Value
+from . import gemm
 from .gemm_kernels import lesser
 from .matrices import Matrices, Product, axes_of, in_order
+from .pairs import in_pairs, unless_tiny
 
-_PAIRING_FEATURES = frozenset({"avx512bf16", "sse4a"})  # pairs double the speed of AMD's CPUs, which alone have SSE4a
-_THIN = 16  # of m, n or k, with which packing takes longer than pairs save
-_LEAST_PAIRED = 1 << 18  # multiply-adds in one matrix product
-_SEARCHED_ALONE = 1 << 16  # elements
 _VALID_MULTIPLE = 16
 
 # How much of some axes is needed, as an i64 from 1 to the axis's size, by ("result", axis) or ("contracted", position).
@@ -48,23 +42,16 @@ def emit(
     product = _as_product(x)
     lhs, rhs = map(_behind_bitcasts, x.operands)
     is_symmetric = lhs is rhs and product.a == product.b.transposed
+    paired = in_pairs(product, launcher.unit.machine)
 
-    def multiply(product: Product) -> None:
-        gemm.multiply(launcher, product, pointers, _limits_of(x, product, limits or {}), is_symmetric)
+    def multiply(is_paired: bool) -> None:
+        chosen = paired if paired and is_paired else product
+        gemm.multiply(launcher, chosen, pointers, _limits_of(x, chosen, limits or {}), is_symmetric)
 
-    paired = product.in_groups(BF16, BF16) if _pays_in_pairs(launcher.unit, product) else None
-    if paired is None:
-        multiply(product)
-        return
-    searched = [(pointer, y.shape.size) for pointer, y in zip(operands, x.operands) if y.shape.dtype == BF16]
-    if not searched:
-        multiply(paired)
-        return
-    tiny = _any_is_tiny(launcher, searched)
-    with launcher.f.when(~tiny):
-        multiply(paired)
-    with launcher.f.when(tiny):
-        multiply(product)
+    if paired:
+        unless_tiny(launcher, x, operands, multiply)
+    else:
+        multiply(False)
 
 
 def _behind_bitcasts(x: Instruction) -> Instruction:
@@ -121,29 +108,3 @@ def _as_product(x: Instruction) -> Product:
         Matrices.of(rhs.dtype, b_batch, b_rows, b_columns),
         Matrices.of(out.dtype, c_batch, c_rows, c_columns),
     )
-
-
-def _pays_in_pairs(unit: Unit, product: Product) -> bool:
-    """Whether to multiply two bf16 to a lane."""
-    wide, a, b, *_ = product
-    _, m, n, k = product.sizes
-    large = min(m, n, k) > _THIN and m * n * k >= _LEAST_PAIRED
-    narrow = wide == F32 and _fits_bf16(a.dtype) and _fits_bf16(b.dtype)
-    return unit.features >= _PAIRING_FEATURES and large and narrow
-
-
-def _fits_bf16(dtype: DType) -> bool:
-    if dtype.itemsize > 1:
-        return dtype == BF16
-    return KIND[dtype] != "f" or float(ml_dtypes.finfo(dtype).smallest_subnormal) >= gemm_tasks.TINY
-
-
-def _any_is_tiny(launcher: Launcher, arrays: Sequence[tuple[Value, int]]) -> Value:
-    """Whether a product in pairs might meet a subnormal, and flush it. An array is a pointer and a size."""
-    f = launcher.f
-    search = launcher.unit.link(gemm_tasks.find_tiny)
-    found = f.alloca(1)
-    f.store(found, f.value("i8", 0))
-    for pointer, size in arrays:
-        launcher.launch(search, [pointer, found, f.value("i64", size)], size, size > _SEARCHED_ALONE)
-    return f.load(found, "i8").compare("ne", 0)

@@ -334,7 +334,7 @@ def copy(launcher: Launcher, source: Strided, target: Strided) -> None:
     a_rows, b_rows = in_order(a_axes[run:], b_axes[run:])
     a = Matrices.of(source.dtype, (), a_rows, a_axes[:run])
     b = Matrices.of(target.dtype, (), b_rows, b_axes[:run])
-    lanes = unit.vector_bytes // b.dtype.itemsize
+    lanes = unit.vector_bytes // max(b.dtype.itemsize, F32.itemsize)
     way = a.copying(lanes) if b.adjacent(b.columns, lanes) else Copying.SCATTERED
     m = extent(a.rows)
     n = extent(a.columns)

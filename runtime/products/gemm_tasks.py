@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ...ir.types.dtypes import BF16, F32, F64
+from ...ir.types.dtypes import F32, F64
 from ..llvm.abi import TASK
 from ..llvm.writer import Function, Unit, Value
 from .gemm_kernels import TABLE_ENTRIES, TABLE_SLACK, IndexedMatrix, entry, lesser, offsets
@@ -14,7 +14,6 @@ from .matrices import StridedAxes
 
 STRIP = 48  # rows of a that are packed at a time: a multiple of every tile's height and of every vector's lanes
 DIAGONAL = 16  # a multiple of every vector's lanes
-TINY = 2.0**-56  # products of bf16 that are no smaller are multiples of the least normal f32, and so are their sums
 BLOCKS_IN_A_RUN = 512  # along k, added up in f32. With the additions in one block, that is about a `LONGEST_RUN`.
 _TABLE_BYTES = 8 * (TABLE_ENTRIES + TABLE_SLACK)
 TABLES_BYTES = 16 * _TABLE_BYTES  # at the start of a thread's scratch
@@ -354,18 +353,4 @@ def fill(unit: Unit, name: str) -> None:
     f = Function(unit, name, TASK, flags="")
     arguments, start, stop, _ = f.parameters
     _fill(f.load(arguments, "ptr").offset(start), stop - start, entry(arguments, 1).resize("i8"))
-    f.do("ret void")
-
-
-def find_tiny(unit: Unit, name: str) -> None:
-    """Set the byte at the second argument if a range of the first's bf16 has one nearer 0 than `TINY`, but not 0."""
-    f = Function(unit, name, TASK, flags="")
-    lanes = unit.vector_bytes // 2
-    arguments, start, stop, _ = f.parameters
-    numbers, found, size = (f.load(arguments.offset(8 * at), kind) for at, kind in enumerate(("ptr", "ptr", "i64")))
-    with f.loop(start, stop, lanes, carried=[f.value("i16", -1, lanes)]) as i:
-        bits = f.load(numbers.offset(lesser(size - lanes, i.index), "i16"), "i16", lanes)
-        i.carried = [f.intrinsic("umin", (bits & 0x7FFF) - 1, *i.carried)]  # zero wraps round to the top
-    with f.when(i.carried[0].compare("ult", int(BF16.type(TINY).view("u2")) - 1).any()):
-        f.store(found, f.value("i8", 1))
     f.do("ret void")

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import minormajor as mm
+from minormajor.passes.lower import depthwise
 
 RNG = np.random.default_rng(0)
 
@@ -86,6 +87,27 @@ def test_integers_are_widened_by_the_product(narrow, wide, is_exact):
     args = whole(40, 50, dtype=wide), (whole(60, 50) * 301).astype(np.int32).astype(narrow)
     executable = compiled_and_checked(by_text(lambda x, w: x @ w.astype(wide).T, *args), *args)
     assert (" convert(" not in str(executable.module)) == is_exact
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_depthwise_convolution_is_a_sum_of_shifts(monkeypatch, seed):
+    monkeypatch.setattr(depthwise, "_LEAST_RESULTS", 1)
+    rng = np.random.default_rng(seed)
+    rank, features = 1 + seed % 2, rng.choice([1, 5, 16]).item()
+
+    def each(*options):
+        return tuple(rng.choice(options, rank).tolist())
+
+    dtype = ml_dtypes.bfloat16 if seed % 3 == 0 else np.float32
+    x, w = whole(2, features, *each(14, 19), dtype=dtype), whole(features, 1, *each(1, 2, 3), dtype=dtype)
+    w.flat[0] = np.inf if seed > 5 else 1
+    specs = {f"{name}_spec": tuple(rng.permutation(rank + 2).tolist()) for name in ("lhs", "rhs", "out")}
+    args = [array.transpose(np.argsort(spec)).copy() for array, spec in zip((x, w), specs.values())]
+    attrs = {"pad_low": each(-1, 0, 2, 30), "pad_high": each(-2, 0, 1), "rhs_dilate": each(1, 4), **specs}
+    attrs |= {"rhs_reversal": each(0, 1), "window_stride": each(1), "lhs_dilate": each(1)}
+    module = mm.trace(lambda *xs: mm.ops["convolution"](*xs, dtype=dtype, feature_group_count=features, **attrs), *args)
+    with np.errstate(invalid="ignore"):
+        assert "convolution(" not in str(compiled_and_checked(module, *args).module)
 
 
 @pytest.fixture(scope="module")

@@ -11,10 +11,10 @@ import minormajor as mm
 from minormajor.ir import ops
 from minormajor.ir.ops.windows import WindowAxis
 from minormajor.ir.types.convert import convert
-from minormajor.ir.types.dtypes import BF16, BY_NAME, C64, F32, F64, PRED, S8, S32, S64, integer_range
+from minormajor.ir.types.dtypes import BF16, BY_NAME, C64, F32, F64, PRED, S8, S32, S64, U8, integer_range
 from minormajor.runtime.llvm.engine import host_machine
 from minormajor.runtime.native import lowerings
-from minormajor.runtime.products import convolution, dots, gemm_kernels
+from minormajor.runtime.products import convolution, gemm_kernels, pairs
 from minormajor.runtime.products.slides import slides_of
 
 
@@ -34,7 +34,7 @@ def pairs_on_any_cpu(monkeypatch):
             total += half(x).as_float() * half(y).as_float()
         return total
 
-    monkeypatch.setattr(dots, "_PAIRING_FEATURES", frozenset())
+    monkeypatch.setattr(pairs, "_PAIRING_FEATURES", frozenset())
     if "avx512bf16" not in host_machine().features:
         monkeypatch.setattr(gemm_kernels, "_paired_fma", in_two_steps)
 
@@ -157,6 +157,22 @@ def convolution_attrs(rank, **given):
     ones = dict.fromkeys(("window_stride", "lhs_dilate", "rhs_dilate"), (1,) * rank)
     zeros = dict.fromkeys(("pad_low", "pad_high", "rhs_reversal"), (0,) * rank)
     return {"dtype": F32, "lhs_spec": plain, "rhs_spec": plain, "out_spec": plain, **ones, **zeros, **given}
+
+
+@pytest.mark.parametrize("types", [(BF16, BF16, BF16), (F8, BF16, F32), (S8, S8, S32), (U8, S8, S32)], ids=str)
+def test_convolutions_whose_features_share_lanes(pairs_on_any_cpu, types):
+    rng = np.random.default_rng(0)
+    for features, padding, stride, holes in [(20, 1, 1, 1), (12, 0, 2, 1), (18, 2, 1, 2), (7, 1, 1, 1)]:
+        operands = numbers(rng, (2, features, 13, 14), types[0]), numbers(rng, (35, features, 3, 2), types[1])
+        given = {"pad_low": (padding, 0), "window_stride": (1, stride), "lhs_dilate": (holes, 1)}
+        check(ops.convolution, operands, rng, **convolution_attrs(2, dtype=types[2], rhs_reversal=(0, 1), **given))
+
+
+def test_a_convolution_keeps_subnormal_factors():
+    x, w = np.zeros((2, 20, 13, 14), BF16), np.full((35, 20, 3, 3), 2.0**100, BF16)
+    x[-1, -1, -1, -1] = 2.0**-130
+    y = mm.jit(lambda x, w: ops.convolution(x, w, **convolution_attrs(2, pad_low=(1, 1))), "native")(x, w)
+    assert np.all(y[-1, :, -1, -1] == 2.0**-30) and np.count_nonzero(y) == 35
 
 
 def test_slides_hold_each_tap_that_meets_an_element_once():
