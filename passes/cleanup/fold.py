@@ -27,6 +27,7 @@ _FREE_PASSES = 4  # the few that `MAX_WORK` leaves out
 _MOST_WORK = 1 << 62  # work is summed along every path, which can grow exponentially
 _SHARED_FROM = 1 << 20  # bytes of a view that becomes a constant without a copy
 _STAY = frozenset({"broadcast", "iota", "tuple"})  # these are cheaper as they are
+_TOO_LONG = "its loop runs too long"
 _OPAQUE = frozenset({"parameter", "opt-barrier", PYTHON_CALLBACK})
 
 
@@ -49,15 +50,15 @@ class _Known(NamedTuple):
 
 def fold(program: Program) -> bool:
     decisions: list[Folding] = []
+    noted = {note for name, note in program.notes if name == "fold" and isinstance(note, Folding)}
     with np.errstate(all="ignore"):
         for computation in reversed(program.entry.array_regions()):
-            _fold(computation, decisions)
-    noted = {note for name, note in program.notes if name == "fold" and isinstance(note, Folding)}
+            _fold(computation, decisions, noted)
     program.notes += [("fold", decision) for decision in decisions if not (decision.declined and decision in noted)]
     return any(not decision.declined for decision in decisions)
 
 
-def _fold(computation: Computation, decisions: list[Folding]) -> None:
+def _fold(computation: Computation, decisions: list[Folding], noted: set[Folding]) -> None:
     known: dict[Instruction, _Known] = {}
     evaluator = _ConstantEvaluator()
     for instruction in computation:
@@ -85,6 +86,8 @@ def _fold(computation: Computation, decisions: list[Folding]) -> None:
         elif size > max(SMALL, fact.elements) or shape.nbytes > max(MAX_WIDENED, fact.nbytes):
             known[instruction] = fact
             declined = f"it would add a constant of {shape.nbytes:,} bytes"
+        elif op is ops.while_ and Folding(op.name, shape, instruction.location, _TOO_LONG) in noted:
+            declined = _TOO_LONG
         else:
             declined = _try_to_fold(instruction, known, evaluator)
         decisions.append(Folding(op.name, shape, instruction.location, declined))
@@ -95,7 +98,7 @@ def _try_to_fold(instruction: Instruction, known: dict[Instruction, _Known], eva
     try:
         value = evaluator.value_of(instruction)
     except OverBudget:
-        return "its loop runs too long"
+        return _TOO_LONG
     except Exception as error:  # it may sit in a branch that never runs; if it does run, the user hears then
         return f"it raised {type(error).__name__}"
     instruction.replace_with(_constant(value, instruction.shape, instruction, known))

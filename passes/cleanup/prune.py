@@ -24,11 +24,20 @@ def _merge_twins(program: Program, may_merge: Callable[[Instruction], bool]) -> 
     changed = False
     for computation in program.entry.array_regions():
         first: dict[Hashable, Instruction] = {}
+        keyed: set[Instruction] = set()
         for instruction in filter(may_merge, computation):
             operands = instruction.operands
             if instruction.op.commutative and all(x.shape.dtype == operands[0].shape.dtype for x in operands):
                 operands = sorted(operands, key=id)
-            twin = first.setdefault((cse_key(instruction), *operands, *instruction.annotations.items()), instruction)
+            inputs = *operands, *instruction.annotations.items()
+            if instruction.op.region_attrs:  # to read its regions takes long, and it seldom has a rival
+                rival = first.setdefault((instruction.op, *inputs), instruction)
+                if rival is instruction:
+                    continue
+                if rival not in keyed:
+                    keyed.add(rival)
+                    first[cse_key(rival), *inputs] = rival
+            twin = first.setdefault((cse_key(instruction), *inputs), instruction)
             if twin is not instruction:
                 instruction.replace_with(twin)
                 instruction.erase()

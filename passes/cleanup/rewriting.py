@@ -39,6 +39,8 @@ def _apply(rule: Rule, instruction: Instruction) -> list[Instruction] | None:
     """What the rule built, if it matched."""
     previous = instruction.previous
     replacement = rule(instruction)
+    if replacement is None and instruction.previous is previous:
+        return None
     made = instruction.inserted_since(previous)
     if replacement is None or replacement is instruction:
         for unused in reversed(made):

@@ -37,6 +37,8 @@ _traceback_filtering = private("jax._src.config:traceback_filtering")
 _EXPANSION = "builtin.module(func.func(chlo-legalize-to-stablehlo,stablehlo-legalize-deprecated-ops))"
 _FROM_VHLO = f"builtin.module(vhlo-to-version{{target={stablehlo.get_current_version()}}},vhlo-legalize-to-stablehlo)"
 _MAX_BRACKETS = 512
+_BRACKET_STEPS = bytes.maketrans(b"([{<>}])", np.array([1] * 4 + [-1] * 4, np.int8).tobytes())
+_NOT_BRACKETS = bytes(range(256)).translate(None, b"([{<>}])")
 _SMALL_SOURCE = 1 << 20  # bytes, whose constants may outlive the module
 _FIELD = re.compile(r"(\w+) = (\[[^\]]*\]|-?\w+)")
 
@@ -265,9 +267,9 @@ def _load_vhlo(context: Any) -> None:
 
 def _nesting(text: bytes) -> int:
     """How deep brackets go, outside strings and comments. MLIR's parser recurses on them with no limit."""
-    code = np.frombuffer(re.sub(rb'"[^"\n]*"|//.*|->', b"", text), np.uint8)
-    brackets = code[np.isin(code, list(b"([{<>}])"))]
-    return int(np.cumsum(np.where(np.isin(brackets, list(b"([{<")), 1, -1)).max(initial=0))
+    code = re.sub(rb'"[^"\n]*"|//.*|->', b"", text)
+    steps = np.frombuffer(code.translate(_BRACKET_STEPS, _NOT_BRACKETS), np.int8)
+    return int(np.cumsum(steps, dtype=int).max(initial=0))
 
 
 def lower(function: Callable[..., Any], arguments: Sequence[Any], pass_from: int) -> tuple[StableHlo, list[Any]]:
