@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import queue
+import sys
 import threading
 from collections.abc import Iterator
 
@@ -15,6 +16,7 @@ from .engine import FULL_EFFORT, LEAST_EFFORT, Job
 _WORTH_A_THREAD = 5000  # characters
 _HASTE = 4  # how many times quicker the least effort is
 _MOST_HELPERS = 7  # one thread of Python writes too slowly to feed more
+_SWITCH_INTERVAL = 2e-4  # seconds. A helper needs the GIL between jobs, and would wait half as long as one takes.
 
 # Held while there are helpers. A fork waits for it, since the child would inherit the locks that they hold in LLVM.
 _open = threading.RLock()
@@ -38,11 +40,14 @@ class Batch:
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:
         with _open:
+            usual_interval = sys.getswitchinterval()
             try:
+                sys.setswitchinterval(min(usual_interval, _SWITCH_INTERVAL))
                 yield
                 self._work()
             finally:
                 self._is_over = True
+                sys.setswitchinterval(usual_interval)
                 for helper in self._helpers:
                     helper.join()
         self.objects = [job.take_code() for job in self._jobs]

@@ -1,5 +1,6 @@
 """A program compiles in parts, on any number of threads, to the same code."""
 
+import sys
 import threading
 
 import numpy as np
@@ -43,11 +44,13 @@ def test_any_number_of_threads_makes_the_same_bytes(monkeypatch):
 def test_an_interrupted_batch_leaves_no_thread_and_no_lock(monkeypatch):
     monkeypatch.setattr(batch, "thread_count", lambda: 4)
     modules = batch.Batch(host_machine())
+    interval = sys.getswitchinterval()
     with pytest.raises(KeyboardInterrupt), modules.compiling():
         for number in range(6):
             modules.add(f"define void @f{number}() {{\n  ret void\n}}")
         raise KeyboardInterrupt
     assert not [thread for thread in threading.enumerate() if thread.name == "minormajor-llvm"]
+    assert sys.getswitchinterval() == interval
     results = []
     other = threading.Thread(target=lambda: results.append(mm.jit(lambda x: x + 1, "native")(X)), daemon=True)
     other.start()
