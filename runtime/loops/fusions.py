@@ -216,6 +216,11 @@ class _FusionLowering:
                 kept[root.value] = array._replace(strides=tuple(array.strides[axis] for axis in axes))
         return kept
 
+    def _sums_pieces_of_rows(self, stage: Stage, order: Sequence[int]) -> bool:
+        if len(order) < 2 or not any(order[-2] in root.reduced for root in stage.roots):
+            return False
+        return any(stage.tiled[at] == order[-1] for at in self.cuts)
+
     def _upcoming(self, stage: Stage, schedule: Schedule, is_busiest: bool) -> list[MemRef]:
         """The large arrays, further on. To fetch that part while this one computes hides the wait for memory."""
         if is_busiest and len(self.stages) > 1 and self.cuts:  # the next tile
@@ -223,6 +228,8 @@ class _FusionLowering:
             ahead = {stage.tiled[at]: cut.extent}
         elif schedule.blocked and schedule.vector is not None:  # more rows at once than a prefetcher follows
             ahead = {schedule.vector: 2 * schedule.lanes}
+        elif self._sums_pieces_of_rows(stage, schedule.order):  # a prefetcher loses its way at the end of each
+            ahead = {schedule.order[-2]: 2}
         else:
             return []
         space = stage.space

@@ -70,6 +70,11 @@ def test_weights_that_one_row_reads_are_never_stored(case):
     assert not dots_of(compiled_and_checked(by_text(function, *args), *args))
 
 
+def test_long_rows_of_weights_are_prefetched():
+    args = whole(130), whole(130, 33_000, dtype=np.int8), whole(33_000)
+    assert "prefetch" in compiled_and_checked(by_text(lambda x, w, s: x @ widened(w, s), *args), *args).source
+
+
 def test_groups_that_cross_rows_and_weights_with_other_readers():
     def function(x, w, s):
         shared = widened(w, s).reshape(384, -1)
