@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ...ir.types.dtypes import C64, C128, F32, F64, S32, DType
+from ..codegen.numbers import Numeric, choose, sqrt
 from ..linalg.matrices import Loops, Matrix
-from ..linalg.numbers import Numeric, choose, sqrt
 from ..linalg.problems import Extent, LapackProblem
 from ..llvm.writer import Function, Unit, Value
 

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ..codegen.numbers import Numeric, choose, larger, sqrt, with_sign
 from ..llvm.writer import Value
 from .groups import MatrixGroup
 from .matrices import Loops, Matrix, Subscript, transposed_if
-from .numbers import Numeric, choose, larger, sqrt, with_sign
 
 
 def lu(group: MatrixGroup) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...ir.types.dtypes import KIND, S32, real_type
+from ..codegen.numbers import Numeric
 from ..llvm.conversions import register_type
 from ..llvm.writer import Function, Value
-from .numbers import Numeric
 from .problems import Extent
 
 Subscript = Any  # a Python integer in unrolled code, and otherwise maybe an i64

@@ -11,12 +11,12 @@ import numpy as np
 
 from ...ir.ops.lapack import NOT_FINITE
 from ...ir.types.dtypes import S32
+from ..codegen.numbers import Numeric, choose, larger, sqrt, with_sign
 from ..llvm.primitives import extremum
 from ..llvm.writer import Function, Unit, Value
 from ..products.searches import any_not_finite
 from .fortran import FortranCaller, WorkArray
 from .matrices import Loops, Matrix, clear, copy
-from .numbers import Numeric, choose, larger, sqrt, with_sign
 from .problems import Extent, LapackProblem
 
 

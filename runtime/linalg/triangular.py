@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from ...ir.types.layout import ceil_div
 from ...ir.values.memory import aligned_size
+from ..codegen.numbers import Numeric
 from ..llvm.abi import TASK
 from ..llvm.conversions import register_type
 from ..llvm.writer import Function, Unit, Value
 from . import packing
 from .groups import MatrixGroup, move
 from .matrices import Loops, Matrix, Subscript, Transposed, copy, transposed_if
-from .numbers import Numeric
 from .problems import Extent, LapackProblem, ProblemTask
 
 _SUMS = 12  # real ones at a time, which leaves four of sixteen registers for their terms
