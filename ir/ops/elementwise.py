@@ -230,6 +230,7 @@ def _special(target: str, function: str, at_minus_infinity: float) -> Op:
 
     fields = {
         "shape": _rule("f"),
+        "elementwise": True,
         "layouts": Layouts.ALONG,
         "index_maps": same_positions,
         "doc": f"`scipy.special.{function}`.",

@@ -331,7 +331,7 @@ class TaskEmitter:
         if (known := condition.constant) is not None:
             return self._scoped(x.body if known else x.otherwise)
         if not x.otherwise:
-            return self._carrying(functools.partial(f.when, condition), lambda _: self._scoped(x.body))
+            return self._carrying(lambda totals: f.when(condition, totals, x.is_rare), lambda _: self._scoped(x.body))
         usual, rare, done = map(f.label, ("usual", "rare", "done"))
         f.branch(~condition, rare, usual, rarely=True)
         for label, body in ((rare, x.otherwise), (usual, x.body)):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
 
-from ..llvm.writer import Value
+from ..llvm.writer import Operand, Value
 
 
-def multiply_add(a: Value, b: Value, c: Value) -> Value:
+def multiply_add(a: Value, b: Operand, c: Value) -> Value:
     """In one rounding, where the machine has an instruction for that."""
     return a.function.intrinsic("fmuladd", a, b, c)
 
@@ -25,15 +25,12 @@ def with_sign(x: Value, of: Value) -> Value:
     return x.function.intrinsic("copysign", x, of)
 
 
-@dataclass(frozen=True)
 class Numeric:
     """One number in each lane. `parts` has its real part, and its imaginary one if it is complex."""
 
-    parts: tuple[Value, ...]
-
-    @property
-    def real(self) -> Value:
-        return self.parts[0]
+    def __init__(self, parts: Iterable[Value]) -> None:
+        self.parts = tuple(parts)
+        self.real, self.imag = self.parts[0], self.parts[-1]
 
     def like(self, real: Value | float) -> Numeric:
         """A real number, in this one's type."""
@@ -43,28 +40,32 @@ class Numeric:
         return Numeric((self.real, *(-part for part in self.parts[1:])))
 
     def __neg__(self) -> Numeric:
-        return Numeric(tuple(-part for part in self.parts))
+        return Numeric(-part for part in self.parts)
+
+    def __add__(self, other: Numeric) -> Numeric:
+        return Numeric(x + y for x, y in zip(self.parts, other.parts))
 
     def __sub__(self, other: Numeric) -> Numeric:
-        return Numeric(tuple(x - y for x, y in zip(self.parts, other.parts)))
+        return Numeric(x - y for x, y in zip(self.parts, other.parts))
 
     def __mul__(self, other: Numeric | Value) -> Numeric:
         if isinstance(other, Value):
-            return Numeric(tuple(part * other for part in self.parts))
-        return (self * other.real)._plus_imaginary_terms(self, other)
+            return Numeric(part * other for part in self.parts)
+        return (self * other.real).plus_imaginary_terms(self, other)
 
     def plus_product(self, x: Numeric, y: Numeric) -> Numeric:
-        total = Numeric(tuple(multiply_add(part, y.real, own) for part, own in zip(x.parts, self.parts)))
-        return total._plus_imaginary_terms(x, y)
+        return self.plus_scaled(x, y.real).plus_imaginary_terms(x, y)
+
+    def plus_scaled(self, x: Numeric, factor: Operand) -> Numeric:
+        return Numeric(multiply_add(part, factor, own) for part, own in zip(x.parts, self.parts))
 
     def minus_product(self, x: Numeric, y: Numeric) -> Numeric:
         return self.plus_product(-x, y)
 
-    def _plus_imaginary_terms(self, x: Numeric, y: Numeric) -> Numeric:
+    def plus_imaginary_terms(self, x: Numeric, y: Numeric) -> Numeric:
         if len(self.parts) == 1:
             return self
-        real, imaginary = self.parts
-        return Numeric((multiply_add(-x.parts[1], y.parts[1], real), multiply_add(x.real, y.parts[1], imaginary)))
+        return Numeric((multiply_add(-x.imag, y.imag, self.real), multiply_add(x.real, y.imag, self.imag)))
 
     def reciprocal(self) -> Numeric:
         """By Smith's method, as in BLAS: no square is formed that might overflow."""
@@ -90,4 +91,4 @@ class Numeric:
 
 
 def choose(condition: Value, on_true: Numeric, on_false: Numeric) -> Numeric:
-    return Numeric(tuple(map(condition.select, on_true.parts, on_false.parts)))
+    return Numeric(map(condition.select, on_true.parts, on_false.parts))

@@ -12,9 +12,9 @@ from ...ir.plan.steps import Plan
 from ...ir.types.dtypes import KIND
 from ...ir.values.memory import ALIGNMENT, aligned_size
 from ..library.plumbing import ENTROPY, ENTROPY_BYTES
-from ..linalg.matrices import copy
 from ..llvm import abi
 from ..llvm.float_mode import swap_float_mode
+from ..llvm.primitives import copy
 from ..llvm.writer import Function, Unit, Value
 from ..native.artifact import Manifest
 from ..native.slots import host_steps_of

@@ -1,4 +1,4 @@
-"""The gamma functions that JAX calls out for, without SciPy. `library.special` calls them."""
+"""The gamma functions that JAX calls out for, without SciPy. `llvm.elementwise` calls them."""
 
 from __future__ import annotations
 

@@ -63,9 +63,7 @@ def _divided(x: Numeric, y: Numeric) -> Numeric:
     if len(x.parts) == 1:
         return Numeric((x.real / y.real,))
     size = y.size()
-    return (
-        Numeric(tuple(part / size for part in x.parts)) * Numeric(tuple(part / size for part in y.parts)).reciprocal()
-    )
+    return Numeric(part / size for part in x.parts) * Numeric(part / size for part in y.parts).reciprocal()
 
 
 def _at(is_transposed: Value, i: Value, j: Value) -> tuple[Value, Value]:

@@ -24,6 +24,7 @@ from ..codegen.fusions import copy_into
 from ..codegen.launcher import Launcher
 from ..llvm.abi import TASK, WORD
 from ..llvm.conversions import storage_type
+from ..llvm.primitives import fill
 from ..llvm.writer import Function, Value
 from . import fft_kernels as kernels
 
@@ -189,7 +190,7 @@ class _SweepWriter:
         half = length // 2
         spectrum = self._places(np.arange(half + 1))
         if length % 2:
-            self._clear(length)
+            fill(self.tile, length * 2 * self.vector_bytes)
             self._move_rows("in", self.source, self._places(_digits_reversed(length))[::2])
             self._transform(length)
             self._move_rows("out", self.target, spectrum)
@@ -206,7 +207,7 @@ class _SweepWriter:
         half = length // 2
         zero = f.value(storage_type(self.dtype), 0, self.lanes)
         if length % 2:  # the real part of the transform of half of the spectrum, doubled
-            self._clear(length)
+            fill(self.tile, length * 2 * self.vector_bytes)
             self._move_rows("in", self.source, self._places(_digits_reversed(length)[: half + 1]))
             f.store(self.tile, f.load(self.tile, zero.element, self.lanes) * 0.5)
             f.store(self.tile.offset(self.vector_bytes), zero)
@@ -263,10 +264,6 @@ class _SweepWriter:
         coarse = self._numbers(_roots(np.arange(0, whole, 1 << shift), whole), F64)
         fine = self._numbers(_roots(np.arange(1 << shift), whole), F64)
         self._call(kernels.twist, [], length, self.first, tile, coarse, fine, shift)
-
-    def _clear(self, rows: int) -> None:
-        with self.f.loop(0, rows, name="row") as row:
-            self.f.store(self._row(row.index), self.f.value(storage_type(self.dtype), 0, 2 * self.lanes))
 
     # Memory.
 

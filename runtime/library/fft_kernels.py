@@ -9,13 +9,12 @@ for free what would else be passes: the digit reversal, and the swap of parts th
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from ...ir.types.dtypes import DType
 from ..codegen.accesses import transposed
+from ..codegen.numbers import Numeric
 from ..llvm import interleaved
 from ..llvm.conversions import storage_type
 from ..llvm.writer import Function, Operand, Unit, Value
@@ -23,34 +22,9 @@ from ..llvm.writer import Function, Operand, Unit, Value
 WRITTEN_OUT = (2, 3, 4, 5, 7)  # radices; larger primes share one kernel with loops
 
 
-class _Pair(NamedTuple):
-    """A complex number in each lane."""
-
-    real: Value
-    imag: Value
-
-    def plus(self, other: _Pair) -> _Pair:
-        return _Pair(self.real + other.real, self.imag + other.imag)
-
-    def minus(self, other: _Pair) -> _Pair:
-        return _Pair(self.real - other.real, self.imag - other.imag)
-
-    def times(self, other: _Pair) -> _Pair:
-        real = _multiply_add(self.real, other.real, -(self.imag * other.imag))
-        return _Pair(real, _multiply_add(self.real, other.imag, self.imag * other.real))
-
-    def plus_scaled(self, other: _Pair, factor: Operand) -> _Pair:
-        return _Pair(_multiply_add(other.real, factor, self.real), _multiply_add(other.imag, factor, self.imag))
-
-    def with_quarter_turns(self, other: _Pair) -> tuple[_Pair, _Pair]:
-        """self - i other, and self + i other"""
-        return _Pair(self.real + other.imag, self.imag - other.real), _Pair(
-            self.real - other.imag, self.imag + other.real
-        )
-
-
-def _multiply_add(x: Value, y: Operand, addend: Value) -> Value:
-    return x.function.intrinsic("fmuladd", x, y, addend)
+def _quarter_turns(x: Numeric, y: Numeric) -> tuple[Numeric, Numeric]:
+    """x - i y, and x + i y"""
+    return Numeric((x.real + y.imag, x.imag - y.real)), Numeric((x.real - y.imag, x.imag + y.real))
 
 
 class _FftKernel:
@@ -66,18 +40,17 @@ class _FftKernel:
     def vector(self, pointer: Value) -> Value:
         return self.f.load(pointer, self.element, self.lanes)
 
-    def load(self, row: Value) -> _Pair:
-        return _Pair(self.vector(row), self.vector(row.offset(self.row_bytes // 2)))
+    def load(self, row: Value) -> Numeric:
+        return Numeric(map(self.vector, (row, row.offset(self.row_bytes // 2))))
 
-    def store(self, row: Value, value: _Pair) -> None:
+    def store(self, row: Value, value: Numeric) -> None:
         self.f.store(row, value.real)
         self.f.store(row.offset(self.row_bytes // 2), value.imag)
 
-    def number(self, table: Value, index: Operand, element: str | None = None) -> _Pair:
+    def number(self, table: Value, index: Operand, element: str | None = None) -> Numeric:
         """An entry of a table of complex numbers."""
         element = element or self.element
-        entry = table.offset(index * 2, element)
-        return _Pair(self.f.load(entry, element), self.f.load(entry.offset(1, element), element))
+        return Numeric(self.f.load(table.offset(index * 2, element).offset(at, element), element) for at in range(2))
 
     def place(self, places: Value, index: Value, further: int = 0) -> Value:
         return self.tile.offset(self.f.load(places.offset(index, "i32").offset(further, "i32"), "i32").resize("i64"))
@@ -171,35 +144,35 @@ def small_pass(unit: Unit, name: str, dtype: DType, radix: int) -> None:
     def butterfly(first: Value, step: Value, twiddles: Value, turns: Value) -> None:
         rows = [first.offset(step * number) if number else first for number in range(radix)]
         head, *rest = map(k.load, rows)
-        with k.f.when(turns, [part for term in rest for part in term]) as turned:
-            turned.carried = [part for at, term in enumerate(rest) for part in term.times(k.number(twiddles, at))]
-        terms = [head, *map(_Pair, turned.carried[::2], turned.carried[1::2])]
+        with k.f.when(turns, [part for term in rest for part in term.parts]) as turned:
+            turned.carried = [part for at, term in enumerate(rest) for part in (term * k.number(twiddles, at)).parts]
+        terms = [head, *map(Numeric, zip(turned.carried[::2], turned.carried[1::2]))]
         for row, value in zip(rows, _short_transform(terms)):
             k.store(row, value)
 
     _pass(k, radix, butterfly)
 
 
-def _short_transform(terms: Sequence[_Pair]) -> list[_Pair]:
+def _short_transform(terms: Sequence[Numeric]) -> list[Numeric]:
     radix = len(terms)
     if radix == 2:
-        return [terms[0].plus(terms[1]), terms[0].minus(terms[1])]
+        return [terms[0] + terms[1], terms[0] - terms[1]]
     if radix == 4:
         even, odd = _short_transform(terms[::2]), _short_transform(terms[1::2])
-        second, fourth = even[1].with_quarter_turns(odd[1])
-        return [even[0].plus(odd[0]), second, even[0].minus(odd[0]), fourth]
+        second, fourth = _quarter_turns(even[1], odd[1])
+        return [even[0] + odd[0], second, even[0] - odd[0], fourth]
     # Terms j and -j have the same cosines and opposite sines, and so do results n and -n.
     half = range(1, radix // 2 + 1)
-    sums = [terms[j].plus(terms[-j]) for j in half]
-    differences = [terms[j].minus(terms[-j]) for j in half]
-    results = [functools.reduce(_Pair.plus, sums, terms[0])] * radix
+    sums = [terms[j] + terms[-j] for j in half]
+    differences = [terms[j] - terms[-j] for j in half]
+    results = [sum(sums, terms[0])] * radix
     for n in half:
         cosines = terms[0]
-        sines = _Pair(*(part.like(0) for part in cosines))
+        sines = cosines.like(0)
         for j, total, difference in zip(half, sums, differences):
             cosines = cosines.plus_scaled(total, math.cos(math.tau * (j * n % radix) / radix))
             sines = sines.plus_scaled(difference, math.sin(math.tau * (j * n % radix) / radix))
-        results[n], results[-n] = cosines.with_quarter_turns(sines)
+        results[n], results[-n] = _quarter_turns(cosines, sines)
     return results
 
 
@@ -216,24 +189,24 @@ def prime_pass(unit: Unit, name: str, dtype: DType) -> None:
 
     def butterfly(first: Value, step: Value, twiddles: Value, _: Value) -> None:
         head = k.load(first)
-        with f.loop(1, stop, 1, head, "term") as term:
+        with f.loop(1, stop, 1, head.parts, "term") as term:
             twins = term.index, radix - term.index
-            a, b = (k.load(first.offset(j * step)).times(k.number(twiddles, j - 1)) for j in twins)
-            for row, value in zip(kept(term.index), (a.plus(b), a.minus(b))):
+            a, b = (k.load(first.offset(j * step)) * k.number(twiddles, j - 1) for j in twins)
+            for row, value in zip(kept(term.index), (a + b, a - b)):
                 k.store(row, value)
-            term.carried = list(_Pair(*term.carried).plus(a.plus(b)))
-        k.store(first, _Pair(*term.carried))
+            term.carried = list((Numeric(term.carried) + (a + b)).parts)
+        k.store(first, Numeric(term.carried))
         zero = head.real.like(0)
         with f.loop(1, stop, name="result") as result:
             n = result.index
-            with f.loop(1, stop, 1, [n, *head, zero, zero], "term") as term:
+            with f.loop(1, stop, 1, [n, *head.parts, zero, zero], "term") as term:
                 angle, *totals = term.carried
                 root = k.number(roots, angle)
                 total, difference = map(k.load, kept(term.index))
-                cosines = _Pair(*totals[:2]).plus_scaled(total, root.real)
-                sines = _Pair(*totals[2:]).plus_scaled(difference, -root.imag)
-                term.carried = [f.intrinsic("umin", angle + n, angle + n - radix), *cosines, *sines]
-            pair = _Pair(*term.carried[1:3]).with_quarter_turns(_Pair(*term.carried[3:]))
+                cosines = Numeric(totals[:2]).plus_scaled(total, root.real)
+                sines = Numeric(totals[2:]).plus_scaled(difference, -root.imag)
+                term.carried = [f.intrinsic("umin", angle + n, angle + n - radix), *cosines.parts, *sines.parts]
+            pair = _quarter_turns(Numeric(term.carried[1:3]), Numeric(term.carried[3:]))
             for at, value in zip((n, radix - n), pair):
                 k.store(first.offset(at * step), value)
 
@@ -247,10 +220,10 @@ def untangle(unit: Unit, name: str, dtype: DType) -> None:
     with k.f.loop(0, (half >> 1) + 1, name="pair") as pair:
         rows = [k.place(places, index * 2) for index in (pair.index, half - pair.index)]
         a, b = map(k.load, rows)
-        even = _Pair(a.real + b.real, a.imag - b.imag)
-        odd = _Pair(a.real - b.real, a.imag + b.imag).times(k.number(twiddles, pair.index))
-        k.store(rows[1], _Pair(even.real - odd.real, odd.imag - even.imag))
-        k.store(rows[0], even.plus(odd))
+        even = a + b.conjugate()
+        odd = (a - b.conjugate()) * k.number(twiddles, pair.index)
+        k.store(rows[1], Numeric((even.real - odd.real, odd.imag - even.imag)))
+        k.store(rows[0], even + odd)
     k.end()
 
 
@@ -264,8 +237,8 @@ def twist(unit: Unit, name: str, dtype: DType) -> None:
     low_bits = (shift.like(1) << shift) - 1
     with k.f.loop(1, length, name="row") as row:
         exponent = row.index * first
-        common = k.number(coarse, exponent >> shift, "double").times(k.number(fine, exponent & low_bits, "double"))
+        common = k.number(coarse, exponent >> shift, "double") * k.number(fine, exponent & low_bits, "double")
         offset = row.index * k.row_bytes
-        twiddle = k.load(by_lane.offset(offset)).times(_Pair(*(part.cast("fptrunc", k.element) for part in common)))
-        k.store(k.tile.offset(offset), k.load(k.tile.offset(offset)).times(twiddle))
+        twiddle = k.load(by_lane.offset(offset)) * Numeric(part.cast("fptrunc", k.element) for part in common.parts)
+        k.store(k.tile.offset(offset), k.load(k.tile.offset(offset)) * twiddle)
     k.end()

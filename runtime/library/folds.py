@@ -18,7 +18,6 @@ from ...ir.ops.windows import WindowAxis, window_axes
 from ...ir.plan.steps import Step
 from ...ir.plan.tiling import is_plain_reduction
 from ...ir.types.dtypes import PRED, S32, DType
-from ...ir.types.shape import array_shape
 from ..codegen.fusions import copy_into
 from ..codegen.launcher import Launcher, Pointers
 from ..loops import nodes
@@ -143,9 +142,7 @@ def _running_totals(sweep: Sweep, axis: int, backwards: bool) -> Task:
 
 
 def _compared(direction: str, left: Expression, right: Expression) -> Expression:
-    operands = [Instruction(ops.parameter, (), {}, array_shape(left.dtype))] * 2
-    attrs = {"direction": direction, "total_order": False}
-    return nodes.Compute(PRED, Instruction(ops.compare, operands, attrs, array_shape(PRED)), [left, right])
+    return nodes.compute(ops.compare, PRED, left, right, direction=direction, total_order=False)
 
 
 @emitter

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...ir.plan.machine import Machine
+from ..llvm.primitives import copy
 from ..llvm.spelling import width
 from ..llvm.writer import FOREVER, Function, Unit, Value, mangled
 
@@ -96,8 +97,7 @@ def sort_part(unit: Unit, name: str, key: str) -> None:
         keys, parted, finished = (buffer.offset(start, key) for buffer in (source, spare, target))
         for vectors in _NETWORKS:
             f.ret_if(count <= vectors * lanes, functools.partial(_sort_few, keys, finished, count, key, vectors))
-        all_bytes = count * (width(key) // 8), f.value("i1", 0)
-        f.ret_if(low.equals(high), lambda: f.call("llvm.memmove.p0.p0.i64", "void", finished, keys, *all_bytes))
+        f.ret_if(low.equals(high), lambda: copy(keys, finished, count * (width(key) // 8)))
         pivot = f.intrinsic("smin", _pivot(keys, count, key, seed=start + stop + high.resize("i64")), high - 1)
         middle = start + _partition(keys, parted, count, pivot.spread(lanes))
         sides = list(zip((start, middle, low, pivot), (middle, stop, pivot + 1, high)))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ..llvm.primitives import fill
 from ..llvm.writer import Function, Unit, Value
 
 INDEX_BYTES = 4
@@ -82,8 +83,7 @@ def _sort_by_bytes(entries: SortEntries, spare: SortEntries, count: Value, key: 
         f.store(pointer, (before := f.load(pointer, "i32")) + 1)
         return before
 
-    zero_bytes = f.value("i8", 0), f.value("i64", rounds * _DIGITS * INDEX_BYTES)
-    f.call("llvm.memset.p0.i64", "void", tables, *zero_bytes, f.value("i1", 0))
+    fill(tables, rounds * _DIGITS * INDEX_BYTES)
     with f.loop(0, count) as i:
         number = f.load(entries.keys.offset(i.index, key), key)
         for shift in range(0, bits, _DIGIT_BITS):

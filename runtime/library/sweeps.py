@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
+from ...ir import ops
 from ...ir.core.graph import Instruction, leaves_in
 from ...ir.plan.machine import Machine
 from ...ir.plan.steps import Step
 from ...ir.program.cse_keys import cse_key
-from ...ir.types.dtypes import KIND
+from ...ir.types.dtypes import KIND, PRED
 from ...ir.types.layout import ceil_div
 from ..codegen.launcher import Launcher, Pointers
 from ..llvm.regions import can_call, is_straight
 from ..loops import nodes
-from ..loops.affine import Index, Memory, MemRef, Position
+from ..loops.affine import ZERO, Element, Index, Memory, MemRef, Position
 from ..loops.builder import UNROLLED_BOX, Builder
 from ..loops.nodes import Expression, Task, arithmetic
 
@@ -29,20 +31,24 @@ def applies(x: Instruction) -> bool:
     return all(shape.size and KIND[shape.dtype] in "biufc" for shape in shapes) and all(map(can_call, x.regions))
 
 
-def emitter(lower: Callable[[Sweep], Task | list[Task]]) -> Callable[[Launcher, Step, Pointers, Pointers], None]:
+def emitter(lower: Callable[[Sweep], Task | list[Task]]) -> Callable[[Launcher, Step, Pointers, Pointers], Any]:
     """A lowering's `emit`, from the function that gives the op's task, or its tasks in order."""
 
-    def emit(launcher: Launcher, step: Step, operands: Pointers, results: Pointers) -> None:
+    def emit(launcher: Launcher, step: Step, operands: Pointers, results: Pointers) -> Any:
         x = step.instruction
         key = cse_key(x), *(operand.shape for operand in x.operands)
 
-        def define() -> tuple[list[Task], int]:
+        def define() -> tuple[list[Task], Sweep]:
             lowered = lower(sweep := Sweep(x, launcher.unit.machine))
-            return list(map(launcher.define, [lowered] if isinstance(lowered, Task) else lowered)), sweep.shared_bytes
+            return list(map(launcher.define, [lowered] if isinstance(lowered, Task) else lowered)), sweep
 
-        tasks, shared_bytes = launcher.once(key, define)
+        tasks, sweep = launcher.once(key, define)
+        shared = launcher.shared_scratch(sweep.shared_bytes)
+        if sweep.may_refuse:
+            launcher.f.store(shared, launcher.f.value("i8", 0))
         for task in tasks:
-            launcher.run(task, [*operands, *results, launcher.shared_scratch(shared_bytes)])
+            launcher.run(task, [*operands, *results, shared])
+        return launcher.f.load(shared, "i8") > 0 if sweep.may_refuse else None
 
     return emit
 
@@ -61,6 +67,7 @@ class Sweep(Builder):
         self.results = arrays[len(x.operands) :]
         self.lanes = 1
         self.shared_bytes = 0
+        self.may_refuse = False
         self.most_lanes = machine.vector_bytes // max(_NARROWEST, *(shape.dtype.itemsize for shape in shapes))
 
     @contextlib.contextmanager
@@ -88,6 +95,13 @@ class Sweep(Builder):
     def shared(self, nbytes: int) -> Memory:
         self.shared_bytes = nbytes
         return Memory("shared", len(self.operands) + len(self.results))
+
+    def refusing_unless(self, condition: Expression) -> contextlib.AbstractContextManager[None]:
+        """A block for valid operands. On others, a byte of shared scratch tells the host to raise the op's error."""
+        self.may_refuse = True
+        with self.inside(nodes.If(nodes.compute(ops.not_, PRED, self.let(condition)), is_rare=True)):
+            self.store([Element(self.shared(1), PRED, ZERO)], [nodes.Number(PRED, 1)])
+        return self.when(condition)
 
     def load(self, arrays: Sequence[MemRef], position: Position) -> list[Expression]:
         return [nodes.load(array.at(position)) for array in arrays]

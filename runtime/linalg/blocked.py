@@ -14,12 +14,14 @@ from ...ir.types.dtypes import S32
 from ...ir.types.layout import ceil_div
 from ..codegen.launcher import Launcher
 from ..llvm.abi import TASK, WORD
+from ..llvm.primitives import copy, fill
 from ..llvm.writer import Function, Value
 from ..products.gemm import subtract_product
 from ..products.matrices import Matrices, Product
 from .fortran import FortranCaller
-from .matrices import Loops, Matrix, Subscript, clear, copy
+from .matrices import Loops, Matrix, Subscript
 from .problems import Extent, LapackProblem, ProblemTask
+from .routines import LapackMember
 from .symbols import serial_blas
 from .triangular import right_hand_sides
 
@@ -41,19 +43,14 @@ class _PanelColumns(NamedTuple):
         return self.start + self.width
 
 
-class _Panels:
+class _Panels(LapackMember):
     """What a task sees. Its arguments are the operands, the results, shared memory, and the number of the round."""
 
     def __init__(self, launcher: Launcher, f: Function, problem: LapackProblem) -> None:
         arguments, _, _, scratch = f.parameters
-        self._launcher = launcher
-        self.f = f
-        self.problem = problem
-        self.loops = Loops(f)
-        self.call = FortranCaller(f, problem.dtype, scratch)
         pointers = problem.pointers(arguments)
-        self.operands = pointers[: len(problem.operands)]
-        self.results = pointers[len(problem.operands) :]
+        super().__init__(problem, FortranCaller(f, problem.dtype, scratch), pointers)
+        self._launcher = launcher
         self.shared = f.load(arguments.offset(WORD * len(pointers)), "ptr")
         self.round = f.load(arguments.offset(WORD * (len(pointers) + 1)), "i64")
         self.m = problem.results[0].rows
@@ -73,10 +70,6 @@ class _Panels:
     def triangle(self, panel: _PanelColumns) -> Submatrix:
         """Where the T of a panel's reflectors is kept. Their product is I - V T V*."""
         return self.shared.offset(panel.start * (self.width * self.problem.dtype.itemsize)), self.width
-
-    def copy_columns(self, operand: int, panel: _PanelColumns) -> None:
-        nbytes = panel.width * (self.m * self.problem.dtype.itemsize)
-        copy(self.at(0, panel.start, self.operands[operand])[0], self.at(0, panel.start)[0], nbytes)
 
     def note_failure(self, info: Value, panel: _PanelColumns) -> None:
         """The first one counts. Panels are factored one at a time, so no two threads do this at once."""
@@ -182,7 +175,9 @@ def emit(launcher: Launcher, problem: LapackProblem, pointers: Sequence[Value]) 
 
 
 def _copy(x: _Panels, number: Value) -> None:
-    x.copy_columns(0, x.span(number))
+    panel = x.span(number)
+    nbytes = panel.width * (x.m * x.problem.dtype.itemsize)
+    copy(x.at(0, panel.start, x.operands[0])[0], x.at(0, panel.start)[0], nbytes)
 
 
 def _advance(x: _Panels, index: Value) -> None:
@@ -202,7 +197,7 @@ def _advance(x: _Panels, index: Value) -> None:
 
 
 def _factor_lu(x: _Panels, panel: _PanelColumns) -> None:
-    pivots = Matrix(x.loops, x.problem.results[1], x.results[1])
+    pivots = x.result(1)
     first = x.results[1].offset(panel.start * S32.itemsize)
     x.call("getrf", x.m - panel.start, panel.width, *x.at(panel.start, panel.start), first, info := x.call.integer())
     x.note_failure(info, panel)
@@ -261,7 +256,7 @@ def _factor_qr(x: _Panels, panel: _PanelColumns) -> None:
     work = x.call.array(x.problem.dtype, x.width**2)
     x.call("geqrt", rows, panel.width, count, *x.at(panel.start, panel.start), *triangle, work, x.call.integer())
     t = Matrix(x.loops, Extent(x.problem.dtype, x.width, x.width), pointer)
-    taus = Matrix(x.loops, x.problem.results[1], x.results[1])
+    taus = x.result(1)
     for j in x.loops.span(0, count):
         taus[panel.start + j] = t[j, j]
 
@@ -289,8 +284,8 @@ def _multiply_reflectors(x: _Panels, index: Value) -> None:
     number = ceil_div(x.n, x.width) - 1 - index
     panel = x.span(number)
     reflectors = x.problem.operands[1].rows
-    clear(x.at(0, panel.start)[0], panel.width * (x.m * x.problem.dtype.itemsize))
-    q = Matrix(x.loops, x.problem.results[0], x.results[0])
+    fill(x.at(0, panel.start)[0], panel.width * (x.m * x.problem.dtype.itemsize))
+    q = x.result(0)
     for j in x.loops.span(panel.start, panel.stop):
         q[j, j] = 1
     for earlier in x.loops.span(0, x.loops.least(number + 1, ceil_div(reflectors, x.width)), backwards=True):

@@ -127,7 +127,7 @@ def qr(group: MatrixGroup) -> None:
         group.expect_invertible(length)
         diagonal = -with_sign(sqrt(length), head.real)
         step = head - head.like(diagonal)
-        taus[j] = Numeric(tuple(-part / diagonal for part in step.parts))
+        taus[j] = Numeric(-part / diagonal for part in step.parts)
         scale = step.reciprocal()
         for i in loops.span(j + 1, a.rows):
             a[i, j] = a[i, j] * scale

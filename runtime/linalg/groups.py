@@ -10,9 +10,10 @@ import numpy as np
 from ...ir.types.dtypes import S32, DType, real_type
 from ...ir.values.memory import aligned_size
 from ..llvm.conversions import register_type
+from ..llvm.primitives import copy
 from ..llvm.writer import Value
 from . import packing
-from .matrices import Loops, Matrix, copy
+from .matrices import Loops, Matrix
 from .problems import Extent, LapackProblem
 
 # A difference of fewer roundings than this, times the root of the size, may be zero in another order of the sums.

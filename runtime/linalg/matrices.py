@@ -55,7 +55,7 @@ class Loops(NamedTuple):
         size = len(numbers[0].parts)
 
         def joined(parts: Sequence[Value]) -> list[Numeric]:
-            return [Numeric(tuple(parts[at : at + size])) for at in range(0, len(parts), size)]
+            return [Numeric(parts[at : at + size]) for at in range(0, len(parts), size)]
 
         def split(numbers: Sequence[Numeric]) -> list[Value]:
             return [part for number in numbers for part in number.parts]
@@ -107,7 +107,7 @@ class Matrix:
     def number(self, real: Value | float) -> Numeric:
         """A real number, in the type of the elements."""
         parts = (real, 0)[: self._parts]
-        return Numeric(tuple(self._loops.f.value(self._element, part, self._lanes) for part in parts))
+        return Numeric(self._loops.f.value(self._element, part, self._lanes) for part in parts)
 
     def positions(self) -> Iterator[Subscript]:
         """One index for each element, in the order of memory."""
@@ -128,7 +128,7 @@ class Matrix:
 
     def _load(self, position: Subscript) -> Numeric:
         f = self._loops.f
-        return Numeric(tuple(f.load(place, self._element, self._lanes) for place in self._places(position)))
+        return Numeric(f.load(place, self._element, self._lanes) for place in self._places(position))
 
     def _store(self, position: Subscript, number: Numeric) -> None:
         for place, part in zip(self._places(position), number.parts):
@@ -152,13 +152,3 @@ class Transposed:
 
 def transposed_if(condition: bool, matrix: Matrix) -> Matrix | Transposed:
     return Transposed(matrix) if condition else matrix
-
-
-def copy(source: Value, target: Value, nbytes: Value | int) -> None:
-    f = source.function
-    f.call("llvm.memcpy.p0.p0.i64", "void", target, source, f.value("i64", nbytes), f.value("i1", 0))
-
-
-def clear(target: Value, nbytes: Value | int) -> None:
-    f = target.function
-    f.call("llvm.memset.p0.i64", "void", target, f.value("i8", 0), f.value("i64", nbytes), f.value("i1", 0))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ..llvm.interleaved import concatenated
 from ..llvm.spelling import width
 from ..llvm.writer import Function, Unit, Value
 
@@ -24,7 +25,7 @@ def pack(unit: Unit, name: str, element: str, lanes: int) -> None:
     whole = numbers & -side
     with f.loop(0, whole, side) as loop:
         runs = [f.load(start.offset(loop.index, element), element, side) for start in starts]
-        for number, vector in enumerate(_transposed([_joined(runs[row::side]) for row in range(side)])):
+        for number, vector in enumerate(_transposed([concatenated(runs[row::side]) for row in range(side)])):
             f.store(packed.offset((loop.index + number) * lanes, element), vector)
     with f.loop(whole, numbers) as loop:
         vector = f.value(element, 0, lanes)
@@ -57,12 +58,6 @@ def unpack(unit: Unit, name: str, element: str, lanes: int) -> None:
 def _starts(f: Function, element: str, lanes: int) -> list[Value]:
     matrices, _, numbers, count = f.parameters
     return [matrices.offset(f.intrinsic("smin", count - 1, lane) * numbers, element) for lane in range(lanes)]
-
-
-def _joined(vectors: Sequence[Value]) -> Value:
-    while len(vectors) > 1:
-        vectors = [low.shuffle(range(2 * low.lanes), high) for low, high in zip(vectors[::2], vectors[1::2])]
-    return vectors[0]
 
 
 def _transposed(vectors: Sequence[Value]) -> Sequence[Value]:

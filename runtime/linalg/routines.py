@@ -12,11 +12,11 @@ import numpy as np
 from ...ir.ops.lapack import NOT_FINITE
 from ...ir.types.dtypes import S32
 from ..codegen.numbers import Numeric, choose, larger, sqrt, with_sign
-from ..llvm.primitives import extremum
+from ..llvm.primitives import copy, extremum, fill
 from ..llvm.writer import Function, Unit, Value
 from ..products.searches import any_not_finite
 from .fortran import FortranCaller, WorkArray
-from .matrices import Loops, Matrix, clear, copy
+from .matrices import Loops, Matrix
 from .problems import Extent, LapackProblem
 
 
@@ -31,7 +31,7 @@ def write_routine(unit: Unit, problem: LapackProblem) -> Routine:
     parameters = {f"part{number}": "ptr" for number in range(len(problem.parts))}
     f = Function(unit, f"lapack_{problem.name}", parameters | {"scratch": "ptr"})
     *pointers, scratch = f.parameters
-    member = _Member(problem, FortranCaller(f, problem.dtype, scratch), pointers)
+    member = LapackMember(problem, FortranCaller(f, problem.dtype, scratch), pointers)
     if problem.results[0].size:
         _WRITERS[problem.name](member, problem, member.call)
     else:
@@ -40,7 +40,9 @@ def write_routine(unit: Unit, problem: LapackProblem) -> Routine:
     return Routine(f.name, member.call.scratch_bytes)
 
 
-class _Member:
+class LapackMember:
+    """The arrays of one member of the batch, for code that calls LAPACK on them."""
+
     def __init__(self, problem: LapackProblem, call: FortranCaller, pointers: Sequence[Value]) -> None:
         self.problem = problem
         self.call = call
@@ -62,7 +64,7 @@ class _Member:
     def clear(self, *results: int) -> None:
         for number in results:
             if self.problem.results[number].is_read:
-                clear(self.results[number], self.problem.results[number].nbytes)
+                fill(self.results[number], self.problem.results[number].nbytes)
 
     def operand(self, number: int) -> Matrix:
         return Matrix(self.loops, self.problem.operands[number], self.operands[number])
@@ -90,23 +92,23 @@ class _Member:
             yield
 
 
-def _lu(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
+def _lu(x: LapackMember, problem: LapackProblem, call: FortranCaller) -> None:
     m, n = problem.sizes
     call("getrf", m, n, x.start_from(0, 0), m, *x.results[1:])
 
 
-def _cholesky(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
+def _cholesky(x: LapackMember, problem: LapackProblem, call: FortranCaller) -> None:
     n, _ = problem.sizes
     call("potrf", problem.letter("uplo"), n, x.start_from(0, 0), n, x.results[1])
 
 
-def _triangular_solve(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
+def _triangular_solve(x: LapackMember, problem: LapackProblem, call: FortranCaller) -> None:
     a, b = problem.operands
     letters = map(problem.letter, ("side", "uplo", "trans_x", "diag"))
     call("trsm", *letters, b.rows, b.columns, call.scalar(1), x.operands[0], a.rows, x.start_from(1, 0), b.rows)
 
 
-def _qr(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
+def _qr(x: LapackMember, problem: LapackProblem, call: FortranCaller) -> None:
     m, n = problem.sizes
     call("geqrf", m, n, x.start_from(0, 0), m, x.results[1], WorkArray(problem.dtype), call.integer())
 
@@ -116,19 +118,19 @@ def _real_work(problem: LapackProblem, call: FortranCaller, count: int) -> list[
     return [call.array(problem.real, count)] if problem.is_complex else []
 
 
-def _pivoted_qr(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
+def _pivoted_qr(x: LapackMember, problem: LapackProblem, call: FortranCaller) -> None:
     m, n = problem.sizes
     work = WorkArray(problem.dtype), *_real_work(problem, call, 2 * n)
     call("geqp3", m, n, x.start_from(0, 0), m, x.start_from(1, 1), x.results[2], *work, call.integer())
 
 
-def _householder_product(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
+def _householder_product(x: LapackMember, problem: LapackProblem, call: FortranCaller) -> None:
     m, n = problem.sizes
     k = problem.operands[1].rows
     call("orgqr", m, n, k, x.start_from(0, 0), m, x.operands[1], WorkArray(problem.dtype), call.integer())
 
 
-def _reflect(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
+def _reflect(x: LapackMember, problem: LapackProblem, call: FortranCaller) -> None:
     a, taus, c = problem.operands
     side = "RL"[problem.number("left")]
     adjoint = "C" if problem.is_complex else "T"
@@ -149,7 +151,7 @@ def _reflect(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
     )
 
 
-def _svd(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
+def _svd(x: LapackMember, problem: LapackProblem, call: FortranCaller) -> None:
     m, n = problem.sizes
     short, long = sorted((m, n))
     _, values, u, vt, info = x.results
@@ -167,7 +169,7 @@ def _svd(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
         x.start_from(0, 0)
 
 
-def _eigh(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
+def _eigh(x: LapackMember, problem: LapackProblem, call: FortranCaller) -> None:
     n, _ = problem.sizes
     _, values, info = x.results
     mode = problem.letter("mode")
@@ -181,7 +183,7 @@ def _eigh(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
             call("syevd", job, *arguments)
 
 
-def _eig(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
+def _eig(x: LapackMember, problem: LapackProblem, call: FortranCaller) -> None:
     n, _ = problem.sizes
     *values, _, _, info = x.results
     jobs = {len(values): problem.letter("compute_left"), len(values) + 1: problem.letter("compute_right")}
@@ -212,7 +214,7 @@ def _unpair(loops: Loops, packed: Matrix, imaginary: Matrix, vectors: Matrix) ->
             vectors[i, j] = Numeric((packed[i, first].real, is_first.select(other, is_second.select(-other, 0))))
 
 
-def _schur(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
+def _schur(x: LapackMember, problem: LapackProblem, call: FortranCaller) -> None:
     n, _ = problem.sizes
     _, vectors, *values, count, info = x.results
     mode = problem.letter("mode")
@@ -223,20 +225,20 @@ def _schur(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
         call("gees", mode, "N", unused, n, x.start_from(0, 0), n, count, *values, vectors, n, *work, info)
 
 
-def _hessenberg(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
+def _hessenberg(x: LapackMember, problem: LapackProblem, call: FortranCaller) -> None:
     n, _ = problem.sizes
     _, taus, info = x.results
     low, high = map(problem.number, ("low", "high"))
     call("gehrd", n, low, high, x.start_from(0, 0), n, taus, WorkArray(problem.dtype), info)
 
 
-def _tridiagonal(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
+def _tridiagonal(x: LapackMember, problem: LapackProblem, call: FortranCaller) -> None:
     n, _ = problem.sizes
     *arrays, info = x.results[1:]
     call("sytrd", problem.letter("uplo"), n, x.start_from(0, 0), n, *arrays, WorkArray(problem.dtype), info)
 
 
-def _tridiagonal_solve(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
+def _tridiagonal_solve(x: LapackMember, problem: LapackProblem, call: FortranCaller) -> None:
     b = problem.operands[3]
     below, diagonal, above, solution = (x.start_from(number, number) for number in range(4))
     if not b.size:  # LAPACK would touch a first column all the same
@@ -254,7 +256,7 @@ def _magnitude(number: Numeric) -> Value:
     return sqrt((number * (1.0 / scale)).squared()) * scale
 
 
-def _perturbed_solve(x: _Member, problem: LapackProblem, call: FortranCaller) -> None:
+def _perturbed_solve(x: LapackMember, problem: LapackProblem, call: FortranCaller) -> None:
     """The band has a row for what pivoting fills in, and then the three diagonals from the top."""
     b = problem.operands[3]
     n = b.rows
@@ -262,7 +264,7 @@ def _perturbed_solve(x: _Member, problem: LapackProblem, call: FortranCaller) ->
     band = Matrix(x.loops, shape, call.array(shape.dtype, shape.size))
     pivots = call.array(S32, n)
     below, diagonal, above = map(x.operand, range(3))
-    clear(band.pointer, shape.nbytes)
+    fill(band.pointer, shape.nbytes)
     for j in x.loops.span(0, n):
         band[2, j] = diagonal[j]
     for j in x.loops.span(1, n):
@@ -283,7 +285,7 @@ def _perturbed_solve(x: _Member, problem: LapackProblem, call: FortranCaller) ->
     call("gbtrs", "N", n, 1, 1, b.columns, band.pointer, shape.rows, pivots, x.start_from(3, 0), n, call.integer())
 
 
-_WRITERS: dict[str, Callable[[_Member, LapackProblem, FortranCaller], None]] = {
+_WRITERS: dict[str, Callable[[LapackMember, LapackProblem, FortranCaller], None]] = {
     "getrf": _lu,
     "potrf": _cholesky,
     "trsm": _triangular_solve,

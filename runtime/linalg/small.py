@@ -9,10 +9,11 @@ from ...ir.ops.reductions import LONGEST_RUN
 from ...ir.types.layout import ceil_div
 from ...ir.values.memory import aligned_size
 from ..llvm.abi import TASK
+from ..llvm.primitives import copy
 from ..llvm.writer import Function, Unit, Value
 from . import factorizations, triangular
 from .groups import MatrixGroup
-from .matrices import Loops, copy
+from .matrices import Loops
 from .problems import LapackProblem, ProblemTask
 from .routines import write_routine
 from .symbols import serial_blas

@@ -10,10 +10,11 @@ from ...ir.values.memory import aligned_size
 from ..codegen.numbers import Numeric
 from ..llvm.abi import TASK
 from ..llvm.conversions import register_type
+from ..llvm.primitives import copy
 from ..llvm.writer import Function, Unit, Value
 from . import packing
 from .groups import MatrixGroup, move
-from .matrices import Loops, Matrix, Subscript, Transposed, copy, transposed_if
+from .matrices import Loops, Matrix, Subscript, Transposed, transposed_if
 from .problems import Extent, LapackProblem, ProblemTask
 
 _SUMS = 12  # real ones at a time, which leaves four of sixteen registers for their terms

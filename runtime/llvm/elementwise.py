@@ -17,6 +17,7 @@ import ml_dtypes
 from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.core.registry import Op
+from ...ir.ops.elementwise import digamma, lgamma
 from ...ir.ops.random import threefry_rounds
 from ...ir.types.dtypes import BF16, BITS, F16, F32, F64, KIND, NAME, PRED, DType, is_narrow_float
 from . import elementary, interleaved
@@ -65,6 +66,8 @@ _COSTS = {op: count for op, (_, count) in _ELEMENTARY.items()} | {
     ops.convert: 2,
     ops.reduce_precision: 10,
     ops.threefry: 110,
+    lgamma: _LANE_BY_LANE,
+    digamma: _LANE_BY_LANE,
 }
 
 
@@ -317,6 +320,11 @@ def _add_products(dtype: DType, a: Value, b: Value, c: Value, d: Value, *, subtr
     return patched(usual, abs(usual).compare("uge", 2.0**127), lambda: total("double").cast("fptrunc", "float"))
 
 
+def _from_scipy(name: str, at_minus_infinity: float, dtype: DType, x: Value) -> Value:
+    wide = convert(x, dtype, F64)
+    return convert(wide.equals(-math.inf).select(at_minus_infinity, lane_by_lane(f"special.{name}", wide)), F64, dtype)
+
+
 _ON_COMPLEX: dict[Op, Callable[..., Value]] = {
     ops.real: functools.partial(interleaved.part, 0),
     ops.imag: functools.partial(interleaved.part, 1),
@@ -336,4 +344,6 @@ _ON_ANY_TYPE: dict[Op, Callable[..., Value]] = {
     ops.reduce_precision: _reduce_precision,
     ops.fma: _fused_multiply_add,
     ops.add_products: _add_products,
+    lgamma: functools.partial(_from_scipy, "gammaln", math.inf),
+    digamma: functools.partial(_from_scipy, "psi", math.nan),
 }

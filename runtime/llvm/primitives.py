@@ -131,12 +131,27 @@ def patched(usual: Value, unusual: Value, slow: Callable[[], Value]) -> Value:
     return block.carried[0]
 
 
+def copy(source: Value, target: Value, nbytes: Operand) -> None:
+    """The two may overlap."""
+    f = source.function
+    f.call("llvm.memmove.p0.p0.i64", "void", target, source, f.value("i64", nbytes), f.value("i1", 0))
+
+
+def fill(target: Value, nbytes: Operand, byte: Operand = 0) -> None:
+    f = target.function
+    f.call("llvm.memset.p0.i64", "void", target, f.value("i8", byte), f.value("i64", nbytes), f.value("i1", 0))
+
+
 def lane_by_lane(name: str, *operands: Value) -> Value:
-    """The C library's f64 function of this name on each lane."""
+    """The f64 function of this name on each lane: the C library's, or SciPy's for a name such as "special.psi"."""
 
     def one(*scalars: Value) -> Value:
         x, *others = (scalar.cast("fpext", "double") for scalar in scalars)
-        result = x.binary("frem", others[0]) if name == "fmod" else x.function.intrinsic(name, x, *others)
+        if name.startswith("special."):
+            x.function.unit.imports.add(name)
+            result = x.function.call(name, "double", x, x.function.value("i32", 0))  # Cython adds an argument
+        else:
+            result = x.binary("frem", others[0]) if name == "fmod" else x.function.intrinsic(name, x, *others)
         return result.cast("fptrunc", scalars[0].element)
 
     def each(*vectors: Value) -> Value:

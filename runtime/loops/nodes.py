@@ -14,9 +14,11 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, dataclass_transform
 
+from ...ir import ops
 from ...ir.core.graph import Computation, Instruction
 from ...ir.core.registry import Op
 from ...ir.types.dtypes import PRED, S64, DType
+from ...ir.types.shape import array_shape
 from .affine import ZERO, Element, Index, Position, Variable
 
 T = TypeVar("T")
@@ -279,6 +281,7 @@ class If(Statement):
     condition: Expression
     body: Sequence[Statement] = ()
     otherwise: Sequence[Statement] = ()
+    is_rare: bool = False  # the body seldom runs, and is kept out of the way
 
 
 @node
@@ -307,6 +310,12 @@ class Task(NamedTuple):
 
 def load(element: Element) -> Load:
     return Load(element.dtype, element)
+
+
+def compute(op: Op, dtype: DType, *operands: Expression, **attrs: Any) -> Compute:
+    """An elementwise op that no instruction of the graph stands for."""
+    parameters = [Instruction(ops.parameter, (), {}, array_shape(x.dtype)) for x in operands]
+    return Compute(dtype, Instruction(op, parameters, attrs, array_shape(dtype)), operands)
 
 
 def cast(how: str, operand: Expression, dtype: DType) -> Expression:

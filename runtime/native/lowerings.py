@@ -15,9 +15,8 @@ from ...ir.plan.steps import Step
 from ...ir.plan.target import CPU, Abilities, Rewrite, Target, with_abilities
 from ..codegen import fusions
 from ..codegen.launcher import Launcher
-from ..library import cumulative, fft, folds, plumbing, sorting, special, sweeps
+from ..library import cumulative, fft, folds, plumbing, sorting, sparse, sweeps
 from ..linalg import lowering as linalg
-from ..linalg import sparse
 from ..linalg.problems import NAMES as LAPACK_OPS
 from ..llvm.writer import Value
 from ..loops import support
@@ -61,7 +60,6 @@ LOWERINGS: dict[Op, Sequence[Lowering]] = {
     ops.after_all: [_NOTHING._replace(applies=lambda x: True)],
     ops.rng_get_and_update_state: [Lowering(lambda x: True, plumbing.emit_fresh_state, inlines=True)],
     **dict.fromkeys(LAPACK_OPS, _LAPACK),
-    **dict.fromkeys(special.FUNCTIONS, (Lowering(special.applies, special.emit),)),
     csr_product: [Lowering(lambda x: True, sparse.emit)],
 }
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ...ir.types.dtypes import F32, F64
+from ..llvm import primitives
 from ..llvm.abi import TASK
 from ..llvm.writer import Function, Unit, Value
 from .gemm_kernels import TABLE_ENTRIES, TABLE_SLACK, IndexedMatrix, entry, lesser, offsets
@@ -186,11 +187,6 @@ def _either(condition: Value, first: IndexedMatrix, second: IndexedMatrix) -> In
     return IndexedMatrix(*(x if x is y else condition.select(x, y) for x, y in zip(first, second)))
 
 
-def _fill(start: Value, nbytes: Value, byte: Value | int = 0) -> None:
-    f = start.function
-    f.call("llvm.memset.p0.i64", "void", start, f.value("i8", byte), nbytes, f.value("i1", 0))
-
-
 class _BlockOfResult(NamedTuple):
     top: Value
     left: Value
@@ -313,7 +309,7 @@ def set_aside(unit: Unit, name: str) -> None:
     count = nbytes // F32.itemsize
     is_last = last > 0
     with f.when(block.equals(0)):
-        _fill(totals, count * F64.itemsize)
+        primitives.fill(totals, count * F64.itemsize)
     run_is_over = (block % BLOCKS_IN_A_RUN).equals(0) & (block > 0)
     with f.when(run_is_over | is_last), f.loop(0, count, lanes) as i:
         part = sums.offset(i.index, "float")
@@ -352,5 +348,5 @@ def fill(unit: Unit, name: str) -> None:
     """Set a range of the first argument's bytes to the second."""
     f = Function(unit, name, TASK, flags="")
     arguments, start, stop, _ = f.parameters
-    _fill(f.load(arguments, "ptr").offset(start), stop - start, entry(arguments, 1).resize("i8"))
+    primitives.fill(f.load(arguments, "ptr").offset(start), stop - start, entry(arguments, 1).resize("i8"))
     f.do("ret void")

@@ -29,6 +29,7 @@ from minormajor.ir.types.shape import shape_of
 from minormajor.runtime.llvm import conversions, elementwise
 from minormajor.runtime.llvm.engine import LoadedCode, compile_to_object, host_machine
 from minormajor.runtime.llvm.writer import Function, Unit
+from minormajor.runtime.native.linking import resolve
 
 REAL = [dtype for dtype in NUMERIC if KIND[dtype] != "c"]
 NARROW = [dtype for dtype in REAL if is_narrow_float(dtype)]
@@ -55,7 +56,7 @@ def run(bodies, operands, lanes=16, machine=HOST):
             assert result.element == conversions.register_type(dtype)
             function.store(place, conversions.encode(result, dtype))
     function.do("ret void")
-    code = LoadedCode([compile_to_object(str(unit), machine)], machine, {})
+    code = LoadedCode([compile_to_object(str(unit), machine)], machine, resolve(tuple(unit.imports), {}, machine))
     pointers = [ctypes.c_void_p(x.ctypes.data) for x in padded + results]
     ctypes.CFUNCTYPE(None)(code.address("main"))(*pointers)
     return [result[:size] for result in results]

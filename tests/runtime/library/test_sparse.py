@@ -18,7 +18,7 @@ def product(dtype, *columns):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "columns"), [(F32, ()), (F32, (75,)), (C64, (3,)), (BF16, (5,)), (S32, (2,))], ids=str
+    ("dtype", "columns"), [(F32, ()), (F32, (75,)), (C64, (3,)), (C64, (33,)), (BF16, (5,)), (S32, (2,))], ids=str
 )
 def test_products(dtype, columns):
     executable, values, dense = product(dtype, *columns)
