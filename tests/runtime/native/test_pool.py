@@ -3,6 +3,9 @@
 import ctypes
 import threading
 
+import cores
+
+import minormajor as mm
 from minormajor.runtime.codegen.launcher import workers_for
 from minormajor.runtime.loops.cuts import PARALLEL_WORK
 from minormajor.runtime.native.pool import the_pool
@@ -32,3 +35,12 @@ def test_a_job_runs_on_as_many_workers_as_it_asks_for():
 
 def test_workers_are_in_proportion_to_the_work():
     assert [workers_for(100, times * PARALLEL_WORK) for times in (1, 4, 1000)] == [2, 8, 100]
+
+
+def test_the_model_of_many_cores_follows_the_cuts():
+    def speed_up(function, size):
+        (ratio,) = cores.speed_ups(mm.trace(function, mm.Shape("f32", [size])), [16])
+        return ratio
+
+    assert speed_up(mm.numpy.exp, 100) == 1
+    assert all(8 < speed_up(function, 1 << 22) <= 16 for function in (mm.numpy.exp, mm.numpy.cumsum, mm.numpy.sort))
