@@ -43,6 +43,26 @@ TYPE_NAMES_USED_TWICE = (
     "Load",  # a statement of the loop IR, and a public record of `explain`
     "Value",  # what an op takes in a trace, and what an instruction takes in LLVM
 )
+# By folder of `runtime`, the files that may write LLVM IR. Prefer a graph rewrite or the loop IR to a new entry.
+WRITE_LLVM = {
+    "codegen": "accesses emitter fusions lanes launcher numbers sharing tables",
+    "export": "cpus entry gamma imports lapack symbols threads",
+    "library": "fft fft_kernels plumbing quicksort sort_kernels sort_rows sorting sweeps",
+    "linalg": (
+        "blocked factorizations fortran groups lowering matrices packing problems routines small symbols triangular"
+    ),
+    "llvm": "conversions elementary elementwise float_mode interleaved primitives regions structs",
+    "native": "calls clock emitter instrumented peaks pool",
+    "products": "gemm gemm_kernels gemm_tasks pairs searches skipped",
+    "xla": "handler interrupts",
+}
+# These only hand the writer's pointers or units on.
+PASS_LLVM_ON = {
+    "export": "library",
+    "llvm": "parts",
+    "native": "compilation linking lowerings",
+    "products": "convolution dots",
+}
 SOURCES = sorted(path.relative_to(ROOT) for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py"))
 
 
@@ -121,6 +141,22 @@ def test_no_import_hides_in_a_function_but_to_load_a_heavy_library_late(trees):
         if name[0] not in LOADED_ON_FIRST_USE and not OURS_THAT_LOAD_THEM & set(name)
     ]
     assert not hidden
+
+
+def test_only_the_listed_files_write_llvm(trees):
+    writers, others = (
+        {Path("runtime", folder, f"{name}.py") for folder, names in listed.items() for name in names.split()}
+        for listed in (WRITE_LLVM, PASS_LLVM_ON)
+    )
+    writer = Path("runtime/llvm/writer.py")
+    import_it = {path for path, tree in trees.items() if writer in imported_files(tree, path)}
+    reach_a_function = {
+        path
+        for path, tree in trees.items()
+        if any(isinstance(node, ast.Attribute) and node.attr == "f" for node in ast.walk(tree))
+    }
+    assert import_it | reach_a_function == writers | others
+    assert not reach_a_function & others
 
 
 def test_no_file_passes_500_lines():
