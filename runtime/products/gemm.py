@@ -11,6 +11,7 @@ Take c[256, 1024] = a[256, 784] b[784, 1024] in f32, with vectors of 8 lanes:
                         sum a tile of 6 by 16 in 12 registers, and add it to c
 
 With few rows, b is read where it lies, and the last two loops change places so that it is fetched only once.
+Of a symmetric c, only the tiles on and below the diagonal are computed, and a second launch mirrors them.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...ir.core.graph import Instruction
 from ...ir.ops.products import accumulator_type
@@ -27,7 +28,7 @@ from ...ir.types.dtypes import F32, KIND, S32, S64, DType
 from ...ir.types.layout import ceil_div
 from ..codegen.launcher import Launcher
 from ..llvm.abi import WORD
-from ..llvm.writer import Unit, Value
+from ..llvm.writer import Function, Unit, Value
 from . import gemm_kernels as kernels
 from . import gemm_tasks as tasks
 from .gemm_kernels import TABLE_ENTRIES, Factors
@@ -89,8 +90,7 @@ def multiply(
         threads *= 2  # half of the blocks are empty
     job, scratch_bytes = launcher.once((method, threads, halves), lambda: _job_for(unit, method, threads, halves))
     in_memory = _in_memory(launcher, job)
-    blocks = job.batch_block, job.m_block, job.n_block
-    count = math.prod(map(ceil_div, job[:3], blocks))
+    count = _count_blocks(job, job[:3])
     is_large = method.cycles >= 2 * _CYCLES_PER_TASK and threads > 1
 
     def launch(sizes: Value, parallel: bool, stop: Value | None = None) -> None:
@@ -106,10 +106,8 @@ def multiply(
         return
     limits = batch, m, None if n is None else _columns_covering(n, method.columns), k
     sizes = [f.value("i64", whole if limit is None else limit) for limit, whole in zip(limits, job[:4])]
-    given = f.alloca(WORD * len(sizes))
-    for at, size in enumerate(sizes):
-        f.store(given.offset(WORD * at), size)
-    stop = functools.reduce(operator.mul, ((size + (block - 1)) // block for size, block in zip(sizes, blocks)))
+    given = _on_stack(f, sizes)
+    stop = _count_blocks(job, sizes)
     if not is_large:
         launch(given, False, stop)
         return
@@ -119,6 +117,19 @@ def multiply(
         launch(given, True, stop)
     with f.when(~is_shared):
         launch(given, False, stop)
+
+
+def _on_stack(f: Function, words: Sequence[Value]) -> Value:
+    block = f.alloca(WORD * len(words))
+    for at, word in enumerate(words):
+        f.store(block.offset(WORD * at), word)
+    return block
+
+
+def _count_blocks(job: ProductJob, sizes: Sequence[Any]) -> Any:
+    """Of sizes that are numbers, or values in code."""
+    blocks = job.batch_block, job.m_block, job.n_block
+    return functools.reduce(operator.mul, ((size + (block - 1)) // block for size, block in zip(sizes, blocks)))
 
 
 def subtract_product(
@@ -132,13 +143,9 @@ def subtract_product(
     f = scratch.function
     job, scratch_bytes = _job_for(unit, method_in_place(product, unit.machine), threads=1, lower_half=False)
     job = job._replace(subtracts=True)
-    arguments, given = (f.alloca(WORD * count) for count in (2 + len(pointers), 1 + len(sizes)))
-    words = {arguments: [_in_memory(launcher, job), given, *pointers], given: [f.value("i64", 1), *sizes]}
-    for block, values in words.items():
-        for at, value in enumerate(values):
-            f.store(block.offset(WORD * at), value)
-    down, across = ((size + (block - 1)) // block for size, block in zip(sizes, (job.m_block, job.n_block)))
-    f.call(unit.link(tasks.product), "void", arguments, down.like(0), down * across, scratch)
+    sizes = [f.value("i64", 1), *sizes]
+    arguments = _on_stack(f, [_in_memory(launcher, job), _on_stack(f, sizes), *pointers])
+    f.call(unit.link(tasks.product), "void", arguments, f.value("i64", 0), _count_blocks(job, sizes), scratch)
     return scratch_bytes
 
 

@@ -48,7 +48,7 @@ _OUTER_TILES = {
     16: ((6, 2), (4, 2), (8, 1), (2, 4), (1, 8)),
     32: ((6, 4), (6, 3), (8, 2), (4, 4), (8, 1), (2, 4), (1, 8)),
 }
-_MOST_SUMS_IF_BUSY = 18
+_MOST_SUMS_IF_BUSY = 18  # in a tile that does more with b than to load it
 _INNER_HEIGHT = {16: 2, 32: 4}  # one more fits, but is quicker only if it takes all the rows
 _INNER_WIDTH = 4
 _LEAST_GROUPED_LANES = 4  # no instruction multiplies fewer groups
