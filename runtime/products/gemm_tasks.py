@@ -264,13 +264,15 @@ def _accumulate(
             task.call("pack_a", *matrices, task["a_partner"])
         left = _either(task.has("pack_a"), strip, a.starting_at(top, 0))
         with f.loop(0, columns, task["sweep"], name="j") as j, f.loop(0, height, task["height"]) as i:
+            # All that is unpacked must be right, since a column that comes twice may lie below the diagonal.
+            bottom = top + task.has("unpack_c").select(height, i.index + task["height"])
             task.call(
                 "tiles",
                 left.starting_at(i.index, 0),
                 right.starting_at(0, j.index),
                 result.starting_at(top + i.index, j.index),
                 height - i.index,
-                lesser(columns_for(top + i.index + task["height"]) - j.index, task["sweep"]),
+                lesser(columns_for(bottom) - j.index, task["sweep"]),
                 depth,
                 task.has("subtracts").select(-1, k),
                 task["k_run"],

@@ -126,6 +126,12 @@ def test_a_matrix_times_its_transpose(some_width, n, k, dtype):
         assert np.array_equal(executable(*fenced_for(executable, [operand], True)), expected)
 
 
+def test_half_a_product_whose_last_vector_steps_back_over_the_diagonal(each_width):
+    for n in (290, 338, 371):
+        x = numbers(np.random.default_rng(n), (n, 1100), F32)
+        assert np.array_equal(mm.jit(lambda x: x @ x.T, backend="native")(x), x @ x.T)
+
+
 @pytest.mark.parametrize(("left", "right"), [(2.0**-130, 2.0**100), (2.0**-65, 2.0**-65), (3, 2.0**-133)])
 def test_subnormal_factors_and_sums_are_kept(left, right):
     a, b = np.zeros((100, 130), BF16), np.zeros((130, 90), BF16)
