@@ -36,6 +36,8 @@ from .lower.rare_ops import lower_rare_ops
 from .lower.selection import select_from_sorts
 from .lower.splitting import split_reductions
 from .lower.thin_products import fuse_thin_products
+from .tiles import tile
+from .tiles.short_axes import split_short_axes
 
 
 @dataclass(frozen=True, repr=False)
@@ -99,6 +101,8 @@ REWRITES = {  # in the order in which they run
     Rewrite.THIN_PRODUCTS: fuse_thin_products,
     Rewrite.REDUCTIONS: split_reductions,
     Rewrite.SELECTION: select_from_sorts,
+    Rewrite.SHORT_AXES: split_short_axes,
+    Rewrite.TILES: tile,
 }
 _CLEAN_UP = UntilStable(("simplify", "fold", "cse", "simplify-loops"))
 

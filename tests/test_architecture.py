@@ -16,7 +16,7 @@ MAY_IMPORT = {"ir": set(), "passes": {"ir"}, "runtime": {"ir"}, "frontend": {"ir
 # Inside each of those folders, lowest first. An entry may import from its own and from the layers before it.
 LAYERS = {
     "ir": "support; types; values; signatures; core; ops; plan; program; syntax; expansions module verifier; text",
-    "passes": "cleanup dumps targets; lower layouts fusion buffers partitioning; pipeline",
+    "passes": "cleanup dumps targets; lower layouts fusion buffers partitioning; tiles; pipeline",
     "runtime": "host; numpy llvm; loops; codegen; products; library linalg; native; xla export",
     "frontend": (
         "arrays optimizing rendering real_xla; bridge; user_ops; lax; numpy; jit; "
@@ -51,9 +51,9 @@ WRITE_LLVM = {
     "linalg": (
         "blocked factorizations fortran groups lowering matrices packing problems routines small symbols triangular"
     ),
-    "llvm": "conversions elementary elementwise float_mode interleaved primitives regions structs",
-    "native": "calls clock emitter instrumented peaks pool",
-    "products": "gemm gemm_kernels gemm_tasks pairs searches skipped",
+    "llvm": "conversions elementary elementwise float_mode interleaved powers primitives regions structs",
+    "native": "calls clock emitter instrumented peaks pool trips",
+    "products": "gemm gemm_kernels gemm_tasks pairs searches skipped windows",
     "xla": "handler interrupts",
 }
 # These only hand the writer's pointers or units on.

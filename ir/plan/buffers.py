@@ -9,8 +9,9 @@ from ..types.shape import Shape
 
 # argument, constant: memory that the program only reads. own: an op brings the memory itself (a fed array, strings).
 # result: fresh for each call, or a donated argument. arena: a stretch of one block that calls reuse.
-# part: a stretch of another buffer. none: no memory, for an iota that all its users ignore (see `Abilities`).
-BufferKind = Literal["argument", "constant", "own", "result", "arena", "part", "none"]
+# part: a stretch of another buffer. none: no memory, for a value that nothing reads (see `Abilities.ignores`).
+# private: a stretch of a block that each thread has for itself, in a loop whose trips threads share.
+BufferKind = Literal["argument", "constant", "own", "result", "arena", "private", "part", "none"]
 
 
 @dataclass(eq=False, slots=True)

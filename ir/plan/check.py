@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from .. import ops
 from ..core.graph import Instruction
-from .buffers import Buffer, Move
+from .buffers import Buffer, BufferKind, Move
 from .steps import Block, Plan, Step
 
 Problem = tuple[Instruction, str]
@@ -19,7 +19,8 @@ def plan_problems(plan: Plan) -> Iterator[Problem]:
             yield step.instruction, f"it is step {number}, and not {step.number}"
         yield from ((step.instruction, why) for why in _step_problems(step))
     yield from _uses_of_no_memory(plan)
-    yield from _ArenaWrites(plan).follow(plan.entry)
+    yield from _ArenaWrites("arena", plan.arena_bytes).follow(plan.entry)
+    yield from _ArenaWrites("private", plan.private_bytes).follow(plan.entry)
 
 
 def _step_problems(step: Step) -> Iterator[str]:
@@ -42,7 +43,8 @@ def _uses_of_no_memory(plan: Plan) -> Iterator[Problem]:
         for step in block.steps:
             x = step.instruction
             slots = [slot for slot, operand in enumerate(x.operands) for _ in operand.shape.leaves()]
-            used += [(x, buffer) for slot, buffer in zip(slots, step.reads) if not ignores(x, slot)]
+            read = [move.source for move in step.entering] if step.counters else step.reads
+            used += [(x, buffer) for slot, buffer in zip(slots, read) if not ignores(x, slot)]
             used += [(x, buffer) for buffer in step.writes]
         for x, buffer in used:
             if buffer.owner.kind == "none":
@@ -52,8 +54,9 @@ def _uses_of_no_memory(plan: Plan) -> Iterator[Problem]:
 class _ArenaWrites:
     """Tracks which buffer wrote each stretch of the arena last, to find a read of one that was overwritten since."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._arena_bytes = plan.arena_bytes
+    def __init__(self, kind: BufferKind, nbytes: int) -> None:
+        self._kind = kind
+        self._arena_bytes = nbytes
         self._intact: list[Buffer] = []  # they do not overlap, and are sorted by offset
         self._loop_depth = 0
 
@@ -72,9 +75,12 @@ class _ArenaWrites:
         """A second trip shows what the first has overwritten. Inner loops have theirs within the outer one's first."""
         condition, body = step.blocks
         yield from self._move(step.instruction, step.entering)
+        if step.counters:
+            yield from self._access(step.instruction, [], [x for x in step.writes if x not in step.reads])
         self._loop_depth += 1
         for block in (condition, body, condition, body) if self._loop_depth <= 3 else (condition, body):
             yield from self.follow(block)
+            yield from self._move(step.instruction, step.swaps if block is body else ())
         self._loop_depth -= 1
 
     def _branches(self, step: Step) -> Iterator[Problem]:
@@ -91,11 +97,11 @@ class _ArenaWrites:
             yield from self._access(at, [move.source], [move.target])
 
     def _access(self, at: Instruction, reads: Iterable[Buffer], writes: Iterable[Buffer]) -> Iterator[Problem]:
-        for buffer in _in_arena(reads):
+        for buffer in self._in_arena(reads):
             place = self._place(buffer.index)
             if place == len(self._intact) or self._intact[place] is not buffer:
                 yield at, f"it reads the {buffer.shape} at offset {buffer.index}, which is unwritten or overwritten"
-        for buffer in _in_arena(writes):
+        for buffer in self._in_arena(writes):
             if buffer.index + buffer.nbytes > self._arena_bytes:
                 yield at, "it writes past the end of the arena"
             first = self._place(buffer.index)
@@ -106,6 +112,5 @@ class _ArenaWrites:
     def _place(self, offset: int) -> int:
         return bisect.bisect_left(self._intact, offset, key=lambda buffer: buffer.index)
 
-
-def _in_arena(buffers: Iterable[Buffer]) -> list[Buffer]:
-    return [buffer.owner for buffer in buffers if buffer.owner.kind == "arena" and buffer.nbytes]
+    def _in_arena(self, buffers: Iterable[Buffer]) -> list[Buffer]:
+        return [buffer.owner for buffer in buffers if buffer.owner.kind == self._kind and buffer.nbytes]

@@ -17,6 +17,7 @@ class Machine(NamedTuple):
     splits_vectors: bool = False  # code is written for 64 bytes, which LLVM cuts to the registers that there are
     threads: int = 1
     first_level_bytes: int = 1 << 15  # of each core's cache for data
+    second_level_bytes: int = 1 << 20
     library: str = ""  # what starts each symbol of code for a C library, which has no Python. Empty for this process.
 
     @property

@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .. import ops
 from ..core.graph import Instruction
 from ..support.errors import Location
+from ..types.dtypes import DType
 from .buffers import Buffer, Move
 from .target import Target
 from .tiling import FusionBody, Tiling
+
+
+class RunTimeExtent(NamedTuple):
+    """How much of an axis is needed: `factor * size + offset` elements, but at least one, and at most all."""
+
+    size: Buffer
+    dtype: DType  # of the size
+    factor: int
+    offset: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +36,11 @@ class Step:
     blocks: tuple[Block, ...] = ()  # a loop's condition and body, or the branches
     entering: Sequence[Move] = ()  # what brings a loop its first state
     trips: int | None = None  # of a loop, if they can be counted
+    # Of a loop whose trips threads share: each counter's values. Its condition is not run.
+    counters: Mapping[Buffer, range] | None = None
+    swaps: Sequence[Move] = ()  # at the end of each trip of a loop, these buffers change roles, and nothing is copied
+    # Where members may stop, along the arrays that they loop over. A dot's contracted axes follow those of its result.
+    extents: Mapping[Instruction, Sequence[RunTimeExtent | None]] = field(default_factory=dict)
 
     @property
     def fusion(self) -> FusionBody:
@@ -65,3 +81,4 @@ class Plan:
     constants: Mapping[Buffer, Instruction]
     buffers: Mapping[Instruction, tuple[Buffer, ...]]  # where each leaf of each value lives
     arena_bytes: int
+    private_bytes: int = 0  # for each thread

@@ -34,6 +34,8 @@ class Rewrite(enum.Enum):
     THIN_PRODUCTS = "fuse-thin-products"
     REDUCTIONS = "split-reductions"
     SELECTION = "select-from-sorts"
+    SHORT_AXES = "split-short-axes"
+    TILES = "tile"
 
 
 def _fuses_by_tiles(x: Instruction) -> bool:
@@ -52,7 +54,14 @@ class Abilities:
     cuts: Callable[[Instruction], bool] = is_tileable  # whether a part of this member can be computed alone
     # Whether a step never reads the operand in this slot. An iota that no step reads is given no memory.
     ignores: Callable[[Instruction, int], bool] = _is_iota_of_argmax
+    reads_windows: Callable[[Instruction], bool] = lambda x: False  # whether this dot can read slices where they lie
+    # Whether a step may be in a loop whose state takes turns between two buffers. None if there are no such loops.
+    alternates: Callable[[Instruction], bool] | None = None
+    # Whether a dot can stop early along its nth contracted axis. None if the back end always computes whole arrays.
+    stops_at: Callable[[Instruction, int], bool] | None = None
     writes_last: bool = False  # a fusion can hold back its outputs until it has read all that a tile needs
+    # Whether a step may run in a loop whose trips threads share. None if the back end shares no trips.
+    runs_on_any_thread: Callable[[Instruction], bool] | None = None
     rewrites: frozenset[Rewrite] = frozenset()
     machine: Machine = ANY_MACHINE
 

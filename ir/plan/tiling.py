@@ -9,7 +9,7 @@ from ..core.graph import Instruction
 from ..core.regions import single_op
 from ..core.traits import Trait
 from ..types.dtypes import BITS, KIND
-from ..types.shape import Shape, physical_order, strides_of
+from ..types.shape import Ints, Shape, physical_order, strides_of
 
 
 class Tiling(NamedTuple):
@@ -98,3 +98,18 @@ def contiguous_offset(x: Instruction) -> int | None:
     if any(strides_of(x.shape)[axis] != steps[axis] * x.attrs["strides"][axis] for axis in physical_order(x.shape)):
         return None
     return sum(start * step for start, step in zip(x.attrs["starts"], steps)) * x.shape.dtype.itemsize
+
+
+def window_strides(x: Instruction) -> Ints | None:
+    """Those of a slice, or of bitcasts of one, in the array that it is taken from. None if it has none."""
+    source = x.operands[0]
+    if x.op is not ops.bitcast:
+        return strides_of(source.shape) if set(x.attrs.get("strides", ())) <= {1} else None
+    strides = window_strides(source) if x.shape.dtype == source.shape.dtype else None
+    dense = strides_of(source.shape)
+    if strides and all(strides[axis] == dense[axis] for axis in physical_order(source.shape)):
+        return strides_of(x.shape)
+    if not strides or not is_view(x):
+        return None
+    moved = dict(zip(x.axis_maps()[0], strides))
+    return tuple(moved.get(axis, 0) for axis in range(x.shape.rank))

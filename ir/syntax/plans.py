@@ -33,10 +33,13 @@ class _PlanPrinter:
         yield f"step {step.number}: %{self._names[x]} = {x.shape} {printable(x.op.name)}"
         yield f"  from {', '.join(dict.fromkeys(map(str, step.locations)))}"
         if step.trips is not None:
-            yield f"  {step.trips} trips"
+            yield f"  {step.trips} trips" + (", which threads share" if step.counters else "")
+        yield from (f"  alternates between {self._buffer(a)} and {self._buffer(b)}" for b, a, _ in step.swaps)
         if step.tiling:
             yield f"  fuses {', '.join(member.op.name for member in step.fusion.members)}"
             yield f"  tiled along {list(step.tiling.sizes)}"
+        if sizes := dict.fromkeys(extent.size for axes in step.extents.values() for extent in axes if extent):
+            yield f"  stops at the sizes in {', '.join(map(self._buffer, sizes))}"
         if not step.blocks:
             yield f"  reads {', '.join(map(self._buffer, step.reads)) or 'nothing'}"
             yield f"  writes {', '.join(map(self._buffer, step.writes)) or 'nothing'}"
@@ -52,8 +55,8 @@ class _PlanPrinter:
     def _buffer(self, buffer: Buffer) -> str:
         if buffer.whole:
             return f"{self._buffer(buffer.whole)} from byte {buffer.offset}"
-        if buffer.kind == "arena":
-            return f"arena[{buffer.index}:{buffer.index + buffer.nbytes}]"
+        if buffer.kind in ("arena", "private"):
+            return f"{buffer.kind}[{buffer.index}:{buffer.index + buffer.nbytes}]"
         if buffer.kind == "constant":
             return f"%{self._names[self._constants[buffer]]}"
         if buffer.kind in ("argument", "result"):

@@ -8,17 +8,21 @@ from collections.abc import Sequence
 from ...ir import ops
 from ...ir.core.graph import CONTROL_FLOW, Computation, Instruction, leaves_in, walk
 from ...ir.plan.buffers import Buffer, BufferKind, Move
-from ...ir.plan.steps import Block, Plan, Step
-from ...ir.plan.tiling import contiguous_offset
+from ...ir.plan.steps import Block, Plan, RunTimeExtent, Step
+from ...ir.plan.tiling import FusionBody, contiguous_offset
 from ...ir.program.program import Program
 from ...ir.types.shape import Shape
 from ...ir.types.tuples import element_leaves
 from ..cleanup.trip_counts import trip_count
 from .arena import place_in_arena
+from .extents import find_extents
+from .fixed_state import unchanged_leaves
+from .independent_trips import IndependentTrips, shared_trips
 from .lives import Timeline
 from .overwriting import overwritable
 from .sharing import BufferPair, Sharing
 
+_WORTH_ALTERNATING = 1 << 12  # bytes
 _WORTH_REUSING = 1 << 16  # bytes. To look for room in smaller donated buffers would only slow the planning.
 
 
@@ -37,6 +41,7 @@ class _Planner:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.timeline = Timeline()
+        self.needs = find_extents(program)
         self.all_buffers: list[Buffer] = []
         self.buffers: dict[Instruction, tuple[Buffer, ...]] = {}
         self.working: set[Instruction] = set()  # those that take a step
@@ -47,6 +52,10 @@ class _Planner:
         self.updates: list[BufferPair] = []  # to merge these saves the most
         self.moves: list[BufferPair] = []
         self.same: list[BufferPair] = []  # one by force: a loop's state before and after, or each branch's result
+        self.shared_loops: dict[Instruction, IndependentTrips] = {}
+        self.sharing_trips: IndependentTrips | None = None  # of the loop that is being walked
+        self.spans: dict[Instruction, tuple[int, int]] = {}  # of the loops that hold no other, on the timeline
+        self.swaps: dict[Instruction, list[Move]] = {}  # by loop
         self.step_numbers = itertools.count()
         self._nesting = {ops.while_: self._loop, ops.conditional: self._branches}
 
@@ -72,6 +81,7 @@ class _Planner:
             constants={buffers[0]: x for x, buffers in self.buffers.items() if x.op is ops.constant},
             buffers=self.buffers,
             arena_bytes=arena_bytes,
+            private_bytes=self._place("private", sharing),
         )
 
     def _placed(self, arguments: list[Buffer], results: list[Buffer]) -> tuple[Sharing, int]:
@@ -87,7 +97,8 @@ class _Planner:
                 buffer.live = live
                 buffer.donor = None
             sharing = self._shared(arguments, results, moved)
-            return sharing, place_in_arena([x for x in self.all_buffers if x.kind == "arena" and sharing.find(x) is x])
+            self.swaps = {loop: self._swaps(loop, sharing) for loop in self.spans}
+            return sharing, self._place("arena", sharing)
 
         sharing, arena_bytes = attempt(None)
         largest = max(_large_aliased_outputs(results), key=lambda result: result.nbytes, default=None)
@@ -95,6 +106,23 @@ class _Planner:
             return sharing, arena_bytes
         sharing, with_move = attempt(largest)
         return (sharing, with_move) if with_move <= arena_bytes - largest.nbytes else attempt(None)
+
+    def _swaps(self, loop: Instruction, sharing: Sharing) -> list[Move]:
+        """The large moves at a trip's end whose source can hold the state instead, and so lives throughout."""
+        start, end = self.spans[loop]
+        state = set(map(sharing.find, self.buffers[loop]))
+        swaps: dict[Buffer, Move] = {}
+        for move in sharing.needed(self.leaving[loop.regions[1]]):
+            source, target, shape = move
+            is_temporary = source.kind in ("arena", "private") and start < source.live[0] and source.live[1] <= end
+            is_whole = source.nbytes == target.nbytes == shape.nbytes >= _WORTH_ALTERNATING
+            if is_temporary and is_whole and target in state and source not in state:
+                source.live = start, end
+                swaps[source] = move
+        return list(swaps.values())
+
+    def _place(self, kind: BufferKind, sharing: Sharing) -> int:
+        return place_in_arena([x for x in self.all_buffers if x.kind == kind and sharing.find(x) is x])
 
     def _shared(self, arguments: list[Buffer], results: list[Buffer], moved: Buffer | None) -> Sharing:
         """Merge what must be one buffer, and then what may be, the largest savings first."""
@@ -122,7 +150,7 @@ class _Planner:
                 sharing.donate_if_possible(source, target)
         sharing.donate(list(unnamed), results)
 
-    def _block(self, computation: Computation, sharing: Sharing) -> Block:
+    def _block(self, computation: Computation, sharing: Sharing, swaps: Sequence[Move] = ()) -> Block:
         steps = [
             Step(
                 next(self.step_numbers),
@@ -130,17 +158,38 @@ class _Planner:
                 reads=self._read_by(x),
                 writes=self.buffers[x],
                 tiling=self.program.tilings.get(x),
-                blocks=tuple(self._block(region, sharing) for region in x.regions if x.op in self._nesting),
+                blocks=tuple(
+                    self._block(y, sharing, self.swaps.get(x, ())) for y in x.regions if x.op in self._nesting
+                ),
                 entering=sharing.needed(self.entering.get(x, ())),
                 trips=trip_count(x) if x.op is ops.while_ else None,
+                counters=self._counters(x) if x in self.shared_loops else None,
+                extents=self._extents(x),
+                swaps=self.swaps.get(x, ()),
             )
             for x in computation
             if x in self.working
         ]
-        return Block(steps, computation.root, sharing.needed(self.leaving.get(computation, ())))
+        leaving = [move for move in sharing.needed(self.leaving.get(computation, ())) if move not in swaps]
+        return Block(steps, computation.root, leaving)
+
+    def _extents(self, x: Instruction) -> dict[Instruction, tuple[RunTimeExtent | None, ...]]:
+        members = [] if not self.needs else x.regions[0] if x.op is ops.fusion else [x]
+        return {
+            member: tuple(
+                y and RunTimeExtent(self.buffers[y.size][0], y.size.shape.dtype, *y[1:]) for y in self.needs[member]
+            )
+            for member in members
+            if member in self.needs
+        }
+
+    def _counters(self, loop: Instruction) -> dict[Buffer, range]:
+        counters = self.shared_loops[loop].counters.items()
+        return {self.buffers[loop][element_leaves(loop.shape, slot).start]: values for slot, values in counters}
 
     def _new(self, shape: Shape, kind: BufferKind = "arena", index: int = 0) -> Buffer:
         kind = "own" if kind == "arena" and shape.dtype.hasobject else kind
+        kind = "private" if kind == "arena" and self.sharing_trips else kind
         self.all_buffers.append(Buffer(kind, shape, index, live=(self.timeline.now, self.timeline.now)))
         return self.all_buffers[-1]
 
@@ -160,12 +209,24 @@ class _Planner:
         return moves
 
     def _walk(self, computation: Computation, arguments: Sequence[Sequence[Buffer]]) -> None:
+        unread = set() if self.sharing_trips else self._find_shared_loops(computation)
         for x in computation:
-            buffers = self._named_by(x, arguments)
+            buffers = [self._new(x.shape, "none")] if x in unread else self._named_by(x, arguments)
             if buffers is None:
                 self.working.add(x)
                 buffers = self._nesting.get(x.op, self._step)(x)
             self.buffers[x] = tuple(buffers)
+
+    def _find_shared_loops(self, computation: Computation) -> set[Instruction]:
+        """Gives the values that are only the first state of arrays which such loops write all over."""
+        unread: set[tuple[Instruction, int]] = set()
+        for x in computation:
+            if x.op is ops.while_ and (trips := shared_trips(x, self.program.target.abilities)):
+                self.shared_loops[x] = trips
+                if len(x.operands[0].uses) == 1 and not x.operands[0].is_root:
+                    unread |= {(x.operands[0], slot) for slot in trips.covered}
+        firsts = (state.operands[slot] for state, slot in unread)
+        return {x for x in firsts if x.op in (ops.broadcast, ops.fusion) and unread >= x.uses.keys() and not x.is_root}
 
     def _named_by(self, x: Instruction, arguments: Sequence[Sequence[Buffer]]) -> Sequence[Buffer] | None:
         """The buffers of a value that takes no step to make."""
@@ -191,6 +252,10 @@ class _Planner:
         self.timeline.tick()
         reads = self._read_by(x)
         self._use(reads)
+        self._use([extent.size for axes in self._extents(x).values() for extent in axes if extent])
+        if self.sharing_trips and x in self.sharing_trips.updates.values():
+            fusion = FusionBody.of(x, self.program.tilings.get(x))
+            return list(self.buffers[fusion.inputs[fusion.outputs[0].operands[0]]])
         results = [self._new(leaf, "own" if x.op is ops.infeed else "arena") for leaf in x.shape.leaves()]
         for operand, output, is_update in overwritable(x, self.program.tilings.get(x), self.program.target.abilities):
             (source,) = self.buffers[operand]
@@ -202,11 +267,13 @@ class _Planner:
         return results
 
     def _loop(self, loop: Instruction) -> list[Buffer]:
+        if loop in self.shared_loops:
+            return self._shared_loop(loop, self.shared_loops[loop])
         condition, body = loop.regions
         initial = self._read_by(loop)
         leaves = loop.shape.leaves()
-        fixed = _unchanged_leaves(body)
-        self.timeline.tick()
+        fixed = unchanged_leaves(body)
+        start = self.timeline.tick()
         state = [old if at in fixed else self._new(leaf) for at, (old, leaf) in enumerate(zip(initial, leaves))]
         self.entering[loop] = self._move(initial, state, loop.shape)
         self._walk(condition, [state])
@@ -229,7 +296,37 @@ class _Planner:
         self.leaving[body] = aside + self._move(sources, final, loop.shape)
         self.same += [(old, new) for old, new in zip(state, final) if old is not new]
         self._use([state[at] for at in fixed])
+        if any(leaf.nbytes >= _WORTH_ALTERNATING for leaf in leaves) and self._may_alternate(loop):
+            self.spans[loop] = start, self.timeline.now
         return final
+
+    def _may_alternate(self, loop: Instruction) -> bool:
+        """Its steps are launched from two places, which loops within loops would multiply."""
+        alternates = self.program.target.abilities.alternates
+        steps = [x for x in walk([loop], CONTROL_FLOW)[1:] if x in self.working]
+        if alternates is None or any(x.op is ops.while_ for x in steps):
+            return False
+        return all(alternates(x) for x in steps if not x.has(CONTROL_FLOW))
+
+    def _shared_loop(self, loop: Instruction, trips: IndependentTrips) -> list[Buffer]:
+        """Its arrays are updated where they are, and all else that it writes is private."""
+        condition, body = loop.regions
+        self.timeline.tick()
+        state = list(self._read_by(loop))
+        self.entering[loop] = []
+        for slot in [*trips.updates, *trips.counters]:
+            at = element_leaves(loop.shape, slot).start
+            leaf = loop.shape.elements[slot]
+            first, state[at] = state[at], self._new(leaf, "private" if slot in trips.counters else "arena")
+            if slot in trips.updates.keys() - trips.covered:
+                self.entering[loop] += self._move([first], [state[at]], leaf)
+        self.sharing_trips = trips
+        self._walk(condition, [state])
+        self._walk(body, [state])
+        self.sharing_trips = None
+        self.timeline.tick()
+        self._use(state)
+        return state
 
     def _branches(self, x: Instruction) -> list[Buffer]:
         fork = self.timeline.tick()
@@ -243,21 +340,3 @@ class _Planner:
                 self.leaving[branch] = self._move(self.buffers[branch.root], ends[-1], x.shape)
         self.same += [pair for end in ends[:-1] for pair in zip(end, ends[-1])]
         return ends[-1]
-
-
-def _unchanged_leaves(body: Computation) -> set[int]:
-    """The leaves of a loop's state that its body only hands on."""
-    origins: dict[Instruction, Sequence[int | None]] = {}
-    for x in body:
-        if x.op is ops.parameter:
-            origins[x] = range(len(x.shape.leaves()))
-        elif x.op is ops.get_tuple_element:
-            origins[x] = origins[x.operands[0]][element_leaves(x.operands[0].shape, x.attrs["index"])]
-        elif x.op in (ops.tuple_, ops.opt_barrier):
-            origins[x] = [origin for operand in x.operands for origin in origins[operand]]
-        elif x.op is ops.while_:
-            inner = _unchanged_leaves(x.regions[1])
-            origins[x] = [origin if at in inner else None for at, origin in enumerate(origins[x.operands[0]])]
-        else:
-            origins[x] = [None] * len(x.shape.leaves())
-    return {at for at, origin in enumerate(origins[body.root]) if origin == at}

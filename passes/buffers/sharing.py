@@ -56,7 +56,7 @@ class Sharing:
 
     def unite_if_possible(self, a: Buffer, b: Buffer) -> None:
         a, b = self.find(a), self.find(b)
-        movable = {a.kind, b.kind} in ({"arena"}, {"arena", "result"})
+        movable = {a.kind, b.kind} in ({"arena"}, {"arena", "result"}, {"private"})
         if a is not b and movable and self._may_share(a, b):
             self.unite(a, b)
 

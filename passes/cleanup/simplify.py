@@ -24,6 +24,7 @@ from .guarded_updates import select_inside_update
 from .rewriting import Rule, apply_rules
 
 RULES: defaultdict[str, list[Rule]] = defaultdict(list)
+_LARGE = 1 << 12  # elements
 _MOST_MOVES = 4  # that a rule looks through, so that the pass stays linear
 
 
@@ -183,9 +184,29 @@ def compute_before_broadcast(x: Instruction) -> Instruction | None:
     return emit_before(x, ops.broadcast, result, dims=x.shape.dims, dimensions=tuple(axes))
 
 
+@rule(*(op for op in DEFAULT.values() if op.elementwise))
+def count_before_broadcast(x: Instruction) -> Instruction | None:
+    """f(iota, broadcast(scalar)) -> broadcast(f(a one-dimensional iota, scalar)), on a large array"""
+    axes = {y.attrs["iota_dimension"] for y in x.operands if y.op is ops.iota}
+    if len(axes) != 1 or not x.shape.is_static or x.shape.size < _LARGE or x.shape.size in x.shape.dims:
+        return None
+    dims = tuple(x.shape.dims[axis] for axis in axes)
+    narrow = []
+    for y in x.operands:
+        if y.op is ops.iota:
+            narrow.append(emit_before(x, ops.iota, dtype=y.shape.dtype, dims=dims, iota_dimension=0))
+        elif y.op is ops.broadcast and y.operands[0].shape.dims == ():
+            narrow.append(emit_before(x, ops.broadcast, *y.operands, dims=dims, dimensions=()))
+        else:
+            return None
+    return emit_before(
+        x, ops.broadcast, emit_before(x, x.op, *narrow, **x.attrs), dims=x.shape.dims, dimensions=tuple(axes)
+    )
+
+
 @rule(ops.add, ops.subtract, ops.multiply, ops.divide)
 def drop_neutral_operand(x: Instruction) -> Instruction | None:
-    """x * 1, x / 1, x - 0 and x + -0.0 -> x"""
+    """x * 1, x / 1, x - 0 and x + -0.0 -> x; and x + 0 too, for an x that is never -0"""
     for slot in (1, 0) if x.op.commutative else (1,):
         number = _splat(x.operands[slot])
         other = x.operands[1 - slot]
@@ -194,10 +215,15 @@ def drop_neutral_operand(x: Instruction) -> Instruction | None:
         if x.op in (ops.multiply, ops.divide):
             neutral = number == 1
         else:
-            neutral = number == 0 and (type(number) is not float or (math.copysign(1, number) < 0) == (x.op is ops.add))
+            keeps_zeros = type(number) is not float or (math.copysign(1, number) < 0) == (x.op is ops.add)
+            neutral = number == 0 and (keeps_zeros or _is_square(other))
         if neutral:
             return other
     return None
+
+
+def _is_square(x: Instruction) -> bool:
+    return x.op is ops.multiply and x.operands[0] is x.operands[1]
 
 
 @rule(ops.negate, ops.not_)

@@ -13,7 +13,7 @@ def trip_count(loop: Instruction) -> int | None:
 
     In `i = 2; while i < 9: i += 3`, the start is 2, the stop 9 and the step 3: two whole steps and a rest make 3 trips.
     """
-    unfused = _Unfuser()
+    unfused = Unfuser()
     init = loop.operands[0]
     test = unfused(loop.attrs["condition"].root)
     after = loop.attrs["body"].root
@@ -60,7 +60,7 @@ def trip_count(loop: Instruction) -> int | None:
     return None
 
 
-class _Unfuser:
+class Unfuser:
     """Finds the instruction that really gives a value, inside a fusion or outside the one that reads it."""
 
     def __init__(self) -> None:

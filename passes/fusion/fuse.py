@@ -26,6 +26,7 @@ from ...ir.types.shape import physical_order
 from .building import build_fusion
 from .early_reads import read_before_updates
 from .groups import MAX_MEMBERS, NEVER, TILE_LIMIT, WHOLE, Group, Repeatedly, TiledAxes, TileDemand, behind_views
+from .product_windows import fuse_windows
 
 _MAX_WITH_VIEWS = 3 * MAX_MEMBERS // 2  # a full group still takes the views that its members read
 _MAX_VIEWS_IN_A_ROW = 8  # after them comes a buffer, or each reader of a long chain would copy all of it
@@ -43,13 +44,15 @@ def written_bounds(program: Program) -> FusionBounds:
 
 def fuse(program: Program, bounds: FusionBounds = MappingProxyType({})) -> bool:
     read_only = set() if program.donated else set(program.entry.parameters)
+    abilities = program.target.abilities
     program.tilings = {}
     reordered = False
     for computation in program.entry.array_regions():
         if all(x.shape.is_static for x in computation):
             early_reads, moved = read_before_updates(computation)
             reordered |= moved
-            program.tilings |= _Fuser(computation, program.target.abilities, read_only, early_reads, bounds).run()
+            program.tilings |= fuse_windows(computation, abilities, early_reads)
+            program.tilings |= _Fuser(computation, abilities, read_only, early_reads, bounds).run()
     return reordered or bool(program.tilings)
 
 

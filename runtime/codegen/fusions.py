@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.core.traits import Trait
-from ...ir.plan.steps import Step
-from ...ir.plan.tiling import FusionBody, Tiling, is_view
-from ...ir.types.dtypes import KIND, U8, U64
+from ...ir.plan.steps import RunTimeExtent, Step
+from ...ir.plan.tiling import FusionBody, Tiling, is_view, space_of
+from ...ir.types.dtypes import KIND, S64, U8, U64
 from ...ir.types.shape import Shape, array_shape, physical_order, strides_of
 from ..llvm.abi import TASK
 from ..llvm.writer import Function, Unit, Value
+from ..loops import support
 from ..loops.fusions import FusionJob, LoweredFusion, lower_fusion
 from .launcher import Launcher
 from .sharing import key_of, shared_form
@@ -28,6 +29,8 @@ def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Seq
     members, inputs, outputs, tiling = FusionBody.of(alone, step.tiling)
     in_place = frozenset(number for number, buffer in enumerate(step.writes) if buffer in step.reads)
     job = FusionJob(members, list(inputs), outputs, x.shape.leaves(), tiling, in_place)
+    if step.extents:
+        job, operands = _with_extents(launcher, step, job, operands)
     last = outputs[-1]
     if last.has(Trait.UPDATES):
         base = last.operands[0]
@@ -37,6 +40,25 @@ def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Seq
     _run(launcher, last.op.name, job, operands, results)
 
 
+def _with_extents(
+    launcher: Launcher, step: Step, job: FusionJob, operands: Sequence[Value]
+) -> tuple[FusionJob, list[Value]]:
+    """Each different extent becomes one more input."""
+    inputs: dict[tuple[RunTimeExtent, int], Instruction] = {}
+    extents = {}
+    for member in job.members:
+        own = step.extents.get(member if step.tiling else step.instruction, ())
+        space = member.update.shape if member.has(Trait.UPDATES) else space_of(member)
+        keys = [extent and (extent, size) for extent, size in zip(own, space.dims)]
+        if any(keys):
+            extents[member] = tuple(key and inputs.setdefault(key, _placeholder(array_shape(S64))) for key in keys)
+    f = launcher.f
+    pointers = [f.alloca(S64.itemsize) for _ in inputs]
+    for pointer, key in zip(pointers, inputs):
+        f.store(pointer, launcher.extent(*key))
+    return job._replace(inputs=[*job.inputs, *inputs.values()], extents=extents), [*operands, *pointers]
+
+
 def joins_numbers(x: Instruction) -> bool:
     return all(y.shape.size for y in x.operands) and KIND[x.shape.dtype] != "o"
 
@@ -44,6 +66,8 @@ def joins_numbers(x: Instruction) -> bool:
 def emit_concatenate(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
     """One copy for each part."""
     x = step.instruction
+    if step.extents and support.computes(x):
+        return emit(launcher, step, operands, results)
     axis = x.attrs["dimension"]
     (corner,) = results
     for operand, pointer in zip(x.operands, operands):
@@ -91,9 +115,15 @@ def _run(
         lowered = lower_fusion(name, job, launcher.unit.machine)
         return lowered._replace(task=launcher.define(lowered.task))
 
-    task, shared_bytes, partials = launcher.once(key_of(job), define)
+    task, shared_bytes, partials, first_cut = launcher.once(key_of(job), define)
     shared = launcher.shared_scratch(taken + shared_bytes).offset(taken)
-    launcher.run(task, [*operands, *results, shared])
+    tiles = None
+    if first_cut:
+        argument, cut = first_cut
+        tiles = (
+            (launcher.f.load(operands[argument], "i64") + (cut.extent - 1)) // cut.extent * (task.tiles // cut.pieces)
+        )
+    launcher.run(task, [*operands, *results, shared], tiles)
     for output, shape, offset in partials:
         finish = _finishing(job, job.outputs[output], _placeholder(shape))
         inputs = [*operands, shared.offset(offset)]

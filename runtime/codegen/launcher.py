@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
+from ...ir.plan.buffers import Buffer
+from ...ir.plan.steps import RunTimeExtent
 from ...ir.types.layout import ceil_div
 from ...ir.values.memory import aligned_size
 from ..llvm import abi
@@ -22,6 +25,7 @@ Pointers = Sequence[Value]
 
 # Work is counted in elements times the machine instructions for each. This much takes about a tenth of a second.
 _WORK_BETWEEN_POLLS = 1 << 31
+LARGEST_SIZE = 1 << 40  # a larger bound of a mask is taken as this, so that adding to it cannot overflow
 _MOST_ON_STACK = 1024  # bytes of scratch for a task that is inlined
 _MOST_FOR_IDLE_THREADS = 1 << 20  # bytes of scratch that a task with few indices may reserve and leave unused
 
@@ -38,6 +42,7 @@ class Launcher:
     """
 
     f: Function
+    pointer_to: Callable[[Buffer], Value]
 
     def __init__(self, unit: Unit, finished: Callable[[str], None]) -> None:
         self.unit = unit
@@ -62,6 +67,22 @@ class Launcher:
         """One field of the frame."""
         return self.f.load(self.frame.offset(abi.WORD * number), element)
 
+    def extent(self, extent: RunTimeExtent, most: int) -> Value:
+        size = self.f.load(self.pointer_to(extent.size), f"i{8 * extent.dtype.itemsize}").resize("i64", signed=True)
+        size = self.f.intrinsic("smin", size, LARGEST_SIZE)
+        return self.f.intrinsic("smin", self.f.intrinsic("smax", size * extent.factor + extent.offset, 1), most)
+
+    def on_one_thread(self) -> Launcher:
+        """For code that runs inside a task. It adds to the same unit, and counts its own scratch."""
+        unit = copy.copy(self.unit)
+        unit.machine = unit.machine._replace(threads=1)
+        inner = Launcher(unit, self.finished)
+        inner.f = self.f
+        inner.pointer_to = self.pointer_to
+        inner.tasks = self.tasks
+        inner._written = self.once("on one thread", dict)
+        return inner
+
     def once(self, key: Hashable, write: Callable[[], T]) -> T:
         """A model's layers, or an unrolled loop's rounds, share their code."""
         if key not in self._written:
@@ -79,9 +100,10 @@ class Launcher:
         self.tasks.append(task := task._replace(name=emit_task(self.unit, task)))
         return task
 
-    def run(self, task: Task, arguments: Pointers) -> None:
+    def run(self, task: Task, arguments: Pointers, tiles: Value | None = None) -> None:
+        """All its tiles, or only so many."""
         name = self._function_for(task, is_hasty=task.work < self.hasty_below and not self.inlining)
-        self.launch(name, arguments, task.tiles, task.work >= PARALLEL_WORK, task.scratch_bytes, task.work)
+        self.launch(name, arguments, task.tiles, task.work >= PARALLEL_WORK, task.scratch_bytes, task.work, tiles)
 
     def _function_for(self, task: Task, is_hasty: bool) -> str:
         """Tasks on different shapes often have one text, and then share the first function that has enough effort."""

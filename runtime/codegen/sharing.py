@@ -28,6 +28,7 @@ def key_of(job: FusionJob, without_constants: bool = False) -> Hashable:
         (
             x.shape if without_constants and x.op is ops.constant else cse_key(x),
             job.tiling.axes.get(x),
+            tuple(size and numbers[size] for size in job.extents.get(x, ())),
             *map(numbers.get, x.operands),
         )
         for x in job.members
@@ -88,5 +89,6 @@ def _rebuilt(job: FusionJob, new_attrs: Mapping[Instruction, Mapping[str, object
         members=[twins[x] for x in job.members],
         inputs=[twins[x] for x in job.inputs],
         outputs=[twins[x] for x in job.outputs],
+        extents={twins[x]: tuple(y and twins[y] for y in axes) for x, axes in job.extents.items() if x in twins},
         tiling=job.tiling._replace(axes=axes),
     )

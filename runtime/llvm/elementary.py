@@ -8,7 +8,6 @@ exchange on 300 Chebyshev nodes, in 60 digits, and rounded to their type. `bench
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 from .primitives import (
     at_least,
@@ -249,16 +248,6 @@ def power(x: Value, y: Value) -> Value:
         return is_one.select(1.0, ((x < 0) & (x > -math.inf) & ~whole).select(math.nan, signed))
 
     return patched(size, (x.bits < 0) | size.compare("uno", size), with_special_cases)
-
-
-SIMPLE_POWERS: dict[float | None, Callable[[Value], Value]] = {
-    -1: lambda x: 1.0 / x,
-    -0.5: lambda x: 1.0 / SIMPLE_POWERS[0.5](x),
-    0.5: lambda x: x.equals(-math.inf).select(math.inf, _sqrt(x + 0.0)),
-    1: lambda x: x,
-    2: lambda x: x * x,
-    3: lambda x: x * x * x,
-}
 
 
 # Trigonometry.

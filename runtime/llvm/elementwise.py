@@ -15,13 +15,16 @@ from collections.abc import Callable, Sequence
 import ml_dtypes
 
 from ...ir import ops
-from ...ir.core.graph import Instruction
+from ...ir.core.graph import Instruction, constant_behind
 from ...ir.core.registry import Op
 from ...ir.ops.elementwise import digamma, lgamma
 from ...ir.ops.random import threefry_rounds
+from ...ir.types.convert import widen
 from ...ir.types.dtypes import BF16, BITS, F16, F32, F64, KIND, NAME, PRED, DType, is_narrow_float
+from ...ir.values.literal import values_of
 from . import elementary, interleaved
 from .conversions import convert, decode, encode, integer_to_float, is_nan, register_type, rounded, wrapped
+from .powers import constant_power
 from .primitives import cancelling_fma, extremum, lane_by_lane, patched
 from .spelling import width
 from .writer import Function, Unit, Value
@@ -53,6 +56,8 @@ _ELEMENTARY: dict[Op, tuple[Callable[..., Value], int]] = {
     ops.atan2: (elementary.atan2, 36),
     ops.erf: (elementary.erf, 26),
 }
+_NORMAL_EXPONENTS = 126  # of f32
+_BY_ROOTS = 10
 _LANE_BY_LANE = 600  # for a vector's calls of the C library
 _COSTS = {op: count for op, (_, count) in _ELEMENTARY.items()} | {
     ops.add_products: 5,
@@ -86,10 +91,17 @@ def has_rule(instruction: Instruction) -> bool:
 def cost(instruction: Instruction) -> int:
     """Roughly how many machine instructions one vector of results takes."""
     dtype = instruction.shape.dtype
+    if instruction.op is ops.power and KIND[dtype] == "f" and constant_power(_exponent(instruction), dtype):
+        return _BY_ROOTS
     if instruction.op is ops.power and dtype == F64:
         return _LANE_BY_LANE
     own = _COSTS.get(instruction.op, 1)
     return own + _ROUNDING[dtype.itemsize] if is_narrow_float(dtype) else own
+
+
+def _exponent(power: Instruction) -> float | None:
+    literal = constant_behind(power.operands[1])
+    return None if literal is None else widen(values_of(literal)).item()
 
 
 def apply(instruction: Instruction, operands: Sequence[Value], inline: bool = True) -> Value:
@@ -108,8 +120,8 @@ def apply(instruction: Instruction, operands: Sequence[Value], inline: bool = Tr
     if op in _ON_FLOATS:
         result = _ON_FLOATS[op](*operands)
         return result if op in _EXACT_IN_16_BITS and dtype in (F16, BF16) else rounded(result, dtype, short_nans=True)
-    if op is ops.power and operands[1].constant in elementary.SIMPLE_POWERS:
-        return rounded(elementary.SIMPLE_POWERS[operands[1].constant](operands[0]), dtype)
+    if op is ops.power and (by_roots := constant_power(operands[1].constant, dtype)):
+        return rounded(by_roots(operands[0]), dtype)
     body = _ELEMENTARY[op][0]
     # With no zero to underflow to, a type needs to see results that are too small for f32.
     wide = F64 if dtype == F64 or NAME[dtype] == "f8e8m0fnu" else F32
@@ -129,6 +141,12 @@ def _intrinsic(name: str) -> Callable[[Value], Value]:
     return lambda x: x.function.intrinsic(name, x)
 
 
+def _float_quotient(x: Value, y: Value) -> Value:
+    """A power of two has an exact inverse, so the product with that has the very bits of the quotient."""
+    fraction, exponent = math.frexp(y.constant or 0)
+    return x * (1 / (y.constant or 1)) if abs(fraction) == 0.5 and abs(exponent) < _NORMAL_EXPONENTS else x / y
+
+
 def _float_remainder(x: Value, y: Value) -> Value:
     """One fused multiply-add is exact while the quotient is a small whole number, which may be one too large."""
     quotient = x.function.intrinsic("trunc", abs(x) / abs(y))
@@ -142,7 +160,7 @@ _ON_FLOATS: dict[Op, Callable[..., Value]] = {
     ops.add: operator.add,
     ops.subtract: operator.sub,
     ops.multiply: operator.mul,
-    ops.divide: operator.truediv,
+    ops.divide: _float_quotient,
     ops.remainder: _float_remainder,
     ops.negate: operator.neg,
     ops.abs_: abs,

@@ -80,7 +80,8 @@ def _detected() -> Machine:
 def host_machine() -> Machine:
     """`MINORMAJOR_CPU` holds it to what an older one has."""
     machine = _detected().held_to(os.environ.get("MINORMAJOR_CPU"))
-    return machine._replace(threads=thread_count(), first_level_bytes=cache_sizes().get(1, machine.first_level_bytes))
+    caches = {1: machine.first_level_bytes, 2: machine.second_level_bytes} | cache_sizes()
+    return machine._replace(threads=thread_count(), first_level_bytes=caches[1], second_level_bytes=caches[2])
 
 
 def _target_machine(machine: Machine, effort: int) -> llvm.TargetMachine:

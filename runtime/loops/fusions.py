@@ -8,7 +8,8 @@ the order of a sum depends on the cuts, and not on which thread ran which tile.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...ir import ops
@@ -21,9 +22,9 @@ from ...ir.types.layout import ceil_div
 from ...ir.types.shape import Shape, order_of
 from ...ir.values.memory import aligned_size
 from .affine import Index, Memory, MemRef
-from .cuts import PARALLEL_WORK, Cuts, Span, cut_for_cache, cut_for_threads
+from .cuts import PARALLEL_WORK, Cut, Cuts, Span, cut_for_cache, cut_for_threads
 from .nests import Nest
-from .nodes import Task
+from .nodes import Task, load
 from .reductions import total_type
 from .schedule import Schedule, Scheduler
 from .stages import Root, Stage, plan_stages
@@ -45,6 +46,8 @@ class FusionJob(NamedTuple):
     shapes: Sequence[Shape]
     tiling: Tiling
     in_place: frozenset[int] = frozenset()  # the outputs that share an input's memory
+    # For each axis that a member loops over, the input that says how much of it is needed, if not all.
+    extents: Mapping[Instruction, Sequence[Instruction | None]] = {}
 
 
 class PartialSum(NamedTuple):
@@ -61,12 +64,14 @@ class LoweredFusion(NamedTuple):
     task: Task
     shared_bytes: int
     partials: Sequence[PartialSum]
+    first_cut: tuple[int, Cut] | None  # if tiles past an extent need not run: the input that holds it, and their cut
 
 
 def lower_fusion(name: str, job: FusionJob, machine: Machine) -> LoweredFusion:
     """The stages are scheduled and given their memory. They are no loops until the passes have run."""
     lowering = _FusionLowering(job, machine)
-    return LoweredFusion(lowering.task(name), lowering.shared_bytes, list(lowering.partials.values()))
+    task = lowering.task(name)
+    return LoweredFusion(task, lowering.shared_bytes, list(lowering.partials.values()), lowering.first_cut())
 
 
 class _FusionLowering:
@@ -76,6 +81,8 @@ class _FusionLowering:
         self.inputs = {x: MemRef.dense(Memory(f"in{at}", at), x.shape) for at, x in enumerate(job.inputs)}
         self.outputs = [MemRef.dense(Memory(f"out{at}", len(job.inputs) + at), x) for at, x in enumerate(job.shapes)]
         self.stages = plan_stages(job.members, job.outputs, job.tiling, job.in_place)
+        extents = {x for axes in job.extents.values() for x in axes if x}
+        self._loaded = {x: Index.of(load(self.inputs[x].at(()))) for x in extents}
         self.cuts: Cuts = {}
         self.schedules: list[Schedule] = []  # one for each stage
         self.targets: dict[Root, MemRef] = {}  # where each root is written, by the axes of its nest
@@ -103,6 +110,29 @@ class _FusionLowering:
             has_short_axes=longest < _FITS_32_BITS,
         )
 
+    def first_cut(self) -> tuple[int, Cut] | None:
+        at, cut = next(iter(self.cuts.items()), (0, None))
+        if cut is None or self.partials:
+            return None
+        extent, *others = {self._limits(stage).get(stage.tiled[at]) for stage in self.stages}
+        return (self.job.inputs.index(extent), cut) if extent and not others else None
+
+    def _own_limits(self, root: Root) -> dict[int, Instruction]:
+        """By the axes of its nest."""
+        x = root.value
+        extents = self.job.extents.get(x, ())
+        if x.op is ops.reduce and not root.reduces:
+            extents = [extent for axis, extent in enumerate(extents) if axis not in x.attrs["dimensions"]]
+        return {axis: extent for axis, extent in enumerate(extents) if extent}
+
+    def _limits(self, stage: Stage) -> dict[int, Instruction]:
+        """A nest stops where all its roots do."""
+        first, *others = map(self._own_limits, stage.roots)
+        return {axis: extent for axis, extent in first.items() if all(own.get(axis) is extent for own in others)}
+
+    def _stops(self, limits: Mapping[int, Instruction]) -> dict[int, Index]:
+        return {axis: self._loaded[extent] for axis, extent in limits.items()}
+
     def _nests(self) -> list[Nest]:
         busiest = max(self.schedules, key=lambda schedule: math.prod(schedule.dims) * schedule.cost)
         nests = []
@@ -111,7 +141,11 @@ class _FusionLowering:
             spans = list(map(Span.whole, schedule.dims))
             targets = {root: self.targets[root] for root in stage.roots}
             upcoming = self._upcoming(stage, schedule, is_busiest=schedule is busiest)
-            nests.append(Nest(stage, schedule, spans, sources, targets, self.partials.keys(), upcoming=upcoming))
+            nest = Nest(stage, schedule, spans, sources, targets, self.partials.keys(), upcoming=upcoming)
+            if self.job.extents:
+                sums = {root: self._stops(self._own_limits(root)) for root in stage.roots if root.reduces}
+                nest = replace(nest, stops=self._stops(self._limits(stage)), sum_stops=sums)
+            nests.append(nest)
             sources = sources | self._kept(stage)
         return nests
 
@@ -158,7 +192,8 @@ class _FusionLowering:
 
     def _schedule(self, stage: Stage, stored: dict[Instruction, MemRef]) -> Schedule:
         targets = [self.targets[root] for root in stage.roots]
-        return Scheduler(stage, stored, targets, self._extents(stage), self.machine.vector_bytes).schedule()
+        limited = {axis for root in stage.roots for axis in self._own_limits(root)}
+        return Scheduler(stage, stored, targets, self._extents(stage), self.machine.vector_bytes, limited).schedule()
 
     def _output(self, root: Root) -> MemRef:
         """A reduction's gets the nest's axes, with strides of 0 on those that it sums."""

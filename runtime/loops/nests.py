@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import field
 from typing import NamedTuple
 
 from ...ir import ops
@@ -48,6 +49,10 @@ class Nest(Statement):
     partial: Set[Root]
     owned: OwnedRange | None = None
     upcoming: Sequence[MemRef] = ()  # to prefetch
+    stops: Mapping[int, Index] = field(default_factory=dict)  # the run-time extents of some axes
+    sum_stops: Mapping[Root, Mapping[int, Index]] = field(
+        default_factory=dict
+    )  # each reduction's own, past which it must not read
     body: Sequence[Statement] = ()
     totals: Sequence[tuple[Accumulator, Root]] = ()
 
@@ -124,11 +129,21 @@ class _Expansion:
             value = cast("exact", self.elements.at(root.looped, position), target.dtype)
             if root.reduces:
                 total = self.totals[root]
+                value = self._within_extents(root, value)
                 self.b.assign([total], [Combine(target.dtype, reducer(root.value), total.read(), value)])
             else:
                 stored[root] = value
         if stored:
             self.b.store([self.targets[root].at(position) for root in stored], list(stored.values()))
+
+    def _within_extents(self, root: Root, value: Expression) -> Expression:
+        """The loop may go further than a sum: for another root's sake, or since a tile takes at least one element."""
+        for axis, stop in self.nest.sum_stops.get(root, {}).items():
+            if axis in root.reduced and (axis not in self.nest.stops or self.nest.spans[axis].start != ZERO):
+                left = stop.minus(self.position[axis]).plus(-1)
+                sizes = [self.nest.stage.space.dims[axis], *[None] * len(self.position)]
+                value = nodes.Guarded(value.dtype, (left, *self.position), sizes, value, self._identity(root))
+        return value
 
     def _flush(self, root: Root, depth: int) -> None:
         x = root.value

@@ -28,11 +28,14 @@ from .stages import Stage
 TINY = 16  # elements of a nest that may be written out one by one
 CHEAP = 12  # the cost of a body that may be written several times over
 UNROLLABLE = 40  # and of one that a tiny nest may write out for each element
+_OVERLAPPED = 48  # and of one in a long sum that takes two vectors at once, so that their latencies overlap
+_OVERLAPPED_FROM = 1 << 22  # elements
 _TWICE_WRITTEN = 200  # and of one that gains enough from an interior to be compiled twice
 _INTERIOR_FROM = 4  # vectors along the axis
 _WHOLE_VECTORS = (4, 8, 16)  # sizes that need no mask
 _SHORT_SUM = 32  # elements that may be reduced inside the vector loop
 _SUM_ACROSS_LANES = 12
+_SUM_IN_MEMORY = 2  # to load a total and to store it
 _TRANSPOSING = 8  # to get one vector out of a transposed square
 _PER_LANE = 2  # to load or store a lane by itself
 _USUAL_LANES = 8
@@ -68,7 +71,10 @@ class Schedule(NamedTuple):
 
 
 class Scheduler:
-    """`extents` are a tile's, on the axes that are cut. A reduction's target has the nest's axes."""
+    """`extents` are a tile's, on the axes that are cut. `limited` ones end where only the run knows.
+
+    A reduction's target has the nest's axes.
+    """
 
     def __init__(
         self,
@@ -77,6 +83,7 @@ class Scheduler:
         targets: Sequence[MemRef],
         extents: Mapping[int, int],
         vector_bytes: int,
+        limited: Collection[int] = (),
     ) -> None:
         self.stage = stage
         self.analysis = AccessAnalysis(stage, stored, targets)
@@ -87,7 +94,7 @@ class Scheduler:
         long_axes = [axis for axis in order_of(stage.space) if self.dims[axis] > 1]
         self.joined_tests: dict[Instruction, JoinedTest] = {}
         self.tested = self.analysis.tested
-        loops = self._join(long_axes, cut=set(extents))
+        loops = self._join(long_axes, cut={*extents, *limited})
         self.sizes = {axis: extents.get(axis, self.dims[axis]) for axis in loops}  # minor to major
 
     def _join(self, order: list[int], cut: set[int]) -> list[int]:
@@ -172,6 +179,8 @@ class Scheduler:
         size = self.sizes[vector]
         if self.analysis.counted or not is_dense:
             return 1
+        if CHEAP < cost <= _OVERLAPPED and self.sums and not self.tested and self.stage.space.size >= _OVERLAPPED_FROM:
+            return 2 if size % (2 * self.lanes) == 0 or size >= 2 * _UNROLLED_WITH_TAIL_FROM else 1
         if cost > CHEAP or self.tested:
             # Bytes have room for more lanes. With four times as many, the masked edges cost more than that saves.
             return 2 if self.analysis.has_only_bytes and size >= 2 * _UNROLLED_FROM and not self.sums else 1
@@ -197,6 +206,8 @@ class Scheduler:
             self._access_time(access, axis) * (access.weight or 1 / vectors) for access in self.analysis.accesses
         )
         sums_across = sum(axis in axes for axes in self.sums)
+        long_sums = (axes for axes in self.sums if self._volume([*axes & self.sizes.keys()]) > _SHORT_SUM)
+        per_vector += _SUM_IN_MEMORY * sum(axis not in axes for axes in long_sums)
         return (per_vector * vectors + _SUM_ACROSS_LANES * sums_across) / size
 
     def _access_time(self, access: Access, axis: int) -> int:

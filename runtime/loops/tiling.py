@@ -9,7 +9,7 @@ from ...ir.plan.machine import Machine
 from ...ir.types.shape import Shape
 from .affine import ZERO, Index, Memory, MemRef
 from .builder import Builder
-from .cuts import Cuts
+from .cuts import Cuts, Span
 from .nests import Nest, OwnedRange
 from .nodes import Statement, Task, arithmetic, node
 from .stages import Root
@@ -43,6 +43,11 @@ def tile(task: Task, machine: Machine) -> Task:
             for at, cut in stages.cuts.items():
                 spans[nest.stage.tiled[at]] = span = cut.span(numbers[at])
                 b.named(span.stop)
+            for stop in (stop for own in nest.sum_stops.values() for stop in own.values()):
+                b.named(stop)
+            for axis, stop in nest.stops.items():
+                spans[axis] = _up_to(spans[axis], stop, stages.cuts, nest, axis)
+                b.named(spans[axis].stop)
             for root, target in nest.targets.items():
                 if root in stages.partials:
                     own = tuple(pieces.get(axis, ZERO) if axis in root.reduced else ZERO for axis in range(len(spans)))
@@ -54,6 +59,16 @@ def tile(task: Task, machine: Machine) -> Task:
             owned = None if stages.owned_axis is None else _owned(b, nest, stages.owned_axis, numbers[0], machine)
             b.add(replace(nest, spans=spans, sources=sources, targets=targets, owned=owned))
     return task._replace(body=b.statements)
+
+
+def _up_to(span: Span, stop: Index, cuts: Cuts, nest: Nest, axis: int) -> Span:
+    """A tile that lies past the extent is empty, unless it has its part of a sum to write."""
+    cut = next((cut for at, cut in cuts.items() if nest.stage.tiled[at] == axis), None)
+    if cut is None:
+        return Span(ZERO, stop, 1)
+    least = int(any(axis in root.reduced for root in nest.stage.roots))
+    length = arithmetic("clamp", stop.minus(span.start).plus(-least), cut.extent - least).plus(least)
+    return Span(span.start, span.start.plus(length), 1)
 
 
 def _moved(array: MemRef, starts: Mapping[Memory, Index]) -> MemRef:

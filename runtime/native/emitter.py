@@ -35,6 +35,7 @@ from .efforts import allowances
 from .host_steps import bytes_of
 from .lowerings import lowering_for
 from .slots import fed_buffers, slots_of
+from .trips import TRIP, launch_trips
 
 _TINY = 64  # elements of a buffer that a loop may keep in registers
 _TABLE_FROM = 8  # steps in a row. With fewer, a loop gains more from direct calls than compiling loses.
@@ -96,9 +97,13 @@ class Writer(PlanWalker):
     def __init__(self, plan: Plan, launcher: Launcher) -> None:
         self.unit = unit = launcher.unit
         self.launcher = launcher
+        launcher.pointer_to = self._pointer
         self.buffers = plan.buffers
         self.slots = slots_of(plan)
         self.allowances = allowances(plan.entry)
+        self.private_bytes = plan.private_bytes
+        self.outer_slots: dict[Buffer, int] | None = None  # in a loop whose trips threads share: what its frame holds
+        self._swapped: dict[Buffer, Buffer] = {}  # on every other trip of a loop that alternates
         self.host_steps: list[int] = []
         self.work = 0  # of each step once
         self.repeated_work = 0  # of the loops' trips
@@ -130,10 +135,13 @@ class Writer(PlanWalker):
         self.launcher.stop_if(self.f.call(callee, "i1", self.launcher.frame))
 
     def _pointer(self, buffer: Buffer) -> Value:
-        owner = buffer.owner
+        owner = self._swapped.get(buffer.owner, buffer.owner)
         if owner in self.locals:
             return self.locals[owner].offset(buffer.offset)
-        if owner.kind == "arena":
+        if self.outer_slots is not None and owner.kind != "private":
+            slot = self.outer_slots.setdefault(owner, len(self.outer_slots))
+            return Address(self.f, abi.SLOTS + slot, buffer.offset)
+        if owner.kind in ("arena", "private"):
             return Address(self.f, abi.ARENA, owner.index + buffer.offset)
         slot = abi.SLOTS + self.slots[owner]
         if owner.kind == "own":  # a host step changes the slot in mid-call
@@ -184,6 +192,59 @@ class Writer(PlanWalker):
             write(step)
         else:
             self._call(step.instruction.op.name, functools.partial(write, step))
+
+    def _loop(self, step: Step) -> None:
+        if step.counters:
+            self._share_trips(step)
+        elif step.swaps:
+            self._alternate(step)
+        else:
+            super()._loop(step)
+
+    def _alternate(self, step: Step) -> None:
+        """Two trips at a time, which share their tasks. If the loop ends between them, its state is copied home."""
+        condition, body = step.blocks
+        self.moves(step.entering)
+        with self.repeating(step):
+            self.block(condition)
+            self.leave_unless(condition)
+            self.block(body)
+            self._swapped = {a: b for source, target, _ in step.swaps for a, b in ((source, target), (target, source))}
+            self.block(condition)
+            with self.f.when(self._is_false(condition)):
+                self.moves([Move(target, source, shape) for source, target, shape in step.swaps])
+            self.leave_unless(condition)
+            self.block(body)
+            self._swapped = {}
+
+    def _share_trips(self, step: Step) -> None:
+        assert step.trips is not None
+        self.moves(step.entering)
+        before = self.work + self.repeated_work
+        outer = self.launcher
+        inner = self.launcher = outer.on_one_thread()
+        slots = self.outer_slots = {}
+        body = self._function("trip", functools.partial(self._trip, step))
+        self.launcher = outer
+        self.outer_slots = None
+        self.repeated_work += (self.work + self.repeated_work - before) * step.trips
+        is_unbounded = any(x.instruction.op is ops.while_ for x in step.blocks[1].all_steps())
+        launch_trips(outer, inner, body, list(map(self._pointer, slots)), step.trips, self.private_bytes, is_unbounded)
+
+    def _trip(self, step: Step) -> None:
+        before = self.work
+        body = step.blocks[1]
+        trip = self.launcher.word(TRIP, "i64")
+        self._exits.append("")
+        self.locals = {
+            buffer: self.f.alloca(buffer.nbytes) for buffer in _small_buffers(step) if buffer.kind == "private"
+        }
+        for buffer, values in (step.counters or {}).items():
+            self.f.store(self._pointer(buffer), (trip * values.step + values.start).resize(f"i{8 * buffer.nbytes}"))
+        self.block(body)
+        self._poll(self._shared_count(), self.work - before + _STEP_WORK)
+        self.locals = {}
+        self._exits.pop()
 
     def compute(self, step: Step) -> None:
         x = step.instruction
@@ -252,8 +313,11 @@ class Writer(PlanWalker):
     def leave_unless(self, condition: Block) -> None:
         f = self.f
         repeat = f.label("repeat")
-        f.branch(f.load(self._pointer(self.buffers[condition.root][0]), "i8").equals(0), self._exits[-1], repeat)
+        f.branch(self._is_false(condition), self._exits[-1], repeat)
         f.begin(repeat)
+
+    def _is_false(self, condition: Block) -> Value:
+        return self.f.load(self._pointer(self.buffers[condition.root][0]), "i8").equals(0)
 
     def _poll(self, counter: Value, work: int) -> None:
         """Count one trip's work, and now and then let the host handle its signals."""
@@ -298,7 +362,7 @@ def _elements_touched(step: Step) -> int:
 
 def _inlines(step: Step) -> bool:
     if step.blocks:
-        return True
+        return step.counters is None
     lowering = lowering_for(step.instruction)
     return lowering is not None and lowering.inlines
 
@@ -312,6 +376,7 @@ def _small_buffers(loop: Step) -> list[Buffer]:
     written = [
         # An inner loop's state may be memory that it only reads.
         *(buffer for step in steps if step.instruction.op is not ops.while_ for buffer in step.writes),
+        *(loop.counters or ()),
         *(move.target for step in steps for move in step.entering),
         *(move.target for block in blocks for move in block.leaving),
     ]

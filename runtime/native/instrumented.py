@@ -31,6 +31,7 @@ from .emitter import Writer, emit
 from .loader import NativeRunner
 from .lowerings import lowering_for
 from .slots import host_steps_of
+from .trips import IS_CALLER
 from .work import work_of
 
 # Either is about a microsecond of work, beside which two readings of the clock are a few percent.
@@ -94,8 +95,10 @@ class _InstrumentedWriter(Writer):
         if block is self._entry:
             return self._program()
         if block in self._record.counters:
-            counter = self._trips[block] if block in self._trips else self._word(self._record.counters[block])
-            self._add(counter, 1)
+            if block in self._trips:
+                self.f.store(self._trips[block], self.f.load(self._trips[block], "i64") + 1)
+            else:
+                self._add(self._word(self._record.counters[block]), 1)
         if block not in self._trips:  # a loop's body goes on from its condition
             self._since_mark = math.inf
         super().block(block)
@@ -149,8 +152,16 @@ class _InstrumentedWriter(Writer):
         self._mark(UNMARKED)
         start = read_clock(self.f)
         yield
-        self._add(self._word(self._record.ticks.start + part), read_clock(self.f) - start)
-        self._add(self._word(self._record.timings.start + part), 1)
+        ticks = read_clock(self.f) - start
+        with self._on_the_calling_thread():
+            self._add(self._word(self._record.ticks.start + part), ticks)
+            self._add(self._word(self._record.timings.start + part), 1)
+
+    def _on_the_calling_thread(self) -> contextlib.AbstractContextManager[object]:
+        """Where threads share a loop's trips, its time alone adds up to the call's."""
+        if self.outer_slots is None:
+            return contextlib.nullcontext()
+        return self.f.when(self.launcher.word(IS_CALLER, "i64") > 0)
 
     def _word(self, number: int) -> Value:
         return self._pointer(self._words).offset(number * S64.itemsize)
@@ -164,7 +175,11 @@ class _InstrumentedWriter(Writer):
     def _mark(self, part: int) -> None:
         self._marked = part
         self._since_mark = math.inf
-        self.f.do(f"store volatile i64 {part}, {self._word(MARK)}, align 8")
+        with self._on_the_calling_thread():
+            self.f.do(f"store volatile i64 {part}, {self._word(MARK)}, align 8")
 
     def _add(self, pointer: Value, amount: Value | int) -> None:
-        self.f.store(pointer, self.f.load(pointer, "i64") + amount)
+        if self.outer_slots is None:
+            self.f.store(pointer, self.f.load(pointer, "i64") + amount)
+        else:
+            self.f.atomic("add", pointer, amount)

@@ -20,7 +20,7 @@ from ..linalg import lowering as linalg
 from ..linalg.problems import NAMES as LAPACK_OPS
 from ..llvm.writer import Value
 from ..loops import support
-from ..products import convolution, dots
+from ..products import convolution, dots, windows
 
 
 class Lowering(NamedTuple):
@@ -38,10 +38,10 @@ _LAPACK = [Lowering(linalg.is_tiny, linalg.emit, inlines=True), Lowering(lambda 
 
 # The first that applies is taken. An op with no entry has `IN_LOOPS` alone.
 LOWERINGS: dict[Op, Sequence[Lowering]] = {
-    ops.fusion: [IN_LOOPS._replace(applies=lambda x: True)],
+    ops.fusion: [Lowering(windows.applies, windows.emit), IN_LOOPS._replace(applies=lambda x: True)],
     ops.concatenate: [Lowering(fusions.joins_numbers, fusions.emit_concatenate, inlines=True)],
     ops.convolution: [Lowering(convolution.applies, convolution.emit, convolution.scratch_bytes)],
-    ops.dot: [IN_LOOPS, Lowering(dots.applies, dots.emit)],
+    ops.dot: [IN_LOOPS, Lowering(dots.applies, windows.emit)],
     ops.fft: [Lowering(fft.applies, fft.emit, fft.scratch_bytes)],
     ops.reduce_window: [
         IN_LOOPS,
@@ -63,13 +63,24 @@ LOWERINGS: dict[Op, Sequence[Lowering]] = {
     csr_product: [Lowering(lambda x: True, sparse.emit)],
 }
 
+
+def _runs_on_any_thread(x: Instruction) -> bool:
+    """Neither Python nor LAPACK's own threads can be called from there."""
+    lowering = lowering_for(x)
+    return lowering is not None and x.op is not csr_product and (x.op not in LAPACK_OPS or lowering.inlines)
+
+
 TARGET = with_abilities(
     CPU,
     Abilities(
         fuses=support.computes,
         cuts=lambda x: True,  # any element can be computed alone
         ignores=lambda x, slot: False,
+        reads_windows=windows.can_read,
+        alternates=_runs_on_any_thread,
+        stops_at=windows.stops_at,
         writes_last=True,
+        runs_on_any_thread=_runs_on_any_thread,
         rewrites=frozenset(Rewrite),
     ),
 )

@@ -155,6 +155,7 @@ def _define_parallel(unit: Unit, work: Function) -> None:
     """A caller that finds every pool busy works alone, and none waits for a thread that has not started on its job."""
     f = Function(unit, "parallel", {"pool": "ptr", **_JOB_FIELDS}, flags="")
     pool, task, arguments, start, stop, scratch, _, wanted = f.parameters
+    f.ret_if(stop - start < 2, lambda: f.call(task, "void", arguments, start, stop, scratch))
     alone, shared = map(f.label, ("alone", "shared"))
     f.branch(f.atomic("xchg", pool.offset(_BUSY), 1) > 0, alone, shared)
     f.begin(alone)

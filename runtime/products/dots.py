@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 
 from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.ops.products import dot_axes
-from ...ir.plan.machine import Machine
 from ...ir.plan.steps import Step
-from ...ir.types.shape import Shape, strides_of
+from ...ir.types.shape import Ints, Shape, strides_of
 from ..codegen.launcher import Launcher
 from ..llvm.writer import Value
 from . import gemm
@@ -36,20 +36,24 @@ def emit(
     operands: Sequence[Value],
     results: Sequence[Value],
     limits: AxisLimits | None = None,
+    strides: Sequence[Ints] | None = None,
 ) -> None:
+    """Operands that lie in larger arrays come with those arrays' `strides`."""
     x = step.instruction
+    strides = strides or [strides_of(y.shape) for y in x.operands]
     pointers = [*operands, *results]
-    product = _as_product(x)
+    product = _as_product(x, strides)
     lhs, rhs = map(_behind_bitcasts, x.operands)
     is_symmetric = lhs is rhs and product.a == product.b.transposed
-    paired = in_pairs(product, launcher.unit.machine)
+    # Past a limit lie stale numbers, which must not decide the order of a sum.
+    paired = None if limits else in_pairs(product, launcher.unit.machine)
 
     def multiply(is_paired: bool) -> None:
         chosen = paired if paired and is_paired else product
         gemm.multiply(launcher, chosen, pointers, _limits_of(x, chosen, limits or {}), is_symmetric)
 
     if paired:
-        unless_tiny(launcher, x, operands, multiply)
+        unless_tiny(launcher, x, operands, multiply, strides)
     else:
         multiply(False)
 
@@ -60,7 +64,7 @@ def _behind_bitcasts(x: Instruction) -> Instruction:
     return x
 
 
-def stops_at(x: Instruction, position: int, machine: Machine) -> bool:
+def stops_at(x: Instruction, position: int) -> bool:
     """Whether the product can keep to a limit on this contracted axis, given the operands' layouts."""
     rhs = x.operands[1].shape
     contracted = x.attrs["rhs_contracting_dims"]
@@ -89,19 +93,20 @@ def _limits_of(x: Instruction, product: Product, limits: AxisLimits) -> list[Val
     return found
 
 
-def _as_product(x: Instruction) -> Product:
+def _as_product(x: Instruction, strides: Sequence[Ints]) -> Product:
     wide = gemm.accumulation_type(x)
     assert wide is not None
     lhs, rhs, out = (y.shape for y in (*x.operands, x))
     left = dot_axes("lhs", lhs.rank, x.attrs)
     right = dot_axes("rhs", rhs.rank, x.attrs)
+    of_lhs, of_rhs = (functools.partial(axes_of, y, strides=steps) for y, steps in zip((lhs, rhs), strides))
     out_axes = axes_of(out, range(out.rank))
     first_row = len(left.batch)
     first_column = first_row + len(left.free)
-    c_batch, a_batch, b_batch = in_order(out_axes[:first_row], axes_of(lhs, left.batch), axes_of(rhs, right.batch))
-    c_rows, a_rows = in_order(out_axes[first_row:first_column], axes_of(lhs, left.free))
-    c_columns, b_columns = in_order(out_axes[first_column:], axes_of(rhs, right.free))
-    b_rows, a_columns = in_order(axes_of(rhs, right.contracting), axes_of(lhs, left.contracting))
+    c_batch, a_batch, b_batch = in_order(out_axes[:first_row], of_lhs(left.batch), of_rhs(right.batch))
+    c_rows, a_rows = in_order(out_axes[first_row:first_column], of_lhs(left.free))
+    c_columns, b_columns = in_order(out_axes[first_column:], of_rhs(right.free))
+    b_rows, a_columns = in_order(of_rhs(right.contracting), of_lhs(left.contracting))
     return Product(
         wide,
         Matrices.of(lhs.dtype, a_batch, a_rows, a_columns),

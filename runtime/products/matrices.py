@@ -129,9 +129,9 @@ class Product(NamedTuple):
         return self._replace(a=a, b=self.b.with_grouped_rows(b_member))
 
 
-def axes_of(shape: Shape, numbers: Iterable[int]) -> list[StridedAxis]:
-    """Some of the axes of an array that is dense in its layout."""
-    strides = strides_of(shape)
+def axes_of(shape: Shape, numbers: Iterable[int], strides: Sequence[int] = ()) -> list[StridedAxis]:
+    """Some of the axes of an array, which by default is dense in its layout."""
+    strides = strides or strides_of(shape)
     return [(shape.dims[number], strides[number] * shape.dtype.itemsize) for number in numbers]
 
 

@@ -9,6 +9,7 @@ import ml_dtypes
 from ...ir.core.graph import Instruction
 from ...ir.plan.machine import Machine
 from ...ir.types.dtypes import BF16, F32, KIND, DType
+from ...ir.types.shape import Ints, strides_of
 from ..codegen.launcher import Launcher
 from ..llvm.abi import TASK, WORD
 from ..llvm.writer import Function, Unit, Value
@@ -37,10 +38,18 @@ def _fits_bf16(dtype: DType) -> bool:
     return KIND[dtype] != "f" or float(ml_dtypes.finfo(dtype).smallest_subnormal) >= _TINY
 
 
-def unless_tiny(launcher: Launcher, x: Instruction, operands: Sequence[Value], write: Callable[[bool], None]) -> None:
+def unless_tiny(
+    launcher: Launcher,
+    x: Instruction,
+    operands: Sequence[Value],
+    write: Callable[[bool], None],
+    strides: Sequence[Ints] = (),
+) -> None:
     """`write(paired)` writes the step. It runs in pairs unless that might meet a subnormal."""
     f = launcher.f
-    searched = [(pointer, y.shape.size) for pointer, y in zip(operands, x.operands) if y.shape.dtype == BF16]
+    steps = strides or [strides_of(y.shape) for y in x.operands]
+    spans = (1 + sum((n - 1) * step for n, step in zip(y.shape.dims, own)) for y, own in zip(x.operands, steps))
+    searched = [(pointer, span) for pointer, span, y in zip(operands, spans, x.operands) if y.shape.dtype == BF16]
     if not searched:
         write(True)
         return

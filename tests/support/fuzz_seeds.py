@@ -31,7 +31,7 @@ from minormajor.runtime.native.emitter import emit
 
 _LONGEST_CHECK = 300  # seconds, after which a seed counts as hung
 _LONGEST_TRIAL = 30  # the same, while shrinking
-_KINDS = {"small": 10, "large": 3, "transformed": 4, "large transformed": 1, "dot": 2, "convolution": 1}
+_KINDS = {"small": 10, "large": 3, "transformed": 4, "large transformed": 1, "tiled": 4, "dot": 2, "convolution": 1}
 _LEVELS = ("sse4", "avx2", "avx512")
 # LLVM calls these for what a CPU cannot do, and ends the process if the system has none.
 _COMPILER_RUNTIME = re.compile(rb"\0(__[a-z]+[sdhtb][fi]\d)\0")
@@ -80,6 +80,10 @@ def check_seed(seed):
     with _stressed(seed) as conditions:
         if conditions.kind == "dot":
             check_any_dot(np.random.default_rng(seed))
+        elif conditions.kind == "tiled":
+            from tiled_programs import check_any  # it loads JAX
+
+            check_any(np.random.default_rng(seed))
         elif conditions.kind == "convolution":
             check_any_convolution(np.random.default_rng(seed))
         else:
@@ -110,7 +114,7 @@ def _check_program(program, conditions):
 def smallest_failure(seed):
     """The text of the seed's program and arguments, shrunk as `mm.check` would; None if that cannot be done."""
     kind = Conditions.of(seed).kind
-    if kind in ("dot", "convolution") or not hasattr(os, "fork"):  # these are one op already
+    if kind in ("tiled", "dot", "convolution") or not hasattr(os, "fork"):  # these are a few ops already
         return None
     whole = program_for(seed, kind)
 

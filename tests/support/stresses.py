@@ -72,6 +72,30 @@ THRESHOLDS = {
     "runtime.products": {"_CYCLES_PER_TASK": 20, "_COPIED_PER_TASK": 16, "_FILLED_ALONE": 16, "_SMALL_PART": 1024},
 }
 
+# The same for tiles and shared trips, which come about only if all of these are shrunk together.
+TILING = {
+    "passes.buffers": {"_LEAST_WORK": 0, "_WORTH_ALTERNATING": 600, "_WORTH_STOPPING": 0},
+    "passes.fusion": {"_LEAST_BYTES": 1},
+    "passes.tiles": {
+        "_LARGE": 16,
+        "_LEAST_WORK": 0,
+        "_WORTH_COPYING": 0,
+        "_VECTOR": 4,
+        "_TILE": 24,
+        "_DIVERGENT_TILE": 12,
+        "_STEP_WORK": 0,
+        "_PACKING_WORK": 0,
+        "_STEP_CYCLES": 0,
+        "_PACKING_CYCLES": 0,
+        "_USUAL_BLOCK": 8,
+        "_ENOUGH_TILES": 4,
+        "_EXPANDS": 1,
+        "_SMALLER": 1,
+        "_FEWEST_COLUMNS": 8,
+    },
+    "runtime.loops": {"_SMALL_DOT": 1, "_TINY_MATRICES": 1},
+}
+
 # Older CPUs than the levels of `MINORMAJOR_CPU`, by the start of each feature's name that they lack.
 OLDER_CPUS = {
     "sse2": ("sse3", "ssse3", "sse4", "avx", "amx", "fma", "f16c", "popcnt", "lzcnt", "bmi", "vaes", "vpclmul"),

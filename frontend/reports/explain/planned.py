@@ -23,6 +23,8 @@ from .memory import MemoryUse, allocation
 from .trips import Runs, runs_in
 from .usage import Life, Usage, usage_of
 
+_HOLD_MEMORY = ("arena", "private", "result", "own")
+
 
 class BufferCopy(NamedTuple):
     copy: Copy
@@ -67,7 +69,7 @@ class Planned:
                 makers.setdefault(buffer.owner, instruction)
         for buffer in plan.results:
             makers.setdefault(buffer, plan.entry.root)
-        buffers = [buffer for buffer in makers if buffer.kind in ("arena", "result", "own") and buffer.donor is None]
+        buffers = [buffer for buffer in makers if buffer.kind in _HOLD_MEMORY and buffer.donor is None]
         backward = [step for step in plan.entry.all_steps() if step.instruction.location.is_backward]
         read_backward = {buffer.owner for step in backward for buffer in step.reads}
         return usage_of([Life(*x.live, allocation(makers[x], x.shape), x in read_backward) for x in buffers])

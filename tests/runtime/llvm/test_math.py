@@ -170,6 +170,7 @@ def test_exact_ops_without_special_instructions(dtype, lanes):
     [
         (F32, [ops.maximum, ops.minimum], [0.0, -0.0, 1.5, np.inf, np.nan]),
         (F32, [ops.power], [0.5, 1, 2, -1]),
+        (F32, [ops.divide], [8, -0.25, 2.0**-100, 2.0**127, 2.0**-140]),
         (np.dtype("i4"), [ops.divide, ops.remainder, ops.power], [0, -1, 1, 7, -3]),
         (np.dtype("u1"), [ops.divide, ops.remainder, ops.power], [0, 255, 7]),
     ],
@@ -247,3 +248,14 @@ def test_powers_that_fit_are_exact():
     assert_same(
         run([body(ops.power, [x, y])], [x, y])[0], (x.astype(int) ** y.astype(int)).astype(F32), "power", [x, y]
     )
+
+
+@pytest.mark.parametrize(("dtype", "lanes"), [(F32, 16), (F32, 4), (F64, 8)])
+def test_constant_powers_are_accurate(dtype, lanes):
+    x, _ = ulps.arguments("power", dtype, 1 << 15)
+    exponents = [-5.5, -3, -2, -1.5, -0.5, 0.25, 1.5, 2.5, 3, 4, 5]
+    apply, _ = body(ops.power, [x, x])
+    bodies = [(lambda value, y=y: apply(value, value.function.value(value.element, y)), dtype) for y in exponents]
+    for y, result in zip(exponents, run(bodies, [x], lanes)):
+        errors = ulps.errors("power", [x, np.full_like(x, y)], result)
+        assert errors.max() <= 3.5, (y, x[errors.argmax()])

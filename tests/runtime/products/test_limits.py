@@ -38,7 +38,7 @@ def test_nothing_past_a_limit_is_added(monkeypatch, types):
         for x in instructions:
             x.shape = x.shape.with_layout(tuple(rng.permutation(x.shape.rank).tolist()))
         limits = {("result", axis): count for axis, count in enumerate(needed)}
-        stops = dots.stops_at(dot, 0, None)
+        stops = dots.stops_at(dot, 0)
         assert stops or more_depth > 1
         if stops:
             limits["contracted", 0] = stop

@@ -96,7 +96,7 @@ def test_any_program_can_be_partitioned(seed):
 
 @pytest.mark.slow
 def test_sizes_and_collectives_are_near_xlas():
-    script = Path(__file__).parents[3] / "support" / "sharded_programs.py"
+    script = Path(__file__).with_name("sharded_programs.py")
     output = subprocess.run([sys.executable, script], check=True, capture_output=True, text=True).stdout
     for name, xla in json.loads(output).items():
         theirs = mm.explain(mm.parse(xla["compiled"]))

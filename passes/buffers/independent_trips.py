@@ -1,0 +1,171 @@
+"""Which loops may run their trips in any order, and so on several threads.
+
+In such a loop, each changing element of the state is a counter, or an array that every trip writes its own window of
+and never reads. `lax.map` gives such loops, and so do the passes in `passes/tiles`. Nothing marks them: the windows'
+corners depend on the counters alone, so we compute them for every trip and see whether two meet.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...ir import ops
+from ...ir.core.graph import CONTROL_FLOW, Instruction, walk
+from ...ir.core.regions import scalar_constant
+from ...ir.core.registry import apply
+from ...ir.plan.target import Abilities
+from ...ir.types.dtypes import KIND
+from ...ir.types.layout import ceil_div
+from ...ir.types.shape import Shape
+from ..cleanup.loop_state import has_plain_state
+from ..cleanup.trip_counts import Unfuser, trip_count
+
+_MOST_TRIPS = 1 << 22
+_LEAST_WORK = 1 << 15  # elements that all trips compute together, from which a second thread pays
+_SHARED_STEP = 1 << 16  # elements of a step that threads can share by itself
+_MOST_PRIVATE = 1 << 23  # bytes of one value, which every thread would hold at once
+_EVEN_ENOUGH = 0.8  # the share of the time for which threads have a trip to run
+_DEEPEST_INDEX = 32  # ops between a counter and a corner
+
+
+class IndependentTrips(NamedTuple):
+    """All by the slot of the state."""
+
+    counters: dict[int, range]  # its value on each trip
+    updates: dict[int, Instruction]  # what writes its window
+    covered: set[int]  # the windows fill it, so its first value is never seen
+
+
+def shared_trips(loop: Instruction, abilities: Abilities) -> IndependentTrips | None:
+    """None unless threads can share the trips, and gain more by that than by sharing each step."""
+    if abilities.runs_on_any_thread is None or not has_plain_state(loop):
+        return None
+    count = trip_count(loop) or 0
+    found = _independent(loop, count) if 1 < count <= _MOST_TRIPS else None
+    if found is None or loop.has_effects:
+        return None
+    inside = [x for x in walk(loop.regions[1], CONTROL_FLOW) if x.op is not ops.tuple_ and not x.has(CONTROL_FLOW)]
+    steps = [x for x in inside if x.op not in (ops.parameter, ops.constant, ops.get_tuple_element, ops.opt_barrier)]
+    if not all(map(abilities.runs_on_any_thread, steps)):
+        return None
+    values = [_written(x, found) for x in steps]
+    sizes = [leaf.size * (x.reduction_size if x.accumulates else 1) for x in walk(values) for leaf in _computed(x)]
+    has_loop = any(x.op is ops.while_ for x in walk(loop.regions[1], CONTROL_FLOW))
+    threads = abilities.machine.threads
+    is_even = count >= _EVEN_ENOUGH * threads * ceil_div(count, threads)
+    pays = (has_loop or count * sum(sizes) >= _LEAST_WORK) and (is_even or max(sizes) < _SHARED_STEP)
+    fits = all(x.shape.nbytes <= _MOST_PRIVATE for x in steps if x not in found.updates.values())
+    return found if pays and fits else None
+
+
+def _written(x: Instruction, found: IndependentTrips) -> Instruction:
+    return x.update if x.op is ops.dynamic_update_slice and x in found.updates.values() else x
+
+
+def _computed(x: Instruction) -> Sequence[Shape]:
+    """A fusion's members count in its place, and an update by what it writes."""
+    return [] if x.op in (ops.parameter, ops.fusion, ops.dynamic_update_slice, ops.tuple_) else x.shape.leaves()
+
+
+def _independent(loop: Instruction, count: int) -> IndependentTrips | None:
+    condition, body = loop.regions
+    unfused = Unfuser()
+    read: dict[int, list[Instruction]] = {}
+    for element in body.parameters[0].users:
+        read.setdefault(element.attrs["index"], []).append(element)
+    found = IndependentTrips({}, {}, set())
+    for slot, new in enumerate(body.root.operands):
+        olds = read.get(slot, [])
+        if new in olds:
+            continue
+        if values := _counted(unfused(loop.operands[0].operands[slot]), olds, unfused(new), unfused, count):
+            found.counters[slot] = values
+        elif len(olds) == 1 and _only_updates(new, olds[0]):
+            found.updates[slot] = new
+        else:
+            return None
+    after, tested = ({x.attrs["index"] for x in whole.users} for whole in (loop, condition.parameters[0]))
+    if after & found.counters.keys() or tested & found.updates.keys():
+        return None
+    known = {
+        old: (values.start + values.step * np.arange(count)).astype(old.shape.dtype)
+        for slot, values in found.counters.items()
+        for old in read[slot]
+    }
+    for slot, new in found.updates.items():
+        update = unfused(new)
+        corners = [_on_each_trip(start, known, unfused) for start in update.operands[2:]]
+        if not _are_apart(update, corners, count):
+            return None
+        if count * update.update.shape.size == update.shape.size:
+            found.covered.add(slot)
+    return found
+
+
+def _counted(
+    first: Instruction, olds: list[Instruction], new: Instruction, unfused: Unfuser, count: int
+) -> range | None:
+    """The values of an integer that starts from a constant, and to which each trip adds one."""
+    if new.op is not ops.add or new.shape.dims or KIND[new.shape.dtype] not in "iu" or new.shape.dtype.kind not in "iu":
+        return None
+    others = [operand for operand in map(unfused, new.operands) if operand not in olds]
+    start, step = (scalar_constant(x) for x in (first, others[0])) if len(others) == 1 else (None, None)
+    if start is None or not step:
+        return None
+    values = range(int(start), int(start) + count * int(step), int(step))
+    limits = np.iinfo(np.int64 if new.shape.dtype.itemsize == 8 else new.shape.dtype)
+    return values if limits.min <= min(values[0], values[-1]) <= max(values[0], values[-1]) <= limits.max else None
+
+
+def _only_updates(new: Instruction, old: Instruction) -> bool:
+    """Whether `new` is `old` with one window replaced, and nothing else reads either."""
+    if len(old.uses) != 1 or len(new.uses) != 1 or new.shape != old.shape or old not in new.operands:
+        return False
+    if new.op is ops.fusion:
+        return _is_base(new.regions[0].parameters[new.operands.index(old)], new.regions[0].root)
+    return _is_base(old, new)
+
+
+def _is_base(x: Instruction, update: Instruction) -> bool:
+    return update.op is ops.dynamic_update_slice and list(x.uses) == [(update, 0)]
+
+
+def _on_each_trip(
+    x: Instruction, known: dict[Instruction, np.ndarray], unfused: Unfuser, depth: int = _DEEPEST_INDEX
+) -> np.ndarray | None:
+    x = unfused(x)
+    if x not in known:
+        if x.op is ops.constant:
+            return scalar_constant(x)
+        if not depth or not (x.op.elementwise or x.op is ops.opt_barrier) or x.shape.is_tuple or x.shape.dims:
+            return None
+        operands = []
+        for operand in x.operands:
+            if (values := _on_each_trip(operand, known, unfused, depth - 1)) is None:
+                return None
+            operands.append(values)
+        with np.errstate(all="ignore"):
+            known[x] = apply(x.op, np.broadcast_arrays(*operands), x.attrs)
+    return known[x]
+
+
+def _are_apart(update: Instruction, corners: list[np.ndarray | None], count: int) -> bool:
+    """Whether the windows are different cells of one grid."""
+    sizes = update.update.shape.dims
+    if not math.prod(sizes):
+        return False
+    cells = np.zeros(count, np.int64)
+    for corner, size, whole in zip(corners, sizes, update.shape.dims):
+        if size == whole:
+            continue
+        if corner is None or corner.min() < 0 or corner.max() > whole - size:
+            return False
+        cell, rest = np.divmod(corner.astype(np.int64), size)
+        if rest.any():
+            return False
+        cells = cells * (whole // size) + cell
+    return len(np.unique(cells)) == count

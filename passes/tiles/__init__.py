@@ -1,0 +1,32 @@
+"""Tiling across steps: several ops, or a whole loop, run on one part of their arrays before the next part begins.
+
+A fusion does that for ops that a loop nest can compute. Here it is done in the graph, for any op, by writing a loop
+over the tiles. Later passes treat its body like any other, and threads share its trips, since they are independent.
+"""
+
+from __future__ import annotations
+
+from ...ir import ops
+from ...ir.core.graph import CONTROL_FLOW, Computation
+from ...ir.plan.target import Abilities
+from ...ir.program.program import Program
+from .batched_loops import tile_batched_loop
+from .products import tile_products
+
+
+def tile(program: Program) -> bool:
+    return _tile_within(program.entry, program.target.abilities, has_all_sizes=not program.size_parameters)
+
+
+def _tile_within(computation: Computation, abilities: Abilities, has_all_sizes: bool) -> bool:
+    """Sizes that vary leave most of an array's tiles empty, so products then run whole, up to those sizes."""
+    if not all(x.shape.is_static for x in computation):
+        return False
+    callers = [x for x in computation if x.has(CONTROL_FLOW)]
+    changed = has_all_sizes and tile_products(computation, abilities)
+    for x in callers:
+        if x.op is ops.while_ and has_all_sizes and tile_batched_loop(x, abilities):
+            changed = True
+        else:
+            changed |= any([_tile_within(region, abilities, has_all_sizes) for region in x.regions])
+    return changed

@@ -1,0 +1,160 @@
+"""A tile stops at the last column that its mask shows, as a causal one hides most columns from the first rows.
+
+Past that column, `where(mask, scores, c)` holds c, so each value that is computed from it and from the rows' own
+numbers is the same in all of those columns. A maximum needs only one of them. A sum needs none if they are 0, and nor
+does a product, if its other factor is finite. The tile computes that one value for each row, and says whether it was 0.
+In the rare case that it was not, the loop runs again, with every column.
+
+The graph says all this with masks of the form `iota < n`. `buffers/extents.py` then lets the loops stop at n.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...ir import ops
+from ...ir.core.graph import Instruction, constant_behind
+from ...ir.core.regions import single_op
+from ...ir.plan.tiling import is_plain_reduction
+from ...ir.program.trace import Trace, Value
+from ...ir.types.dtypes import KIND, S32
+from ..lower.building import full, like, reduced, spread
+from .grids import AxesOnGrid, GridTile
+from .regions import GraphFacts, TiledRegion
+
+_FEWEST_COLUMNS = 256
+_SMALLER = 2  # how many times smaller than the scores the mask's sources must be, for it to be read twice
+_NEUTRAL = {ops.add: -0.0, ops.maximum: -np.inf, ops.minimum: np.inf}
+
+
+class HiddenColumns(NamedTuple):
+    select: Instruction
+    cut: AxesOnGrid  # of that
+    shown: int  # its operand that is not the constant
+    axes: Mapping[Instruction, int]  # the columns of the selection, and of each value that follows it along them
+    readers: Sequence[Instruction]  # which reduce those columns
+
+    @staticmethod
+    def of(region: TiledRegion, facts: GraphFacts) -> HiddenColumns | None:
+        for x, cut in region.members:
+            fillers = [slot for slot in (1, 2) if x.op is ops.select and constant_behind(x.operands[slot])]
+            if len(fillers) != 1 or KIND[x.shape.dtype] != "f" or x.operands[0].shape.dims != x.shape.dims:
+                continue
+            long = (axis for axis, size in enumerate(x.shape.dims) if size >= _FEWEST_COLUMNS and axis not in cut)
+            for axis in long if _SMALLER * facts.source_sizes[x.operands[0]] <= x.shape.size else ():
+                if x in region.followers and None not in cut and (found := _followers(x, axis, region)):
+                    hidden = HiddenColumns(x, cut, 3 - fillers[0], *found)
+                    if region.followers.isdisjoint([x.operands[0], *hidden._other_factors()]):  # they are tested first
+                        return hidden
+        return None
+
+    def _other_factors(self) -> list[Instruction]:
+        return [y for x in self.readers if x.op is ops.dot for y in x.operands if y not in self.axes]
+
+    def may_skip(self, trace: Trace) -> Value:
+        factors = [trace.wrap(y) for y in self._other_factors() if KIND[y.shape.dtype] == "f"]
+        tests = [reduced(ops.and_, ops.is_finite(y), np.True_, *range(y.ndim)) for y in factors]
+        return functools.reduce(ops.and_, tests, np.True_)
+
+    def counts(self, trace: Trace) -> Value:
+        """For each row, how many columns it needs: up to the first of those that are all hidden."""
+        axis = self.axes[self.select]
+        dims = self.select.shape.dims
+        source = self.select.operands[0]
+        targets = tuple(range(len(dims)))
+        if source.op is ops.broadcast and axis in source.axis_maps()[0] and 1 not in source.operands[0].shape.dims:
+            source, targets = source.operands[0], source.attrs["dimensions"]
+        mask = trace.wrap(source) if self.shown == 1 else ops.not_(trace.wrap(source))
+        columns = ops.iota(dtype=S32, dims=mask.shape, iota_dimension=targets.index(axis))
+        last = reduced(ops.maximum, ops.select(mask, columns, like(-1, columns)), np.int32(-1), targets.index(axis))
+        # A row with nothing to see has the same weight in every column.
+        counts = ops.select(
+            ops.compare(last, like(0, last), direction="LT"), like(dims[axis], last), ops.add(last, like(2, last))
+        )
+        counts = ops.reshape(counts, dims=tuple(1 if at == axis else dims[at] for at in targets))
+        return ops.broadcast(counts, dims=(*dims[:axis], 1, *dims[axis + 1 :]), dimensions=targets)
+
+
+def _followers(
+    select: Instruction, axis: int, region: TiledRegion
+) -> tuple[dict[Instruction, int], list[Instruction]] | None:
+    axes = {select: axis}
+    readers = []
+    for x, _ in region.members:
+        read = {slot: axes[y] for slot, y in enumerate(x.operands) if y in axes}
+        if not read:
+            continue
+        (slot, own), *_ = read.items()
+        if x.op.elementwise and all(axes.get(y) == own or _is_the_same_along(y, own) for y in x.operands):
+            axes[x] = own
+        elif x.op is ops.transpose:
+            axes[x] = x.attrs["dimensions"].index(own)
+        elif x.op is ops.reduce and is_plain_reduction(x) and x.attrs["dimensions"] == (own,):
+            if single_op(x.regions[0]) not in _NEUTRAL or KIND[x.shape.dtype] != "f":
+                return None
+            readers.append(x)
+        elif x.op is ops.dot and len(read) == 1 and _contracted(x, slot) == (own,):
+            readers.append(x)
+        else:
+            return None
+    is_real = all(KIND[y.shape.dtype] in "biuf" for x in readers for y in x.operands)
+    return (axes, readers) if is_real and not any(x in axes for x, _ in region.outputs) else None
+
+
+def _contracted(dot: Instruction, slot: int) -> tuple[int, ...]:
+    return dot.attrs[("lhs_contracting_dims", "rhs_contracting_dims")[slot]]
+
+
+def _is_the_same_along(x: Instruction, axis: int) -> bool:
+    return not x.shape.dims or (x.op is ops.broadcast and axis not in x.axis_maps()[0])
+
+
+class Skipping:
+    """Inside one tile. `skips` says whether it may."""
+
+    def __init__(self, hidden: HiddenColumns, tile: GridTile, counts: Value, skips: Value) -> None:
+        self._hidden = hidden
+        columns = np.int32(hidden.select.shape.dims[hidden.axes[hidden.select]])
+        own = tile.of(counts, hidden.cut)
+        self._count = ops.opt_barrier(
+            ops.select(skips, reduced(ops.maximum, own, np.int32(0), *range(own.ndim)), columns)
+        )
+        self._takes_all = ops.compare(self._count, columns, direction="GE")
+        self._tails: dict[Instruction, Value] = {}  # one of the hidden columns
+        self._tests: list[Value] = []
+
+    def was_right(self) -> Value:
+        return ops.or_(self._takes_all, functools.reduce(ops.and_, self._tests, np.True_))
+
+    def operands_for(self, x: Instruction, operands: list[Value]) -> list[Value]:
+        """Given the tiles of a member's operands."""
+        axes = self._hidden.axes
+        if x is self._hidden.select:
+            self._tails[x] = _one_column(operands[3 - self._hidden.shown], axes[x])
+        elif x in axes:
+            tails = (self._tails[y] if y in axes else _one_column(z, axes[x]) for y, z in zip(x.operands, operands))
+            self._tails[x] = x.op(*tails, **x.attrs)
+        elif x in self._hidden.readers:
+            op = single_op(x.regions[0]) if x.op is ops.reduce else ops.add
+            (tail,) = (self._tails[y] for y in x.operands if y in axes)
+            if op is ops.add:
+                is_zero = ops.compare(tail, like(0, tail), direction="EQ")
+                self._tests.append(reduced(ops.and_, is_zero, np.True_, *range(tail.ndim)))
+            if x.op is ops.reduce:
+                return [self._masked(operands[0], axes[x.operands[0]], _NEUTRAL[op or ops.add]), operands[1]]
+            return [self._masked(y, _contracted(x, slot)[0], 0) for slot, y in enumerate(operands)]
+        return operands
+
+    def _masked(self, x: Value, axis: int, filler: float) -> Value:
+        columns = ops.iota(dtype=S32, dims=x.shape, iota_dimension=axis)
+        is_needed = ops.compare(columns, spread(self._count, x.shape), direction="LT")
+        return ops.select(is_needed, x, full(filler, x.dtype, x.shape))
+
+
+def _one_column(x: Value, axis: int) -> Value:
+    limits = tuple(1 if at == axis else size for at, size in enumerate(x.shape))
+    return ops.slice_(x, starts=(0,) * x.ndim, limits=limits, strides=(1,) * x.ndim) if x.ndim else x

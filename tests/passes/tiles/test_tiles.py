@@ -1,0 +1,192 @@
+"""Loops over tiles: what they compute, at small sizes, and what is planned for arrays of real sizes."""
+
+import signal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tiled_programs
+from jax import lax
+from stresses import poisoned_memory
+from tiled_programs import check_any, check_tiled, small_tiles
+
+import minormajor as mm
+from minormajor.ir.module import program_of
+from minormajor.ir.plan.machine import Machine
+from minormajor.passes.pipeline import Pipeline
+from minormajor.runtime.native.lowerings import target_for
+
+MACHINE = Machine("x86_64-linux", "", frozenset({"avx2"}), threads=2)
+
+
+def f32(*dims):
+    return jax.ShapeDtypeStruct(dims, np.float32)
+
+
+def plan_of(function, *arguments, machine=MACHINE):
+    program = program_of(mm.from_jax(function, *arguments)).clone()
+    program.target = target_for(machine)
+    Pipeline(program).run(None)
+    return program.plan
+
+
+def steps_of(plan, name):
+    steps = plan.entry.all_steps()
+    return [step for step in steps if any(x.op.name == name for x in step.fusion.members)]
+
+
+def shared_loops(plan):
+    return [step for step in plan.entry.all_steps() if step.counters]
+
+
+def attention(q, k, v, filler=-jnp.inf):
+    scores = jnp.einsum("hqd,hkd->hqk", q, k) / 8
+    scores = jnp.where(jnp.tril(jnp.ones(scores.shape[1:], bool)), scores, filler)
+    return jnp.einsum("hqk,hkd->hqd", jax.nn.softmax(scores), v)
+
+
+@pytest.mark.parametrize("kind", tiled_programs.KINDS, ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 20))])
+def test_random_programs_agree_with_the_interpreter_in_native_code(kind, seed, some_width):
+    with poisoned_memory(0xFF):
+        check_any(np.random.default_rng(seed), kind)
+
+
+def two_layers(qkv):
+    first = attention(*qkv)
+    return jnp.square(attention(first, first, first)).sum()
+
+
+@pytest.mark.parametrize("length", [4096, 4093])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda qkv: attention(*qkv),
+        lambda qkv: jax.nn.dot_product_attention(*(x.transpose(1, 0, 2) for x in qkv), is_causal=True),
+        jax.grad(two_layers),
+        lambda qkv: lax.top_k(qkv[0][0] @ qkv[1][0].T - qkv[1][0, :, 0], 5),
+        lambda qkv: jnp.exp(-jnp.square(qkv[0][0, :, :1] - qkv[1][0, :, 0])) @ qkv[2][0],
+    ],
+    ids=["attention", "JAX's attention", "gradient", "neighbours", "kernel matrix"],
+)
+def test_no_square_array_is_held(function, length):
+    plan = plan_of(function, [f32(1, length, 16)] * 3)
+    assert max(buffer.shape.size for step in plan.entry.all_steps() for buffer in step.writes) < length * length / 8
+
+
+@pytest.mark.parametrize("filler", [-jnp.inf, -1e9])
+def test_products_stop_where_a_causal_mask_hides_the_rest(filler):
+    plan = plan_of(lambda *qkv: attention(*qkv, filler), *[f32(2, 2048, 64)] * 3)
+    assert [bool(step.extents) for step in steps_of(plan, "dot")] == [True, True]
+
+
+@pytest.mark.parametrize("filler, last", [(-jnp.inf, np.inf), (-jnp.inf, np.nan), (-2.0, 1.0)])
+def test_hidden_columns_count_in_native_code_where_they_change_the_result(filler, last):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 2, 40, 16), np.float32)
+    v[:, -1, 0] = last
+    with small_tiles():
+        assert any(step.extents for step in check_tiled(lambda *xs: attention(*xs, filler), q, k, v, tolerance=1e-5))
+
+
+def test_a_product_whose_weights_would_be_packed_again_and_again_stays_whole():
+    assert not shared_loops(
+        plan_of(lambda x, a, b: jnp.tanh(x @ a) @ b, f32(512, 2048), f32(2048, 2048), f32(2048, 512))
+    )
+
+
+def test_a_bias_and_an_activation_follow_the_product_tile_by_tile():
+    plan = plan_of(lambda x, w, b: jax.nn.relu(x @ w + b), f32(8192, 64), f32(64, 1024), f32(1024))
+    assert len(shared_loops(plan)) == len(plan.entry.steps) == 1
+    assert plan.arena_bytes == 0
+
+
+def halvings(x):
+    return lax.while_loop(lambda s: s[0] > 1, lambda s: (s[0] / 2, s[1] + 1), (x, 0))[1]
+
+
+def test_a_tile_of_lanes_runs_the_whole_loop():
+    (outer,) = shared_loops(plan_of(jax.vmap(halvings), f32(100_000)))
+    (inner,) = (step for step in outer.blocks[1].steps if step.blocks)
+    assert max(leaf.size for leaf in inner.instruction.shape.leaves()) <= 128
+
+
+def test_lanes_that_go_on_until_all_are_done_are_not_tiled():
+    assert not shared_loops(
+        plan_of(lambda x: lax.while_loop(lambda x: (x > 1).any(), lambda x: x / 2, x), f32(100_000))
+    )
+
+
+def test_a_state_of_three_coordinates_becomes_three_arrays():
+    def solve(y):
+        return lax.fori_loop(0, 100, lambda _, y: y + 0.1 * jnp.stack([y[1], y[2] * y[0], -y[0]]), y)
+
+    (outer,) = shared_loops(plan_of(jax.vmap(solve), f32(20_000, 3)))
+    assert all(leaf.rank <= 1 for step in outer.blocks[1].all_steps() for leaf in step.instruction.shape.leaves())
+
+
+def test_a_sum_over_pairs_is_one_step_with_no_array_of_pairs():
+    def pull(x):
+        apart = x[None] - x[:, None]
+        return (apart * ((apart * apart).sum(-1, keepdims=True) + 0.01) ** -1.5).sum(1)
+
+    (step,) = steps_of(plan_of(pull, f32(2000, 3)), "power")
+    assert [leaf.dims for leaf in step.instruction.shape.leaves()] == [(2000,)] * 3
+
+
+def test_threads_share_the_trips_of_a_map_only_if_there_are_enough():
+    def mapped(x):
+        return lax.map(lambda y: jnp.tanh(y @ y), x)
+
+    assert shared_loops(plan_of(mapped, f32(6, 256, 256)))
+    assert not shared_loops(plan_of(mapped, f32(6, 256, 256), machine=MACHINE._replace(threads=16)))
+
+
+@pytest.mark.parametrize("place", [lambda i: i // 2, lambda i: i + 9], ids=["twice", "moved back to fit"])
+def test_trips_that_write_one_place_run_in_order(place):
+    def write(x):
+        return lax.fori_loop(
+            0, 64, lambda i, out: lax.dynamic_update_slice(out, jnp.exp(x[i])[None], (place(i), 0)), x * 0
+        )
+
+    assert not shared_loops(plan_of(write, f32(64, 4096)))
+
+
+def test_a_grid_alternates_between_two_buffers():
+    def heat(u):
+        return lax.fori_loop(0, 9, lambda _, u: u.at[1:-1, 1:-1].set(u[2:, 1:-1] + u[1:-1, :-2]), u)
+
+    (loop,) = plan_of(heat, f32(256, 256)).entry.steps
+    assert [move.shape.dims for move in loop.swaps] == [(256, 256)]
+    assert not loop.blocks[1].leaving
+
+
+def test_a_layer_of_stacked_weights_is_read_where_it_lies():
+    plan = plan_of(lambda x, w: lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, w)[0], f32(8, 512), f32(6, 512, 512))
+    assert plan.arena_bytes < 512 * 512
+
+
+def test_an_update_under_vmap_that_is_only_summed_takes_no_memory():
+    plan = plan_of(lambda x: jax.vmap(lambda i: x.at[i].set(0).sum())(jnp.arange(len(x))), f32(1000))
+    assert plan.arena_bytes < 1000 * 100
+    check_tiled(
+        lambda x, i: jax.vmap(lambda i, y: x.at[i].add(y))(i, x), np.arange(5, dtype="f"), np.int32([0, -1, 9, 2, 2])
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX timers")
+@pytest.mark.parametrize("lane", [0, 50_000, 99_999])
+def test_ctrl_c_stops_a_lane_that_never_ends_on_whichever_thread(lane):
+    x = np.full(100_000, 1000, np.float32)
+    executable = mm.compile(mm.from_jax(jax.vmap(halvings), x), "native")
+    endless = x.copy()
+    endless[lane] = np.inf
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            executable(endless)
+    finally:
+        signal.signal(signal.SIGALRM, before)
+    assert (executable(x) == 10).all()
