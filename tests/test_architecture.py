@@ -16,7 +16,7 @@ MAY_IMPORT = {"ir": set(), "passes": {"ir"}, "runtime": {"ir"}, "frontend": {"ir
 # Inside each of those folders, lowest first. An entry may import from its own and from the layers before it.
 LAYERS = {
     "ir": "support; types; values; signatures; core; ops; plan; program; syntax; expansions module verifier; text",
-    "passes": "cleanup dumps targets; lower layouts fusion buffers partitioning; tiles; pipeline",
+    "passes": "cleanup dumps targets; lower layouts fusion buffers partitioning sizes; tiles; pipeline",
     "runtime": "host; numpy llvm; loops; codegen; products; library linalg; native; xla export",
     "frontend": (
         "arrays optimizing rendering real_xla; bridge; user_ops; lax; numpy; jit; "
@@ -46,7 +46,7 @@ TYPE_NAMES_USED_TWICE = (
 # By folder of `runtime`, the files that may write LLVM IR. Prefer a graph rewrite or the loop IR to a new entry.
 WRITE_LLVM = {
     "codegen": "accesses emitter fusions lanes launcher numbers sharing tables",
-    "export": "cpus entry gamma imports lapack symbols threads",
+    "export": "cpus entry gamma imports lapack sizes symbols threads",
     "library": "fft fft_kernels plumbing quicksort sort_kernels sort_rows sorting sweeps",
     "linalg": (
         "blocked factorizations fortran groups lowering matrices packing problems routines small symbols triangular"

@@ -15,9 +15,10 @@ from ...ir.support.errors import Unsupported
 from ...ir.support.files import FilePath, accessing, write_together
 from ...ir.support.stack import extra_frames
 from ...passes.pipeline import Pipeline
+from ...passes.sizes import has_varying_sizes, pad_to_capacity, with_symbolic_sizes
 from ...runtime.export.cpus import machine_for
 from ...runtime.export.header import header_text
-from ...runtime.export.interface import interface_of
+from ...runtime.export.interface import CSize, Sizes, interface_of
 from ...runtime.export.library import compile_library
 from ...runtime.export.linker import packer_for
 from ...runtime.export.names import function_name
@@ -36,10 +37,12 @@ def write_library(
     pack = packer_for(path, machine)
     name = function_name(name, path)
     subject = subject_of(given, args, kwargs)
-    _refuse_unknown_sizes(subject)
+    refuse_opaque(subject.program.entry)
     with collector_paused(), extra_frames(EMITTER_FRAMES):
-        plan = _plan(subject.program.successor(None), machine)
-        interface = interface_of(name, plan, [x.text for x in subject.names], subject.result_names, checks_in(plan))
+        program, sizes = _padded(subject)
+        plan = _plan(program.successor(None), machine)
+        arguments = [x.text for x in subject.names]
+        interface = interface_of(name, plan, arguments, subject.result_names, checks_in(plan), sizes)
         library = compile_library(plan, interface)
     files = {path: pack(library), folder / f"{name}.h": header_text(interface, library).encode()}
     with accessing(path, "write"):
@@ -47,14 +50,28 @@ def write_library(
     write_together(files)
 
 
-def _refuse_unknown_sizes(subject: Subject) -> None:
-    for name, leaf in zip(subject.names, leaves_in(subject.program.entry.parameters)):
-        if not leaf.is_static:
-            raise Unsupported(f"`{name.text}` is {leaf}, but a library takes only known sizes: export it for one size")
+def _padded(subject: Subject) -> tuple[Program, Sizes]:
+    """At its bounds."""
+    if not has_varying_sizes(subject.program):
+        return subject.program, Sizes()
+    symbolic = with_symbolic_sizes(subject.program)
+    given = []
+    for number, (variable, ((leaf, axis), factor, offset)) in enumerate(symbolic.sources.items()):
+        shape = leaves_in(subject.program.entry.parameters)[leaf]
+        if shape.bounds[axis] is None:
+            cure = "a library needs a bound on each size that varies, as in f32[<=512,64]"
+            raise Unsupported(f"`{subject.names[leaf].text}` is {shape}, but {cure}")
+        given.append(CSize("n" if len(symbolic.sources) == 1 else f"n{number}", variable, factor, offset))
+    entry = symbolic.program.entry
+    dims = [leaf.dims for leaf in leaves_in([*entry.parameters, entry.root])]
+    try:
+        program = pad_to_capacity(symbolic, {}).program
+    except Unsupported as error:
+        raise Unsupported(f"{error.cause}: export a library for each size", error.location) from None
+    return program, Sizes(given, list(symbolic.computed.values()), symbolic.guards, dims)
 
 
 def _plan(program: Program, machine: Machine) -> Plan:
-    refuse_opaque(program.entry)
     for x in walk(program.entry, CONTROL_FLOW):
         if any(leaf.dtype.hasobject for leaf in x.shape.leaves()):
             raise Unsupported(f"{x.shape} holds Python objects, so it cannot be exported", x.location)

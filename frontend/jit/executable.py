@@ -1,10 +1,11 @@
-"""Executables: modules that can be called. One with unknown sizes is specialized to each call's."""
+"""Executables: modules that can be called. One whose sizes vary is padded, or else specialized to each call's."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,14 +19,16 @@ from ...ir.types.shape import Shape
 from ...ir.types.tuples import nest, with_leaves
 from ...passes.cleanup.infer import specialized
 from ...passes.pipeline import Pipeline
+from ...passes.sizes import has_varying_sizes
 from ...runtime.host.feeds import Feeds, uses_feeds
-from ..graphs.arrays.dispatch import within_limits
-from .backends import backend_named
-from .builds import Build, Passes
+from ..graphs.arrays.dispatch import raise_past_limit, within_limits
+from .backends import PlanningBackend, backend_named
+from .builds import Build, Passes, Runner
 from .dispatcher import Call, Dispatcher
 from .guards import write_guard
 from .specialization import Guard, Intake, Rebuild, Specialization, checked
 from .tracing import describe
+from .varying import Fit, VaryingSizes
 
 
 @within_limits("compile this module")
@@ -46,21 +49,35 @@ class Executable:
         self._parameters = Shape.tuple_of(program.parameter_shapes)
         self._leaves = leaves_in(program.entry.parameters)
         self._dispatcher = Dispatcher()
-        if all(leaf.is_static for leaf in self._leaves):
+        self._varying: VaryingSizes | None = None
+        self._fit: Fit | None = None  # of the latest call, if that was padded
+        if self._backend.final.takes_layouts and has_varying_sizes(program):
+            self._varying = VaryingSizes(program.clone(), functools.partial(self._backend.compile, passes=passes))
+        if self._varying is None and all(leaf.is_static for leaf in self._leaves):
             key = tuple(leaf.dims for leaf in self._leaves)
             self._dispatcher.latest = self._dispatcher.specializations.put(key, self._compile(program))
         else:
             Pipeline(program).run(self._backend.default_passes if passes is None else passes)
         self._module = Module(program)
+        self._shown: tuple[Fit | None, Runner] | None = None  # what `_module` was last made from
+        self._rebuild = _nesting(program.result_shape)
         self._feeds = Feeds(program) if uses_feeds(program) else None
 
     @property
     def module(self) -> Module:
-        """The final graph; for a module with unknown sizes, as the latest call specialized it."""
+        """The final graph; for a module with unknown sizes, as it is for the latest call's."""
         build = self._latest_build()
-        if build and build.optimized() is not program_of(self._module):
-            self._module = Module(build.optimized())
+        if build and (shown := (self._fit, build.runner)) != self._shown:
+            self._module = Module(self._at_sizes(self._fit, build) if self._fit else build.optimized())
+            self._shown = shown
         return self._module
+
+    def _at_sizes(self, fit: Fit, build: Build) -> Program:
+        """What the padded program stands for. The passes run on it only now."""
+        program = self._specialized(map(Shape.with_dims, self._leaves, fit.dims))
+        assert isinstance(build.backend, PlanningBackend)
+        build.backend.plan(program, self._passes)
+        return program
 
     @property
     def source(self) -> str:
@@ -87,17 +104,36 @@ class Executable:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._feeds is None:
-            return self._dispatcher.run(args, kwargs, self._read)
+            if self._varying is None:
+                return self._dispatcher.run(args, kwargs, self._read)
+            return self._run(args, kwargs)
         self._leaves_of(args, kwargs)  # a call that does not even fit is no run, and must not fail the feeds
         with self._feeds.running():
-            return self._dispatcher.run(args, kwargs, self._read)
+            return self._run(args, kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._varying is not None:
+            try:
+                if kwargs or (found := self._varying.recognized(args)) is None:
+                    found = self._fitted(self._varying, args, kwargs)
+                self._fit = fit = found[0]
+                if fit is not None:
+                    return self._rebuild(fit.run(found[1]))
+            except (MemoryError, RecursionError) as error:
+                raise_past_limit("run this program", error)
+        return self._dispatcher.run(args, kwargs, self._read)
+
+    def _fitted(self, varying: VaryingSizes, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Fit | None, Any]:
+        arrays = list(self._read(args, kwargs).leaves)
+        fit = varying.fit(tuple(array.shape for array in arrays))
+        return fit, fit and fit.code.ready(arrays)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy compiles the module for itself, and has its own feeds."""
         return _recompiled, (self._given, program_of(self._given).narrowed, self._backend.name, self._passes)
 
     def _latest_build(self) -> Build | None:
-        latest = self._dispatcher.latest
+        latest = self._fit.code if self._fit else self._dispatcher.latest
         return latest.compiled.build if latest else None
 
     def _leaves_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -129,10 +165,13 @@ class Executable:
         return Call(sizes, arrays, lambda: self._specialize(arrays), guard_for)
 
     def _specialize(self, arrays: Sequence[Any]) -> Specialization:
-        given = with_leaves(self._parameters, map(describe, arrays))
+        return self._compile(self._specialized(map(describe, arrays)))
+
+    def _specialized(self, leaves: Iterable[Shape]) -> Program:
+        given = with_leaves(self._parameters, leaves)
         program = specialized(program_of(self._given).successor(self._passes), given.elements)
         Pipeline(program).run(["infer-shapes"])
-        return self._compile(program)
+        return program
 
     def _compile(self, program: Program) -> Specialization:
         program.donated = frozenset()  # a dump's are not this caller's to give
@@ -140,6 +179,11 @@ class Executable:
         names = program.argument_names
         intake = Intake(compiled, donates=False, names=lambda: names)
         return Specialization(compiled, _nesting(program.result_shape), intake)
+
+
+def before_padding(executable: Executable) -> Program | None:
+    """The program that it was given, if it pads that."""
+    return executable._varying and program_of(executable._given)  # noqa: SLF001
 
 
 def _nesting(shape: Shape) -> Rebuild:

@@ -22,6 +22,7 @@ from ..signatures.specs import ArgDef, AttrDef
 from ..support.context import setting
 from ..support.errors import BadValue, Error, Unsupported, about, require, user_location
 from ..support.float_mode import in_ieee_mode
+from ..types.bounds import bounded_result
 from ..types.shape import Shape, shape_of
 from ..values.arrays import as_array
 from ..values.memory import require_fits
@@ -117,7 +118,10 @@ def _infer(op: Op, operands: tuple[Shape, ...], items: Any) -> tuple[Attrs, Shap
             require(all(isinstance(x, Region) for x in regions), "{} is a graph: build this op with `lax`", name)
         if op.builtin:
             attrs = {name: value for name, value in attrs.items() if name not in op.signature.inferred}
-        return attrs, op.shape(*operands, **attrs).without_layout()
+        result = op.shape(*operands, **attrs).without_layout()
+        if op.builtin and not result.is_static and Trait.CALLS not in op.traits:
+            result = bounded_result(functools.partial(op.shape, **attrs), operands, result)
+        return attrs, result
     except Error as error:
         shown = ", ".join(map(str, operands[:_SHOWN_OPERANDS])) + (", ..." if len(operands) > _SHOWN_OPERANDS else "")
         raise about(f"{op.name}({shown})", error) from error.__cause__

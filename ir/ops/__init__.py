@@ -4,6 +4,7 @@
 from . import deferred
 from .control import call, conditional, fusion, get_tuple_element, opt_barrier, parameter, tuple_, while_
 from .convolution import convolution
+from .deferred import dynamic_reshape, get_dimension_size, set_dimension_size
 from .elementwise import (
     abs_,
     acos,

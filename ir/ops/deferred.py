@@ -10,15 +10,23 @@ import functools
 import math
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..core.registry import Op, define
 from ..signatures.arguments import axes_of, axis_of, one_of, replaced
-from ..support.errors import BadIndex, require
+from ..signatures.signature import Signature
+from ..support.errors import BadIndex, BadShape, require
 from ..support.hooks import Hook
-from ..types.dtypes import KIND, S64
+from ..types.bounds import is_symbolic, limits, with_bounds
+from ..types.dtypes import KIND, S32, S64
 from ..types.shape import Dim, Ints, Shape, array_shape
-from .elementwise import add, and_, maximum, minimum, multiply, or_
+from ..types.sizes import Size, larger, smaller
+from ..values.literal import Literal
+from .elementwise import add, and_, convert, maximum, minimum, multiply, or_
+from .movement import constant
+from .rules import require_axes
 
 COMBINERS = {op.name: op for op in (add, multiply, maximum, minimum, and_, or_)}
 SPECIAL_ARITIES = {
@@ -30,6 +38,7 @@ _AXES = "axes: list(int)", "every: bool", "keepdims: bool"
 _INDEX = "index: list(string)", "mode: string", "wrap: bool"
 _WORDS = "None", "...", "True", "False"  # those that use up no axis of their own
 _PICK = re.compile(r"array|(mask |-)?\d{1,99}|((-?\d{1,99})?:){2}(-?[1-9]\d{0,99})?", re.ASCII)
+_SHRINKS = re.compile(r"-\d+:\d+:(?!-)|\d+:-\d+:-")
 
 import_stablehlo = Hook()  # (code, the arguments' shapes) -> the program's graph
 
@@ -47,17 +56,85 @@ def stablehlo_call(*arguments: Shape, code: str, result: Shape) -> Shape:
     return import_stablehlo(code, arguments).root.shape if all(shape.is_static for shape in arguments) else result
 
 
+@_deferred("jax-call", "arrays: Ts -> y", "function: string", "call: string", "result: shape", target="minormajor.jax")
+def jax_call(*arrays: Shape, result: Shape, **_: Any) -> Shape:
+    """A function that JAX exports only for known sizes. `call` spells its arguments, with `...` for an array."""
+    return result
+
+
+# It is in no registry, since only a program that is being padded holds one.
+symbolic_size = Op("symbolic-size", Signature([], [], ["size: int"]), lambda *, size: array_shape(S32), builtin=True)
+
+
+def size_value(size: Any, dtype: Any = S32) -> Any:
+    """A known or a symbolic size, as a scalar of the graph."""
+    if not isinstance(size, Size):
+        return constant(value=Literal(size, dtype))
+    return symbolic_size(size=size) if dtype == S32 else convert(symbolic_size(size=size), dtype=dtype)
+
+
+def _dimension_size_shape(x: Shape, *, dimension: int) -> Shape:
+    x.dim(dimension)  # refuses an axis that `x` lacks
+    return array_shape(S32)
+
+
+@define("get-dimension-size", "x: T -> y", "dimension: int", shape=_dimension_size_shape, expands=True)
+def get_dimension_size(x: Any, *, dimension: int) -> Any:
+    """The size of an axis."""
+    return size_value(x.shape[dimension])
+
+
+def _resized_shape(x: Shape, size: Shape, *, dimension: int, bounds: Ints) -> Shape:
+    require_axes([dimension], x, "the dimension")
+    require(size.is_compatible_with(array_shape(S32)), "a size is an s32[], not {}", size)
+    bound = bounds[dimension] if len(bounds) == x.rank else -1
+    require(bound >= 0, "its result needs the operand's rank, and a bound on axis {}", dimension)
+    return with_bounds(x.with_dims(replaced(x.dims, dimension, None)), replaced(x.bounds, dimension, bound))
+
+
+@define("set-dimension-size", "x: T, size: I -> y: T", "dimension: int", "bounds: list(int)", shape=_resized_shape)
+def set_dimension_size(x: np.ndarray, size: np.ndarray, *, dimension: int, bounds: Ints) -> np.ndarray:
+    """The first `size` elements along an axis. Any that `x` lacks are zero."""
+    require_within_bound(int(size), bounds[dimension])
+    result = np.zeros(replaced(x.shape, dimension, int(size)), x.dtype)
+    common = tuple(map(slice, map(min, x.shape, result.shape)))
+    result[common] = x[common]
+    return result
+
+
+def _dynamic_reshape_shape(x: Shape, *sizes: Shape, bounds: Ints) -> Shape:
+    are_sizes = all(size.is_compatible_with(array_shape(S32)) for size in sizes)
+    require(are_sizes and len(sizes) == len(bounds), "it needs an s32[] size for each axis of its result")
+    return with_bounds(x.with_dims([None] * len(sizes)), [None if bound < 0 else bound for bound in bounds])
+
+
+@define("dynamic-reshape", "x: T, sizes: Ts -> y: T", "bounds: list(int)", shape=_dynamic_reshape_shape)
+def dynamic_reshape(x: np.ndarray, *sizes: np.ndarray, bounds: Ints) -> np.ndarray:
+    """A reshape to sizes that are values. A bound of -1 is none."""
+    dims = list(map(int, sizes))
+    for size, bound in zip(dims, bounds):
+        require_within_bound(size, bound)
+    require(math.prod(dims) == x.size, "{} elements cannot fill the sizes {}", x.size, dims)
+    return x.reshape(dims)
+
+
+def require_within_bound(size: Any, bound: int) -> None:
+    require(size >= 0, "the size {} is negative", size)
+    require(bound < 0 or size <= bound, "the size {} is past the bound of {}", size, bound)
+
+
 @functools.lru_cache(maxsize=4096)
 def broadcast_dims(*operands: tuple[Dim, ...] | None) -> Any:
     """NumPy's broadcasting of sizes that may be unknown. An unknown size is 1 or agrees with the others."""
     ranked = [dims for dims in operands if dims is not None]
     result = []
     for axis in range(-max(map(len, ranked), default=0), 0):
-        sizes = {dims[axis] for dims in ranked if -axis <= len(dims)} - {1}
-        known = sizes - {None}
-        require(len(known) <= 1, "the shapes {} do not broadcast together", " and ".join(map(str, ranked)))
+        sizes = [dims[axis] for dims in ranked if -axis <= len(dims) and dims[axis] != 1]
+        known = [size for size in sizes if size is not None]
+        if not all(size == known[0] for size in known):
+            raise BadShape(f"the shapes {' and '.join(map(str, ranked))} do not broadcast together")
         if known:
-            result.append(known.pop())
+            result.append(known[0])
         else:
             result.append(None if sizes else 1)
     return tuple(result) if len(ranked) == len(operands) else None
@@ -94,6 +171,7 @@ def squeeze(x: Shape, *, axes: Ints, every: bool) -> Shape:
     """`x` without some or all of its axes of size 1."""
     if x.dims is None or (every and None in x.dims):
         return x.with_dims(None)
+    require(not (every and is_symbolic(x)), "the rank of a squeeze would vary with the sizes of {}", x)
     gone = [axis for axis, size in enumerate(x.dims) if size == 1] if every else axes_of(axes, x.rank)
     require(all(x.dims[axis] in (None, 1) for axis in gone), "cannot squeeze axes {} of {}: a size is not 1", axes, x)
     return x.with_dims(size for axis, size in enumerate(x.dims) if axis not in gone)
@@ -103,7 +181,9 @@ def squeeze(x: Shape, *, axes: Ints, every: bool) -> Shape:
 @functools.lru_cache(maxsize=4096)
 def reshape(x: Shape, *, sizes: Ints) -> Shape:
     """A reshape in which one size may be -1."""
-    require(sizes.count(-1) <= 1 and min(sizes, default=0) >= -1, "{} may hold one -1, and no other negative", sizes)
+    require(
+        sizes.count(-1) <= 1 and all(size >= -1 for size in sizes), "{} may hold one -1, and no other negative", sizes
+    )
     have = math.prod(size for size in x.dims or () if size is not None)
     want = math.prod(size for size in sizes if size != -1)
     exact = x.is_static or have == 0
@@ -111,7 +191,9 @@ def reshape(x: Shape, *, sizes: Ints) -> Shape:
     fills = have == want if exact else want % have == 0
     require(divides if -1 in sizes else fills, "cannot reshape {} into the shape {}", x, sizes)
     inferred = have // want if exact and -1 in sizes else None
-    return x.with_dims(inferred if size == -1 else size for size in sizes)
+    result = x.with_dims(inferred if size == -1 else size for size in sizes)
+    most: Any = (None,) if x.dims is None else limits(x)
+    return result if result.is_static or None in most else with_bounds(result, [math.prod(most) // want] * len(sizes))
 
 
 @_deferred("transpose", "x: T -> y: T")
@@ -218,6 +300,37 @@ def special(*operands: Shape, function: str) -> Shape:
     return functools.reduce(Shape.merge, operands)
 
 
+class SizedRange(NamedTuple):
+    """A `range` whose start and length may be symbolic."""
+
+    start: Any
+    length: Any
+    step: int = 1
+
+    @staticmethod
+    def of(part: slice, size: Any) -> SizedRange:
+        """What a slice picks of an axis."""
+        step = 1 if part.step is None else part.step
+        require(step, "the step of a slice must not be zero")
+        first, last = (0, size) if step > 0 else (-1, size - 1)
+
+        def end(written: int | None, default: Any) -> Any:
+            if written is None:
+                return default
+            return larger(written + size, first) if written < 0 else smaller(written, last)
+
+        start, stop = (end(part.start, first), end(part.stop, last))
+        if step < 0:
+            start, stop = end(part.start, last), end(part.stop, first)
+        distance = larger(stop - start if step > 0 else start - stop, 0)
+        return SizedRange(start, (distance + abs(step) - 1) // abs(step), step)
+
+    def ascending(self) -> SizedRange:
+        return (
+            self if self.step > 0 else SizedRange(self.start + (self.length - 1) * self.step, self.length, -self.step)
+        )
+
+
 class NumpyIndex:
     """What an index does to an array of these sizes, some of which may be unknown."""
 
@@ -226,7 +339,7 @@ class NumpyIndex:
         used = sum(word not in _WORDS for word in words)
         if used > len(dims) or words.count("...") > 1:
             raise BadIndex(f"too many indices for an array of shape {dims}: [{', '.join(words)}]")
-        self.picks: list[Any] = []  # for each axis: a range, an int or an array
+        self.picks: list[Any] = []  # for each axis: a span, an int or an array
         self.dims: Any = []  # of the result
         remaining = iter(arrays)
         advanced = []  # the shape of each index that is no slice
@@ -240,7 +353,7 @@ class NumpyIndex:
             elif ":" in word:
                 self._slice(slice(*(int(n) if n else None for n in word.split(":"))), dims[len(self.picks)])
             else:
-                sliced = sum(isinstance(pick, range | slice) for pick in self.picks)
+                sliced = sum(isinstance(pick, SizedRange | slice) for pick in self.picks)
                 places.append((place, len(self.dims), sliced))
                 advanced.append((int(word == "True"),) if word in _WORDS else self._pick(word, remaining, dims))
         # The axes of the index arrays take their place if they stand together, and else come first.
@@ -250,8 +363,8 @@ class NumpyIndex:
         self.dims = None if self.batch is None else (*self.dims[:start], *self.batch, *self.dims[start:])
 
     def _slice(self, part: slice, size: int | None) -> None:
-        self.picks.append(part if size is None else range(size)[part])
-        self.dims.append(None if size is None else len(self.picks[-1]))
+        self.picks.append(part if size is None else SizedRange.of(part, size))
+        self.dims.append(None if size is None else self.picks[-1].length)
 
     def _pick(self, word: str, arrays: Any, dims: tuple[Any, ...]) -> Any:
         size = dims[len(self.picks)]
@@ -269,7 +382,14 @@ def index(x: Shape, _: Shape, *arrays: Shape, index: Sequence[str], **__: Any) -
     """NumPy's indexing. In the mode "fill", what is out of bounds gives `fill`."""
     require(all(word in _WORDS or _PICK.fullmatch(word) for word in index), "{} is no index", index)
     require(sum(word.startswith(("array", "mask")) for word in index) == len(arrays), "the index needs other operands")
-    return x if x.dims is None else x.with_dims(NumpyIndex(x.dims, index, arrays).dims)
+    if x.dims is None:
+        return x
+    result = x.with_dims(NumpyIndex(x.dims, index, arrays).dims)
+    if result.is_static or result.dims is None or not any(map(_SHRINKS.match, index)):
+        return result
+    # A slice such as -3:5 is longest on a short axis, so the general rule for bounds would be wrong.
+    widest = [":" if _SHRINKS.match(word) else word for word in index]
+    return with_bounds(result, NumpyIndex(limits(x), widest, arrays).dims)
 
 
 @_deferred("update", "x: T, values: T, arrays: Ts -> y: T", *_INDEX, "by: string")

@@ -172,18 +172,18 @@ def gather(x: Array, indices: Array, *, slice_sizes: Ints, **attrs: Any) -> Arra
     return windows.transpose(inverse([*axes.listing(indices.ndim).values(), *axes.window]))
 
 
-def _scatter_operands(operands: Sequence[Any]) -> tuple[Sequence[Any], Any, Sequence[Any]]:
+def scatter_operands(operands: Sequence[Any]) -> tuple[Sequence[Any], Any, Sequence[Any]]:
     xs, (indices, *updates) = halves(operands)
     return xs, indices, updates
 
 
-def _window_sizes(rank: int, update_dims: Sequence[Any], axes: IndexAxes) -> list[Any]:
+def window_sizes(rank: int, update_dims: Sequence[Any], axes: IndexAxes) -> list[Any]:
     sizes = dict(zip(axes.spanned(rank), (update_dims[at] for at in axes.window)))
     return [sizes.get(axis, 1) for axis in range(rank)]
 
 
 def _scatter_shape(*operands: Shape, to_apply: Computation, **attrs: Any) -> Shape:
-    xs, indices, updates = _scatter_operands(operands)
+    xs, indices, updates = scatter_operands(operands)
     x = ranked(common_sizes(xs))
     update = common_sizes(updates)
     axes = IndexAxes.of(attrs)
@@ -197,7 +197,7 @@ def _scatter_shape(*operands: Shape, to_apply: Computation, **attrs: Any) -> Sha
 
 
 def _scatter_index_maps(*operands: Shape, **attrs: Any) -> list[IndexMap]:
-    xs, indices, updates = _scatter_operands(operands)
+    xs, indices, updates = scatter_operands(operands)
     axes = IndexAxes.of(attrs)
     batch = dict(zip(axes.index_batching, axes.batching))
     along = dict(zip(axes.window, axes.spanned(xs[0].rank)))
@@ -208,7 +208,7 @@ def _scatter_index_maps(*operands: Shape, **attrs: Any) -> list[IndexMap]:
 
 
 def _scatter_minor_axes(*operands: Shape, **attrs: Any) -> list[Sequence[int]]:
-    xs, _, _ = _scatter_operands(operands)
+    xs, _, _ = scatter_operands(operands)
     axes = IndexAxes.of(attrs)
     return [*[axes.spanned(xs[0].rank)[::-1]] * len(xs), (), *[axes.window[::-1]] * len(xs)]
 
@@ -227,14 +227,14 @@ def _scatter_minor_axes(*operands: Shape, **attrs: Any) -> list[Sequence[int]]:
 )
 def scatter(*operands: Array, to_apply: Computation, **attrs: Any) -> Any:
     """Apply the updates in their row-major order. As in JAX, a window that is partly out of bounds is dropped whole."""
-    xs, indices, updates = _scatter_operands(operands)
+    xs, indices, updates = scatter_operands(operands)
     axes = IndexAxes.of(attrs)
     dims = xs[0].shape
     update_dims = updates[0].shape
     if 0 in dims or 0 in update_dims:
         return one_or_several(xs)
     listed, starts = _starts(indices, axes)
-    sizes = _window_sizes(len(dims), update_dims, axes)
+    sizes = window_sizes(len(dims), update_dims, axes)
     strides = dense_strides(dims, range(len(dims))[::-1])
     corners = np.zeros(listed, np.int64)
     fits = np.ones(listed, bool)

@@ -17,6 +17,7 @@ from ..types.convert import bits_of
 from ..types.dtypes import BITS, KIND, U8, Array, DType, unsigned_type
 from ..types.layout import Layout, dense_strides, flatten, inverse, unflatten
 from ..types.shape import Ints, Shape, array_shape
+from ..types.sizes import larger
 from ..values.literal import Literal, values_of
 from .rules import ranked, require_axes, require_inside, require_kind, same_positions, static
 
@@ -251,7 +252,7 @@ def _slice_shape(x: Shape, *, starts: Ints, limits: Ints, strides: Ints) -> Shap
     for size, start, limit, stride in zip(x.with_rank(len(starts)).dims, starts, limits, strides):
         valid = 0 <= start <= limit and (size is None or limit <= size) and stride > 0
         require(valid, "[{}:{}:{}] is no slice of an axis of size {}", start, limit, stride, size)
-    return x.with_dims(len(range(*bounds)) for bounds in zip(starts, limits, strides))
+    return x.with_dims((limit - start + stride - 1) // stride for start, limit, stride in zip(starts, limits, strides))
 
 
 @define(
@@ -359,14 +360,14 @@ def concatenate(*parts: Array, dimension: int) -> Array:
 
 
 def padded_size(size: int, low: int, high: int, interior: int) -> int:
-    return low + high + size + max(size - 1, 0) * interior
+    return low + high + size + (interior and larger(size - 1, 0) * interior)
 
 
 def _pad_shape(x: Shape, value: Shape, *, low: Ints, high: Ints, interior: Ints) -> Shape:
     value.with_rank(0)
     require(len(low) == len(high) == len(interior), "low, high and interior differ in length")
     require(min(interior, default=0) >= 0, "the interior padding {} is negative", list(interior))
-    require(max(map(abs, low + high + interior), default=0) < 2**48, "the padding is too large")
+    require(all(-(2**48) < amount < 2**48 for amount in low + high + interior), "the padding is too large")
     edges = zip(x.with_rank(len(low)).dims, low, high, interior)
     return x.with_dims(None if size is None else padded_size(size, *amounts) for size, *amounts in edges)
 

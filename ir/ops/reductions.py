@@ -97,11 +97,7 @@ def _reduce_shape(*operands: Shape, dimensions: Ints, to_apply: Computation) -> 
     x, types = reduced_input(operands, to_apply)
     require_axes(dimensions, ranked(x), "dimensions")
     kept = [axis for axis in range(x.rank) if axis not in dimensions]
-    dims = [x.dims[axis] for axis in kept]
-    bounds = tuple(x.bounds[axis] for axis in kept)
-    return one_or_tuple(
-        [Shape(dtype, dims, None, bounds) if any(bounds) else array_shape(dtype, dims) for dtype in types]
-    )
+    return one_or_tuple([array_shape(dtype, [x.dims[axis] for axis in kept]) for dtype in types])
 
 
 def _reduce_index_maps(*operands: Shape, dimensions: Ints, **_: Any) -> list[IndexMap]:

@@ -18,6 +18,7 @@ from ..support.errors import require
 from ..types.convert import convert, extremes, widen
 from ..types.dtypes import PRED, Array
 from ..types.shape import Ints, Shape, array_shape
+from ..types.sizes import larger
 from ..types.tuples import one_or_tuple
 from ..values.memory import require_fits
 from .indexing import apply_updates, strided
@@ -52,15 +53,15 @@ class WindowAxis(NamedTuple):
 
     @property
     def span(self) -> int:
-        return max((self.size - 1) * self.rhs_dilate + 1, 0)
+        return larger((self.size - 1) * self.rhs_dilate + 1, 0)
 
     def padded(self, size: int) -> int:
-        return self.low + max((size - 1) * self.lhs_dilate + 1, 0) + self.high
+        return self.low + larger((size - 1) * self.lhs_dilate + 1, 0) + self.high
 
     def positions(self, size: int) -> int:
         """How many windows fit."""
         padded = self.padded(size)
-        return (padded - self.span) // self.stride + 1 if padded >= max(self.span, 1) else 0
+        return (padded - self.span) // self.stride + 1 if padded >= larger(self.span, 1) else 0
 
 
 def window_axes(attrs: Attrs) -> list[WindowAxis]:
@@ -72,10 +73,10 @@ def window_counts(dims: Sequence[int | None], attrs: Attrs) -> list[int | None]:
     for name in _FIELDS:
         values = attrs.get(name, (1,) * len(dims))
         require(len(values) == len(dims), "{} {} must have {} entries", name, list(values), len(dims))
-        require("pad" in name or min(values, default=1) > 0, "{} {} must be positive", name, list(values))
-        require(max(map(abs, values), default=0) < 2**48, "{} {} is too large", name, list(values))
+        require("pad" in name or all(n > 0 for n in values), "{} {} must be positive", name, list(values))
+        require(all(-(2**48) < n < 2**48 for n in values), "{} {} is too large", name, list(values))
     for size, axis in zip(dims, window_axes(attrs)):
-        require(max(axis.span, axis.padded(size or 0)) < 2**60, "the dilation is too large")
+        require(axis.span < 2**60 and axis.padded(size or 0) < 2**60, "the dilation is too large")
     return [None if size is None else axis.positions(size) for size, axis in zip(dims, window_axes(attrs))]
 
 

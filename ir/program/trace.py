@@ -29,6 +29,7 @@ from ..types.shape import MAX_NESTING, Shape, shape_of
 from ..values.arrays import as_array
 from ..values.literal import Literal
 from .constants import Constants
+from .size_values import measured_sizes, size_from
 
 Value = Any  # a tracer inside a trace, and a NumPy array outside
 
@@ -77,15 +78,53 @@ class Tracer:
     def __bool__(self) -> NoReturn:
         refuse_traced(self, "`if`, `while` or `bool()`", "use lax.cond, lax.while_loop or mnp.where")
 
-    def __index__(self) -> NoReturn:
+    def __index__(self) -> int:
+        """A size from `lax.dimension_size` is a number wherever the array's shape has it."""
+        if is_size(self):
+            return size_in(self, _known_size)
         refuse_traced(self, "a Python number", "list the argument in static_argnums, or keep it an array")
 
-    __int__ = __float__ = __complex__ = __index__
+    __int__ = __index__
+
+    def __float__(self) -> float:
+        return float(self.__index__())
+
+    def __complex__(self) -> complex:
+        return complex(self.__index__())
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         refuse_traced(
             self, "NumPy", "use minormajor.numpy inside a trace, and index a NumPy array as `mnp.asarray(x)[i]`"
         )
+
+
+class VaryingSize(BadType):
+    """A size that is unknown while tracing was asked for as a number."""
+
+
+def _known_size(array: Tracer, axis: int) -> int:
+    if (size := type_of(array).dim(axis)) is None:
+        raise VaryingSize(f"a size of {array!r} is unknown while tracing, so only `mnp` and `lax` can take it as one")
+    return size
+
+
+def is_size(tracer: Tracer) -> bool:
+    """Whether it is arithmetic on the sizes of arrays."""
+    if tracer._instruction.shape.is_tuple or tracer.shape != () or tracer._trace.closed:
+        return False
+    return bool(measured_sizes(tracer._instruction, tracer._trace.all_captures()))
+
+
+def size_in(tracer: Tracer, measure: Callable[[Tracer, int], Any]) -> Any:
+    """The value of such a tracer, where `measure` gives the size of an array's axis."""
+
+    def measured(x: Instruction) -> Any:
+        trace = tracer._trace
+        while trace.parent is not None and trace.computation is not x.parent:
+            trace = trace.parent
+        return measure(trace.wrap(x.operands[0]), x.attrs["dimension"])
+
+    return size_from(tracer._instruction, tracer._trace.all_captures(), measured)
 
 
 def _escaped(tracer: Tracer) -> Error:
@@ -136,6 +175,11 @@ class Trace:
             x._instruction if isinstance(x, Tracer) and x._trace is self else self.lift(x, location) for x in operands
         ]
         return new_tracer(self, emit(self.computation, op, inputs, attrs, location, self.before))
+
+    def all_captures(self) -> Mapping[Instruction, Instruction]:
+        """The outer value behind each parameter that stands for one, here and in the enclosing traces."""
+        outer = self.parent.all_captures() if self.parent else {}
+        return {**outer, **{parameter: value for value, parameter in self.captures.items()}}
 
     def _here(self) -> Location:
         return with_metadata(self.location or traced_location(), asked_metadata.get())

@@ -10,15 +10,17 @@ import numpy as np
 
 from ..support.errors import BadIndex, BadShape, BadValue, Unsupported
 from ..types.shape import Ints
+from ..types.sizes import as_size
 
 
 def integers(values: Any) -> Ints:
     """One integer or a sequence of them, as a tuple."""
+    values = (None,) if values is None else values
     if not isinstance(values, tuple | list | range) and not (isinstance(values, np.ndarray) and values.ndim):
-        return (operator.index(values),)
+        return (as_size(values),)
     if any(value is None for value in values):
-        raise Unsupported(f"{values} holds an unknown size: use -1 in reshape, or a function such as zeros_like")
-    return tuple(map(operator.index, values))
+        raise Unsupported(f"{values} holds an unknown size: use lax.dimension_size, or -1 in reshape")
+    return tuple(map(as_size, values))
 
 
 def _known(rank: int | None) -> int:

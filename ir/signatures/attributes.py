@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import math
 import numbers
-import operator
 import struct
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ import numpy as np
 from ..support.errors import BadType, BadValue, Error, Unsupported, about
 from ..types import dtypes
 from ..types.shape import Shape, as_shape
+from ..types.sizes import as_size
 from ..values.arrays import array_from
 from ..values.literal import Literal, values_of
 from ..values.memory import require_fits
@@ -50,8 +50,8 @@ def _of_type(value: Any, accepted: Any) -> Any:
 
 
 def _int(value: Any) -> int:
-    number = operator.index(value)
-    if not -(2**63) <= number < 2**63:
+    number = as_size(value)
+    if type(number) is int and not -(2**63) <= number < 2**63:
         raise BadValue(f"an integer of {number.bit_length()} bits does not fit in an int64")
     return number
 

@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ..core.registry import Attrs, Op
+from ..ops.rules import ranked
 from ..support.errors import BadValue, Location
+from ..types.bounds import limits
 from ..types.dtypes import BY_NAME, DType
 from ..types.shape import Ints, Shape, order_of
 from ..types.tuples import leaf_paths, with_leaves
@@ -207,6 +209,8 @@ _SPECIAL: dict[str, tuple[Field, ...]] = {
         _window(*_WINDOW),
         Field("dim_labels", ("lhs_spec", "rhs_spec", "out_spec"), _write_labels, _read_labels),
     ),
+    "get-dimension-size": (_ONE_DIMENSION,),
+    "set-dimension-size": (_ONE_DIMENSION,),
     "fusion": (_plain("kind", "string"),),
     "pad": (Field("padding", ("low", "high", "interior"), _write_padding, _read_padding, ""),),
     "reduce-window": (_window("size", "stride", "pad", "lhs_dilate", "rhs_dilate"),),
@@ -219,6 +223,7 @@ _SPECIAL: dict[str, tuple[Field, ...]] = {
 _FROM_SHAPES: dict[str, Callable[[Shape, Sequence[Shape]], Any]] = {
     "dtype": lambda result, operands: result.leaves()[-1].dtype,
     "dims": lambda result, operands: result.leaves()[-1].dims,
+    "bounds": lambda result, operands: tuple(-1 if limit is None else limit for limit in limits(ranked(result))),
     "order": lambda result, operands: order_of(result),
     "operand_order": lambda result, operands: order_of(operands[0]),
     "shape": lambda result, operands: result.elements[0],

@@ -16,6 +16,7 @@ from ..support.errors import BadIndex, BadShape, BadType, BadValue, Error, TooLa
 from . import dtypes
 from .dtypes import DType
 from .layout import Layout, ceil_div, dense_strides, layout_of, padded_size, row_major, suffix_of, written_layout
+from .sizes import as_size
 
 Dim = int | None
 Ints = tuple[int, ...]  # sizes, axes or strides
@@ -227,10 +228,10 @@ class Shape:
         require(self.rank == other.rank, "the ranks of {} and {} differ", self, other)
         dims = []
         bounds = []
-        for a, b, *limits in zip(self.dims, other.dims, self.bounds, other.bounds):
+        for a, b, *known in zip(self.dims, other.dims, self.bounds, other.bounds):
             require(a is None or b is None or a == b, "the sizes of {} and {} differ", self, other)
             size = b if a is None else a
-            bound = min((n for n in limits if n is not None), default=None)
+            bound = min((n for n in known if n is not None), default=None)
             require(size is None or bound is None or size <= bound, "{} and {} clash on a bound", self, other)
             dims.append(size)
             bounds.append(bound if size is None else None)
@@ -251,13 +252,13 @@ class Shape:
         require(self.dims is not None, "{} has an unknown rank, so it cannot be bounded", self)
         sizes = dims.dims if isinstance(dims, Shape) else dims
         require(sizes is not None, "the bounds for {} have an unknown rank", self)
-        limits = _checked_sizes(sizes)
-        require(len(limits) == self.rank, "{} has rank {}, but the bounds {} do not", self, self.rank, list(limits))
-        require(None not in limits, "the bounds {} for {} hold an unknown bound", list(limits), self)
-        for size, limit in zip(self.dims, limits):
+        bounds = _checked_sizes(sizes)
+        require(len(bounds) == self.rank, "{} has rank {}, but the bounds {} do not", self, self.rank, list(bounds))
+        require(None not in bounds, "the bounds {} for {} hold an unknown bound", list(bounds), self)
+        for size, limit in zip(self.dims, bounds):
             require(size in (None, limit), "the bound {} contradicts the known size {} in {}", limit, size, self)
-        bounds = tuple(limit if size is None else None for size, limit in zip(self.dims, limits))
-        return Shape(self.dtype, self.dims, row_major(self.rank), bounds)
+        kept = tuple(bound if size is None else None for size, bound in zip(self.dims, bounds))
+        return Shape(self.dtype, self.dims, row_major(self.rank), kept)
 
     # Layouts.
 
@@ -367,7 +368,7 @@ def _size_text(size: Dim, bound: Dim) -> str:
 
 def _checked_sizes(dims: Iterable[Dim]) -> tuple[Dim, ...]:
     try:
-        sizes = tuple(None if size is None else operator.index(size) for size in dims)
+        sizes = tuple(None if size is None else as_size(size) for size in dims)
     except Error:
         raise
     except TypeError:
@@ -375,7 +376,7 @@ def _checked_sizes(dims: Iterable[Dim]) -> tuple[Dim, ...]:
     if len(sizes) > MAX_RANK:
         raise TooLarge(f"rank {len(sizes)} is past the limit of {MAX_RANK}")
     require(all(size is None or size >= 0 for size in sizes), "the sizes {} hold a negative one", list(sizes))
-    if 16 * math.prod(size for size in sizes if size) > MAX_BYTES:
+    if 16 * math.prod(size for size in sizes if size and type(size) is int) > MAX_BYTES:
         raise TooLarge(f"an array of sizes {list(sizes)} is too large to address")
     return sizes
 

@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
 
 from ...ir import ops
 from ...ir.core.graph import CALLS, Computation, Instruction
+from ...ir.ops import deferred
 from ...ir.program.program import Program
-from ...ir.program.trace import trace_before
+from ...ir.program.size_values import size_values
+from ...ir.program.trace import Value, trace_before
+from ...ir.support.context import setting
 from ...ir.support.errors import BadShape, Error, blame, require
+from ...ir.types.bounds import is_symbolic
 from ...ir.types.shape import MAX_NESTING, Shape
+
+SizeNamer = Callable[[Instruction, int], Any]  # the symbolic size for a value of the program that has this bound
+_name_size: ContextVar[SizeNamer | None] = ContextVar("name_size", default=None)
 
 
 def infer_shapes(program: Program) -> bool:
     return _infer(program.entry, expanding=False)
 
 
-def expand(program: Program) -> bool:
+def expand(program: Program, name_size: SizeNamer | None = None) -> bool:
     """An expansion may tell more than its op's rule did, so this infers as it goes."""
-    return _infer(program.entry, expanding=True)
+    with setting(_name_size, name_size):
+        return _infer(program.entry, expanding=True)
 
 
 def specialized(program: Program, shapes: Iterable[Shape]) -> Program:
@@ -55,9 +67,9 @@ def _infer(computation: Computation, expanding: bool, refined_parameters: bool =
                     if _learn(instruction, shape):
                         stale.add(instruction)
                         changed = True
-                if expanding and _can_expand(instruction):
+                if expanding and (expansion := _expansion_of(instruction)):
                     require(depth < MAX_NESTING, "the expansion of {} never ends", op.name)
-                    made, result = _expand(instruction)
+                    made, result = _expand(instruction, expansion)
                     pending += [(new, depth + 1) for new in reversed(made)]
                     stale.add(result)
                     changed = True
@@ -86,20 +98,46 @@ def _infer_regions(instruction: Instruction, expanding: bool) -> bool:
     return changed
 
 
-def _can_expand(instruction: Instruction) -> bool:
+def _expansion_of(instruction: Instruction) -> Callable[..., Value] | None:
     op = instruction.op
-    if op is ops.opaque and instruction.attrs["refusal"]:
-        return False
-    return op.kernel is None and op.expand is not None and all(x.shape.is_static for x in instruction.operands)
+    is_resizing = op in (ops.set_dimension_size, ops.dynamic_reshape)
+    if not is_resizing and (op.kernel is not None or (op is ops.opaque and instruction.attrs["refusal"])):
+        return None
+    if not all(x.shape.is_static for x in instruction.operands):
+        return None
+    if is_resizing:
+        return _resizing(instruction)
+    # JAX writes these expansions, for plain numbers, so they wait until the program is padded.
+    waits = op in (deferred.special, deferred.jax_call) and any(is_symbolic(x.shape) for x in instruction.operands)
+    return None if waits else op.expand
 
 
-def _expand(instruction: Instruction) -> tuple[list[Instruction], Instruction]:
+def _resizing(x: Instruction) -> Callable[..., Value] | None:
+    """A `set-dimension-size` or a `dynamic-reshape` as plain ops, if its sizes are known."""
+    axes = [x.attrs["dimension"]] if x.op is ops.set_dimension_size else range(len(x.operands) - 1)
+    dims = dict(enumerate(x.operands[0].shape.dims)) if x.op is ops.set_dimension_size else {}
+    for axis, size in zip(axes, x.operands[1:]):
+        bound = x.attrs["bounds"][axis]
+        if found := size_values(size):
+            dims[axis] = found[0]
+        elif name_size := _name_size.get():
+            dims[axis] = name_size(size, bound)
+        else:
+            return None
+        deferred.require_within_bound(dims[axis], bound)
+    if x.op is ops.dynamic_reshape:
+        return lambda operand, *_, **__: ops.reshape(operand, dims=tuple(dims.values()))
+    none = (0,) * len(dims)
+    high = tuple(new - old for new, old in zip(dims.values(), x.operands[0].shape.dims))
+    return lambda operand, *_, **__: ops.pad(operand, np.zeros((), operand.dtype), low=none, high=high, interior=none)
+
+
+def _expand(instruction: Instruction, expansion: Callable[..., Value]) -> tuple[list[Instruction], Instruction]:
     """Replace an op by its expansion. Gives the new instructions, and the one that has its value."""
     op = instruction.op
     previous = instruction.previous
-    assert op.expand is not None
     with trace_before(instruction) as trace:
-        result = trace.lift(op.expand(*map(trace.wrap, instruction.operands), **instruction.attrs))
+        result = trace.lift(expansion(*map(trace.wrap, instruction.operands), **instruction.attrs))
     if not result.shape.is_compatible_with(instruction.shape):
         raise BadShape(f"{op.name} expands to {result.shape}, but its shape rule says {instruction.shape}")
     made = instruction.inserted_since(previous)

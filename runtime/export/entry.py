@@ -10,6 +10,7 @@ import numpy as np
 
 from ...ir.plan.steps import Plan
 from ...ir.types.dtypes import KIND
+from ...ir.types.sizes import SizeVariable
 from ...ir.values.memory import ALIGNMENT, aligned_size
 from ..library.plumbing import ENTROPY, ENTROPY_BYTES
 from ..llvm import abi
@@ -20,6 +21,7 @@ from ..native.artifact import Manifest
 from ..native.slots import host_steps_of
 from .cpus import has_features
 from .interface import WORKSPACE, Interface, Status
+from .sizes import SizeValues
 from .symbols import address_of, aligned, call_c, public_function
 from .threads import let_go, team_of, try_to_hold, write_set_threads
 
@@ -40,18 +42,24 @@ def variant_prefix(threads: int) -> str:
 
 
 class _WorkspaceLayout(NamedTuple):
-    """It holds the arena, the shared scratch, and the scratch of a call that has one thread."""
+    """It holds the arena, the shared scratch, the scratch of a call that has one thread, and the padded arrays."""
 
     shared_offset: int
     scratch_offset: int
+    padded_offsets: Mapping[int, int]  # by slot
     nbytes: int  # with room to align its start
 
     @staticmethod
-    def of(variants: Variants) -> _WorkspaceLayout:
+    def of(variants: Variants, interface: Interface) -> _WorkspaceLayout:
         serial = variants.serial
         shared = aligned_size(serial.arena_bytes)
         scratch = shared + aligned_size(max(manifest.shared_bytes for manifest in variants if manifest))
-        return _WorkspaceLayout(shared, scratch, scratch + serial.total_scratch_bytes + ALIGNMENT)
+        end = scratch + serial.total_scratch_bytes
+        padded = {}
+        for array in (array for array in interface.arrays if array.dims):
+            padded[array.slot] = aligned_size(end)
+            end = aligned_size(end) + array.shape.nbytes
+        return _WorkspaceLayout(shared, scratch, padded, end + ALIGNMENT)
 
 
 def constant_symbol(number: int) -> str:
@@ -60,7 +68,7 @@ def constant_symbol(number: int) -> str:
 
 def define_entries(unit: Unit, interface: Interface, plan: Plan, variants: Variants) -> None:
     name = interface.name
-    workspace = _WorkspaceLayout.of(variants)
+    workspace = _WorkspaceLayout.of(variants, interface)
     f = public_function(unit, f"{name}_workspace_bytes", {}, "i64")
     f.ret(f.value("i64", workspace.nbytes))
     _write_error(public_function(unit, f"{name}_error", {"status": "i32"}, "ptr"), interface.messages)
@@ -68,7 +76,9 @@ def define_entries(unit: Unit, interface: Interface, plan: Plan, variants: Varia
     if variants.threaded:
         write_set_threads(f, variants.threaded)
     f.ret()
-    parameters = {f"array{array.slot}": "ptr" for array in interface.arrays} | {WORKSPACE: "ptr"}
+    parameters = {f"size{number}": "i64" for number in range(len(interface.sizes.given))}
+    parameters |= {f"array{array.slot}": "ptr" for array in interface.arrays}
+    parameters |= {f"told{number}": "ptr" for number in range(len(interface.result_sizes))} | {WORKSPACE: "ptr"}
     _write_call(public_function(unit, name, parameters, "i32"), interface, plan, variants, workspace)
 
 
@@ -80,16 +90,25 @@ def _write_error(f: Function, messages: Sequence[str]) -> None:
 
 
 def _write_call(f: Function, interface: Interface, plan: Plan, variants: Variants, workspace: _WorkspaceLayout) -> None:
-    *pointers, given = f.parameters
+    *parameters, given = f.parameters
+    remaining = iter(parameters)
+    sizes = SizeValues(f, interface.sizes, {size.name: next(remaining) for size in interface.sizes.given})
+    by_slot = {array.slot: next(remaining) for array in interface.arrays}
+    told = list(zip(interface.result_sizes.values(), remaining))
     _fail_if(~has_features(f, variants.serial.machine), Status.WRONG_CPU)
+    if interface.sizes.given:
+        _fail_if(sizes.read(), interface.bad_size)
+    for guard in interface.sizes.guards:
+        _fail_if(sizes.of(guard) < 0, interface.bad_size)
+    for _, pointer in told:
+        _fail_if(pointer.equals(0), Status.NULL_ARRAY)
     leaves = len(plan.arguments) + len(plan.results)
     frame = f.alloca(abi.WORD * (1 + abi.SLOTS + leaves + len(plan.constants))).offset(-_STATUS_AT)
-    by_slot = {array.slot: pointer for array, pointer in zip(interface.arrays, pointers)}
     token = f.alloca(1)
     slots = [by_slot.get(slot, token) for slot in range(leaves)]
     slots += [f.external(constant_symbol(number)) for number in range(len(plan.constants))]
     _fill(frame, dict(enumerate(slots, abi.SLOTS)))
-    _check_arrays(frame.offset(abi.WORD * abi.SLOTS), interface, leaves)
+    _check_arrays(frame.offset(abi.WORD * abi.SLOTS), interface, leaves, sizes)
 
     is_small = workspace.nbytes <= _MOST_ON_STACK
     with f.when(given.equals(0), [given]) as found:
@@ -108,17 +127,50 @@ def _write_call(f: Function, interface: Interface, plan: Plan, variants: Variant
     _fill(frame, dict.fromkeys(range(abi.SLOTS), f.value("i64", 0)) | fields)
     f.store(frame.offset(_STATUS_AT), f.value("i32", Status.OK))
     _take_over_donors(frame, interface, by_slot)
+    padded = {slot: arena.offset(offset) for slot, offset in workspace.padded_offsets.items()}
+    computed = _pad_arguments(frame, interface, plan, sizes, by_slot, padded)
 
     their_mode = swap_float_mode(f)
     _run(frame, variants)
     swap_float_mode(f, their_mode)
+    for variable, cell in computed.items():
+        sizes.variables[variable] = f.load(cell, "i32").resize("i64", signed=True)
+        with f.when(f.load(frame.offset(_STATUS_AT), "i32").equals(0) & sizes.is_outside(variable)):
+            f.store(frame.offset(_STATUS_AT), f.value("i32", interface.bad_size))
+    with f.when(f.load(frame.offset(_STATUS_AT), "i32").equals(0)):
+        for array in (array for array in interface.results if array.dims):
+            sizes.copy(array, by_slot[array.slot], padded[array.slot], is_result=True)
+        for size, pointer in told:
+            f.store(pointer, sizes.of(size))
     if not is_small:
         with f.when(given.equals(0)):
             call_c(f, "free", "void", memory)
     f.ret(f.load(frame.offset(_STATUS_AT), "i32"))
 
 
-def _fail_if(condition: Value, status: Status) -> None:
+def _pad_arguments(
+    frame: Value,
+    interface: Interface,
+    plan: Plan,
+    sizes: SizeValues,
+    dense: Mapping[int, Value],
+    padded: Mapping[int, Value],
+) -> dict[SizeVariable, Value]:
+    """Points the program at the padded arrays and at its variables. Gives where it leaves those that it computes."""
+    f = frame.function
+    for array in (array for array in interface.arguments if array.dims):
+        sizes.copy(array, dense[array.slot], padded[array.slot], is_result=False)
+    given = {variable: f.alloca(abi.WORD) for variable in sizes.variables}
+    for variable, cell in given.items():
+        f.store(cell, sizes.variables[variable].resize("i32"))
+    computed = {variable: f.alloca(abi.WORD) for variable in interface.sizes.computed}
+    slots = dict(enumerate(given.values(), len(plan.arguments) - len(given)))
+    slots.update(enumerate(computed.values(), len(plan.arguments) + len(plan.results) - len(computed)))
+    _fill(frame, {abi.SLOTS + slot: pointer for slot, pointer in {**slots, **padded}.items()})
+    return computed
+
+
+def _fail_if(condition: Value, status: int) -> None:
     f = condition.function
     f.ret_if(condition, lambda: f.value("i32", status))
 
@@ -136,11 +188,15 @@ def _word(words: Value, number: Value) -> Value:
     return words.function.load(words.offset(number, "i64"), "i64")
 
 
-def _check_arrays(slots: Value, interface: Interface, leaves: int) -> None:
+def _check_arrays(slots: Value, interface: Interface, leaves: int, values: SizeValues) -> None:
     """The program takes it that no result overlaps another array, unless that is its donor."""
     f = slots.function
     arrays = {array.slot: array for array in interface.arrays}
     sizes = _words(f, "sizes", [arrays[slot].shape.nbytes if slot in arrays else 0 for slot in range(leaves)])
+    if varying := [array for array in interface.arrays if array.dims]:
+        known, sizes = sizes, f.alloca(abi.WORD * leaves)
+        copy(known, sizes, abi.WORD * leaves)
+        _fill(sizes, {array.slot: values.nbytes(array) for array in varying})
     donated = {array.slot: array.donor for array in interface.results if array.donor is not None}
     donors = _words(f, "donors", [donated.get(slot, -1) for slot in range(leaves)])
     first_result = min((array.slot for array in interface.results), default=leaves)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 import textwrap
+from typing import Any
 
 from ...ir.types.dtypes import BITS, C64, C128, F32, F64, KIND, NAME, PRED, DType
 from ...ir.types.shape import physical_order
+from ...ir.types.sizes import Size, affine_form, evaluated, variables_in
 from .cpus import required_features
-from .interface import WORKSPACE, CArray, Interface
+from .interface import WORKSPACE, CArray, CSize, Interface
 from .library import LibraryCode
 
 _WIDTH = 116
+_TRIED = 4096  # sizes, after which a guard that all of them pass is not worth a mention
 _C_TYPES = {PRED: "bool", F32: "float", F64: "double", C64: "float", C128: "double"}
 _TEMPLATE = """\
 /* Written by minormajor.
@@ -57,7 +61,9 @@ void {name}_set_threads(int count);
 
 
 def header_text(interface: Interface, library: LibraryCode) -> str:
-    parameters = [_parameter(array, interface) for array in interface.arrays]
+    parameters = [f"    int64_t {x.name}, /* {_range(x, interface)} */" for x in interface.sizes.given]
+    parameters += [_parameter(array, interface) for array in interface.arrays]
+    parameters += [f"    int64_t *{name}, /* set by the call */" for name in interface.result_sizes]
     statuses = [_commented(f"{status:3}  {_inert(text)}", " " * 5) for status, text in enumerate(interface.messages)]
     return _TEMPLATE.format(
         name=interface.name,
@@ -80,11 +86,43 @@ def _requirements(library: LibraryCode) -> list[str]:
     ]
 
 
+def _spelled(size: Any, interface: Interface) -> str:
+    """In terms of the parameters."""
+    if told := [name for name, own in interface.result_sizes.items() if own == size]:
+        return f"*{told[0]}"
+    named = {x.variable: Size.of(dataclasses.replace(x.variable, name=x.name)) for x in interface.sizes.given}
+    return str(evaluated(size, {x.variable: (named[x.variable] - x.offset) // x.factor for x in interface.sizes.given}))
+
+
+def _range(size: CSize, interface: Interface) -> str:
+    """With the guards on its variable. One that has several variables is listed under the last."""
+    variable = size.variable
+    values = range(variable.low, variable.high + 1)
+    order = [x.variable for x in interface.sizes.given]
+    others = []
+    for guard in interface.sizes.guards:
+        if max(map(order.index, variables_in(guard))) != order.index(variable):
+            continue
+        if (form := affine_form(guard)) and form[1] > 0:
+            values = range(max(values.start, -(form[2] // form[1])), values.stop)
+        elif set(variables_in(guard)) != {variable} or any(
+            evaluated(guard, {variable: n}) < 0 for n in values[:_TRIED]
+        ):
+            others.append(f", with {_spelled(guard, interface)} >= 0")
+    low, high = (n * size.factor + size.offset for n in (values.start, values.stop - 1))
+    return f"from {low} to {high}" + f" in steps of {size.factor}" * (size.factor > 1) + "".join(others)
+
+
 def _parameter(array: CArray, interface: Interface) -> str:
     shape = array.shape
     order = physical_order(shape)
     is_row_major = list(order) == sorted(order, reverse=True)
     notes = [str(shape.without_layout() if is_row_major else shape), *_encoding(shape.dtype)]
+    if array.dims:
+        sizes = ", ".join(_spelled(size, interface) for size in array.dims)
+        layout = "" if is_row_major else shape.layout
+        room = f", with room for {shape.size} elements" * interface.sizes.is_computed(array.dims)
+        notes[0] = _inert(f"{NAME[shape.dtype]}[{sizes}]{layout}{room}")
     notes += [f"may be the same pointer as {x.name}" for x in interface.arguments if x.slot == array.donor]
     source = "" if array.text == array.name else f"{_inert(array.text)}: "
     qualifier = "const " if array in interface.arguments else ""

@@ -23,7 +23,17 @@ import optree
 from ....ir.core.interpreter import evaluate
 from ....ir.core.registry import Op, compute, handler
 from ....ir.program.constants import Constants
-from ....ir.program.trace import Node, Trace, Tracer, Value, instruction_of, with_weak_type
+from ....ir.program.trace import (
+    Node,
+    Trace,
+    Tracer,
+    Value,
+    VaryingSize,
+    instruction_of,
+    is_size,
+    size_in,
+    with_weak_type,
+)
 from ....ir.support.context import setting
 from ....ir.support.errors import BadIndex, BadType, BadValue, Error, Location, TooLarge, Unsupported
 from ....ir.support.float_mode import in_ieee_mode
@@ -61,6 +71,10 @@ def to_jax(watcher: Watcher = lambda *_: None) -> contextlib.AbstractContextMana
 
 class LeftToJax(Exception):
     """A function of ours raises it for a case that only its namesake in JAX knows."""
+
+
+class _PartialShape(Unsupported):
+    """A function that is written for known sizes has met others."""
 
 
 def jax_is_tracing() -> bool:
@@ -113,7 +127,7 @@ def outside_jax() -> Iterator[None]:
 
 
 def public(function: Decorated, name: str | None = None, *, partial: bool = False, under_jax: Any = None) -> Decorated:
-    """Make a function on tracers one of `mnp` or `lax`. Unless it is `partial`, it refuses unknown sizes.
+    """Make a function on tracers one of `mnp` or `lax`. Unless it is `partial`, JAX traces it on unknown sizes.
 
     `under_jax` takes the calls that go to JAX, in place of the namesake. A keyword that only the namesake has makes
     that one serve the call.
@@ -136,12 +150,15 @@ def public(function: Decorated, name: str | None = None, *, partial: bool = Fals
             return traced_or_at_once(function, *args, **kwargs)
         except LeftToJax:
             pass
+        except (VaryingSize, _PartialShape):
+            if not (under_jax or _found_in_jax(call)):
+                raise
         except tuple(_MISTAKES) as error:
             if isinstance(error, Error) or from_users_code(error):
                 raise
             if not (_lacks_keyword(function, kwargs) and _found_in_jax(call)):
                 raise as_ours(function.__name__, error) from error
-        return delegate(_namesake(call), args, kwargs, True)
+        return delegate(under_jax or _namesake(call), args, kwargs, True)
 
     return exported(call)  # pyright: ignore[reportReturnType]
 
@@ -236,7 +253,7 @@ def _require_static(function: Callable[..., Any], values: Iterable[Any]) -> None
         if isinstance(value, Tracer | Node):
             if not instruction_of(value).shape.is_static:
                 shape = instruction_of(value).shape
-                raise Unsupported(f"{function.__name__} has no rule for the partial shape {shape}: give it every size")
+                raise _PartialShape(f"{function.__name__} has no rule for the partial shape {shape}")
         elif isinstance(value, tuple | list | dict):
             _require_static(function, value.values() if isinstance(value, dict) else value)
 
@@ -289,6 +306,10 @@ def jax_array_method(value: Tracer | Node) -> Callable[[], Any]:
 
 def for_jax(value: Any) -> Any:
     """JAX knows its own reducers by identity, and its dimension numbers and enumerations by class."""
+    if type(value) is slice:
+        return slice(*map(for_jax, (value.start, value.stop, value.step)))
+    if isinstance(value, Tracer) and is_size(value) and hasattr(value, "__jax_array__"):
+        return size_in(value, lambda array, axis: for_jax(array).shape[axis])
     if isinstance(value, Tracer | Node):
         return value.__jax_array__() if hasattr(value, "__jax_array__") else value  # pyright: ignore[reportAttributeAccessIssue]
     if type(value) in (list, tuple):

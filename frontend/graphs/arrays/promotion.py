@@ -32,11 +32,12 @@ from ....ir.types.dtypes import (
     is_narrow_float,
 )
 from ....ir.types.shape import Ints
+from ....ir.types.sizes import Size
 from ....ir.values.arrays import as_array
 from ....ir.values.literal import Literal, borrow
 from .dispatch import lifted, numpy_level
 
-_SCALARS = {bool: "pred", int: "int", float: "float", complex: "complex"}
+_SCALARS = {bool: "pred", int: "int", Size: "int", float: "float", complex: "complex"}
 _DEFAULTS = {"int": S64, "float": F64, "complex": C128}
 _WEAK = {dtype: node for node, dtype in _DEFAULTS.items()}
 _TINY_FLOATS = [NAME[dtype] for dtype, kind in KIND.items() if kind == "f" and dtype.itemsize == 1]
@@ -137,6 +138,8 @@ def convert(x: Any, dtype: DType, weak: bool = False) -> Value:
     weak = weak and dtype in _WEAK
     if shows_rounding.get() and type(x) in (int, float) and is_rounded_in(dtype, x):
         x = ops.convert(lifted(_scalar(x, repr(x), F64)), dtype=dtype)
+    elif type(x) is Size:
+        x = deferred.size_value(x, dtype)
     elif type(x) in _SCALARS:
         x = lifted(_scalar(x, repr(x), dtype))
     else:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,11 +20,29 @@ from ....ir.support.errors import BadIndex, BadType, require
 from ....ir.types.dtypes import BITS, KIND, S64, U64, as_dtype, integer_range
 from ....ir.types.layout import Layout
 from ....ir.types.shape import Ints
+from ....ir.types.sizes import Size, as_size, larger, smaller
 from ..arrays import promotion
 from ..arrays.dispatch import jax_traces_for_us, numpy_level, polymorphic, public
 from ..arrays.promotion import apply, common_type, convert, filled, like, match, permuted, reshaped, stretch
 
 _array = promotion.operand  # JAX calls most first arguments `operand`
+
+
+class _KnownSize(int):
+    def astype(self, dtype: Any) -> Any:
+        return sys.modules["jax"].numpy.asarray(int(self), dtype)
+
+
+def _size_on_jax(x: Any, axis: int) -> Any:
+    size = np.shape(x)[axis]
+    return _KnownSize(size) if isinstance(size, int) else size
+
+
+@functools.partial(public, partial=True, under_jax=_size_on_jax)
+def dimension_size(x: Any, axis: int) -> Value:
+    """The size of an axis as an s32 scalar, even where it is unknown. `mnp` and `lax` also take it as a size."""
+    x = _array(x)
+    return ops.get_dimension_size(x, dimension=operator.index(axis) if x.ndim is None else axis_of(axis, x.ndim))
 
 
 @public
@@ -176,8 +196,8 @@ def index_in_dim(operand: Any, index: int, axis: int = 0, keepdims: bool = True)
 
 def position(index: Any, size: int, wrap: bool = True) -> Any:
     """An index that counts from the front, as an int if it is known, and else in a type that can hold `size`."""
-    if isinstance(index, int | np.integer):
-        return max(-1, min(size, int(index) + (size if wrap and index < 0 else 0)))
+    if isinstance(index, int | np.integer | Size):
+        return larger(-1, smaller(size, as_size(index) + (size if wrap and index < 0 else 0)))
     index = _array(index)
     if KIND[index.dtype] not in "iu":
         raise BadType(f"an index must be an integer, not {index.dtype}")
@@ -194,8 +214,8 @@ def position(index: Any, size: int, wrap: bool = True) -> Any:
 
 def corner(positions: Sequence[Any], dims: Ints) -> list[Value]:
     """Positions as tracers of one type."""
-    types = {index.dtype for index in positions if not isinstance(index, int)}
-    dtype = types.pop() if len(types) == 1 and max(dims) < 2**31 else S64
+    types = {index.dtype for index in positions if not isinstance(index, int | Size)}
+    dtype = types.pop() if len(types) == 1 and all(size < 2**31 for size in dims) else S64
     known = {index: convert(index, dtype) for index in positions if isinstance(index, int)}
     return [known[index] if isinstance(index, int) else convert(index, dtype) for index in positions]
 
@@ -282,4 +302,4 @@ def with_layout(x: Any, layout: Layout | Sequence[int]) -> Value:
 __all__ = ["broadcast", "broadcast_in_dim", "broadcasted_iota", "collapse", "concatenate", "dynamic_index_in_dim"]
 __all__ += ["dynamic_slice", "dynamic_slice_in_dim", "dynamic_update_index_in_dim", "dynamic_update_slice"]
 __all__ += ["dynamic_update_slice_in_dim", "expand_dims", "full", "full_like", "index_in_dim", "iota", "pad", "reshape"]
-__all__ += ["rev", "slice", "slice_in_dim", "split", "squeeze", "transpose", "with_layout"]
+__all__ += ["dimension_size", "rev", "slice", "slice_in_dim", "split", "squeeze", "transpose", "with_layout"]

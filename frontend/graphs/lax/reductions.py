@@ -12,19 +12,20 @@ import optree
 from ....ir import ops
 from ....ir.core.graph import Computation
 from ....ir.core.registry import Op
-from ....ir.program.trace import Tracer, Value, trace_region, unpack
-from ....ir.signatures.arguments import axis_of, integers, one_of, replaced
+from ....ir.program.trace import Tracer, Value, trace_region, type_of, unpack
+from ....ir.signatures.arguments import axis_of, integers, one_of, other_axes, replaced
 from ....ir.support.errors import require
 from ....ir.types.convert import extremes
 from ....ir.types.dtypes import KIND, DType, as_dtype, real_type
-from ....ir.types.layout import ceil_div
+from ....ir.types.layout import ceil_div, inverse
 from ....ir.types.shape import Ints, array_shape
 from ....ir.types.tuples import pack
 from ..arrays import promotion
-from ..arrays.dispatch import public
+from ..arrays.dispatch import LeftToJax, polymorphic, public
 from ..arrays.promotion import apply, choose, convert, filled, like, match, permuted
-from .elementwise import exp, in_f32, log1p
-from .movement import broadcasted_iota, concatenate, pad, rev, slice_in_dim
+from .control import scan
+from .elementwise import exp, in_f32, log1p, select
+from .movement import broadcasted_iota, concatenate, expand_dims, pad, rev, slice_in_dim, squeeze
 
 
 def identity(op: Op, dtype: DType) -> Value:
@@ -204,11 +205,15 @@ def cumlogsumexp(operand: Any, axis: int = 0, reverse: bool = False) -> Value:
     return in_f32(lambda x: associative_scan(log_add_exp, x, reverse, axis), *match(operand))
 
 
-@public
+@polymorphic
 def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = False, axis: int = 0) -> Any:
     """Every prefix, by combining neighbours, scanning those, and filling in the rest: linear work."""
     leaves, tree = optree.tree_flatten(optree.tree_map(promotion.operand, elems))
     axis = axis_of(axis, leaves[0].ndim)
+    if any(x.shape[axis] is None for x in leaves):
+        return _scan_in_order(fn, tree.unflatten(leaves), reverse, axis)
+    if not all(type_of(x).is_static for x in leaves):
+        raise LeftToJax
     require(len({x.shape[axis] for x in leaves}) == 1, "the arrays differ in size on axis {}", axis)
 
     def combine(left: list[Value], right: list[Value]) -> list[Value]:
@@ -226,16 +231,33 @@ def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = 
         even, odd = spread(concatenate([first, even], axis), 0, size), spread(odd, 1, size)
         return choose(broadcasted_iota("s64", even.shape, axis) & 1 == 0, even, odd)
 
-    def scan(xs: list[Value]) -> list[Value]:
+    def prefixes(xs: list[Value]) -> list[Value]:
         size = xs[0].shape[axis]
         if size < 2:
             return xs
-        odd = scan(combine(part(xs, 0, -1, 2), part(xs, 1, None, 2)))
+        odd = prefixes(combine(part(xs, 0, -1, 2), part(xs, 1, None, 2)))
         even = combine(part(odd, 0, (size - 1) // 2), part(xs, 2, None, 2))
         return list(map(functools.partial(interleave, size=size), part(xs, 0, 1), even, odd))
 
     flipped = (axis,) if reverse else ()
-    return tree.unflatten(rev(x, flipped) for x in scan([rev(x, flipped) for x in leaves]))
+    return tree.unflatten(rev(x, flipped) for x in prefixes([rev(x, flipped) for x in leaves]))
+
+
+def _scan_in_order(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool, axis: int) -> Any:
+    """For an unknown length, which cannot be halved while tracing. `fn` gets one element of the axis at a time."""
+
+    def to_front(x: Value) -> Value:
+        return permuted(x, [axis, *other_axes((axis,), x.ndim)])
+
+    def step(carry: Any, row: Any) -> Any:
+        is_first, total = carry
+        row = optree.tree_map(lambda x: expand_dims(x, (axis,)), row)
+        total = optree.tree_map(functools.partial(select, is_first), row, fn(total, row))
+        return (False, total), optree.tree_map(lambda x: squeeze(x, (axis,)), total)
+
+    start = optree.tree_map(lambda x: x[(slice(None),) * axis + (0, None)], elems)
+    totals = scan(step, (True, start), optree.tree_map(to_front, elems), reverse=reverse)[1]
+    return optree.tree_map(lambda x: permuted(x, inverse([axis, *other_axes((axis,), x.ndim)])), totals)
 
 
 def sort_keys(x: Value) -> list[Value]:

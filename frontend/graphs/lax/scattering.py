@@ -14,6 +14,7 @@ from ....ir.signatures.arguments import integers, one_of, other_axes
 from ....ir.support.errors import require
 from ....ir.types.dtypes import KIND, DType, integer_range
 from ....ir.types.shape import Ints, array_shape
+from ....ir.types.sizes import limits_of
 from ..arrays.dispatch import exported, public
 from ..arrays.promotion import convert, dtype_of, filled, like, match, stretch
 from .movement import broadcast_in_dim, full, position
@@ -63,8 +64,12 @@ def default_fill(dtype: DType) -> Any:
 
 def _with_limits(indices: Value, x: Value, sizes: Sequence[int], axes: Ints) -> tuple[Value, Value]:
     """Indices in a type that is wide enough, and the last start at which a window of these sizes fits."""
-    indices = position(indices, max(x.shape, default=0), wrap=False)
-    return indices, stretch(convert(np.array([x.shape[a] - sizes[a] for a in axes]), indices.dtype), indices.shape)
+    indices = position(indices, max((limits_of(size)[1] for size in x.shape), default=0), wrap=False)
+    limits = [x.shape[axis] - sizes[axis] for axis in axes]
+    if all(isinstance(limit, int) for limit in limits):
+        return indices, stretch(convert(np.array(limits), indices.dtype), indices.shape)
+    entries = (stretch(convert(limit, indices.dtype), (1,)) for limit in limits)
+    return indices, stretch(ops.concatenate(*entries, dimension=0), indices.shape)
 
 
 @public

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array as buffers
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 import optree
 
 from ....ir import ops
-from ....ir.program.trace import Node, Tracer, Value
+from ....ir.program.trace import Node, Tracer, Value, type_of
 from ....ir.signatures.arguments import integers, one_of, replaced
 from ....ir.support.errors import require
 from ....ir.types import convert as conversions
@@ -20,7 +21,7 @@ from ....ir.types.layout import ceil_div
 from ....ir.values.arrays import as_array
 from ....ir.values.memory import require_fits
 from .. import lax
-from ..arrays.dispatch import polymorphic, public
+from ..arrays.dispatch import LeftToJax, polymorphic, public
 from ..arrays.promotion import aligned, choose, common_type, convert, filled, inexact, operand, reshaped
 from .shaping import broadcast_to, moveaxis, stack
 
@@ -82,6 +83,8 @@ def full(shape: Any, fill_value: Any, dtype: Any = None) -> Value:
 def full_like(a: Any, fill_value: Any, dtype: Any = None, shape: Any = None) -> Value:
     if not getattr(fill_value, "ndim", 0):
         return lax.full_like(a, fill_value, dtype, shape)
+    if shape is None and not type_of(operand(a)).is_static:
+        raise LeftToJax
     return full(operand(a).shape if shape is None else shape, fill_value, common_type(a)[0] if dtype is None else dtype)
 
 
@@ -102,6 +105,8 @@ empty, empty_like = _constant("empty", 0)
 
 @public
 def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) -> Value:
+    require(start is not None, "arange got None, as an unknown size shows in a shape: use lax.dimension_size")
+    start, stop, step = (operator.index(n) if isinstance(n, Tracer) else n for n in (start, stop, step))
     bounds = [bound for bound in (start, stop, step) if bound is not None]
     dtype = common_type(*bounds)[0] if dtype is None else as_dtype(dtype)
     given: Any = (0, start, step) if stop is None else (start, stop, step)
@@ -123,6 +128,7 @@ def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) ->
 def linspace(
     start: Any, stop: Any, num: int = 50, endpoint: bool = True, retstep: bool = False, dtype: Any = None, axis: int = 0
 ) -> Any:
+    num = operator.index(num)
     require(num >= 0, "the number of samples must not be negative, but is {}", num)
     dtype = inexact(common_type(start, stop)[0]) if dtype is None else as_dtype(dtype)
     start, stop = aligned(convert(start, inexact(dtype)), convert(stop, inexact(dtype)))

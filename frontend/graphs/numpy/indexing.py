@@ -14,12 +14,14 @@ import numpy as np
 
 from ....ir import ops
 from ....ir.ops import deferred
-from ....ir.program.trace import Node, Tracer, Value, type_of
+from ....ir.ops.deferred import SizedRange
+from ....ir.program.trace import Node, Tracer, Value, VaryingSize, is_size, type_of
 from ....ir.signatures.arguments import axis_of, one_of, other_axes, refuse_out, replaced
 from ....ir.support.errors import BadIndex, BadType, require
 from ....ir.types.dtypes import KIND, PRED, S64
+from ....ir.types.sizes import Size, larger, smaller
 from .. import lax
-from ..arrays.dispatch import numpy_level, polymorphic, public
+from ..arrays.dispatch import delegate, for_jax, numpy_level, polymorphic, public
 from ..arrays.promotion import choose, convert, like, operand, promote, reshaped
 from ..lax.movement import corner, position
 from ..lax.scattering import default_fill, mode_of, scatter_with
@@ -79,7 +81,7 @@ def _from_sequence(items: Sequence[Any]) -> Any:
 
 
 def _bound(bound: Any) -> str:
-    if isinstance(bound, Tracer):
+    if isinstance(bound, Tracer) and not is_size(bound):
         raise BadIndex("the bounds of a slice must be known while tracing: use lax.dynamic_slice")
     return "" if bound is None else str(operator.index(bound))
 
@@ -92,29 +94,31 @@ class _Indexing(deferred.NumpyIndex):
         self.x = x
         self.mode = mode
         picks = enumerate(zip(self.picks, x.shape))
-        self.points = {axis: position(pick, size, wrap) for axis, (pick, size) in picks if not isinstance(pick, range)}
+        self.points = {
+            axis: position(pick, size, wrap) for axis, (pick, size) in picks if not isinstance(pick, SizedRange)
+        }
         self.gathers = any(array.ndim for array in arrays)
         # The window's elements on each axis in ascending order, and the axes that the index walks backward.
         spans = (
-            range(size if self.gathers else 1) if at in self.points else self.picks[at]
+            SizedRange(0, size if self.gathers else 1) if at in self.points else self.picks[at]
             for at, size in enumerate(x.shape)
         )
-        self.spans = [span if span.step > 0 else span[::-1] for span in spans]
-        self.backward = [at for at, pick in enumerate(self.picks) if isinstance(pick, range) and pick.step < 0]
+        self.spans = [span.ascending() for span in spans]
+        self.backward = [at for at, pick in enumerate(self.picks) if isinstance(pick, SizedRange) and pick.step < 0]
         self.starts = [
             span.start if self.gathers else self.points.get(at, span.start) for at, span in enumerate(self.spans)
         ]
-        self.extents = [(len(span) - 1) * span.step + 1 for span in self.spans]
-        self.steps = [span.step if len(span) > 1 else 1 for span in self.spans]
-        self.hits_empty_axis = any(x.shape[axis] == 0 for axis in self.points)
+        self.extents = [(span.length - 1) * span.step + 1 for span in self.spans]
+        self.steps = [1 if span.length in (0, 1) else span.step for span in self.spans]
+        self.hits_empty_axis = any(x.shape[axis] < 1 for axis in self.points)
 
     def window(self) -> Value:
         x = self.x
         starts = self.starts
-        if not all(isinstance(start, int) for start in starts):
+        if not all(isinstance(start, int | Size) for start in starts):
             x = like(ops.dynamic_slice(x, *corner(starts, x.shape), dynamic_slice_sizes=tuple(self.extents)), x)
             starts = [0] * x.ndim
-        starts = [max(0, min(start, size - extent)) for start, size, extent in zip(starts, x.shape, self.extents)]
+        starts = [larger(0, smaller(at, size - extent)) for at, size, extent in zip(starts, x.shape, self.extents)]
         return lax.rev(lax.slice(x, starts, list(map(operator.add, starts, self.extents)), self.steps), self.backward)
 
     def with_window(self, window: Value) -> Value:
@@ -171,7 +175,7 @@ def _update(x: Value, values: Value, *arrays: Value, index: Sequence[str], mode:
     values = broadcast_to(values, access.dims)
     if 0 in access.dims or access.hits_empty_axis:
         return x
-    lengths = [len(span) for span in access.spans]
+    lengths = [span.length for span in access.spans]
     if access.gathers:
         vectors, axes, others = access.index_vectors()
         kept = [length for axis, length in enumerate(lengths) if axis not in axes]
@@ -185,11 +189,21 @@ def _update(x: Value, values: Value, *arrays: Value, index: Sequence[str], mode:
     return access.with_window(new if inside is True else choose(inside, new, old))
 
 
+def _on_jax(x: Value, index: Any, method: str, *values: Any, **options: Any) -> Value:
+    """For a slice that ends at an unknown size."""
+    return delegate(
+        lambda x, *values: getattr(x.at[for_jax(index)], method)(*values, **options), (x, *values), {}, False
+    )
+
+
 @functools.partial(polymorphic, name="indexing")
 def _get(array: Any, index: Any, mode: Any = None, fill_value: Any = None, wrap: bool = True) -> Value:
     x = operand(array)
     mode = mode_of(mode, "clip")
-    words, arrays = _spelled(index)
+    try:
+        words, arrays = _spelled(index)
+    except VaryingSize:
+        return _on_jax(x, index, "get", mode=mode, fill_value=fill_value, wrap_negative_indices=wrap)
     # Other modes ignore the fill, and `x` in its place leaves no dead constant in the graph.
     fill = convert(default_fill(x.dtype) if fill_value is None else fill_value, x.dtype) if mode == "fill" else x
     return _read(x, fill, *arrays, index=words, mode=mode, wrap=wrap)
@@ -199,7 +213,10 @@ def _get(array: Any, index: Any, mode: Any = None, fill_value: Any = None, wrap:
 def _put(array: Any, index: Any, values: Any, by: str, mode: Any = None, wrap: bool = True) -> Value:
     x = operand(array)
     mode = "clip" if mode_of(mode, "fill") == "clip" else "fill"
-    words, arrays = _spelled(index)
+    try:
+        words, arrays = _spelled(index)
+    except VaryingSize:
+        return _on_jax(x, index, by, values, mode=mode, wrap_negative_indices=wrap)
     values = asarray(values) if isinstance(values, list | tuple) else values
     operands = (x, convert(values, x.dtype)) if by == "set" else promote(x, values)
     return convert(_update(*operands, *arrays, index=words, mode=mode, wrap=wrap, by=by), x.dtype, x.weak_type)
@@ -281,8 +298,8 @@ def take(
     indices = indices if type(indices) is int else asarray(indices)
     size = type_of(x).dim(axis)
     if one_of(mode or "fill", ("fill", "clip", "wrap"), "the mode") == "wrap":
-        require(size, "take has no rule for wrapping around an axis of size {}", size)
-        indices = convert(indices, S64) % size
+        require(size != 0, "take cannot wrap around an empty axis")
+        indices = convert(indices, S64) % (size or lax.dimension_size(x, axis))
     return _get(x, _along(axis, indices), "clip" if mode == "wrap" else mode or "fill", fill_value, mode != "clip")
 
 

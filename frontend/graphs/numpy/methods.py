@@ -91,7 +91,7 @@ class _ArrayMethods:
         if dims == ():
             raise BadType(f"{self!r} is a scalar, which has no length and no rows")
         if dims is None or dims[0] is None:
-            raise Unsupported(f"the length of {self!r} is unknown")
+            raise Unsupported(f"the length of {self!r} is unknown: lax.dimension_size gives it as a value")
         return dims[0]
 
     def __iter__(self: Value) -> Iterator[Value]:
@@ -103,6 +103,8 @@ class _ArrayMethods:
             return theirs.view(dtype)
         x = operand(self)
         dtype = as_dtype(dtype)
+        if BITS[dtype] != BITS[x.dtype] and x.size is None:
+            return delegated_method("view")(x, dtype)
         x = x.astype(U8) if x.dtype == PRED else x
         parts = BITS[dtype] // BITS[x.dtype]
         if parts == 1:

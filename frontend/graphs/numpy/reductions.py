@@ -17,7 +17,7 @@ from ....ir.support.errors import require
 from ....ir.types.dtypes import BF16, F16, F32, KIND, PRED, S64, U64, DType, as_dtype, real_type, working_type
 from ....ir.types.shape import Ints
 from .. import lax
-from ..arrays.dispatch import numpy_level, polymorphic, public
+from ..arrays.dispatch import LeftToJax, numpy_level, polymorphic, public
 from ..arrays.promotion import broadcast, choose, convert, dtype_of, inexact, operand, promote, reshaped, stretch
 from ..lax.reductions import accumulate, identity, reduce_with
 from . import elementwise
@@ -32,8 +32,8 @@ def _over(axis: Any, keepdims: bool) -> dict[str, Any]:
 @numpy_level(deferred.reduce)
 def _reduce(x: Value, *, by: str, needs_element: bool, **over: Any) -> Value:
     axes = axes_of(None if over["every"] else over["axes"], x.ndim)
-    empty = builtins.any(x.shape[axis] == 0 for axis in axes)
-    require(not (empty and needs_element), "an empty axis has no {}: give `initial`", by)
+    lacks_element = needs_element and builtins.any(x.shape[axis] < 1 for axis in axes)
+    require(not lacks_element, "an empty axis has no {}: give `initial`", by)
     return reshaped(reduce_with(deferred.COMBINERS[by], x, axes), deferred.reduced(type_of(x), **over).dims)
 
 
@@ -190,6 +190,8 @@ nanmean, nanvar, nanstd = map(_skipping_nan, (mean, var, std))
 def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = False, keepdims: bool = False) -> Any:
     x, weights = promote(a, True if weights is None else weights, to=inexact)
     if weights.ndim == 1 and x.ndim != 1:
+        if not type_of(x).is_static:
+            raise LeftToJax
         weights = lax.broadcast_in_dim(weights, x.shape, axes_of(axis, x.ndim))
     total = sum(broadcast([weights, x])[0], axis, keepdims=keepdims)
     result = sum(x * weights, axis, keepdims=keepdims) / total
@@ -211,12 +213,14 @@ def allclose(a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: bo
     return all(elementwise.isclose(a, b, rtol, atol, equal_nan))
 
 
-@public
+@polymorphic
 def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Value:
-    a, b = operand(a1), operand(a2)
-    if a.shape != b.shape:
+    """Unknown sizes must turn out equal, as in any elementwise op of `lax`."""
+    a, b = promote(a1, a2)
+    if not type_of(a).is_compatible_with(type_of(b)):
         return operand(False)
-    return all((a == b) | (isnan(a) & isnan(b)) if equal_nan else a == b)
+    is_equal = ops.compare(a, b, direction="EQ")
+    return all(is_equal | (isnan(a) & isnan(b)) if equal_nan else is_equal)
 
 
 @numpy_level(deferred.argmax)

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from ....ir.ops import deferred
-from ....ir.program.trace import Node, Tracer, Value
+from ....ir.program.trace import Node, Tracer, Value, type_of
 from ....ir.signatures.arguments import axes_of, axis_of, integers, one_of, refuse_out
 from ....ir.support.errors import BadType, require
+from ....ir.types.bounds import limits
 from ....ir.types.dtypes import PRED, S32, S64
+from ....ir.types.sizes import MAX_SIZE
 from .. import lax
 from ..arrays.dispatch import numpy_level, polymorphic, public
 from ..arrays.promotion import choose, convert, dtype_of, inexact, operand, promote, reshaped
@@ -88,19 +90,22 @@ def median(a: Any, axis: Any = None, out: None = None, overwrite_input: bool = F
     return quantile(a, 0.5, axis, out, method="midpoint", keepdims=keepdims)
 
 
-@public
+@polymorphic
 def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None, *, method: str = "scan") -> Value:
     """A binary search for every value at once, in a step for each bit of the size."""
     table, values = promote(a if sorter is None else operand(a)[sorter], v)
     require(table.ndim == 1, "searchsorted looks in a vector, not in {}", table)
     left = one_of(side, ("left", "right"), "the side") == "left"
-    found = zeros(values.shape, S64)
-    for bit in reversed(range(table.size.bit_length())):
+    found = lax.full_like(values, 0, S64)
+    (most,) = limits(type_of(table))
+    most = MAX_SIZE if most is None else most
+    size = lax.dimension_size(table, 0) if table.size is None else table.size
+    for bit in reversed(range(most.bit_length())):
         further = found + (1 << bit)
         probe = table[further - 1]
         passed = sorts_before([probe], [values]) if left else ~sorts_before([values], [probe])
-        found = choose(passed & (further <= table.size), further, found)
-    return convert(found, S32 if table.size < 2**31 else S64)
+        found = choose(passed & (further <= size), further, found)
+    return convert(found, S32 if most < 2**31 else S64)
 
 
 @public

@@ -19,7 +19,7 @@ from ....ir.support.errors import require
 from ....ir.types.dtypes import S64, as_dtype
 from ....ir.types.shape import Ints, Shape
 from .. import lax
-from ..arrays.dispatch import numpy_level, polymorphic, public
+from ..arrays.dispatch import LeftToJax, numpy_level, polymorphic, public
 from ..arrays.promotion import broadcast, convert, operand, permuted, promote, reshaped, stretch
 from ..lax.movement import without_axes
 
@@ -207,7 +207,9 @@ def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Value
     axis = axis_of(axis, x.ndim)
     cuts = indices_or_sections
     if not np.ndim(cuts):
-        require(cuts > 0 and x.shape[axis] is not None, "cannot cut axis {} of {} into {} sections", axis, x, cuts)
+        if x.shape[axis] is None:
+            raise LeftToJax
+        require(cuts > 0, "cannot cut axis {} of {} into {} sections", axis, x, cuts)
         each, extra = divmod(x.shape[axis], cuts)
         cuts = [number * each + min(number, extra) for number in range(1, cuts)]
     return [x[(slice(None),) * axis + (slice(*ends),)] for ends in itertools.pairwise((0, *integers(cuts), None))]
@@ -215,6 +217,8 @@ def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Value
 
 @polymorphic
 def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Value]:
+    if not np.ndim(indices_or_sections) and type_of(operand(ary)).dim(axis) is None:
+        raise LeftToJax
     parts = array_split(ary, indices_or_sections, axis)
     even = np.ndim(indices_or_sections) or parts[0].shape == parts[-1].shape
     require(even, "axis {} of the shape {} does not split into {} equal parts", axis, shape(ary), indices_or_sections)

@@ -52,7 +52,7 @@ class UserOp(Op):
         if self.expand is None and not any(isinstance(x, Tracer | Node) or is_jax_tracer(x) for x in operands):
             with outside_jax():
                 return self._apply(operands, attrs)
-        from ...jax.bridge.ops_on_jax import op_on_jax
+        from ...jax.bridge.functions import op_on_jax
 
         return op_on_jax(self, operands, attrs)
 

@@ -13,40 +13,42 @@ import numpy as np
 
 from ....ir import ops
 from ....ir.core.graph import Instruction
-from ....ir.core.interpreter import run
 from ....ir.core.registry import DEFAULT, ignores_config, op_serving
 from ....ir.expansions.block_scaling import scaled_dot
+from ....ir.expansions.building import as_type
 from ....ir.expansions.ragged import ragged_dot
+from ....ir.ops.deferred import size_value
 from ....ir.program.custom_calls import PYTHON_CALLBACK, custom_call, python_callback
-from ....ir.program.trace import Value, instruction_of, type_of
+from ....ir.program.size_values import size_values
+from ....ir.program.trace import Value, current_trace, instruction_of, type_of
 from ....ir.support.errors import Unsupported, require
-from ....ir.types.dtypes import BY_NAME
+from ....ir.types.bounds import is_symbolic, limits
+from ....ir.types.dtypes import BY_NAME, S32
+from ....ir.types.shape import Shape
 from ....ir.types.tuples import one_or_tuple
-from ....ir.values.literal import Literal
 from ...graphs.arrays.promotion import choose
 from . import internals
-from .importer import Importer, UnknownSize, as_type, rule
+from .importer import Importer, UnknownSize, rule
 from .internals import Operation
 from .lowerings import RAGGED_DOT
 
 
-def _folded(sizes: Value) -> tuple[int, ...]:
-    """The numbers in an operand that depends on constants alone."""
-    known: dict[Instruction, Any] = {}
-    stack = [instruction_of(sizes)]
-    while stack:
-        top = stack[-1]
-        if top.op is ops.parameter or top.has_effects:
-            raise UnknownSize("a dynamic op's sizes must fold to constants, but these depend on an argument")
-        if missing := [x for x in top.operands if x not in known]:
-            stack += missing
-        elif stack.pop() not in known:
-            with np.errstate(all="ignore"):
-                known[top] = run(top, [known[x] for x in top.operands])
-    return tuple(known[instruction_of(sizes)].ravel().tolist())
+def _values(x: Instruction) -> tuple[Any, ...] | None:
+    trace = current_trace()
+    return size_values(x, trace and trace.all_captures())
 
 
-@rule("dynamic_broadcast_in_dim", "dynamic_iota", "dynamic_reshape")
+def _folded(sizes: Value | Instruction) -> tuple[Any, ...]:
+    if (found := _values(sizes if isinstance(sizes, Instruction) else instruction_of(sizes))) is None:
+        raise UnknownSize("a dynamic op's sizes must fold to constants, but these depend on an argument")
+    return found
+
+
+def _bounds(shape: Shape) -> list[int]:
+    return [-1 if limit is None else limit for limit in limits(shape)]
+
+
+@rule("dynamic_broadcast_in_dim", "dynamic_iota")
 def _dynamic_result(importer: Importer, op: Operation, *operands: Value) -> Value:
     (result,) = op.shapes
     name = op.name.split("_")[1]
@@ -76,26 +78,67 @@ def _dynamic_pad(importer: Importer, op: Operation, x: Value, value: Value, *amo
     return ops.pad(x, value, low=low, high=high, interior=interior)
 
 
-@rule("real_dynamic_slice")
-def _real_dynamic_slice(importer: Importer, op: Operation, x: Value, *bounds: Value) -> Value:
-    """With a result of known sizes, as in the expansion of `chlo.scan`, the start need not fold."""
+@rule("dynamic_reshape")
+def _dynamic_reshape(importer: Importer, op: Operation, x: Value, sizes: Value) -> Value:
     (result,) = op.shapes
-    strides = _folded(bounds[2])
-    if result.is_static and set(strides) == {1}:
-        return ops.dynamic_slice(x, *(bounds[0][axis] for axis in range(x.ndim)), dynamic_slice_sizes=result.dims)
-    return ops.slice_(x, starts=_folded(bounds[0]), limits=_folded(bounds[1]), strides=strides)
+    if result.is_static:
+        return ops.reshape(x, dims=result.dims)
+    if result.dims is None or None in limits(result) or _values(instruction_of(sizes)) is not None:
+        return ops.reshape(x, dims=_folded(sizes))
+    return ops.dynamic_reshape(x, *(as_type(sizes[axis], S32) for axis in range(result.rank)), bounds=_bounds(result))
+
+
+@rule("real_dynamic_slice")
+def _real_dynamic_slice(importer: Importer, op: Operation, x: Value, starts: Value, ends: Value, steps: Value) -> Value:
+    """The start need not fold if the result's sizes are known, or if the limit is written as the start plus them."""
+    (result,) = op.shapes
+    strides = _folded(steps)
+    end = instruction_of(ends)
+    is_sum = end.op is ops.add and end.operands[0] is instruction_of(starts)
+    if set(strides) == {1} and (result.is_static or is_sum):
+        sizes = result.dims if result.is_static else _folded(end.operands[1])
+        return ops.dynamic_slice(x, *(starts[axis] for axis in range(x.ndim)), dynamic_slice_sizes=sizes)
+    return ops.slice_(x, starts=_folded(starts), limits=_folded(ends), strides=strides)
 
 
 @rule("get_dimension_size")
-def _dimension_size(importer: Importer, op: Operation, x: Value) -> Value:
-    if (size := x.shape[op.attrs["dimension"]]) is None:
-        raise UnknownSize(f"get_dimension_size needs a known size, which {x!r} lacks")
-    return ops.constant(value=Literal(size, "s32"))
+def _get_dimension_size(importer: Importer, op: Operation, x: Value) -> Value:
+    axis = op.attrs["dimension"]
+    return ops.get_dimension_size(x, dimension=axis) if x.shape[axis] is None else size_value(x.shape[axis])
+
+
+@rule("set_dimension_size")
+def _set_dimension_size(importer: Importer, op: Operation, x: Value, size: Value) -> Value:
+    axis = op.attrs["dimension"]
+    bounds = _bounds(op.shapes[0])
+    bounds[axis] = max(bounds[axis], _bounds(instruction_of(x).shape)[axis])
+    return ops.set_dimension_size(x, size, dimension=axis, bounds=bounds)
+
+
+def _dynamic_call(importer: Importer, op: Operation, target: str, operands: Sequence[Value]) -> Any:
+    """JAX's custom calls for the dynamic ops that StableHLO lacks. On known sizes, jaxlib's refinement removes them."""
+    if importer.is_symbolic and target == "shape_assertion":
+        test = instruction_of(operands[0])
+        is_equation = test.op is ops.compare and test.attrs["direction"] == "EQ"
+        # By `==`, so that sizes which must be equal become one variable.
+        holds = _folded(test.operands[0]) == _folded(test.operands[1]) if is_equation else _folded(test)[0]
+        require(holds, "{}", op.attrs["error_message"])
+        return []
+    if importer.is_symbolic and target == "stablehlo.dynamic_top_k":
+        return ops.topk(operands[0], k=_folded(operands[1])[0], largest=True)
+    if importer.is_symbolic and target == "stablehlo.dynamic_reduce_window":
+        *arrays, size, stride, lhs_dilate, rhs_dilate, padding = operands
+        window = {"window_size": size, "window_stride": stride, "lhs_dilate": lhs_dilate, "rhs_dilate": rhs_dilate}
+        body = importer.region(importer.program.functions[op.attrs["called_computations"][0]].regions[0])
+        edges = _folded(padding)
+        attrs = {name: _folded(value) for name, value in window.items()}
+        return ops.reduce_window(*arrays, to_apply=body, pad_low=edges[::2], pad_high=edges[1::2], **attrs)
+    raise UnknownSize(f"the custom call {target} needs sizes that fold to constants")
 
 
 @rule("einsum", "unary_einsum")
 def _einsum(importer: Importer, op: Operation, *operands: Value) -> Value:
-    if not all(type_of(x).is_static for x in operands):
+    if not all(type_of(x).is_static and not is_symbolic(type_of(x)) for x in operands):
         raise UnknownSize("einsum needs known sizes")
     einsum = functools.partial(jax.numpy.einsum, op.attrs["einsum_config"], preferred_element_type=op.shapes[0].dtype)
     with jax.enable_x64():
@@ -134,7 +177,7 @@ def _batch_norm(importer: Importer, op: Operation, *operands: Value) -> Value:
 
 @rule("chlo.ragged_dot")
 def _ragged_dot(importer: Importer, op: Operation, *operands: Value) -> Value:
-    if not all(type_of(x).is_static for x in operands):
+    if not all(type_of(x).is_static and not is_symbolic(type_of(x)) for x in operands):
         raise UnknownSize(f"{op.name} needs known sizes")
     numbers = op.attrs["ragged_dot_dimension_numbers"]
     attrs = {name.replace("batching", "batch").replace("dimensions", "dims"): axes for name, axes in numbers.items()}
@@ -191,7 +234,7 @@ def _custom_call(importer: Importer, op: Operation, *operands: Value) -> Value:
     target = op.attrs["call_target_name"]
     config = op.attrs.get("mhlo.backend_config", op.attrs.get("backend_config"))
     if target.startswith("stablehlo.dynamic_") or target == "shape_assertion":
-        raise UnknownSize(f"the custom call {target} needs sizes that fold to constants")
+        return _dynamic_call(importer, op, target, operands)
     if target == PYTHON_CALLBACK and importer.program.callbacks:
         function = importer.program.callbacks[op.attrs["mhlo.backend_config"]["index"]]
         return python_callback(function, operands, op.shapes, op.attrs.get("has_side_effect", False))

@@ -204,6 +204,16 @@ class Exporter:
             inputs += self._constant(np.array(attrs["dims"], np.int64))
             distribution = f"#stablehlo<rng_distribution {attrs['distribution'].removeprefix('rng_').upper()}>"
             return self._emit(name, inputs, results, {"rng_distribution": distribution})
+        if name in ("get-dimension-size", "set-dimension-size"):
+            axis = attrs["dimension"] % inputs[0].shape.rank
+            return self._emit(name.replace("-", "_"), inputs, results, {"dimension": _attribute("dimension", axis)})
+        if name == "dynamic-reshape":
+            parts = [self._emit("reshape", [size], [size.shape.with_dims([1])])[0] for size in inputs[1:]]
+            sizes = self._emit("concatenate", parts, [Shape("s32", [len(parts)])], {"dimension": "0 : i64"})
+            return self._emit("dynamic_reshape", [inputs[0], *sizes], results)
+        if name == "shape-assertion":
+            written = {"call_target_name": '"shape_assertion"', "has_side_effect": "true", "api_version": "2 : i32"}
+            return self._emit("custom_call", inputs, [], written | {"error_message": _quote(attrs["message"])})
         if name == "opaque":
             refuse_opaque([instruction])
         if name == "elided-constant":

@@ -11,16 +11,21 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from ....ir.core.graph import Instruction, leaves_in
+from ....ir import ops
+from ....ir.core.graph import Instruction, leaves_in, walk
 from ....ir.core.interpreter import run
+from ....ir.core.registry import Attrs, Op
 from ....ir.module import Module, program_of
 from ....ir.program.program import Program
+from ....ir.program.trace import Trace
 from ....ir.support.errors import BadShape, Unsupported
 from ....ir.types import dtypes
 from ....ir.types.shape import Shape, shape_of
 from ....ir.types.tuples import leaves_of, nest
 from ....ir.values.arrays import as_array, as_array_like
 from ....passes.cleanup.infer import expand, specialized
+from ....passes.sizes import padded_inside
+from ...graphs.arrays.dispatch import for_jax
 from . import internals
 from .exporter import ORDER, Exporter
 from .sources import jax_errors
@@ -33,8 +38,12 @@ def _expanded(program: Program, shapes: Sequence[Shape]) -> Program:
 
 
 def to_stablehlo(module: Module) -> str:
-    program = program_of(module)
-    return internals.parse(Exporter(_expanded(program, ()), for_xla=False).text.encode()).text()
+    program = _expanded(program_of(module), ())
+    if any(
+        x.op.target and x.op.kernel is None and x.op.expand for x in walk(program.entry) if x.op is not ops.annotate
+    ):
+        program = _expanded(padded_inside(program), ())  # those ops wait for sizes
+    return internals.parse(Exporter(program, for_xla=False).text.encode()).text()
 
 
 class JaxFunction:
@@ -121,3 +130,16 @@ def _from_words(x: Any, dtype: dtypes.DType) -> Any:
     if x.dtype != dtype:
         x = jax.lax.bitcast_convert_type(x, dtypes.real_type(dtype))
     return x if x.dtype == dtype else jax.lax.complex(x[..., 0], x[..., 1])
+
+
+def op_on_jax(op: Op, operands: Sequence[Any], attrs: Attrs) -> Any:
+    """JAX traces a user's expansion, so it can differentiate that. Any other op is a module, which it can only map."""
+    arrays = [jax.numpy.asarray(for_jax(x)) for x in operands]
+    shapes = tuple(Shape(x.dtype, x.shape) for x in arrays)
+    if op.expand is not None and not op.builtin:
+        result = op.expand(*arrays, **op.infer(shapes, attrs)[0])
+    else:
+        with Trace().active() as trace:
+            entry = trace.finish(trace(op, list(map(trace.parameter, shapes)), attrs))
+        result = to_jax(Module(Program(entry)))(*arrays)
+    return result if op.builtin or isinstance(result, tuple) else (result,)  # a user's op unpacks it

@@ -29,6 +29,7 @@ from ....ir.program.trace import (
 )
 from ....ir.support.errors import NOWHERE, BadValue, Error, Location, TooLarge, Unsupported, called_from, user_location
 from ....ir.types import dtypes
+from ....ir.types.bounds import is_symbolic
 from ....ir.types.tuples import one_or_tuple, pack
 from ....ir.values.literal import Literal, borrow, values_of
 from . import spelling
@@ -70,6 +71,7 @@ class Importer:
         self._has_begun = False
         self._meshes = Meshes(program)
         self._keeps_locations = keeps_locations
+        self.is_symbolic = False  # whether its arguments have symbolic sizes, which then decide the dynamic ops
         self.keeps_unknown = False  # as opaque ops, in place of refusing them
 
     def block(self, block: MlirBlock, arguments: Sequence[Value]) -> list[Value]:
@@ -159,6 +161,8 @@ class Importer:
         if name not in self.program.functions:
             raise BadValue(f"there is no function called {name!r}")
         function = self.program.functions[name]
+        if self.is_symbolic:  # any argument may hold a size
+            return self.block(function.regions[0], arguments)
         marked = [at for at, marks in enumerate(function.attrs.get("arg_attrs", ())) if "jax.global_constant" in marks]
         fixed = {at: literal for at in marked if (literal := _literal(arguments[at]))}
 
@@ -170,7 +174,7 @@ class Importer:
 
     def expand(self, op: Operation, arguments: Sequence[Value]) -> list[Value]:
         """Import jaxlib's expansion of an op."""
-        if not all(type_of(x).is_static for x in arguments):
+        if not all(type_of(x).is_static and not is_symbolic(type_of(x)) for x in arguments):
             raise UnknownSize(f"{op.name} needs known sizes")
 
         def body(*parameters: Value) -> list[Value]:

@@ -19,13 +19,14 @@ from ....ir.program.program import Program
 from ....ir.program.trace import Trace, Value, unpack
 from ....ir.support.collector import collector_paused
 from ....ir.support.errors import BadType, BadValue, Error, Unsupported, require
-from ....ir.types.dtypes import PRED
+from ....ir.types.bounds import is_symbolic
 from ....ir.types.shape import TOKEN, Shape
 from ....ir.types.tuples import one_or_tuple, pack
 from ...graphs.arrays.argument_names import argument_names
 from . import expansions, internals  # noqa: F401 (`expansions` registers its rules)
 from .importer import Importer, UnknownSize
 from .internals import Operation, StableHlo
+from .symbolic import SymbolicArguments, export_jaxpr, has_symbolic_sizes, stored_shape, text_of
 
 _PASS_FROM = 1 << 12  # bytes; a larger constant reaches the graph without going through MLIR
 
@@ -53,16 +54,10 @@ def _from_exported(exported: jax.export.Exported, registry: Registry | None) -> 
     if len(platforms) > 1:
         number = platforms.index("cpu") if "cpu" in platforms else 0
         first = [np.array(number, _entry(code).regions[0].shapes[0].dtype)]
-    shapes = [_stored_shape(aval) for aval in exported.in_avals]
+    shapes = [stored_shape(aval) for aval in exported.in_avals]
     kept = exported.module_kept_var_idx
-    return _module(code, registry, shapes, lambda *xs: [*first, *(xs[at] for at in kept)], keeps_unknown=True)
-
-
-def _stored_shape(aval: Any) -> Shape:
-    """A PRNG key is stored as its bits, and a symbolic size is unknown."""
-    aval = jax.eval_shape(internals.stored, aval)
-    dtype = PRED if aval.dtype == jax.dtypes.float0 else aval.dtype
-    return Shape(dtype, [None if jax.export.is_symbolic_dim(size) else size for size in aval.shape])
+    results = list(map(stored_shape, exported.out_avals))
+    return _module(code, registry, shapes, lambda *xs: [*first, *(xs[at] for at in kept)], True, result_shapes=results)
 
 
 def from_jax(function: Callable[..., Any], args: Sequence[Any], registry: Registry | None) -> Module:
@@ -71,6 +66,34 @@ def from_jax(function: Callable[..., Any], args: Sequence[Any], registry: Regist
     leaves, tree = jax.tree.flatten(tuple(args))
     if any(isinstance(leaf, jax.Ref) for leaf in leaves):
         raise Unsupported("a module cannot update a ref in place: pass its value, and return the new one")
+    if has_symbolic_sizes(leaves) or any(map(_is_partial, leaves)):
+        module = _of_unknown_sizes(function, leaves, tree, registry)
+    else:
+        module = _of_known_sizes(function, leaves, tree, registry)
+    paths = [(path[0].idx, jax.tree_util.keystr(path[1:])) for path, _ in jax.tree.leaves_with_path(tuple(args))]
+    program_of(module).argument_names = argument_names(function, paths)
+    pairs = enumerate(zip((getattr(leaf, "dtype", type(leaf)) for leaf in leaves), module.parameter_shapes))
+    program_of(module).narrowed = frozenset(at for at, (given, shape) in pairs if given != shape.dtype)
+    return module
+
+
+def _of_unknown_sizes(function: Callable[..., Any], leaves: list[Any], tree: Any, registry: Registry | None) -> Module:
+    def flat(*values: Any) -> list[Any]:
+        return jax.tree.leaves(function(*tree.unflatten(values)))
+
+    with jax_errors("JAX cannot trace this function"):
+        closed = jaxpr_of(flat, leaves)
+        exported, constants = export_jaxpr(closed, getattr(function, "__name__", "main"))
+    if exported.ordered_effects:
+        raise Unsupported("a function with effects needs known sizes")
+    traced = zip(leaves, map(stored_shape, closed.in_avals))
+    shapes = [leaf.with_dtype(shape.dtype) if isinstance(leaf, Shape) else shape for leaf, shape in traced]
+    results = list(map(stored_shape, exported.out_avals))
+    code = internals.parse(text_of(exported).encode())
+    return _module(code, registry, shapes, lambda *parameters: [*constants, *parameters], result_shapes=results)
+
+
+def _of_known_sizes(function: Callable[..., Any], leaves: list[Any], tree: Any, registry: Registry | None) -> Module:
     with jax_errors("JAX cannot trace this function"):
         code, constants = internals.lower(function, tree.unflatten(abstract(leaves)), _PASS_FROM)
     main = _entry(code)
@@ -82,19 +105,28 @@ def from_jax(function: Callable[..., Any], args: Sequence[Any], registry: Regist
         shape.with_layout(leaf.layout) if isinstance(leaf, Shape) and leaf.layout else shape
         for shape, leaf in zip(shapes[tokens + len(constants) :], leaves)
     ]
-    module = _module(code, registry, shapes, lambda *parameters: [*constants, *parameters], tokens=tokens)
-    paths = [(path[0].idx, jax.tree_util.keystr(path[1:])) for path, _ in jax.tree.leaves_with_path(tuple(args))]
-    program_of(module).argument_names = argument_names(function, paths)
-    given = [getattr(leaf, "dtype", type(leaf)) for leaf in leaves]
-    program_of(module).narrowed = frozenset(at for at, shape in enumerate(shapes) if given[at] != shape.dtype)
-    return module
+    return _module(code, registry, shapes, lambda *parameters: [*constants, *parameters], tokens=tokens)
+
+
+def _is_partial(leaf: Any) -> bool:
+    return isinstance(leaf, Shape) and not leaf.is_static
+
+
+def jaxpr_of(function: Callable[..., Any], leaves: Sequence[Any]) -> Any:
+    """The leaves are arrays or shapes, whose sizes may be unknown."""
+    if not any(map(_is_partial, leaves)):
+        return jax.jit(function, keep_unused=True).trace(*abstract(leaves)).jaxpr
+    arguments = SymbolicArguments()
+    for leaf in leaves:
+        arguments.add(leaf if _is_partial(leaf) else abstract([leaf])[0])
+    return arguments.trace(function)
 
 
 def abstract(leaves: Sequence[Any]) -> list[Any]:
     for leaf in leaves:
         if isinstance(leaf, Shape):
             known = leaf.is_static and not leaf.is_tuple
-            require(known, "from_jax needs arrays of known sizes, not {}: use jax.export for symbolic ones", leaf)
+            require(known, "JAX needs an array of known sizes here, not {}", leaf)
     return [jax.ShapeDtypeStruct(leaf.dims, leaf.dtype) if isinstance(leaf, Shape) else leaf for leaf in leaves]
 
 
@@ -135,14 +167,16 @@ def _module(
     arguments: Callable[..., Sequence[Value]] = lambda *parameters: parameters,
     keeps_unknown: bool = False,
     tokens: int = 0,
+    result_shapes: Sequence[Shape] = (),
 ) -> Module:
     """The program as a module with parameters of these shapes, of which `arguments` makes the entry's.
 
     The entry's first parameters and results may be `tokens` that order JAX's effects. The module has none of those.
+    `result_shapes` may have bounds that the StableHLO lacks.
     """
     main = _entry(code)
     inputs = main.regions[0].shapes
-    results = main.function_results[tokens:]
+    results = result_shapes or main.function_results[tokens:]
 
     def graph(body: Callable[..., Sequence[Value]]) -> Computation:
         with collector_paused(), Trace(location=main.location).active() as trace:
@@ -173,4 +207,17 @@ def _module(
 @functools.lru_cache(maxsize=32)
 def specialized(code: str, shapes: tuple[Shape, ...]) -> Computation:
     """The graph of a shape-polymorphic program for arguments of these shapes."""
-    return program_of(_module(internals.parse(code.encode()).refined(shapes), None, shapes)).entry
+    if not any(map(is_symbolic, shapes)) and "set_dimension_size" not in code:  # jaxlib cannot refine that op
+        return program_of(_module(_parsed(code).refined(shapes), None, shapes)).entry
+    importer = Importer(_parsed(code), DEFAULT)
+    importer.is_symbolic = True
+    main = _entry(importer.program)
+    wanted, given = map(Shape.tuple_of, (main.regions[0].shapes, shapes))
+    require(wanted.is_compatible_with(given), "the program takes {}, not {}", wanted, given)
+    with Trace(location=main.location).active() as trace:
+        return trace.finish(pack(importer.block(main.regions[0], list(map(trace.parameter, shapes)))))
+
+
+@functools.lru_cache(maxsize=8)
+def _parsed(code: str) -> StableHlo:
+    return internals.parse(code.encode())

@@ -134,7 +134,9 @@ def write_type(shape: Shape) -> str:
         return "!stablehlo.token"
     if shape.dtype not in ELEMENT_NAMES or shape.dims is None:
         raise Unsupported(f"StableHLO has no type for {shape}")
-    return f"tensor<{''.join(f'{size}x' for size in shape.dims).replace('None', '?')}{ELEMENT_NAMES[shape.dtype]}>"
+    sizes = "".join(f"{size}x" for size in shape.dims)
+    bounds = f", #stablehlo.bounds<{', '.join(map(str, shape.bounds))}>" if set(shape.bounds) - {None} else ""
+    return f"tensor<{sizes}{ELEMENT_NAMES[shape.dtype]}{bounds}>".replace("None", "?")
 
 
 @functools.lru_cache(maxsize=4096)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -13,9 +14,9 @@ import jax
 import numpy as np
 import optree
 
-from ....ir.program.trace import Node, Tracer
+from ....ir.program.trace import Node, Tracer, VaryingSize, is_size
 from ....ir.values.arrays import as_array
-from ...graphs.arrays.dispatch import is_exported, unseen_by_jax
+from ...graphs.arrays.dispatch import for_jax, is_exported, unseen_by_jax
 from ..bridge.internals import stored
 from .closures import shape_for_jax
 
@@ -38,6 +39,22 @@ class _ArrayInt(int):
     """An integer where JAX takes an array, as in `fold_in(key, step)`. Any other is taken for an axis or a size."""
 
 
+class _SizeArgument:
+    """A tracer from `lax.dimension_size`, which JAX gets as a symbolic size."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
+
+
+def _as_number(leaf: Any) -> Any:
+    if not isinstance(leaf, Tracer) or not is_size(leaf):
+        return leaf
+    try:
+        return operator.index(leaf)
+    except VaryingSize:
+        return _SizeArgument(leaf)
+
+
 class Arguments:
     def __init__(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], is_jaxs: bool
@@ -47,7 +64,7 @@ class Arguments:
             args = tuple(_marked(x) if at in arrays else x for at, x in enumerate(args))
             kwargs = {name: _marked(x) if name in arrays else x for name, x in kwargs.items()}
         leaves, self._tree = _flatten((args, kwargs))
-        leaves = unseen_by_jax(leaves) if is_jaxs else leaves
+        leaves = list(map(_as_number, unseen_by_jax(leaves) if is_jaxs else leaves))
         self._has_users_nodes = _has_users_nodes(self._tree)
         self._kinds = list(map(_kind, leaves))
         self._leaves = list(map(_accepted, leaves, self._kinds))
@@ -55,6 +72,10 @@ class Arguments:
     @property
     def has_tracers(self) -> bool:
         return LeafKind.TRACER in self._kinds
+
+    @property
+    def has_unknown_sizes(self) -> bool:
+        return any(isinstance(leaf, _SizeArgument) for leaf in self._leaves)
 
     @property
     def has_functions(self) -> bool:
@@ -70,7 +91,8 @@ class Arguments:
     def rebuilt(self, up_to: LeafKind, values: Sequence[Any]) -> Any:
         """The arguments and keywords, with `values` in place of the traced leaves."""
         given = iter(values)
-        return self._tree.unflatten(next(given) if kind <= up_to else x for x, kind in zip(self._leaves, self._kinds))
+        leaves = (next(given) if kind <= up_to else x for x, kind in zip(self._leaves, self._kinds))
+        return self._tree.unflatten(for_jax(x.tracer) if isinstance(x, _SizeArgument) else x for x in leaves)
 
     def key(self, up_to: LeafKind) -> Hashable | None:
         """All that the trace depends on. None if a static value may change, as a function's globals do."""

@@ -25,7 +25,7 @@ from ....ir.program.trace import Value, asked_metadata, current_trace, instructi
 from ....ir.support.collector import collector_paused
 from ....ir.support.context import setting
 from ....ir.support.errors import NOWHERE, Error, Location, called_from, is_users_frame, with_metadata
-from ....ir.types.dtypes import C128, F64, S64
+from ...graphs.arrays.delegated import delegated
 from ...graphs.arrays.dispatch import as_ours, hand_over
 from ...graphs.arrays.promotion import operand
 from ...jit.cache import Cache
@@ -34,10 +34,12 @@ from ..bridge import expansions, internals  # noqa: F401 (`expansions` registers
 from ..bridge.importer import Importer
 from ..bridge.private_names import version_hint
 from .arguments import Arguments, LeafKind, fixed_functions, type_for_jax
-from .closures import ClosureImporter, delegating_to_jax
+from .closures import ClosureImporter, UnknownSizes, delegating_to_jax
+from .unknown_sizes import call_symbolically, described_call, is_array, is_weak
 
 _PASS_FROM = 1 << 8  # bytes; a larger constant is an argument, so that the program serves for other values of it
 _COMPLAINTS = (TypeError, ValueError, IndexError, ArithmeticError, RuntimeError, AssertionError, NameError, KeyError)
+_COMPLAINTS += (jax.errors.InconclusiveDimensionOperation,)
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 _ARRAY = object()  # the place of an array among a result's leaves
 
@@ -71,6 +73,32 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
     name = getattr(function, "__name__", "call")
     with _as_our_errors(name):
         arguments = Arguments(function, args, kwargs, is_pure)
+    if not arguments.has_unknown_sizes:
+        with contextlib.suppress(UnknownSizes):
+            return _call_on_known_sizes(function, arguments, is_pure, name)
+    if function is jax.vjp:
+        return _vjp_on_unknown_sizes(*args, **kwargs)
+    try:
+        with _as_our_errors(name):
+            return call_symbolically(function, arguments)
+    except Error:
+        with contextlib.suppress(*_COMPLAINTS, SyntaxError):
+            return described_call(function, args, kwargs)
+        raise
+
+
+def _vjp_on_unknown_sizes(fun: Callable[..., Any], *primals: Any, has_aux: bool) -> tuple[Any, ...]:
+    """JAX's own pullback would hold the variables of one trace. This one runs the function again, which cse undoes."""
+
+    def pulled_back(primals: Any, cotangent: Any) -> Any:
+        return jax.vjp(fun, *primals, has_aux=has_aux)[1](cotangent)
+
+    result = call(fun, primals, {}, False)
+    pullback = functools.partial(delegated(pulled_back, is_pure=False), primals)
+    return (result[0], pullback, result[1]) if has_aux else (result, pullback)
+
+
+def _call_on_known_sizes(function: Callable[..., Any], arguments: Arguments, is_pure: bool, name: str) -> Any:
     is_eager = current_trace() is None
     attempts = arguments.attempts(LeafKind.ARRAY if is_eager else LeafKind.TRACER)
 
@@ -131,13 +159,9 @@ def on_concrete_values(compute: Callable[[], Any], name: str) -> Any:
     convert = operand if current_trace() else lambda x: x
 
     def as_our_array(leaf: Any) -> Any:
-        return convert(np.array(internals.stored(leaf))) if _is_array(leaf) else leaf
+        return convert(np.array(internals.stored(leaf))) if is_array(leaf) else leaf
 
     return jax.tree.map(as_our_array, result)
-
-
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray) and leaf.dtype != jax.dtypes.float0
 
 
 class _Traced:
@@ -154,13 +178,13 @@ class _Traced:
             leaves, self._tree = jax.tree.flatten(hand_over(function, *arguments.rebuilt(up_to, values)))
             if any(callable(leaf) and not isinstance(leaf, type) for leaf in leaves):
                 raise _GivesFunction
-            self._leaves = [_ARRAY if _is_array(leaf) else leaf for leaf in leaves]
-            arrays = [internals.stored(leaf) for leaf in leaves if _is_array(leaf)]
-            self._weak = [jax.typeof(x).weak_type and x.dtype in (S64, F64, C128) for x in arrays]
+            self._leaves = [_ARRAY if is_array(leaf) else leaf for leaf in leaves]
+            arrays = [internals.stored(leaf) for leaf in leaves if is_array(leaf)]
+            self._weak = [is_weak(jax.typeof(x)) for x in arrays]
             return arrays
 
         types = map(type_for_jax, arguments.traced(up_to))
-        abstract = [jax.ShapeDtypeStruct(dims, dtype, weak_type=is_weak) for dims, dtype, is_weak in types]
+        abstract = [jax.ShapeDtypeStruct(dims, dtype, weak_type=weak) for dims, dtype, weak in types]
         with delegating_to_jax() as captures:
             code, self._constants = internals.lower(flat, abstract, _PASS_FROM)
         self.is_closed = not captures

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.core
@@ -21,15 +21,15 @@ from jax.extend.mlir.dialects import func
 from jax.interpreters import mlir
 
 from ....ir.core.registry import DEFAULT, handler
-from ....ir.program.trace import Node, Trace, Tracer, Value, current_trace, refuse_traced, type_of
+from ....ir.program.trace import Node, Trace, Tracer, Value, current_trace, instruction_of, refuse_traced, type_of
 from ....ir.support.context import setting
 from ....ir.support.errors import Unsupported
 from ....ir.types.shape import Shape
 from ...graphs.arrays.dispatch import for_jax, jax_conversion
 from ...graphs.numpy.methods import ArrayNode, ArrayTracer
 from ..bridge import internals
+from ..bridge.functions import op_on_jax
 from ..bridge.importer import Importer
-from ..bridge.ops_on_jax import op_on_jax
 
 Captures = dict[str, Value]  # our tracers, by the name of the function that stands for each
 _captures: ContextVar[Captures] = ContextVar("captures")
@@ -43,10 +43,38 @@ def delegating_to_jax() -> Iterator[Captures]:
         yield captures
 
 
+class UnknownSizes(BaseException):  # no handler of JAX's, or of the user's, should take it for an error
+    """The call has met a tracer whose sizes JAX has no variables for. It starts again, with those."""
+
+
+class StandIns(NamedTuple):
+    """While JAX traces with symbolic sizes, the tracers that the function closes over are among its arguments."""
+
+    given: Mapping[Any, Any]  # JAX's tracer for each of ours, by `key_of`
+    missed: list[Tracer | Node]  # ours that have none yet
+
+
+stand_ins: ContextVar[StandIns | None] = ContextVar("stand_ins", default=None)
+
+
+def key_of(value: Tracer | Node) -> Any:
+    return instruction_of(value), getattr(value, "weak_type", False)
+
+
+def _stand_in(value: Tracer | Node) -> Any:
+    if (current := stand_ins.get()) is None:
+        return None
+    if key_of(value) not in current.given:
+        current.missed.append(value)
+    return current.given.get(key_of(value))
+
+
 def shape_for_jax(value: Tracer | Node) -> Shape:
     shape = type_of(value)
-    if shape.is_tuple or not shape.is_static:
-        raise Unsupported(f"JAX has no rule for the partial shape {shape}: give it every size")
+    if shape.is_tuple:
+        raise Unsupported(f"JAX takes an array, not the tuple {shape}")
+    if not shape.is_static:
+        raise UnknownSizes
     return shape
 
 
@@ -72,14 +100,25 @@ class _Held:
     value: Tracer | Node
 
 
+def _no_jax_type(value: Tracer | Node) -> TypeError:
+    return TypeError(f"{value!r}, of {type(value)}, is not a valid JAX type")
+
+
 def _aval(value: Tracer | Node) -> Any:
+    if (theirs := _stand_in(value)) is not None:
+        return jax.typeof(theirs)
+    if handler.get() is not op_on_jax and not type_of(value).is_static:
+        raise _no_jax_type(value)
     shape = shape_for_jax(value)
     return jax.core.ShapedArray(shape.dims, shape.dtype, weak_type=getattr(value, "weak_type", False))
 
 
 def _capture(value: Tracer | Node) -> Any:
     if handler.get() is not op_on_jax:
-        raise TypeError(f"{value!r}, of {type(value)}, is not a valid JAX type")
+        raise _no_jax_type(value)
+    if (theirs := _stand_in(value)) is not None:
+        return theirs
+    shape_for_jax(value)
     return _captured_p.bind(held=_Held(value))
 
 

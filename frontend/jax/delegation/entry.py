@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from typing import Any, cast
 
 from ....ir.module import Module, call_module, program_of
+from ....ir.ops import deferred
 from ....ir.program.control_flow import inline
 from ....ir.program.trace import Node, Tracer, Value, current_trace, type_of, unpack_all
 from ....ir.support.errors import BadShape, BadType
+from ....ir.support.hooks import Hook
 from ....ir.types.shape import Shape
 from ....ir.types.tuples import nest
 from ....ir.values.arrays import weakly_fits
@@ -35,6 +37,13 @@ def _run_eagerly(*args: Any) -> Any:
     from . import calls
 
     return calls.on_concrete_values(*args)
+
+
+@cast(Hook, deferred.jax_call.expand).implement
+def _jax_call(*arrays: Value, **attrs: Any) -> Value:
+    from . import unknown_sizes
+
+    return unknown_sizes.expand_described_call(*arrays, **attrs)
 
 
 @call_module.implement

@@ -9,7 +9,7 @@ from typing import Any
 
 from ....ir import ops
 from ....ir.core.graph import Instruction, leaves_in, walk
-from ....ir.module import Module
+from ....ir.module import Module, program_of
 from ....ir.plan.target import CPU, Target
 from ....ir.program.program import Program
 from ....ir.support.collector import collector_paused
@@ -22,9 +22,11 @@ from ....passes.pipeline import BEFORE_LAYOUTS, Pipeline
 from ....passes.targets import resolve_target
 from ...jit.backends import PlanningBackend, backend_named
 from ...jit.entry_copies import conversion, layout_name
+from ...jit.executable import Executable, before_padding
 from ..rendering.progress import progress
 from ..rendering.text import counted, size_text
 from ..subjects.subject import Subject, subject_of
+from ..subjects.varying import at_its_bounds, remarks_on_sizes, written_at_bounds
 from .account import Account
 from .advice import Advisor
 from .findings import Allocation, Copy, Fix, Fusion, heaviest_first, largest_first
@@ -34,7 +36,7 @@ from .padding import DumpFixes, padding_of, tiler_for
 from .report import Report
 from .workload import workload_of
 
-_UNKNOWN_SIZES = "Some sizes are unknown, and those arrays are left out: explain a module with known sizes."
+_UNKNOWN_SIZES = "Some sizes are unknown, and those arrays are left out: give them bounds, or pass arguments."
 _MODELLED = (
     "Assumed: the written shardings spread through the ops, an array that none reaches is whole on every device, and "
     "each op is split in the way that communicates least. Halo exchanges are not counted, and XLA may choose otherwise."
@@ -53,15 +55,25 @@ def explain(
     with progress("explaining"):
         with progress("tracing"):
             subject = subject_of(module, args, kwargs)
-        return _report(subject, planner, machine, target is not None)
+        as_given = before_padding(module) if isinstance(module, Executable) else None
+        varying = program_of(module) if isinstance(module, Module) else as_given or subject.program
+        return _report(subject, planner, machine, target is not None, varying)
 
 
-def _report(subject: Subject, planner: PlanningBackend, machine: Target, is_target_named: bool) -> Report:
-    program = subject.program
+def _report(
+    subject: Subject, planner: PlanningBackend, machine: Target, is_target_named: bool, varying: Program
+) -> Report:
+    program = written_at_bounds(subject.program) if _is_dump(subject.program) else subject.program
+
+    @functools.cache
+    def ours() -> Account:
+        largest = dataclasses.replace(subject, program=at_its_bounds(subject.program))
+        account = _our_account(largest, planner, machine, devices)
+        return dataclasses.replace(account, remarks=(*account.remarks, *remarks_on_sizes(varying)))
+
     with collector_paused():
         given = given_copies(program)
         devices = devices_of(program)
-        ours = functools.cache(lambda: _our_account(subject, planner, machine, devices))
         if not _is_dump(program):
             # Shardings come before layouts, so until XLA has finished, the layouts in such a text mean nothing.
             return Report(given.relaid if devices.number == 1 else (), ours(), ours, False)

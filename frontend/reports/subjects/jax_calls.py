@@ -29,7 +29,7 @@ from ....ir.support.scopes import layer_in
 from ....ir.types.shape import Shape
 from ....ir.values.literal import Literal
 from ...graphs.arrays.argument_names import argument_names
-from ...jax.bridge.sources import abstract, jax_errors
+from ...jax.bridge.sources import jax_errors, jaxpr_of
 
 _ARRAYS = (np.ndarray, jax.Array, jax.ShapeDtypeStruct, Shape, Literal)
 _NUMBERS = (int, float, complex, np.generic)
@@ -79,7 +79,7 @@ def pure_call(
     flat.__name__ = getattr(function, "__name__", "main")
     with jax_errors("JAX cannot trace this function"):
         # `from_jax` asks for this very trace, so JAX makes it only once.
-        closed = jax.jit(flat, keep_unused=True).trace(*abstract(parts.leaves)).jaxpr
+        closed = jaxpr_of(flat, parts.leaves)
     call = PureCall(flat, parts.leaves, parts.paths, result_names, states, [])
     return _with_refs_as_leaves(call, closed, function, parts.ref_paths)
 

@@ -27,7 +27,7 @@ from ...graphs.arrays.argument_names import argument_names, double_quoted
 from ...graphs.optimizing.optimize import pin_layouts
 from ...jax.bridge.interop import from_jax
 from ...jit.argnums import Argnums, positions
-from ...jit.executable import Executable, argument_leaves, narrowed_arguments
+from ...jit.executable import Executable, argument_leaves, before_padding, narrowed_arguments
 from ...jit.jitted import Jitted, demands_of
 from ...jit.tracing import WEAK, WrittenForJax, describe, flattened, trace
 
@@ -66,7 +66,9 @@ def subject_of(given: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None
     if isinstance(given, Executable | Module):
         if kwargs:
             raise BadType(f"`{next(iter(kwargs))}` is no option of this report, and a module takes no keywords")
-        return _of_program(_as_compiled(given) if isinstance(given, Executable) else program_of(given), args)
+        if isinstance(given, Module):
+            return _of_program(program_of(given), args)
+        return _of_program((before_padding(given) if args else None) or _as_compiled(given), args)
     if not callable(given):
         cure = ": read a text with mm.parse, or a file with mm.load" if isinstance(given, str) else ""
         raise BadType(f"expected a module, an executable or a function, not {type(given).__name__}{cure}")

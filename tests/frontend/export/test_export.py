@@ -100,7 +100,7 @@ def test_what_needs_python_is_refused_with_its_line(function, tmp_path):
 @pytest.mark.parametrize(
     ("argument", "options", "message"),
     [
-        (mm.Shape.parse("f32[<=8,3]"), {}, r"`x` is f32\[<=8,3\], but a library takes only known sizes"),
+        (mm.Shape.parse("f32[?,3]"), {}, r"`x` is f32\[\?,3\], but a library needs a bound"),
         (X, {"to": "libf.dll"}, "ends in .so, .dylib or .a"),
         (X, {"to": 3}, "expected a path"),
         (X, {"cpu": "pentium"}, "no cpu called 'pentium'"),

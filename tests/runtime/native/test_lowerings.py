@@ -145,6 +145,7 @@ def test_no_built_in_op_goes_back_to_python():
     structure = {op for op in BUILT_IN if op.traits & {Trait.CALLS, Trait.NAMES_MEMORY} or op is ops.bitcast}
     library_calls = {op for op in LOWERINGS if op.target}  # each is tried beside its kernel
     by_nature = {op for op in BUILT_IN if op.stateful and op not in used}  # feeds, callbacks, and what cannot run
+    structure |= {ops.dynamic_reshape, ops.set_dimension_size}  # padding removes them
     untried = {op.name for op in set(BUILT_IN) - used - structure - library_calls - by_nature}
     assert not untried, "add a use of each to USES"
     assert {op.name for op in by_nature} <= {"infeed", "outfeed", "elided-constant"}

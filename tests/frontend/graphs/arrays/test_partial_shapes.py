@@ -135,9 +135,9 @@ def test_one_module_runs_on_any_batch_size_even_from_its_text(backend):
 @pytest.mark.parametrize(
     "function", [mnp.tril, lambda x: mnp.roll(x, 1), lambda x: mnp.pad(x, 1, "edge"), lambda x: lax.map(mnp.sum, x)]
 )
-def test_a_function_with_no_rule_says_so(function):
-    with pytest.raises(mm.Error, match=r"has no rule for the partial shape f32\[\?,3\]"):
-        mm.trace(function, mm.Shape.parse("f32[?,3]"))
+def test_a_function_that_needs_the_rank_says_so(function):
+    with pytest.raises(mm.Error, match=r"has no rule for the partial shape f32\[\*\]"):
+        mm.trace(function, mm.Shape.parse("f32[*]"))
 
 
 def test_an_unknown_size_is_no_number():

@@ -153,6 +153,16 @@ def test_feeds_in_a_loop():
     assert [(doubled.sum(), count) for doubled, count in outputs] == [(12, 1), (12, 2)]
 
 
+def test_a_known_size_is_a_value_and_a_number():
+    def function(x):
+        size = lax.dimension_size(x, -1)
+        return size, lax.iota(np.int32, size - 1)
+
+    x = np.zeros((2, 4), np.float32)
+    for size, counts in (function(x), mm.jit(function)(x)):
+        assert (size, size.dtype, counts.tolist()) == (4, np.int32, [0, 1, 2])
+
+
 def test_no_function_is_left_untested():
     with open(__file__) as source:
         tested = names_used("lax", [*ELEMENTWISE, *STRUCTURED, *SPECIAL, source.read()])

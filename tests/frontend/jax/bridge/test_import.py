@@ -405,7 +405,7 @@ def test_a_large_constant_is_shared_unless_it_could_change():
         (lambda x: x @ x, X, "dot_general"),
         (lambda x: x if x.sum() else -x, X, "boolean"),
         (jnp.sin, "text", "str"),
-        (jnp.sin, mm.Shape.parse("f32[?]"), "known sizes"),
+        (jnp.sin, mm.Shape.parse("f32[*]"), "known rank"),
     ],
 )
 def test_from_jax_refuses_with_the_cause(function, argument, cause):

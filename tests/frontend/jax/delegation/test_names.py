@@ -159,7 +159,7 @@ def test_jaxs_complaints_are_ours():
         mnp.linalg.inv(X)
     assert caught.value.location.file == __file__ and isinstance(caught.value, ValueError)
     with pytest.raises(mm.Error, match="partial shape"):
-        mm.trace(mm.nn.relu, mm.Shape.parse("f32[?]"))
+        mm.trace(mm.nn.relu, mm.Shape.parse("f32[*]"))
 
 
 def test_functions_that_give_no_array_or_read_one(tmp_path):
