@@ -67,6 +67,7 @@ smollm: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(RUN) -m pip install --quiet --editable '.[dev]'
+	$(RUN) -m compileall -q ir passes runtime frontend  # pip leaves that out of an editable install
 	touch $@
 
 clean:
