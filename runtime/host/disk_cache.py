@@ -22,6 +22,8 @@ from ...ir.support.platform import is_private
 # A key's first digit picks one of 16 shelves. Each is bounded by itself, so that a write looks at few files.
 _SHELF_BYTES = 1 << 26
 _SHELF_ENTRIES = 256
+# A shelf is trimmed to this share of both limits, so that many small entries fit before the next look at their sizes.
+_FILL = 7 / 8
 MOST_BYTES = 16 * _SHELF_BYTES
 LARGEST_ENTRY = _SHELF_BYTES // 2
 _SUFFIX = ".mmcache"
@@ -43,29 +45,24 @@ def cache_folder() -> Path | None:
     return platformdirs.user_cache_path("minormajor", appauthor=False)
 
 
-def _source_files() -> Iterator[str]:
-    for top in _SOURCE_FOLDERS:
-        for folder, below, names in os.walk(_PACKAGE / top):
-            below[:] = [name for name in below if name != "__pycache__"]
-            yield from (os.path.join(folder, name) for name in names if name.endswith(".py"))
+def _source_files(folder: str | Path) -> Iterator[str]:
+    for entry in os.scandir(folder):
+        if entry.name.endswith(".py"):
+            yield entry.path
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from _source_files(entry.path)
 
 
 @functools.cache
 def _code_version() -> bytes | None:
-    """None if the source on disk may not be the one that runs."""
-    digest = hashlib.sha256()
-    sources = sorted(_source_files())
-    for path in sources:
-        with open(path, "rb", buffering=0) as file:
-            digest.update(file.read())
-            if _IMPORTED_AT < os.fstat(file.fileno()).st_mtime <= time.time():
-                return None
-    for library in _LIBRARIES:  # by the file that an upgrade replaces, since some take long to import
-        spec = importlib.util.find_spec(library)
-        if spec and spec.origin:
-            status = os.stat(spec.origin)
-            digest.update(repr((spec.origin, status.st_size, status.st_mtime_ns)).encode())
-    return digest.digest() if sources else None
+    """By each file's size and time, as Python knows its bytecode. None if the source may not be the one that runs."""
+    sources = sorted(path for top in _SOURCE_FOLDERS for path in _source_files(_PACKAGE / top))
+    specs = map(importlib.util.find_spec, _LIBRARIES)  # by the file that an upgrade replaces
+    files = {path: os.stat(path) for path in (*sources, *(spec.origin for spec in specs if spec and spec.origin))}
+    now = time.time()
+    if not sources or any(_IMPORTED_AT < files[path].st_mtime <= now for path in sources):
+        return None
+    return hashlib.sha256(repr([(path, x.st_size, x.st_mtime_ns) for path, x in files.items()]).encode()).digest()
 
 
 class Entry(NamedTuple):
@@ -121,7 +118,9 @@ class Entry(NamedTuple):
             with open(draft, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
                 file.write(self._seal(content) + content)
             draft.replace(self.path)
-            _trim(shelf)
+            is_small = len(content) + _DIGEST_BYTES <= (1 - _FILL) * _SHELF_BYTES / _SHELF_ENTRIES
+            if not is_small or len(os.listdir(shelf)) > _SHELF_ENTRIES:
+                _trim(shelf)
         except OSError:
             with contextlib.suppress(OSError):
                 draft.unlink()
@@ -140,7 +139,7 @@ def _trim(shelf: Path) -> None:
     total = 0
     for count, (path, size) in enumerate(_sizes(shelf.glob(f"*{_SUFFIX}")).items(), 1):
         total += size
-        if total > _SHELF_BYTES or count > _SHELF_ENTRIES:
+        if total > _FILL * _SHELF_BYTES or count > _FILL * _SHELF_ENTRIES:
             path.unlink(missing_ok=True)
 
 

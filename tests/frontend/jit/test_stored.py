@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -149,3 +150,16 @@ def test_after_a_restart_nothing_is_compiled(folder):
     racing = [subprocess.Popen([sys.executable, "-c", RESTART, "cold"], stdout=subprocess.PIPE) for _ in range(2)]
     printed = {process.communicate()[0] for process in racing}
     assert printed == {subprocess.check_output([sys.executable, "-c", RESTART, "warm"])}
+
+
+def test_small_entries_keep_to_both_bounds_and_seldom_look_at_the_others(folder, monkeypatch):
+    monkeypatch.setattr(disk_cache, "_SHELF_ENTRIES", 16)
+    monkeypatch.setattr(disk_cache, "_SHELF_BYTES", 16_000)
+    trim = mock.Mock(wraps=disk_cache._trim)
+    monkeypatch.setattr(disk_cache, "_trim", trim)
+    for number in range(600):
+        disk_cache.Entry.of([str(number).encode()]).write(bytes(6_000 if number % 20 == 0 else 90))
+    for shelf in folder.iterdir():
+        sizes = [path.stat().st_size for path in shelf.iterdir()]
+        assert 0 < len(sizes) <= 16 and sum(sizes) <= 16_000
+    assert trim.call_count < 200
