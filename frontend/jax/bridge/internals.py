@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import contextlib
 import functools
+import importlib
 import inspect
 import re
 import warnings
@@ -15,8 +16,6 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import jax.core
 import numpy as np
-from jax.extend import mlir as jax_mlir
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from ....ir.support.errors import BadValue, Location, TooLarge, Unsupported
@@ -74,7 +73,7 @@ class StableHlo:
             types = ",".join(map(write_type, shapes))
             _run_passes(module, f"builtin.module(stablehlo-refine-arguments{{types='{types}'}})")
         try:
-            return parse(jax_mlir.refine_polymorphic_shapes(mlir.module_to_bytecode(module)))
+            return parse(_extended().refine_polymorphic_shapes(mlir.module_to_bytecode(module)))
         except (ValueError, jax.errors.JaxRuntimeError) as error:
             raise _refusal("this program's dynamic sizes do not fold to constants that fit", error) from None
 
@@ -248,7 +247,7 @@ def parse(source: bytes) -> StableHlo:
         raise TooLarge(f"brackets nest past the limit of {_MAX_BRACKETS}")
     try:
         if not is_text and b"StableHLO_v" in source[:32]:
-            return StableHlo(jax_mlir.deserialize_portable_artifact(source, context))
+            return StableHlo(_extended().deserialize_portable_artifact(source, context))
         if is_vhlo := is_text and b"vhlo.func_v" in source:
             _load_vhlo(context)
         module = ir.Module.parse(source.removeprefix(codecs.BOM_UTF8), context)
@@ -259,10 +258,15 @@ def parse(source: bytes) -> StableHlo:
         raise _refusal("invalid StableHLO", error) from None
 
 
+def _extended() -> Any:
+    """Few programs need it, and it takes long to import."""
+    return importlib.import_module("jax.extend.mlir")
+
+
 def _load_vhlo(context: Any) -> None:
     """jaxlib offers no other way than to read an artifact."""
     empty = stablehlo.serialize_portable_artifact_str("module {}", stablehlo.get_current_version())
-    jax_mlir.deserialize_portable_artifact(empty, context)
+    _extended().deserialize_portable_artifact(empty, context)
 
 
 def _nesting(text: bytes) -> int:
@@ -431,7 +435,7 @@ def _refuse_derivative(*_: Any, call: _JaxCalls) -> NoReturn:
     raise Unsupported("JAX cannot differentiate a module: take the gradient first, as in mm.from_jax(jax.grad(f), x)")
 
 
-_module_p = Primitive("minormajor")
+_module_p = type(jax.lax.iota_p)("minormajor")  # a `Primitive`, without the import of `jax.extend`
 _module_p.multiple_results = True
 _module_p.def_abstract_eval(lambda *_, call: [_aval(shape) for shape in call.results])
 _module_p.def_impl(_eagerly)

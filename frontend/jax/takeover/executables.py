@@ -1,4 +1,4 @@
-"""XLA's executables for modules that call our code. XLA takes 10 ms to compile even one call, and 1 ms to load it.
+"""XLA's executables for modules that call our code. XLA takes up to 10 ms to compile one call, and 0.5 ms to load it.
 
 So an executable is kept, in memory and on disk, as a *template* for every module that differs only in its handles.
 Those all have as many digits, and each stands in the serialized executable as text, where it is simply replaced.
@@ -13,13 +13,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jaxlib.version
 
 from ....runtime.host.deputy import Deputy
 from ....runtime.host.disk_cache import Entry
-from ....runtime.llvm.engine import host_machine
 from ....runtime.xla.callables import the_handler
 from ..bridge.mlir_api import ir, recent_context
+from .stored import platform_key
 
 _HANDLE = re.compile(rb"(?<=program = )\d{19}")
 _MOST_TEMPLATES = 4096  # in memory, at some 5 kB each
@@ -53,16 +52,14 @@ class Request(NamedTuple):
 
 
 class Template:
-    """The place of one module's executable. `text` is the module's."""
+    """The place of one module's executable. `outline` is the module's text, or all that decides it."""
 
-    def __init__(self, request: Request, text: bytes) -> None:
+    def __init__(self, request: Request, outline: bytes, has_passes: bool = True) -> None:
         self._request = request
-        self._text = text
-        self._handles = list(dict.fromkeys(_HANDLE.findall(text)))
-        settings = repr(
-            (jaxlib.version.__version__, host_machine().identity, [device.id for device in request.devices])
-        )
-        parts = [settings.encode(), request.options.SerializeAsString(), self._anonymous(text)]
+        self._has_passes = has_passes
+        self._handles = list(dict.fromkeys(_HANDLE.findall(outline)))
+        settings = repr((has_passes, [device.id for device in request.devices])).encode()
+        parts = [platform_key(), settings, request.options.SerializeAsString(), self._anonymous(outline)]
         self._key = hashlib.sha256(b"\0".join(parts)).digest()
 
     def _anonymous(self, content: bytes) -> bytes:
@@ -90,7 +87,7 @@ class Template:
         return executable if all(the_handler().holders(int(x)) > before for x, before in holders.items()) else None
 
     def compile(self, module: Any) -> Any:
-        executable = self._request.compile(module)
+        executable = (self._request if self._has_passes else self._request.without_passes()).compile(module)
         try:
             content = self._anonymous(self._request.backend.serialize_executable(executable))
         except jax.errors.JaxRuntimeError:
@@ -100,11 +97,12 @@ class Template:
             entry.write(content)
         return executable
 
-    def begin(self) -> Callable[[], Any]:
+    def begin(self, write: Callable[[], bytes]) -> Callable[[], Any]:
         """Gives what waits for the executable. Only compiling takes another thread, since loading holds the GIL."""
         if executable := self.load():
             return lambda: executable
-        return _stub_compiler.submit(lambda: self.compile(ir.Module.parse(self._text, recent_context()))).result
+        text = write()
+        return _stub_compiler.submit(lambda: self.compile(ir.Module.parse(text, recent_context()))).result
 
     def _remember(self, content: bytes) -> None:
         if len(content) <= _LARGEST_IN_MEMORY and len(_templates) < _MOST_TEMPLATES:

@@ -111,8 +111,11 @@ def _whole(request: Request, main: Any, handle: int) -> Outcome:
 
     @functools.cache
     def executable(donations: tuple[tuple[int, int], ...], is_asynchronous: bool) -> Any:
-        text = stub.text(handle, Manner(dict(donations), is_asynchronous), has_effects=bool(request.callbacks))
-        return Template(request.without_passes() if stub.is_plain(dict(donations)) else request, text).begin()
+        call = handle, Manner(dict(donations), is_asynchronous), bool(request.callbacks)
+        if stub.is_plain(dict(donations)):
+            return Template(request, stub.outline(*call), has_passes=False).begin(lambda: stub.text(*call))
+        text = stub.text(*call)
+        return Template(request, text).begin(lambda: text)
 
     def begin_likely_stub() -> None:
         if likely := stub.likely_manner():

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import hashlib
 import importlib
 import io
 import operator
@@ -13,6 +15,7 @@ from typing import Any, NamedTuple
 
 import jaxlib.version
 
+from ....ir.plan.machine import Machine
 from ....runtime.host.disk_cache import LARGEST_ENTRY, Entry
 from ....runtime.llvm.engine import host_machine
 from ....runtime.native.artifact import Artifact
@@ -47,9 +50,19 @@ class Built(NamedTuple):
         return any(step.is_callback for step in self.host_steps.values())
 
 
+def platform_key() -> bytes:
+    """A part of every key: the release of XLA, and the CPU."""
+    return _platform_key(host_machine())
+
+
+@functools.cache
+def _platform_key(machine: Machine) -> bytes:
+    return hashlib.sha256(repr((jaxlib.version.__version__, machine.identity)).encode()).digest()
+
+
 def entry_for(source: Source) -> Entry | None:
-    settings = repr((jaxlib.version.__version__, host_machine().identity, source.name, source.donations))
-    return Entry.of([b"stablehlo", settings.encode(), source.digest]) if source.digest else None
+    settings = repr((source.name, source.donations)).encode()
+    return Entry.of([b"stablehlo", platform_key(), settings, source.digest]) if source.digest else None
 
 
 def open_front_door() -> None:

@@ -151,6 +151,10 @@ class Stub:
         elements = sum(math.prod(x.shape) for x in (*self._type.inputs, *self._type.results) if not _is_token(x))
         return Manner(self.donations, elements >= (_LONG_IF_DONATED if self.donations else _LONG_FROM))
 
+    def outline(self, handle: int, manner: Manner, has_effects: bool) -> bytes:
+        """All that decides a plain stub's text, which takes much longer to write."""
+        return f"{self._type} {manner} {has_effects} program = {handle}".encode()
+
     def text(self, handle: int, manner: Manner, has_effects: bool) -> bytes:
         with self._module.context, ir.Location.unknown():
             stub = ir.Module.create()
