@@ -28,9 +28,10 @@ class Library:
         self.dll.model_workspace_bytes.restype = ctypes.c_size_t
         self.set_threads = self.dll.model_set_threads
 
-    def call(self, *arrays, workspace=None):
+    def call(self, *arrays, workspace=None, sizes=()):
         """The arguments and then the results. Gives the status."""
-        return self.dll.model(*(x if x is None else ctypes.c_void_p(x.ctypes.data) for x in (*arrays, workspace)))
+        pointers = (x if x is None else ctypes.c_void_p(x.ctypes.data) for x in (*arrays, workspace))
+        return self.dll.model(*map(ctypes.c_int64, sizes), *pointers)
 
     def results(self, arguments, like):
         results = [np.zeros_like(x, order="C") for x in like]

@@ -6,18 +6,23 @@ import faulthandler
 import os
 import random
 import re
+import shutil
 import signal
 import sys
+import tempfile
 import time
 import traceback
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
 import stresses
+from exported import check_export
 from products import check_any_convolution, check_any_dot
 from programs import ELEMENTARY, Program, random_program
 from properties import check_backend, check_donation
+from varying_programs import check_varying, check_varying_export, with_varying_sizes
 
 import minormajor as mm
 from minormajor.frontend.jit.backends import NATIVE
@@ -32,6 +37,7 @@ from minormajor.runtime.native.emitter import emit
 _LONGEST_CHECK = 300  # seconds, after which a seed counts as hung
 _LONGEST_TRIAL = 30  # the same, while shrinking
 _KINDS = {"small": 10, "large": 3, "transformed": 4, "large transformed": 1, "tiled": 4, "dot": 2, "convolution": 1}
+_USES = {"called": 12, "varying": 5, "exported": 1, "varying exported": 2}  # what is done with a program
 _LEVELS = ("sse4", "avx2", "avx512")
 # LLVM calls these for what a CPU cannot do, and ends the process if the system has none.
 _COMPILER_RUNTIME = re.compile(rb"\0(__[a-z]+[sdhtb][fi]\d)\0")
@@ -46,6 +52,7 @@ class Conditions(NamedTuple):
     passes: tuple[str, ...]  # these few run in place of the pipeline, in a second check
     poison: int
     compiles_for_arm: bool
+    use: str
 
     @staticmethod
     def of(seed):
@@ -60,6 +67,7 @@ class Conditions(NamedTuple):
             passes=tuple(name for name in PASSES if rng.random() < 0.5) if rng.random() < 0.5 else (),
             poison=rng.choice((0x7F, 0xA5, 0xFF)),
             compiles_for_arm=rng.random() < 0.15,
+            use=rng.choices(list(_USES), list(_USES.values()))[0],
         )
 
 
@@ -87,7 +95,7 @@ def check_seed(seed):
         elif conditions.kind == "convolution":
             check_any_convolution(np.random.default_rng(seed))
         else:
-            _check_program(program_for(seed, conditions.kind), conditions)
+            _check_use(program_for(seed, conditions.kind), conditions, seed)
 
 
 def program_for(seed, kind):
@@ -96,6 +104,17 @@ def program_for(seed, kind):
     from transformed_programs import transformed_program  # it loads JAX
 
     return transformed_program(seed, large="large" in kind)
+
+
+def _check_use(program, conditions, seed):
+    varying = with_varying_sizes(program, seed) if "varying" in conditions.use else None
+    if "exported" in conditions.use and shutil.which("cc") and conditions.without is None:
+        with tempfile.TemporaryDirectory() as folder:
+            check_varying_export(varying, Path(folder)) if varying else check_export(program, Path(folder))
+    elif varying:
+        check_varying(varying, conditions.backend)
+    else:
+        _check_program(program, conditions)
 
 
 def _check_program(program, conditions):
@@ -149,7 +168,7 @@ def _outcome_in_a_fork(seed, program):
     try:
         signal.alarm(_LONGEST_TRIAL)
         with _stressed(seed) as conditions:
-            _check_program(program, conditions)
+            _check_use(program, conditions, seed)
     except BaseException as error:
         status = 1 + traceback.extract_tb(error.__traceback__)[-1].lineno % 255
     os._exit(status)

@@ -1,7 +1,5 @@
 """Libraries that take sizes up to a bound."""
 
-import ctypes
-
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -19,9 +17,7 @@ BAD_SIZE = 5
 
 def call(library, sizes, *arrays):
     """With every array against a guard page, and NaNs in the workspace."""
-    workspace = library.workspace()
-    pointers = [ctypes.c_void_p(x.ctypes.data) for x in (*arrays, workspace)]
-    return library.dll.model(*map(ctypes.c_int64, sizes), *pointers)
+    return library.call(*arrays, sizes=sizes, workspace=library.workspace())
 
 
 def test_sizes_come_first_and_once(tmp_path):
