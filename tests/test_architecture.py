@@ -45,23 +45,22 @@ TYPE_NAMES_USED_TWICE = (
 )
 # By folder of `runtime`, the files that may write LLVM IR. Prefer a graph rewrite or the loop IR to a new entry.
 WRITE_LLVM = {
-    "codegen": "accesses emitter fusions lanes launcher numbers sharing tables",
-    "export": "cpus entry gamma imports lapack sizes symbols threads",
-    "library": "fft fft_kernels plumbing quicksort sort_kernels sort_rows sorting sweeps",
-    "linalg": (
-        "blocked factorizations fortran groups lowering matrices packing problems routines small symbols triangular"
-    ),
+    "codegen": "accesses emitter fusions lanes launcher tables",
+    "export": "cpus entry gamma sizes symbols threads",
+    "library": "fft_kernels plumbing quicksort sort_kernels sort_rows sorting",
+    "linalg": "packing symbols",
     "llvm": "conversions elementary elementwise float_mode interleaved powers primitives regions structs",
-    "native": "calls clock emitter instrumented peaks pool trips",
-    "products": "gemm gemm_kernels gemm_tasks pairs searches skipped windows",
+    "native": "calls clock emitter instrumented pool trips",
+    "products": "gemm gemm_kernels gemm_tasks pairs windows",
     "xla": "handler interrupts",
 }
 # These only hand the writer's pointers or units on.
 PASS_LLVM_ON = {
+    "codegen": "sharing",
     "export": "library",
     "llvm": "parts",
     "native": "compilation linking lowerings",
-    "products": "convolution dots",
+    "products": "convolution dots skipped",
 }
 SOURCES = sorted(path.relative_to(ROOT) for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py"))
 

@@ -19,6 +19,7 @@ class Machine(NamedTuple):
     first_level_bytes: int = 1 << 15  # of each core's cache for data
     second_level_bytes: int = 1 << 20
     library: str = ""  # what starts each symbol of code for a C library, which has no Python. Empty for this process.
+    has_lapack: bool = True  # a library that does only small solves goes without
 
     @property
     def identity(self) -> list[object]:

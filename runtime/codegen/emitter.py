@@ -16,6 +16,7 @@ from ..llvm.regions import call_region, constant
 from ..llvm.writer import Function, Unit, Value, forgetting
 from ..loops import nodes
 from ..loops.affine import Element, Index, Memory, Variable
+from ..loops.kernels import KernelBuilder
 from ..loops.nests import Nest
 from ..loops.nodes import Accumulator, Expression, Statement, Task
 from ..loops.reductions import identity
@@ -26,20 +27,32 @@ from .lanes import Lanes, first_lanes, first_of, index_of, is_scattered, is_unif
 _SHORT = 2**30  # a constant or a step that leaves an index within 32 bits
 
 
-def emit_task(unit: Unit, task: Task) -> str:
+def emit_task(unit: Unit, task: Task, linkage: str = "internal") -> str:
     """Gives the function's name."""
-    emitter = TaskEmitter(unit, task)
+    emitter = TaskEmitter(unit, task, linkage)
     emitter.block(task.body)
     emitter.f.ret()
     return emitter.f.name
 
 
+def shared_task(build: Callable[..., None]) -> Callable[..., None]:
+    """For `Unit.link`, from `build(kernel_builder, *variant)`. Such a task reads its sizes from its arguments."""
+
+    @functools.wraps(build)
+    def write(unit: Unit, name: str, *variant: Any) -> None:
+        build(builder := KernelBuilder(unit.machine), *variant)
+        emit_task(unit, builder.task(name), linkage="")
+
+    return write
+
+
 class TaskEmitter:
-    def __init__(self, unit: Unit, task: Task) -> None:
-        self.f = Function(unit, task.name, TASK)
+    def __init__(self, unit: Unit, task: Task, linkage: str) -> None:
+        self.f = Function(unit, task.name, TASK, flags=linkage)
         self.lanes = Lanes()
         self._task = task
         self._variables: dict[Variable, Index] = {}
+        self._own_memory: dict[Memory, Value] = {}
         self._known: dict[Any, Any] = {}  # by expression, or by that and the mask that it was computed under
         self._totals: dict[Accumulator, Value] = {}
         self._carried: list[Accumulator] = []  # those that the statements around may assign
@@ -60,6 +73,11 @@ class TaskEmitter:
 
     def pointer(self, memory: Memory) -> Value:
         f = self.f
+        if memory.contents is not None or memory.stack_bytes:
+            if memory not in self._own_memory:
+                own = f.alloca(memory.stack_bytes) if memory.contents is None else f.table(memory.name, memory.contents)
+                self._own_memory[memory] = own
+            return self._own_memory[memory]
         base = f.parameters[3]
         if memory.argument is not None:
             place = f.at_entry("ptr", f"getelementptr i8, {f.parameters[0]}, i64 {WORD * memory.argument}")
@@ -225,6 +243,8 @@ class TaskEmitter:
         return self.value(x.value)
 
     def _across_lanes(self, x: nodes.AcrossLanes) -> Value:
+        if x.which == "any":
+            return self.value(x.operand).any()
         count = self.lanes.width
         value = self.value(x.operand).spread(count)
         if x.which == "last":
@@ -263,6 +283,14 @@ class TaskEmitter:
                 self._held.setdefault(at, []).append((*self._place(element), raw.spread(self.lanes.width)))
             else:
                 accesses.store(*self._place(element), self.lanes, raw)
+
+    def _call(self, x: nodes.CallFunction) -> None:
+        def passed(argument: Element | Index | Expression) -> Value:
+            if isinstance(argument, Element):
+                return Typed.address(*self._place(argument))
+            return self._first(argument) if isinstance(argument, Index) else self.value(argument)
+
+        self.f.call(x.symbol, "void", *map(passed, x.arguments))
 
     def _assign(self, x: nodes.Assign) -> None:
         mask = self.lanes.mask if x.is_masked else None
@@ -368,5 +396,6 @@ class TaskEmitter:
         nodes.Loop: _loop,
         nodes.Vector: _vector,
         nodes.If: _if,
+        nodes.CallFunction: _call,
         nodes.CallLibrary: lambda self, x: x.write(self),
     }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from ...ir.plan.buffers import Buffer
@@ -194,6 +194,23 @@ class Launcher:
             f.call(self.word(abi.PARALLEL), "void", self.word(abi.POOL), *job)
         else:
             f.call(callee, "void", *work)
+
+    def constant(self, name: str, contents: bytes) -> Value:
+        return self.f.table(name, contents)
+
+    def rounds(self, start: int, stop: int) -> Iterator[Value]:
+        """For a `for` statement whose launches are to be repeated. Gives the address of the round's number."""
+        number = self.f.alloca(abi.WORD)
+        with self.f.loop(start, stop, name="round") as loop:
+            self.f.store(number, loop.index)
+            yield number
+
+    def clear_flag(self, byte: Value) -> None:
+        """Tasks tell the program what they have found by setting a byte."""
+        self.f.store(byte, self.f.value("i8", 0))
+
+    def is_flag_set(self, byte: Value) -> Value:
+        return self.f.load(byte, "i8") > 0
 
     def poll(self) -> None:
         """Let the host stop the program."""

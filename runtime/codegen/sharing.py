@@ -62,7 +62,7 @@ def shared_form(launcher: Launcher, job: FusionJob, operands: Sequence[Value]) -
         return job, operands
     specialized = _specialized_constants(job.members)
     varying = [x for x, *variants in zip(constants, values, *seen) if len(set(variants)) > 1 and x not in specialized]
-    tables = [launcher.f.table("constant", values_of(x.attrs["value"]).tobytes()) for x in varying]
+    tables = [launcher.constant("constant", values_of(x.attrs["value"]).tobytes()) for x in varying]
     members = [x for x in job.members if x not in varying]
     return job._replace(members=members, inputs=[*job.inputs, *varying]), [*operands, *tables]
 

@@ -12,6 +12,8 @@ from ...ir.plan.machine import Machine
 from ...ir.plan.steps import Plan
 from ...ir.support.errors import TooLarge
 from ...ir.values.memory import ALIGNMENT
+from ..linalg import textbook
+from ..linalg.problems import NAMES, LapackProblem
 from ..llvm.engine import compile_to_object
 from ..llvm.spelling import bytes_text
 from ..llvm.writer import Unit
@@ -38,7 +40,9 @@ def compile_library(plan: Plan, interface: Interface) -> LibraryCode:
     if constant_bytes > _MOST_CONSTANT_BYTES:
         limit = f"a library holds {_MOST_CONSTANT_BYTES:,}"
         raise TooLarge(f"the constants take {constant_bytes:,} bytes, and {limit}: make the largest ones arguments")
-    machine = plan.target.abilities.machine._replace(library=interface.name)
+    problems = [LapackProblem.of(step.instruction) for step in plan.entry.all_steps() if step.instruction.op in NAMES]
+    has_lapack = not all(map(textbook.serves, problems))
+    machine = plan.target.abilities.machine._replace(library=interface.name, has_lapack=has_lapack)
     first = _emitted(plan, machine, max(machine.threads, 2))
     # Work that is cut for many threads can be slow on one: each of a scatter's tasks reads all the indices.
     artifacts = [_emitted(plan, machine, 1), first] if first.manifest.is_threaded else [first]
@@ -47,7 +51,7 @@ def compile_library(plan: Plan, interface: Interface) -> LibraryCode:
     for artifact in artifacts:
         assert interface.checks.keys() >= set(artifact.manifest.host_steps)
         imports = Unit(artifact.manifest.machine)
-        lapack.update(define_imports(imports, artifact, plan))
+        lapack.update(define_imports(imports, artifact))
         objects += [*artifact.objects, *(function.code for function in artifact.shared.values()), _compiled(imports)]
     entries = Unit(baseline(machine))
     define_entries(entries, interface, plan, Variants(artifacts[0].manifest, first.manifest if artifacts[1:] else None))

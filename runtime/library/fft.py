@@ -21,11 +21,11 @@ from ...ir.types.layout import ceil_div, row_major
 from ...ir.types.shape import Shape, physical_order
 from ...ir.values.memory import aligned_size
 from ..codegen.fusions import copy_into
-from ..codegen.launcher import Launcher
-from ..llvm.abi import TASK, WORD
-from ..llvm.conversions import storage_type
-from ..llvm.primitives import fill
-from ..llvm.writer import Function, Value
+from ..codegen.launcher import Launcher, Pointers
+from ..llvm.unit import Unit
+from ..loops.affine import Element
+from ..loops.kernels import KernelBuilder, Local, Subscript, argument, constant_table
+from ..loops.nodes import Task
 from . import fft_kernels as kernels
 
 _LONGEST_ROW = 4096  # whose tile stays in a second-level cache
@@ -74,7 +74,7 @@ def _lies_in_rows(shape: Shape) -> bool:
     return physical_order(shape) == physical_order(_in_rows(shape))
 
 
-def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
+def emit(launcher: Launcher, step: Step, operands: Pointers, results: Pointers) -> None:
     x = step.instruction
     operand = x.operands[0].shape
     dtype = real_type(x.shape.dtype)
@@ -87,9 +87,9 @@ def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Seq
     result = spare.offset(for_operand) if for_result else results[0]
     for sweep in _sweeps(x, launcher.unit.vector_bytes // dtype.itemsize):
         target = spare if x.attrs["fft_type"] == "IRFFT" and sweep.inner else result
-        task = launcher.once((sweep, dtype), lambda sweep=sweep: _SweepWriter(launcher, sweep, dtype))
+        task = launcher.once((sweep, dtype), lambda sweep=sweep: _define_sweep(launcher, sweep, dtype))
         parallel = sweep.work >= _PARALLEL_FROM
-        launcher.launch(task.f.name, [source, target], task.tiles, parallel, task.scratch_bytes, sweep.work)
+        launcher.launch(task.name, [source, target], task.tiles, parallel, task.scratch_bytes, sweep.work)
         source = target
     if for_result:
         copy_into(launcher, _in_rows(x.shape), result, x.shape, results[0])
@@ -143,29 +143,31 @@ def _roots(exponents: Any, count: int) -> np.ndarray:
     return np.exp(-0.25j * np.pi * ((rest - count) / count)) * np.array([1, -1j, -1, 1j])[quarters % 4]
 
 
-class _SweepWriter:
-    """Writes a task over a sweep's tiles. Its arguments are the source and the target."""
+def _define_sweep(launcher: Launcher, sweep: _FftPass, dtype: DType) -> Task:
+    return launcher.define(_SweepBuilder(launcher.unit, sweep, dtype).task(sweep.kind.lower()))
 
-    def __init__(self, launcher: Launcher, sweep: _FftPass, dtype: DType) -> None:
-        self.launcher = launcher
+
+class _SweepBuilder(KernelBuilder):
+    """A task over a sweep's tiles. Its arguments are the source and the target, which it sees as floats."""
+
+    def __init__(self, unit: Unit, sweep: _FftPass, dtype: DType) -> None:
+        super().__init__(unit.machine)
+        self.unit = unit
         self.sweep = sweep
         self.dtype = dtype
-        self.vector_bytes = launcher.unit.vector_bytes
-        self.lanes = self.vector_bytes // dtype.itemsize
-        self.f = f = Function(launcher.unit, sweep.kind.lower(), TASK)
-        arguments, start, stop, self.tile = f.parameters
-        self.source, self.target = (f.load(arguments.offset(WORD * number), "ptr") for number in range(2))
-        self.scratch_bytes = 0
-        across = ceil_div(sweep.inner or sweep.outer, self.lanes)
-        self.tiles = across * (sweep.outer if sweep.inner else 1)
-        with f.loop(start, stop, name="tile") as tile:
-            self.first = tile.index % across * self.lanes  # of the transforms that lie side by side
-            self.used = f.intrinsic("smin", (sweep.inner or sweep.outer) - self.first, self.lanes)
+        self.source = argument("source", 0, dtype)
+        self.target = argument("target", 1, dtype)
+        self.tile = self.scratch(dtype, 0)
+        lanes = unit.vector_bytes // dtype.itemsize
+        transforms = sweep.inner or sweep.outer  # that lie side by side
+        counts = {0: sweep.outer if sweep.inner else 1, 1: ceil_div(transforms, lanes)}
+        with self.tiles(counts) as numbers, self.side_by_side(lanes):
+            self.first = numbers[1] * lanes
+            self.used = self.least(transforms - self.first, lanes)
             if sweep.inner:
-                self._columns(tile.index // across)
+                self._columns(numbers[0])
             else:
                 {"RFFT": self._of_reals, "IRFFT": self._to_reals}.get(sweep.kind, self._rows)(sweep.length)
-        f.do("ret void")
 
     # What a tile goes through.
 
@@ -175,69 +177,65 @@ class _SweepWriter:
         self._transform(length)
         self._move_rows("out", self.target, self._places(np.arange(length), swaps), 1 / length if swaps else 1)
 
-    def _columns(self, outer: Value) -> None:
+    def _columns(self, outer: Subscript) -> None:
         kind, _, length, inner, twists = self.sweep
         swaps = kind == "IFFT"
-        start = outer * (2 * self.dtype.itemsize * length * inner)
-        self._move_columns("in", self.source.offset(start), self._places(_digits_reversed(length), swaps))
+        start = outer * (2 * length * inner)
+        self._move_columns("in", self.source.after(start), self._places(_digits_reversed(length), swaps))
         self._transform(length)
         if twists:
             self._twist()
         move = self._move_rows if twists else self._move_columns
-        move("out", self.target.offset(start), self._places(np.arange(length), swaps), 1 / length if swaps else 1)
+        move("out", self.target.after(start), self._places(np.arange(length), swaps), 1 / length if swaps else 1)
 
     def _of_reals(self, length: int) -> None:
         half = length // 2
         spectrum = self._places(np.arange(half + 1))
         if length % 2:
-            fill(self.tile, length * 2 * self.vector_bytes)
+            self.clear(self.tile, length * 2 * self.lanes)
             self._move_rows("in", self.source, self._places(_digits_reversed(length))[::2])
             self._transform(length)
             self._move_rows("out", self.target, spectrum)
             return
         self._move_rows("in", self.source, self._places(_digits_reversed(half)))
         self._transform(half)
-        self.f.store(self._row(half), self.f.load(self.tile, storage_type(self.dtype), 2 * self.lanes))
+        self.copy(self.tile, self._row(half), 2 * self.lanes)
         self._untangle(half, spectrum, -1j * _roots(np.arange(half // 2 + 1), length))
         self._move_rows("out", self.target, spectrum, 0.5)
 
     def _to_reals(self, length: int) -> None:
         """A transform that is read backwards is the inverse one. What must be real in the spectrum is taken to be."""
-        f = self.f
         half = length // 2
-        zero = f.value(storage_type(self.dtype), 0, self.lanes)
         if length % 2:  # the real part of the transform of half of the spectrum, doubled
-            fill(self.tile, length * 2 * self.vector_bytes)
+            self.clear(self.tile, length * 2 * self.lanes)
             self._move_rows("in", self.source, self._places(_digits_reversed(length)[: half + 1]))
-            f.store(self.tile, f.load(self.tile, zero.element, self.lanes) * 0.5)
-            f.store(self.tile.offset(self.vector_bytes), zero)
+            self.put(self._row(0), self.load(self._row(0)) * 0.5)
+            self.put(self._row(0, part=1), 0)
             self._transform(length)
             self._move_rows("out", self.target, self._places(-np.arange(length) % length)[::2], 2 / length)
             return
         spectrum = self._places(np.append(_digits_reversed(half), half))
         self._move_rows("in", self.source, spectrum)
         for row in (0, half):
-            f.store(self._row(row).offset(self.vector_bytes), zero)
+            self.put(self._row(row, part=1), 0)
         self._untangle(half, spectrum, 1j * _roots(-np.arange(half // 2 + 1), length))
         self._transform(half)
         self._move_rows("out", self.target, self._places(-np.arange(half) % half), 1 / length)
 
     # Calls of the kernels.
 
-    def _call(self, kernel: Callable[..., None], variant: Sequence[Any], *arguments: Value | int) -> None:
-        symbol = self.launcher.unit.link(kernel, self.dtype, *variant)
-        self.f.call(symbol, "void", self.tile, *(self.f.value("i64", argument) for argument in arguments))
+    def _call(self, kernel: Callable[..., None], variant: Sequence[Any], *given: Element | Local | Subscript) -> None:
+        self.call(self.unit.link(kernel, self.dtype, *variant), self.tile, *given)
 
-    def _move_rows(self, direction: str, array: Value, places: np.ndarray, scale: float = 1) -> None:
-        stride = len(places) * self.dtype.itemsize
-        count = min(self.lanes, 1 << (len(places).bit_length() - 1))
-        rows = array.offset(self.first * stride), stride, self.used, len(places)
-        self._call(kernels.move_rows, [direction, count], *rows, self._table(places), self._float(scale))
+    def _move_rows(self, direction: str, array: Element, places: np.ndarray, scale: float = 1) -> None:
+        floats = len(places)
+        count = min(self.lanes, 1 << (floats.bit_length() - 1))
+        rows = array.after(self.first * floats), floats * self.dtype.itemsize, self.used, floats
+        self._call(kernels.move_rows, [direction, count], *rows, _table(places), self.number(self.dtype, scale))
 
-    def _move_columns(self, direction: str, array: Value, places: np.ndarray, scale: float = 1) -> None:
-        size = 2 * self.dtype.itemsize
-        columns = array.offset(self.first * size), self.sweep.inner * size, self.used, len(places)
-        self._call(kernels.move_columns, [direction], *columns, self._table(places), self._float(scale))
+    def _move_columns(self, direction: str, array: Element, places: np.ndarray, scale: float = 1) -> None:
+        columns = array.after(self.first * 2), self.sweep.inner * 2 * self.dtype.itemsize, self.used, len(places)
+        self._call(kernels.move_columns, [direction], *columns, _table(places), self.number(self.dtype, scale))
 
     def _transform(self, length: int) -> None:
         self._reserve(length + 1)
@@ -253,39 +251,34 @@ class _SweepWriter:
             span *= radix
 
     def _untangle(self, half: int, places: np.ndarray, twiddles: np.ndarray) -> None:
-        self._call(kernels.untangle, [], half, self._table(places), self._numbers(twiddles))
+        self._call(kernels.untangle, [], half, _table(places), self._numbers(twiddles))
 
     def _twist(self) -> None:
         length = self.sweep.length
         whole = length * self.sweep.inner
         shift = whole.bit_length() // 2
         by_lane = _roots(np.outer(np.arange(length), np.arange(self.lanes)), whole)
-        tile = self._table(np.stack([np.real(by_lane), np.imag(by_lane)], axis=1).astype(self.dtype))
+        tile = _table(np.stack([np.real(by_lane), np.imag(by_lane)], axis=1).astype(self.dtype))
         coarse = self._numbers(_roots(np.arange(0, whole, 1 << shift), whole), F64)
         fine = self._numbers(_roots(np.arange(1 << shift), whole), F64)
         self._call(kernels.twist, [], length, self.first, tile, coarse, fine, shift)
 
     # Memory.
 
-    def _row(self, number: Value | int) -> Value:
-        return self.tile.offset(number * (2 * self.vector_bytes))
+    def _row(self, number: int, part: int = 0) -> Element:
+        return self.tile.after((2 * number + part) * self.lanes + self.lane)
 
     def _reserve(self, rows: int) -> None:
-        self.scratch_bytes = max(self.scratch_bytes, aligned_size(rows * 2 * self.vector_bytes))
+        self.scratch_bytes = max(self.scratch_bytes, aligned_size(rows * 2 * self.unit.vector_bytes))
 
     def _places(self, rows: np.ndarray, swaps: bool = False) -> np.ndarray:
         """For the two floats of each complex number, given its row."""
-        return ((2 * rows[:, None] + ([1, 0] if swaps else [0, 1])) * self.vector_bytes).astype(np.uint32).ravel()
+        return ((2 * rows[:, None] + ([1, 0] if swaps else [0, 1])) * self.unit.vector_bytes).astype(np.uint32).ravel()
 
-    def _float(self, number: float) -> Value:
-        return self.f.value(storage_type(self.dtype), number)
+    def _numbers(self, numbers: np.ndarray, dtype: DType | None = None) -> Element:
+        parts = np.stack([np.real(numbers), np.imag(numbers)], axis=-1)
+        return _table(parts.astype(self.dtype if dtype is None else dtype))
 
-    def _numbers(self, numbers: np.ndarray, dtype: DType | None = None) -> Value:
-        return self._table(
-            np.stack([np.real(numbers), np.imag(numbers)], axis=-1).astype(self.dtype if dtype is None else dtype)
-        )
 
-    def _table(self, values: np.ndarray) -> Value:
-        data = values.tobytes()
-        table = self.launcher.once(("fft", data), lambda: self.f.table("table", data))
-        return Value(self.f, "ptr", 1, table.ref)
+def _table(values: np.ndarray) -> Element:
+    return constant_table("table", values)

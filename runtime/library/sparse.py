@@ -31,8 +31,7 @@ def emit(sweep: Sweep) -> Task:
     def parts(z: Element, lanes: int, wide: DType) -> list[Expression]:
         if is_complex and lanes > 1:
             return [cast("exact", compute(part, dtype, load(z)), wide) for part in (ops.real, ops.imag)]
-        offsets = [z.offset.times(2).plus(part) for part in range(2)] if is_complex else [z.offset]
-        return [cast("exact", load(Element(z.memory, dtype, offset)), wide) for offset in offsets]
+        return [cast("exact", load(part), wide) for part in z.parts()]
 
     def sum_columns(start: Index, count: int, wide: DType) -> None:
         lanes = 1 << (count - 1).bit_length()

@@ -45,10 +45,10 @@ def emitter(lower: Callable[[Sweep], Task | list[Task]]) -> Callable[[Launcher, 
         tasks, sweep = launcher.once(key, define)
         shared = launcher.shared_scratch(sweep.shared_bytes)
         if sweep.may_refuse:
-            launcher.f.store(shared, launcher.f.value("i8", 0))
+            launcher.clear_flag(shared)
         for task in tasks:
             launcher.run(task, [*operands, *results, shared])
-        return launcher.f.load(shared, "i8") > 0 if sweep.may_refuse else None
+        return launcher.is_flag_set(shared) if sweep.may_refuse else None
 
     return emit
 

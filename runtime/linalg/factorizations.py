@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..codegen.numbers import Numeric, choose, larger, sqrt, with_sign
-from ..llvm.writer import Value
+from ...ir.types.dtypes import PRED, S32
+from ..codegen.numbers import Numeric, choose
+from ..loops.kernels import KernelBuilder, Local, Subscript
 from .groups import MatrixGroup
-from .matrices import Loops, Matrix, Subscript, transposed_if
+from .matrices import Matrix, minus_dot, transposed_if
 
 
 def lu(group: MatrixGroup) -> None:
@@ -19,12 +20,11 @@ def lu(group: MatrixGroup) -> None:
     a = group.result(0, start_from=0)
     pivots = group.result(1)
     group.result(2)[0] = 0
-    group.may_be_unsure()
     steps = min(a.rows, a.columns)
 
     def update(j: Subscript) -> None:
         for i in loops.span(1, a.rows):
-            a[i, j] = loops.minus_dot(a[i, j], 0, loops.least(i, j), lambda k, i=i: (a[i, k], a[k, j]))
+            a[i, j] = minus_dot(a[i, j], 0, loops.least(i, j), lambda k, i=i: (a[i, k], a[k, j]))
 
     for j in loops.span(0, steps):
         update(j)
@@ -44,42 +44,42 @@ def lu(group: MatrixGroup) -> None:
         group.expect_finite(a)
 
 
-def _largest_in_column(group: MatrixGroup, a: Matrix, j: Subscript) -> Sequence[Value]:
+def _largest_in_column(group: MatrixGroup, a: Matrix, j: Subscript) -> Sequence[Local]:
     """From the diagonal down: the first row of the largest size, that size, and the next largest."""
     loops = group.loops
 
-    def step(i: Subscript, row: Value, best: Value, second: Value) -> list[Value]:
+    def step(i: Subscript, row: Local, best: Local, second: Local) -> list[Local]:
         size = a[i, j].size()
         wins = size > best
         return [
-            wins.select(loops.integer(i, group.lanes), row),
+            wins.select(loops.integer(i, S32), row),
             wins.select(size, best),
-            larger(wins.select(best, size), second),
+            wins.select(best, size).larger(second),
         ]
 
     first = a[j, j].size()
-    return loops.fold(j + 1, a.rows, [loops.integer(j, group.lanes), first, first.like(0)], step)
+    return loops.fold(j + 1, a.rows, [loops.integer(j, S32), first, first.like(0)], step)
 
 
-def _swap_rows(group: MatrixGroup, a: Matrix, j: Subscript, row: Value) -> None:
+def _swap_rows(group: MatrixGroup, a: Matrix, j: Subscript, row: Local) -> None:
     """Each lane has a `row` of its own, from j on."""
     loops = group.loops
 
-    def swap(i: Subscript, chosen: Value) -> None:
+    def swap(i: Subscript, chosen: Local) -> None:
         for column in loops.span(0, a.columns):
             upper = a[j, column]
             lower = a[i, column]
             a[j, column] = choose(chosen, lower, upper)
             a[i, column] = choose(chosen, upper, lower)
 
-    if group.lanes == 1 and not loops.unrolled:
-        return swap(row.resize("i64"), loops.f.value("i1", 1))
+    if loops.lanes == 1 and not loops.unrolls:
+        return swap(row.as_index(), loops.number(PRED, 1))
     for i in loops.span(j + 1, a.rows):
-        chosen = row.equals(loops.integer(i, group.lanes))
-        if loops.unrolled:
+        chosen = row.equals(loops.integer(i, S32))
+        if loops.unrolls:
             swap(i, chosen)
         else:
-            with loops.f.when(chosen.any()):
+            with loops.only_if(chosen.any()):
                 swap(i, chosen)
 
 
@@ -88,16 +88,15 @@ def cholesky(group: MatrixGroup) -> None:
     loops = group.loops
     a = transposed_if(group.problem.letter("uplo") == "U", group.result(0, start_from=0))
     group.result(1)[0] = 0
-    group.may_be_unsure()
     for j in loops.span(0, a.rows):
 
         def reduced(i: Subscript, j: Subscript = j) -> Numeric:
-            return loops.minus_dot(a[i, j], 0, j, lambda k: (a[i, k], a[j, k].conjugate()))
+            return minus_dot(a[i, j], 0, j, lambda k: (a[i, k], a[j, k].conjugate()))
 
         square = reduced(j).real
         group.expect(square > a[j, j].real * group.noise)
         group.expect_invertible(square)
-        a[j, j] = root = sqrt(square)
+        a[j, j] = root = square.sqrt()
         scale = 1.0 / root
         for i in loops.span(j + 1, a.rows):
             a[i, j] = reduced(i) * scale
@@ -107,7 +106,6 @@ def qr(group: MatrixGroup) -> None:
     loops = group.loops
     a = group.result(0, start_from=0)
     taus = group.result(1)
-    group.may_be_unsure()
     zero = a.number(0).real
     steps = taus.rows
     if not group.problem.is_complex and steps == a.rows:  # a last real number needs no reflection
@@ -116,7 +114,7 @@ def qr(group: MatrixGroup) -> None:
     least_square = float(group.limits.tiny / group.limits.eps**3)  # so that what underflows is lost in the noise
     for j in loops.span(0, steps):
 
-        def square(i: Subscript, j: Subscript = j) -> Value:
+        def square(i: Subscript, j: Subscript = j) -> Local:
             return a[i, j].squared()
 
         head = a[j, j]
@@ -125,7 +123,7 @@ def qr(group: MatrixGroup) -> None:
         noise = loops.total(0, j, zero, square) * group.noise**2
         group.expect((rest > noise) & (head.real * head.real >= noise) & (rest > least_square))
         group.expect_invertible(length)
-        diagonal = -with_sign(sqrt(length), head.real)
+        diagonal = -length.sqrt().with_sign_of(head.real)
         step = head - head.like(diagonal)
         taus[j] = Numeric(-part / diagonal for part in step.parts)
         scale = step.reciprocal()
@@ -136,10 +134,10 @@ def qr(group: MatrixGroup) -> None:
     group.expect_finite(a)
 
 
-def _reflect_later_columns(loops: Loops, a: Matrix, j: Subscript, tau: Numeric) -> None:
+def _reflect_later_columns(loops: KernelBuilder, a: Matrix, j: Subscript, tau: Numeric) -> None:
     """By I - tau v v*, where v is 1 at row j, and column j below that."""
     for column in loops.span(j + 1, a.columns):
-        dot = loops.minus_dot(a[j, column], j + 1, a.rows, lambda i, at=column: (-a[i, j].conjugate(), a[i, at]))
+        dot = minus_dot(a[j, column], j + 1, a.rows, lambda i, at=column: (-a[i, j].conjugate(), a[i, at]))
         amount = dot * tau
         a[j, column] = a[j, column] - amount
         for i in loops.span(j + 1, a.rows):
@@ -151,7 +149,6 @@ def householder_product(group: MatrixGroup) -> None:
     loops = group.loops
     a = group.result(0, start_from=0)
     taus = group.operand(1)
-    group.may_be_unsure()
     for j in loops.span(taus.rows, a.columns):
         for i in loops.span(0, a.rows):
             a[i, j] = 0
@@ -176,7 +173,6 @@ def tridiagonal_solve(group: MatrixGroup) -> None:
     below, diagonal, above = map(group.spare_copy, range(3))
     b = group.result(3, start_from=3)
     group.result(4)[0] = 0
-    group.may_be_unsure()
     last = b.rows - 1
     zero = b.number(0)
     above[last] = zero

@@ -7,30 +7,33 @@ they spread exactly as they do on the other back ends.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from ...ir.core.graph import Instruction
 from ...ir.plan.steps import Step
-from ..codegen.launcher import Launcher
-from ..llvm.abi import TASK
-from ..llvm.writer import Function, Unit, Value
-from ..products.searches import any_not_finite
+from ..codegen.launcher import Launcher, Pointers
+from ..llvm.unit import Unit
+from ..loops.affine import Memory
+from ..loops.kernels import KernelBuilder
+from ..loops.nodes import Task
 from . import blocked, small, triangular
-from .problems import LapackProblem, ProblemTask
+from .members import LapackMember
+from .problems import LapackProblem
 from .routines import write_routine
 from .symbols import serial_blas
 
 _THREADED_FROM = 1 << 16  # work: some ten microseconds
 _CALL_WORK = 1 << 11  # what it costs LAPACK to start on a matrix
-_GROUP_WORK = 1 << 7
 _BLAS_THREADS_ABOVE = 48 * 48  # elements. OpenBLAS's threads change no bit of a smaller matrix's decomposition.
 
 
 class Strategy(NamedTuple):
     name: str
     applies: Callable[[LapackProblem, int], bool]  # given the bytes of a vector
-    emit: Callable[[Launcher, LapackProblem, Sequence[Value]], None]  # given the operands and then the results
+    emit: Callable[[Launcher, LapackProblem, Pointers], None]  # given the operands and then the results
     needs_finite: bool = False  # a result that is not finite is computed again by LAPACK
 
 
@@ -43,30 +46,24 @@ def is_tiny(x: Instruction) -> bool:
     return problem.batch == 1 and small.is_unrolled(problem)
 
 
-def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
+def emit(launcher: Launcher, step: Step, operands: Pointers, results: Pointers) -> None:
     problem = LapackProblem.of(step.instruction)
     pointers = [*operands, *results]
     strategy = strategy_for(problem, launcher.unit.vector_bytes)
     launcher.inlining &= strategy.emit is _emit_small
     strategy.emit(launcher, problem, pointers)
     if strategy.needs_finite:
-        count = problem.batch * problem.results[0].nbytes // problem.real.itemsize
-        with launcher.f.when(any_not_finite(results[0], problem.real, count), rarely=True):
-            _launch_calls(launcher, problem, pointers, blas_threads=problem.batch == 1)
+        _launch_calls(launcher, problem, pointers, blas_threads=problem.batch == 1, only_mends=True)
 
 
-def _launch(launcher: Launcher, task: ProblemTask, pointers: Sequence[Value], work: int) -> None:
-    launcher.launch(task.name, pointers, task.indices, work >= _THREADED_FROM, task.scratch_bytes, work)
+def _launch(launcher: Launcher, task: Task, pointers: Pointers) -> None:
+    launcher.launch(task.name, pointers, task.tiles, task.work >= _THREADED_FROM, task.scratch_bytes, task.work)
 
 
-def _emit_small(launcher: Launcher, problem: LapackProblem, pointers: Sequence[Value]) -> None:
-    task = launcher.once((problem, small), lambda: small.write_task(launcher.unit, problem))
-    _launch(launcher, task, pointers, task.indices * (problem.work + _GROUP_WORK))
-
-
-def _emit_panels(launcher: Launcher, problem: LapackProblem, pointers: Sequence[Value]) -> None:
-    task = launcher.once((problem, triangular), lambda: triangular.write_panels(launcher.unit, problem))
-    _launch(launcher, task, pointers, problem.batch * problem.work // 2)
+def _emit_task(
+    build: Callable[[Unit, LapackProblem], Task], launcher: Launcher, problem: LapackProblem, pointers: Pointers
+) -> None:
+    _launch(launcher, launcher.once((problem, build), lambda: launcher.define(build(launcher.unit, problem))), pointers)
 
 
 def _needs_blas_threads(problem: LapackProblem) -> bool:
@@ -76,37 +73,48 @@ def _needs_blas_threads(problem: LapackProblem) -> bool:
     return problem.finds_vectors or problem.name in ("geev", "gees")
 
 
-def _emit_calls(launcher: Launcher, problem: LapackProblem, pointers: Sequence[Value]) -> None:
+def _emit_calls(launcher: Launcher, problem: LapackProblem, pointers: Pointers) -> None:
     _launch_calls(launcher, problem, pointers, _needs_blas_threads(problem))
 
 
-def _launch_calls(launcher: Launcher, problem: LapackProblem, pointers: Sequence[Value], blas_threads: bool) -> None:
+def _launch_calls(
+    launcher: Launcher, problem: LapackProblem, pointers: Pointers, blas_threads: bool, only_mends: bool = False
+) -> None:
     """The members of the batch share our threads, unless each is to have BLAS's own."""
-    is_serial = blas_threads or problem.batch == 1
-    task = launcher.once(problem, lambda: _write_calls(launcher.unit, problem, is_serial, blas_threads))
-    work = problem.batch * (problem.work + _CALL_WORK)
-    if is_serial:  # then only one thread needs work arrays
-        pointers = [*pointers, launcher.shared_scratch(task.scratch_bytes)]
-        launcher.launch(task.name, pointers, task.indices, parallel=False, work=work)
-    else:
-        _launch(launcher, task, pointers, work)
+    is_serial = blas_threads or problem.batch == 1  # then only one thread needs work arrays
 
+    def define() -> Task:
+        b = KernelBuilder(launcher.unit.machine, Memory("shared", len(pointers)) if is_serial else None)
+        guard = contextlib.nullcontext() if blas_threads else serial_blas(launcher.unit, b)
+        (_mend_members if only_mends else _call_for_members)(launcher.unit, b, problem, guard)
+        each = problem.results[0].size if only_mends else problem.work + _CALL_WORK
+        return launcher.define(b.task(problem.name, problem.batch * each))
 
-def _write_calls(unit: Unit, problem: LapackProblem, is_serial: bool, blas_threads: bool) -> ProblemTask:
-    """A task that calls LAPACK for each member of the batch."""
-    routine = write_routine(unit, problem)
-    f = Function(unit, problem.name, TASK)
-    arguments, start, stop, scratch = f.parameters
-    pointers = problem.pointers(arguments)
+    task = launcher.once(problem, define)
     if is_serial:
-        scratch = f.load(arguments.offset(len(pointers), "ptr"), "ptr")
-    guard = contextlib.nullcontext() if blas_threads else serial_blas(f)
-    with guard, f.loop(start, stop, name="member") as member:
-        f.call(routine.name, "void", *problem.member(pointers, member.index), scratch)
-    f.do("ret void")
-    return ProblemTask(f.name, problem.batch, routine.scratch_bytes)
+        shared = launcher.shared_scratch(task.scratch_bytes)
+        launcher.launch(task.name, [*pointers, shared], task.tiles, parallel=False, work=task.work)
+    else:
+        _launch(launcher, task, pointers)
 
 
+def _call_for_members(
+    unit: Unit, b: KernelBuilder, problem: LapackProblem, guard: AbstractContextManager[None]
+) -> None:
+    with guard, b.tiles({0: problem.batch}) as numbers:
+        write_routine(LapackMember(unit, b, problem, problem.member(numbers[0])))
+
+
+def _mend_members(unit: Unit, b: KernelBuilder, problem: LapackProblem, guard: AbstractContextManager[None]) -> None:
+    """Those whose first result is not finite."""
+    with b.tiles({0: problem.batch}) as numbers:
+        member = LapackMember(unit, b, problem, problem.member(numbers[0]))
+        with b.only_if(~b.is_finite(member.results[0], problem.results[0].size), rarely=True), guard:
+            write_routine(member)
+
+
+_emit_small = functools.partial(_emit_task, small.groups_task)
+_emit_panels = functools.partial(_emit_task, triangular.panels_task)
 _STRATEGIES = (  # the first that applies is taken
     Strategy("small", small.applies, _emit_small),  # it has LAPACK redo single members of the batch
     Strategy("panels", lambda problem, _: triangular.suits_panels(problem), _emit_panels, needs_finite=True),

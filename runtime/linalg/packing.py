@@ -8,12 +8,29 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...ir.types.dtypes import F32, S32
+from ..llvm.conversions import register_type
 from ..llvm.interleaved import concatenated
 from ..llvm.spelling import width
 from ..llvm.writer import Function, Unit, Value
+from ..loops.affine import Element
+from ..loops.kernels import KernelBuilder, Subscript
 
 BLOCK_BYTES = 16  # CPUs shuffle quickest within this much of a vector
 _PARAMETERS = {"matrices": "ptr", "packed": "ptr", "numbers": "i64", "count": "i64"}
+
+
+def move(
+    unit: Unit, b: KernelBuilder, direction: str, matrices: Element, packed: Element, size: int, count: Subscript
+) -> None:
+    """ "in" to the builder's lanes or "out" of them, for `count` matrices of `size` elements."""
+    if b.lanes == 1:
+        return b.copy(matrices, packed, size) if direction == "in" else b.copy(packed, matrices, size)
+    reals = matrices.parts()
+    element = register_type(F32 if matrices.dtype == S32 else reals[0].dtype)
+    b.call(
+        unit.link(pack if direction == "in" else unpack, element, b.lanes), matrices, packed, size * len(reals), count
+    )
 
 
 def pack(unit: Unit, name: str, element: str, lanes: int) -> None:

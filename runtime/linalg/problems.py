@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...ir import ops
@@ -11,8 +10,8 @@ from ...ir.core.graph import Instruction
 from ...ir.ops.lapack import ROUTINES
 from ...ir.types.dtypes import KIND, DType, real_type
 from ...ir.types.shape import Shape
-from ..llvm.abi import WORD
-from ..llvm.writer import Value
+from ..loops.affine import Element
+from ..loops.kernels import Subscript, argument
 
 NAMES = {op: name for (name, _), op in ROUTINES.items()}
 
@@ -79,6 +78,15 @@ class LapackProblem(NamedTuple):
         return any(part.is_read for part in vectors) and self.letter("mode") != "N"
 
     @property
+    def is_from_right(self) -> bool:
+        """Of a triangular solve."""
+        return self.letter("side") == "R"
+
+    @property
+    def right_hand_sides(self) -> int:
+        return self.operands[1].rows if self.is_from_right else self.operands[1].columns
+
+    @property
     def parts(self) -> tuple[Extent, ...]:
         return self.operands + self.results
 
@@ -101,21 +109,10 @@ class LapackProblem(NamedTuple):
     def number(self, name: str) -> int:
         return dict(self.attrs)[name]
 
-    def pointers(self, arguments: Value) -> list[Value]:
-        """Those of a task whose arguments are the operands and then the results."""
-        return [arguments.function.load(arguments.offset(WORD * number), "ptr") for number in range(len(self.parts))]
-
-    def member(self, pointers: Sequence[Value], index: Value | int) -> list[Value]:
-        """Where each part of one member of the batch lies."""
-        return [pointer.offset(index * part.nbytes) for pointer, part in zip(pointers, self.parts)]
-
-
-class ProblemTask(NamedTuple):
-    """Its arguments are a problem's operands and results."""
-
-    name: str
-    indices: int
-    scratch_bytes: int
+    def member(self, index: Subscript) -> list[Element]:
+        """Where each part of one member of the batch lies, in a task whose arguments are the parts."""
+        names = [f"in{at}" for at in range(len(self.operands))] + [f"out{at}" for at in range(len(self.results))]
+        return [argument(names[at], at, part.dtype).after(index * part.size) for at, part in enumerate(self.parts)]
 
 
 def _is_read(x: Instruction, number: int) -> bool:

@@ -7,18 +7,19 @@ from typing import NamedTuple
 
 from ...ir.ops.reductions import LONGEST_RUN
 from ...ir.types.layout import ceil_div
-from ...ir.values.memory import aligned_size
-from ..llvm.abi import TASK
-from ..llvm.primitives import copy
-from ..llvm.writer import Function, Unit, Value
+from ..llvm.unit import Unit
+from ..loops.affine import Element
+from ..loops.kernels import KernelBuilder, Subscript
+from ..loops.nodes import Task
 from . import factorizations, triangular
 from .groups import MatrixGroup
-from .matrices import Loops
-from .problems import LapackProblem, ProblemTask
+from .members import LapackMember
+from .problems import LapackProblem
 from .routines import write_routine
 from .symbols import serial_blas
 
 _MOST_UNROLLED = 200  # of `LapackProblem.work`: LLVM then takes some ten milliseconds
+_GROUP_WORK = 1 << 7  # what it costs to start on a group
 _LEAST_LANES = 4  # so that 32-bit pivots fill a vector too
 _MEASURED_LANES = 8
 _LEAST_GROUP = 3  # matrices, for which vectors beat one at a time
@@ -66,46 +67,45 @@ def is_unrolled(problem: LapackProblem) -> bool:
     return problem.work <= _MOST_UNROLLED
 
 
-def write_task(unit: Unit, problem: LapackProblem) -> ProblemTask:
+def groups_task(unit: Unit, problem: LapackProblem) -> Task:
+    b = KernelBuilder(unit.machine)
     lanes = lanes_for(problem, unit.vector_bytes)
-    f = Function(unit, problem.name, TASK)
-    arguments, start, stop, scratch = f.parameters
-    pointers = problem.pointers(arguments)
     groups = ceil_div(problem.batch, lanes)
-    loops = Loops(f, is_unrolled(problem))
-    scratch_bytes = 0
-    for index in Loops(f).span(start, stop) if groups > 1 else [0]:
-        first = problem.member(pointers, index * lanes)
-        count = f.value("i64", loops.least(problem.batch - index * lanes, lanes))
-        group = MatrixGroup(problem, loops, lanes, first, count, scratch)
+    with b.tiles({0: groups}) as numbers, b.side_by_side(lanes):
+        first = numbers[0] * lanes
+        count = b.least(problem.batch - first, lanes)
+        b.unrolls = is_unrolled(problem)
+        group = MatrixGroup(unit, b, problem, problem.member(first), count)
         _ALGORITHMS[problem.name].write(group)
-        scratch_bytes = group.scratch_bytes
-        if (unsure := group.finish()) is not None:
-            with f.when(unsure.any(), rarely=True):
-                scratch_bytes += _redo(problem, first, unsure, count, scratch.offset(scratch_bytes))
-    f.do("ret void")
-    return ProblemTask(f.name, groups, scratch_bytes)
+        group.store_results()
+        with b.only_if(group.sure[0].real.equals(0).any(), rarely=True):
+            if lanes > 1:
+                group.sure.flush()
+            b.unrolls = False
+            with serial_blas(unit, b), b.side_by_side(1):
+                if lanes > 1:
+                    _redo_lanes(unit, b, problem, first, count, group.sure.first)
+                else:
+                    _redo_alone(unit, b, problem, problem.member(first))
+    return b.task(problem.name, groups * (problem.work + _GROUP_WORK))
 
 
-def _redo(problem: LapackProblem, first: Sequence[Value], unsure: Value, count: Value, scratch: Value) -> int:
-    """By LAPACK. Gives the bytes of scratch that this takes."""
-    f = scratch.function
-    routine = write_routine(f.unit, problem)
-    with serial_blas(f):
-        if unsure.lanes > 1:
-            for lane in Loops(f).span(0, count):
-                with f.when(f.emit("i1", 1, f"extractelement {unsure}, {lane}")):
-                    f.call(routine.name, "void", *problem.member(first, lane), scratch)
-            return routine.scratch_bytes
-        if not is_unrolled(problem):
-            f.call(routine.name, "void", *first, scratch)
-            return routine.scratch_bytes
-        # What has its address taken cannot stay in registers, so LAPACK gets copies.
-        copies = [f.alloca(aligned_size(part.nbytes)) for part in problem.parts]
-        inputs = len(problem.operands)
-        for part, own, spare in zip(problem.operands, first, copies):
-            copy(own, spare, part.nbytes)
-        f.call(routine.name, "void", *copies, f.alloca(routine.scratch_bytes))
-        for part, own, spare in zip(problem.results, first[inputs:], copies[inputs:]):
-            copy(spare, own, part.nbytes)
-        return 0
+def _redo_lanes(
+    unit: Unit, b: KernelBuilder, problem: LapackProblem, first: Subscript, count: Subscript, sure: Element
+) -> None:
+    for lane in b.span(0, count):
+        with b.only_if(b.load(sure.after(lane)).equals(0)):
+            write_routine(LapackMember(unit, b, problem, problem.member(first + lane)))
+
+
+def _redo_alone(unit: Unit, b: KernelBuilder, problem: LapackProblem, parts: Sequence[Element]) -> None:
+    if not is_unrolled(problem):
+        return write_routine(LapackMember(unit, b, problem, parts))
+    # What has its address taken cannot stay in registers, so LAPACK gets copies.
+    copies = [b.stack(part.dtype, part.size) for part in problem.parts]
+    inputs = len(problem.operands)
+    for part, own, spare in zip(problem.operands, parts, copies):
+        b.copy(own, spare, part.size)
+    write_routine(LapackMember(unit, b, problem, copies, on_stack=True))
+    for part, own, spare in zip(problem.results, parts[inputs:], copies[inputs:]):
+        b.copy(spare, own, part.size)

@@ -15,7 +15,8 @@ import threadpoolctl
 from ...ir.support.errors import Unsupported
 from ...ir.support.platform import at_fork
 from ..host.capsules import offered_by, opened
-from ..llvm.writer import Function, Unit, Value
+from ..llvm.writer import Function, Unit
+from ..loops.kernels import KernelBuilder
 
 _THREAD_CONTROLS = (  # the getter and the setter: in SciPy's wheels, in other builds of OpenBLAS, and in MKL
     ("scipy_openblas_get_num_threads", "scipy_openblas_set_num_threads"),
@@ -36,9 +37,6 @@ class _ThreadGuard(ctypes.Structure):
         if self.inside and self.saved > 1:
             ctypes.CFUNCTYPE(None, ctypes.c_int)(self.setter)(self.saved)
         self.lock = self.inside = 0
-
-
-THREAD_GUARD_BYTES = ctypes.sizeof(_ThreadGuard)
 
 
 def address_of(name: str) -> int:
@@ -90,15 +88,18 @@ def _libraries() -> Iterator[ctypes.CDLL]:
 
 
 @contextmanager
-def serial_blas(f: Function) -> Iterator[None]:
+def serial_blas(unit: Unit, b: KernelBuilder) -> Iterator[None]:
     """Code whose calls of BLAS stay on its own thread.
 
-    OpenBLAS's threads spin long after a call, on the cores that ours need next, and their number changes its sums.
+    OpenBLAS's threads spin long after a call, on the cores that ours need next, and their number changes its sums. An
+    exported library leaves them as its user has set them.
     """
-    count = functools.partial(f.call, f.unit.link(count_callers), "void")
-    count(f.value("i64", 1))
+    if unit.machine.library:
+        yield
+        return
+    b.call(unit.link(count_callers), 1)
     yield
-    count(f.value("i64", -1))
+    b.call(unit.link(count_callers), -1)
 
 
 def count_callers(unit: Unit, name: str) -> None:
@@ -107,8 +108,7 @@ def count_callers(unit: Unit, name: str) -> None:
     (change,) = f.parameters
     symbol = f"lapack.{_THREAD_GUARD}"
     unit.imports.add(symbol)
-    unit.globals[symbol] = f"@{symbol} = external global i8"
-    guard = Value(f, "ptr", 1, f"@{symbol}")
+    guard = f.external(symbol)
     lock, inside, saved, getter, setter = (
         guard.offset(getattr(_ThreadGuard, field[0]).offset) for field in _ThreadGuard._fields_
     )

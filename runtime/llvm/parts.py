@@ -18,7 +18,7 @@ from .writer import Unit
 # LLVM takes 0.3 ms for an empty module and 10 ms for one of this many lines, on an AMD Zen 5.
 _PART_LINES = 350
 _COMMENT = re.compile(r"\n  ; .*")
-_SYMBOL = re.compile(r"@([\w.]+)")
+_SYMBOL = re.compile(r"@([\w.$]+)")
 _INLINED = re.compile(r"@([\w.]+)\(.*\) alwaysinline")
 
 

@@ -111,6 +111,10 @@ class Value:
         hint = ", !unpredictable !{}" if x.lanes == 1 else ""  # or LLVM may turn it into a jump
         return self.function.emit(x.element, x.lanes, f"select {self}, {x}, {y}{hint}")
 
+    def multiply_add(self, factor: Operand, addend: Value) -> Value:
+        """In one rounding, where the machine has an instruction for that."""
+        return self.function.intrinsic("fmuladd", self, factor, addend)
+
     def offset(self, count: Operand, element: str = "i8") -> Value:
         """This pointer, `count` elements on."""
         if isinstance(count, int) and count == 0:

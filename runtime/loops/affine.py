@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ...ir.types.dtypes import DType
+from ...ir.types.dtypes import KIND, DType, real_type
 from ...ir.types.shape import Shape, strides_of
 
 
@@ -60,17 +60,37 @@ class Index(NamedTuple):
     def minus(self, other: Index) -> Index:
         return self.plus(other.times(-1))
 
+    def __add__(self, other: Index | int) -> Index:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return self.plus(other)
+
+    def __mul__(self, factor: int) -> Index:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return self.times(factor)
+
+    def __sub__(self, other: Index | int) -> Index:
+        return self.plus(other * -1)
+
+    def __rsub__(self, other: int) -> Index:
+        return self.times(-1).plus(other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__  # pyright: ignore[reportAssignmentType]
+
 
 ZERO = Index()
 Position = tuple[Index, ...]
 
 
 class Memory(NamedTuple):
-    """Bytes from `offset` on, in one of a task's arguments, or with no argument in its thread's scratch."""
+    """Bytes from `offset` on, in one of a task's arguments, or with no argument in its thread's scratch.
+
+    A task can also have memory of its own: constant `contents`, or so many bytes of the stack for each name.
+    """
 
     name: str
     argument: int | None
     offset: int = 0
+    contents: bytes | None = None
+    stack_bytes: int = 0
 
 
 class MemRef(NamedTuple):
@@ -104,3 +124,13 @@ class Element(NamedTuple):
     memory: Memory
     dtype: DType
     offset: Index
+
+    def after(self, count: Index | int) -> Element:
+        return Element(self.memory, self.dtype, self.offset.plus(count))
+
+    def parts(self) -> list[Element]:
+        """The real and the imaginary part of a complex number. Any other number is its only part."""
+        if KIND[self.dtype] != "c":
+            return [self]
+        real = Element(self.memory, real_type(self.dtype), self.offset.times(2))
+        return [real, real.after(1)]

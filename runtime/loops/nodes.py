@@ -161,7 +161,7 @@ class Guarded(Expression):
 
 @node
 class AcrossLanes(Expression):
-    """Each lane combined by `op` with those "before" it, or else the "last" lane alone."""
+    """Each lane combined by `op` with those "before" it, the "last" lane alone, or whether "any" lane is true."""
 
     which: str
     op: Op
@@ -285,6 +285,14 @@ class If(Statement):
 
 
 @node
+class CallFunction(Statement):
+    """Of a C function. An element stands for its first lane's address, and an index for 64 bits."""
+
+    symbol: str
+    arguments: Sequence[Element | Index | Expression]
+
+
+@node
 class CallLibrary(Statement):
     """A kernel that writes its own LLVM, such as a sort. `write` gets the emitter."""
 
@@ -304,8 +312,8 @@ class Task(NamedTuple):
 
     @property
     def tiles(self) -> int:
-        first = self.body[0] if self.body else None
-        return first.stop.constant if isinstance(first, Loop) and first.kind == "parallel" else 1
+        """What stands before and after the parallel loop runs once for each range of them."""
+        return next((x.stop.constant for x in self.body if isinstance(x, Loop) and x.kind == "parallel"), 1)
 
 
 def load(element: Element) -> Load:

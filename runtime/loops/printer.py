@@ -66,6 +66,11 @@ class _LoopPrinter:
     def _element(self, element: Element) -> str:
         return f"{element.memory.name}[{self._index(element.offset)}]"
 
+    def _argument(self, x: Element | Index | Expression) -> str:
+        if isinstance(x, Element):
+            return f"&{self._element(x)}"
+        return self._index(x) if isinstance(x, Index) else self._value(x)
+
     def _tests(self, tests: Sequence[tuple[Index, Index]]) -> str:
         return " and ".join(f"0 <= {self._index(index)} < {self._index(size)}" for index, size in tests) or "true"
 
@@ -106,7 +111,9 @@ class _LoopPrinter:
                 tests = self._tests([(index, Index(size)) for index, size in zip(x.position, x.sizes) if size])
                 return f"({self._value(x.inside)} if {tests} else {self._value(x.outside)})"
             case nodes.AcrossLanes():
-                return self._call({"last": "last_lane"}.get(x.which, f"running_{x.op.name}"), x.operand)
+                return self._call(
+                    {"last": "last_lane", "any": "any_lane"}.get(x.which, f"running_{x.op.name}"), x.operand
+                )
             case nodes.CallRegion():
                 return self._call("body", *x.arguments) + f".{x.number}" * bool(x.number)
             case nodes.Read():
@@ -147,6 +154,8 @@ class _LoopPrinter:
                     self.block(x.body)
                 with self.under("else") if x.otherwise else contextlib.nullcontext():
                     self.block(x.otherwise)
+            case nodes.CallFunction():
+                self._line(f"call {x.symbol}({', '.join(map(self._argument, x.arguments))})")
             case nodes.CallLibrary():
                 self._line(f"call {x.name}")
             case _:

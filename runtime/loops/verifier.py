@@ -17,8 +17,9 @@ _KINDS = ("serial", "parallel", "unrolled", "block")
 
 def verify(task: Task, after: str) -> None:
     problems = list(dict.fromkeys(_Verifier().block(task.body, frozenset())))
-    if any(isinstance(x, Loop) and x.kind == "parallel" and x is not task.body[0] for x in nodes.walk(task.body)):
-        problems.append("only a task's first statement may be a parallel loop")
+    parallel = [x for x in nodes.walk(task.body) if isinstance(x, Loop) and x.kind == "parallel"]
+    if len(parallel) > 1 or any(x not in task.body for x in parallel):
+        problems.append("a task may have only one parallel loop, and that outside all others")
     heading = f"the loop pass {after} left a task that is not valid:"
     assert not problems, "\n".join([heading, *problems, print_task(task)])
 

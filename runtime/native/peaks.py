@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import operator
 import time
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..llvm import abi
+from ...ir.types.dtypes import F32
+from ..codegen.emitter import emit_task
 from ..llvm.engine import LoadedCode, host_machine
-from ..llvm.writer import Function, Unit
+from ..llvm.unit import Unit
+from ..loops.kernels import KernelBuilder, Local, Subscript, argument
 from .linking import object_code
 from .pool import the_pool
 
@@ -21,57 +25,63 @@ _PIECE_BYTES = 1 << 18
 _STREAMS = 4  # places that are read at once, as a kernel reads its operands
 _MEMORY_BYTES = 1 << 27  # beyond the last cache of most machines
 _SECONDS = 0.05  # of tries for each figure. The best counts, since a thread may be slow to get a core of its own.
+_SCRATCH_BYTES = 128  # of each thread
+_MEMORY = argument("memory", 0, F32)
 
 
-def _define_arithmetic(unit: Unit) -> None:
-    f = Function(unit, "arithmetic", abi.TASK, flags="")
-    memory, start, stop, _ = f.parameters
-    lanes = unit.vector_bytes // 4
-    factor, *sums = (f.load(memory.offset(at * unit.vector_bytes), "float", lanes) for at in range(_CHAINS + 1))
-    with f.loop(start * _ROUNDS, stop * _ROUNDS, carried=sums) as loop:
-        loop.carried = [f.intrinsic("fmuladd", x, factor, factor) for x in loop.carried]
-    for x in loop.carried:
-        f.do(f"store volatile {x}, {f.alloca(unit.vector_bytes)}")
-    f.do("ret void")
+def _arithmetic(b: KernelBuilder, _: Subscript) -> Sequence[Local]:
+    factor, *sums = (b.load(_MEMORY.after(b.lane + at * b.lanes)) for at in range(_CHAINS + 1))
+    return b.fold(0, _ROUNDS, sums, lambda _, *sums: [x.multiply_add(factor, factor) for x in sums])
 
 
-def _define_reading(unit: Unit) -> None:
-    f = Function(unit, "reading", abi.TASK, flags="")
-    memory, start, stop, _ = f.parameters
-    lanes = unit.vector_bytes // 4
-    share = _PIECE_BYTES // _STREAMS
-    with f.loop(start * share, stop * share, unit.vector_bytes) as loop:
-        for stream in range(_STREAMS):
-            place = memory.offset(loop.index + stream * (_MEMORY_BYTES // _STREAMS))
-            f.emit("float", lanes, f"load volatile <{lanes} x float>, {place}, align 1", pure=False)
-    f.do("ret void")
+def _reading(b: KernelBuilder, piece: Subscript) -> Sequence[Local]:
+    share = _PIECE_BYTES // _STREAMS // F32.itemsize
+    apart = _MEMORY_BYTES // _STREAMS // F32.itemsize
+
+    def add(number: Subscript, *sums: Local) -> list[Local]:
+        first = _MEMORY.after(piece * share + number * b.lanes + b.lane)
+        return [total + b.load(first.after(stream * apart)) for stream, total in enumerate(sums)]
+
+    return b.fold(0, share // b.lanes, [b.number(F32, 0)] * _STREAMS, add)
+
+
+def _define(unit: Unit, name: str, sums_of: Callable[[KernelBuilder, Subscript], Sequence[Local]], pieces: int) -> None:
+    """Each piece stores its sums, so that LLVM keeps the work."""
+    b = KernelBuilder(unit.machine)
+    with b.tiles({0: pieces}) as numbers, b.side_by_side(unit.vector_bytes // F32.itemsize):
+        b.put(b.scratch(F32, b.lanes).after(b.lane), functools.reduce(operator.add, sums_of(b, numbers[0])))
+    emit_task(unit, b.task(name), linkage="")
 
 
 @functools.cache
 def machine_peaks() -> tuple[float, float]:
     """FLOPs a second in f32, and bytes a second read from main memory."""
     unit = Unit(host_machine())
-    _define_arithmetic(unit)
-    _define_reading(unit)
+    threads = unit.machine.threads
+    pieces = {"arithmetic": _PIECES * threads, "reading": _MEMORY_BYTES // _PIECE_BYTES}
+    _define(unit, "arithmetic", _arithmetic, pieces["arithmetic"])
+    _define(unit, "reading", _reading, pieces["reading"])
     code = LoadedCode([object_code(str(unit), unit.machine)], unit.machine, {})
     memory = np.ones(_MEMORY_BYTES // 4, np.float32)
-    pool = the_pool(unit.machine.threads)
+    arguments = np.array([memory.ctypes.data])
+    scratch = np.empty((threads, _SCRATCH_BYTES), np.uint8)
+    pool = the_pool(threads)
     pool.start()
     parallel = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 8)(pool.parallel)
 
-    def seconds(task: str, pieces: int) -> float:
+    def seconds(task: str) -> float:
         address = code.address(task)
         start = time.perf_counter()
-        parallel(pool.address, address, memory.ctypes.data, 0, pieces, 0, 0, unit.machine.threads)
+        parallel(
+            pool.address, address, arguments.ctypes.data, 0, pieces[task], scratch.ctypes.data, _SCRATCH_BYTES, threads
+        )
         return time.perf_counter() - start
 
-    def best(task: str, pieces: int) -> float:
-        tries = [seconds(task, pieces)]
+    def best(task: str) -> float:
+        tries = [seconds(task)]
         while sum(tries) < _SECONDS:
-            tries.append(seconds(task, pieces))
+            tries.append(seconds(task))
         return min(tries)
 
-    pieces = _PIECES * unit.machine.threads
-    flops = 2 * pieces * _ROUNDS * _CHAINS * unit.vector_bytes // 4
-    reading = best("reading", _MEMORY_BYTES // _PIECE_BYTES)
-    return flops / best("arithmetic", pieces), _MEMORY_BYTES / reading
+    flops = 2 * pieces["arithmetic"] * _ROUNDS * _CHAINS * unit.vector_bytes // F32.itemsize
+    return flops / best("arithmetic"), _MEMORY_BYTES / best("reading")

@@ -132,21 +132,21 @@ def _count_blocks(job: ProductJob, sizes: Sequence[Any]) -> Any:
     return functools.reduce(operator.mul, ((size + (block - 1)) // block for size, block in zip(sizes, blocks)))
 
 
-def subtract_product(
-    launcher: Launcher, product: Product, pointers: Sequence[Value], sizes: Sequence[Value], scratch: Value
-) -> int:
-    """c -= a b, from inside a task and on its thread. Gives the bytes of scratch that this takes.
+def define_subtraction(launcher: Launcher, product: Product) -> tuple[str, int]:
+    """A function `(a, b, c, m, n, k, scratch)` for c -= a b on its caller's thread, and the bytes of that scratch.
 
-    `sizes` are m, n and k, which `product` only bounds. See `method_in_place` for what n must be.
+    `product` only bounds the sizes. See `method_in_place` for what n must be.
     """
     unit = launcher.unit
-    f = scratch.function
     job, scratch_bytes = _job_for(unit, method_in_place(product, unit.machine), threads=1, lower_half=False)
     job = job._replace(subtracts=True)
-    sizes = [f.value("i64", 1), *sizes]
-    arguments = _on_stack(f, [_in_memory(launcher, job), _on_stack(f, sizes), *pointers])
+    f = Function(unit, "subtract", dict.fromkeys("abc", "ptr") | dict.fromkeys("mnk", "i64") | {"scratch": "ptr"})
+    a, b, c, m, n, k, scratch = f.parameters
+    sizes = [f.value("i64", 1), m, n, k]
+    arguments = _on_stack(f, [_in_memory(launcher, job), _on_stack(f, sizes), a, b, c])
     f.call(unit.link(tasks.product), "void", arguments, f.value("i64", 0), _count_blocks(job, sizes), scratch)
-    return scratch_bytes
+    f.ret()
+    return f.name, scratch_bytes
 
 
 def _pays_to_mirror(product: Product) -> bool:

@@ -8,19 +8,22 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import numpy as np
+
+from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.ops.windows import WindowAxis
-from ...ir.types.dtypes import F32, KIND, DType
+from ...ir.types.dtypes import F32, KIND, PRED, S64, DType
 from ...ir.types.shape import strides_of
+from ..codegen.emitter import shared_task
 from ..codegen.launcher import Launcher
-from ..llvm.abi import TASK
-from ..llvm.conversions import convert, encode, storage_type
-from ..llvm.writer import Function, Unit, Value
-from .searches import any_not_finite, is_not_finite
+from ..llvm.writer import Value
+from ..loops.kernels import KernelBuilder, Local, argument
+from ..loops.nodes import Number, cast
 
 
 class _Numbers(NamedTuple):
-    """The task's arguments after its pointers. Strides are in elements."""
+    """The task's last argument. Strides are in elements."""
 
     weights: int
     results: int
@@ -66,34 +69,34 @@ def restore_nans(
         last=(lhs.dims[x.attrs["lhs_spec"][2 + axis]] - 1) * window.lhs_dilate,
     )
     marks = launcher.shared_scratch(numbers.features * numbers.taps)
-    arguments = [weights, results, marks, *(launcher.f.value("i64", number) for number in numbers)]
+    arguments = [weights, results, marks, launcher.constant("sizes", np.array(numbers, S64).tobytes())]
     launcher.launch(launcher.unit.link(mend, rhs.dtype, out.dtype), arguments, count=1, parallel=False)
 
 
-def mend(unit: Unit, name: str, weight_type: DType, result_type: DType) -> None:
+@shared_task
+def mend(b: KernelBuilder, weight_type: DType, result_type: DType) -> None:
     """Only the search for such a weight needs to be quick."""
-    f = Function(unit, name, TASK, flags="")
-    arguments = f.parameters[0]
-    weights, results, marks = (f.load(arguments.offset(at, "ptr"), "ptr") for at in range(3))
-    given = {field: f.load(arguments.offset(at, "i64"), "i64") for at, field in enumerate(_Numbers._fields, 3)}
+    weights = argument("weights", 0, weight_type)
+    results = argument("results", 1, result_type)
+    marks = argument("marks", 2, PRED)
+    given = {field: b.load(argument("sizes", 3, S64).after(at)) for at, field in enumerate(_Numbers._fields)}
 
-    def index_along(element: Value, size: str, stride: str) -> Value:
-        return element // given[stride] % given[size]
+    def index_along(element: Local, size: str, stride: str) -> Local:
+        return element / given[stride] % given[size]
 
-    with f.when(any_not_finite(weights, weight_type, given["weights"]), rarely=True):
-        with f.loop(0, given["features"] * given["taps"]) as i:
-            f.store(marks.offset(i.index), f.value("i8", 0))
-        with f.loop(0, given["weights"]) as i, f.when(is_not_finite(weights, weight_type, i.index)):
-            feature = index_along(i.index, "features", "weight_feature_stride")
-            f.store(
-                marks.offset(feature * given["taps"] + index_along(i.index, "taps", "tap_stride")), f.value("i8", 1)
-            )
-        nan = encode(convert(f.value("float", math.nan), F32, result_type), result_type)
-        with f.loop(0, given["results"]) as i:
-            marked = marks.offset(index_along(i.index, "features", "result_feature_stride") * given["taps"])
-            first = given["first"] + index_along(i.index, "positions", "position_stride") * given["stride"]
-            with f.loop(0, given["taps"], name="tap") as tap, f.when(f.load(marked.offset(tap.index), "i8") > 0):
-                place = first + tap.index * given["tap_step"]
-                with f.when(place.compare("ugt", given["last"]) | (place % given["lhs_dilate"] > 0)):
-                    f.store(results.offset(i.index, storage_type(result_type)), nan)
-    f.do("ret void")
+    with b.only_if(~b.is_finite(weights, given["weights"].as_index()), rarely=True):
+        b.clear(marks, (given["features"] * given["taps"]).as_index())
+        for i in b.span(0, given["weights"].as_index()):
+            with b.only_if(~b.load(weights.after(i)).apply(ops.is_finite)):
+                feature = index_along(b.integer(i), "features", "weight_feature_stride")
+                tap = index_along(b.integer(i), "taps", "tap_stride")
+                b.put(marks.after((feature * given["taps"] + tap).as_index()), 1)
+        for i in b.span(0, given["results"].as_index()):
+            feature = index_along(b.integer(i), "features", "result_feature_stride")
+            marked = marks.after((feature * given["taps"]).as_index())
+            first = given["first"] + index_along(b.integer(i), "positions", "position_stride") * given["stride"]
+            for tap in b.span(0, given["taps"].as_index()):
+                with b.only_if(b.load(marked.after(tap))):
+                    place = first + b.integer(tap) * given["tap_step"]
+                    with b.only_if((place < 0) | (place > given["last"]) | (place % given["lhs_dilate"] > 0)):
+                        b.store([results.after(i)], [cast("convert", Number(F32, math.nan), result_type)])

@@ -88,7 +88,7 @@ LOOP = nodes.Loop(I, ZERO, Index(4), [STORE])
     [
         ([LOOP, STORE], "i is used outside"),
         ([dataclasses.replace(LOOP, body=[dataclasses.replace(STORE, values=[nodes.Number(S32, 1)])])], "go to"),
-        ([LOOP, dataclasses.replace(LOOP, kind="parallel")], "only a task's first statement"),
+        ([dataclasses.replace(LOOP, kind="parallel") for _ in range(2)], "only one parallel loop"),
         ([nodes.Vector(I, ZERO, 6, [STORE])], "no power of two"),
         ([nodes.Vector(I, ZERO, 4, [STORE], Index(5))], "cannot be real"),
         (
