@@ -19,7 +19,7 @@ from ..llvm.unit import Unit
 from ..loops.affine import Memory
 from ..loops.kernels import KernelBuilder
 from ..loops.nodes import Task
-from . import blocked, small, triangular
+from . import blocked, small, tall, triangular
 from .members import LapackMember
 from .problems import LapackProblem
 from .routines import write_routine
@@ -28,6 +28,7 @@ from .symbols import serial_blas
 _THREADED_FROM = 1 << 16  # work: some ten microseconds
 _CALL_WORK = 1 << 11  # what it costs LAPACK to start on a matrix
 _BLAS_THREADS_ABOVE = 48 * 48  # elements. OpenBLAS's threads change no bit of a smaller matrix's decomposition.
+_BLAS_THREADS_PAY = 1 << 28  # work of some milliseconds, beside which their spinning afterwards costs little
 
 
 class Strategy(NamedTuple):
@@ -66,15 +67,20 @@ def _emit_task(
     _launch(launcher, launcher.once((problem, build), lambda: launcher.define(build(launcher.unit, problem))), pointers)
 
 
-def _needs_blas_threads(problem: LapackProblem) -> bool:
-    """An iteration turns a last bit into another sign or order, so its sums must be the very ones of `jax.jit`."""
+def needs_blas_threads(problem: LapackProblem) -> bool:
+    """One large matrix has no other way to use every core.
+
+    And an iteration turns a last bit into another sign or order, so its sums must be the very ones of `jax.jit`.
+    """
+    if problem.batch == 1 and problem.work >= _BLAS_THREADS_PAY:
+        return True
     if not problem.is_iterative or problem.operands[0].size <= _BLAS_THREADS_ABOVE:
         return False
     return problem.finds_vectors or problem.name in ("geev", "gees")
 
 
 def _emit_calls(launcher: Launcher, problem: LapackProblem, pointers: Pointers) -> None:
-    _launch_calls(launcher, problem, pointers, _needs_blas_threads(problem))
+    _launch_calls(launcher, problem, pointers, needs_blas_threads(problem))
 
 
 def _launch_calls(
@@ -118,6 +124,7 @@ _emit_panels = functools.partial(_emit_task, triangular.panels_task)
 _STRATEGIES = (  # the first that applies is taken
     Strategy("small", small.applies, _emit_small),  # it has LAPACK redo single members of the batch
     Strategy("panels", lambda problem, _: triangular.suits_panels(problem), _emit_panels, needs_finite=True),
+    Strategy("tall", lambda problem, _: tall.applies(problem), tall.emit, needs_finite=True),
     Strategy("blocked", lambda problem, _: blocked.applies(problem), blocked.emit, needs_finite=True),
     Strategy("lapack", lambda *_: True, _emit_calls),
 )

@@ -77,6 +77,9 @@ class Local:
         """The other, if either is NaN."""
         return (self > other).select(self, other)
 
+    def to(self, dtype: DType) -> Local:
+        return self.builder.local(nodes.cast("convert", self.expression, dtype))
+
     def sqrt(self) -> Local:
         return self.apply(ops.sqrt)
 
@@ -219,28 +222,35 @@ class KernelBuilder(Builder):
     def total(self, start: Subscript, stop: Subscript, first: Local, addend: Callable[[Subscript], Local]) -> Local:
         return self.fold(start, stop, [first], lambda index, total: [total + addend(index)])[0]
 
-    def any_of(self, first: Element, count: Subscript, test: Callable[[Local], Local]) -> Local:
-        """Whether any of so many elements passes a test, which zero must fail."""
-        lanes = self.machine.vector_bytes // max(first.dtype.itemsize, S32.itemsize)
-        flag = S64 if first.dtype.itemsize == 8 else S32  # as wide as a lane, so that no mask is narrowed
-        rest = nodes.arithmetic("mod", ZERO + count, lanes)
+    def by_vectors(self, start: Subscript, stop: Subscript, lanes: int) -> Iterator[Index]:
+        """For a `for` statement, whose body is written twice: for whole vectors, and for a last one with a mask."""
+        rest = self.named(nodes.arithmetic("mod", ZERO + stop - start, lanes))
+        with self.loop(Variable("first"), start, stop - rest, step=lanes) as first, self.vector("i", first, lanes) as i:
+            yield i
+        if rest != ZERO:
+            with self.when(nodes.in_bounds((rest - 1, lanes))), self.vector("i", stop - rest, lanes, rest) as i:
+                yield i
 
-        def search(start: Index, real: Index | None) -> None:
-            with self.vector("i", start, lanes, real) as index:
-                passes = test(self.load(first.after(index)))
-                self.assign([found], [passes.select(1, Local(self, found.read())).expression])
-
-        with self.accumulating([Number(flag, 0)], lanes=lanes) as (found,):
-            with self.loop(Variable("first"), 0, count - rest, step=lanes) as start:
-                search(start, None)
-            if rest != ZERO:
-                search(count - rest, rest)
-        return (Local(self, found.read()) > 0).any()
+    def reduce(
+        self, op: Op, dtype: DType, start: Subscript, stop: Subscript, lanes: int, step: Callable[[Index, Local], Local]
+    ) -> Local:
+        """`total = step(index, total)` from zero, with a total in each lane. `op` combines those in the end."""
+        total = nodes.Accumulator(Variable("total"), dtype)
+        with self.inside(nodes.Accumulate([total], [Number(dtype, 0)], lanes=lanes, across=[(total, op)])):
+            for index in self.by_vectors(start, stop, lanes):
+                self.assign([total], [step(index, Local(self, total.read())).expression], is_masked=True)
+        return Local(self, total.read())
 
     def is_finite(self, first: Element, count: Subscript) -> Local:
         """Whether all of so many floats or complex numbers are."""
         reals = first.parts()
-        return ~self.any_of(reals[0], count * len(reals), lambda x: ~x.apply(ops.is_finite))
+        flag = S64 if reals[0].dtype.itemsize == 8 else S32  # as wide as a lane, so that no mask is narrowed
+
+        def search(index: Index, found: Local) -> Local:
+            return self.load(reals[0].after(index)).apply(ops.is_finite).select(found, 1)
+
+        lanes = self.machine.vector_bytes // flag.itemsize
+        return self.reduce(ops.or_, flag, 0, count * len(reals), lanes, search).equals(0)
 
 
 def argument(name: str, number: int, dtype: DType) -> Element:

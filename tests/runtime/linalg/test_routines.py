@@ -72,6 +72,23 @@ def check(function, *arguments):
         assert_close(native(function, *arguments)(*arguments), function(*arguments))
 
 
+@cases("dtype, m, n", [(F32, 8193, 7), (F64, 9100, 19)], [(F32, 70001, 2), (F64, 8192, 96)])
+def test_tall_qr(dtype, m, n):
+    def factors(a):
+        return *call("geqrf", a), *call("orgqr", *call("geqrf", a))
+
+    a = normal(dtype, m, n)
+    executable = native(factors, a)
+    assert "find_reflector" in executable.source
+    limits = np.finfo(dtype)
+    one_column = np.arange(n) == n // 2
+    awkward = [a * np.where(one_column, scale, 1).astype(dtype) for scale in (0, limits.tiny**0.7, limits.max**0.7)]
+    spoiled = [np.where(a > 4 * ~one_column, value, a) for value in (np.nan, np.inf)]
+    for x in (a, np.triu(a), *awkward, *spoiled):
+        with np.errstate(all="ignore"):
+            assert_close(*([y.T for y in results] for results in (executable(x), factors(x))))
+
+
 @cases("dtype, batch, n", WAYS, MORE_WAYS)
 def test_factorizations(dtype, batch, n):
     def factors(a, positive, b):
