@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -46,3 +47,32 @@ class Move(NamedTuple):
     source: Buffer
     target: Buffer
     shape: Shape
+
+
+def homes_by_trip(swaps: Sequence[Move]) -> Iterator[dict[Buffer, Buffer]]:
+    """For a loop whose buffers take turns: whose memory each one uses, on each trip until all are back in their own.
+
+    A move's target takes over its source's memory, and the first source of a chain takes what its last target leaves.
+    """
+    before = {move.target: move.source for move in swaps}
+    for last in before.keys() - before.values():
+        first = last
+        while first in before:
+            first = before[first]
+        before[first] = last
+    yield {}
+    homes = before
+    while any(buffer is not home for buffer, home in homes.items()):
+        yield homes
+        homes = {buffer: homes[source] for buffer, source in before.items()}
+
+
+def moves_home(swaps: Sequence[Move], homes: Mapping[Buffer, Buffer]) -> list[Move]:
+    """Those that bring the state back to its own memory, each after the one that reads its target."""
+    pending = [Move(homes[target], target, shape) for _, target, shape in swaps]
+    ordered: list[Move] = []
+    while pending:
+        sources = {move.source for move in pending}
+        ordered += [move for move in pending if move.target not in sources]
+        pending = [move for move in pending if move.target in sources]
+    return ordered

@@ -43,8 +43,9 @@ def _uses_of_no_memory(plan: Plan) -> Iterator[Problem]:
         for step in block.steps:
             x = step.instruction
             slots = [slot for slot, operand in enumerate(x.operands) for _ in operand.shape.leaves()]
-            read = [move.source for move in step.entering] if step.counters else step.reads
-            used += [(x, buffer) for slot, buffer in zip(slots, read) if not ignores(x, slot)]
+            unread = {old for old, new in zip(step.reads, step.writes) if new in step.filled}
+            used += [(x, y) for slot, y in zip(slots, step.reads) if not ignores(x, slot) and y not in unread]
+            used += [(x, move.source) for move in step.entering]
             used += [(x, buffer) for buffer in step.writes]
         for x, buffer in used:
             if buffer.owner.kind == "none":
@@ -75,8 +76,7 @@ class _ArenaWrites:
         """A second trip shows what the first has overwritten. Inner loops have theirs within the outer one's first."""
         condition, body = step.blocks
         yield from self._move(step.instruction, step.entering)
-        if step.counters:
-            yield from self._access(step.instruction, [], [x for x in step.writes if x not in step.reads])
+        yield from self._access(step.instruction, [], [*step.filled, *(step.counters or ())])
         self._loop_depth += 1
         for block in (condition, body, condition, body) if self._loop_depth <= 3 else (condition, body):
             yield from self.follow(block)

@@ -38,7 +38,8 @@ class Step:
     trips: int | None = None  # of a loop, if they can be counted
     # Of a loop whose trips threads share: each counter's values. Its condition is not run.
     counters: Mapping[Buffer, range] | None = None
-    swaps: Sequence[Move] = ()  # at the end of each trip of a loop, these buffers change roles, and nothing is copied
+    filled: Sequence[Buffer] = ()  # state that starts with no value, since the loop's trips write all of it
+    swaps: Sequence[Move] = ()  # the last moves of a loop's trip, made by a change of the buffers' roles
     # Where members may stop, along the arrays that they loop over. A dot's contracted axes follow those of its result.
     extents: Mapping[Instruction, Sequence[RunTimeExtent | None]] = field(default_factory=dict)
 

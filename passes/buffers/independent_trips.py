@@ -3,6 +3,8 @@
 In such a loop, each changing element of the state is a counter, or an array that every trip writes its own window of
 and never reads. `lax.map` gives such loops, and so do the passes in `passes/tiles`. Nothing marks them: the windows'
 corners depend on the counters alone, so we compute them for every trip and see whether two meet.
+
+A `scan` that also carries a value runs in order, but its stacked results are such arrays, and need no first value.
 """
 
 from __future__ import annotations
@@ -32,26 +34,26 @@ _EVEN_ENOUGH = 0.8  # the share of the time for which threads have a trip to run
 _DEEPEST_INDEX = 32  # ops between a counter and a corner
 
 
-class IndependentTrips(NamedTuple):
-    """All by the slot of the state."""
+class LoopTrips(NamedTuple):
+    """What a counted loop does to each slot of its state."""
 
+    length: int
     counters: dict[int, range]  # its value on each trip
     updates: dict[int, Instruction]  # what writes its window
     covered: set[int]  # the windows fill it, so its first value is never seen
+    carried: set[int]  # the others that change, which tie the trips to their order
 
 
-def shared_trips(loop: Instruction, abilities: Abilities) -> IndependentTrips | None:
-    """None unless threads can share the trips, and gain more by that than by sharing each step."""
-    if abilities.runs_on_any_thread is None or not has_plain_state(loop):
-        return None
-    count = trip_count(loop) or 0
-    found = _independent(loop, count) if 1 < count <= _MOST_TRIPS else None
-    if found is None or loop.has_effects:
-        return None
+def may_share(loop: Instruction, found: LoopTrips, abilities: Abilities) -> bool:
+    """Whether threads can share the trips, and gain more by that than by sharing each step."""
+    count = found.length
+    is_counter_read = any(x.attrs["index"] in found.counters for x in loop.users)
+    if abilities.runs_on_any_thread is None or found.carried or is_counter_read or loop.has_effects:
+        return False
     inside = [x for x in walk(loop.regions[1], CONTROL_FLOW) if x.op is not ops.tuple_ and not x.has(CONTROL_FLOW)]
     steps = [x for x in inside if x.op not in (ops.parameter, ops.constant, ops.get_tuple_element, ops.opt_barrier)]
     if not all(map(abilities.runs_on_any_thread, steps)):
-        return None
+        return False
     values = [_written(x, found) for x in steps]
     sizes = [leaf.size * (x.reduction_size if x.accumulates else 1) for x in walk(values) for leaf in _computed(x)]
     has_loop = any(x.op is ops.while_ for x in walk(loop.regions[1], CONTROL_FLOW))
@@ -59,10 +61,10 @@ def shared_trips(loop: Instruction, abilities: Abilities) -> IndependentTrips | 
     is_even = count >= _EVEN_ENOUGH * threads * ceil_div(count, threads)
     pays = (has_loop or count * sum(sizes) >= _LEAST_WORK) and (is_even or max(sizes) < _SHARED_STEP)
     fits = all(x.shape.nbytes <= _MOST_PRIVATE for x in steps if x not in found.updates.values())
-    return found if pays and fits else None
+    return pays and fits
 
 
-def _written(x: Instruction, found: IndependentTrips) -> Instruction:
+def _written(x: Instruction, found: LoopTrips) -> Instruction:
     return x.update if x.op is ops.dynamic_update_slice and x in found.updates.values() else x
 
 
@@ -71,26 +73,29 @@ def _computed(x: Instruction) -> Sequence[Shape]:
     return [] if x.op in (ops.parameter, ops.fusion, ops.dynamic_update_slice, ops.tuple_) else x.shape.leaves()
 
 
-def _independent(loop: Instruction, count: int) -> IndependentTrips | None:
+def analyze_trips(loop: Instruction) -> LoopTrips | None:
+    count = (trip_count(loop) or 0) if has_plain_state(loop) else 0
+    if not 1 < count <= _MOST_TRIPS:
+        return None
     condition, body = loop.regions
+    tested = {x.attrs["index"] for x in condition.parameters[0].users}
     unfused = Unfuser()
     read: dict[int, list[Instruction]] = {}
     for element in body.parameters[0].users:
         read.setdefault(element.attrs["index"], []).append(element)
-    found = IndependentTrips({}, {}, set())
+    found = LoopTrips(count, {}, {}, set(), set())
     for slot, new in enumerate(body.root.operands):
         olds = read.get(slot, [])
         if new in olds:
             continue
         if values := _counted(unfused(loop.operands[0].operands[slot]), olds, unfused(new), unfused, count):
             found.counters[slot] = values
-        elif len(olds) == 1 and _only_updates(new, olds[0]):
+        elif len(olds) == 1 and slot not in tested and _only_updates(new, olds[0]):
             found.updates[slot] = new
         else:
-            return None
-    after, tested = ({x.attrs["index"] for x in whole.users} for whole in (loop, condition.parameters[0]))
-    if after & found.counters.keys() or tested & found.updates.keys():
-        return None
+            found.carried.add(slot)
+    if not found.updates:
+        return found
     known = {
         old: (values.start + values.step * np.arange(count)).astype(old.shape.dtype)
         for slot, values in found.counters.items()
@@ -100,8 +105,8 @@ def _independent(loop: Instruction, count: int) -> IndependentTrips | None:
         update = unfused(new)
         corners = [_on_each_trip(start, known, unfused) for start in update.operands[2:]]
         if not _are_apart(update, corners, count):
-            return None
-        if count * update.update.shape.size == update.shape.size:
+            found.carried.add(slot)
+        elif count * update.update.shape.size == update.shape.size:
             found.covered.add(slot)
     return found
 
@@ -164,8 +169,8 @@ def _are_apart(update: Instruction, corners: list[np.ndarray | None], count: int
             continue
         if corner is None or corner.min() < 0 or corner.max() > whole - size:
             return False
-        cell, rest = np.divmod(corner.astype(np.int64), size)
-        if rest.any():
+        if size > 1 and (corner % size).any():
             return False
-        cells = cells * (whole // size) + cell
-    return len(np.unique(cells)) == count
+        cells = cells * (whole // size) + corner.astype(np.int64) // size
+    steps = np.diff(cells)
+    return bool((steps > 0).all() or (steps < 0).all() or len(np.unique(cells)) == count)

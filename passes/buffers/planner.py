@@ -17,12 +17,12 @@ from ..cleanup.trip_counts import trip_count
 from .arena import place_in_arena
 from .extents import find_extents
 from .fixed_state import unchanged_leaves
-from .independent_trips import IndependentTrips, shared_trips
+from .independent_trips import LoopTrips, analyze_trips, may_share
 from .lives import Timeline
 from .overwriting import overwritable
+from .rotation import WORTH_ROTATING, rotating_moves
 from .sharing import BufferPair, Sharing
 
-_WORTH_ALTERNATING = 1 << 12  # bytes
 _WORTH_REUSING = 1 << 16  # bytes. To look for room in smaller donated buffers would only slow the planning.
 
 
@@ -52,8 +52,11 @@ class _Planner:
         self.updates: list[BufferPair] = []  # to merge these saves the most
         self.moves: list[BufferPair] = []
         self.same: list[BufferPair] = []  # one by force: a loop's state before and after, or each branch's result
-        self.shared_loops: dict[Instruction, IndependentTrips] = {}
-        self.sharing_trips: IndependentTrips | None = None  # of the loop that is being walked
+        self.shared_loops: dict[Instruction, LoopTrips] = {}
+        self.covered: dict[
+            Instruction, set[int]
+        ] = {}  # the leaves of each loop's state whose first value is never seen
+        self.sharing_trips: LoopTrips | None = None  # of the loop that is being walked
         self.spans: dict[Instruction, tuple[int, int]] = {}  # of the loops that hold no other, on the timeline
         self.swaps: dict[Instruction, list[Move]] = {}  # by loop
         self.step_numbers = itertools.count()
@@ -108,18 +111,13 @@ class _Planner:
         return (sharing, with_move) if with_move <= arena_bytes - largest.nbytes else attempt(None)
 
     def _swaps(self, loop: Instruction, sharing: Sharing) -> list[Move]:
-        """The large moves at a trip's end whose source can hold the state instead, and so lives throughout."""
-        start, end = self.spans[loop]
+        """A temporary that takes turns with the state lives throughout the loop."""
         state = set(map(sharing.find, self.buffers[loop]))
-        swaps: dict[Buffer, Move] = {}
-        for move in sharing.needed(self.leaving[loop.regions[1]]):
-            source, target, shape = move
-            is_temporary = source.kind in ("arena", "private") and start < source.live[0] and source.live[1] <= end
-            is_whole = source.nbytes == target.nbytes == shape.nbytes >= _WORTH_ALTERNATING
-            if is_temporary and is_whole and target in state and source not in state:
-                source.live = start, end
-                swaps[source] = move
-        return list(swaps.values())
+        moves = rotating_moves(sharing.needed(self.leaving[loop.regions[1]]), state, *self.spans[loop])
+        for move in moves:
+            if move.source not in state:
+                move.source.live = self.spans[loop]
+        return moves
 
     def _place(self, kind: BufferKind, sharing: Sharing) -> int:
         return place_in_arena([x for x in self.all_buffers if x.kind == kind and sharing.find(x) is x])
@@ -165,6 +163,7 @@ class _Planner:
                 trips=trip_count(x) if x.op is ops.while_ else None,
                 counters=self._counters(x) if x in self.shared_loops else None,
                 extents=self._extents(x),
+                filled=[self.buffers[x][at] for at in self.covered.get(x, ())],
                 swaps=self.swaps.get(x, ()),
             )
             for x in computation
@@ -209,7 +208,7 @@ class _Planner:
         return moves
 
     def _walk(self, computation: Computation, arguments: Sequence[Sequence[Buffer]]) -> None:
-        unread = set() if self.sharing_trips else self._find_shared_loops(computation)
+        unread = self._analyze_loops(computation)
         for x in computation:
             buffers = [self._new(x.shape, "none")] if x in unread else self._named_by(x, arguments)
             if buffers is None:
@@ -217,12 +216,15 @@ class _Planner:
                 buffers = self._nesting.get(x.op, self._step)(x)
             self.buffers[x] = tuple(buffers)
 
-    def _find_shared_loops(self, computation: Computation) -> set[Instruction]:
-        """Gives the values that are only the first state of arrays which such loops write all over."""
+    def _analyze_loops(self, computation: Computation) -> set[Instruction]:
+        """Gives the values that are only the first state of arrays which loops write all over."""
+        abilities = self.program.target.abilities
         unread: set[tuple[Instruction, int]] = set()
         for x in computation:
-            if x.op is ops.while_ and (trips := shared_trips(x, self.program.target.abilities)):
-                self.shared_loops[x] = trips
+            if x.op is ops.while_ and abilities.runs_on_any_thread and (trips := analyze_trips(x)):
+                self.covered[x] = {element_leaves(x.shape, slot).start for slot in trips.covered}
+                if not self.sharing_trips and may_share(x, trips, abilities):
+                    self.shared_loops[x] = trips
                 if len(x.operands[0].uses) == 1 and not x.operands[0].is_root:
                     unread |= {(x.operands[0], slot) for slot in trips.covered}
         firsts = (state.operands[slot] for state, slot in unread)
@@ -275,7 +277,8 @@ class _Planner:
         fixed = unchanged_leaves(body)
         start = self.timeline.tick()
         state = [old if at in fixed else self._new(leaf) for at, (old, leaf) in enumerate(zip(initial, leaves))]
-        self.entering[loop] = self._move(initial, state, loop.shape)
+        firsts = [state[at] if at in self.covered.get(loop, ()) else old for at, old in enumerate(initial)]
+        self.entering[loop] = self._move(firsts, state, loop.shape)
         self._walk(condition, [state])
         self.timeline.tick()
         self._use(self.buffers[condition.root])
@@ -296,7 +299,7 @@ class _Planner:
         self.leaving[body] = aside + self._move(sources, final, loop.shape)
         self.same += [(old, new) for old, new in zip(state, final) if old is not new]
         self._use([state[at] for at in fixed])
-        if any(leaf.nbytes >= _WORTH_ALTERNATING for leaf in leaves) and self._may_alternate(loop):
+        if any(leaf.nbytes >= WORTH_ROTATING for leaf in leaves) and self._may_alternate(loop):
             self.spans[loop] = start, self.timeline.now
         return final
 
@@ -308,7 +311,7 @@ class _Planner:
             return False
         return all(alternates(x) for x in steps if not x.has(CONTROL_FLOW))
 
-    def _shared_loop(self, loop: Instruction, trips: IndependentTrips) -> list[Buffer]:
+    def _shared_loop(self, loop: Instruction, trips: LoopTrips) -> list[Buffer]:
         """Its arrays are updated where they are, and all else that it writes is private."""
         condition, body = loop.regions
         self.timeline.tick()

@@ -30,6 +30,8 @@ READS_PER_COPY = 16  # a matrix times a vector loses 1/5 to 1/18 of a copy, if i
 
 _CACHE_LINE = 64  # bytes: a run this long wastes nothing
 _JUMP = 4  # to start a shorter run takes about as long as to copy one f32...
+_CACHED_JUMP = 12  # ...or three, where the copy would stay in a second-level cache,
+_CACHED_UP_TO = 1 << 20  # bytes
 _FAR_JUMP = 16  # ...or four to six,
 _FAR_FROM = 4 << 20  # ...in an array of this many bytes
 _STREAMED_PER_COPIED = 4  # bytes that are read in order while one is copied: a short jump costs no more than that
@@ -45,7 +47,10 @@ class Windows(NamedTuple):
     count: int  # pyright: ignore[reportIncompatibleMethodOverride]
 
     def jump_price(self) -> int:
-        return _FAR_JUMP if math.prod(self.dims) * self.itemsize >= _FAR_FROM else _JUMP
+        size = math.prod(self.dims)
+        if size > SMALL and size * self.itemsize <= _CACHED_UP_TO:
+            return _CACHED_JUMP
+        return _FAR_JUMP if size * self.itemsize >= _FAR_FROM else _JUMP
 
     def price(self, minor_to_major: Ints) -> int:
         """A column of a row-major f32[2048,2048] is 2,048 runs, 8 KiB apart. 512 columns cost as much as a copy."""

@@ -25,6 +25,8 @@ def _tile_within(computation: Computation, abilities: Abilities, has_all_sizes: 
     callers = [x for x in computation if x.has(CONTROL_FLOW)]
     changed = has_all_sizes and tile_products(computation, abilities)
     for x in callers:
+        if x.parent is None:  # it has gone into an earlier loop's tiles
+            continue
         if x.op is ops.while_ and has_all_sizes and tile_batched_loop(x, abilities):
             changed = True
         else:

@@ -37,7 +37,9 @@ class GridAxis(NamedTuple):
         """With tiles that divide it, if such are near the size that is wanted."""
         wanted = min(wanted, units)
         sizes = range(math.ceil(wanted / _NEAR), int(wanted * _NEAR) + 1)
-        even = [size for size in sizes if units % size == 0 and (size % multiple == 0 or size == units)]
+        divisors = [size for size in sizes if units % size == 0]
+        even = [size for size in divisors if size % multiple == 0 or size == units]
+        even = even or [size for size in divisors if 2 * size % multiple == 0]
         return GridAxis(units, min(even, key=lambda size: abs(math.log(size / wanted)), default=wanted))
 
     @property

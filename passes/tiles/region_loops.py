@@ -23,8 +23,30 @@ from .links import resized_attributes
 from .regions import Links, TiledRegion, TiledValue, operand_cut, result_cut
 
 
+def tile_of_op(x: Instruction, links: Links, operands: list[Value], tile: GridTile) -> Value:
+    cut = result_cut(links)
+    if x.op is ops.iota:
+        return tile.of_iota(x.shape, x.attrs["iota_dimension"], cut)
+    dims = () if x.shape.is_tuple else tile_dims(x.shape.dims, cut, tile.grid)
+    attrs = dict(resized_attributes(x, list(map(instruction_of, operands)), dims))
+    summed = [(at, link) for at, link in enumerate(links) if link and link.result is None]
+    if summed and _combiner(x) is ops.add:
+        for at, link in summed:
+            pairs = zip(operands, link.operands)
+            operands = [y if axis is None else tile.without_overlap(y, at, axis) for y, axis in pairs]
+        if x.op is ops.dot:
+            attrs["dtype"] = _partial_type(x)
+        else:
+            operands[1] = convert(-0.0, x.shape.dtype)
+    return x.op(*operands, **attrs)
+
+
 def run_by_tiles(
-    region: TiledRegion, grid: Grid, in_order: bool = False, hidden: HiddenColumns | None = None
+    region: TiledRegion,
+    grid: Grid,
+    in_order: bool = False,
+    hidden: HiddenColumns | None = None,
+    tile_of: Callable[[Instruction, Links, list[Value], GridTile], Value] = tile_of_op,
 ) -> dict[Instruction, Instruction]:
     """Put the loop in the members' place, and give what stands for each of them in its body.
 
@@ -51,7 +73,7 @@ def run_by_tiles(
                     if (key := (y, operand_cut(links, slot))) not in tiles:
                         tiles[key] = tile.of(trace.wrap(trace.lift(outer.wrap(y))), key[1])
                     operands.append(tiles[key])
-                tiles[x, cut] = _tile_of(x, links, skipping.operands_for(x, operands) if skipping else operands, tile)
+                tiles[x, cut] = tile_of(x, links, skipping.operands_for(x, operands) if skipping else operands, tile)
                 instruction_of(tiles[x, cut]).location = x.location
             return [tiles[output] for output in region.outputs]
 
@@ -85,24 +107,6 @@ def _skipping(
 
     blanks = (full(0, x.shape.dtype, [*(grid[at].count for at in x.stacked), *x.shape.dims]) for x in outputs)
     return while_loop(lambda goes_on, *_: goes_on, attempt, [np.True_, hidden.may_skip(outer), *blanks])[2:]
-
-
-def _tile_of(x: Instruction, links: Links, operands: list[Value], tile: GridTile) -> Value:
-    cut = result_cut(links)
-    if x.op is ops.iota:
-        return tile.of_iota(x.shape, x.attrs["iota_dimension"], cut)
-    dims = () if x.shape.is_tuple else tile_dims(x.shape.dims, cut, tile.grid)
-    attrs = dict(resized_attributes(x, list(map(instruction_of, operands)), dims))
-    summed = [(at, link) for at, link in enumerate(links) if link and link.result is None]
-    if summed and _combiner(x) is ops.add:
-        for at, link in summed:
-            pairs = zip(operands, link.operands)
-            operands = [y if axis is None else tile.without_overlap(y, at, axis) for y, axis in pairs]
-        if x.op is ops.dot:
-            attrs["dtype"] = _partial_type(x)
-        else:
-            operands[1] = convert(-0.0, x.shape.dtype)
-    return x.op(*operands, **attrs)
 
 
 def _combiner(x: Instruction) -> Op:

@@ -61,6 +61,10 @@ class GraphFacts:
             self._links[x] = links if links and runs_in_a_tile(x, self._abilities) else []
         return self._links[x]
 
+    def axis_of_element(self, x: Instruction, axis: int) -> int:
+        """Of an element of a tuple that is cut along `axis`."""
+        return axis
+
 
 class TiledRegion(NamedTuple):
     units: Sequence[int]  # of each axis of the grid
@@ -76,22 +80,26 @@ def grow(seed: Instruction, axes: Sequence[int], facts: GraphFacts) -> TiledRegi
     units = [seed.shape.dims[axis] for axis in axes]
     if (links := _links_for(seed, tuple(axes), units, facts)) is None:
         return None
-    members, waiting = _forwards(seed, links, units, facts)
+    return grow_from(seed, links, units, seed.shape.size, facts)
+
+
+def grow_from(
+    seed: Instruction, links: Links, units: Sequence[int], large: int, facts: GraphFacts
+) -> TiledRegion | None:
+    """It takes in what makes or reads values with a `large` number of elements."""
+    members, waiting = _forwards(seed, links, units, large, facts)
     last = next(reversed(members))
     leaving = (x for x in members if x.is_root or any(user not in members for user in x.users))
     outputs = [(x, result_cut(members[x])) for x in leaving]
     if any(x.shape.is_tuple for x, _ in outputs):
         return None
     waiting = [x for x in waiting if facts.positions[x] < facts.positions[last]]
-    return TiledRegion(
-        units, _backwards(members, seed.shape.size, units, facts), outputs, waiting, last, members.keys()
-    )
+    return TiledRegion(units, _backwards(members, large, units, facts), outputs, waiting, last, members.keys())
 
 
 def _fits(x: Instruction, link: AxisLink, units: int) -> bool:
-    sizes = [y.shape.dims[axis] for y, axis in zip(x.operands, link.operands) if axis is not None]
-    sizes += [] if link.result is None else [x.shape.leaves()[0].dims[link.result]]
-    return all(size % units == 0 for size in sizes)
+    axes = zip([*x.operands, x], [*link.operands, link.result])
+    return all(y.shape.dims[axis] % units == 0 for y, axis in axes if axis is not None and not y.shape.is_tuple)
 
 
 def _links_for(x: Instruction, cut: AxesOnGrid, units: Sequence[int], facts: GraphFacts) -> Links | None:
@@ -110,7 +118,7 @@ def _following(
     if any(None in cut for cut in cuts.values()):  # a sum that is not finished
         return None
     if x.op is ops.get_tuple_element:
-        return tuple([AxisLink((axis,), axis) for axis in cuts[0]])
+        return tuple([AxisLink((axis,), facts.axis_of_element(x, axis or 0)) for axis in cuts[0]])
     found = []
     for at, size in enumerate(units):
         matching = (
@@ -123,7 +131,7 @@ def _following(
 
 
 def _forwards(
-    seed: Instruction, first: Links, units: Sequence[int], facts: GraphFacts
+    seed: Instruction, first: Links, units: Sequence[int], least: int, facts: GraphFacts
 ) -> tuple[dict[Instruction, Links], list[Instruction]]:
     """All that reads a large member and can join, with the small values between. And what has to wait for those."""
     members = {seed: first}
@@ -133,22 +141,21 @@ def _forwards(
     unseen = set(seed.users)  # readers of large members
     queue = sorted((facts.positions[x], x) for x in seed.users)
     queued = set(unseen)
-    while queue and len(members) < _MOST_MEMBERS and len(waiting) < _MOST_MOVED:
+    while unseen and len(waiting) < _MOST_MOVED:
         _, x = heapq.heappop(queue)
-        is_part = x.op is ops.get_tuple_element and x.operands[0] in needed
-        if not unseen and not any(y.shape.is_tuple and not members.keys() >= set(y.users) for y in needed):
-            break
         unseen.discard(x)
-        links = None if any(y in waiting for y in x.operands) else _following(x, members, units, facts)
+        has_room = len(members) < _MOST_MEMBERS or x.op in (ops.get_tuple_element, ops.while_)
+        may_join = has_room and not any(y in waiting for y in x.operands)
+        links = _following(x, members, units, facts) if may_join else None
         if links is None and x.has_effects:
             break
         if links is None:
             waiting[x] = None
         else:
             members[x] = links
-            if is_part or any(y in large for y in x.operands):
+            if any(y in large for y in x.operands):
                 needed.add(x)
-                if not x.shape.is_tuple and x.shape.size >= seed.shape.size:
+                if x.shape.is_tuple or x.shape.size >= least:
                     large.add(x)
                     unseen.update(x.users)
         for user in set(x.users) - queued:

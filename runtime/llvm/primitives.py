@@ -90,6 +90,8 @@ def extremum(which: str, x: Value, y: Value) -> Value:
     else:  # the two differ only in which of two zeros they pick
         first, second = x.compare(beats, y).select(x, y).bits, y.compare(beats, x).select(y, x).bits
         ordered = (first & second if is_max else first | second).as_float()
+    if x.lanes == 1:  # a recurrence need not wait for a branch that is predicted
+        return patched(ordered, x.compare("uno", y), lambda: x + y)
     return x.compare("uno", y).select(x + y, ordered)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from ...ir import ops
 from ...ir.core.graph import Instruction, leaves_in
 from ...ir.core.traits import Trait
-from ...ir.plan.buffers import Buffer, Move
+from ...ir.plan.buffers import Buffer, Move, homes_by_trip, moves_home
 from ...ir.plan.steps import Block, Plan, Step
 from ...ir.plan.tiling import space_of
 from ...ir.types.dtypes import PRED
@@ -103,7 +103,7 @@ class Writer(PlanWalker):
         self.allowances = allowances(plan.entry)
         self.private_bytes = plan.private_bytes
         self.outer_slots: dict[Buffer, int] | None = None  # in a loop whose trips threads share: what its frame holds
-        self._swapped: dict[Buffer, Buffer] = {}  # on every other trip of a loop that alternates
+        self._swapped: dict[Buffer, Buffer] = {}  # where buffers that take turns lie on the current trip
         self.host_steps: list[int] = []
         self.work = 0  # of each step once
         self.repeated_work = 0  # of the loops' trips
@@ -202,19 +202,20 @@ class Writer(PlanWalker):
             super()._loop(step)
 
     def _alternate(self, step: Step) -> None:
-        """Two trips at a time, which share their tasks. If the loop ends between them, its state is copied home."""
+        """Several trips at a time, which share their tasks. If the loop ends between two, its state is copied home."""
         condition, body = step.blocks
         self.moves(step.entering)
         with self.repeating(step):
-            self.block(condition)
-            self.leave_unless(condition)
-            self.block(body)
-            self._swapped = {a: b for source, target, _ in step.swaps for a, b in ((source, target), (target, source))}
-            self.block(condition)
-            with self.f.when(self._is_false(condition)):
-                self.moves([Move(target, source, shape) for source, target, shape in step.swaps])
-            self.leave_unless(condition)
-            self.block(body)
+            for homes in homes_by_trip(step.swaps):
+                self._swapped = homes
+                self.block(condition)
+                if homes:
+                    with self.f.when(self._is_false(condition)):
+                        self._swapped = {}
+                        self.moves(moves_home(step.swaps, homes))
+                        self._swapped = homes
+                self.leave_unless(condition)
+                self.block(body)
             self._swapped = {}
 
     def _share_trips(self, step: Step) -> None:

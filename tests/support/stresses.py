@@ -74,12 +74,13 @@ THRESHOLDS = {
 
 # The same for tiles and shared trips, which come about only if all of these are shrunk together.
 TILING = {
-    "passes.buffers": {"_LEAST_WORK": 0, "_WORTH_ALTERNATING": 600, "_WORTH_STOPPING": 0},
+    "passes.buffers": {"_LEAST_WORK": 0, "WORTH_ROTATING": 600, "_WORTH_STOPPING": 0},
     "passes.fusion": {"_LEAST_BYTES": 1},
     "passes.tiles": {
         "_LARGE": 16,
         "_LEAST_WORK": 0,
         "_WORTH_COPYING": 0,
+        "_STACKED": 2,
         "_VECTOR": 4,
         "_TILE": 24,
         "_DIVERGENT_TILE": 12,

@@ -130,6 +130,30 @@ def batched_loop(rng):
     return (lambda x, w, c: batched(x, w, numbers(c))), arguments, 0
 
 
+def chained_loops(rng):
+    lanes, length = _pick(rng, 32, 37, 48), _pick(rng, 3, 6, 32)
+
+    def sweep(xs, reverse=False, first=0.0):
+        return lax.scan(lambda c, x: ((c * 2 + x) % 7, c - x), np.float32(0) + first, xs, reverse=reverse)
+
+    def halved(x):
+        return lax.while_loop(lambda y: y.max() > 1, lambda y: y // 2, x)
+
+    functions = [
+        lambda xs, w: sweep(xs * w + 1),
+        lambda xs, w: sweep(sweep(xs)[1] + xs, reverse=True),
+        lambda xs, w: (ys := sweep(xs)[1], sweep(ys[::-1], first=ys.max())[0], ys @ w),
+        lambda xs, w: halved(sweep(xs)[1]),
+        lambda xs, w: sweep(sweep(xs)[1] - lax.pmax(sweep(xs)[1], "lanes")),
+        lambda xs, w: lax.psum(sweep(jnp.sort(xs))[1], "lanes"),
+        lambda xs, w: lax.scan(lambda c, y: (c + lax.psum(y, "lanes"), c), np.float32(0), sweep(xs)[1]),
+        jax.grad(lambda xs, w: lax.scan(lambda c, x: (c * x % 5, c), np.float32(1), xs * w)[1][:4].sum(), (0, 1)),
+    ]
+    axis = _pick(rng, 0, 1)
+    function = jax.vmap(_pick(rng, *functions), (axis, None), _pick(rng, 0, -1), axis_name="lanes")
+    return function, (np.moveaxis(_whole_numbers(rng, lanes, length), 0, axis).copy(), _whole_numbers(rng, length)), 0
+
+
 def plain_loop(rng):
     trips, side = _pick(rng, 2, 5, 8, 9), _pick(rng, *_SIZES)
 
@@ -150,6 +174,11 @@ def plain_loop(rng):
         *map(into, (lambda i: 2 * i, lambda i: i, lambda i: 2 * (i // 2), lambda i: 2 * (trips - i), lambda i: 4 * i)),
         lambda x, n: lax.fori_loop(0, n, lambda _, u: smooth(u), x[0]),
         lambda x, n: lax.fori_loop(0, n, lambda _, s: (smooth(s[0]) - s[1], s[0]), (x[0], x[1])),
+        lambda x, n: lax.fori_loop(0, n, lambda _, s: (s[1], smooth(s[1]) - s[0]), (x[0], x[1])),
+        lambda x, n: lax.fori_loop(0, n, lambda _, s: (s[1], s[2], smooth(s[2]) - s[0]), (x[0], x[1], -x[0])),
+        lambda x, n: lax.fori_loop(0, n, lambda _, s: (s[1], smooth(s[1]) - s[0], smooth(s[2])), (x[0], x[1], -x[0])),
+        lambda x, n: lax.fori_loop(0, n, lambda _, s: (s[1], s[0], smooth(s[0])), (x[0], x[1], -x[0])),
+        lambda x, n: lax.scan(lambda c, y: (c + y.sum(), (c * y, c)), n.astype(np.float32), x, reverse=trips > 5),
         lambda x, n: lax.fori_loop(0, n, lambda _, s: (smooth(s[1]),) * 2, (x[0], x[1])),
         lambda x, n: lax.scan(lambda y, w: ((y @ w[:, 1:]) @ w.T[1:] % 7, None), x[0], x)[0],
     ]
@@ -187,7 +216,7 @@ def pairs(rng):
     return function, [_whole_numbers(rng, _pick(rng, *_SIZES), short) for _ in range(2)], 0
 
 
-KINDS = (attention, product_chain, batched_loop, plain_loop, masked, pairs)
+KINDS = (attention, product_chain, batched_loop, chained_loops, plain_loop, masked, pairs)
 
 
 def check_any(rng, kind=None):
