@@ -23,6 +23,7 @@ from ...ir.types.shape import Shape
 from ..cleanup.loop_state import has_plain_state
 
 _SHORT = 4
+_SHORT_IN_PAIRS = 16  # where each vector meets many others, and so is worth transposing
 _LARGE = 1 << 14  # elements
 _MOST_OPS = 96  # after splitting, which one fusion can still take
 _REREAD = 16  # how often an element is read, for a dense copy to pay
@@ -60,7 +61,13 @@ def _seeds(computation: Computation) -> Iterator[tuple[Instruction, int]]:
             value = x if x.op is ops.concatenate else x.operands[0]
             axis = x.attrs["dimension"] if x.op is ops.concatenate else x.attrs["dimensions"][0]
             shape = value.shape
-            if shape.is_static and shape.size >= _LARGE and 1 < shape.dims[axis] <= _SHORT and KIND[shape.dtype] != "o":
+            longest = _SHORT if x.op is ops.concatenate else _SHORT_IN_PAIRS
+            if (
+                shape.is_static
+                and shape.size >= _LARGE
+                and 1 < shape.dims[axis] <= longest
+                and KIND[shape.dtype] != "o"
+            ):
                 yield value, axis
 
 
@@ -118,8 +125,21 @@ def _pays(members: ShortAxes, loop: Instruction | None) -> bool:
     readers = [
         (y, axis) for x, axis in computed.items() for y in x.users if y not in computed and not (loop and y.is_root)
     ]
-    saves = any(_is_stack(x, axis) or (x.op is ops.broadcast and not _is_splat(x)) for x, axis in members.items())
+    saves = any(_saves_when_split(x, axis) for x, axis in members.items())
     return saves and all(_takes_parts(y, axis) for y, axis in readers) and not any(x.is_root for x in computed)
+
+
+def _saves_when_split(x: Instruction, axis: int) -> bool:
+    if x.shape.dims[axis] > _SHORT:
+        return _rereads(x, axis) and x.attrs["dimensions"][-1] == axis
+    return _is_stack(x, axis) or (x.op is ops.broadcast and not _is_splat(x))
+
+
+def _rereads(x: Instruction, axis: int) -> bool:
+    """Whether it repeats many vectors, and each of them many times."""
+    if x.op is not ops.broadcast or axis not in x.attrs["dimensions"]:
+        return False
+    return x.shape.dims[axis] < x.operands[0].shape.size <= x.shape.size // _REREAD
 
 
 def _without(values: Sequence[int], axis: int) -> tuple[int, ...]:
@@ -139,6 +159,17 @@ def _sliced(x: Instruction, axis: int, before: Instruction) -> list[Instruction]
         part = emit_before(before, ops.slice_, x, starts=starts, limits=limits, strides=(1,) * len(dims))
         parts.append(emit_before(before, ops.reshape, part, dims=_without(dims, axis)))
     return parts
+
+
+def _dense_parts(x: Instruction, axis: int, before: Instruction) -> list[Instruction]:
+    """From one transposed copy. It is flat, so that no choice of layouts can undo it."""
+    others = _without(range(x.shape.rank), axis)
+    turned = emit_before(before, ops.transpose, x, dimensions=(axis, *others))
+    flat = emit_before(before, ops.opt_barrier, emit_before(before, ops.reshape, turned, dims=(x.shape.size,)))
+    size = x.shape.size // x.shape.dims[axis]
+    starts = range(0, x.shape.size, size)
+    parts = (emit_before(before, ops.slice_, flat, starts=(at,), limits=(at + size,), strides=(1,)) for at in starts)
+    return [emit_before(before, ops.reshape, part, dims=_without(x.shape.dims, axis)) for part in parts]
 
 
 def _stacked(parts: Coordinates, axis: int, before: Instruction) -> Instruction:
@@ -184,9 +215,8 @@ def _parts_of(x: Instruction, axis: int, known: Mapping[Instruction, Coordinates
         return _sliced(x, axis, next(y for y in _after(x) if y.op is not ops.parameter))
     source = x.operands[0]
     targets = x.attrs["dimensions"]
-    sources = _sliced(source, targets.index(axis), x) if axis in targets else [source] * count
-    if axis in targets and count < source.shape.size <= x.shape.size // _REREAD:
-        sources = [emit_before(x, ops.opt_barrier, y) for y in sources]
+    parts_of = _dense_parts if _rereads(x, axis) else _sliced
+    sources = parts_of(source, targets.index(axis), x) if axis in targets else [source] * count
     attrs = {"dims": _without(x.shape.dims, axis), "dimensions": _renumbered(targets, axis)}
     return [emit_before(x, ops.broadcast, y, **attrs) for y in sources]
 

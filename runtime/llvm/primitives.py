@@ -85,13 +85,19 @@ def extremum(which: str, x: Value, y: Value) -> Value:
     if (known := y.constant) is not None and not math.isnan(known):
         wins_ties = known == 0 and (math.copysign(1, known) > 0) == is_max
         return y.compare(beats[:2] + "e" if wins_ties else beats, x).select(y, x)
+    if x.lanes == 1:  # a recurrence need not wait for a branch that is predicted
+        is_special = (abs(x) + abs(y)).compare("ueq", 0.0)  # a NaN, or two zeros
+        return patched(x.compare(beats, y).select(x, y), is_special, lambda: _exact_extremum(is_max, x, y))
+    return _exact_extremum(is_max, x, y)
+
+
+def _exact_extremum(is_max: bool, x: Value, y: Value) -> Value:
+    beats = "ogt" if is_max else "olt"
     if _fills_avx512(x):
         ordered = _avx512("range", x, y, 0b0101 if is_max else 0b0100)
     else:  # the two differ only in which of two zeros they pick
         first, second = x.compare(beats, y).select(x, y).bits, y.compare(beats, x).select(y, x).bits
         ordered = (first & second if is_max else first | second).as_float()
-    if x.lanes == 1:  # a recurrence need not wait for a branch that is predicted
-        return patched(ordered, x.compare("uno", y), lambda: x + y)
     return x.compare("uno", y).select(x + y, ordered)
 
 

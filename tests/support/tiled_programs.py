@@ -212,7 +212,7 @@ def pairs(rng):
         apart = x[None] - y[:, None]
         return (apart * (apart * apart).sum(-1, keepdims=True)).sum(axis), abs(apart).max(-1).min(1)
 
-    short = _pick(rng, 2, 3, 4)
+    short = _pick(rng, 2, 3, 4, 7)
     return function, [_whole_numbers(rng, _pick(rng, *_SIZES), short) for _ in range(2)], 0
 
 
