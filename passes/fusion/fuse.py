@@ -56,6 +56,13 @@ def fuse(program: Program, bounds: FusionBounds = MappingProxyType({})) -> bool:
     return reordered or bool(program.tilings)
 
 
+def _only_picks_rows(x: Instruction) -> bool:
+    """A roll along a major axis, which costs one test for each row wherever it is read."""
+    if x.op is not ops.concatenate or len(x.operands) > 2 or not all(y.op is ops.slice_ for y in x.operands):
+        return False
+    return x.attrs["dimension"] not in physical_order(x.shape)[:1]
+
+
 class _Fuser:
     def __init__(
         self,
@@ -178,7 +185,8 @@ class _Fuser:
         if group.anchor.has(Trait.UPDATES) and (is_output or group.updated in [*map(behind_views, x.operands)]):
             return False
         if demand.picker is not None:  # only some elements of it are computed, one at a time
-            if demand.picker is Repeatedly.READ or is_output or not (x.op.elementwise or x.has(Trait.MOVES)):
+            is_repeated = demand.picker is Repeatedly.READ and not _only_picks_rows(x)
+            if is_repeated or is_output or not (x.op.elementwise or x.has(Trait.MOVES)):
                 return False
             if x.op is ops.copy and demand.picker.op is ops.scatter:  # it is there to spare the scatter its strides
                 return False

@@ -16,7 +16,7 @@ from ...ir import ops
 from ...ir.program.control_flow import while_loop
 from ...ir.program.trace import Value
 from ...ir.types.convert import convert
-from ...ir.types.dtypes import S32
+from ...ir.types.dtypes import S32, DType
 from ...ir.types.layout import ceil_div
 from ...ir.types.shape import Shape
 from ..lower.building import full, spread
@@ -71,6 +71,11 @@ def times(x: Value, factor: int) -> Value:
     return x if factor == 1 else ops.multiply(x, _index(factor))
 
 
+def counted_from(start: Value, dtype: DType, dims: Sequence[int], axis: int) -> Value:
+    counts = ops.iota(dtype=S32, dims=dims, iota_dimension=axis)
+    return ops.convert(ops.add(counts, spread(start, dims)), dtype=dtype)
+
+
 class GridTile(NamedTuple):
     """One tile, inside the loop."""
 
@@ -107,8 +112,7 @@ class GridTile(NamedTuple):
         dims = tile_dims(shape.dims, cut, self.grid)
         if axis not in cut:
             return ops.iota(dtype=shape.dtype, dims=dims, iota_dimension=axis)
-        counts = ops.iota(dtype=S32, dims=dims, iota_dimension=axis)
-        return ops.convert(ops.add(counts, spread(self.corner(shape.dims, cut)[axis], dims)), dtype=shape.dtype)
+        return counted_from(self.corner(shape.dims, cut)[axis], shape.dtype, dims, axis)
 
     def without_overlap(self, x: Value, at: int, axis: int) -> Value:
         """For a sum over the grid's axis `at`: zero where the tile before has been."""

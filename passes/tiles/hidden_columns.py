@@ -5,7 +5,8 @@ numbers is the same in all of those columns. A maximum needs only one of them. A
 does a product, if its other factor is finite. The tile computes that one value for each row, and says whether it was 0.
 In the rare case that it was not, the loop runs again, with every column.
 
-The graph says all this with masks of the form `iota < n`. `buffers/extents.py` then lets the loops stop at n.
+The graph says all this with masks of the form `iota < n`. `buffers/extents.py` then lets the loops stop at n. A band
+hides the first columns too. There the tile shifts all its columns, so that those it needs come first.
 """
 
 from __future__ import annotations
@@ -24,10 +25,14 @@ from ...ir.program.trace import Trace, Value
 from ...ir.types.dtypes import KIND, S32
 from ..lower.building import full, like, reduced, spread
 from .grids import AxesOnGrid, GridTile
-from .regions import GraphFacts, TiledRegion
+from .regions import GraphFacts, TiledRegion, is_cheap, operand_cut
+from .shifts import can_shift
 
 _FEWEST_COLUMNS = 256
 _SMALLER = 2  # how many times smaller than the scores the mask's sources must be, for it to be read twice
+_FEW_SOURCES = 8  # the same, for each array that a shift copies
+_MOST_MASK_OPS = 64
+_ALIGNED = 16  # columns
 _NEUTRAL = {ops.add: -0.0, ops.maximum: -np.inf, ops.minimum: np.inf}
 
 
@@ -37,6 +42,7 @@ class HiddenColumns(NamedTuple):
     shown: int  # its operand that is not the constant
     axes: Mapping[Instruction, int]  # the columns of the selection, and of each value that follows it along them
     readers: Sequence[Instruction]  # which reduce those columns
+    may_shift: bool = False
 
     @staticmethod
     def of(region: TiledRegion, facts: GraphFacts) -> HiddenColumns | None:
@@ -49,19 +55,37 @@ class HiddenColumns(NamedTuple):
                 if x in region.followers and None not in cut and (found := _followers(x, axis, region)):
                     hidden = HiddenColumns(x, cut, 3 - fillers[0], *found)
                     if region.followers.isdisjoint([x.operands[0], *hidden._other_factors()]):  # they are tested first
-                        return hidden
+                        return hidden._replace(may_shift=hidden._can_shift(region))
         return None
 
     def _other_factors(self) -> list[Instruction]:
         return [y for x in self.readers if x.op is ops.dot for y in x.operands if y not in self.axes]
+
+    def along_columns(self, x: Instruction) -> dict[int, int]:
+        """The operands by which the columns come into this member, each with its axis."""
+        if x is self.select:
+            return {slot: self.axes[x] for slot in (0, self.shown)}
+        slots = (0, 1) if x.op is ops.dot and x in self.readers else ()
+        return {slot: _contracted(x, slot)[0] for slot in slots if x.operands[slot] not in self.axes}
+
+    def _can_shift(self, region: TiledRegion) -> bool:
+        """It costs a copy of the arrays that have columns, which is wasted on a mask with only one edge."""
+        starts = [
+            (x.operands[slot], operand_cut(links, slot), axis)
+            for (x, _), links in region.members.items()
+            for slot, axis in self.along_columns(x).items()
+        ]
+        return _has_two_edges(self.select.operands[0]) and can_shift(
+            starts, region, self.select.shape.size // _FEW_SOURCES
+        )
 
     def may_skip(self, trace: Trace) -> Value:
         factors = [trace.wrap(y) for y in self._other_factors() if KIND[y.shape.dtype] == "f"]
         tests = [reduced(ops.and_, ops.is_finite(y), np.True_, *range(y.ndim)) for y in factors]
         return functools.reduce(ops.and_, tests, np.True_)
 
-    def counts(self, trace: Trace) -> Value:
-        """For each row, how many columns it needs: up to the first of those that are all hidden."""
+    def bounds(self, trace: Trace) -> tuple[Value, Value]:
+        """For each row, where the columns that it needs start and stop. They take in a hidden one at each end."""
         axis = self.axes[self.select]
         dims = self.select.shape.dims
         source = self.select.operands[0]
@@ -71,12 +95,31 @@ class HiddenColumns(NamedTuple):
         mask = trace.wrap(source) if self.shown == 1 else ops.not_(trace.wrap(source))
         columns = ops.iota(dtype=S32, dims=mask.shape, iota_dimension=targets.index(axis))
         last = reduced(ops.maximum, ops.select(mask, columns, like(-1, columns)), np.int32(-1), targets.index(axis))
+        first = like(0, last)
+        if self.may_shift:
+            shown = ops.select(mask, columns, like(dims[axis], columns))
+            first = reduced(ops.minimum, shown, np.int32(dims[axis]), targets.index(axis))
         # A row with nothing to see has the same weight in every column.
-        counts = ops.select(
-            ops.compare(last, like(0, last), direction="LT"), like(dims[axis], last), ops.add(last, like(2, last))
-        )
-        counts = ops.reshape(counts, dims=tuple(1 if at == axis else dims[at] for at in targets))
-        return ops.broadcast(counts, dims=(*dims[:axis], 1, *dims[axis + 1 :]), dimensions=targets)
+        is_blind = ops.compare(last, like(0, last), direction="LT")
+        stops = ops.select(is_blind, like(dims[axis], last), ops.add(last, like(2, last)))
+        starts = ops.select(is_blind, like(0, last), ops.maximum(ops.subtract(first, like(1, last)), like(0, last)))
+
+        def for_each_row(x: Value) -> Value:
+            x = ops.reshape(x, dims=tuple(1 if at == axis else dims[at] for at in targets))
+            return ops.broadcast(x, dims=(*dims[:axis], 1, *dims[axis + 1 :]), dimensions=targets)
+
+        return for_each_row(starts), for_each_row(stops)
+
+
+def _has_two_edges(mask: Instruction) -> bool:
+    """A guess: it holds for `(j <= i) & (j > i - n)` and for `abs(i - j) < n`, and not for `j <= i`."""
+    edges = set()
+    pending = [mask]
+    for _ in range(_MOST_MASK_OPS):
+        if pending and is_cheap(x := pending.pop()):
+            edges |= {x} if x.op in (ops.compare, ops.abs_) else set()
+            pending += x.operands
+    return len(edges) > 1
 
 
 def _followers(
@@ -116,13 +159,17 @@ def _is_the_same_along(x: Instruction, axis: int) -> bool:
 class Skipping:
     """Inside one tile. `skips` says whether it may."""
 
-    def __init__(self, hidden: HiddenColumns, tile: GridTile, counts: Value, skips: Value) -> None:
+    def __init__(self, hidden: HiddenColumns, tile: GridTile, bounds: Sequence[Value], skips: Value) -> None:
         self._hidden = hidden
         columns = np.int32(hidden.select.shape.dims[hidden.axes[hidden.select]])
-        own = tile.of(counts, hidden.cut)
-        self._count = ops.opt_barrier(
-            ops.select(skips, reduced(ops.maximum, own, np.int32(0), *range(own.ndim)), columns)
-        )
+        starts, stops = (tile.of(x, hidden.cut) for x in bounds)
+        rows = range(stops.ndim)
+        stop = ops.select(skips, ops.minimum(reduced(ops.maximum, stops, np.int32(0), *rows), columns), columns)
+        self.start = np.int32(0)
+        if hidden.may_shift:
+            start = ops.and_(reduced(ops.minimum, starts, columns, *rows), np.int32(-_ALIGNED))
+            self.start = ops.select(skips, start, self.start)
+        self._count = ops.opt_barrier(ops.subtract(stop, self.start))
         self._takes_all = ops.compare(self._count, columns, direction="GE")
         self._tails: dict[Instruction, Value] = {}  # one of the hidden columns
         self._tests: list[Value] = []

@@ -21,6 +21,7 @@ from .grids import AxesOnGrid, Grid, GridTile, TiledOutput, over_tiles, tile_dim
 from .hidden_columns import HiddenColumns, Skipping
 from .links import resized_attributes
 from .regions import Links, TiledRegion, TiledValue, operand_cut, result_cut
+from .shifts import Shifts
 
 
 def tile_of_op(x: Instruction, links: Links, operands: list[Value], tile: GridTile) -> Value:
@@ -67,12 +68,17 @@ def run_by_tiles(
         def compute(tile: GridTile, skipping: Skipping | None = None) -> list[Value]:
             trace = current_trace()
             assert trace is not None
+
+            def plain(x: Instruction, cut: AxesOnGrid) -> Value:
+                if (x, cut) not in tiles:
+                    tiles[x, cut] = tile.of(trace.wrap(trace.lift(outer.wrap(x))), cut)
+                return tiles[x, cut]
+
+            shifts = Shifts(region, outer, tile, skipping and skipping.start, plain, tile_of)
             for (x, cut), links in region.members.items():
-                operands = []
-                for slot, y in enumerate(x.operands):
-                    if (key := (y, operand_cut(links, slot))) not in tiles:
-                        tiles[key] = tile.of(trace.wrap(trace.lift(outer.wrap(y))), key[1])
-                    operands.append(tiles[key])
+                columns = hidden.along_columns(x) if hidden and hidden.may_shift else {}
+                slots = enumerate(x.operands)
+                operands = [shifts.of(y, operand_cut(links, slot), columns.get(slot)) for slot, y in slots]
                 tiles[x, cut] = tile_of(x, links, skipping.operands_for(x, operands) if skipping else operands, tile)
                 instruction_of(tiles[x, cut]).location = x.location
             return [tiles[output] for output in region.outputs]
@@ -94,12 +100,12 @@ def _skipping(
     compute: Callable[[GridTile, Skipping], list[Value]],
 ) -> list[Value]:
     """Once with hidden columns skipped, and again with all of them if a tile says that it was wrong."""
-    counts = hidden.counts(outer)
+    bounds = hidden.bounds(outer)
     verdicts = TiledOutput(array_shape(PRED), (None,) * len(grid))
 
     def attempt(_: Value, skips: Value, *__: Value) -> list[Value]:
         def with_verdict(tile: GridTile) -> list[Value]:
-            skipping = Skipping(hidden, tile, counts, skips)
+            skipping = Skipping(hidden, tile, bounds, skips)
             return [*compute(tile, skipping), skipping.was_right()]
 
         *wholes, were_right = over_tiles(grid, [*outputs, verdicts], with_verdict)

@@ -13,7 +13,6 @@ from collections.abc import Callable
 
 from ...ir.types.dtypes import F64, DType
 from .interleaved import concatenated
-from .primitives import patched
 from .writer import Value
 
 _LANES = 16  # of the estimate
@@ -52,7 +51,11 @@ def _by_estimate(x: Value) -> Value:
     square = estimate * estimate
     cube = square * estimate
     result = f.intrinsic("fma", cube, f.intrinsic("fma", -x, square, 1.0) * 1.5, cube)
-    return patched(result, result.compare("uno", result), lambda: _inverse_cube_of_root(x))
+    half = x.lanes // 2  # one comparison finds a NaN in either of two registers
+    pair = (result.shuffle(range(half)), result.shuffle(range(half, x.lanes))) if half >= _LANES else (result, result)
+    with f.when(pair[0].compare("uno", pair[1]).any(), [result], rarely=True) as block:
+        block.carried = [result.compare("uno", result).select(_inverse_cube_of_root(x), result)]
+    return block.carried[0]
 
 
 _FORMULAS: dict[float, Callable[[Value], Value]] = {

@@ -93,6 +93,8 @@ TILING = {
         "_EXPANDS": 1,
         "_SMALLER": 1,
         "_FEWEST_COLUMNS": 8,
+        "_FEW_SOURCES": 1,
+        "_ALIGNED": 2,
     },
     "runtime.loops": {"_SMALL_DOT": 1, "_TINY_MATRICES": 1},
 }

@@ -64,11 +64,12 @@ def two_layers(qkv):
     [
         lambda qkv: attention(*qkv),
         lambda qkv: jax.nn.dot_product_attention(*(x.transpose(1, 0, 2) for x in qkv), is_causal=True),
+        lambda qkv: jax.nn.dot_product_attention(*(x.transpose(1, 0, 2) for x in qkv), local_window_size=(99, 0)),
         jax.grad(two_layers),
         lambda qkv: lax.top_k(qkv[0][0] @ qkv[1][0].T - qkv[1][0, :, 0], 5),
         lambda qkv: jnp.exp(-jnp.square(qkv[0][0, :, :1] - qkv[1][0, :, 0])) @ qkv[2][0],
     ],
-    ids=["attention", "JAX's attention", "gradient", "neighbours", "kernel matrix"],
+    ids=["attention", "JAX's attention", "band", "gradient", "neighbours", "kernel matrix"],
 )
 def test_no_square_array_is_held(function, length):
     plan = plan_of(function, [f32(1, length, 16)] * 3)
@@ -79,6 +80,18 @@ def test_no_square_array_is_held(function, length):
 def test_products_stop_where_a_causal_mask_hides_the_rest(filler):
     plan = plan_of(lambda *qkv: attention(*qkv, filler), *[f32(2, 2048, 64)] * 3)
     assert [bool(step.extents) for step in steps_of(plan, "dot")] == [True, True]
+
+
+@pytest.mark.parametrize("place", [None, 0, 20, 39])
+def test_a_band_gives_the_same_in_native_code_though_each_tile_starts_at_its_own_column(place):
+    def local(*qkv):
+        return jax.nn.dot_product_attention(*qkv, local_window_size=(5, 2))
+
+    q, k, v = np.random.default_rng(0).standard_normal((3, 40, 2, 4), np.float32)
+    v[place or 0, 0, 0] = 1 if place is None else np.inf
+    with small_tiles():
+        steps = check_tiled(local, q, k, v, tolerance=1e-5)
+    assert any(80 in buffer.shape.dims for step in steps for buffer in step.writes)
 
 
 @pytest.mark.parametrize("filler, last", [(-jnp.inf, np.inf), (-jnp.inf, np.nan), (-2.0, 1.0)])
@@ -159,6 +172,29 @@ def test_a_grid_alternates_between_two_buffers():
     (loop,) = plan_of(heat, f32(256, 256)).entry.steps
     assert [move.shape.dims for move in loop.swaps] == [(256, 256)]
     assert not loop.blocks[1].leaving
+
+
+def test_two_time_levels_and_the_next_take_turns_in_three_buffers():
+    def wave(u):
+        return lax.fori_loop(0, 9, lambda _, s: (s[1], jnp.roll(s[1], (1, 1), (0, 1)) * 2 - s[0][::-1]), (u, u))
+
+    (loop,) = (step for step in plan_of(wave, f32(256, 256)).entry.steps if step.blocks)
+    assert len(loop.swaps) == 2
+    assert not loop.blocks[1].leaving
+
+
+def test_a_scan_does_not_clear_what_it_stacks():
+    (loop,) = plan_of(lambda x: lax.scan(lambda c, y: (c + y, c), x[0], x)[1], f32(1000)).entry.steps
+    assert [buffer.shape.dims for buffer in loop.filled] == [(1000,)]
+
+
+def test_the_gradient_of_a_batched_scan_keeps_its_residuals_in_the_tile():
+    def path(x):
+        return lax.scan(lambda c, y: (jnp.sin(c) * y, None), x[0], x)[0]
+
+    plan = plan_of(jax.vmap(jax.grad(path)), f32(4096, 200))
+    assert len(shared_loops(plan)) == 1
+    assert plan.arena_bytes < 4096 * 200
 
 
 def test_a_layer_of_stacked_weights_is_read_where_it_lies():
