@@ -30,6 +30,8 @@ from .product_windows import fuse_windows
 
 _MAX_WITH_VIEWS = 3 * MAX_MEMBERS // 2  # a full group still takes the views that its members read
 _MAX_VIEWS_IN_A_ROW = 8  # after them comes a buffer, or each reader of a long chain would copy all of it
+_ON_INDICES = (ops.compare, ops.select, ops.add, ops.subtract, ops.minimum, ops.maximum, ops.clamp)
+_MOST_ON_INDICES = 12  # ops, with their constants
 
 
 FusionBounds = Mapping[Instruction, Instruction]  # two of its keys may be fused only if they map to one value
@@ -54,6 +56,27 @@ def fuse(program: Program, bounds: FusionBounds = MappingProxyType({})) -> bool:
             program.tilings |= fuse_windows(computation, abilities, early_reads)
             program.tilings |= _Fuser(computation, abilities, read_only, early_reads, bounds).run()
     return reordered or bool(program.tilings)
+
+
+def _may_be_picked(x: Instruction, picker: Instruction | Repeatedly) -> bool:
+    if isinstance(picker, Repeatedly):
+        return _only_picks_rows(x) or (picker is Repeatedly.PICKED and _adjusts_indices(x))
+    if x.op is ops.copy and picker.op is ops.scatter:  # it is there to spare the scatter its strides
+        return False
+    return x.op.elementwise or x.has(Trait.MOVES)
+
+
+def _adjusts_indices(x: Instruction) -> bool:
+    """Whether it takes a few quick ops from one array of integers, as `where(i < 0, i + n, i)` does."""
+    cone = [x]
+    sources = set()
+    for y in cone:
+        is_quick = y.op in _ON_INDICES or (y.op is ops.convert and not y.operands[0].op.elementwise)
+        if is_quick and KIND[y.operands[-1].shape.dtype] in "iu" and len(cone) < _MOST_ON_INDICES:
+            cone += [operand for operand in dict.fromkeys(y.operands) if operand not in cone]
+        elif behind_views(y).shape.size > 1:
+            sources.add(y)
+    return len(sources) <= 1 and x not in sources
 
 
 def _only_picks_rows(x: Instruction) -> bool:
@@ -185,10 +208,7 @@ class _Fuser:
         if group.anchor.has(Trait.UPDATES) and (is_output or group.updated in [*map(behind_views, x.operands)]):
             return False
         if demand.picker is not None:  # only some elements of it are computed, one at a time
-            is_repeated = demand.picker is Repeatedly.READ and not _only_picks_rows(x)
-            if is_repeated or is_output or not (x.op.elementwise or x.has(Trait.MOVES)):
-                return False
-            if x.op is ops.copy and demand.picker.op is ops.scatter:  # it is there to spare the scatter its strides
+            if is_output or not _may_be_picked(x, demand.picker):
                 return False
             self._add(group, x, demand)
             return True

@@ -23,6 +23,7 @@ TiledAxes = dict[int, int]  # each axis of a group's tiles, and the axis of a va
 
 class Repeatedly(enum.Enum):
     READ = "some elements are read at several positions, so to fuse the value would compute them several times"
+    PICKED = "several readers each pick an element at most once"
 
 
 class TileDemand(NamedTuple):
@@ -38,7 +39,7 @@ class TileDemand(NamedTuple):
     def combined(self, other: TileDemand) -> TileDemand:
         """The demand of a group that reads one value in both of these ways."""
         if self.picker is not other.picker:
-            return _REPEATED
+            return _REPEATED if Repeatedly.READ in (self.picker, other.picker) else TileDemand({}, Repeatedly.PICKED)
         return self if self == other else TileDemand(dict(self.axes.items() & other.axes.items()), self.picker)
 
     def on_operand(self, x: Instruction, slot: int) -> TileDemand:
@@ -61,6 +62,8 @@ class TileDemand(NamedTuple):
         is_updated = slot == 0 and x.has(Trait.UPDATES)
         if self.picker is Repeatedly.READ or not index_map.once or is_updated or x.operands.count(operand) > 1:
             return _REPEATED
+        if self.picker is Repeatedly.PICKED:
+            return self if is_view(x) else _REPEATED
         only_renames_axes = is_view(x) and not index_map.is_shifted and x.shape.size == operand.shape.size
         return TileDemand({}, self.picker if only_renames_axes else x)
 

@@ -43,7 +43,7 @@ _STACKED = 8  # elements to a lane, of the arrays that the region follows
 _CACHE_SHARE = 0.5  # of the second level, for a tile's state
 
 
-class _Lanes(NamedTuple):
+class _LoopCut(NamedTuple):
     """One way to cut a loop."""
 
     axes: LaneAxes
@@ -80,7 +80,7 @@ def _copied(region: TiledRegion) -> int:
     return sum(x.shape.size for x in [*set(given) - inside, *taken])
 
 
-def _ways_to_cut(loop: Instruction, abilities: Abilities, least_work: int) -> list[_Lanes]:
+def _ways_to_cut(loop: Instruction, abilities: Abilities, least_work: int) -> list[_LoopCut]:
     inside = walk([loop], CONTROL_FLOW)
     computed = [x for x in inside if not x.has(Trait.NAMES_MEMORY) and not x.has(CONTROL_FLOW)]
     trips = [trip_count(x) for x in inside if x.op is ops.while_]
@@ -107,7 +107,7 @@ def _work(x: Instruction) -> float:
 
 def _sized(
     loop: Instruction, computed: Sequence[Instruction], lanes: LaneAxes, work: float, diverges: bool
-) -> _Lanes | None:
+) -> _LoopCut | None:
     units = math.gcd(*(x.shape.leaves()[leaf].dims[axis] for (x, leaf), axis in lanes.items()))
     own = [x for x in computed if (x, 0) in lanes]
     if not own or units < 2:
@@ -120,10 +120,10 @@ def _sized(
     fewest = max(repeated / _MOST_REPEATED / max(sum(map(_work, own)) / units, 1), multiple)
     wanted = min((_DIVERGENT_TILE if diverges else _TILE) / lane, units / 4)
     state = sum(x.nbytes for slot, x in enumerate(loop.shape.elements) if (loop, slot) in lanes)
-    return _Lanes(lanes, units, multiple * math.ceil(fewest / multiple), wanted, state / units, work)
+    return _LoopCut(lanes, units, multiple * math.ceil(fewest / multiple), wanted, state / units, work)
 
 
-def _grid_axis(loops: Sequence[_Lanes], abilities: Abilities) -> GridAxis:
+def _grid_axis(loops: Sequence[_LoopCut], abilities: Abilities) -> GridAxis:
     cached = _CACHE_SHARE * abilities.machine.second_level_bytes / max(lanes.lane_bytes for lanes in loops)
     fewest = max(lanes.fewest for lanes in loops)
     wanted = max(min(cached, *(lanes.wanted for lanes in loops)), fewest)
@@ -131,7 +131,7 @@ def _grid_axis(loops: Sequence[_Lanes], abilities: Abilities) -> GridAxis:
     return GridAxis.near(loops[0].units, multiple * math.ceil(wanted / multiple), multiple)
 
 
-def _pays(loop: Instruction, lanes: _Lanes, abilities: Abilities) -> bool:
+def _pays(loop: Instruction, lanes: _LoopCut, abilities: Abilities) -> bool:
     """What has no lanes must not be read afterwards, since every tile would give it."""
     along = _grid_axis([lanes], abilities)
     is_even = along.count > 1 and along.overlap <= _MOST_REPEATED * along.units
@@ -142,12 +142,12 @@ def _pays(loop: Instruction, lanes: _Lanes, abilities: Abilities) -> bool:
 class _FactsWithLoops(GraphFacts):
     """Products stay outside: a tile of lanes is too small for them."""
 
-    def __init__(self, computation: Computation, abilities: Abilities, first: Instruction, lanes: _Lanes) -> None:
+    def __init__(self, computation: Computation, abilities: Abilities, first: Instruction, lanes: _LoopCut) -> None:
         super().__init__(computation, abilities)
         self._units = lanes.units
         self._ways = {first: [lanes]}
 
-    def ways(self, loop: Instruction) -> list[_Lanes]:
+    def ways(self, loop: Instruction) -> list[_LoopCut]:
         if loop not in self._ways:
             self._ways[loop] = [x for x in _ways_to_cut(loop, self._abilities, 0) if x.units == self._units]
         return self._ways[loop]

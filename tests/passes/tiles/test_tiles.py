@@ -190,7 +190,7 @@ def test_a_scan_does_not_clear_what_it_stacks():
 
 def test_the_gradient_of_a_batched_scan_keeps_its_residuals_in_the_tile():
     def path(x):
-        return lax.scan(lambda c, y: (jnp.sin(c) * y, None), x[0], x)[0]
+        return lax.scan(lambda c, y: (jnp.sin(c) * y, None), np.float32(1), x)[0]
 
     plan = plan_of(jax.vmap(jax.grad(path)), f32(4096, 200))
     assert len(shared_loops(plan)) == 1
@@ -200,6 +200,15 @@ def test_the_gradient_of_a_batched_scan_keeps_its_residuals_in_the_tile():
 def test_a_layer_of_stacked_weights_is_read_where_it_lies():
     plan = plan_of(lambda x, w: lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, w)[0], f32(8, 512), f32(6, 512, 512))
     assert plan.arena_bytes < 512 * 512
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int16])
+def test_take_along_axis_keeps_no_array_of_indices(dtype):
+    def take(x, i):
+        return jnp.take_along_axis(x, i, 1)
+
+    assert plan_of(take, f32(500, 500), jax.ShapeDtypeStruct((500, 500), dtype)).arena_bytes == 0
+    check_tiled(take, np.arange(8, dtype="f").reshape(2, 4), np.array([[0, -1, 4], [-5, 3, -4]], dtype))
 
 
 def test_an_update_under_vmap_that_is_only_summed_takes_no_memory():
