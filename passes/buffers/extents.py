@@ -33,7 +33,7 @@ _BY_INDEX_MAP = (ops.pad, ops.concatenate, ops.reduce, ops.dot, ops.gather, ops.
 
 def find_extents(program: Program) -> dict[Instruction, Need]:
     """For each op that may stop early: along the array that it loops over, and for a dot then its contracted axes."""
-    if program.target.abilities.stops_at is None or not (program.size_parameters or has_masks(program.entry)):
+    if program.target.abilities.stops_at is None or not (program.size_parameters or has_masks(program)):
         return {}
     analysis = _ExtentAnalysis(program, program.target.abilities.stops_at)
     parameters = program.entry.parameters

@@ -27,8 +27,12 @@ class Prefix(NamedTuple):
     offset: int = 0
 
 
-def has_masks(entry: Computation) -> bool:
-    return any(x.op is ops.iota for x in walk(entry, CALLS))
+def has_masks(program: Program) -> bool:
+    everything = walk(program.entry, CALLS)
+    if not any(x.op is ops.iota for x in everything):
+        return False
+    masks = Masks(program)
+    return any(x.op is ops.select and masks.prefixes(x.operands[0]) for x in everything)
 
 
 class Masks:

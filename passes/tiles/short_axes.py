@@ -49,7 +49,7 @@ def _split_within(computation: Computation, loop: Instruction | None) -> bool:
             members = _connected(seed, axis)
             seen.update(members.items())
             if _pays(members, loop):
-                _split(members, loop)
+                _split({x: members[x] for x in computation if x in members}, loop)
                 changed = True
     return changed
 
@@ -72,7 +72,7 @@ def _seeds(computation: Computation) -> Iterator[tuple[Instruction, int]]:
 
 
 def _connected(seed: Instruction, short: int) -> ShortAxes:
-    """The elementwise ops and transposes that share values of this size, and those values, in order."""
+    """The elementwise ops and transposes that share values of this size, and those values."""
     found = {seed: short}
     pending = [seed]
     while pending and len(found) <= _MOST_OPS:
@@ -88,7 +88,7 @@ def _connected(seed: Instruction, short: int) -> ShortAxes:
             pending += [] if y in found else [y]
             if found.setdefault(y, own) != own:
                 return {}
-    return {} if pending else {x: found[x] for x in seed.parent or () if x in found}
+    return {} if pending else found
 
 
 def _follows_operands(x: Instruction) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import struct
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -58,6 +59,18 @@ def constant_text(element: str, number: float) -> str:
     if element in FLOATS:
         return _float_text(element, struct.pack(">d", number))
     return _integer_text(element, int(number))
+
+
+def vector_text(element: str, numbers: Sequence[float]) -> str:
+    """A program repeats a few shuffles and masks. Floats are not kept, since -0.0 == 0.0."""
+    return (_vector_text if element in FLOATS else _kept_vector_text)(element, tuple(numbers))
+
+
+def _vector_text(element: str, numbers: tuple[float, ...]) -> str:
+    return f"<{', '.join(f'{element} {constant_text(element, number)}' for number in numbers)}>"
+
+
+_kept_vector_text = functools.lru_cache(maxsize=1024)(_vector_text)
 
 
 @functools.lru_cache(maxsize=4096)

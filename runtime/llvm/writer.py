@@ -267,8 +267,9 @@ class Function:
         return Value(self, element, 1, constant_text(element, operand)).spread(lanes)
 
     def vector(self, element: str, numbers: Sequence[float]) -> Value:
-        items = ", ".join(f"{element} {constant_text(element, number)}" for number in numbers)
-        return Value(self, element, len(numbers), f"<{items}>") if len(numbers) > 1 else self.value(element, numbers[0])
+        if len(numbers) == 1:
+            return self.value(element, numbers[0])
+        return Value(self, element, len(numbers), spelling.vector_text(element, numbers))
 
     def align(self, *operands: Operand, lanes: int = 1) -> list[Value]:
         """The operands as values of one type. Numbers alone are i64."""
