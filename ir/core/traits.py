@@ -15,7 +15,7 @@ class Trait(enum.Enum):
     REARRANGES = "its elements are those of its one operand, of the same type, at places that its attributes fix"
     INDEXES = "other operands' values pick the places in its first operand"
     UPDATES = "its result is its first operand with a part rewritten, which can be done in place; see `Updates`"
-    CONTRACTS = "each element of its result is a sum of products of its two operands' elements"
+    CONTRACTS = "each element of its result is a sum of products of its first operand's elements and another array's"
     REDUCES = "its region combines many elements of an operand into each of the result's"
     NAMES_MEMORY = "it does no work: its value is memory that exists already"
     ASSOCIATIVE = "a reduction by it may take its elements in any order"

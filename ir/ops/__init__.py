@@ -88,7 +88,7 @@ from .movement import (
     transpose,
 )
 from .opaque import annotate, opaque
-from .products import dot
+from .products import dot, mapped_dot
 from .random import rng, rng_bit_generator, rng_get_and_update_state, threefry
 from .reductions import map_, reduce
 from .sorting import partial_sort, sort, topk

@@ -1,12 +1,15 @@
-"""The general matrix product."""
+"""The general matrix product, and one whose right operand is computed as it is read."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..core.graph import Computation
+from ..core.interpreter import evaluate_mapped
 from ..core.registry import Attrs, Layouts, define
 from ..core.traits import IndexMap, Trait
 from ..support.errors import require
@@ -14,7 +17,7 @@ from ..types.convert import convert
 from ..types.dtypes import F32, KIND, Array, DType, working_type
 from ..types.shape import Ints, Shape, array_shape
 from .reductions import LONGEST_RUN, running_type
-from .rules import require_axes, require_kind
+from .rules import require_axes, require_body, require_kind
 
 _FEWEST_LANES = 4  # totals that BLAS keeps for a sum whose elements are adjacent
 _BLOCKED_FROM = 33  # rows and columns. OpenBLAS has kernels for smaller products that keep one total for a whole sum.
@@ -112,7 +115,11 @@ def _dot_index_maps(lhs: Shape, rhs: Shape, **attrs: Any) -> list[IndexMap]:
     index_maps=_dot_index_maps,
     traits=[Trait.CONTRACTS],
 )
-def dot(lhs: np.ndarray, rhs: np.ndarray, *, dtype: DType, **attrs: Any) -> np.ndarray:
+def dot(lhs: Array, rhs: Array, **attrs: Any) -> Array:
+    return _multiplied(lhs, rhs, **attrs)
+
+
+def _multiplied(lhs: Array, rhs: Array, *, dtype: DType, **attrs: Any) -> Array:
     left, right = dot_axes("lhs", lhs.ndim, attrs), dot_axes("rhs", rhs.ndim, attrs)
     wide = accumulator_type(lhs.dtype, rhs.dtype, dtype)
 
@@ -124,3 +131,53 @@ def dot(lhs: np.ndarray, rhs: np.ndarray, *, dtype: DType, **attrs: Any) -> np.n
     b = matrices(rhs, right.batch, right.contracting, right.free)
     dims = [lhs.shape[axis] for axis in left.batch + left.free] + [rhs.shape[axis] for axis in right.free]
     return convert(matmul(a, b).reshape(dims), dtype)
+
+
+def mapped_operand(parts: Sequence[Shape], region: Computation) -> Shape:
+    """The right operand of a `mapped-dot`, which is never stored."""
+    return array_shape(region.root.shape.dtype, [max(sizes) for sizes in zip(*(part.dims for part in parts))])
+
+
+def _mapped_dot_shape(lhs: Shape, *parts: Shape, to_apply: Computation, **attrs: Any) -> Shape:
+    require(parts and all(x.is_static and x.size for x in (lhs, *parts)), "it needs parts of known sizes, none empty")
+    result = to_apply.root.shape
+    require(not result.is_tuple, "the body must give one scalar, not {}", result)
+    require_body(to_apply, [part.dtype for part in parts], [result.dtype], "the body")
+    rhs = mapped_operand(parts, to_apply)
+    for x in (lhs, rhs, *parts):
+        require_kind(x, "biuf")
+    require_kind(array_shape(attrs["dtype"]), "f")
+    for part in parts:
+        fits = part.rank == parts[0].rank and all(size in (1, whole) for size, whole in zip(part.dims, rhs.dims))
+        require(fits, "the part {} must have the sizes {}, or 1 in their place", part, list(rhs.dims))
+    return _dot_shape(lhs, rhs, **attrs)
+
+
+def _mapped_dot_index_maps(lhs: Shape, *parts: Shape, to_apply: Computation, **attrs: Any) -> list[IndexMap]:
+    rhs = mapped_operand(parts, to_apply)
+    left, right = _dot_index_maps(lhs, rhs, **attrs)
+    repeats = ([size < whole for size, whole in zip(part.dims, rhs.dims)] for part in parts)
+    alongs = (tuple(None if is_repeated else at for is_repeated, at in zip(own, right.along)) for own in repeats)
+    return [left, *(right._replace(along=along) for along in alongs)]
+
+
+@define(
+    "mapped-dot",
+    "lhs: L, parts: Ts -> y: dtype",
+    "dtype: type",
+    "lhs_batch_dims: list(int) = []",
+    "lhs_contracting_dims: list(int) = []",
+    "rhs_batch_dims: list(int) = []",
+    "rhs_contracting_dims: list(int) = []",
+    "to_apply: func",
+    shape=_mapped_dot_shape,
+    layouts=Layouts.FREE,
+    index_maps=_mapped_dot_index_maps,
+    traits=[Trait.CONTRACTS],
+)
+def mapped_dot(lhs: Array, *parts: Array, to_apply: Computation, **attrs: Any) -> Array:
+    """A dot whose right operand is a `map` of the parts, each repeated along its axes of size 1.
+
+    Native code makes it of a dot that reads quantized weights, which it then widens as it loads them.
+    """
+    return _multiplied(lhs, evaluate_mapped(to_apply, parts)[0], **attrs)

@@ -28,7 +28,7 @@ Needs = list[Need | None]  # for each leaf; None if it is not needed at all
 _PRODUCT_OVERSHOOT = 16  # a product reads whole vectors of the contracted axis
 _WORTH_STOPPING = 1 << 12  # elements, if the program's sizes do not vary
 _MOST_ROUNDS = 6
-_BY_INDEX_MAP = (ops.pad, ops.concatenate, ops.reduce, ops.dot, ops.gather, ops.copy)
+_BY_INDEX_MAP = (ops.pad, ops.concatenate, ops.reduce, ops.dot, ops.mapped_dot, ops.gather, ops.copy)
 
 
 def find_extents(program: Program) -> dict[Instruction, Need]:

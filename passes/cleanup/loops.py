@@ -127,7 +127,7 @@ def _hoist(loop: Instruction, only: Op | None = None) -> bool:
     loop.parent.copy_in((x for x in invariant if x in needed), outside, loop)
     moved = [x for x in worth if any(user not in needed for user in x.users)]
     count = len(initial)
-    _set_state(loop, range(count), [outside[x] for x in moved])
+    set_state(loop, range(count), [outside[x] for x in moved])
     for x, element in zip(moved, body.root.operands[count:]):
         x.replace_with(element)
     for x in reversed(worth):
@@ -151,11 +151,11 @@ def _drop_unread(loop: Instruction) -> bool:
                 stack.append(body.root.operands[x.attrs["index"]])
     if len(live) == len(body.root.operands):
         return False
-    _set_state(loop, sorted(live), [])
+    set_state(loop, sorted(live), [])
     return True
 
 
-def _set_state(loop: Instruction, kept: Sequence[int], added: list[Instruction]) -> None:
+def set_state(loop: Instruction, kept: Sequence[int], added: list[Instruction]) -> None:
     """Keep these slots of the state, and add slots that hand on these values."""
     condition, body = loop.regions
     old_initial = loop.operands[0]

@@ -6,6 +6,7 @@ from collections.abc import Container
 
 from ...ir import ops
 from ...ir.core.graph import Computation, Instruction
+from ...ir.core.traits import Trait
 from ...ir.plan.target import Abilities
 from ...ir.plan.tiling import Tiling, contiguous_offset, window_strides
 from .building import build_fusion
@@ -21,7 +22,7 @@ def fuse_windows(
     """Each such product becomes a fusion, with the slices and bitcasts that it reads through."""
     tilings = {}
     positions = {x: position for position, x in enumerate(computation)}
-    for x in [x for x in reversed(computation) if x.op is ops.dot and abilities.reads_windows(x)]:
+    for x in [x for x in reversed(computation) if x.has(Trait.CONTRACTS) and abilities.reads_windows(x)]:
         views = [view for operand in x.operands for view in _views_behind(operand, early_reads)]
         if views and x not in early_reads:
             group = Group(x, positions[x], is_cut=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,11 +53,16 @@ def is_straight(region: Computation) -> bool:
 
 def call_region(f: Function, region: Computation, arguments: Sequence[Any]) -> list[Value]:
     """The leaves of its result. An argument is a value in its register type, or a nested tuple of them."""
-    values: dict[Instruction, Any] = dict(zip(region.parameters, arguments))
+    return leaves_of(values_in(f, region, dict(zip(region.parameters, arguments)))[region.root])
+
+
+def values_in(f: Function, region: Computation, given: Mapping[Instruction, Any]) -> dict[Instruction, Any]:
+    """Those of all its instructions, given at least its parameters'."""
+    values = dict(given)
     for x in region:
         if x not in values:
             values[x] = _computed(f, x, [values[operand] for operand in x.operands])
-    return leaves_of(values[region.root])
+    return values
 
 
 def _computed(f: Function, x: Instruction, operands: list[Any]) -> Any:

@@ -42,6 +42,7 @@ LOWERINGS: dict[Op, Sequence[Lowering]] = {
     ops.concatenate: [Lowering(fusions.joins_numbers, fusions.emit_concatenate, inlines=True)],
     ops.convolution: [Lowering(convolution.applies, convolution.emit, convolution.scratch_bytes)],
     ops.dot: [IN_LOOPS, Lowering(dots.applies, windows.emit)],
+    ops.mapped_dot: [Lowering(dots.applies, windows.emit)],
     ops.fft: [Lowering(fft.applies, fft.emit, fft.scratch_bytes)],
     ops.reduce_window: [
         IN_LOOPS,

@@ -87,8 +87,9 @@ def kernel_work(x: Instruction, is_reference: bool) -> int:
 
 
 def _product_work(x: Instruction) -> float:
-    lhs, rhs = (operand.shape for operand in x.operands)
-    if x.op is ops.dot:
+    lhs, rhs, *_ = (operand.shape for operand in x.operands)
+    is_dot = x.op is not ops.convolution
+    if is_dot:
         depth = x.reduction_size
         matrices = math.prod(lhs.dims[axis] for axis in x.attrs["lhs_batch_dims"]) if depth > 1 else 0
     else:
@@ -96,6 +97,6 @@ def _product_work(x: Instruction) -> float:
         matrices = x.attrs["feature_group_count"] * x.attrs["batch_group_count"]
     slowdown = max(x.shape.dtype.itemsize // 4, 1) * (1 if KIND[x.shape.dtype] in "fc" else 20)  # integers have no BLAS
     multiply_adds = x.shape.size * depth
-    taps = 0 if x.op is ops.dot else math.prod(rhs.dims[axis] for axis in x.attrs["rhs_spec"][2:])
+    taps = 0 if is_dot else math.prod(rhs.dims[axis] for axis in x.attrs["rhs_spec"][2:])
     unfolding = min(_PER_UNFOLDED * lhs.size * taps, multiply_adds)
     return slowdown * multiply_adds / _MULTIPLY_ADDS + _PER_MATRIX * matrices + unfolding

@@ -270,7 +270,9 @@ def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Seq
         zero = convert(np.zeros(1), x.shape.dtype)  # one type has no zero
         gemm.fill(launcher, out, x.shape.nbytes, byte=zero.tobytes()[0])
     if all(convolution.whole.slides) and convolution.pays_in_pairs(launcher.unit.machine):
-        unless_tiny(launcher, x, operands, lambda paired: _multiply(launcher, _Convolution(x, paired), lhs, rhs, out))
+        unless_tiny(
+            launcher, x, operands, lambda alarm: _multiply(launcher, _Convolution(x, alarm is not None), lhs, rhs, out)
+        )
     elif all(convolution.whole.slides):
         _multiply(launcher, convolution, lhs, rhs, out)
     for at, window in enumerate(convolution.window):

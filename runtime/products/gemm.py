@@ -23,7 +23,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...ir.core.graph import Instruction
-from ...ir.ops.products import accumulator_type
+from ...ir.ops.products import accumulator_type, mapped_operand
 from ...ir.types.dtypes import F32, KIND, S32, S64, DType
 from ...ir.types.layout import ceil_div
 from ..codegen.launcher import Launcher
@@ -52,7 +52,8 @@ _ENDLESS = 1 << 40
 
 def accumulation_type(x: Instruction) -> DType | None:
     """What a dot or a convolution accumulates in; None if it is empty, or not on real numbers."""
-    shapes = [y.shape for y in (*x.operands, x)]
+    lhs, *parts = (y.shape for y in x.operands)
+    shapes = [lhs, mapped_operand(parts, *x.regions) if x.regions else parts[0], x.shape]
     wide = accumulator_type(*(shape.dtype for shape in shapes))
     if KIND[wide] in "bc" or not all(shape.size for shape in shapes):
         return None
@@ -68,7 +69,7 @@ def multiply(
     limits: Sequence[Value | None] = (None,) * 4,
     is_symmetric: bool = False,
 ) -> None:
-    """The pointers are to the first elements of a, b and c.
+    """The pointers are to the first elements of a, b and c. A mapped b has one for each of its parts.
 
     A limit says at run time how much of one of `product.sizes` is needed. Only that of k is kept to exactly.
     If b is the transpose of a, the product `is_symmetric`.
@@ -76,7 +77,9 @@ def multiply(
     unit = launcher.unit
     f = launcher.f
     method = best_method(product, unit.machine, may_group=limits[-1] is None)
-    a, b, c = pointers
+    a, *of_b, c = pointers
+    null = f.value("ptr", 0)
+    b, parts = (null, _on_stack(f, of_b)) if product.b.mapped else (*of_b, null)
     batch, m, n, k = limits
     if method.is_transposed:
         a, b = b, a
@@ -96,7 +99,7 @@ def multiply(
     def launch(sizes: Value, parallel: bool, stop: Value | None = None) -> None:
         work = int(method.cycles) * _WORK_PER_CYCLE
         launcher.launch(
-            unit.link(tasks.product), [in_memory, sizes, a, b, c], count, parallel, scratch_bytes, work, stop
+            unit.link(tasks.product), [in_memory, sizes, a, b, c, parts], count, parallel, scratch_bytes, work, stop
         )
 
     if not is_limited:
@@ -143,7 +146,7 @@ def define_subtraction(launcher: Launcher, product: Product) -> tuple[str, int]:
     f = Function(unit, "subtract", dict.fromkeys("abc", "ptr") | dict.fromkeys("mnk", "i64") | {"scratch": "ptr"})
     a, b, c, m, n, k, scratch = f.parameters
     sizes = [f.value("i64", 1), m, n, k]
-    arguments = _on_stack(f, [_in_memory(launcher, job), _on_stack(f, sizes), a, b, c])
+    arguments = _on_stack(f, [_in_memory(launcher, job), _on_stack(f, sizes), a, b, c, f.value("ptr", 0)])
     f.call(unit.link(tasks.product), "void", arguments, f.value("i64", 0), _count_blocks(job, sizes), scratch)
     f.ret()
     return f.name, scratch_bytes
@@ -220,10 +223,13 @@ def _block_of(method: Method, lanes: int, threads: int) -> _TaskExtent:
 
 def _tiles_kernel(unit: Unit, method: Method) -> str:
     wide, _, b, _, lanewise = method.product
-    is_converted = method.packs_b and not b.partner  # then its own type makes no difference to a tile
-    factors = (
-        Factors(wide, ElementFormat(wide), False) if is_converted else Factors(wide, b.format, bool(method.packs_b))
-    )
+    factors = Factors(wide, b.format, False)
+    if method.packs_b:  # then only its groups make a difference to a tile
+        factors = (
+            Factors(wide, b.format._replace(mapped=None), True)
+            if b.partner
+            else factors._replace(b=ElementFormat(wide))
+        )
     if method.k_run:
         return unit.link(kernels.inner_tiles, factors, method.height, method.width)
     tile = method.height, method.width, method.columns.lanes
@@ -302,7 +308,7 @@ def _job_for(unit: Unit, method: Method, threads: int, lower_half: bool) -> tupl
         sweep=block.columns if method.packs_b or m <= method.height else method.width,
         k_run=method.k_run,
         lower_half=lower_half,
-        pack_a=_copy_kernel(unit, a.format, wide, lanes, method.packs_a),
+        pack_a=_copy_kernel(unit, (a.transposed if packs_transposed else a).format, wide, lanes, method.packs_a),
         packs_transposed=packs_transposed,
         a_partner=a.partner,
         strip_start=strip_start,

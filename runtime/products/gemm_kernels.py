@@ -1,8 +1,4 @@
-"""The inner loops of matrix products. They know no sizes, so each is compiled once a process, and linked by name.
-
-An array is a pointer and, for each of its two directions, a table of byte offsets. So one kernel reads any layout,
-and a convolution's patches where they lie.
-"""
+"""The inner loops of matrix products. They know no sizes, so each is compiled once a process, and linked by name."""
 
 from __future__ import annotations
 
@@ -10,56 +6,22 @@ import enum
 import functools
 import itertools
 import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
-from ...ir.types.dtypes import BF16, F32, KIND, DType
+from ...ir.types.dtypes import BF16, KIND, DType
 from ..codegen.accesses import prefetch_bytes, transposed
-from ..llvm.conversions import convert, decode, encode, register_type, storage_type
-from ..llvm.spelling import vector_type
+from ..llvm.conversions import encode, register_type, storage_type
 from ..llvm.writer import Function, Unit, Value
-from .matrices import Copying, ElementFormat, Grouping
+from .elements import FLIP, IndexedMatrix, Place, bitcast, entry, lesser, stride_in
+from .matrices import Copying, ElementFormat
 
 TABLE_ENTRIES = 2048  # the most indices in a table
 TABLE_SLACK = 8  # entries that filling a table may write past its end
 _BYTES_AHEAD = 512  # that a tile prefetches in each row of b
 _COPIED_AHEAD = 4096  # bytes that a copy prefetches, in whole rows
 _LINE = 64  # bytes of the cache
-_FLIP = 0x80808080
 _PMADDWD = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
-
-
-def entry(table: Value, index: Value | int) -> Value:
-    return table.function.load(table.offset(index, "i64"), "i64")
-
-
-def _stride(table: Value) -> Value:
-    """A guess, which is good enough for a prefetch."""
-    return entry(table, 1) - entry(table, 0)
-
-
-def lesser(a: Value, b: Value | int) -> Value:
-    return a.function.intrinsic("smin", a, b)
-
-
-class IndexedMatrix(NamedTuple):
-    """Element (i, j) is at `base + rows[i] + columns[j]`."""
-
-    base: Value
-    rows: Value
-    columns: Value
-
-    @property
-    def transposed(self) -> IndexedMatrix:
-        return IndexedMatrix(self.base, self.columns, self.rows)
-
-    def starting_at(self, row: Value | int, column: Value | int) -> IndexedMatrix:
-        return IndexedMatrix(self.base, self.rows.offset(row, "i64"), self.columns.offset(column, "i64"))
-
-    def row(self, i: Value | int) -> Value:
-        return self.base.offset(entry(self.rows, i))
-
-    def column(self, j: Value | int) -> Value:
-        return self.base.offset(entry(self.columns, j))
 
 
 def _define(unit: Unit, name: str, matrices: str, **others: str) -> tuple[Function, list[IndexedMatrix], list[Value]]:
@@ -67,40 +29,6 @@ def _define(unit: Unit, name: str, matrices: str, **others: str) -> tuple[Functi
     f = Function(unit, name, pointers | others, flags="")
     values = f.parameters
     return f, [IndexedMatrix(*values[at : at + 3]) for at in range(0, len(pointers), 3)], values[len(pointers) :]
-
-
-def read(pointer: Value, source: DType, target: DType, lanes: int) -> Value:
-    return convert(decode(pointer.function.load(pointer, storage_type(source), lanes), source), source, target)
-
-
-def _bitcast(x: Value, element: str, lanes: int) -> Value:
-    return x.function.emit(element, lanes, f"bitcast {x} to {vector_type(element, lanes)}")
-
-
-def _read_elements(place: Value, source: ElementFormat, target: DType, lanes: int, partner: Value) -> Value:
-    dtype, grouping, member = source
-    if member is None:
-        return read(place, dtype, target, lanes)
-
-    def members(start: Value, count: int) -> Value:
-        raw = place.function.load(start, storage_type(dtype), count)
-        if dtype == member:
-            return raw
-        if member == BF16:
-            return encode(convert(decode(raw, dtype), dtype, F32), BF16)
-        return decode(raw, dtype).resize(storage_type(member), signed=KIND[dtype] == "i")
-
-    if grouping is Grouping.ADJACENT:
-        words = _bitcast(members(place, source.numbers * lanes), "i32", lanes)
-    else:
-        parts = (members(place.offset(partner * at), lanes).resize("i32") for at in range(source.numbers))
-        words = functools.reduce(operator.or_, (part << 8 * member.itemsize * at for at, part in enumerate(parts)))
-    return (words ^ _FLIP if source.is_flipped else words).cast("bitcast", register_type(target))
-
-
-def _prefetch_elements(place: Value, source: ElementFormat, lanes: int, partner: Value) -> None:
-    for at in range(source.numbers if source.grouping is Grouping.APART else 1):
-        prefetch_bytes(place.offset(partner * at), lanes * source.nbytes, level=1)
 
 
 def offsets(unit: Unit, name: str) -> None:
@@ -128,37 +56,43 @@ def offsets(unit: Unit, name: str) -> None:
 
 def copy(unit: Unit, name: str, elements: ElementFormat, target_type: DType, lanes: int, way: Copying) -> None:
     """Convert each element of a matrix into its place in another."""
-    f, (source, target), (rows, columns, partner) = _define(
-        unit, name, "source target", rows="i64", columns="i64", partner="i64"
+    f, (source, target), (rows, columns, partner, parts) = _define(
+        unit, name, "source target", rows="i64", columns="i64", partner="i64", parts="ptr"
     )
+    origin = Place.corner_of(source, elements, partner, parts)
 
-    rows_ahead = columns.like(_COPIED_AHEAD // elements.nbytes) // (columns + 1) + 1
-
-    def fetch(place: Value, lanes: int) -> Value:
-        return encode(_read_elements(place, elements, target_type, lanes, partner), target_type)
+    rows_ahead = columns.like(_COPIED_AHEAD // elements.streamed_bytes) // (columns + 1) + 1
 
     def copy_row(i: Value, start: Value | int, stop: Value, lanes: int) -> None:
-        source_row = source.row(i)
+        source_row = origin.down(entry(source.rows, i))
         target_row = target.row(i)
-        later_row = source.row(lesser(i + rows_ahead, rows - 1))
-        with f.loop(start, stop, lanes, name="j") as j:
+        later_row = origin.down(entry(source.rows, lesser(i + rows_ahead, rows - 1)))
+        runs_along_k = lanes > 1 and elements.mapped and not elements.mapped.contracts_rows
+        stretch = elements.stretch(lanes) if runs_along_k else lanes
+        with f.loop(start, stop, stretch, name="j") as j:
             along = entry(source.columns, j.index)
             if lanes > 1:
-                _prefetch_elements(later_row.offset(along), elements, lanes, partner)
-            f.store(target_row.offset(entry(target.columns, j.index)), fetch(source_row.offset(along), lanes))
+                later_row.across(along).prefetch(stretch)
+            read = source_row.across(along).reader(target_type, lanes)
+            for at in range(0, stretch, lanes):
+                f.store(target_row.offset(entry(target.columns, j.index + at)), encode(read(at), target_type))
 
     def copy_square(i: Value, j: Value) -> None:
         later_columns = source.columns.offset(lesser(j + lanes, columns - lanes), "i64")
-        corner = source.row(i)
+        row = origin.down(entry(source.rows, i))
         element = storage_type(target_type)
+
+        def fetch(column: Value) -> Value:
+            return encode(row.across(entry(source.columns, column)).reader(target_type, lanes)(0), target_type)
+
         for at in range(lanes):
-            _prefetch_elements(corner.offset(entry(later_columns, at)), elements, lanes, partner)
-        if elements.dtype == (target_type if elements.member is None else elements.member):
-            vectors = [fetch(corner.offset(entry(source.columns.offset(j, "i64"), at)), lanes) for at in range(lanes)]
+            row.across(entry(later_columns, at)).prefetch(lanes)
+        if elements.dtype == (target_type if elements.member is None else elements.member) and not elements.mapped:
+            vectors = [fetch(j + at) for at in range(lanes)]
         else:
             square = f.alloca(lanes * lanes * target_type.itemsize)
             with f.loop(0, lanes, name="lane") as lane:  # a loop, so that the conversion is compiled once
-                value = fetch(corner.offset(entry(source.columns, j + lane.index)), lanes)
+                value = fetch(j + lane.index)
                 f.store(square.offset(lane.index * lanes, element), value)
             vectors = [f.load(square.offset(at * lanes, element), element, lanes) for at in range(lanes)]
         corner = target.column(j)
@@ -193,13 +127,13 @@ def _multiply_add(x: Value, y: Value, total: Value, y_member: DType | None = Non
     if y_member.itemsize == 1:
         unsigned, signed = (y, x) if KIND[y_member] == "u" else (x, y)
         return f.call(f"llvm.x86.avx512.vpdpbusd.{bits}", total.type, total, unsigned, signed)
-    halves = (_bitcast(v, "i16", 2 * total.lanes) for v in (x, y))
+    halves = (bitcast(v, "i16", 2 * total.lanes) for v in (x, y))
     return total + f.call(f"llvm.x86.{_PMADDWD[bits]}", total.type, *halves)
 
 
 def _paired_fma(x: Value, y: Value, total: Value) -> Value:
     """It flushes subnormals, so there must be none, whether read or made."""
-    halves = (_bitcast(v, "bfloat", 2 * total.lanes) for v in (x, y))
+    halves = (bitcast(v, "bfloat", 2 * total.lanes) for v in (x, y))
     return total.function.call(f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.lanes}", total.type, total, *halves)
 
 
@@ -225,17 +159,23 @@ class _Microkernel:
 
     def __init__(self, unit: Unit, name: str, factors: Factors, height: int) -> None:
         counts = dict.fromkeys(("rows", "columns", "depth", "adds", "run", "partner", "left", "block"), "i64")
-        self.f, (self.a, self.b, self.c), others = _define(unit, name, "a b c", **counts, a_lanes="ptr")
-        rows, self.columns, self.depth, self._adds, self.run, self.partner, *self._place, self.a_lanes = others
+        self.f, (self.a, self.b, self.c), others = _define(unit, name, "a b c", **counts, a_lanes="ptr", parts="ptr")
+        rows, self.columns, self.depth, self._adds, self.run, partner, *self._place, self.a_lanes, parts = others
+        elements = ElementFormat(factors.wide) if factors.b_is_packed else factors.b
+        self._b_corner = Place.corner_of(self.b, elements, partner, parts)
         self._factors = factors
         self._rows = [lesser(rows - 1, i) for i in range(height)]
         self.a_rows = [self.a.row(i) for i in self._rows]
         self.c_rows = [self.c.row(i) for i in self._rows]
         self._excess = self._products_with_flip() if factors.b.is_flipped else []
 
-    def read_b(self, place: Value, lanes: int) -> Value:
-        wide, elements, is_packed = self._factors
-        return _read_elements(place, ElementFormat(wide) if is_packed else elements, wide, lanes, self.partner)
+    def b_column(self, j: Value) -> Place:
+        return self._b_corner.across(entry(self.b.columns, j))
+
+    def bytes_in_b(self, move: Callable[[Place, Value], Place], table: Value) -> Value:
+        """From one row, or one column, to the next. A guess, which is good enough for a prefetch."""
+        corner = self._b_corner
+        return move(corner, stride_in(table)).stream.cast("ptrtoint", "i64") - corner.stream.cast("ptrtoint", "i64")
 
     def multiply_add(self, x: Value, y: Value, total: Value) -> Value:
         return _multiply_add(x, y, total, self._factors.b.member)
@@ -243,9 +183,9 @@ class _Microkernel:
     def bytes_ahead_in_b(self, column: Value) -> Value:
         """What lies past the block's last column is another thread's."""
         left, block = self._place
-        nbytes = self._factors.b.nbytes
+        nbytes = self._factors.b.streamed_bytes
         wraps = (block - left - column) * nbytes <= _BYTES_AHEAD
-        return wraps.select(_stride(self.b.rows) * self.depth - block * nbytes, 0) + _BYTES_AHEAD
+        return wraps.select(self.bytes_in_b(Place.down, self.b.rows) * self.depth - block * nbytes, 0) + _BYTES_AHEAD
 
     def _products_with_flip(self) -> list[Value]:
         """What flipping b adds to every sum of each row. The columns of a are adjacent."""
@@ -255,7 +195,7 @@ class _Microkernel:
         with f.loop(0, self.depth, lanes, [f.value("i32", 0, lanes)] * len(starts), name="k") as k:
             is_inside = f.vector("i32", range(lanes)) < (self.depth - k.index).resize("i32")
             parts = [f.load(start.offset(k.index, "i32"), "i32", lanes, is_inside) for start in starts]
-            k.carried = [self.multiply_add(x, x.like(_FLIP), total) for x, total in zip(parts, k.carried)]
+            k.carried = [self.multiply_add(x, x.like(FLIP), total) for x, total in zip(parts, k.carried)]
         return [_lane_sums([total]) for total in k.carried]
 
     def finish(self, columns: list[Value], sums: list[Value]) -> None:
@@ -298,17 +238,17 @@ def outer_tiles(
         c_start = entry(c.columns, j.index)
         for row in tiles.c_rows:
             prefetch_bytes(row.offset(c_start), width * wide.itemsize, level=1)
-        b_columns = [b.column(column) for column in columns]
+        b_columns = list(map(tiles.b_column, columns))
         a_lanes = [entry(tiles.a_lanes, column) for column in columns] if lanewise else []
-        later_b = b_columns[0].offset(tiles.bytes_ahead_in_b(j.index)) if streamed is Streamed.B else None
+        later_b = b_columns[0].ahead(tiles.bytes_ahead_in_b(j.index)) if streamed is Streamed.B else None
 
         def steps(start: Value | int, stop: Value, sums: list[Value]) -> list[Value]:
             with f.loop(start, stop, carried=sums, name="k") as k:
                 along_a = entry(a.columns, k.index)
                 down_b = entry(b.rows, k.index)
                 if later_b is not None:
-                    _prefetch_elements(later_b.offset(down_b), factors.b, width, tiles.partner)
-                right = [tiles.read_b(column.offset(down_b), lanes) for column in b_columns]
+                    later_b.down(down_b).prefetch(width)
+                right = [column.down(down_b).reader(wide, lanes)(0) for column in b_columns]
                 before = iter(k.carried)
                 k.carried = []
                 for row in tiles.a_rows:
@@ -322,7 +262,7 @@ def outer_tiles(
         if streamed is not Streamed.A:
             tiles.finish(columns, steps(0, tiles.depth, zeros))
         else:  # with a prefetch in the innermost loop, LLVM would spill sums
-            next_tile = _stride(a.rows) * height
+            next_tile = stride_in(a.rows) * height
             in_a_line = _LINE // wide.itemsize
             with f.loop(0, tiles.depth, in_a_line, zeros, name="line") as line:
                 for row in tiles.a_rows:
@@ -358,28 +298,33 @@ def inner_tiles(unit: Unit, name: str, factors: Factors, height: int, width: int
     element = register_type(wide)
     lanes = unit.vector_bytes // wide.itemsize
     run = lesser(tiles.run, tiles.depth)
-    next_tile = _stride(b.columns) * width
+    next_tile = tiles.bytes_in_b(Place.across, b.columns) * width
+    stretch = factors.b.stretch(lanes)
     ragged = run & (lanes - 1)
     is_fresh = f.vector("i32", range(lanes)) >= (lanes - ragged).resize("i32")
     with f.loop(0, tiles.columns, width, name="j") as j:
-        b_columns = [b.column(j.index + at) for at in range(width)]
+        b_columns = [tiles.b_column(j.index + at) for at in range(width)]
 
         def step(k: Value, sums: list[Value]) -> list[Value]:
             along_a = first_a + k * wide.itemsize
-            down_b = first_b + k * factors.b.nbytes
             left = [f.load(row.offset(along_a), element, lanes) for row in tiles.a_rows]
-            right = [tiles.read_b(column.offset(down_b), lanes) for column in b_columns]
-            for column in b_columns:
-                prefetch_bytes(column.offset(down_b + next_tile), 1, level=1)
+            right = [read(k) for read in readers]
             return [tiles.multiply_add(x, y, total) for (x, y), total in zip(itertools.product(left, right), sums)]
 
         with f.loop(0, tiles.depth, run, [f.value(element, 0, lanes)] * (height * width), name="run") as runs:
             first_a = entry(a.columns, runs.index)
             first_b = entry(b.rows, runs.index)
-            with f.loop(0, run - ragged, lanes, runs.carried, name="k") as k:
-                k.carried = step(k.index, k.carried)
-            with f.when(ragged > 0, k.carried) as last:
-                last.carried = list(map(is_fresh.select, step(run - lanes, last.carried), last.carried))
-            runs.carried = last.carried
+            b_starts = [column.down(first_b) for column in b_columns]
+            readers = [start.reader(wide, lanes) for start in b_starts]
+            with f.loop(0, run - ragged, stretch, runs.carried, name="k") as k:
+                for start in b_starts:
+                    start.ahead(k.index * factors.b.streamed_bytes + next_tile).prefetch(stretch)
+                for at in range(0, stretch, lanes):
+                    k.carried = step(k.index + at, k.carried)
+            runs.carried = k.carried
+            if stretch == lanes:  # a longer one divides the run
+                with f.when(ragged > 0, k.carried) as last:
+                    last.carried = list(map(is_fresh.select, step(run - lanes, last.carried), last.carried))
+                runs.carried = last.carried
         tiles.finish([j.index], [_lane_sums(runs.carried[at : at + width]) for at in range(0, height * width, width)])
     f.do("ret void")

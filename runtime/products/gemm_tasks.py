@@ -10,7 +10,8 @@ from ...ir.types.dtypes import F32, F64
 from ..llvm import primitives
 from ..llvm.abi import TASK
 from ..llvm.writer import Function, Unit, Value
-from .gemm_kernels import TABLE_ENTRIES, TABLE_SLACK, IndexedMatrix, entry, lesser, offsets
+from .elements import IndexedMatrix, entry, lesser
+from .gemm_kernels import TABLE_ENTRIES, TABLE_SLACK, offsets
 from .matrices import StridedAxes
 
 STRIP = 48  # rows of a that are packed at a time: a multiple of every tile's height and of every vector's lanes
@@ -149,6 +150,10 @@ class _JobReader:
         flat = (value for given in arguments for value in (given if isinstance(given, IndexedMatrix) else [given]))
         self.function.call(self[kernel].cast("inttoptr", "ptr"), "void", *flat)
 
+    def copy(self, kernel: str, *arguments: Value | IndexedMatrix) -> None:
+        """Of a matrix of plain numbers, which has no partners and no parts."""
+        self.call(kernel, *arguments, self.function.value("i64", 0), self.function.value("ptr", 0))
+
     def table(self, field: str) -> Value:
         place = self._tables.setdefault(field, len(self._tables) * _TABLE_BYTES)
         assert place < TABLES_BYTES
@@ -195,7 +200,7 @@ class _BlockOfResult(NamedTuple):
 
 
 def product(unit: Unit, name: str) -> None:
-    task = _JobReader(unit, name, ProductJob._fields, sizes=4, arrays=3)
+    task = _JobReader(unit, name, ProductJob._fields, sizes=4, arrays=4)
     f = task.function
     for kernel, matrix, rows, columns in (
         ("pack_a", "strip", STRIP, task["k_block"]),
@@ -238,6 +243,7 @@ def _accumulate(
     """Add to a block of c the products of one block of the contraction axis, which starts at k."""
     f = task.function
     _, _, rows, columns = block
+    parts = task.arrays[-1]
 
     def columns_for(stop: Value) -> Value:
         """How many of them the block's rows before `stop` need."""
@@ -253,7 +259,7 @@ def _accumulate(
             "set_aside", sums.base, totals, rows * task["sums_pitch"], k // task["k_block"], is_last.resize("i64")
         )
     with f.when(task.has("pack_b")):
-        task.call("pack_b", b, panels, depth, columns, task["b_partner"])
+        task.call("pack_b", b, panels, depth, columns, task["b_partner"], parts)
     right = _either(task.has("pack_b"), panels, b)
     result = _either(task.has("unpack_c"), sums, c)
     with f.loop(0, rows, STRIP, name="strip") as loop:
@@ -261,7 +267,7 @@ def _accumulate(
         height = lesser(rows - top, STRIP)
         with f.when(task.has("pack_a")):
             matrices = _oriented(task.has("packs_transposed"), a.starting_at(top, 0), strip, height, depth)
-            task.call("pack_a", *matrices, task["a_partner"])
+            task.call("pack_a", *matrices, task["a_partner"], parts)
         left = _either(task.has("pack_a"), strip, a.starting_at(top, 0))
         with f.loop(0, columns, task["sweep"], name="j") as j, f.loop(0, height, task["height"]) as i:
             # All that is unpacked must be right, since a column that comes twice may lie below the diagonal.
@@ -280,13 +286,13 @@ def _accumulate(
                 j.index,
                 columns,
                 task.table("a_lanes").offset(j.index, "i64"),
+                parts,
             )
         with f.when(task.has("unpack_c") & is_last):
             source, target = (matrix.starting_at(top, 0) for matrix in (sums, c))
-            task.call(
+            task.copy(
                 "unpack_c",
                 *_oriented(task.has("unpacks_transposed"), source, target, height, columns_for(top + height)),
-                k,
             )
 
 
@@ -328,7 +334,7 @@ def relayout(unit: Unit, name: str) -> None:
         for letter in "ab":
             task.fill(f"{letter}_rows", top, rows)
             task.fill(f"{letter}_columns", left, columns)
-        task.call("copy", *map(task.matrix, "ab", task.arrays), rows, columns, rows.like(0))
+        task.copy("copy", *map(task.matrix, "ab", task.arrays), rows, columns)
 
 
 def mirror(unit: Unit, name: str) -> None:
@@ -343,7 +349,7 @@ def mirror(unit: Unit, name: str) -> None:
             done = f.intrinsic("smax", top + i.index + DIAGONAL - left, 0)
             with f.when(done < columns):
                 matrices = (task.matrix(letter, *task.arrays).starting_at(i.index, done) for letter in "ab")
-                task.call("copy", *matrices, lesser(rows - i.index, DIAGONAL), columns - done, rows.like(0))
+                task.copy("copy", *matrices, lesser(rows - i.index, DIAGONAL), columns - done)
 
 
 def fill(unit: Unit, name: str) -> None:

@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 from ...ir.types.dtypes import KIND, DType
 from ...ir.types.shape import Shape, strides_of
+from .mapped import MappedElements
 
 StridedAxis = tuple[int, int]  # a size, and a stride in bytes
 StridedAxes = tuple[StridedAxis, ...]  # minor first
 
 _LANE_BYTES = 4
+_MOST_VECTORS_IN_A_STRETCH = 4
 
 
 class Copying(enum.Enum):
@@ -34,10 +36,12 @@ class ElementFormat(NamedTuple):
     dtype: DType
     grouping: Grouping = Grouping.SINGLE
     member: DType | None = None  # what each number of a group becomes in its lane
+    mapped: MappedElements | None = None
 
     @property
     def name(self) -> str:
-        return self.dtype.name if self.member is None else f"{self.dtype.name}.{self.grouping.name}.{self.member.name}"
+        numbers = (self.mapped or self.dtype).name
+        return numbers if self.member is None else f"{numbers}.{self.grouping.name}.{self.member.name}"
 
     @property
     def numbers(self) -> int:
@@ -47,6 +51,16 @@ class ElementFormat(NamedTuple):
     def nbytes(self) -> int:
         """From one element to an adjacent one."""
         return self.dtype.itemsize * (self.numbers if self.grouping is Grouping.ADJACENT else 1)
+
+    @property
+    def streamed_bytes(self) -> int:
+        """The same in memory, which for a mapped element is that of its largest part."""
+        return self.nbytes // self.dtype.itemsize * self.mapped.weight_bytes if self.mapped else self.nbytes
+
+    def stretch(self, lanes: int) -> int:
+        """How many elements along k are read with one look at the tables, if they are adjacent."""
+        run = self.mapped.run.size // self.numbers if self.mapped else lanes
+        return max(math.gcd(run, _MOST_VECTORS_IN_A_STRETCH * lanes), lanes)
 
     @property
     def is_flipped(self) -> bool:
@@ -63,6 +77,7 @@ class Matrices(NamedTuple):
     columns: StridedAxes
     partner: int = 0  # if each element is a group of numbers, the bytes from one of them to the next
     member: DType | None = None  # see `ElementFormat`
+    mapped: MappedElements | None = None
 
     @staticmethod
     def of(
@@ -72,14 +87,15 @@ class Matrices(NamedTuple):
 
     @property
     def transposed(self) -> Matrices:
-        return Matrices(self.dtype, self.batch, self.columns, self.rows, self.partner, self.member)
+        mapped = self.mapped and self.mapped.transposed
+        return Matrices(self.dtype, self.batch, self.columns, self.rows, self.partner, self.member, mapped)
 
     @property
     def format(self) -> ElementFormat:
         if not self.partner:
-            return ElementFormat(self.dtype)
+            return ElementFormat(self.dtype, mapped=self.mapped)
         grouping = Grouping.ADJACENT if self.partner == self.dtype.itemsize else Grouping.APART
-        return ElementFormat(self.dtype, grouping, self.member)
+        return ElementFormat(self.dtype, grouping, self.member, self.mapped)
 
     @property
     def element_bytes(self) -> int:

@@ -17,7 +17,7 @@ from ...ir.plan.machine import Machine
 from ...ir.types.dtypes import BF16, BY_NAME, KIND, S8, S32, U8, DType, integer_range
 from ...ir.types.layout import ceil_div
 from .gemm_kernels import TABLE_ENTRIES, Streamed
-from .matrices import Copying, Grouping, Matrices, Product, extent
+from .matrices import Copying, ElementFormat, Grouping, Matrices, Product, extent
 
 # All of these were measured on f32 products on an AMD Zen 3 or Zen 5.
 FEW_ROWS = 32  # of a, up to which b is read where it lies: packing would cost more than it saves
@@ -174,18 +174,20 @@ def _is_readable(product: Product) -> bool:
     a = product.a
     if product.b.format.is_flipped and not (len(a.columns) == 1 and a.adjacent(a.columns, 1)):
         return False
-    return a.format in ((product.wide, Grouping.SINGLE, None), (a.member, Grouping.ADJACENT, a.member))
+    return a.format in (ElementFormat(product.wide), (a.member, Grouping.ADJACENT, a.member, None))
 
 
 def _is_like_a_panel(product: Product) -> bool:
     """Whether b is so narrow that packing it would gain nothing."""
     b = product.b
     is_dense = len(b.rows) == len(b.columns) == 1 and abs(b.rows[0][1]) <= _NARROW_BYTES
-    return is_dense and b.dtype == product.wide
+    return is_dense and b.dtype == product.wide and not b.mapped
 
 
 def _widening(x: Matrices, wide: DType) -> float:
     """The cycles that convert a vector of its elements."""
+    if x.mapped:
+        return x.mapped.cycles * x.format.numbers
     if x.dtype == wide:
         return 0
     each = _DECODING_CYCLES if KIND[x.dtype] == "f" and x.dtype.itemsize == 1 else _WIDENING_CYCLES
@@ -212,7 +214,7 @@ def _outer_method(
 
     widening = _widening(b, product.wide)
     most_depth = _STREAMS if not packs_b and _is_far(b) else _PANEL_DEPTH * lanes
-    depth = even_block(k, ceil_div(k, most_depth), min(lanes, most_depth))
+    depth = even_block(k, ceil_div(k, most_depth), a.format.stretch(lanes))
 
     def tile_cycles(height: int, across: int) -> float:
         sums = height * across
@@ -260,7 +262,9 @@ def _k_run(product: Product, lanes: int) -> int:
     _, m, _, _ = product.sizes
     b = product.b
     run, stride = b.rows[0]
-    if product.lanewise or b.member == BF16 or m > FEW_ROWS or stride != b.element_bytes or run < lanes:
+    if product.lanewise or product.a.mapped or b.member == BF16:
+        return 0
+    if m > FEW_ROWS or stride != b.element_bytes or run < lanes:
         return 0
     return run if len(b.rows) == 1 or run <= TABLE_ENTRIES else 0
 
@@ -271,7 +275,9 @@ def _inner_method(product: Product, is_transposed: bool, columns: Columns, run: 
     a = product.a
     lanes = machine.vector_bytes // product.wide.itemsize
     width = columns.lanes
-    depth = even_block(k, ceil_div(k, TABLE_ENTRIES), lanes) if run == k else min(k, TABLE_ENTRIES // run * run)
+    depth = even_block(k, ceil_div(k, TABLE_ENTRIES), product.b.format.stretch(lanes))
+    if run < k:
+        depth = min(k, TABLE_ENTRIES // run * run)
     usual = _INNER_HEIGHT[machine.vector_registers]
     height = m if m <= usual + 1 else usual
 

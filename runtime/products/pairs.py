@@ -13,14 +13,14 @@ from ...ir.types.shape import Ints, strides_of
 from ..codegen.launcher import Launcher
 from ..llvm.abi import TASK, WORD
 from ..llvm.writer import Function, Unit, Value
-from .gemm_kernels import lesser
+from .elements import TINY, alarm_if_tiny, lesser, rank_of
 from .matrices import Product
+from .methods import best_method
 
 _PAIRING_FEATURES = frozenset({"avx512bf16", "sse4a"})  # pairs double the speed of AMD's CPUs, which alone have SSE4a
 _THIN = 16  # of m, n or k, with which packing takes longer than pairs save
 _LEAST_PAIRED = 1 << 18  # multiply-adds in one matrix product
 _SEARCHED_ALONE = 1 << 16  # elements
-_TINY = 2.0**-56  # products of bf16 that are no smaller are multiples of the least normal f32, and so are their sums
 
 
 def in_pairs(product: Product, machine: Machine) -> Product | None:
@@ -29,44 +29,50 @@ def in_pairs(product: Product, machine: Machine) -> Product | None:
     _, m, n, k = product.sizes
     large = min(m, n, k) > _THIN and m * n * k >= _LEAST_PAIRED
     narrow = wide == F32 and _fits_bf16(a.dtype) and _fits_bf16(b.dtype)
-    return product.in_groups(BF16, BF16) if machine.features >= _PAIRING_FEATURES and large and narrow else None
+    paired = product.in_groups(BF16, BF16) if machine.features >= _PAIRING_FEATURES and large and narrow else None
+    if paired and b.mapped and best_method(product, machine).cycles < best_method(paired, machine).cycles:
+        return None  # its run may be too short for a vector of pairs
+    return paired
 
 
 def _fits_bf16(dtype: DType) -> bool:
     if dtype.itemsize > 1:
         return dtype == BF16
-    return KIND[dtype] != "f" or float(ml_dtypes.finfo(dtype).smallest_subnormal) >= _TINY
+    return KIND[dtype] != "f" or float(ml_dtypes.finfo(dtype).smallest_subnormal) >= TINY
 
 
 def unless_tiny(
     launcher: Launcher,
     x: Instruction,
     operands: Sequence[Value],
-    write: Callable[[bool], None],
+    write: Callable[[Value | None], None],
     strides: Sequence[Ints] = (),
 ) -> None:
-    """`write(paired)` writes the step. It runs in pairs unless that might meet a subnormal."""
+    """`write(alarm)` writes the step in pairs, and `write(None)` without, for when they might meet a subnormal.
+
+    Stored operands are searched first. A mapped one sets the byte at `alarm` while it is read, and the step runs again.
+    """
     f = launcher.f
     steps = strides or [strides_of(y.shape) for y in x.operands]
-    spans = (1 + sum((n - 1) * step for n, step in zip(y.shape.dims, own)) for y, own in zip(x.operands, steps))
-    searched = [(pointer, span) for pointer, span, y in zip(operands, spans, x.operands) if y.shape.dtype == BF16]
-    if not searched:
-        write(True)
+    stored = x.operands[:1] if x.regions else x.operands
+    spans = (1 + sum((n - 1) * step for n, step in zip(y.shape.dims, own)) for y, own in zip(stored, steps))
+    searched = [(pointer, span) for pointer, span, y in zip(operands, spans, stored) if y.shape.dtype == BF16]
+    alarm = f.alloca(1)
+    if not searched and not x.regions:
+        write(alarm)
         return
-    search = launcher.unit.link(find_tiny)
-    found = f.alloca(1)
-    f.store(found, f.value("i8", 0))
+    f.store(alarm, f.value("i8", 0))
     for pointer, size in searched:
-        launcher.launch(search, [pointer, found, f.value("i64", size)], size, size > _SEARCHED_ALONE)
-    tiny = f.load(found, "i8").compare("ne", 0)
-    with f.when(~tiny):
-        write(True)
-    with f.when(tiny):
-        write(False)
+        arguments = [pointer, alarm, f.value("i64", size)]
+        launcher.launch(launcher.unit.link(find_tiny), arguments, size, size > _SEARCHED_ALONE)
+    with f.when(f.load(alarm, "i8").equals(0)):
+        write(alarm)
+    with f.when(f.load(alarm, "i8") > 0):
+        write(None)
 
 
 def find_tiny(unit: Unit, name: str) -> None:
-    """Set the byte at the second argument if a range of the first's bf16 has one nearer 0 than `_TINY`, but not 0."""
+    """Set the byte at the second argument if a range of the first's bf16 has one nearer 0 than `TINY`, but not 0."""
     f = Function(unit, name, TASK, flags="")
     lanes = unit.vector_bytes // 2
     arguments, start, stop, _ = f.parameters
@@ -74,7 +80,6 @@ def find_tiny(unit: Unit, name: str) -> None:
     f.ret_if(size < lanes, lambda: f.store(found, f.value("i8", 1)))  # too few to search
     with f.loop(start, stop, lanes, carried=[f.value("i16", -1, lanes)]) as i:
         bits = f.load(numbers.offset(lesser(size - lanes, i.index), "i16"), "i16", lanes)
-        i.carried = [f.intrinsic("umin", (bits & 0x7FFF) - 1, *i.carried)]  # zero wraps round to the top
-    with f.when(i.carried[0].compare("ult", int(BF16.type(_TINY).view("u2")) - 1).any()):
-        f.store(found, f.value("i8", 1))
+        i.carried = [f.intrinsic("umin", rank_of(bits), *i.carried)]
+    alarm_if_tiny(i.carried[0], found)
     f.do("ret void")

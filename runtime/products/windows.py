@@ -20,12 +20,11 @@ from . import dots
 
 
 def can_read(x: Instruction) -> bool:
-    return not support.computes(x) and dots.applies(x)
+    return x.op in (ops.dot, ops.mapped_dot) and not support.computes(x) and dots.applies(x)
 
 
 def applies(x: Instruction) -> bool:
-    root = x.regions[0].root
-    return root.op is ops.dot and can_read(root)
+    return can_read(x.regions[0].root)
 
 
 def stops_at(x: Instruction, position: int) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from ....ir import ops
 from ....ir.core.graph import Instruction, leaves_in
 from ....ir.core.registry import Op
-from ....ir.ops.products import accumulator_type
+from ....ir.ops.products import accumulator_type, mapped_operand
 from ....ir.program.trace import Value, trace_region, type_of, unpack
 from ....ir.support.errors import Unsupported
 from ....ir.types import dtypes
@@ -81,6 +81,8 @@ def plainer(instruction: Instruction) -> Callable[..., Value] | None:
         return _sorted_top_k
     if name == "partial-sort":
         return _sliced_sort
+    if name == "mapped-dot":
+        return _dot_of_a_map
     if name in ("convolution", "dot") and types[0] != types[1]:
         wide = accumulator_type(types[0], types[1], result)
         return lambda *xs, **attrs: instruction.op(*(as_type(x, wide) for x in xs), **attrs)
@@ -155,6 +157,12 @@ def _sliced_sort(*xs: Value, dimension: int, starts: Sequence[int], limits: Sequ
 
     whole = unpack(ops.sort(*xs, dimension=dimension, is_stable=True, to_apply=to_apply))
     return pack([ops.concatenate(*(run(x, *ends) for ends in zip(starts, limits)), dimension=dimension) for x in whole])
+
+
+def _dot_of_a_map(lhs: Value, *parts: Value, to_apply: Any, **attrs: Any) -> Value:
+    dims = mapped_operand([type_of(part) for part in parts], to_apply).dims
+    wholes = (ops.broadcast(part, dims=dims, dimensions=tuple(range(len(dims)))) for part in parts)
+    return ops.dot(lhs, ops.map_(*wholes, to_apply=to_apply), **attrs)
 
 
 def _sorted_top_k(x: Value, *, k: int, largest: bool) -> Value:

@@ -14,7 +14,8 @@ from ....ir.program.trace import Trace, Value, type_of
 from ....ir.support.collector import collector_paused
 from ....ir.support.errors import NOWHERE, Error, Unsupported
 from ....ir.support.float_mode import in_ieee_mode
-from ....ir.types.shape import TOKEN, Shape
+from ....ir.types.dtypes import U8
+from ....ir.types.shape import TOKEN, Shape, array_shape
 from ....ir.types.tuples import one_or_tuple
 from ....passes.pipeline import Pipeline
 from ....runtime.llvm.engine import host_machine
@@ -25,7 +26,7 @@ from ..bridge import expansions  # noqa: F401 (it registers its rules)
 from ..bridge.importer import Importer, as_type
 from ..bridge.internals import StableHlo, shape_of_type
 from .stored import Built, Callbacks, Source
-from .stubs import in_transit
+from .stubs import in_transit, stays_packed
 
 _LOST_IN_DISPATCH = 1 << 10  # elements: even poor code for so few takes less time than JAX takes to call it
 
@@ -56,7 +57,12 @@ def imported(source: Source) -> Program:
     with Trace(location=function.location).active() as trace:
 
         def operand(shape: Shape) -> Value:
-            return ops.after_all() if shape == TOKEN else as_type(trace.parameter(in_transit(shape)), shape.dtype)
+            if shape == TOKEN:
+                return ops.after_all()
+            if not stays_packed(shape):
+                return as_type(trace.parameter(in_transit(shape)), shape.dtype)
+            pairs = trace.parameter(in_transit(array_shape(U8, (*shape.dims[:-1], shape.dims[-1] // 2))))
+            return ops.reshape(ops.bitcast_convert(pairs, dtype=shape.dtype), dims=shape.dims)
 
         results = Importer(code, DEFAULT).block(body, list(map(operand, body.shapes)))
         arrays = [x for x in results if type_of(x) != TOKEN]

@@ -31,6 +31,7 @@ _MOST_ALIASED_UNDER_PASSES = 256
 # Work that takes about as long as XLA needs to hand a call to its own thread, and ten times as long.
 _LONG_IF_DONATED = 1 << 15
 _LONG_FROM = 1 << 20
+_PACKED_FROM = 1 << 10  # elements
 _BALLAST = 64  # elements of an FFT that XLA prices at over 1,000 flops
 
 
@@ -69,6 +70,20 @@ def in_transit(shape: Shape) -> Shape:
     return shape.with_dtype(dtype).with_layout(row_major(shape.rank))
 
 
+def stays_packed(shape: Shape) -> bool:
+    """Whether we read an operand's bytes as XLA has them, so that a product can widen its weights as it loads them."""
+    has_pairs = dtypes.BITS[shape.dtype] == 4 and shape.size >= _PACKED_FROM and shape.dims[-1] % 2 == 0
+    return has_pairs and _is_packed_by_xla(shape.dtype)
+
+
+@functools.cache
+def _is_packed_by_xla(dtype: dtypes.DType) -> bool:
+    """With the first of each pair in the low bits. JAX does not say, so we look."""
+    with jax.ensure_compile_time_eval():
+        pair = jax.device_put(np.array([1, 2], np.uint8).view(dtype), jax.local_devices(backend="cpu")[0])
+    return ctypes.string_at(pair.block_until_ready().unsafe_buffer_pointer(), 1) == b"\x21"
+
+
 def _is_token(kind: Any) -> bool:
     return not isinstance(kind, ir.RankedTensorType)
 
@@ -80,6 +95,10 @@ def _transit_type(kind: Any) -> Any:
 
 def _converted(value: Any, kind: Any) -> Any:
     return value if value.type == kind else stablehlo.convert(kind, value)
+
+
+def _as_operand(x: Any) -> Any:
+    return x if _is_token(x.type) or stays_packed(shape_of_type(x.type)) else _converted(x, _transit_type(x.type))
 
 
 def _layouts(kinds: Sequence[Any]) -> Any:
@@ -95,7 +114,7 @@ def _ballast() -> Any:
 
 def call(handle: int, operands: Sequence[Any], kinds: Sequence[Any], manner: Manner, has_effects: bool) -> list[Any]:
     """Results of these types. The arrays go first among operands and results, and the handler looks no further."""
-    inputs = [_converted(x, _transit_type(x.type)) for x in sorted(operands, key=lambda x: _is_token(x.type))]
+    inputs = [_as_operand(x) for x in sorted(operands, key=lambda x: _is_token(x.type))]
     if manner.is_asynchronous:
         inputs.append(_ballast())
     order = sorted(range(len(kinds)), key=lambda at: _is_token(kinds[at]))

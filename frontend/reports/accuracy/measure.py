@@ -28,7 +28,7 @@ _NOISE_MARGIN = 4
 _MASK = -9e3  # the mildest in use is -1e4, less what rounding and the masked values take
 _LONE_MASK = -9e8
 _MASK_GAP = 100  # times the largest of the other elements
-_ROUNDING = (ops.dot, ops.convolution, ops.fft, ops.triangular_solve, ops.cholesky)
+_ROUNDING = (ops.dot, ops.mapped_dot, ops.convolution, ops.fft, ops.triangular_solve, ops.cholesky)
 
 
 def precise(x: np.ndarray) -> np.ndarray:

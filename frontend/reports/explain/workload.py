@@ -78,7 +78,7 @@ def workload_of(program: Program) -> Workload:
         times = runs[x.parent].times
         for member, flops, nbytes in _counts(x, in_place):
             location = member.location if member.location.file or member.location.op_name else x.location
-            name = _name(member if member.op in (ops.dot, ops.convolution) else x)
+            name = _name(member if member.has(Trait.CONTRACTS) else x)
             parts.append(OpLoad(name, location, Load(flops * times, nbytes * times)))
         if x.opcode.startswith(COLLECTIVES):
             parts.append(OpLoad(_name(x), x.location, Load(collective_bytes=_collective_bytes(x) * times)))

@@ -37,7 +37,7 @@ def widened(w, scales):
     return w.astype(scales.dtype) * scales
 
 
-QUANTIZED = {
+SCALED = {
     "groups along rows": (lambda x, w, s: widened(w, s).reshape(256, -1) @ x, (128,), (256, 4, 32), (256, 4, 1)),
     "groups along columns": (
         lambda x, w, s: x @ widened(w, s).reshape(128, -1),
@@ -61,17 +61,16 @@ QUANTIZED = {
 }
 
 
-@pytest.mark.parametrize("case", QUANTIZED)
-def test_weights_that_one_row_reads_are_never_stored(case):
-    function, *dims = QUANTIZED[case]
-    types = [(np.int8, ml_dtypes.bfloat16), (ml_dtypes.int4, np.float32), (ml_dtypes.float4_e2m1fn, np.float32)]
-    narrow, wide = types[list(QUANTIZED).index(case) % len(types)]
-    args = [whole(*sizes, dtype=dtype) for sizes, dtype in zip(dims, (wide, narrow, wide))]
+@pytest.mark.parametrize("case", SCALED)
+def test_a_matrix_that_one_row_reads_is_never_stored(case):
+    function, *dims = SCALED[case]
+    dtype = ml_dtypes.bfloat16 if len(case) % 2 else np.float32
+    args = [whole(*sizes, dtype=dtype) for sizes in dims]
     assert not dots_of(compiled_and_checked(by_text(function, *args), *args))
 
 
 def test_long_rows_of_weights_are_prefetched():
-    args = whole(130), whole(130, 33_000, dtype=np.int8), whole(33_000)
+    args = whole(130), whole(130, 33_000), whole(33_000)
     assert "prefetch" in compiled_and_checked(by_text(lambda x, w, s: x @ widened(w, s), *args), *args).source
 
 

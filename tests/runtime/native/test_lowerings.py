@@ -107,6 +107,9 @@ USES = [
     lambda x, i: (mnp.sort(x), mnp.argsort(x, 0), ops.map_(x, x.T, to_apply=second(x))),
     lambda x, i: lax.top_k(x, 3),
     middle_rows,
+    lambda x, i: ops.mapped_dot(
+        x, x, x[:1], dtype=np.float32, to_apply=second(x), lhs_contracting_dims=(1,), rhs_contracting_dims=(0,)
+    ),
     lambda x, i: (
         lax.bitcast_convert_type(x, np.uint8),
         lax.bitcast_convert_type(x[:, :2], np.dtype(f"u{min(2 * x.dtype.itemsize, 8)}")),

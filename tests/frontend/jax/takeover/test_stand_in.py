@@ -97,6 +97,16 @@ def test_pytrees_keys_weak_types_and_odd_arrays():
     assert_same(jit(function, keep_unused=True)(*args, **kwargs), jax.jit(function)(*args, **kwargs))
 
 
+@pytest.mark.parametrize("dtype", [jnp.int4, jnp.uint4, jnp.float4_e2m1fn])
+def test_large_arrays_of_four_bits_are_read_packed(dtype):
+    def function(even, odd, turned):
+        return even, even[1:, 3:].astype(np.float32), odd.astype(np.float32), turned.T.astype(np.float32)
+
+    codes = np.random.default_rng(0).integers(0, 16, (3, 31, 50), np.uint8).view(dtype)
+    args = jnp.asarray(codes), jnp.asarray(codes[..., 1:]), jnp.asarray(codes[0])
+    assert_same(jit(function)(*args), jax.jit(function)(*args))
+
+
 def test_the_64_bit_setting():
     third = jit(lambda x: x / 3)
     assert third(np.float64(1)).dtype == np.float32
