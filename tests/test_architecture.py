@@ -51,7 +51,7 @@ WRITE_LLVM = {
     "linalg": "packing symbols",
     "llvm": "conversions elementary elementwise float_mode interleaved powers primitives regions structs",
     "native": "calls clock emitter instrumented pool trips",
-    "products": "gemm gemm_kernels gemm_tasks pairs windows",
+    "products": "elements gemm gemm_kernels gemm_tasks mapped pairs windows",
     "xla": "handler interrupts",
 }
 # These only hand the writer's pointers or units on.

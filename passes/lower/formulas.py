@@ -51,14 +51,14 @@ class SplitAxis:
         return finest(self._pieces) if self._pieces else [self]
 
 
-Axes = tuple[tuple[SplitAxis, ...], ...]  # for each axis of an array, those that it is merged from, major first
+MergedAxes = tuple[tuple[SplitAxis, ...], ...]  # for each axis of an array, those that it is merged from, major first
 
 
 def finest(axes: Iterable[SplitAxis]) -> list[SplitAxis]:
     return [piece for axis in axes for piece in axis.finest()]
 
 
-def _regrouped(axes: Iterable[SplitAxis], dims: Sequence[int]) -> Axes | None:
+def _regrouped(axes: Iterable[SplitAxis], dims: Sequence[int]) -> MergedAxes | None:
     """The same elements in the same order, as an array of these sizes. None if an axis would be cut unevenly."""
     pending = finest(axes)[::-1]
     groups = []
@@ -77,7 +77,7 @@ def _regrouped(axes: Iterable[SplitAxis], dims: Sequence[int]) -> Axes | None:
     return tuple(groups)
 
 
-class Part(NamedTuple):
+class StoredPart(NamedTuple):
     source: Instruction | bytes  # or else a few numbers that the formula brings along
     dtype: DType
     axes: tuple[SplitAxis, ...]  # in row-major order
@@ -98,22 +98,22 @@ class Part(NamedTuple):
         return reshaped(x, *(axis.size if axis in own else 1 for axis in axes))
 
 
-class _Step(NamedTuple):
+class _FormulaStep(NamedTuple):
     op: Op
     attrs: tuple[tuple[str, Any], ...]
     dtype: DType
-    operands: tuple[_Term, ...]
+    operands: tuple[_FormulaTerm, ...]
 
 
-_Term = Part | _Step
+_FormulaTerm = StoredPart | _FormulaStep
 
 
-def _number(value: Any, dtype: DType) -> Part:
-    return Part(convert(value, dtype).tobytes(), dtype, ())
+def _number(value: Any, dtype: DType) -> StoredPart:
+    return StoredPart(convert(value, dtype).tobytes(), dtype, ())
 
 
-def _value_of(term: _Term) -> np.ndarray | None:
-    numbers = term.numbers() if isinstance(term, Part) and not term.axes else None
+def _value_of(term: _FormulaTerm) -> np.ndarray | None:
+    numbers = term.numbers() if isinstance(term, StoredPart) and not term.axes else None
     return None if numbers is None else numbers.reshape(())
 
 
@@ -127,11 +127,11 @@ class Formula:
         self._root = self._term(root, whole)
         self.axes = [finest(group) for group in whole]  # for each of the root's
         terms = list(_terms_in(self._root))
-        self.parts = list(dict.fromkeys(x for x in terms if isinstance(x, Part) and _value_of(x) is None))
-        self.computes = isinstance(self._root, _Step) and bool(self.parts)
+        self.parts = list(dict.fromkeys(x for x in terms if isinstance(x, StoredPart) and _value_of(x) is None))
+        self.computes = isinstance(self._root, _FormulaStep) and bool(self.parts)
 
     @property
-    def largest(self) -> Part:
+    def largest(self) -> StoredPart:
         return max(self.parts, key=lambda part: part.size)
 
     def evaluate(self, parts: Sequence[Value], dims: Sequence[int] = ()) -> Value:
@@ -140,33 +140,33 @@ class Formula:
         def whole(x: Value) -> Value:
             return spread(x, dims, range(x.ndim)) if dims else x
 
-        values: dict[_Term, Value] = dict(zip(self.parts, map(whole, parts)))
+        values: dict[_FormulaTerm, Value] = dict(zip(self.parts, map(whole, parts)))
         for term in _terms_in(self._root):
             if term in values:
                 continue
-            if isinstance(term, _Step):
+            if isinstance(term, _FormulaStep):
                 values[term] = term.op(*map(values.__getitem__, term.operands), **dict(term.attrs))
             else:
                 values[term] = whole(ops.constant(value=Literal(_value_of(term))))
         return values[self._root]
 
-    def _term(self, x: Instruction, axes: Axes) -> _Term:
+    def _term(self, x: Instruction, axes: MergedAxes) -> _FormulaTerm:
         self._visits += 1
         if (number := scalar_constant(x)) is not None:
-            return Part(number.tobytes(), x.shape.dtype, ())
+            return StoredPart(number.tobytes(), x.shape.dtype, ())
         computed = self._computed(x, axes) if self._visits < _MOST_VISITS and self._admits(x) else None
-        return computed or Part(x, x.shape.dtype, sum(axes, ()))
+        return computed or StoredPart(x, x.shape.dtype, sum(axes, ()))
 
-    def _computed(self, x: Instruction, axes: Axes) -> _Term | None:
+    def _computed(self, x: Instruction, axes: MergedAxes) -> _FormulaTerm | None:
         dtype = x.shape.dtype
         if x.op is ops.iota:
             along = axes[x.attrs["iota_dimension"]]
-            return Part(convert(np.arange(math.prod(axis.size for axis in along)), dtype).tobytes(), dtype, along)
+            return StoredPart(convert(np.arange(math.prod(axis.size for axis in along)), dtype).tobytes(), dtype, along)
         if x.op is ops.concatenate:
             return self._joined(x, axes)
         if x.op not in MOVES:
             operands = tuple(self._term(y, axes if y.shape.rank else ()) for y in x.operands)
-            return _Step(x.op, tuple(x.attrs.items()), dtype, operands)
+            return _FormulaStep(x.op, tuple(x.attrs.items()), dtype, operands)
         (source,) = x.operands
         dims = source.shape.dims
         if x.op is ops.reshape:
@@ -175,7 +175,7 @@ class Formula:
             moved = tuple(axes[at] if size > 1 and at is not None else () for size, at in zip(dims, x.axis_maps()[0]))
         return None if moved is None else self._term(source, moved)
 
-    def _joined(self, x: Instruction, axes: Axes) -> _Term | None:
+    def _joined(self, x: Instruction, axes: MergedAxes) -> _FormulaTerm | None:
         at = x.attrs["dimension"]
         sizes = {y.shape.dims[at] for y in x.operands}
         halves = _regrouped(axes[at], [len(x.operands), *sizes]) if len(sizes) == 1 else None
@@ -185,14 +185,14 @@ class Formula:
         return _one_for_all([self._term(y, (*axes[:at], within, *axes[at + 1 :])) for y in x.operands], picker)
 
 
-def _terms_in(term: _Term) -> Iterator[_Term]:
+def _terms_in(term: _FormulaTerm) -> Iterator[_FormulaTerm]:
     """Each comes after its operands."""
-    for operand in term.operands if isinstance(term, _Step) else ():
+    for operand in term.operands if isinstance(term, _FormulaStep) else ():
         yield from _terms_in(operand)
     yield term
 
 
-def _one_for_all(terms: Sequence[_Term], picker: tuple[SplitAxis, ...]) -> _Term | None:
+def _one_for_all(terms: Sequence[_FormulaTerm], picker: tuple[SplitAxis, ...]) -> _FormulaTerm | None:
     """A term that is each of these in turn along `picker`, if they differ only in their constants."""
     first = terms[0]
     if all(term == first for term in terms):
@@ -201,8 +201,8 @@ def _one_for_all(terms: Sequence[_Term], picker: tuple[SplitAxis, ...]) -> _Term
         return None
     numbers = [number for number in map(_value_of, terms) if number is not None]
     if len(numbers) == len(terms):
-        return Part(b"".join(number.tobytes() for number in numbers), first.dtype, picker)
-    steps = [term for term in terms if isinstance(term, _Step)]
+        return StoredPart(b"".join(number.tobytes() for number in numbers), first.dtype, picker)
+    steps = [term for term in terms if isinstance(term, _FormulaStep)]
     model = max(steps, key=lambda step: sum(1 for _ in _terms_in(step)) + (step.op is ops.and_), default=None)
     if model is None or not all(each := [_operands_as(model, term) for term in terms]):
         return None
@@ -210,19 +210,19 @@ def _one_for_all(terms: Sequence[_Term], picker: tuple[SplitAxis, ...]) -> _Term
     return model._replace(operands=tuple(operands)) if len(operands) == len(model.operands) else None
 
 
-def _operands_as(model: _Step, term: _Term) -> Sequence[_Term]:
+def _operands_as(model: _FormulaStep, term: _FormulaTerm) -> Sequence[_FormulaTerm]:
     """Those with which the model's op gives this term: `w` is also `w >> 0`, and a byte `>> 4` is that `& 15`."""
-    if isinstance(term, _Step) and term[:2] == model[:2]:
+    if isinstance(term, _FormulaStep) and term[:2] == model[:2]:
         return term.operands
     if model.op in _SHIFTS:
         return term, _number(0, term.dtype)
-    if model.op is not ops.and_ or KIND[term.dtype] != "u" or not isinstance(term, _Step):
+    if model.op is not ops.and_ or KIND[term.dtype] != "u" or not isinstance(term, _FormulaStep):
         return ()
     count = _value_of(term.operands[1]) if term.op is ops.shift_right_logical else None
     return () if count is None else (term, _number(2 ** max(BITS[term.dtype] - int(count), 0) - 1, term.dtype))
 
 
-class Sides(NamedTuple):
+class DotSides(NamedTuple):
     """A dot's operands, with the axes of each by role."""
 
     dot: Instruction
@@ -233,13 +233,13 @@ class Sides(NamedTuple):
     is_swapped: bool  # the matrix is on the left
 
     @staticmethod
-    def of(dot: Instruction) -> list[Sides]:
+    def of(dot: Instruction) -> list[DotSides]:
         """With each operand that is a large matrix of floats in that role, the larger first."""
         types = [x.shape.dtype for x in (*dot.operands, dot)]
         if KIND[accumulator_type(*types)] != "f" or not all(x.shape.is_static and x.shape.size for x in dot.operands):
             return []
         left, right = ((x, dot_axes(side, x.shape.rank, dot.attrs)) for side, x in zip(("lhs", "rhs"), dot.operands))
-        both = [Sides(dot, *left, *right, False), Sides(dot, *right, *left, True)]
+        both = [DotSides(dot, *left, *right, False), DotSides(dot, *right, *left, True)]
         large = [x for x in both if x.matrix.shape.size >= _LARGE_MATRIX and dot.reduction_size >= _LEAST_SUMMED]
         return sorted(large, key=lambda sides: -sides.matrix.shape.size)
 

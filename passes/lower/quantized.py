@@ -17,7 +17,7 @@ from ...ir.program.trace import Trace, Value, trace_before, trace_region
 from ...ir.types.dtypes import BITS, KIND
 from ...ir.types.shape import array_shape
 from ..cleanup.loops import set_state, unchanging_slots
-from .formulas import MOVES, Formula, Sides, SplitAxis, finest, sizes_of
+from .formulas import MOVES, DotSides, Formula, SplitAxis, finest, sizes_of
 
 _LARGE_SLICE = 1 << 15  # elements
 _MOST_DEPTH = 32
@@ -31,7 +31,7 @@ _CHEAP |= {ops.and_, ops.or_, ops.xor, ops.shift_left, ops.shift_right_logical, 
 
 def widen_in_the_loads(dot: Instruction) -> Instruction | None:
     """dot(x, f(narrow w, scales)) -> mapped-dot(x, w, scales; f)"""
-    for sides in Sides.of(dot):
+    for sides in DotSides.of(dot):
         if (formula := _quantized(sides.matrix)) and _suits_a_product(formula, sides.by_role(formula)):
             with trace_before(dot) as trace:
                 return trace.lift(_mapped_dot(trace, sides, formula))
@@ -82,7 +82,7 @@ def _suits_a_product(formula: Formula, roles: Sequence[Sequence[SplitAxis]]) -> 
     return fills_vectors and run not in batch and all(map(covered.issuperset, roles))
 
 
-def _mapped_dot(trace: Trace, sides: Sides, formula: Formula) -> Value:
+def _mapped_dot(trace: Trace, sides: DotSides, formula: Formula) -> Value:
     batch, free, contracted = sides.by_role(formula)
     axes = finest(formula.largest.axes)  # so that the weights need no transpose
     axes += [axis for axis in batch + free + contracted if axis not in axes]

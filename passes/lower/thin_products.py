@@ -19,7 +19,7 @@ from ...ir.program.trace import Trace, Value, trace_before
 from ...ir.types.dtypes import BF16, F32, KIND, S32
 from ..cleanup.rewriting import apply_rules
 from .depthwise import sum_of_shifts
-from .formulas import MOVES, Formula, Sides, finest, sizes_of
+from .formulas import MOVES, DotSides, Formula, finest, sizes_of
 from .quantized import widen_in_the_loads, widen_slice_by_slice
 
 _MOST_PRODUCERS = 32
@@ -64,7 +64,7 @@ def _before_widening(trace: Trace, x: Instruction) -> Value:
 
 def sum_of_products(dot: Instruction) -> Instruction | None:
     """dot(f(w), vector) -> sum(f(w) * vector)"""
-    sides = next(iter(Sides.of(dot)), None)
+    sides = next(iter(DotSides.of(dot)), None)
     if sides is None or any(sides.other.shape.dims[axis] != 1 for axis in sides.other_axes.free):
         return None
     formula = Formula(sides.matrix, _private_producers(sides.matrix).__contains__)

@@ -16,13 +16,13 @@ from ..codegen.accesses import prefetch_bytes
 from ..llvm.conversions import convert, decode, encode, register_type, storage_type
 from ..llvm.spelling import vector_type
 from ..llvm.writer import Value
-from .mapped import Field, offsets_in_parts
+from .mapped import IndexField, offsets_in_parts
 from .matrices import ElementFormat, Grouping
 
 FLIP = 0x80808080
 TINY = 2.0**-56  # products of bf16 that are no smaller are multiples of the least normal f32, and so are their sums
 
-Reader = Callable[[Value | int], Value]  # gives a vector, so many adjacent elements further on
+VectorReader = Callable[[Value | int], Value]  # gives a vector, so many adjacent elements further on
 
 
 def entry(table: Value, index: Value | int) -> Value:
@@ -74,7 +74,7 @@ def alarm_if_tiny(ranks: Value, alarm: Value) -> None:
         f.store(alarm, f.value("i8", 1))
 
 
-class Place(NamedTuple):
+class ElementPlace(NamedTuple):
     """Where an element is: at one address, or if it is mapped at one in each part."""
 
     pointers: Sequence[Value]
@@ -83,24 +83,24 @@ class Place(NamedTuple):
     parts: Value  # the address of each, and then that of the alarm if it is read in pairs
 
     @staticmethod
-    def corner_of(matrix: IndexedMatrix, elements: ElementFormat, partner: Value, parts: Value) -> Place:
+    def corner_of(matrix: IndexedMatrix, elements: ElementFormat, partner: Value, parts: Value) -> ElementPlace:
         """The base of a mapped matrix is only an offset along the batch."""
         if (mapped := elements.mapped) is None:
-            return Place([matrix.base], elements, partner, parts)
+            return ElementPlace([matrix.base], elements, partner, parts)
         pointers = [parts.function.load(parts.offset(at, "ptr"), "ptr") for at in range(len(mapped.run.strides))]
-        return Place(pointers, elements, partner, parts).moved(matrix.base.cast("ptrtoint", "i64"), mapped.batch)
+        return ElementPlace(pointers, elements, partner, parts).moved(matrix.base.cast("ptrtoint", "i64"), mapped.batch)
 
-    def down(self, offset: Value) -> Place:
+    def down(self, offset: Value) -> ElementPlace:
         return self.moved(offset, self.format.mapped and self.format.mapped.rows)
 
-    def across(self, offset: Value) -> Place:
+    def across(self, offset: Value) -> ElementPlace:
         return self.moved(offset, self.format.mapped and self.format.mapped.columns)
 
-    def moved(self, offset: Value, fields: Sequence[Field] | None) -> Place:
+    def moved(self, offset: Value, fields: Sequence[IndexField] | None) -> ElementPlace:
         offsets = [offset] if fields is None else offsets_in_parts(offset, fields, len(self.pointers))
         return self._replace(pointers=list(map(Value.offset, self.pointers, offsets)))
 
-    def _members(self) -> list[Place]:
+    def _members(self) -> list[ElementPlace]:
         """Where each number of a group is, unless they are adjacent."""
         count = self.format.numbers if self.format.grouping is Grouping.APART else 1
         fields = self.format.mapped and self.format.mapped.contracted
@@ -111,7 +111,7 @@ class Place(NamedTuple):
         """The address that is worth prefetching."""
         return self.pointers[self.format.mapped.leader if self.format.mapped else 0]
 
-    def ahead(self, nbytes: Value) -> Place:
+    def ahead(self, nbytes: Value) -> ElementPlace:
         """Only for a prefetch."""
         return self._replace(pointers=[pointer.offset(nbytes) for pointer in self.pointers])
 
@@ -119,7 +119,7 @@ class Place(NamedTuple):
         for member in self._members():
             prefetch_bytes(member.stream, count * self.format.streamed_bytes, level=1)
 
-    def reader(self, target: DType, lanes: int) -> Reader:
+    def reader(self, target: DType, lanes: int) -> VectorReader:
         dtype, grouping, member, _ = self.format
         if member is None:
             numbers = self._numbers(lanes)
@@ -138,7 +138,7 @@ class Place(NamedTuple):
 
         return words
 
-    def _numbers(self, lanes: int) -> Reader:
+    def _numbers(self, lanes: int) -> VectorReader:
         dtype, *_, mapped = self.format
         return mapped.reader(self.pointers, lanes) if mapped else lambda index: decode(self._raw(index, lanes), dtype)
 
@@ -146,7 +146,7 @@ class Place(NamedTuple):
         element = storage_type(self.format.dtype)
         return self.stream.function.load(self.stream.offset(index, element), element, lanes)
 
-    def bits_as(self, member: DType, lanes: int) -> Reader:
+    def bits_as(self, member: DType, lanes: int) -> VectorReader:
         dtype = self.format.dtype
         if dtype == member and not self.format.mapped:
             return lambda index: self._raw(index, lanes)

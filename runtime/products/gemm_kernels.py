@@ -13,7 +13,7 @@ from ...ir.types.dtypes import BF16, KIND, DType
 from ..codegen.accesses import prefetch_bytes, transposed
 from ..llvm.conversions import encode, register_type, storage_type
 from ..llvm.writer import Function, Unit, Value
-from .elements import FLIP, IndexedMatrix, Place, bitcast, entry, lesser, stride_in
+from .elements import FLIP, ElementPlace, IndexedMatrix, bitcast, entry, lesser, stride_in
 from .matrices import Copying, ElementFormat
 
 TABLE_ENTRIES = 2048  # the most indices in a table
@@ -59,7 +59,7 @@ def copy(unit: Unit, name: str, elements: ElementFormat, target_type: DType, lan
     f, (source, target), (rows, columns, partner, parts) = _define(
         unit, name, "source target", rows="i64", columns="i64", partner="i64", parts="ptr"
     )
-    origin = Place.corner_of(source, elements, partner, parts)
+    origin = ElementPlace.corner_of(source, elements, partner, parts)
 
     rows_ahead = columns.like(_COPIED_AHEAD // elements.streamed_bytes) // (columns + 1) + 1
 
@@ -162,17 +162,17 @@ class _Microkernel:
         self.f, (self.a, self.b, self.c), others = _define(unit, name, "a b c", **counts, a_lanes="ptr", parts="ptr")
         rows, self.columns, self.depth, self._adds, self.run, partner, *self._place, self.a_lanes, parts = others
         elements = ElementFormat(factors.wide) if factors.b_is_packed else factors.b
-        self._b_corner = Place.corner_of(self.b, elements, partner, parts)
+        self._b_corner = ElementPlace.corner_of(self.b, elements, partner, parts)
         self._factors = factors
         self._rows = [lesser(rows - 1, i) for i in range(height)]
         self.a_rows = [self.a.row(i) for i in self._rows]
         self.c_rows = [self.c.row(i) for i in self._rows]
         self._excess = self._products_with_flip() if factors.b.is_flipped else []
 
-    def b_column(self, j: Value) -> Place:
+    def b_column(self, j: Value) -> ElementPlace:
         return self._b_corner.across(entry(self.b.columns, j))
 
-    def bytes_in_b(self, move: Callable[[Place, Value], Place], table: Value) -> Value:
+    def bytes_in_b(self, move: Callable[[ElementPlace, Value], ElementPlace], table: Value) -> Value:
         """From one row, or one column, to the next. A guess, which is good enough for a prefetch."""
         corner = self._b_corner
         return move(corner, stride_in(table)).stream.cast("ptrtoint", "i64") - corner.stream.cast("ptrtoint", "i64")
@@ -185,7 +185,10 @@ class _Microkernel:
         left, block = self._place
         nbytes = self._factors.b.streamed_bytes
         wraps = (block - left - column) * nbytes <= _BYTES_AHEAD
-        return wraps.select(self.bytes_in_b(Place.down, self.b.rows) * self.depth - block * nbytes, 0) + _BYTES_AHEAD
+        return (
+            wraps.select(self.bytes_in_b(ElementPlace.down, self.b.rows) * self.depth - block * nbytes, 0)
+            + _BYTES_AHEAD
+        )
 
     def _products_with_flip(self) -> list[Value]:
         """What flipping b adds to every sum of each row. The columns of a are adjacent."""
@@ -298,7 +301,7 @@ def inner_tiles(unit: Unit, name: str, factors: Factors, height: int, width: int
     element = register_type(wide)
     lanes = unit.vector_bytes // wide.itemsize
     run = lesser(tiles.run, tiles.depth)
-    next_tile = tiles.bytes_in_b(Place.across, b.columns) * width
+    next_tile = tiles.bytes_in_b(ElementPlace.across, b.columns) * width
     stretch = factors.b.stretch(lanes)
     ragged = run & (lanes - 1)
     is_fresh = f.vector("i32", range(lanes)) >= (lanes - ragged).resize("i32")

@@ -39,13 +39,13 @@ class PartsAxis(NamedTuple):
     strides: tuple[int, ...]  # in each part, in bytes
 
 
-class Field(NamedTuple):
+class IndexField(NamedTuple):
     first_bit: int
     bits: int
     strides: tuple[int, ...]
 
 
-def offsets_in_parts(offset: Value, fields: Sequence[Field], parts: int) -> list[Value | int]:
+def offsets_in_parts(offset: Value, fields: Sequence[IndexField], parts: int) -> list[Value | int]:
     """Of an offset that has no other fields than these."""
     highest = max((field.first_bit for field in fields), default=0)
     totals: list[Value | int] = [0] * parts
@@ -55,7 +55,7 @@ def offsets_in_parts(offset: Value, fields: Sequence[Field], parts: int) -> list
     return totals
 
 
-class Body:
+class MappedBody:
     """What gives an element, from one of each part. Two that compute alike are equal."""
 
     def __init__(self, region: Computation) -> None:
@@ -71,7 +71,7 @@ class Body:
         return hash(self._text)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Body) and self._text == repr(other)
+        return isinstance(other, MappedBody) and self._text == repr(other)
 
 
 def _attributes(x: Instruction) -> object:
@@ -80,12 +80,12 @@ def _attributes(x: Instruction) -> object:
 
 
 class MappedElements(NamedTuple):
-    body: Body
+    body: MappedBody
     leader: int  # the largest part, whose memory sets the order of the axes
     run: PartsAxis
-    batch: tuple[Field, ...]
-    contracted: tuple[Field, ...]
-    free: tuple[Field, ...]
+    batch: tuple[IndexField, ...]
+    contracted: tuple[IndexField, ...]
+    free: tuple[IndexField, ...]
     contracts_rows: bool = True
 
     @property
@@ -97,11 +97,11 @@ class MappedElements(NamedTuple):
         return self._replace(contracts_rows=not self.contracts_rows)
 
     @property
-    def rows(self) -> tuple[Field, ...]:
+    def rows(self) -> tuple[IndexField, ...]:
         return self.contracted if self.contracts_rows else self.free
 
     @property
-    def columns(self) -> tuple[Field, ...]:
+    def columns(self) -> tuple[IndexField, ...]:
         return self.transposed.rows
 
     @property
@@ -239,14 +239,14 @@ class MappedOperand:
         # Each axis has strides of its own, since it is long in some part.
         every = sorted((axis for axes in directions for axis in axes), key=self._rank)
         first_bit = self._region.root.shape.dtype.itemsize.bit_length() - 1
-        fields: dict[PartsAxis, Field] = {}
+        fields: dict[PartsAxis, IndexField] = {}
         for axis in every:
-            fields[axis] = Field(first_bit, axis.size.bit_length(), axis.strides)
+            fields[axis] = IndexField(first_bit, axis.size.bit_length(), axis.strides)
             first_bit += fields[axis].bits
         batch, contracted, free = (tuple(map(fields.__getitem__, axes)) for axes in directions)
         run = every[0] if every else PartsAxis(1, (0,) * len(self._region.parameters))
         strides = [[(axis.size, 1 << fields[axis].first_bit) for axis in axes] for axes in directions]
-        return MappedElements(Body(self._region), self._leader, run, batch, contracted, free), strides
+        return MappedElements(MappedBody(self._region), self._leader, run, batch, contracted, free), strides
 
 
 def _merged(axes: Iterable[PartsAxis]) -> list[PartsAxis]:

@@ -13,10 +13,14 @@ from jax.interpreters import mlir
 from .private_names import private
 
 RAGGED_DOT = "minormajor.ragged_dot"  # a custom call, since CHLO's own op refuses some forms that JAX allows
+_INLINES_THREEFRY = (0, 11)
 _THREEFRY = "jax._src.random.threefry2x32"  # `jax.extend` has the primitive too, but takes long to import
 
 
-def _rules() -> Iterator[tuple[Any, Any]]:
+def _portable_rules() -> Iterator[tuple[Any, Any]]:
+    """XLA can run what these write."""
+    if scaled_matmul := private("jax._src.cudnn.scaled_matmul_stablehlo:_scaled_matmul_p_wrapper"):
+        yield scaled_matmul, mlir.lower_fun(_scaled_matmul, multiple_results=True)
     # JAX 0.12 writes Threefry out at each use. Its twin stays a function, which `threefry.py` can make one op.
     lower_threefry = private(f"{_THREEFRY}:_threefry2x32_cpu_lowering_rule")
     if lower_threefry and (threefry := private(f"{_THREEFRY}:threefry2x32_p")):
@@ -25,13 +29,14 @@ def _rules() -> Iterator[tuple[Any, Any]]:
         twin.def_effectful_abstract_eval(threefry.abstract_eval)
         mlir.register_lowering(twin, lower_threefry, inline=False)
         yield threefry, mlir.lower_fun(twin.bind, multiple_results=True)
+
+
+def _rules_for_import() -> Iterator[tuple[Any, Any]]:
     if lower_dot := private("jax._src.lax.lax:_dot_general_lower"):  # the CPU's rule refuses most algorithms
         yield jax.lax.dot_general_p, lower_dot
     ragged_dot = private("jax._src.lax.lax:ragged_dot_general_p")
     if ragged_dot and (dense := private("jax._src.lax.lax:_ragged_dot_general_impl")):
         yield ragged_dot, functools.partial(_lower_ragged_dot, dense)
-    if scaled_matmul := private("jax._src.cudnn.scaled_matmul_stablehlo:_scaled_matmul_p_wrapper"):
-        yield scaled_matmul, mlir.lower_fun(_scaled_matmul, multiple_results=True)
 
 
 def _lower_ragged_dot(dense: Callable[..., Any], context: Any, *operands: Any, **params: Any) -> Any:
@@ -56,15 +61,21 @@ def _lower_ragged_dot(dense: Callable[..., Any], context: Any, *operands: Any, *
 
 
 def _scaled_matmul(lhs: Any, rhs: Any, lhs_scale: Any, rhs_scale: Any, *, preferred_element_type: Any) -> list[Any]:
-    """[batch, m, k] times [batch, n, k], as the custom call that JAX makes for a GPU."""
-    result = jax.ShapeDtypeStruct((*lhs.shape[:2], rhs.shape[1]), preferred_element_type)
-    return [jax.ffi.ffi_call("__op$block_scaled_dot", result)(lhs, rhs, lhs_scale, rhs_scale)]
+    """[batch, m, k] times [batch, n, k], which JAX lowers only for a GPU. Each scale serves a block along k."""
+
+    def widened(x: Any, scales: Any) -> Any:
+        blocks = x.astype(preferred_element_type).reshape(*scales.shape, x.shape[-1] // max(scales.shape[-1], 1))
+        return (blocks * scales.astype(preferred_element_type)[..., None]).reshape(x.shape)
+
+    return [widened(lhs, lhs_scale) @ widened(rhs, rhs_scale).mT]
 
 
-IMPORT_RULES: Any = tuple(_rules())
+_PORTABLE_RULES = tuple(_portable_rules())
+IMPORT_RULES: Any = (*_PORTABLE_RULES, *_rules_for_import())
 
 
-def lower_as_for_import() -> None:
-    """In every program that JAX lowers for the CPU from now on."""
-    for primitive, rule in IMPORT_RULES:
-        mlir.register_lowering(primitive, rule, platform="cpu")
+def lower_for_the_switch() -> None:
+    """In every program that JAX lowers for the CPU from now on, some of which XLA will run."""
+    for primitive, rule in _PORTABLE_RULES:
+        if jax.__version_info__ >= _INLINES_THREEFRY or primitive.name != "threefry2x32":
+            mlir.register_lowering(primitive, rule, platform="cpu")

@@ -14,13 +14,13 @@ import jax
 
 from ....ir.support.collector import collector_paused
 from ....ir.support.errors import Error, Unsupported, user_location
+from ..bridge.lowerings import lower_for_the_switch
 from ..bridge.mlir_api import recent_context
 from ..real_xla import wants_real_xla
 from . import log
 from .segments import MARK, functions_of
 from .state import switch
 
-_INLINES_THREEFRY = (0, 11)
 _SHARES_CONTEXTS = (0, 12)
 _COMPILER = "jax._src.compiler"
 _LOWERING = "jax._src.interpreters.mlir"
@@ -54,10 +54,7 @@ def install() -> None:
     except (ImportError, AttributeError, OSError) as error:
         _refuse("any program here", error)
         return
-    if jax.__version_info__ >= _INLINES_THREEFRY:
-        from ..bridge.lowerings import lower_as_for_import
-
-        lower_as_for_import()
+    lower_for_the_switch()
     if jax.__version_info__ < _SHARES_CONTEXTS:
         _share_contexts()
     signature = inspect.signature(theirs)

@@ -107,6 +107,17 @@ def test_large_arrays_of_four_bits_are_read_packed(dtype):
     assert_same(jit(function)(*args), jax.jit(function)(*args))
 
 
+def test_scaled_and_ragged_products_still_run_on_xla_too():
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-4, 5, (2, rows, 64)).astype(jnp.float8_e4m3fn) for rows in (3, 5))
+    scales = [(2.0 ** rng.integers(-3, 3, (2, rows, 2))).astype(jnp.float8_e8m0fnu) for rows in (3, 5)]
+    x, w = (np.float32(y) * np.float32(scale).repeat(32, 2) for y, scale in zip((a, b), scales))
+    for wrap in (jit, jax.jit):
+        assert np.array_equal(wrap(jax.nn.scaled_matmul)(a, b, *scales), x @ w.mT)
+        by_groups = wrap(jax.lax.ragged_dot)(x[0], w.mT, np.int32([1, 2]))
+        assert np.array_equal(by_groups, np.vstack([x[0, :1] @ w[0].T, x[0, 1:] @ w[1].T]))
+
+
 def test_the_64_bit_setting():
     third = jit(lambda x: x / 3)
     assert third(np.float64(1)).dtype == np.float32
