@@ -55,10 +55,19 @@ class CountingWriter(Writer):
         barriers = sum(busiest < 1 for _, busiest in launches)
         self.time += self.runs * (share * sum(op.weight for op in work_of(step)) + barriers * BARRIER)
 
+    def _share_trips(self, step):
+        outer = self.runs
+        workers = min(self.unit.machine.threads, step.trips)
+        self.time += outer * BARRIER * (workers > 1)
+        self.runs *= -(-step.trips // workers)
+        super()._share_trips(step)
+        self.runs = outer
+
     @contextlib.contextmanager
     def repeating(self, step):
         outer = self.runs
-        self.runs *= UNKNOWN_TRIPS if step.trips is None else step.trips
+        is_retry = step.instruction.shape.leaves()[0].dtype == bool  # of tiles that skipped columns and met a NaN
+        self.runs *= (1 if is_retry else UNKNOWN_TRIPS) if step.trips is None else step.trips
         with super().repeating(step):
             yield
         self.runs = outer
