@@ -34,7 +34,7 @@ _PREFETCH_FROM = 1 << 22  # bytes of an array: a smaller one is likely to be in 
 _CALLS_UP_TO = 8  # elements of a nest in which an elementary function is a call, to save compiling it again
 _SHORT_AXIS = 8  # in scratch, an axis shorter than this goes major, where it cannot starve the lanes
 _FITS_32_BITS = 2**30  # sizes, with room for the offsets that are added to an index
-_OWNED_FROM = 8  # elements of a scatter's window. Each thread reads every index, which only long rows make up for.
+_OWNED_FROM = 16  # elements of a scatter's window. Each thread reads every index, which only long rows make up for.
 
 
 class FusionJob(NamedTuple):

@@ -16,7 +16,7 @@ from ...ir.core.graph import Instruction
 from ...ir.ops.indexing import IndexAxes
 from ...ir.types.dtypes import S64
 from . import nodes
-from .affine import ZERO, Index, MemRef, Variable
+from .affine import ZERO, Element, Index, Memory, MemRef, Variable
 from .builder import Builder
 from .cuts import Span
 from .elements import Elements
@@ -24,6 +24,8 @@ from .nodes import Accumulator, Combine, Expression, Number, Statement, arithmet
 from .reductions import identity, reducer
 from .schedule import Schedule
 from .stages import Root, Stage
+
+_LISTED = 512  # windows of a scatter that a thread looks through at a time
 
 
 class OwnedRange(NamedTuple):
@@ -107,6 +109,8 @@ class _Expansion:
         step = self.schedule.lanes if axis in self.schedule.blocked and not is_block else 1
         if is_block:
             loop = self.b.loop(Variable(f"i{axis}", axis), before, before.plus(self._block_lengths[axis]), kind="block")
+        elif self.nest.owned and axis == self._last_listed_axis():
+            loop = self._owned_windows(self.nest.owned, axis)
         else:
             variable = Variable(f"block{axis}" if axis in self.schedule.blocked else f"i{axis}", axis)
             loop = self.b.loop(variable, start, stop, step=step, multiple=multiple)
@@ -116,6 +120,31 @@ class _Expansion:
                 self._block_lengths[axis] = self.b.named(arithmetic("min", stop.minus(index), step))
             yield
         self.position[axis] = before
+
+    def _last_listed_axis(self) -> int | None:
+        """Of a scatter's loops over its windows, the innermost, unless that runs in blocks."""
+        inside = self.nest.stage.roots[0].value.attrs["update_window_dims"]
+        listing = [axis for axis in self.loops if axis not in inside and self.schedule.dims[axis] > 1]
+        return listing[-1] if listing and listing[-1] not in self.schedule.blocked else None
+
+    @contextlib.contextmanager
+    def _owned_windows(self, owned: OwnedRange, axis: int) -> Iterator[Index]:
+        """A loop over those that land in this tile's part. They are listed first, since no CPU could predict a test."""
+        b = self.b
+        start, stop, _ = self.nest.spans[axis]
+        listed = Element(Memory("owned", None, stack_bytes=(_LISTED + 1) * S64.itemsize), S64, ZERO)
+        count = listed.after(_LISTED)
+        with b.loop(Variable("first"), start, stop, step=_LISTED) as first:
+            b.store([count], [Number(S64, 0)])
+            with b.loop(Variable("window"), first, first + arithmetic("min", stop - first, _LISTED)) as window:
+                self.position[axis] = window
+                starts, _ = self.elements.window_starts(self.nest.stage.roots[0].value, tuple(self.position))
+                is_owned = in_bounds((starts[owned.axis] - owned.start, owned.stop - owned.start))
+                so_far = Index.of(nodes.load(count))
+                following = so_far + Index.of(cast("convert", is_owned, S64))
+                b.store([listed.after(so_far), count], [nodes.Count(S64, window), nodes.Count(S64, following)])
+            with b.loop(Variable("number"), 0, Index.of(nodes.load(count))) as number:
+                yield b.named(Index.of(nodes.load(listed.after(number))))
 
     def _body(self) -> None:
         position = tuple(self.position)

@@ -9,6 +9,7 @@ import dataclasses
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from filecheck.matcher import Matcher
 from filecheck.options import Options
@@ -112,3 +113,17 @@ def test_the_manual_shows_the_real_loops_and_llvm(tmp_path, monkeypatch):
     assert emitter.listing(plan, "loops") == blocks["text"]
     assert set(blocks["llvm"].splitlines()) <= set(map(str.strip, emitter.listing(plan, "llvm").splitlines()))
     assert not [each.__name__ for each in passes.LOOP_PASSES if f"| `{each.__name__}` |" not in page]
+
+
+@pytest.mark.parametrize(("listed", "is_transposed"), [((2100,), False), ((700, 3), False), ((2100,), True)])
+def test_each_thread_lists_the_rows_of_a_scatter_that_it_owns(listed, is_transposed):
+    def f(table, indices, rows):
+        return table.at[indices].add(rows.T if is_transposed else rows, mode="drop")
+
+    rng = np.random.default_rng(0)
+    rows = rng.standard_normal((*listed, 70), np.float32)
+    arguments = np.ones((301, 70), np.float32), rng.integers(0, 330, listed), rows.T.copy() if is_transposed else rows
+    module = mm.trace(f, *arguments)
+    assert is_transposed or "owned[" in emitter.listing(plan_for(module), "loops")
+    found, wanted = (mm.compile(module, backend)(*arguments) for backend in ("native", "interpreter"))
+    np.testing.assert_array_equal(found, wanted)
