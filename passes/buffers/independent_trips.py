@@ -20,11 +20,10 @@ from ...ir.core.graph import CONTROL_FLOW, Instruction, walk
 from ...ir.core.regions import scalar_constant
 from ...ir.core.registry import apply
 from ...ir.plan.target import Abilities
-from ...ir.types.dtypes import KIND
 from ...ir.types.layout import ceil_div
 from ...ir.types.shape import Shape
 from ..cleanup.loop_state import has_plain_state
-from ..cleanup.trip_counts import Unfuser, trip_count
+from ..cleanup.trip_counts import Unfuser, counters_of, trip_count
 
 _MOST_TRIPS = 1 << 22
 _LEAST_WORK = 1 << 15  # elements that all trips compute together, from which a second thread pays
@@ -83,14 +82,12 @@ def analyze_trips(loop: Instruction) -> LoopTrips | None:
     read: dict[int, list[Instruction]] = {}
     for element in body.parameters[0].users:
         read.setdefault(element.attrs["index"], []).append(element)
-    found = LoopTrips(count, {}, {}, set(), set())
+    found = LoopTrips(count, counters_of(loop, count), {}, set(), set())
     for slot, new in enumerate(body.root.operands):
         olds = read.get(slot, [])
-        if new in olds:
+        if new in olds or slot in found.counters:
             continue
-        if values := _counted(unfused(loop.operands[0].operands[slot]), olds, unfused(new), unfused, count):
-            found.counters[slot] = values
-        elif len(olds) == 1 and slot not in tested and _only_updates(new, olds[0]):
+        if len(olds) == 1 and slot not in tested and _only_updates(new, olds[0]):
             found.updates[slot] = new
         else:
             found.carried.add(slot)
@@ -109,21 +106,6 @@ def analyze_trips(loop: Instruction) -> LoopTrips | None:
         elif count * update.update.shape.size == update.shape.size:
             found.covered.add(slot)
     return found
-
-
-def _counted(
-    first: Instruction, olds: list[Instruction], new: Instruction, unfused: Unfuser, count: int
-) -> range | None:
-    """The values of an integer that starts from a constant, and to which each trip adds one."""
-    if new.op is not ops.add or new.shape.dims or KIND[new.shape.dtype] not in "iu" or new.shape.dtype.kind not in "iu":
-        return None
-    others = [operand for operand in map(unfused, new.operands) if operand not in olds]
-    start, step = (scalar_constant(x) for x in (first, others[0])) if len(others) == 1 else (None, None)
-    if start is None or not step:
-        return None
-    values = range(int(start), int(start) + count * int(step), int(step))
-    limits = np.iinfo(np.int64 if new.shape.dtype.itemsize == 8 else new.shape.dtype)
-    return values if limits.min <= min(values[0], values[-1]) <= max(values[0], values[-1]) <= limits.max else None
 
 
 def _only_updates(new: Instruction, old: Instruction) -> bool:

@@ -11,6 +11,7 @@ from ...ir.core.traits import Trait
 from ...ir.program.program import Program
 from ...ir.program.trace import emit, emit_before
 from ...ir.types.shape import Shape
+from .counters import use_counters
 from .loop_state import has_plain_state
 from .sparse_sums import add_sparsely
 
@@ -20,7 +21,7 @@ def simplify_loops(program: Program) -> bool:
     for computation in reversed(program.entry.array_regions()):
         for loop in computation:
             if loop.op is ops.while_ and has_plain_state(loop):
-                changed |= _forward_fixed(loop) | _hoist(loop) | _drop_unread(loop)
+                changed |= use_counters(loop) | _forward_fixed(loop) | _hoist(loop) | _drop_unread(loop)
     return add_sparsely(program.entry) or changed
 
 

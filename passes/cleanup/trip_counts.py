@@ -5,7 +5,9 @@ from __future__ import annotations
 from ...ir import ops
 from ...ir.core.graph import Computation, Instruction
 from ...ir.core.regions import scalar_constant
-from ...ir.types.dtypes import KIND
+from ...ir.types.dtypes import KIND, DType, integer_range
+
+_LARGEST = (1 << 63) - 1  # native code counts in signed words
 
 
 def trip_count(loop: Instruction) -> int | None:
@@ -56,8 +58,32 @@ def trip_count(loop: Instruction) -> int | None:
         if direction == "NE" or steps_towards_stop:
             whole, rest = divmod(stop - start, step)
             has_one_more = bool(rest) or direction in ("LE", "GE")
-            return max(0, whole + has_one_more)
+            trips = max(0, whole + (has_one_more and direction != "NE"))
+            end = start + trips * step
+            wraps = not fits(range(end, end + 1), update.shape.dtype) or (direction == "NE" and end != stop)
+            return None if wraps else trips
     return None
+
+
+def fits(values: range, dtype: DType) -> bool:
+    lowest, highest = integer_range(dtype)
+    return all(lowest <= value <= min(highest, _LARGEST) for value in (values[0], values[-1]))
+
+
+def counters_of(loop: Instruction, trips: int) -> dict[int, range]:
+    """The slots of a plain state that start from a constant and step by one, each with its value on every trip."""
+    unfused = Unfuser()
+    body = loop.regions[1]
+    slots = {element: element.attrs["index"] for element in body.parameters[0].users}
+    counters = {}
+    for slot, (first, new) in enumerate(zip(loop.operands[0].operands, body.root.operands)):
+        if new.shape.dims or (new := unfused(new)).op is not ops.add:
+            continue
+        others = [operand for operand in map(unfused, new.operands) if slots.get(operand) != slot]
+        start, step = (_integer(x) for x in (unfused(first), others[0])) if len(others) == 1 else (None, None)
+        if start is not None and step and fits(values := range(start, start + trips * step, step), new.shape.dtype):
+            counters[slot] = values
+    return counters
 
 
 class Unfuser:

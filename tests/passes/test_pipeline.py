@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import minormajor as mm
+from minormajor.ir.module import program_of
+from minormajor.passes.cleanup.trip_counts import trip_count
 
 LARGER_THAN_ANY_MEMORY = """
 ENTRY main {
@@ -39,3 +41,33 @@ def test_a_back_end_adds_no_optimization_to_the_passes_that_it_is_given(backend)
     names = [node.op.name for node in executable.module.instructions]
     assert names.count("negate") == 2 and "multiply" in names and "fusion" not in names
     np.testing.assert_array_equal(executable(x), -2 * x)
+
+
+@pytest.mark.parametrize(
+    "direction, stop, step, trips",
+    [
+        ("LT", 9, 3, 3),
+        ("NE", 9, 3, 3),
+        ("NE", 4, 3, None),
+        ("NE", -3, 3, None),
+        ("LE", 127, 1, None),
+        ("LT", 127, 5, None),
+    ],
+)
+def test_a_counter_that_wraps_round_gives_no_trip_count(direction, stop, step, trips):
+    module = mm.parse(f"""
+        test {{
+          i = s8[] parameter(0)
+          stop = s8[] constant({stop})
+          ROOT r = pred[] compare(i, stop), direction={direction}
+        }}
+        step {{
+          i = s8[] parameter(0)
+          step = s8[] constant({step})
+          ROOT r = s8[] add(i, step)
+        }}
+        ENTRY main {{
+          zero = s8[] constant(0)
+          ROOT r = s8[] while(zero), condition=test, body=step
+        }}""")
+    assert trip_count(program_of(module).entry.root) == trips
