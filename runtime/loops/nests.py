@@ -200,14 +200,14 @@ class _Expansion:
         if owned := self.nest.owned:
             tests.append((starts[owned.axis].minus(owned.start), owned.stop.minus(owned.start)))
         fits = in_bounds(*tests)
-        is_lone = space.size == 1  # then one that is dropped writes back what it finds at 0, which takes no jump
+        is_lone = space.size == 1  # then one that is dropped reads at 0, which takes no jump
         for axis, start in starts.items():
             kept = Index.of(nodes.Select(S64, fits, nodes.Count(S64, start), Number(S64, 0))) if is_lone else start
             place[axis] = place[axis].plus(kept)
         old = nodes.load(element := self.targets[root].at(tuple(place)))
         new = nodes.CallRegion(old.dtype, x.regions[0], [old, self.elements.at(root.looped, position)])
         with self.b.when(None if is_lone else fits):
-            self.b.store([element], [nodes.Select(old.dtype, fits, new, old, is_raw=True) if is_lone else new])
+            self.b.add(nodes.Store([element], [new], only_if=fits if is_lone else None))
 
 
 def expanded(nest: Nest, vector_bytes: int) -> tuple[Sequence[Statement], list[tuple[Accumulator, Root]]]:

@@ -217,6 +217,7 @@ class Store(Statement):
     elements: Sequence[Element]
     values: Sequence[Expression]
     interleaved: frozenset[int] = frozenset()  # those that wait for the other rounds of the loop, and fill their gaps
+    only_if: Expression | None = None  # of scalars. Otherwise they go to a spare place, which takes no jump.
 
 
 @node

@@ -134,8 +134,9 @@ class _LoopPrinter:
                 self._value(x.value, is_named=True)
             case nodes.Store():
                 values = list(map(self._value, x.values))
+                test = f", only if {self._value(x.only_if)}" if x.only_if else ""
                 for at, (element, value) in enumerate(zip(x.elements, values)):
-                    self._line(f"{self._element(element)} = {value}" + ", interleaved" * (at in x.interleaved))
+                    self._line(f"{self._element(element)} = {value}{test}" + ", interleaved" * (at in x.interleaved))
             case nodes.Prefetch():
                 self._line(f"prefetch {self._element(x.element)}")
             case nodes.Assign():
