@@ -109,7 +109,9 @@ class _Fuser:
         self.views_in_a_row: dict[Instruction, int] = {}
         for x in self.positions:
             if x.has(Trait.VIEW) and x.operands:
-                self.views_in_a_row[x] = self.views_in_a_row.get(x.operands[0], 0) % _MAX_VIEWS_IN_A_ROW + 1
+                count = self.views_in_a_row.get(x.operands[0], 0) % _MAX_VIEWS_IN_A_ROW + 1
+                grows = x.op is ops.broadcast and x.shape.size > x.operands[0].shape.size  # it would be a large buffer
+                self.views_in_a_row[x] = min(count, _MAX_VIEWS_IN_A_ROW - grows)
 
     def run(self) -> dict[Instruction, Tiling]:
         for x in reversed(self.computation):
