@@ -105,8 +105,8 @@ def _load_whole_if_inside(array: Typed, offset: Index, lanes: Lanes) -> Value:
 
 def store(array: Typed, offset: Index, lanes: Lanes, raw: Value) -> None:
     f = raw.function
-    if is_uniform(offset):
-        f.store(array.address(offset), raw)
+    if is_uniform(offset):  # lanes along an axis of one element have no step, and only the first is real
+        f.store(array.address(offset), raw if raw.lanes == 1 else raw.shuffle([0]))
     elif array.dtype == C128 and offset.step == 1 and not is_scattered(offset):
         f.store(array.address(offset), interleaved.as_floats(raw.spread(lanes.width)), interleaved.doubled(lanes.mask))
     elif array.dtype == C128 and lanes.mask is None and not is_scattered(offset):

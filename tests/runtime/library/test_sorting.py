@@ -36,6 +36,11 @@ def test_by_one_key(dtype):
     check_native(f, tied((3, 13), dtype), tied((2, 777), dtype))
 
 
+@pytest.mark.parametrize("dims", [(1,), (3, 1)])
+def test_rows_of_one_element(dims):
+    check_native(lambda *xs: [mnp.sort(x) for x in xs], tied(dims, np.int32), tied(dims, np.float64))
+
+
 def test_along_a_major_axis_by_two_keys_with_a_third_array():
     arrays = tied((300, 5), np.int8) // 64, tied((300, 5), np.float64), tied((300, 5), np.float16, seed=1)
     check_native(lambda *xs: lax.sort(xs, dimension=0, num_keys=2), *arrays)
