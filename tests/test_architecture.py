@@ -47,8 +47,8 @@ TYPE_NAMES_USED_TWICE = (
 WRITE_LLVM = {
     "codegen": "accesses emitter fusions lanes launcher tables",
     "export": "cpus entry gamma sizes symbols threads",
-    "library": "fft_kernels plumbing quicksort sort_kernels sort_rows sorting",
-    "linalg": "packing symbols",
+    "library": "plumbing quicksort sort_rows sorting",
+    "linalg": "symbols",
     "llvm": "conversions elementary elementwise float_mode interleaved powers primitives regions structs",
     "native": "calls clock emitter instrumented pool trips",
     "products": "elements gemm gemm_kernels gemm_tasks mapped pairs windows",

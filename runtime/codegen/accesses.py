@@ -13,6 +13,7 @@ from ..llvm.spelling import width
 from ..llvm.writer import Function, Value
 from ..loops.affine import Index
 from .lanes import Lanes, first_lanes, is_scattered, is_uniform
+from .transposes import transposed
 
 _LINE = 64  # bytes of a cache line
 
@@ -197,17 +198,7 @@ def _transposer(caller: Function, element: str, count: int) -> str:
             full.carried = [f.load(start, element, count) for start in starts]
         with f.when(columns < count, full.carried) as ragged:
             ragged.carried = [f.load(start, element, count, mask) for start in starts]
-        for row, vector in enumerate(transposed(ragged.carried)):
+        for row, vector in enumerate(transposed(ragged.carried, count)):
             f.store(target.offset(row * count, element), vector)
         f.do("ret void")
     return name
-
-
-def transposed(vectors: list[Value]) -> list[Value]:
-    """Each round swaps the two off-diagonal quarters of every block, for blocks of half the last round's size."""
-    lanes = len(vectors)
-    for half in (1 << power for power in reversed(range(lanes.bit_length() - 1))):
-        upper = [lanes + j - half if j & half else j for j in range(lanes)]
-        lower = [lanes + j if j & half else j + half for j in range(lanes)]
-        vectors = [vectors[i & ~half].shuffle(lower if i & half else upper, vectors[i | half]) for i in range(lanes)]
-    return vectors

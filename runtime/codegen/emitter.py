@@ -36,7 +36,7 @@ def emit_task(unit: Unit, task: Task, linkage: str = "internal") -> str:
 
 
 def shared_task(build: Callable[..., None]) -> Callable[..., None]:
-    """For `Unit.link`, from `build(kernel_builder, *variant)`. Such a task reads its sizes from its arguments."""
+    """For `Unit.link`, from `build(kernel_builder, *variant)`. Such code is given its sizes when it is called."""
 
     @functools.wraps(build)
     def write(unit: Unit, name: str, *variant: Any) -> None:
@@ -48,7 +48,9 @@ def shared_task(build: Callable[..., None]) -> Callable[..., None]:
 
 class TaskEmitter:
     def __init__(self, unit: Unit, task: Task, linkage: str) -> None:
-        self.f = Function(unit, task.name, TASK, flags=linkage)
+        own = {name: "ptr" if x is None else register_type(x) for name, x in (task.parameters or {}).items()}
+        self.f = Function(unit, task.name, own or TASK, flags=linkage)
+        self._parameters = dict(zip(own, self.f.parameters))
         self.lanes = Lanes()
         self._task = task
         self._variables: dict[Variable, Index] = {}
@@ -78,6 +80,8 @@ class TaskEmitter:
                 own = f.alloca(memory.stack_bytes) if memory.contents is None else f.table(memory.name, memory.contents)
                 self._own_memory[memory] = own
             return self._own_memory[memory]
+        if self._parameters:
+            return self._parameters[memory.name]
         base = f.parameters[3]
         if memory.argument is not None:
             place = f.at_entry("ptr", f"getelementptr i8, {f.parameters[0]}, i64 {WORD * memory.argument}")
@@ -113,7 +117,15 @@ class TaskEmitter:
         return self.f.value((storage_type if x.is_raw else register_type)(x.dtype), x.value)
 
     def _load(self, x: nodes.Load) -> Value:
+        if x.lanes:
+            return self.f.load(Typed.address(*self._place(x.element)), storage_type(x.dtype), x.lanes)
         return accesses.load(*self._place(x.element), self.lanes, self._squares)
+
+    def _shuffle(self, x: nodes.Shuffle) -> Value:
+        first, *others = map(self.value, x.operands)
+        if first.lanes > 1:
+            return first.shuffle(x.picks, *others)
+        return first.spread(2).shuffle([2 * pick for pick in x.picks], *(y.spread(2) for y in others))
 
     def _count(self, x: nodes.Count) -> Value:
         return value_of(self.f, self.index(x.index), self.lanes.width, register_type(x.dtype))
@@ -375,7 +387,9 @@ class TaskEmitter:
     _EXPRESSIONS: ClassVar[dict[type, Callable[[TaskEmitter, Any], Value]]] = {
         nodes.Number: _number,
         nodes.Constant: lambda self, x: constant(self.f, x.instruction),
+        nodes.Parameter: lambda self, x: self._parameters[x.name],
         nodes.Load: _load,
+        nodes.Shuffle: _shuffle,
         nodes.Count: _count,
         nodes.Arithmetic: _arithmetic,
         nodes.Compute: _compute,

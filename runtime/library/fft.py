@@ -230,11 +230,11 @@ class _SweepBuilder(KernelBuilder):
     def _move_rows(self, direction: str, array: Element, places: np.ndarray, scale: float = 1) -> None:
         floats = len(places)
         count = min(self.lanes, 1 << (floats.bit_length() - 1))
-        rows = array.after(self.first * floats), floats * self.dtype.itemsize, self.used, floats
+        rows = array.after(self.first * floats), self.used, floats
         self._call(kernels.move_rows, [direction, count], *rows, _table(places), self.number(self.dtype, scale))
 
     def _move_columns(self, direction: str, array: Element, places: np.ndarray, scale: float = 1) -> None:
-        columns = array.after(self.first * 2), self.sweep.inner * 2 * self.dtype.itemsize, self.used, len(places)
+        columns = array.after(self.first * 2), self.sweep.inner * 2, self.used, len(places) // 2
         self._call(kernels.move_columns, [direction], *columns, _table(places), self.number(self.dtype, scale))
 
     def _transform(self, length: int) -> None:
@@ -243,11 +243,12 @@ class _SweepBuilder(KernelBuilder):
         for radix in _radices(length):
             twiddles = self._numbers(_roots(np.outer(np.arange(span), np.arange(1, radix)), span * radix))
             if radix in kernels.WRITTEN_OUT:
-                self._call(kernels.small_pass, [radix], length, span, twiddles)
+                self._call(kernels.small_pass, [radix], length // (span * radix), span, twiddles)
             else:
                 self._reserve(length + radix)
                 roots = self._numbers(_roots(np.arange(radix), radix))
-                self._call(kernels.prime_pass, [], length, span, twiddles, radix, roots, self._row(length))
+                groups = length // (span * radix)
+                self._call(kernels.prime_pass, [], groups, span, twiddles, radix, roots, self._row(length))
             span *= radix
 
     def _untangle(self, half: int, places: np.ndarray, twiddles: np.ndarray) -> None:
@@ -273,7 +274,7 @@ class _SweepBuilder(KernelBuilder):
 
     def _places(self, rows: np.ndarray, swaps: bool = False) -> np.ndarray:
         """For the two floats of each complex number, given its row."""
-        return ((2 * rows[:, None] + ([1, 0] if swaps else [0, 1])) * self.unit.vector_bytes).astype(np.uint32).ravel()
+        return ((2 * rows[:, None] + ([1, 0] if swaps else [0, 1])) * self.lanes).astype(np.uint32).ravel()
 
     def _numbers(self, numbers: np.ndarray, dtype: DType | None = None) -> Element:
         parts = np.stack([np.real(numbers), np.imag(numbers)], axis=-1)

@@ -3,21 +3,24 @@
 A tile holds one transform in each lane of a vector. Its row j is two vectors: the real parts of every transform's
 element j, and then the imaginary parts. So no butterfly needs a shuffle, and a twiddle is one number for all lanes.
 
-`places` is a table of i32: for each float of a transform in memory, the offset of its vector in the tile. It does
+`places` is a table of i32: for each float of a transform in memory, where its vector starts in the tile. It does
 for free what would else be passes: the digit reversal, and the swap of parts that makes a transform its inverse.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 
-from ...ir.types.dtypes import DType
-from ..codegen.accesses import transposed
+from ...ir import ops
+from ...ir.types.dtypes import F64, U32, DType
+from ..codegen.emitter import shared_task
 from ..codegen.numbers import Numeric
-from ..llvm import interleaved
-from ..llvm.conversions import storage_type
-from ..llvm.writer import Function, Operand, Unit, Value
+from ..codegen.transposes import transpose_rows
+from ..loops.affine import Element, Index
+from ..loops.kernels import KernelBuilder, Local, Subscript
+from ..loops.nodes import arithmetic
 
 WRITTEN_OUT = (2, 3, 4, 5, 7)  # radices; larger primes share one kernel with loops
 
@@ -27,130 +30,107 @@ def _quarter_turns(x: Numeric, y: Numeric) -> tuple[Numeric, Numeric]:
     return Numeric((x.real + y.imag, x.imag - y.real)), Numeric((x.real - y.imag, x.imag + y.real))
 
 
-class _FftKernel:
-    """A function whose first parameter is the tile."""
+class _FftTile:
+    """The first parameter of each kernel."""
 
-    def __init__(self, unit: Unit, name: str, dtype: DType, **parameters: str) -> None:
-        self.f = Function(unit, name, {"tile": "ptr", **parameters}, flags="")
-        self.tile, *self.parameters = self.f.parameters
-        self.element = storage_type(dtype)
-        self.lanes = unit.vector_bytes // dtype.itemsize
-        self.row_bytes = 2 * unit.vector_bytes
+    def __init__(self, b: KernelBuilder, dtype: DType) -> None:
+        self.b = b
+        self.first = b.array("tile", dtype)
+        self.lanes = b.lanes = b.machine.vector_bytes // dtype.itemsize
+        self.pitch = 2 * self.lanes  # of a row
 
-    def vector(self, pointer: Value) -> Value:
-        return self.f.load(pointer, self.element, self.lanes)
+    def load(self, row: Element) -> Numeric:
+        return Numeric(self.b.load(row.after(at), self.lanes) for at in (0, self.lanes))
 
-    def load(self, row: Value) -> Numeric:
-        return Numeric(map(self.vector, (row, row.offset(self.row_bytes // 2))))
+    def store(self, row: Element, value: Numeric) -> None:
+        self.b.put(row, value.real)
+        self.b.put(row.after(self.lanes), value.imag)
 
-    def store(self, row: Value, value: Numeric) -> None:
-        self.f.store(row, value.real)
-        self.f.store(row.offset(self.row_bytes // 2), value.imag)
-
-    def number(self, table: Value, index: Operand, element: str | None = None) -> Numeric:
+    def number(self, table: Element, index: Subscript) -> Numeric:
         """An entry of a table of complex numbers."""
-        element = element or self.element
-        return Numeric(self.f.load(table.offset(index * 2, element).offset(at, element), element) for at in range(2))
+        return Numeric(self.b.load(table.after(index * 2 + at)) for at in range(2))
 
-    def place(self, places: Value, index: Value, further: int = 0) -> Value:
-        return self.tile.offset(self.f.load(places.offset(index, "i32").offset(further, "i32"), "i32").resize("i64"))
-
-    def end(self) -> None:
-        self.f.do("ret void")
+    def place(self, places: Element, index: Subscript) -> Element:
+        return self.first.after(self.b.load(places.after(index)).as_index())
 
 
-# Between memory and a tile. `used` lanes hold a transform, of `length` floats. A store multiplies by `scale`.
+# Between memory and a tile. `used` lanes hold a transform. A store multiplies by `scale`.
 
 
-def _mover(unit: Unit, name: str, dtype: DType) -> _FftKernel:
-    sizes = dict.fromkeys(("stride", "used", "length"), "i64")
-    return _FftKernel(unit, name, dtype, memory="ptr", **sizes, places="ptr", scale=storage_type(dtype))
+@shared_task
+def move_rows(b: KernelBuilder, dtype: DType, direction: str, count: int) -> None:
+    """Each transform is a run of `length` floats. It goes `count` of them at a time."""
+    tile = _FftTile(b, dtype)
+    rows = b.array("memory", dtype), b.parameter("used"), b.parameter("length")
+    places, scale = b.array("places", U32), b.parameter("scale", dtype)
+    transpose_rows(b, direction, *rows, (tile.lanes, count), lambda at: tile.place(places, at), scale)
 
 
-def move_rows(unit: Unit, name: str, dtype: DType, direction: str, count: int) -> None:
-    """Each transform is a run of memory. It goes `count` floats at a time, and spare lanes take the last row."""
-    k = _mover(unit, name, dtype)
-    f = k.f
-    memory, stride, used, length, places, scale = k.parameters
-    starts = [memory.offset(f.intrinsic("smin", used - 1, lane) * stride) for lane in range(k.lanes)]
-    with f.loop(0, length, count, name="block") as block:
-        first = f.intrinsic("smin", block.index, length - count)  # the last block overlaps the one before
-        runs = [start.offset(first, k.element) for start in starts]
-        if direction == "in":
-            rows = [_repeated(f.load(run, k.element, count), k.lanes) for run in runs]
-            for column, vector in enumerate(transposed(rows)[:count]):
-                f.store(k.place(places, first, column), vector)
-        else:
-            columns = [k.vector(k.place(places, first, column)) * scale for column in range(count)]
-            rows = transposed(columns * (k.lanes // count))
-            for run, row in zip(runs[::-1], rows[::-1]):  # so what spare lanes write is overwritten
-                f.store(run, row if count == k.lanes else row.shuffle(range(count)))
-    k.end()
-
-
-def _repeated(value: Value, lanes: int) -> Value:
-    if value.lanes in (1, lanes):
-        return value.spread(lanes)
-    return value.shuffle([lane % value.lanes for lane in range(lanes)])
-
-
-def move_columns(unit: Unit, name: str, dtype: DType, direction: str) -> None:
+@shared_task
+def move_columns(b: KernelBuilder, dtype: DType, direction: str) -> None:
     """The transforms lie side by side. Fewer than a vector's go one at a time: some CPUs are slow with masks."""
-    k = _mover(unit, name, dtype)
-    f = k.f
-    memory, stride, used, length, places, scale = k.parameters
-    with f.loop(0, length >> 1, name="row") as row:
-        run = memory.offset(row.index * stride)
-        parts = [k.place(places, row.index * 2, number) for number in range(2)]
-        with f.when(used.equals(k.lanes)):
+    tile = _FftTile(b, dtype)
+    lanes = tile.lanes
+    memory = b.array("memory", dtype)
+    stride, used, length = map(b.parameter, ("stride", "used", "length"))
+    places, scale = b.array("places", U32), b.parameter("scale", dtype)
+    for row in b.span(0, length.as_index()):
+        run = memory.after(b.times(row, stride))
+        parts = [tile.place(places, row * 2 + number) for number in range(2)]
+        with b.only_if(used.equals(lanes)):
             if direction == "in":
-                numbers = interleaved.from_floats(f.load(run, k.element, 2 * k.lanes))
+                floats = b.load(run, 2 * lanes)
                 for number, part in enumerate(parts):
-                    f.store(part, interleaved.part(number, numbers))
+                    b.put(part, floats.shuffle(range(number, 2 * lanes, 2)))
             else:
-                f.store(run, interleaved.as_floats(interleaved.joined(*(k.vector(part) * scale for part in parts))))
-        with f.when(used < k.lanes):
+                real, imag = (b.load(part, lanes) * scale for part in parts)
+                b.put(run, real.shuffle([lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)], imag))
+        with b.only_if(used < lanes):
             for part in parts if direction == "in" else ():  # stray subnormals would be slow
-                f.store(part, f.value(k.element, 0, k.lanes))
-            with f.loop(0, used, name="lane") as lane:
+                b.clear(part, lanes)
+            for lane in b.span(0, used.as_index()):
                 for number, part in enumerate(parts):
-                    outside = run.offset(lane.index * 2 + number, k.element)
-                    inside = part.offset(lane.index, k.element)
+                    outside, inside = run.after(lane * 2 + number), part.after(lane)
                     if direction == "in":
-                        f.store(inside, f.load(outside, k.element))
+                        b.put(inside, b.load(outside))
                     else:
-                        f.store(outside, f.load(inside, k.element) * scale)
-    k.end()
+                        b.put(outside, b.load(inside) * scale)
 
 
-# Passes. Each joins `radix` transforms of `span` rows into one, in place, all over a tile of `length` rows.
+# Passes. Each joins `radix` transforms of `span` rows into one, in place, in each of a tile's `groups`.
 
 
-def _pass(k: _FftKernel, radix: Operand, butterfly: Callable[[Value, Value, Value, Value], None]) -> None:
-    """`butterfly` gets its first row, the bytes to each next, its twiddles, and whether those differ from 1."""
-    length, span, twiddles = k.parameters[:3]
-    step = span * k.row_bytes
-    with k.f.loop(0, length * k.row_bytes, step * radix, name="group") as group:
-        rows = k.tile.offset(group.index)
-        with k.f.loop(0, span, name="row") as row:
-            ours = twiddles.offset(row.index * ((radix - 1) * 2), k.element)
-            butterfly(rows.offset(row.index * k.row_bytes), step, ours, row.index > 0)
-    k.end()
+class _Butterflies(_FftTile):
+    def __init__(self, b: KernelBuilder, dtype: DType) -> None:
+        super().__init__(b, dtype)
+        self._groups, self._span = map(b.parameter, ("groups", "span"))
+        self._twiddles = b.array("twiddles", dtype)
+        self.step = self._span * self.pitch  # from one row of a butterfly to the next
+
+    def each(self, radix: Local) -> Iterator[tuple[Element, Element, Local]]:
+        """For a `for` statement: a butterfly's first row, its twiddles, and whether those differ from 1."""
+        b = self.b
+        group_step, twiddles_step = self.step * radix, (radix - 1) * 2
+        for group in b.span(0, self._groups.as_index()):
+            rows = self.first.after(b.times(group, group_step))
+            for row in b.span(0, self._span.as_index()):
+                twiddles = self._twiddles.after(b.times(row, twiddles_step))
+                yield rows.after(row * self.pitch), twiddles, b.integer(row) > 0
 
 
-def small_pass(unit: Unit, name: str, dtype: DType, radix: int) -> None:
-    k = _FftKernel(unit, name, dtype, length="i64", span="i64", twiddles="ptr")
-
-    def butterfly(first: Value, step: Value, twiddles: Value, turns: Value) -> None:
-        rows = [first.offset(step * number) if number else first for number in range(radix)]
-        head, *rest = map(k.load, rows)
-        with k.f.when(turns, [part for term in rest for part in term.parts]) as turned:
-            turned.carried = [part for at, term in enumerate(rest) for part in (term * k.number(twiddles, at)).parts]
-        terms = [head, *map(Numeric, zip(turned.carried[::2], turned.carried[1::2]))]
-        for row, value in zip(rows, _short_transform(terms)):
-            k.store(row, value)
-
-    _pass(k, radix, butterfly)
+@shared_task
+def small_pass(b: KernelBuilder, dtype: DType, radix: int) -> None:
+    tile = _Butterflies(b, dtype)
+    for first, twiddles, turns in tile.each(b.integer(radix)):
+        rows = [first.after(tile.step.as_index() * number) for number in range(radix)]
+        head, *rest = map(tile.load, rows)
+        plain = [part.expression for term in rest for part in term.parts]
+        with b.accumulating(plain, lanes=tile.lanes) as totals, b.only_if(turns):
+            turned = (term * tile.number(twiddles, at) for at, term in enumerate(rest))
+            b.assign(totals, [part.expression for term in turned for part in term.parts])
+        parts = [Local(b, total.read()) for total in totals]
+        for row, value in zip(rows, _short_transform([head, *map(Numeric, zip(parts[::2], parts[1::2]))])):
+            tile.store(row, value)
 
 
 def _short_transform(terms: Sequence[Numeric]) -> list[Numeric]:
@@ -176,69 +156,71 @@ def _short_transform(terms: Sequence[Numeric]) -> list[Numeric]:
     return results
 
 
-def prime_pass(unit: Unit, name: str, dtype: DType) -> None:
+@shared_task
+def prime_pass(b: KernelBuilder, dtype: DType) -> None:
     """`_short_transform` for any odd radix. `roots` has those of 1, and `spare` has room for `radix` rows."""
-    k = _FftKernel(unit, name, dtype, length="i64", span="i64", twiddles="ptr", radix="i64", roots="ptr", spare="ptr")
-    f = k.f
-    radix, roots, spare = k.parameters[3:]
-    stop = (radix >> 1) + 1
+    tile = _Butterflies(b, dtype)
+    radix, roots, spare = b.parameter("radix"), b.array("roots", dtype), b.array("spare", dtype)
+    stop = ((radix >> 1) + 1).as_index()
 
-    def kept(j: Value) -> tuple[Value, Value]:
-        total = spare.offset((j - 1) * (2 * k.row_bytes))
-        return total, total.offset(k.row_bytes)
+    def kept(j: Index) -> tuple[Element, Element]:
+        total = spare.after((j - 1) * (2 * tile.pitch))
+        return total, total.after(tile.pitch)
 
-    def butterfly(first: Value, step: Value, twiddles: Value, _: Value) -> None:
-        head = k.load(first)
-        with f.loop(1, stop, 1, head.parts, "term") as term:
-            twins = term.index, radix - term.index
-            a, b = (k.load(first.offset(j * step)) * k.number(twiddles, j - 1) for j in twins)
-            for row, value in zip(kept(term.index), (a + b, a - b)):
-                k.store(row, value)
-            term.carried = list((Numeric(term.carried) + (a + b)).parts)
-        k.store(first, Numeric(term.carried))
-        zero = head.real.like(0)
-        with f.loop(1, stop, name="result") as result:
-            n = result.index
-            with f.loop(1, stop, 1, [n, *head.parts, zero, zero], "term") as term:
-                angle, *totals = term.carried
-                root = k.number(roots, angle)
-                total, difference = map(k.load, kept(term.index))
-                cosines = Numeric(totals[:2]).plus_scaled(total, root.real)
-                sines = Numeric(totals[2:]).plus_scaled(difference, -root.imag)
-                term.carried = [f.intrinsic("umin", angle + n, angle + n - radix), *cosines.parts, *sines.parts]
-            pair = _quarter_turns(Numeric(term.carried[1:3]), Numeric(term.carried[3:]))
-            for at, value in zip((n, radix - n), pair):
-                k.store(first.offset(at * step), value)
+    def pair_up(first: Element, twiddles: Element, j: Index, *total: Local) -> Sequence[Local]:
+        twins = j, radix.as_index() - j
+        x, y = (tile.load(first.after(b.times(at, tile.step))) * tile.number(twiddles, at - 1) for at in twins)
+        for row, value in zip(kept(j), (x + y, x - y)):
+            tile.store(row, value)
+        return (Numeric(total) + (x + y)).parts
 
-    _pass(k, radix, butterfly)
+    def add_term(j: Index, *totals: Local) -> Sequence[Local]:
+        turned = Local(b, angle.read())
+        root = tile.number(roots, turned.as_index())
+        turned += b.integer(n)
+        b.assign([angle], [(turned < radix).select(turned, turned - radix).expression])
+        total, difference = map(tile.load, kept(j))
+        cosines = Numeric(totals[:2]).plus_scaled(total, root.real)
+        return *cosines.parts, *Numeric(totals[2:]).plus_scaled(difference, -root.imag).parts
+
+    for first, twiddles, _ in tile.each(radix):
+        head = tile.load(first)
+        tile.store(first, Numeric(b.fold(1, stop, head.parts, functools.partial(pair_up, first, twiddles))))
+        for n in b.span(1, stop):
+            with b.accumulating([b.integer(n).expression]) as (angle,):
+                totals = b.fold(1, stop, [*head.parts, *head.like(0).parts], add_term)
+            for at, value in zip((n, radix.as_index() - n), _quarter_turns(Numeric(totals[:2]), Numeric(totals[2:]))):
+                tile.store(first.after(b.times(at, tile.step)), value)
 
 
-def untangle(unit: Unit, name: str, dtype: DType) -> None:
+@shared_task
+def untangle(b: KernelBuilder, dtype: DType) -> None:
     """Between the spectrum of 2 * `half` reals and that of `half` complex numbers with the same memory, doubled."""
-    k = _FftKernel(unit, name, dtype, half="i64", places="ptr", twiddles="ptr")
-    half, places, twiddles = k.parameters
-    with k.f.loop(0, (half >> 1) + 1, name="pair") as pair:
-        rows = [k.place(places, index * 2) for index in (pair.index, half - pair.index)]
-        a, b = map(k.load, rows)
-        even = a + b.conjugate()
-        odd = (a - b.conjugate()) * k.number(twiddles, pair.index)
-        k.store(rows[1], Numeric((even.real - odd.real, odd.imag - even.imag)))
-        k.store(rows[0], even + odd)
-    k.end()
+    tile = _FftTile(b, dtype)
+    half, places, twiddles = b.parameter("half").as_index(), b.array("places", U32), b.array("twiddles", dtype)
+    for pair in b.span(0, arithmetic("div", half, 2) + 1):
+        rows = [tile.place(places, index * 2) for index in (pair, half - pair)]
+        x, y = map(tile.load, rows)
+        even = x + y.conjugate()
+        odd = (x - y.conjugate()) * tile.number(twiddles, pair)
+        tile.store(rows[1], Numeric((even.real - odd.real, odd.imag - even.imag)))
+        tile.store(rows[0], even + odd)
 
 
-def twist(unit: Unit, name: str, dtype: DType) -> None:
+@shared_task
+def twist(b: KernelBuilder, dtype: DType) -> None:
     """Multiply row j by w ** (j * (first + lane)). `by_lane` is a tile of w ** (j * lane).
 
     The rest, w ** e, is `coarse[e >> shift] * fine[e % 2**shift]` in f64. So no table is as long as the transform.
     """
-    k = _FftKernel(unit, name, dtype, length="i64", first="i64", by_lane="ptr", coarse="ptr", fine="ptr", shift="i64")
-    length, first, by_lane, coarse, fine, shift = k.parameters
-    low_bits = (shift.like(1) << shift) - 1
-    with k.f.loop(1, length, name="row") as row:
-        exponent = row.index * first
-        common = k.number(coarse, exponent >> shift, "double") * k.number(fine, exponent & low_bits, "double")
-        offset = row.index * k.row_bytes
-        twiddle = k.load(by_lane.offset(offset)) * Numeric(part.cast("fptrunc", k.element) for part in common.parts)
-        k.store(k.tile.offset(offset), k.load(k.tile.offset(offset)) * twiddle)
-    k.end()
+    tile = _FftTile(b, dtype)
+    length, first, by_lane = b.parameter("length"), b.parameter("first"), b.array("by_lane", dtype)
+    coarse, fine, shift = b.array("coarse", F64), b.array("fine", F64), b.parameter("shift")
+    low_bits = shift.like(1).apply(ops.shift_left, shift) - 1
+    for row in b.span(1, length.as_index()):
+        exponent = b.integer(row) * first
+        high, low = (exponent >> shift).as_index(), (exponent & low_bits).as_index()
+        common = tile.number(coarse, high) * tile.number(fine, low)
+        twiddle = tile.load(by_lane.after(row * tile.pitch)) * Numeric(part.to(dtype) for part in common.parts)
+        own = tile.first.after(row * tile.pitch)
+        tile.store(own, tile.load(own) * twiddle)

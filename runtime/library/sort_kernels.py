@@ -6,102 +6,100 @@ is its place. More are sorted by their bytes, lowest first, and a byte in which 
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from ...ir.types.dtypes import S32, S64, U8, U32, DType
+from ..codegen.emitter import shared_task
+from ..loops.affine import Element, Index, Variable
+from ..loops.kernels import KernelBuilder, Local
+from ..loops.nodes import arithmetic
 
-from ..llvm.primitives import fill
-from ..llvm.writer import Function, Unit, Value
-
-INDEX_BYTES = 4
+INDEX_BYTES = S32.itemsize
 SLACK = 16  # entries past the end of an array that whole vectors may touch
 _COUNTED_UP_TO = 12  # vectors of keys. Counting is quadratic, and met the radix sort here on an AMD Zen 3.
-_DIGIT_BITS = 8
-_DIGITS = 1 << _DIGIT_BITS
+_DIGITS = 256
 
 
-class SortEntries(NamedTuple):
-    keys: Value
-    indices: Value
+_EntryArrays = list[Element]  # the keys and the indices
 
 
-def sort_entries(unit: Unit, name: str, key: str) -> None:
-    """`(keys, indices, spare keys, spare indices, count)`. `key` is "i32" or "i64"."""
-    pointers = dict.fromkeys(("keys", "indices", "spare_keys", "spare_indices"), "ptr")
-    f = Function(unit, name, pointers | {"count": "i64"}, flags="")
-    entries = SortEntries(*f.parameters[:2])
-    spare = SortEntries(*f.parameters[2:4])
-    count = f.parameters[4]
-    key_bytes = int(key[1:]) // 8
-    lanes = unit.vector_bytes // key_bytes
-
+@shared_task
+def sort_entries(b: KernelBuilder, key: DType) -> None:
+    """Each of the two arrays has a spare one, `apart` bytes further on."""
+    entries = [b.array("keys", key), b.array("indices", S32)]
+    apart, count = map(b.parameter, ("apart", "count"))
+    lanes = b.machine.vector_bytes // key.itemsize
     is_short = count <= _COUNTED_UP_TO * lanes
-    with f.when(is_short):
-        _place_by_counting(entries, spare, count, key, lanes)
-    with f.when(~is_short, list(spare)) as by_bytes:
-        by_bytes.carried = list(_sort_by_bytes(entries, spare, count, key))
-    ordered = SortEntries(*by_bytes.carried)
-    with f.when(ordered.keys.compare("ne", entries.keys)), f.loop(0, count, lanes) as i:
-        for source, target, element in zip(ordered, entries, (key, "i32")):
-            f.store(target.offset(i.index, element), f.load(source.offset(i.index, element), element, lanes))
-    f.do("ret void")
+    with b.accumulating([apart.expression]) as (result,):
+        with b.only_if(is_short):
+            _place_by_counting(b, entries, _moved(entries, apart), count.as_index(), lanes)
+        with b.only_if(~is_short):
+            b.assign([result], [_sort_by_bytes(b, entries, apart, count).expression])
+    with b.only_if(Local(b, result.read()) > 0):
+        spares = _moved(entries, apart)
+        with b.loop(Variable("i"), 0, count.as_index(), step=lanes) as i:
+            for source, target in zip(spares, entries):
+                b.put(target.after(i), b.load(source.after(i), lanes))
 
 
-def _move(source: SortEntries, at: Value, target: SortEntries, place: Value, key: str) -> None:
-    f = at.function
-    for old, new, element in zip(source, target, (key, "i32")):
-        f.store(new.offset(place, element), f.load(old.offset(at, element), element))
+def _moved(entries: _EntryArrays, nbytes: Local) -> _EntryArrays:
+    b = nbytes.builder
+    return [array.after(b.named(arithmetic("div", nbytes.as_index(), array.dtype.itemsize))) for array in entries]
 
 
-def _place_by_counting(source: SortEntries, target: SortEntries, count: Value, key: str, lanes: int) -> None:
-    f = count.function
-    places = f.alloca(lanes * int(key[1:]) // 8)
-    with f.loop(0, count, lanes, name="block") as block:
-        ours = f.load(source.keys.offset(block.index, key), key, lanes)
-        positions = f.vector(key, range(lanes)) + block.index.resize(key)
-        with f.loop(0, count, carried=[ours.like(0)], name="other") as other:
-            theirs = f.load(source.keys.offset(other.index, key), key)
-            comes_first = (theirs < ours) | (theirs.equals(ours) & (other.index.resize(key) < positions))
-            other.carried = [other.carried[0] - comes_first.resize(key, signed=True)]
-        f.store(places, other.carried[0])
-        with f.loop(block.index, f.intrinsic("smin", block.index + lanes, count)) as i:
-            place = f.load(places.offset(i.index - block.index, key), key)
-            _move(source, i.index, target, place.resize("i64"), key)
+def _move(source: _EntryArrays, at: Index, target: _EntryArrays, place: Local) -> None:
+    b = place.builder
+    for old, new in zip(source, target):
+        b.put(new.after(place.as_index()), b.load(old.after(at)))
 
 
-def _sort_by_bytes(entries: SortEntries, spare: SortEntries, count: Value, key: str) -> SortEntries:
-    """Gives whichever of the two holds the result."""
-    f = count.function
-    bits = int(key[1:])
-    rounds = bits // _DIGIT_BITS
-    tables = f.alloca(rounds * _DIGITS * INDEX_BYTES)
+def _place_by_counting(b: KernelBuilder, source: _EntryArrays, target: _EntryArrays, count: Index, lanes: int) -> None:
+    keys = source[0]
+    places = b.stack(keys.dtype, lanes)
 
-    def counter(number: Value, shift: Value) -> Value:
-        """For this digit of a key. With its sign flipped, a key's bits sort as it does."""
-        digit = ((number ^ (1 << (bits - 1))) >> shift.resize(key) & (_DIGITS - 1)).resize("i64")
-        return tables.offset(shift * (_DIGITS // _DIGIT_BITS) + digit, "i32")
+    def counted(other: Index, before: Local) -> list[Local]:
+        theirs = b.load(keys.after(other))
+        comes_first = (theirs < ours) | (theirs.equals(ours) & (b.integer(other, keys.dtype) < positions))
+        return [before + comes_first.to(keys.dtype)]
 
-    def counted(pointer: Value) -> Value:
-        f.store(pointer, (before := f.load(pointer, "i32")) + 1)
+    with b.loop(Variable("block"), 0, count, step=lanes) as block:
+        with b.side_by_side(lanes):
+            ours = b.load(keys.after(block + b.lane))
+            positions = b.integer(block + b.lane, keys.dtype)
+            b.put(places.after(b.lane), *b.fold(0, count, [ours.like(0)], counted))
+        for i in b.span(block, b.least(block + lanes, count)):
+            _move(source, i, target, b.load(places.after(i - block)))
+
+
+def _sort_by_bytes(b: KernelBuilder, entries: _EntryArrays, apart: Local, count: Local) -> Local:
+    """Gives how many bytes after the entries the result lies."""
+    rounds = entries[0].dtype.itemsize
+    tables = b.stack(U32, rounds * _DIGITS)
+
+    def counter(keys: Element, at: Index | int, turn: Index | int) -> Element:
+        """For one byte of a key."""
+        digit = b.load(Element(keys.memory, U8, (keys.offset + at) * rounds + turn))
+        return tables.after(turn * _DIGITS + digit.as_index())
+
+    def added(place: Element) -> Local:
+        b.put(place, (before := b.load(place)) + 1)
         return before
 
-    fill(tables, rounds * _DIGITS * INDEX_BYTES)
-    with f.loop(0, count) as i:
-        number = f.load(entries.keys.offset(i.index, key), key)
-        for shift in range(0, bits, _DIGIT_BITS):
-            counted(counter(number, f.value("i64", shift)))
+    def start_of(digit: Index, start: Local) -> list[Local]:
+        amount = b.load(place := tables.after(turn * _DIGITS + (b.integer(digit) ^ sign).as_index()))
+        b.put(place, start)
+        return [start + amount]
 
-    with f.loop(0, bits, _DIGIT_BITS, [*entries, *spare], "shift") as shift:
-        source = SortEntries(*shift.carried[:2])
-        target = SortEntries(*shift.carried[2:])
-        like_the_first = f.load(counter(f.load(source.keys, key), shift.index), "i32")
-        with f.when(like_the_first.resize("i64") < count, shift.carried) as moved:
-            table = tables.offset(shift.index * (_DIGITS // _DIGIT_BITS), "i32")
-            with f.loop(0, _DIGITS, carried=[f.value("i32", 0)], name="digit") as digit:  # counts become starts
-                amount = f.load(table.offset(digit.index, "i32"), "i32")
-                f.store(table.offset(digit.index, "i32"), digit.carried[0])
-                digit.carried = [digit.carried[0] + amount]
-            with f.loop(0, count) as i:
-                place = counted(counter(f.load(source.keys.offset(i.index, key), key), shift.index))
-                _move(source, i.index, target, place.resize("i64"), key)
-            moved.carried = [*target, *source]
-        shift.carried = moved.carried
-    return SortEntries(*shift.carried[:2])
+    b.clear(tables, rounds * _DIGITS)
+    for i in b.span(0, count.as_index()):
+        for turn in range(rounds):
+            added(counter(entries[0], i, turn))
+    with b.accumulating([apart.like(0).expression]) as (current,):
+        for turn in b.span(0, rounds):
+            other = apart - Local(b, current.read())
+            source, target = _moved(entries, apart - other), _moved(entries, other)
+            with b.only_if(b.load(counter(source[0], 0, turn)).to(S64) < count):
+                sign = b.integer(turn).equals(rounds - 1).select(b.integer(_DIGITS // 2), 0)  # negative keys go first
+                b.fold(0, _DIGITS, [b.number(U32, 0)], start_of)
+                for i in b.span(0, count.as_index()):
+                    _move(source, i, target, added(counter(source[0], i, turn)))
+                b.assign([current], [other.expression])
+    return Local(b, current.read())

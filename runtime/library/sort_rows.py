@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from ...ir.core.regions import SortKey
-from ...ir.types.dtypes import F32, KIND, DType
+from ...ir.types.dtypes import F32, KIND, S32, S64, DType
 from ...ir.values.memory import aligned_size
 from ..codegen import accesses
 from ..codegen.emitter import TaskEmitter
@@ -17,7 +18,7 @@ from ..llvm.spelling import width
 from ..llvm.writer import Value
 from ..loops.affine import Index, Memory, MemRef
 from .quicksort import count_of, lanes_of, partitioned, sort_bare_keys
-from .sort_kernels import INDEX_BYTES, SortEntries, sort_entries
+from .sort_kernels import INDEX_BYTES, sort_entries
 from .sweeps import Sweep, position_of
 
 Carried = Sequence[Value]
@@ -53,6 +54,11 @@ def buffer_starts(capacity: int, sizes: Sequence[int]) -> list[int]:
     return [0, keys, keys + indices, 2 * keys + indices, 2 * (keys + indices)]
 
 
+class SortEntries(NamedTuple):
+    keys: Value
+    indices: Value
+
+
 class SortRow:
     def __init__(self, sweep: Sweep, emitter: TaskEmitter, axis: int, outer: dict[int, Index]) -> None:
         self.sweep = sweep
@@ -66,6 +72,7 @@ class SortRow:
     def use_buffers(self, memory: Memory, capacity: int, sizes: Sequence[int], first: Value | int = 0) -> None:
         """The entries start at number `first` of them."""
         self._capacity = capacity
+        self._spare_bytes = buffer_starts(capacity, sizes)[2]
         pointer = self._emitter.pointer(memory)
         buffers = [pointer.offset(at + first * size) for at, size in zip(buffer_starts(capacity, sizes), [*sizes] * 2)]
         self.entries, self.spare = SortEntries(*buffers[:2]), SortEntries(*buffers[2:])
@@ -124,8 +131,8 @@ class SortRow:
         f = self.f
         lanes = lanes_of(self.sweep.machine, "i64")
         if not (ties_by_index and dtype == F32 and lanes >= _PACKED_LANES and self._capacity >= _PACKED_FROM):
-            kernel = f.unit.link(sort_entries, rank_type(dtype))
-            return f.call(kernel, "void", *self.entries, *self.spare, f.value("i64", count))
+            kernel = f.unit.link(sort_entries, S64 if dtype.itemsize == 8 else S32)
+            return f.call(kernel, "void", *self.entries, f.value("i64", self._spare_bytes), f.value("i64", count))
         # A radix sort would need all four rounds for these. A quicksort of each rank above its index is quicker.
         with f.loop(0, count, lanes) as i:
             ranks, indices = (f.load(x.offset(i.index, "i32"), "i32", lanes).resize("i64") for x in self.entries)

@@ -11,8 +11,7 @@ from ...ir.types.dtypes import S32
 from ..llvm.unit import Unit
 from ..loops.affine import Element
 from ..loops.kernels import KernelBuilder, Local, Subscript
-from . import packing
-from .matrices import Matrix
+from .matrices import Matrix, move_members
 from .problems import Extent, LapackProblem
 
 # A difference of fewer roundings than this, times the root of the size, may be zero in another order of the sums.
@@ -86,7 +85,7 @@ class MatrixGroup:
                 matrix.flush()
                 if self.loops.lanes > 1:
                     members = self._parts[len(self.problem.operands) + number]
-                    packing.move(self._unit, self.loops, "out", members, matrix.first, part.size, self._count)
+                    move_members(self._unit, self.loops, "out", members, matrix.first, part.size, self._count)
 
     def _fill(self, matrix: Matrix, operand: int) -> None:
         size = self.problem.operands[operand].size
@@ -95,4 +94,4 @@ class MatrixGroup:
             for at in matrix.positions():
                 matrix[at] = source[at]
         else:
-            packing.move(self._unit, self.loops, "in", self._parts[operand], matrix.first, size, self._count)
+            move_members(self._unit, self.loops, "in", self._parts[operand], matrix.first, size, self._count)

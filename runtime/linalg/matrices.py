@@ -4,10 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
+from ...ir.types.dtypes import F32, S32, DType
+from ..codegen.emitter import shared_task
 from ..codegen.numbers import Numeric
+from ..codegen.transposes import transpose_rows
+from ..llvm.unit import Unit
 from ..loops.affine import Element
 from ..loops.kernels import KernelBuilder, Local, Subscript
 from .problems import Extent, LapackProblem
+
+BLOCK_BYTES = 16  # CPUs shuffle quickest within this much of a vector
 
 
 def fold_numbers(
@@ -93,6 +99,26 @@ class Matrix:
 
     def _store(self, position: Subscript, number: Numeric) -> None:
         self._builder.store(self._places(position), [part.expression for part in number.parts])
+
+
+def move_members(
+    unit: Unit, b: KernelBuilder, direction: str, members: Element, packed: Element, size: int, count: Subscript
+) -> None:
+    """ "in" to the builder's lanes or "out" of them, for `count` matrices of `size` elements that lie in a row."""
+    if b.lanes == 1:
+        return b.copy(members, packed, size) if direction == "in" else b.copy(packed, members, size)
+    reals = members.parts()
+    dtype = F32 if members.dtype == S32 else reals[0].dtype
+    numbers = size * len(reals)
+    side = min(BLOCK_BYTES // dtype.itemsize, 1 << numbers.bit_length() - 1)
+    b.call(unit.link(pack, dtype, direction, b.lanes, side), members, count, numbers, packed)
+
+
+@shared_task
+def pack(b: KernelBuilder, dtype: DType, direction: str, lanes: int, side: int) -> None:
+    members, count, numbers = b.array("members", dtype), b.parameter("count"), b.parameter("numbers")
+    packed = b.array("packed", dtype)
+    transpose_rows(b, direction, members, count, numbers, (lanes, side), lambda at: packed.after(at * lanes))
 
 
 class Transposed:

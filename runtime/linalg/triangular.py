@@ -12,9 +12,8 @@ from ..llvm.unit import Unit
 from ..loops.affine import Element, Index
 from ..loops.kernels import KernelBuilder, Subscript
 from ..loops.nodes import Task, compute
-from . import packing
 from .groups import MatrixGroup
-from .matrices import Matrix, Transposed, Triangle, fold_numbers, transposed_if
+from .matrices import BLOCK_BYTES, Matrix, Transposed, Triangle, fold_numbers, move_members, transposed_if
 from .problems import Extent, LapackProblem
 
 _SUMS = 12  # real ones at a time, which leaves four of sixteen registers for their terms
@@ -85,7 +84,7 @@ class _PanelCut(NamedTuple):
     def of(unit: Unit, problem: LapackProblem) -> _PanelCut:
         sides = problem.right_hand_sides
         lanes = min(unit.vector_bytes // problem.real.itemsize, 1 << sides.bit_length() - 1)
-        lanes = lanes if lanes * problem.real.itemsize >= packing.BLOCK_BYTES else 1
+        lanes = lanes if lanes * problem.real.itemsize >= BLOCK_BYTES else 1
         vectors = ceil_div(sides, lanes)
         number = ceil_div(vectors, ceil_div(_MOST_VECTORS, 2 if problem.is_complex else 1))
         return _PanelCut(lanes, ceil_div(vectors, number), number)
@@ -119,7 +118,7 @@ def _move_panel(
         side = loops.least(first + vector * lanes, sides - lanes)
         if not problem.is_from_right:
             packed = panel.first.after(vector * (panel.rows * lanes))
-            packing.move(unit, loops, direction, b.after(side * panel.rows), packed, panel.rows, lanes)
+            move_members(unit, loops, direction, b.after(side * panel.rows), packed, panel.rows, lanes)
             continue
         for i in loops.span(0, panel.rows):
             element = b.after(i * sides + side + loops.lane)

@@ -92,6 +92,10 @@ class Local:
         """Whether a condition holds in any lane."""
         return self.builder.local(nodes.AcrossLanes(PRED, "any", ops.or_, self.expression))
 
+    def shuffle(self, picks: Sequence[int], other: Local | None = None) -> Local:
+        operands = [x.expression for x in (self, other) if x is not None]
+        return self.builder.local(nodes.Shuffle(self.dtype, operands, picks))
+
     def as_index(self) -> Index:
         return self.builder.named(Index.of(nodes.cast("index", self.expression, S64)))
 
@@ -115,6 +119,8 @@ class Local:
     __mod__ = _binary(ops.remainder)
     __and__ = _binary(ops.and_)
     __or__ = _binary(ops.or_)
+    __xor__ = _binary(ops.xor)
+    __rshift__ = _binary(ops.shift_right_logical)
     __lt__ = _comparison("LT")
     __le__ = _comparison("LE")
     __gt__ = _comparison("GT")
@@ -134,9 +140,20 @@ class KernelBuilder(Builder):
         self.scratch_bytes = 0
         self._workspace = workspace or Memory("scratch", None)
         self._stacked = 0
+        self._parameters: dict[str, DType | None] = {}
 
     def task(self, name: str, work: int = 0) -> Task:
-        return Task(name, self.statements, work, self.scratch_bytes)
+        return Task(name, self.statements, work, self.scratch_bytes, parameters=self._parameters or None)
+
+    # A function that a task calls declares its parameters, in order. It has no scratch.
+
+    def parameter(self, name: str, dtype: DType = S64) -> Local:
+        self._parameters[name] = dtype
+        return Local(self, nodes.Parameter(dtype, name))
+
+    def array(self, name: str, dtype: DType) -> Element:
+        self._parameters[name] = None
+        return argument(name, len(self._parameters) - 1, dtype)
 
     # Values.
 
@@ -148,6 +165,9 @@ class KernelBuilder(Builder):
 
     def integer(self, index: Subscript, dtype: DType = S64) -> Local:
         return self.number(dtype, index) if isinstance(index, int) else self.local(nodes.Count(dtype, index))
+
+    def times(self, x: Subscript, y: Local) -> Index:
+        return (self.integer(x) * y).as_index()
 
     def least(self, x: Subscript, y: Subscript) -> Subscript:
         if isinstance(y, int):
@@ -165,8 +185,8 @@ class KernelBuilder(Builder):
         self._stacked += 1
         return Element(Memory(f"stack{self._stacked}", None, stack_bytes=max(count, 1) * dtype.itemsize), dtype, ZERO)
 
-    def load(self, element: Element) -> Local:
-        return self.local(nodes.load(element))
+    def load(self, element: Element, lanes: int = 0) -> Local:
+        return self.local(nodes.Load(element.dtype, element, lanes))
 
     def put(self, element: Element, value: Local | float) -> None:
         self.store([element], [value.expression if isinstance(value, Local) else Number(element.dtype, value)])

@@ -11,7 +11,7 @@ between the two as they need, so what is only moved keeps its bits, a NaN's payl
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, dataclass_transform
 
 from ...ir import ops
@@ -65,9 +65,27 @@ class Constant(Expression):
 
 
 @node
+class Parameter(Expression):
+    """A number that a function is called with."""
+
+    name: str
+
+
+@node
 class Load(Expression):
+    """With `lanes`, it reads so many neighbours as a vector of its own, whatever vector it stands in."""
+
     element: Element
+    lanes: int = 0
     is_raw = True
+
+
+@node
+class Shuffle(Expression):
+    """Lanes by number. Those of a second operand follow the first one's."""
+
+    operands: Sequence[Expression]
+    picks: Sequence[int]
 
 
 @node
@@ -302,7 +320,7 @@ class CallLibrary(Statement):
 
 
 class Task(NamedTuple):
-    """A function over a range of tiles, as `llvm/abi.py` describes it."""
+    """A function over a range of tiles, as `llvm/abi.py` describes it, or else one with `parameters` of its own."""
 
     name: str
     body: Sequence[Statement]
@@ -310,6 +328,7 @@ class Task(NamedTuple):
     scratch_bytes: int = 0
     inlines_functions: bool = True  # or else an elementary function is a call, to save compiling it again
     has_short_axes: bool = False  # so that indices can be tested in 32 bits
+    parameters: Mapping[str, DType | None] | None = None  # a pointer has no type
 
     @property
     def tiles(self) -> int:

@@ -94,7 +94,11 @@ class _LoopPrinter:
             case nodes.Constant():
                 return str(values_of(x.instruction.attrs["value"]).reshape(()))
             case nodes.Load():
-                return self._element(x.element)
+                return self._element(x.element) + f"x{x.lanes}" * bool(x.lanes)
+            case nodes.Parameter():
+                return x.name
+            case nodes.Shuffle():
+                return f"{self._call('lanes_of', *x.operands)}{list(x.picks)}"
             case nodes.Count():
                 return f"{NAME[x.dtype]}({self._index(x.index)})"
             case nodes.Arithmetic():

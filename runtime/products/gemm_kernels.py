@@ -10,7 +10,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...ir.types.dtypes import BF16, KIND, DType
-from ..codegen.accesses import prefetch_bytes, transposed
+from ..codegen.accesses import prefetch_bytes
+from ..codegen.transposes import transposed
 from ..llvm.conversions import encode, register_type, storage_type
 from ..llvm.writer import Function, Unit, Value
 from .elements import FLIP, ElementPlace, IndexedMatrix, bitcast, entry, lesser, stride_in
@@ -96,7 +97,7 @@ def copy(unit: Unit, name: str, elements: ElementFormat, target_type: DType, lan
                 f.store(square.offset(lane.index * lanes, element), value)
             vectors = [f.load(square.offset(at * lanes, element), element, lanes) for at in range(lanes)]
         corner = target.column(j)
-        for at, vector in enumerate(transposed(vectors)):
+        for at, vector in enumerate(transposed(vectors, lanes)):
             f.store(corner.offset(entry(target.rows.offset(i, "i64"), at)), vector)
 
     whole_rows = rows & -lanes
