@@ -48,7 +48,6 @@ WRITE_LLVM = {
     "codegen": "accesses emitter fusions lanes launcher tables",
     "export": "cpus entry gamma sizes symbols threads",
     "library": "plumbing quicksort sort_rows sorting",
-    "linalg": "symbols",
     "llvm": "conversions elementary elementwise float_mode interleaved powers primitives regions structs",
     "native": "calls clock emitter instrumented pool trips",
     "products": "elements gemm gemm_kernels gemm_tasks mapped pairs windows",

@@ -1,4 +1,4 @@
-"""The number of threads, the pool that NumPy's kernels run on, and the guard that holds BLAS to one thread."""
+"""The number of threads, and the pool that NumPy's kernels run on."""
 
 from __future__ import annotations
 
@@ -8,11 +8,9 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
 import numpy as np
-import threadpoolctl
 
 from ...ir.support.errors import require
 from ...ir.support.float_mode import set_ieee_mode
@@ -40,7 +38,6 @@ class _ParallelJob:
     def __init__(self, task: PythonTask, count: int) -> None:
         self.task: PythonTask | None = task  # None once nobody may start another index
         self.errors: list[BaseException] = []
-        self.blas_limits = serial_blas.limits_of_this_thread()  # helpers follow the caller
         self._count = count
         self._indices = itertools.count()
 
@@ -67,8 +64,6 @@ class _Helper(threading.Thread):
         while True:
             job = self.jobs.get()
             with self.working:
-                for limit in job.blas_limits:
-                    limit.write(1)
                 job.work(self._worker)
 
 
@@ -135,110 +130,12 @@ def parallel(task: PythonTask, count: int) -> None:
             pool.in_use.release()
 
 
-class _BlasLimit(NamedTuple):
-    """One library's count of threads."""
-
-    read: Callable[[], int]
-    write: Callable[[int], object]
-    is_per_thread: bool  # or else it is the whole process's
-
-
-def _limit_of(library: Any) -> _BlasLimit:
-    """`library` is one of threadpoolctl's controllers."""
-    if library.internal_api == "openblas" and library.threading_layer != "openmp":
-        # Since 3.8, threadpoolctl lets the first thread that sets this limit own it, and ignores every other.
-        names = (name.replace("_get_", "_set_") for name in library.check_symbols)
-        write = next(getattr(library.dynlib, name) for name in names if hasattr(library.dynlib, name))
-        return _BlasLimit(library.get_num_threads, write, is_per_thread=False)
-    return _BlasLimit(library.get_num_threads, library.set_num_threads, _is_per_thread(library))
-
-
-def _is_per_thread(library: Any) -> bool:
-    """For MKL and OpenMP, that depends on their versions and on threadpoolctl's. So it is tried."""
-    before = library.get_num_threads()
-    other = threading.Thread(target=library.set_num_threads, args=[1 if before != 1 else 2])
-    other.start()
-    other.join()
-    is_unchanged = library.get_num_threads() == before
-    library.set_num_threads(before)
-    return is_unchanged
-
-
-@functools.cache
-def _blas_limits(with_scipy: bool) -> list[_BlasLimit]:
-    """Looking takes milliseconds, so `with_scipy` is the cache's key: SciPy brings a BLAS of its own."""
-    return list(map(_limit_of, threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers))
-
-
-class _Hold:
-    """Keeps some limits at 1 from the first `enter` to the last `leave`."""
-
-    def __init__(self) -> None:
-        self.saved: list[tuple[_BlasLimit, int]] = []
-        self._inside = 0
-
-    def enter(self, limits: Iterable[_BlasLimit]) -> None:
-        if not self._inside:
-            self.saved += [(limit, limit.read()) for limit in limits]
-            for limit, _ in self.saved:
-                limit.write(1)
-        self._inside += 1
-
-    def leave(self) -> None:
-        self._inside = max(self._inside - 1, 0)
-        if not self._inside:
-            self.restore()
-
-    def restore(self) -> None:
-        while self.saved:
-            limit, threads = self.saved.pop()
-            if limit.read() == 1:  # or else the user has set it meanwhile
-                limit.write(threads)
-
-
-class _ThreadsHold(_Hold, threading.local):
-    """Each thread sees one of its own."""
-
-
-class _SerialBlas:
-    """While anyone is inside, BLAS runs each call on the thread that makes it.
-
-    OpenBLAS's threads spin long after a call, on the cores that ours need next, and their number changes its sums.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._shared = _Hold()
-        self._own = _ThreadsHold()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            limits = _blas_limits("scipy.linalg" in sys.modules)
-            self._shared.enter(limit for limit in limits if not limit.is_per_thread)
-            self._own.enter(limit for limit in limits if limit.is_per_thread)
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._own.leave()
-            self._shared.leave()
-
-    def limits_of_this_thread(self) -> list[_BlasLimit]:
-        return [limit for limit, _ in self._own.saved]
-
-    def forget_other_threads(self) -> None:
-        self._shared.restore()
-        self._lock = threading.RLock()
-        self._shared = _Hold()
-
-
 _pool = _PythonPool()
-serial_blas = _SerialBlas()
 
 
 def _after_fork() -> None:
     global _pool
     _pool = _PythonPool()
-    serial_blas.forget_other_threads()
 
 
 at_fork(after_in_child=_after_fork)

@@ -19,9 +19,8 @@ from ..loops.nodes import Task, arithmetic
 from ..products.gemm import define_subtraction
 from ..products.matrices import Matrices, Product
 from .matrices import Matrix
-from .members import LapackMember
+from .members import LapackMember, serial_blas
 from .problems import Extent, LapackProblem
-from .symbols import serial_blas
 
 _LEAST_SIZE = {"getrf": 192, "potrf": 256, "geqrf": 96, "orgqr": 96}  # from which panels beat one call, on two cores
 _WIDTHS = ((1536, 128), (384, 64), (0, 32))  # from each size on: narrow panels share out well, wide ones multiply well

@@ -20,10 +20,9 @@ from ..loops.affine import Memory
 from ..loops.kernels import KernelBuilder
 from ..loops.nodes import Task
 from . import blocked, small, tall, triangular
-from .members import LapackMember
+from .members import LapackMember, serial_blas
 from .problems import LapackProblem
 from .routines import write_routine
-from .symbols import serial_blas
 
 _THREADED_FROM = 1 << 16  # work: some ten microseconds
 _CALL_WORK = 1 << 11  # what it costs LAPACK to start on a matrix

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from .matrices import Matrix
 from .problems import LapackProblem
 from .symbols import address_of
 
+_COUNT_CALLERS = "blas.count_callers"
 _MOST_LETTERS = 4  # among the arguments of one routine
 
 
@@ -112,3 +114,15 @@ def _work_lengths(routine: str, arguments: Sequence[Argument]) -> list[int]:
         prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(arrays))
         prototype(address_of(routine))(*(array.ctypes.data for array in arrays))
     return [work_length(answer[0]) for answer in answers]
+
+
+@contextmanager
+def serial_blas(unit: Unit, b: KernelBuilder) -> Iterator[None]:
+    """Code whose calls of BLAS stay on its own thread. An exported library leaves those as its user has set them."""
+    if unit.machine.library:
+        yield
+        return
+    unit.imports.add(_COUNT_CALLERS)
+    b.call(_COUNT_CALLERS, 1)
+    yield
+    b.call(_COUNT_CALLERS, -1)

@@ -13,10 +13,9 @@ from ..loops.kernels import KernelBuilder, Subscript
 from ..loops.nodes import Task
 from . import factorizations, triangular
 from .groups import MatrixGroup
-from .members import LapackMember
+from .members import LapackMember, serial_blas
 from .problems import LapackProblem
 from .routines import write_routine
-from .symbols import serial_blas
 
 _MOST_UNROLLED = 200  # of `LapackProblem.work`: LLVM then takes some ten milliseconds
 _GROUP_WORK = 1 << 7  # what it costs to start on a group

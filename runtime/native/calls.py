@@ -1,7 +1,7 @@
 """What every call of a program goes through, whether it comes from Python or from XLA.
 
 The caller keeps a `Header` just before the call's frame. `run` gives the program IEEE's floating-point mode, and
-`host_step` is its way back into Python.
+`host_step` is its way back into Python. Around its calls of LAPACK, `count_callers` holds BLAS to one thread.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..host.blas import Hold
+from ..linalg.symbols import blas_hold
 from ..llvm import abi
 from ..llvm.float_mode import swap_float_mode
 from ..llvm.structs import Fields, struct
@@ -114,3 +116,37 @@ def the_entries() -> Entries:
     code = load_for_good(_define, imports | {"python.None": id(None)})
     from_python = ctypes.PYFUNCTYPE(None, c_void_p, ctypes.py_object)(code.address("from_python"))
     return Entries(from_python, *map(code.address, Entries._fields[1:]))
+
+
+def _define_count_callers(has_hold: bool, unit: Unit) -> None:
+    """`Hold.count`, with no GIL."""
+    f = Function(unit, "count_callers", {"change": "i64"}, flags="")
+    if not has_hold:
+        return f.ret()
+    hold = Fields(Hold, f.external("hold"))
+    wait, locked = map(f.label, ("wait", "locked"))
+    f.jump(wait)
+    f.begin(wait)
+    f.branch(f.atomic("xchg", hold.address_of("lock"), 1).equals(0), locked, wait)
+    f.begin(locked)
+    threads = f.call("read_threads", "i32").resize("i64")
+    with f.when(hold["inside"].equals(0)):
+        hold["saved"] = threads
+        with f.when(threads > 1):
+            f.call("write_threads", "void", f.value("i32", 1))
+    hold["inside"] += f.parameters[0]
+    with f.when(hold["inside"].equals(0) & threads.equals(1) & (hold["saved"] > 1)):
+        f.call("write_threads", "void", hold["saved"].resize("i32"))
+    f.atomic("xchg", hold.address_of("lock"), 0)
+    f.ret()
+
+
+@functools.cache
+def address_of(name: str) -> int:
+    """Of `count_callers`, which is compiled when the first program needs it."""
+    if (hold := blas_hold()) is None:
+        return load_for_good(functools.partial(_define_count_callers, False), {}).address(name)
+    read, write = (ctypes.cast(function, c_void_p).value or 0 for function in (hold.read, hold.write))
+    imports = {"hold": ctypes.addressof(hold), "read_threads": read, "write_threads": write}
+    hold.hand_over(address := load_for_good(functools.partial(_define_count_callers, True), imports).address(name))
+    return address

@@ -15,7 +15,12 @@ from ..llvm.writer import Unit
 
 # For each prefix of an imported symbol, as in "lapack.dgetrf": the module whose `address_of` finds the rest.
 # They are imported on demand, so that a program from the cache on disk loads none of the emitters.
-_LIBRARIES = {"entropy": "..library.plumbing", "lapack": "..linalg.symbols", "special": "..library.special"}
+_LIBRARIES = {
+    "blas": ".calls",
+    "entropy": "..library.plumbing",
+    "lapack": "..linalg.symbols",
+    "special": "..library.special",
+}
 
 
 class SharedFunction(NamedTuple):

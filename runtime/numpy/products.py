@@ -15,7 +15,8 @@ from ...ir.ops.reductions import LONGEST_RUN
 from ...ir.types.dtypes import F32, F64, KIND, Array, DType, integer_range
 from ...ir.types.layout import dense_strides
 from ...ir.types.shape import Shape, strides_of
-from ..host.threads import parallel, serial_blas
+from ..host.blas import serial_blas
+from ..host.threads import parallel
 from .blocks import Kernel, Slices, even_slices, scratch
 from .conversions import converted, converter, copy
 
@@ -168,8 +169,12 @@ def _stacked_product(views: list[_BlasView], wide: DType, converts: bool) -> Ker
     def product(a: Array, b: Array, c: Array) -> None:
         a = converted(a, wide) if left_is_shared else a
         b = converted(b, wide) if right_is_shared else b
-        with serial_blas:
-            parallel(lambda _, i: multiply(a[lefts[i]], b[rights[i]], c[tiles[i]]), len(tiles))
+
+        def multiply_tile(_: int, i: int) -> None:
+            with serial_blas:
+                multiply(a[lefts[i]], b[rights[i]], c[tiles[i]])
+
+        parallel(multiply_tile, len(tiles))
 
     return product
 

@@ -5,15 +5,13 @@ import sys
 import threading
 import time
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import threadpoolctl
 
 import minormajor as mm
 from minormajor.runtime.host import threads
-from minormajor.runtime.host.threads import parallel, serial_blas, thread_count
+from minormajor.runtime.host.threads import parallel, thread_count
 
 
 @pytest.fixture(autouse=True)
@@ -107,60 +105,6 @@ def test_a_forked_child_gets_a_pool_of_its_own():
         finally:
             os._exit(len(seen))
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
-
-
-def counts():
-    return {library["num_threads"] for library in threadpoolctl.threadpool_info() if library["user_api"] == "blas"}
-
-
-def test_blas_gets_its_threads_back():
-    with threadpoolctl.threadpool_limits(2, "blas"):
-        before = counts()
-        with pytest.raises(ZeroDivisionError), serial_blas:
-            with serial_blas:
-                pass
-            assert counts() <= {1}
-            raise ZeroDivisionError
-        assert counts() == before
-
-
-def test_any_thread_holds_blas_and_the_last_to_leave_frees_it():
-    with threadpoolctl.threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as other:
-        before = counts()
-        other.submit(serial_blas.__enter__).result()
-        assert other.submit(counts).result() <= {1}
-        with serial_blas:
-            other.submit(serial_blas.__exit__).result()
-            assert counts() <= {1}
-        assert counts() == before
-
-
-def test_the_users_own_limits_still_work_after_another_threads_product():
-    x = np.ones((300, 300), np.float32)
-    with ThreadPoolExecutor(1) as other:
-        other.submit(mm.jit(lambda x: x @ x, "numpy"), x).result()
-        for limit in (1, 2):
-            with threadpoolctl.threadpool_limits(limit, "blas"):
-                assert counts() <= {limit}
-
-
-def test_a_limit_that_each_thread_has_for_itself_reaches_the_helpers(monkeypatch):
-    class Library(threading.local):
-        internal_api = "mkl"
-        count = 8
-
-        def get_num_threads(self):
-            return self.count
-
-        def set_num_threads(self, count):
-            self.count = count
-
-    library = Library()
-    monkeypatch.setattr(threads, "_blas_limits", lambda _: [threads._limit_of(library)])
-    seen = []
-    with serial_blas:
-        on_every_worker(lambda _: seen.append(library.count))
-    assert seen == [1, 1, 1] and library.count == 8
 
 
 @pytest.mark.parametrize("setting", ["0", "-1", "two", "1.5", "99999"])
