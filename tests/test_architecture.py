@@ -46,10 +46,10 @@ TYPE_NAMES_USED_TWICE = (
 # By folder of `runtime`, the files that may write LLVM IR. Prefer a graph rewrite or the loop IR to a new entry.
 WRITE_LLVM = {
     "codegen": "accesses emitter fusions lanes launcher tables",
-    "export": "cpus entry gamma sizes symbols threads",
+    "export": "cpus entry sizes symbols threads",
     "library": "plumbing quicksort sort_rows sorting",
-    "llvm": "conversions elementary elementwise float_mode interleaved powers primitives regions structs",
-    "native": "calls clock emitter instrumented pool trips",
+    "llvm": "conversions cpu elementary elementwise interleaved primitives regions structs",
+    "native": "calls clock emitter pool trips",
     "products": "elements gemm gemm_kernels gemm_tasks mapped pairs windows",
     "xla": "handler interrupts",
 }

@@ -14,7 +14,7 @@ from ...ir.types.sizes import SizeVariable
 from ...ir.values.memory import ALIGNMENT, aligned_size
 from ..library.plumbing import ENTROPY, ENTROPY_BYTES
 from ..llvm import abi
-from ..llvm.float_mode import swap_float_mode
+from ..llvm.cpu import swap_float_mode
 from ..llvm.primitives import copy
 from ..llvm.writer import Function, Unit, Value
 from ..native.artifact import Manifest

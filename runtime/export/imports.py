@@ -1,4 +1,4 @@
-"""What stands in a library for the symbols that `native` finds in SciPy and in Python."""
+"""What stands in a library for the symbols that `native` finds in SciPy and in this process."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from ..library.plumbing import ENTROPY, ENTROPY_BYTES
 from ..llvm.abi import PUBLIC
 from ..llvm.unit import Unit
 from ..native.artifact import Artifact
-from . import gamma
 from .symbols import define_zeros
 
 
@@ -17,8 +16,7 @@ def define_imports(unit: Unit, artifact: Artifact) -> list[str]:
     for symbol in sorted(set(needs) - artifact.shared.keys()):
         if symbol.startswith(PUBLIC):
             linked.append(symbol.removeprefix(PUBLIC).removesuffix("_"))
-        elif symbol == ENTROPY:
-            define_zeros(unit, symbol, ENTROPY_BYTES)
         else:
-            gamma.define(unit, symbol, symbol.removeprefix("special."))
+            assert symbol == ENTROPY
+            define_zeros(unit, symbol, ENTROPY_BYTES)
     return linked

@@ -7,8 +7,14 @@ exchange on 300 Chebyshev nodes, in 60 digits, and rounded to their type. `bench
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
+from collections.abc import Callable
+from fractions import Fraction
 
+from ...ir.types.dtypes import F64, DType
+from .interleaved import concatenated
 from .primitives import (
     at_least,
     at_most,
@@ -250,6 +256,84 @@ def power(x: Value, y: Value) -> Value:
     return patched(size, (x.bits < 0) | size.compare("uno", size), with_special_cases)
 
 
+# Powers with a constant exponent, from products, quotients and square roots. No formula rounds more than three times,
+# counting each rounding as often as it is multiplied in. Nor does one overflow or underflow unless its result does.
+
+_LANES = 16  # of the estimate
+_HIGHEST_IN_DOUBLE = 6  # a higher power of an f32 may leave f64's range
+_ROOM_FOR_SUBNORMALS = {"float": 2.0**-26, "double": 2.0**-55}
+
+
+def _root(x: Value) -> Value:
+    """Unlike `sqrt`, a power of 1/2 takes -0 to 0, and minus infinity to infinity."""
+    return x.equals(-math.inf).select(math.inf, _sqrt(x + 0.0))
+
+
+def _squared(x: Value) -> Value:
+    return x * x
+
+
+def _inverse_cube_of_root(x: Value) -> Value:
+    """The divisor is scaled towards 1, since it may overflow or be subnormal where the quotient is finite."""
+    size = abs(x)
+    room = _ROOM_FOR_SUBNORMALS[x.element]
+    scale = (size > 1.0).select(size.like(room), 1 / room)
+    return scale / (size * scale * _root(x))
+
+
+def _by_estimate(x: Value) -> Value:
+    """The same from AVX-512's estimate r of the inverse root, which leaves the divider idle.
+
+    With `e = 1 - x * r * r`, that is `r**3 * (1 + 1.5 * e)`. Special values make it NaN.
+    """
+    f = x.function
+    if x.element != "float" or x.lanes % _LANES or "avx512dq" not in f.unit.features:
+        return _inverse_cube_of_root(x)
+    parts = [x.shuffle(range(at, at + _LANES)) for at in range(0, x.lanes, _LANES)]
+    every = f.value("i16", -1)
+    estimate = concatenated([f.call("llvm.x86.avx512.rsqrt14.ps.512", y.type, y, y, every, pure=True) for y in parts])
+    square = estimate * estimate
+    cube = square * estimate
+    result = f.intrinsic("fma", cube, f.intrinsic("fma", -x, square, 1.0) * 1.5, cube)
+    half = x.lanes // 2  # one comparison finds a NaN in either of two registers
+    pair = (result.shuffle(range(half)), result.shuffle(range(half, x.lanes))) if half >= _LANES else (result, result)
+    with f.when(pair[0].compare("uno", pair[1]).any(), [result], rarely=True) as block:
+        block.carried = [result.compare("uno", result).select(_inverse_cube_of_root(x), result)]
+    return block.carried[0]
+
+
+_FORMULAS: dict[float, Callable[[Value], Value]] = {
+    -2: lambda x: _squared(1.0 / x),
+    -1.5: _by_estimate,
+    -1: lambda x: 1.0 / x,
+    -0.5: lambda x: 1.0 / _root(x),
+    0.25: lambda x: _root(_root(x)),
+    0.5: _root,
+    1: lambda x: x,
+    1.5: lambda x: abs(x) * _root(x),
+    2: _squared,
+    2.5: lambda x: x * x * _root(x),
+    3: lambda x: x * x * x,
+    4: lambda x: _squared(x * x),
+}
+
+
+def _in_double(exponent: float, x: Value) -> Value:
+    wide = x.cast("fpext", "double")
+    whole, half = divmod(abs(exponent), 1)
+    factors = [*[abs(wide)] * int(whole), _root(wide)] if half else [wide] * int(whole)
+    product = functools.reduce(operator.mul, factors)
+    return (product if exponent > 0 else 1.0 / product).cast("fptrunc", "float")
+
+
+def constant_power(exponent: float | None, dtype: DType) -> Callable[[Value], Value] | None:
+    """None if this exponent needs a logarithm."""
+    if not exponent or exponent in _FORMULAS:
+        return _FORMULAS.get(exponent or 0)
+    is_short = dtype != F64 and abs(exponent) <= _HIGHEST_IN_DOUBLE and 2 * exponent % 1 == 0
+    return functools.partial(_in_double, exponent) if is_short else None
+
+
 # Trigonometry.
 
 _FAR_FROM_ZERO = {"float": 2.0**17, "double": 2.0**30}  # beyond it, `_HALF_PI` has too few digits
@@ -304,3 +388,53 @@ def asin(x: Value) -> Value:
 
 def acos(x: Value) -> Value:
     return atan2(_sqrt(cancelling_fma(-x, x, 1)), x)
+
+
+# The gamma functions of f64 that JAX calls out for. They are SciPy's, except in an exported library.
+
+_ROOT = Fraction("1.4616321449683623412626595423257213284682")  # of digamma
+_SHIFT = 10  # from which the series below is exact in f64
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B2, B4, ...
+# For large y, digamma(y) = log(y) - P(1 / y). These are P's coefficients, from the first power on.
+_SERIES = (1 / 2, *[term for n, number in enumerate(_BERNOULLI, 1) for term in (number / (2 * n), 0.0)][:-1])
+
+
+def lgamma(x: Value) -> Value:
+    return x.equals(-math.inf).select(math.inf, lane_by_lane("lgamma" if _is_exported(x) else "special.gammaln", x))
+
+
+def digamma(x: Value) -> Value:
+    found = x.function.outlined("digamma", _digamma, x) if _is_exported(x) else lane_by_lane("special.psi", x)
+    return x.equals(-math.inf).select(math.nan, found)
+
+
+def _is_exported(x: Value) -> bool:
+    return bool(x.function.unit.machine.library)
+
+
+def _digamma(x: Value) -> Value:
+    direct = _digamma_of_positive((x > 0).select(x, 1.0 - x))
+    fraction = x - x.function.intrinsic("rint", x)
+    reflected = fraction.equals(0).select(math.nan, direct - math.pi / lane_by_lane("tan", fraction * math.pi))
+    return x.equals(math.inf).select(x, x.equals(0).select(-1.0 / x, (x > 0).select(direct, reflected)))
+
+
+def _digamma_of_positive(x: Value) -> Value:
+    """As digamma(x) - digamma(root), whose terms all have the sign of x - root, so that nothing cancels.
+
+    Both arguments are shifted up by the recurrence. With u and v for the reciprocals of the shifted ones, the rest is
+    log(v / u) - (P(u) - P(v)), and Horner's rule gives the quotient (P(u) - P(v)) / (u - v) with no subtraction.
+    """
+    root = float(_ROOT)
+    distance = x - root - float(_ROOT - Fraction(root))
+    u = 1.0 / (x + float(_SHIFT))
+    v = 1 / (root + _SHIFT)
+    at_v = 0.0
+    quotient = x.like(0)
+    for coefficient in reversed(_SERIES):
+        at_v = at_v * v + coefficient
+        quotient = quotient * u + at_v
+    total = distance * u * v * quotient
+    for step in reversed(range(_SHIFT)):
+        total += distance / (x + float(step)) / (root + step)
+    return total + log1p(distance * v)

@@ -24,7 +24,7 @@ from ...ir.types.dtypes import BF16, BITS, F16, F32, F64, KIND, NAME, PRED, DTyp
 from ...ir.values.literal import values_of
 from . import elementary, interleaved
 from .conversions import convert, decode, encode, integer_to_float, is_nan, register_type, rounded, wrapped
-from .powers import constant_power
+from .elementary import constant_power
 from .primitives import cancelling_fma, extremum, lane_by_lane, patched
 from .spelling import width
 from .writer import Function, Unit, Value
@@ -338,11 +338,6 @@ def _add_products(dtype: DType, a: Value, b: Value, c: Value, d: Value, *, subtr
     return patched(usual, abs(usual).compare("uge", 2.0**127), lambda: total("double").cast("fptrunc", "float"))
 
 
-def _from_scipy(name: str, at_minus_infinity: float, dtype: DType, x: Value) -> Value:
-    wide = convert(x, dtype, F64)
-    return convert(wide.equals(-math.inf).select(at_minus_infinity, lane_by_lane(f"special.{name}", wide)), F64, dtype)
-
-
 _ON_COMPLEX: dict[Op, Callable[..., Value]] = {
     ops.real: functools.partial(interleaved.part, 0),
     ops.imag: functools.partial(interleaved.part, 1),
@@ -362,6 +357,6 @@ _ON_ANY_TYPE: dict[Op, Callable[..., Value]] = {
     ops.reduce_precision: _reduce_precision,
     ops.fma: _fused_multiply_add,
     ops.add_products: _add_products,
-    lgamma: functools.partial(_from_scipy, "gammaln", math.inf),
-    digamma: functools.partial(_from_scipy, "psi", math.nan),
+    lgamma: lambda dtype, x: convert(elementary.lgamma(convert(x, dtype, F64)), F64, dtype),
+    digamma: lambda dtype, x: convert(elementary.digamma(convert(x, dtype, F64)), F64, dtype),
 }

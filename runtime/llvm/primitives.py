@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from .abi import PUBLIC
 from .spelling import width
 from .writer import Operand, Value
 
@@ -158,6 +159,8 @@ def lane_by_lane(name: str, *operands: Value) -> Value:
         if name.startswith("special."):
             x.function.unit.imports.add(name)
             result = x.function.call(name, "double", x, x.function.value("i32", 0))  # Cython adds an argument
+        elif name == "lgamma":  # the plain one writes the sign to a global variable
+            result = x.function.call(f"{PUBLIC}lgamma_r", "double", x, x.function.alloca(4))
         else:
             result = x.binary("frem", others[0]) if name == "fmod" else x.function.intrinsic(name, x, *others)
         return result.cast("fptrunc", scalars[0].element)

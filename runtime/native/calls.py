@@ -17,7 +17,7 @@ import numpy as np
 from ..host.blas import Hold
 from ..linalg.symbols import blas_hold
 from ..llvm import abi
-from ..llvm.float_mode import swap_float_mode
+from ..llvm.cpu import swap_float_mode
 from ..llvm.structs import Fields, struct
 from ..llvm.writer import Function, Unit, Value
 from .linking import load_for_good, python_symbols

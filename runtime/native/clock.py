@@ -6,25 +6,64 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from ..codegen.launcher import Launcher
+from ..llvm.abi import WORD
+from ..llvm.cpu import read_clock
 from ..llvm.engine import LoadedCode
 from ..llvm.writer import FOREVER, Function, Unit, Value
 from .linking import load_for_good, python_symbols
+from .trips import IS_CALLER
 
 UNMARKED = -1  # in place of a step's number: no sample counts
 _PERIOD = 150  # microseconds between samples. To wake takes a few, from a core that the program may want.
 
 
-def read_clock(f: Function) -> Value:
-    """Ticks at a steady rate, in some ten nanoseconds. ARM keeps its cycle counter from users, but not its timer."""
-    if "neon" not in f.unit.features:
-        return f.call("llvm.readcyclecounter", "i64")
-    name = "llvm.read_volatile_register.i64"
-    f.unit.declarations[name] = f"declare i64 @{name}(metadata)"
-    return f.emit("i64", 1, f'call i64 @{name}(metadata !{{!"cntvct_el0"}})', pure=False)
+class Probes:
+    """Writes the code that keeps a record of words. Where threads share a loop's trips, the record `is_shared`."""
+
+    def __init__(self, launcher: Launcher, record: Value, is_shared: bool) -> None:
+        self._launcher = launcher
+        self._f = launcher.f
+        self._record = record
+        self._is_shared = is_shared
+
+    def add(self, word: int, amount: Value | int) -> None:
+        place = self._record.offset(word * WORD)
+        if self._is_shared:
+            self._f.atomic("add", place, amount)
+        else:
+            self._f.store(place, self._f.load(place, "i64") + amount)
+
+    def mark(self, word: int, number: int) -> None:
+        with self._on_the_calling_thread():
+            self._f.do(f"store volatile i64 {number}, {self._record.offset(word * WORD)}, align 8")
+
+    @contextlib.contextmanager
+    def clocking(self, ticks: int, timings: int | None = None) -> Iterator[None]:
+        """Adds a block's time to one word, and 1 to another."""
+        start = read_clock(self._f)
+        yield
+        taken = read_clock(self._f) - start
+        with self._on_the_calling_thread():
+            self.add(ticks, taken)
+            if timings is not None:
+                self.add(timings, 1)
+
+    @contextlib.contextmanager
+    def counting(self, word: int) -> Iterator[Callable[[], None]]:
+        """Gives what adds 1. Until the block ends the count is on the stack, where it may become a register."""
+        f = self._f
+        f.store(count := f.alloca(WORD), f.value("i64", 0))
+        yield lambda: f.store(count, f.load(count, "i64") + 1)
+        self.add(word, f.load(count, "i64"))
+
+    def _on_the_calling_thread(self) -> contextlib.AbstractContextManager[object]:
+        """Its time alone adds up to the call's."""
+        return self._f.when(self._launcher.word(IS_CALLER, "i64") > 0) if self._is_shared else contextlib.nullcontext()
 
 
 def _define_sample(unit: Unit) -> None:

@@ -25,13 +25,11 @@ from ...ir.types.dtypes import S64
 from ...ir.types.shape import array_shape
 from ...ir.values.literal import Literal
 from ..codegen.launcher import Launcher
-from ..llvm.writer import Value
-from .clock import UNMARKED, read_clock
+from .clock import UNMARKED, Probes
 from .emitter import Writer, emit
 from .loader import NativeRunner
 from .lowerings import lowering_for
 from .slots import host_steps_of
-from .trips import IS_CALLER
 from .work import work_of
 
 # Either is about a microsecond of work, beside which two readings of the clock are a few percent.
@@ -86,7 +84,7 @@ class _InstrumentedWriter(Writer):
         self._record = record
         self._words = list(plan.constants)[-1]
         self._owner = self._record.parts - 1  # the part whose moves are being written
-        self._trips: dict[Block, Value] = {}  # each loop counts on its stack, which may become a register
+        self._trips: dict[Block, Callable[[], None]] = {}  # what counts one for each loop's body
         self._marked = UNMARKED
         self._since_mark = math.inf  # the cost of the steps that share the last mark; infinite once no other may
         super().__init__(plan, launcher)
@@ -96,21 +94,19 @@ class _InstrumentedWriter(Writer):
             return self._program()
         if block in self._record.counters:
             if block in self._trips:
-                self.f.store(self._trips[block], self.f.load(self._trips[block], "i64") + 1)
+                self._trips[block]()
             else:
-                self._add(self._word(self._record.counters[block]), 1)
+                self._probes.add(self._record.counters[block], 1)
         if block not in self._trips:  # a loop's body goes on from its condition
             self._since_mark = math.inf
         super().block(block)
 
     def _program(self) -> None:
-        first = read_clock(self.f)
-        start = read_clock(self.f)
-        self._add(self._word(READING), start - first)
-        self._add(self._word(CALLS), 1)
-        super().block(self._entry)
-        self._mark(UNMARKED)
-        self._add(self._word(WHOLE), read_clock(self.f) - start)
+        with self._probes.clocking(READING):
+            pass
+        with self._probes.clocking(WHOLE, CALLS):
+            super().block(self._entry)
+            self._mark(UNMARKED)
 
     def compute(self, step: Step) -> None:
         work = work_of(step)
@@ -139,32 +135,9 @@ class _InstrumentedWriter(Writer):
 
     @contextlib.contextmanager
     def repeating(self, step: Step) -> Iterator[None]:
-        f = self.f
         body = step.blocks[1]
-        trips = self._trips[body] = f.alloca(S64.itemsize)
-        f.store(trips, f.value("i64", 0))
-        with super().repeating(step):
+        with self._probes.counting(self._record.counters[body]) as self._trips[body], super().repeating(step):
             yield
-        self._add(self._word(self._record.counters[body]), f.load(trips, "i64"))
-
-    @contextlib.contextmanager
-    def _clocking(self, part: int) -> Iterator[None]:
-        self._mark(UNMARKED)
-        start = read_clock(self.f)
-        yield
-        ticks = read_clock(self.f) - start
-        with self._on_the_calling_thread():
-            self._add(self._word(self._record.ticks.start + part), ticks)
-            self._add(self._word(self._record.timings.start + part), 1)
-
-    def _on_the_calling_thread(self) -> contextlib.AbstractContextManager[object]:
-        """Where threads share a loop's trips, its time alone adds up to the call's."""
-        if self.outer_slots is None:
-            return contextlib.nullcontext()
-        return self.f.when(self.launcher.word(IS_CALLER, "i64") > 0)
-
-    def _word(self, number: int) -> Value:
-        return self._pointer(self._words).offset(number * S64.itemsize)
 
     def _keep_marked(self, part: int, cost: int) -> None:
         self._since_mark += cost
@@ -175,11 +148,12 @@ class _InstrumentedWriter(Writer):
     def _mark(self, part: int) -> None:
         self._marked = part
         self._since_mark = math.inf
-        with self._on_the_calling_thread():
-            self.f.do(f"store volatile i64 {part}, {self._word(MARK)}, align 8")
+        self._probes.mark(MARK, part)
 
-    def _add(self, pointer: Value, amount: Value | int) -> None:
-        if self.outer_slots is None:
-            self.f.store(pointer, self.f.load(pointer, "i64") + amount)
-        else:
-            self.f.atomic("add", pointer, amount)
+    def _clocking(self, part: int) -> contextlib.AbstractContextManager[None]:
+        self._mark(UNMARKED)
+        return self._probes.clocking(self._record.ticks.start + part, self._record.timings.start + part)
+
+    @property
+    def _probes(self) -> Probes:
+        return Probes(self.launcher, self._pointer(self._words), is_shared=self.outer_slots is not None)

@@ -21,8 +21,8 @@ import numpy as np
 
 from ...ir.support.platform import at_fork, yield_address
 from ..llvm.abi import TASK
+from ..llvm.cpu import pause, swap_float_mode
 from ..llvm.engine import LoadedCode
-from ..llvm.float_mode import swap_float_mode
 from ..llvm.writer import FOREVER, Function, Unit, Value
 from .linking import load_for_good, python_symbols
 
@@ -64,8 +64,7 @@ def _spin_until(f: Function, test: Callable[[], Value], rounds: int) -> None:
             again = f.label("again")
             f.branch(test(), done, again)
             f.begin(again)
-            if f.unit.machine.is_x86:
-                f.call("llvm.x86.sse2.pause", "void")
+            pause(f)
         if f.unit.machine.library or yield_address():
             f.call(YIELD, "i32")
     f.jump(done)

@@ -15,6 +15,7 @@ from ctypes import c_int64, c_void_p, sizeof
 from ...ir.values.memory import aligned_size
 from ..codegen.launcher import Launcher
 from ..llvm import abi
+from ..llvm.cpu import pause
 from ..llvm.structs import Fields, struct
 from ..llvm.writer import FOREVER, Function, Unit, Value
 
@@ -112,8 +113,7 @@ def take_trips(unit: Unit, name: str) -> None:
     with f.loop(0, FOREVER, name="round"):
         with f.loop(0, _SPINS_BETWEEN_POLLS, name="spin"):
             f.ret_if(f.atomic("add", job.address_of("ended"), 0).equals(job["trips"]))
-            if unit.machine.is_x86:
-                f.call("llvm.x86.sse2.pause", "void")
+            pause(f)
         f.ret_if(f.call(poll, "i32", frame).compare("ne", 0))
     f.ret()
 

@@ -1,4 +1,4 @@
-"""Code that sets the CPU's floating-point mode. XLA's threads flush subnormals, and new threads inherit that."""
+"""Instructions on the CPU's own state, which each architecture spells in its own way."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ _MXCSR_FLAGS = 0x3F  # which only record the exceptions that have happened
 
 
 def swap_float_mode(f: Function, mode: Value | None = None) -> Value:
-    """Sets `mode`, by default IEEE's, and gives the one that was set. To set it is slow, so that is seldom done."""
+    """Sets `mode`, by default IEEE's, and gives the one that was set. To set it is slow, so that is seldom done.
+
+    XLA's threads flush subnormals, and new threads inherit that.
+    """
     if not f.unit.machine.is_x86:
         old = f.call("llvm.aarch64.get.fpcr", "i64")
         new = f.value("i64", 0 if mode is None else mode)
@@ -24,3 +27,18 @@ def swap_float_mode(f: Function, mode: Value | None = None) -> Value:
         f.store(memory, new)
         f.call("llvm.x86.sse.ldmxcsr", "void", memory)
     return old
+
+
+def read_clock(f: Function) -> Value:
+    """Ticks at a steady rate, in some ten nanoseconds. ARM keeps its cycle counter from users, but not its timer."""
+    if "neon" not in f.unit.features:
+        return f.call("llvm.readcyclecounter", "i64")
+    name = "llvm.read_volatile_register.i64"
+    f.unit.declarations[name] = f"declare i64 @{name}(metadata)"
+    return f.emit("i64", 1, f'call i64 @{name}(metadata !{{!"cntvct_el0"}})', pure=False)
+
+
+def pause(f: Function) -> None:
+    """In a loop that spins."""
+    if f.unit.machine.is_x86:
+        f.call("llvm.x86.sse2.pause", "void")
