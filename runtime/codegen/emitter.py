@@ -293,6 +293,8 @@ class TaskEmitter:
         for at, (element, raw) in enumerate(zip(x.elements, list(map(self.raw, x.values)))):
             if at in x.interleaved:
                 self._held.setdefault(at, []).append((*self._place(element), raw.spread(self.lanes.width)))
+            elif x.lanes:
+                self.f.store(Typed.address(*self._place(element)), raw.spread(x.lanes))
             elif x.only_if:
                 spare = self.f.alloca(element.dtype.itemsize)
                 self.f.store(self.value(x.only_if).select(Typed.address(*self._place(element)), spare), raw)

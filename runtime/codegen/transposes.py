@@ -48,13 +48,13 @@ def transpose_rows(
         if direction == "in":
             rows = [b.load(run, side) for run in runs]
             for at, vector in enumerate(transposed([_joined(rows[row::side], side) for row in range(side)], lanes)):
-                b.put(place(column + at), vector)
+                b.put(place(column + at), vector, lanes)
             continue
         columns = [b.load(place(column + at), lanes) for at in range(side)]
         rows = transposed(columns if scale is None else [vector * scale for vector in columns], lanes)
         for lane in reversed(range(lanes)):  # so what spare lanes write is overwritten
             row, start = rows[lane % side], lane - lane % side
-            b.put(runs[lane], row if side == lanes else row.shuffle(range(start, start + side)))
+            b.put(runs[lane], row if side == lanes else row.shuffle(range(start, start + side)), side)
 
 
 def _joined(vectors: Sequence[Local], lanes: int) -> Local:

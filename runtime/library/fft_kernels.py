@@ -43,8 +43,8 @@ class _FftTile:
         return Numeric(self.b.load(row.after(at), self.lanes) for at in (0, self.lanes))
 
     def store(self, row: Element, value: Numeric) -> None:
-        self.b.put(row, value.real)
-        self.b.put(row.after(self.lanes), value.imag)
+        self.b.put(row, value.real, self.lanes)
+        self.b.put(row.after(self.lanes), value.imag, self.lanes)
 
     def number(self, table: Element, index: Subscript) -> Numeric:
         """An entry of a table of complex numbers."""
@@ -81,13 +81,13 @@ def move_columns(b: KernelBuilder, dtype: DType, direction: str) -> None:
             if direction == "in":
                 floats = b.load(run, 2 * lanes)
                 for number, part in enumerate(parts):
-                    b.put(part, floats.shuffle(range(number, 2 * lanes, 2)))
+                    b.put(part, floats.shuffle(range(number, 2 * lanes, 2)), lanes)
             else:
                 real, imag = (b.load(part, lanes) * scale for part in parts)
-                b.put(run, real.shuffle([lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)], imag))
+                b.put(run, real.shuffle([lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)], imag), 2 * lanes)
         with b.only_if(used < lanes):
             for part in parts if direction == "in" else ():  # stray subnormals would be slow
-                b.clear(part, lanes)
+                b.put(part, 0, lanes)
             for lane in b.span(0, used.as_index()):
                 for number, part in enumerate(parts):
                     outside, inside = run.after(lane * 2 + number), part.after(lane)

@@ -37,7 +37,7 @@ def sort_entries(b: KernelBuilder, key: DType) -> None:
         spares = _moved(entries, apart)
         with b.loop(Variable("i"), 0, count.as_index(), step=lanes) as i:
             for source, target in zip(spares, entries):
-                b.put(target.after(i), b.load(source.after(i), lanes))
+                b.put(target.after(i), b.load(source.after(i), lanes), lanes)
 
 
 def _moved(entries: _EntryArrays, nbytes: Local) -> _EntryArrays:

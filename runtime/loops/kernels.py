@@ -188,8 +188,9 @@ class KernelBuilder(Builder):
     def load(self, element: Element, lanes: int = 0) -> Local:
         return self.local(nodes.Load(element.dtype, element, lanes))
 
-    def put(self, element: Element, value: Local | float) -> None:
-        self.store([element], [value.expression if isinstance(value, Local) else Number(element.dtype, value)])
+    def put(self, element: Element, value: Local | float, lanes: int = 0) -> None:
+        stored = value.expression if isinstance(value, Local) else Number(element.dtype, value)
+        self.add(nodes.Store([element], [stored], lanes=lanes))
 
     def call(self, symbol: str, *arguments: Element | Local | Subscript) -> None:
         given = [x.expression if isinstance(x, Local) else Index(x) if isinstance(x, int) else x for x in arguments]

@@ -236,6 +236,7 @@ class Store(Statement):
     values: Sequence[Expression]
     interleaved: frozenset[int] = frozenset()  # those that wait for the other rounds of the loop, and fill their gaps
     only_if: Expression | None = None  # of scalars. Otherwise they go to a spare place, which takes no jump.
+    lanes: int = 0  # as for a `Load`
 
 
 @node

@@ -140,7 +140,8 @@ class _LoopPrinter:
                 values = list(map(self._value, x.values))
                 test = f", only if {self._value(x.only_if)}" if x.only_if else ""
                 for at, (element, value) in enumerate(zip(x.elements, values)):
-                    self._line(f"{self._element(element)} = {value}{test}" + ", interleaved" * (at in x.interleaved))
+                    place = self._element(element) + f"x{x.lanes}" * bool(x.lanes)
+                    self._line(f"{place} = {value}{test}" + ", interleaved" * (at in x.interleaved))
             case nodes.Prefetch():
                 self._line(f"prefetch {self._element(x.element)}")
             case nodes.Assign():
