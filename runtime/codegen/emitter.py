@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from ...ir import ops
-from ...ir.types.dtypes import KIND, U64, working_type
+from ...ir.core.registry import Op
+from ...ir.types.dtypes import KIND, U64, DType, working_type
 from ..llvm import elementwise
 from ..llvm.abi import TASK, WORD
 from ..llvm.conversions import convert, decode, encode, register_type, storage_type
@@ -44,6 +45,13 @@ def shared_task(build: Callable[..., None]) -> Callable[..., None]:
         emit_task(unit, builder.task(name), linkage="")
 
     return write
+
+
+def _halved(vector: Value, op: Op, dtype: DType, lanes: int) -> Value:
+    """With its halves combined until so many lanes are left."""
+    while (half := vector.lanes // 2) >= lanes:
+        vector = elementwise.combine(op, dtype, vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
+    return vector
 
 
 class TaskEmitter:
@@ -267,6 +275,12 @@ class TaskEmitter:
             value = elementwise.combine(x.op, x.dtype, earlier, value)
         return value
 
+    def _folded(self, x: nodes.Folded) -> Value:
+        value = self.value(x.operand).spread(self.lanes.width)
+        if self.lanes.mask is not None:
+            value = self.lanes.mask.select(value, self.f.value(value.element, identity(x.op, x.dtype), value.lanes))
+        return _halved(value, x.op, x.dtype, x.lanes)
+
     def _call_region(self, x: nodes.CallRegion) -> Value:
         key = x.region, id(x.arguments)
         if key not in self._known:
@@ -323,11 +337,7 @@ class TaskEmitter:
         self.block(x.body)
         self._carried = around
         for total, op in x.across:
-            vector = self._totals[total]
-            while half := vector.lanes // 2:
-                halves = vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half))
-                vector = elementwise.combine(op, total.dtype, *halves)
-            self._totals[total] = vector
+            self._totals[total] = _halved(self._totals[total], op, total.dtype, 1)
 
     def _carrying(self, region: Callable[[list[Value]], Any], write: Callable[[Any], None]) -> None:
         """Write the body of a loop or a branch, through which the open accumulators pass."""
@@ -402,6 +412,7 @@ class TaskEmitter:
         nodes.InBounds: _in_bounds,
         nodes.Guarded: _guarded,
         nodes.AcrossLanes: _across_lanes,
+        nodes.Folded: _folded,
         nodes.CallRegion: _call_region,
         nodes.After: _after,
     }

@@ -281,6 +281,10 @@ def _inverse_cube_of_root(x: Value) -> Value:
     return scale / (size * scale * _root(x))
 
 
+def _registers_of(x: Value) -> list[Value]:
+    return [x.shuffle(range(at, at + _LANES)) for at in range(0, x.lanes, _LANES)]
+
+
 def _by_estimate(x: Value) -> Value:
     """The same from AVX-512's estimate r of the inverse root, which leaves the divider idle.
 
@@ -289,15 +293,15 @@ def _by_estimate(x: Value) -> Value:
     f = x.function
     if x.element != "float" or x.lanes % _LANES or "avx512dq" not in f.unit.features:
         return _inverse_cube_of_root(x)
-    parts = [x.shuffle(range(at, at + _LANES)) for at in range(0, x.lanes, _LANES)]
+    parts = _registers_of(x)
     every = f.value("i16", -1)
     estimate = concatenated([f.call("llvm.x86.avx512.rsqrt14.ps.512", y.type, y, y, every, pure=True) for y in parts])
     square = estimate * estimate
     cube = square * estimate
-    result = f.intrinsic("fma", cube, f.intrinsic("fma", -x, square, 1.0) * 1.5, cube)
-    half = x.lanes // 2  # one comparison finds a NaN in either of two registers
-    pair = (result.shuffle(range(half)), result.shuffle(range(half, x.lanes))) if half >= _LANES else (result, result)
-    with f.when(pair[0].compare("uno", pair[1]).any(), [result], rarely=True) as block:
+    result = f.intrinsic("fma", cube, f.intrinsic("fma", x * -1.5, square, 1.5), cube)
+    parts = _registers_of(result)
+    are_nan = (a.compare("uno", b) for a, b in zip(parts[::2], parts[1::2] or parts))  # each tests two registers
+    with f.when(functools.reduce(operator.or_, are_nan).any(), [result], rarely=True) as block:
         block.carried = [result.compare("uno", result).select(_inverse_cube_of_root(x), result)]
     return block.carried[0]
 

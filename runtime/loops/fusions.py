@@ -193,7 +193,7 @@ class _FusionLowering:
     def _schedule(self, stage: Stage, stored: dict[Instruction, MemRef]) -> Schedule:
         targets = [self.targets[root] for root in stage.roots]
         limited = {axis for root in stage.roots for axis in self._own_limits(root)}
-        return Scheduler(stage, stored, targets, self._extents(stage), self.machine.vector_bytes, limited).schedule()
+        return Scheduler(stage, stored, targets, self._extents(stage), self.machine, limited).schedule()
 
     def _output(self, root: Root) -> MemRef:
         """A reduction's gets the nest's axes, with strides of 0 on those that it sums."""

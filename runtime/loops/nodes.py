@@ -187,6 +187,15 @@ class AcrossLanes(Expression):
 
 
 @node
+class Folded(Expression):
+    """The real lanes, combined by `op` into a vector of fewer `lanes`."""
+
+    op: Op
+    operand: Expression
+    lanes: int
+
+
+@node
 class CallRegion(Expression):
     """Result `number` of a region on scalars. Results that share their `arguments` share one call."""
 

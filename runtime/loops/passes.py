@@ -88,16 +88,23 @@ def vectorize(nest: Nest, _: Machine) -> Nest:
         for i in 0..300: body   ─▶   for first in 0..296 step 8: vector i = first..+8: body
                                      vector i = 296..+8, 4 real: body
 
-    Accumulators get a lane for each of the vector's. Those that reduce this axis have theirs combined in the end.
+    Accumulators get a lane for each of the vector's, or each term is folded to fit fewer. Those that reduce this axis
+    have their lanes combined in the end.
     """
     axis = nest.schedule.vector
     lanes = nest.schedule.lanes
+    total_lanes = nest.schedule.total_lanes or lanes
     spanning = {total: reducer(root.value) for total, root in nest.totals if axis in root.reduced}
 
     def rule(statement: Statement) -> Sequence[Statement] | None:
         if isinstance(statement, Accumulate):
             across = [(total, spanning[total]) for total in statement.accumulators if total in spanning]
-            return [replace(statement, body=_mapped(statement.body, rule), lanes=lanes, across=across)]
+            return [replace(statement, body=_mapped(statement.body, rule), lanes=total_lanes, across=across)]
+        if isinstance(statement, nodes.Assign) and total_lanes < lanes:
+            (step,) = statement.values
+            assert isinstance(step, nodes.Combine)
+            term = nodes.Folded(step.dtype, step.op, step.right, total_lanes)
+            return [replace(statement, values=[replace(step, right=term)])]
         if isinstance(statement, nodes.Assign):
             return [replace(statement, is_masked=statement.accumulators[0] in spanning)]
         if not isinstance(statement, Loop) or statement.variable.axis != axis:

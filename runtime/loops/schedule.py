@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from ...ir import ops
 from ...ir.core.graph import Instruction
+from ...ir.plan.machine import Machine
 from ...ir.types.layout import ceil_div
 from ...ir.types.shape import order_of
 from ..llvm.interleaved import NEAR
@@ -28,8 +29,9 @@ from .stages import Stage
 TINY = 16  # elements of a nest that may be written out one by one
 CHEAP = 12  # the cost of a body that may be written several times over
 UNROLLABLE = 40  # and of one that a tiny nest may write out for each element
-_OVERLAPPED = 48  # and of one in a long sum that takes two vectors at once, so that their latencies overlap
+_OVERLAPPED = 48  # and of one in a long sum that takes several vectors at once
 _OVERLAPPED_FROM = 1 << 22  # elements
+_LIVE_IN_A_SUM = 8  # registers that each of those vectors is taken to need
 _TWICE_WRITTEN = 200  # and of one that gains enough from an interior to be compiled twice
 _INTERIOR_FROM = 4  # vectors along the axis
 _WHOLE_VECTORS = (4, 8, 16)  # sizes that need no mask
@@ -57,6 +59,7 @@ class Schedule(NamedTuple):
     joined_tests: Mapping[Instruction, JoinedTest] = {}
     has_interior: bool = False  # the vector loop gets a second body, for where no pad or concatenate has an edge
     tests_lanes: bool = False  # a pad or a concatenate chooses between operands along the vector axis
+    total_lanes: int | None = None  # if the totals have fewer than the vector, which leaves registers for the body
 
     def longest_run(self, reduced: Collection[int], extents: Mapping[int, int]) -> int:
         """How many additions follow each other in a sum over these axes: in registers, and then in memory."""
@@ -82,14 +85,15 @@ class Scheduler:
         stored: Mapping[Instruction, MemRef],
         targets: Sequence[MemRef],
         extents: Mapping[int, int],
-        vector_bytes: int,
+        machine: Machine,
         limited: Collection[int] = (),
     ) -> None:
         self.stage = stage
         self.analysis = AccessAnalysis(stage, stored, targets)
         self.sums = [set(root.reduced) for root in stage.roots if root.reduces]
         is_wide = self.analysis.wide_cost >= _WIDE_SHARE * (self.analysis.cost + len(self.analysis.accesses))
-        self.lanes = vector_bytes // (WIDE if is_wide else _NARROWEST)
+        self.vector_registers = machine.vector_registers
+        self.lanes = machine.vector_bytes // (WIDE if is_wide else _NARROWEST)
         self.dims = list(stage.space.dims)
         long_axes = [axis for axis in order_of(stage.space) if self.dims[axis] > 1]
         self.joined_tests: dict[Instruction, JoinedTest] = {}
@@ -152,6 +156,7 @@ class Scheduler:
             self.joined_tests,
             has_interior=is_tested and is_long and not blocked and cost <= _TWICE_WRITTEN,
             tests_lanes=is_tested,
+            total_lanes=lanes if self._is_long_sum(cost) and all(vector in axes for axes in self.sums) else None,
         )
 
     def _is_written_out(self, cost: int) -> bool:
@@ -179,8 +184,9 @@ class Scheduler:
         size = self.sizes[vector]
         if self.analysis.counted or not is_dense:
             return 1
-        if CHEAP < cost <= _OVERLAPPED and self.sums and not self.tested and self.stage.space.size >= _OVERLAPPED_FROM:
-            return 2 if size % (2 * self.lanes) == 0 or size >= 2 * _UNROLLED_WITH_TAIL_FROM else 1
+        if self._is_long_sum(cost):
+            counts = (self.vector_registers // _LIVE_IN_A_SUM, 2)
+            return next((x for x in counts if size % (x * self.lanes) == 0 or size >= 2 * _UNROLLED_WITH_TAIL_FROM), 1)
         if cost > CHEAP or self.tested:
             # Bytes have room for more lanes. With four times as many, the masked edges cost more than that saves.
             return 2 if self.analysis.has_only_bytes and size >= 2 * _UNROLLED_FROM and not self.sums else 1
@@ -189,6 +195,11 @@ class Scheduler:
             if size >= least * count:
                 return count
         return 1
+
+    def _is_long_sum(self, cost: int) -> bool:
+        """Then several vectors go through the body side by side, so that their latencies overlap."""
+        is_large = self.stage.space.size >= _OVERLAPPED_FROM
+        return CHEAP < cost <= _OVERLAPPED and bool(self.sums) and not self.tested and is_large
 
     def _consecutive_axis(self, access: Access, vector: int) -> int | None:
         """The axis along which to load a square of an operand whose lanes lie far apart."""
