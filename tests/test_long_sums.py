@@ -107,3 +107,13 @@ def test_large_matrices(backend):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_counting_past_the_last_odd_f32(backend):
     assert mm.jit(mnp.cumsum, backend)(np.ones(20_000_000, np.float32))[-1] == 2e7
+
+
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+def test_a_reduction_over_pairs_ignores_the_lanes_past_its_end(reduce):
+    x = np.random.default_rng(0).random(2101, np.float32)
+
+    def pairs(xp, x):
+        return getattr(-xp.exp(x[:, None] - x), reduce)(1)
+
+    np.testing.assert_allclose(mm.jit(lambda x: pairs(mnp, x), "native")(x), pairs(np, x), rtol=1e-5)

@@ -22,6 +22,7 @@ from ...ir.types.dtypes import BF16, F32, KIND, is_narrow_float
 from ...ir.values.literal import values_of
 from .guarded_updates import select_inside_update
 from .rewriting import Rule, apply_rules
+from .sort_order import compare_in_sort_order
 
 RULES: defaultdict[str, list[Rule]] = defaultdict(list)
 _LARGE = 1 << 12  # elements
@@ -319,6 +320,7 @@ def select_known(x: Instruction) -> Instruction | None:
 
 
 rule(ops.select)(select_inside_update)
+rule(ops.compare)(compare_in_sort_order)
 
 
 @rule(ops.dynamic_slice)

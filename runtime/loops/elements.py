@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
@@ -189,7 +188,7 @@ class Elements:
         if sizes and sizes[-1] >= LANES_ALONG_SUM_FROM and not self._may_vary(position):
             lanes = min(self._vector_bytes // max(wide.itemsize, _NARROWEST), 1 << (sizes[-1].bit_length() - 1))
             sizes[-1], left_over = divmod(sizes[-1], lanes)
-        ways = _OVERLAPPED_SUMS if sizes and sizes[-1] >= 2 * _OVERLAPPED_SUMS else 1
+        ways = _OVERLAPPED_SUMS if sizes and sizes[-1] >= _OVERLAPPED_SUMS * (1 if x.shape.size == 1 else 2) else 1
         wide = running_type(wide, math.prod(sizes) // ways) if KIND[wide] == "f" else wide
         b = Builder()
 
@@ -209,7 +208,8 @@ class Elements:
                 b.assign([total], [product(total, [*ks[:-1], last])], is_masked=True)
 
         def sum_of(totals: Sequence[nodes.Accumulator]) -> Expression:
-            return functools.reduce(functools.partial(Combine, wide, ops.add), [total.read() for total in totals])
+            half = len(totals) // 2
+            return Combine(wide, ops.add, sum_of(totals[:half]), sum_of(totals[half:])) if half else totals[0].read()
 
         zero = Number(wide, 0)
         total = nodes.Accumulator(Variable("total"), wide)
