@@ -275,7 +275,7 @@ class TaskEmitter:
             value = elementwise.combine(x.op, x.dtype, earlier, value)
         return value
 
-    def _folded(self, x: nodes.Folded) -> Value:
+    def _folded(self, x: nodes.FoldedLanes) -> Value:
         value = self.value(x.operand).spread(self.lanes.width)
         if self.lanes.mask is not None:
             value = self.lanes.mask.select(value, self.f.value(value.element, identity(x.op, x.dtype), value.lanes))
@@ -412,7 +412,7 @@ class TaskEmitter:
         nodes.InBounds: _in_bounds,
         nodes.Guarded: _guarded,
         nodes.AcrossLanes: _across_lanes,
-        nodes.Folded: _folded,
+        nodes.FoldedLanes: _folded,
         nodes.CallRegion: _call_region,
         nodes.After: _after,
     }

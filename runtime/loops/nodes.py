@@ -187,7 +187,7 @@ class AcrossLanes(Expression):
 
 
 @node
-class Folded(Expression):
+class FoldedLanes(Expression):
     """The real lanes, combined by `op` into a vector of fewer `lanes`."""
 
     op: Op

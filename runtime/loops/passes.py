@@ -103,7 +103,7 @@ def vectorize(nest: Nest, _: Machine) -> Nest:
         if isinstance(statement, nodes.Assign) and total_lanes < lanes:
             (step,) = statement.values
             assert isinstance(step, nodes.Combine)
-            term = nodes.Folded(step.dtype, step.op, step.right, total_lanes)
+            term = nodes.FoldedLanes(step.dtype, step.op, step.right, total_lanes)
             return [replace(statement, values=[replace(step, right=term)])]
         if isinstance(statement, nodes.Assign):
             return [replace(statement, is_masked=statement.accumulators[0] in spanning)]

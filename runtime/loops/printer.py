@@ -118,7 +118,7 @@ class _LoopPrinter:
                 return self._call(
                     {"last": "last_lane", "any": "any_lane"}.get(x.which, f"running_{x.op.name}"), x.operand
                 )
-            case nodes.Folded():
+            case nodes.FoldedLanes():
                 return self._call(f"{x.op.name}_to_{x.lanes}_lanes", x.operand)
             case nodes.CallRegion():
                 return self._call("body", *x.arguments) + f".{x.number}" * bool(x.number)
