@@ -59,7 +59,7 @@ PASS_LLVM_ON = {
     "export": "library",
     "llvm": "parts",
     "native": "compilation linking lowerings",
-    "products": "convolution dots skipped",
+    "products": "convolution dots limits skipped",
 }
 SOURCES = sorted(path.relative_to(ROOT) for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py"))
 

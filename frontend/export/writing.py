@@ -65,10 +65,10 @@ def _padded(subject: Subject) -> tuple[Program, Sizes]:
     entry = symbolic.program.entry
     dims = [leaf.dims for leaf in leaves_in([*entry.parameters, entry.root])]
     try:
-        program = pad_to_capacity(symbolic, {}).program
+        padded = pad_to_capacity(symbolic, {})
     except Unsupported as error:
         raise Unsupported(f"{error.cause}: export a library for each size", error.location) from None
-    return program, Sizes(given, list(symbolic.computed.values()), symbolic.guards, dims)
+    return padded.program, Sizes(given, padded.sizes, list(symbolic.computed.values()), symbolic.guards, dims)
 
 
 def _plan(program: Program, machine: Machine) -> Plan:

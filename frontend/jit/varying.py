@@ -39,6 +39,7 @@ class PaddedCode:
     def __init__(self, padded: Padded, compiled: Compiled) -> None:
         self.symbolic = symbolic = padded.symbolic
         self.capacities = padded.capacities
+        self.sizes = padded.sizes
         self.compiled = compiled
         leaves = leaves_in(symbolic.program.entry.parameters)
         self.shapes = compiled.build.parameters[: len(leaves)]
@@ -69,7 +70,7 @@ class Fit:
         self.dims = dims
         self._values = values
         self._places = [(at, tuple(map(slice, dims[at]))) for at in code.copied]
-        self._sizes = [np.array(values[variable], S32) for variable in code.symbolic.sources]
+        self._sizes = [np.array(evaluated(size, values), S32) for size in code.sizes]
         self._cuts = None if code.symbolic.computed else self._result_cuts(values)
 
     def run(self, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:

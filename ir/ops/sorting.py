@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +13,8 @@ from ..core.graph import Computation
 from ..core.interpreter import evaluate_mapped
 from ..core.registry import Layouts, define
 from ..support.errors import require
-from ..types.convert import bits_of, total_order_key, widen
-from ..types.dtypes import KIND, PRED, S32, U32, U64, Array
+from ..types.convert import bits_of, convert, extremes, total_order_key, widen
+from ..types.dtypes import BITS, KIND, PRED, S32, U32, U64, Array, DType, unsigned_type
 from ..types.shape import Ints, Shape
 from ..types.tuples import one_or_tuple
 from .reductions import one_or_several
@@ -216,3 +217,16 @@ def topk(x: Array, *, k: int, largest: bool) -> tuple[Array, Array]:
         packed.partition(k - 1)
         order = (np.sort(packed[..., :k]) & (2**32 - 1)).view(np.int64)
     return np.take_along_axis(x, order, -1), order.astype(S32)
+
+
+def last_in_order(key: regions.SortKey, dtype: DType) -> Any:
+    """Of an operand that is sorted as np.sort does, or in reverse."""
+    return math.nan if KIND[dtype] == "f" and not key.descending else extremes(dtype)[not key.descending]
+
+
+def worst_for_topk(dtype: DType, largest: bool) -> np.ndarray | None:
+    """In the total order, that is a NaN with all its other bits set. None for the narrowest floats."""
+    if KIND[dtype] != "f":
+        return convert(extremes(dtype)[not largest], dtype)
+    bits = 2 ** (BITS[dtype] - (not largest)) - 1
+    return np.array(bits, unsigned_type(dtype)).view(dtype) if BITS[dtype] >= 16 else None

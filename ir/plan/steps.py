@@ -40,7 +40,8 @@ class Step:
     counters: Mapping[Buffer, range] | None = None
     filled: Sequence[Buffer] = ()  # state that starts with no value, since the loop's trips write all of it
     swaps: Sequence[Move] = ()  # the last moves of a loop's trip, made by a change of the buffers' roles
-    # Where members may stop, along the arrays that they loop over. A dot's contracted axes follow those of its result.
+    # Where members may stop, along the arrays that they loop over. A dot's contracted axes follow those of its
+    # result, and the axes of an update's result follow those of the update.
     extents: Mapping[Instruction, Sequence[RunTimeExtent | None]] = field(default_factory=dict)
 
     @property

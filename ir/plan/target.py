@@ -57,7 +57,8 @@ class Abilities:
     reads_windows: Callable[[Instruction], bool] = lambda x: False  # whether this dot can read slices where they lie
     # Whether a step may be in a loop whose state takes turns between two buffers. None if there are no such loops.
     alternates: Callable[[Instruction], bool] | None = None
-    # Whether a dot can stop early along its nth contracted axis. None if the back end always computes whole arrays.
+    # Whether an op that combines elements can stop early: a dot along its nth contracted axis, or a reduce, a sort, a
+    # top-k, a scatter or a cumulative sum. None if the back end always computes whole arrays.
     stops_at: Callable[[Instruction, int], bool] | None = None
     writes_last: bool = False  # a fusion can hold back its outputs until it has read all that a tile needs
     # Whether a step may run in a loop whose trips threads share. None if the back end shares no trips.

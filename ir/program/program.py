@@ -41,7 +41,7 @@ class Program:
         self.narrowed: frozenset[int] = frozenset()  # parameter leaves that JAX was given in 64 bits, and traced in 32
         self.marks: dict[str, str] = {}  # from a dump's first line, such as `is_scheduled`. Replace it, never edit it.
         self.aliased_outputs: dict[int, int] = {}  # the result leaf that may take a donated leaf, if only one may
-        # Of a program that was padded to a capacity: the s32[] parameter leaves that hold the sizes that vary, and for
+        # Of a program that was padded to a capacity: the s32[] parameter leaves that hold sizes, none negative, and for
         # each result leaf and axis, the prefix that is needed as (parameter leaf, factor, offset), or None for all.
         self.size_parameters: frozenset[int] = frozenset()
         self.result_sizes: tuple[tuple[tuple[int, int, int] | None, ...], ...] = ()

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ...ir import ops
 from ...ir.core.graph import CALLS, Computation, Instruction, walk
+from ...ir.core.regions import SortKey
 from ...ir.core.registry import Op
+from ...ir.ops.sorting import last_in_order, worst_for_topk
 from ...ir.program.program import Program
-from ...ir.types.convert import widen
-from ...ir.types.dtypes import KIND, S32, S64, integer_range
+from ...ir.types.convert import convert, widen
+from ...ir.types.dtypes import KIND, S32, S64, DType, integer_range
 from ...ir.values.literal import values_of
 from .fixed_state import unchanged_leaves
 
@@ -25,6 +30,11 @@ class Prefix(NamedTuple):
     size: Instruction  # a scalar integer that has a buffer
     factor: int = 1
     offset: int = 0
+
+
+def longer(a: Prefix | None, b: Prefix | None) -> Prefix | None:
+    """One that covers both. None stands for all of an axis."""
+    return Prefix(a.size, max(a.factor, b.factor), max(a.offset, b.offset)) if a and b and a.size is b.size else None
 
 
 def has_masks(program: Program) -> bool:
@@ -91,11 +101,14 @@ class Masks:
             x = x.operands[0]
         return self._source(x), axis
 
-    def _number(self, x: Instruction) -> Any:
-        """The one that fills it, or None."""
+    def _element(self, x: Instruction) -> np.ndarray | None:
+        """The one that fills it."""
         x, _ = self._behind_views(x, None)
         is_number = x.op is ops.constant and x.shape.size == 1 and KIND[x.shape.dtype] in "biuf"
-        return widen(values_of(x.attrs["value"])).item() if is_number else None
+        return values_of(x.attrs["value"]) if is_number else None
+
+    def _number(self, x: Instruction) -> Any:
+        return None if (element := self._element(x)) is None else widen(element).item()
 
     def _affine(self, x: Instruction, depth: int = _DEEPEST) -> Prefix | None:
         """A scalar in terms of a size that varies. Those are far too small to overflow."""
@@ -125,9 +138,29 @@ class Masks:
         if x.shape.dims or x.shape.dtype not in (S32, S64):
             return None
         stored = self._source(x, enters_fusions=False)
-        return self._affine(x) or (
-            Prefix(stored) if stored in self._positions and stored.op is not ops.constant else None
+        return (
+            self._affine(x)
+            or self._at_least_one(x)
+            or (Prefix(stored) if stored in self._positions and stored.op is not ops.constant else None)
         )
+
+    def _at_least_one(self, x: Instruction) -> Prefix | None:
+        x = self._source(x)
+        inner = self._affine(x.operands[0]) if x.op is ops.maximum and self._number(x.operands[1]) == 1 else None
+        return inner and inner._replace(offset=max(inner.offset, 0) + 1)
+
+    def at_most(self, x: Instruction, depth: int = 3) -> Prefix | None:
+        """A number that is not negative, and that none of these integers passes."""
+        for _ in range(_DEEPEST):
+            x = self._source(x)
+            widens = x.op is ops.convert and (x.operands[0].shape.dtype, x.shape.dtype) == (S32, S64)
+            if not (widens or (x.op in _KEEPS_AXES and x.shape.dtype == x.operands[0].shape.dtype)):
+                break
+            x = x.operands[0]
+        if x.op is ops.minimum and depth:
+            return self.at_most(x.operands[1], depth - 1) or self.at_most(x.operands[0], depth - 1)
+        found = self._affine(x) if x.shape.dims == () else None
+        return found and found._replace(offset=max(found.offset, 0))
 
     def prefixes(self, mask: Instruction) -> dict[int, Prefix]:
         """By axis: it is false from there on."""
@@ -151,13 +184,33 @@ class Masks:
         self, x: Instruction, along: int, op: Op | None, first: Instruction | None = None
     ) -> Prefix | None:
         """Where it begins to hold only what changes nothing in a reduction by `op` that starts from `first`."""
+        start = first and self._number(first)
+        return self._filled_from(x, along, lambda filler: _is_neutral(widen(filler).item(), op, filler.dtype, start))
+
+    def negative_from(self, x: Instruction, along: int) -> Prefix | None:
+        return self._filled_from(x, along, lambda filler: widen(filler).item() < 0)
+
+    def last_from(self, sort: Instruction, along: int, key: SortKey) -> Prefix | None:
+        """Where a sort's key begins to hold only what comes last."""
+        if key.operand is None:
+            return None
+        x = sort.operands[key.operand]
+        last = widen(convert(last_in_order(key, x.shape.dtype), x.shape.dtype))
+        return self._filled_from(x, along, lambda filler: np.array_equal(widen(filler).item(), last, last != last))
+
+    def worst_from(self, topk: Instruction) -> Prefix | None:
+        (x,) = topk.operands
+        if (worst := worst_for_topk(x.shape.dtype, topk.attrs["largest"])) is None:
+            return None
+        return self._filled_from(x, x.shape.rank - 1, lambda filler: filler.tobytes() == worst.tobytes())
+
+    def _filled_from(self, x: Instruction, along: int, accepts: Callable[[np.ndarray], bool]) -> Prefix | None:
         axis: int | None = along
         for _ in range(_DEEPEST):
             x, axis = self._behind_views(x, axis)
             if axis is None or x.op is not ops.select or not x.operands[0].shape.dims:
                 return None
-            filler = self._number(x.operands[2])
-            if filler is None or not _is_neutral(filler, op, x, first and self._number(first)):
+            if (filler := self._element(x.operands[2])) is None or not accepts(filler):
                 return None
             if prefix := self._false_from(x.operands[0], axis):
                 return prefix
@@ -165,9 +218,8 @@ class Masks:
         return None
 
 
-def _is_neutral(filler: Any, op: Op | None, x: Instruction, first: Any) -> bool:
+def _is_neutral(filler: Any, op: Op | None, dtype: DType, first: Any) -> bool:
     """A sum that starts from -0 and takes only -0 would show a filler of +0."""
-    dtype = x.shape.dtype
     if op is ops.add:
         keeps_sign = math.copysign(1, filler) < 0 or first is None or first != 0 or math.copysign(1, first) > 0
         return filler == 0 and keeps_sign

@@ -5,14 +5,16 @@ from __future__ import annotations
 import numpy as np
 
 from ...ir import ops
-from ...ir.core.graph import Instruction
-from ...ir.core.regions import arg_reduction
+from ...ir.core.graph import Instruction, constant_behind
+from ...ir.core.regions import arg_reduction, iota_axis
 from ...ir.ops.products import accumulator_type
 from ...ir.program.program import Program
 from ...ir.program.trace import Trace, Value
 from ...ir.types.dtypes import BITS, F32, F64, KIND, S32, S64
+from ...ir.types.shape import array_shape
+from ...ir.values.literal import values_of
 from ..cleanup.rewriting import apply_rules
-from .building import on_tracers, reduced
+from .building import full, on_tracers, reduced, spread
 
 _MOST_PIECES = 32
 _LONG_SUM = 1 << 13  # products
@@ -20,7 +22,8 @@ _FEW_RESULTS = 1 << 12
 
 
 def split_reductions(program: Program) -> bool:
-    return apply_rules(program, {"get-tuple-element": [first_of_extremum], "dot": [sum_of_dots]}, "split-reductions")
+    on_dots = [] if program.size_parameters else [sum_of_dots]  # in pieces, it could not stop at a size that varies
+    return apply_rules(program, {"get-tuple-element": [first_of_extremum], "dot": on_dots}, "split-reductions")
 
 
 @on_tracers
@@ -66,5 +69,22 @@ def first_of_extremum(element: Instruction) -> Instruction | None:
         last = np.array(dims[axis] - 1, S32 if dims[axis] < 2**31 else S64)
         counts = ops.iota(dtype=last.dtype, dims=dims, iota_dimension=axis)
         candidates = ops.select(found, counts, ops.broadcast(last, dims=dims, dimensions=()))
+        if shown := _shown_length(reduce):  # what is hidden can only tie with the first element
+            length = ops.maximum(trace.wrap(shown), last.dtype.type(1))
+            is_shown = ops.compare(counts, spread(length, dims), direction="LT")
+            candidates = ops.select(is_shown, candidates, full(np.iinfo(last.dtype).max, last.dtype, dims))
         first = reduced(ops.minimum, candidates, last, axis)
         return trace.lift(ops.convert(first, dtype=element.shape.dtype))
+
+
+def _shown_length(reduce: Instruction) -> Instruction | None:
+    """The n in argmax(where(iota < n, x, -inf)). To mask the second reduction too lets it stop at n."""
+    x, _, worst, _ = reduce.operands
+    if x.op is not ops.select or (mask := x.operands[0]).op is not ops.compare or mask.attrs["direction"] != "LT":
+        return None
+    counts, bound = mask.operands
+    filler, start = map(constant_behind, (x.operands[2], worst))
+    if filler is None or start is None or x.shape.size >= 2**31 or values_of(filler).item() != values_of(start).item():
+        return None
+    is_scalar = bound.op is ops.broadcast and bound.operands[0].shape.without_layout() == array_shape(S32)
+    return bound.operands[0] if is_scalar and (iota_axis(counts),) == reduce.attrs["dimensions"] else None

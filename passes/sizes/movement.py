@@ -41,7 +41,9 @@ def _reshape(padder: Padder, x: Instruction, operand: Value) -> Value:
         if old != new and not (is_dense and math.prod(padder.dims(old)) == math.prod(padder.dims(new))):
             moved[axis] = _sources(padder, old, new)
     if moved:
-        operand = reshaped(operand, *(math.prod(padder.dims(old)) for old, _ in groups))
+        operand = reshaped(
+            padder.trimmed(operand, x.operands[0].shape.dims), *(math.prod(padder.dims(old)) for old, _ in groups)
+        )
     for axis, sources in moved.items():
         operand = ops.gather(
             operand,
@@ -94,11 +96,18 @@ def _window(padder: Padder, x: Value, starts: Sequence[Any], sizes: Sequence[Any
     return ops.dynamic_slice(x, *map(padder.value, starts), dynamic_slice_sizes=padder.dims(sizes))
 
 
+def _trimmed_where_fixed(padder: Padder, x: Instruction, operand: Value) -> Value:
+    """All of `x[0]` is needed, which would say nothing about the padding of `x`."""
+    fixed = [axis for axis, size in enumerate(x.shape.dims) if not isinstance(size, Size)]
+    return padder.masked(operand, x.operands[0].shape.dims, fixed, 0)
+
+
 @rule(ops.slice_)
 def _slice(padder: Padder, x: Instruction, operand: Value) -> Value:
     starts, strides = x.attrs["starts"], x.attrs["strides"]
     if any(isinstance(stride, Size) for stride in strides):
         raise Unsupported("the stride of this slice varies")
+    operand = _trimmed_where_fixed(padder, x, operand)
     if any(isinstance(start, Size) for start in starts):
         operand = _window(padder, operand, starts, list(map(operator.sub, x.attrs["limits"], starts)))
         starts = (0,) * len(starts)
@@ -113,7 +122,9 @@ def _reverse(padder: Padder, x: Instruction, operand: Value) -> Value:
     starts = [
         room - size if axis in flipped else 0 for axis, (room, size) in enumerate(zip(operand.shape, x.shape.dims))
     ]
-    return _window(padder, again(x, operand), starts, x.shape.dims) if flipped else again(x, operand)
+    if not flipped:
+        return again(x, operand)
+    return _window(padder, again(x, padder.masked(operand, x.shape.dims, flipped, 0)), starts, x.shape.dims)
 
 
 @rule(ops.concatenate)
@@ -123,6 +134,7 @@ def _concatenate(padder: Padder, x: Instruction, *parts: Value) -> Value:
     starts = list(itertools.accumulate((part.shape.dims[axis] for part in x.operands[:-1]), initial=0))
     if not any(isinstance(start, Size) for start in starts):
         return again(x, *parts)
+    parts = tuple(padder.masked(part, y.shape.dims, [axis], 0) for part, y in zip(parts, x.operands))
     room = max(padder.capacity(start) + part.shape[axis] for start, part in zip(starts, parts))
     result = fitted(parts[0], replaced(parts[0].shape, axis, room))
     for start, part in zip(starts[1:], parts[1:]):
@@ -132,7 +144,7 @@ def _concatenate(padder: Padder, x: Instruction, *parts: Value) -> Value:
 
 @rule(ops.pad)
 def _pad(padder: Padder, x: Instruction, operand: Value, value: Value) -> Value:
-    return padded_by(padder, operand, x.operands[0].shape.dims, value, **x.attrs)
+    return padded_by(padder, _trimmed_where_fixed(padder, x, operand), x.operands[0].shape.dims, value, **x.attrs)
 
 
 def padded_by(

@@ -1,7 +1,7 @@
 """Rebuild a program of symbolic sizes with static ones.
 
 Each array gets room for the most that its sizes can be while the variables stay within their capacities. Its elements
-lie at the start of each axis, and the rest is padding, which may hold anything. Each variable is one more s32
+lie at the start of each axis, and the rest is padding, which may hold anything. Each size is one more s32
 parameter. Most ops then run as they are. The others have a rule, which masks the padding or moves the elements:
 
     sum(x)  ->  sum(select(iota < n, x, 0))
@@ -11,6 +11,7 @@ The back ends find the masks by that exact form, and need not compute what they 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -32,9 +33,9 @@ from ...ir.types.sizes import (
     Size,
     SizeArithmetic,
     SizeVariable,
-    affine_form,
     evaluated,
     limits_of,
+    variables_in,
 )
 from ...ir.types.tuples import leaves_of, nest
 from .symbolic import Symbolic
@@ -45,11 +46,12 @@ _POSITION_BY_POSITION = (ops.bitcast_convert, ops.copy, ops.layout_constraint, o
 
 
 class Padded(NamedTuple):
-    """The program takes the leaves and then the variables. It gives the leaves and then the sizes that it computed."""
+    """The program takes the leaves and then the `sizes`. It gives the leaves and then the sizes that it computed."""
 
     program: Program
     symbolic: Symbolic
     capacities: Capacities
+    sizes: Sequence[Size]  # the variables, and then each size that is no multiple of one of them
 
 
 def rule(*for_ops: Op) -> Callable[[PaddingRule], PaddingRule]:
@@ -67,23 +69,19 @@ def pad_to_capacity(symbolic: Symbolic, capacities: Capacities) -> Padded:
     shapes = Shape.tuple_of(original.parameter_shapes)
     with Trace(location=original.entry.root.location).active() as trace:
         leaves = [trace.parameter(padder.shape(leaf)) for leaf in shapes.leaves()]
-        padder.variables.update({variable: trace.parameter(array_shape(S32)) for variable in symbolic.sources})
+        padder.take_sizes_as_parameters(trace)
         results = leaves_of(padder.copy(original.entry, nest(shapes, iter(leaves))))
+        prefixes = [tuple(map(padder.in_one_parameter, leaf.dims)) for leaf in original.entry.root.shape.leaves()]
         entry = trace.finish((*results, *map(padder.computed.get, symbolic.computed)))
     program = Program(entry, original.name, original.registry)
     program.result_pins = original.result_pins + (None,) * len(symbolic.computed)
     program.argument_names = original.argument_names
     program.narrowed = original.narrowed
-    numbers = {variable: number for number, variable in enumerate(symbolic.sources, len(leaves))}
+    numbers = {size: number for number, size in enumerate(padder.parameters, len(leaves))}
     program.size_parameters = frozenset(numbers.values())
-
-    def prefix(size: Any) -> tuple[int, int, int] | None:
-        form = affine_form(size)
-        return (numbers[form[0]], *form[1:]) if form and form[0] in numbers else None
-
-    prefixes = (tuple(map(prefix, leaf.dims)) for leaf in original.entry.root.shape.leaves())
-    program.result_sizes = (*prefixes, *[()] * len(symbolic.computed))
-    return Padded(program, symbolic, capacities)
+    sizes = (tuple([form and (numbers[form[0]], *form[1:]) for form in leaf]) for leaf in prefixes)
+    program.result_sizes = (*sizes, *[()] * len(symbolic.computed))
+    return Padded(program, symbolic, capacities, list(numbers))
 
 
 def varying_axes(x: Instruction, among: Iterable[int] | None = None) -> list[int]:
@@ -106,7 +104,29 @@ class Padder:
         self.capacities = capacities
         self.variables: dict[SizeVariable, Value] = {}
         self.computed: dict[Instruction, Value] = {}
-        self._computed_variables = symbolic.computed
+        self.parameters: dict[Size, Value] = {}
+        self._symbolic = symbolic
+        self._entry: Trace | None = None  # if it takes sizes as parameters
+
+    def take_sizes_as_parameters(self, entry: Trace) -> None:
+        """A loop can stop only at a multiple of a parameter. So the caller works out `n*m` and `(n + 1) // 2` too."""
+        self._entry = entry
+        for variable in self._symbolic.sources:
+            self.variables[variable] = self.parameters[Size.of(variable)] = entry.parameter(array_shape(S32))
+
+    def in_one_parameter(self, size: Any) -> tuple[Size, int, int] | None:
+        """What that parameter holds, which is never negative, and the factor and the offset that make it this size."""
+        if not isinstance(size, Size) or self._entry is None or set(variables_in(size)) - self._symbolic.sources.keys():
+            return None
+        offset = size.terms.get((), 0)
+        factor = math.gcd(*(size - offset).terms.values())
+        held = (size - offset) // factor
+        low, high = limits_of(held, self.capacities)
+        if low < 0 or high > MAX_SIZE:
+            return None
+        if held not in self.parameters:
+            self.parameters[held] = self._entry.parameter(array_shape(S32))
+        return held, factor, offset
 
     def capacity(self, size: Any) -> int:
         if not isinstance(size, Size):
@@ -124,6 +144,10 @@ class Padder:
 
     def value(self, size: Any) -> Value:
         """A size as an s32 scalar."""
+        if form := self.in_one_parameter(size):
+            held, factor, offset = form
+            scaled = _TracedSize(self.parameters[held]) * factor if factor > 1 else _TracedSize(self.parameters[held])
+            return (scaled + offset if offset else scaled).value
         found = evaluated(size, {x: _TracedSize(value) for x, value in self.variables.items()})
         return found.value if isinstance(found, _TracedSize) else full(found, S32)
 
@@ -141,7 +165,7 @@ class Padder:
                     if x.op not in (ops.while_, ops.conditional):  # or else an op inside has placed it
                         blame(error, x.location)
                     raise
-            if variable := self._computed_variables.get(x):
+            if variable := self._symbolic.computed.get(x):
                 self.computed[x] = values[x]  # which the caller checks
                 self.variables[variable] = ops.clamp(full(0, S32), values[x], full(variable.high, S32))
         return values[computation.root]
@@ -165,6 +189,10 @@ class Padder:
         for axis in (axis for axis in axes if isinstance(sizes[axis], Size)):
             x = self.past(x, axis, sizes[axis], filler if isinstance(filler, Tracer) else full(filler, x.dtype))
         return x
+
+    def trimmed(self, x: Value, sizes: Sequence[Any]) -> Value:
+        """For an op that reads all of `x`. The mask changes no result, but spares computing the padding."""
+        return self.masked(x, sizes, range(x.ndim), 0)
 
     def past(self, x: Value, axis: int, size: Any, filler: Value) -> Value:
         is_real = ops.compare(positions(x.shape, axis), spread(self.value(size), x.shape), direction="LT")

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from ...ir import ops
 from ...ir.core import regions
@@ -14,14 +11,16 @@ from ...ir.core.graph import Computation, Instruction
 from ...ir.expansions.building import full
 from ...ir.ops import deferred
 from ...ir.ops.reductions import halves
+from ...ir.ops.sorting import last_in_order, worst_for_topk
 from ...ir.program.control_flow import inline
 from ...ir.program.trace import Value, trace_region, unpack
 from ...ir.signatures.arguments import replaced
 from ...ir.support.errors import Unsupported
-from ...ir.types.convert import extremes, widen
-from ...ir.types.dtypes import BITS, KIND, PRED, S32, unsigned_type
+from ...ir.types.convert import widen
+from ...ir.types.dtypes import PRED, S32
 from ...ir.types.shape import array_shape
 from ...ir.types.sizes import Size, limits_of
+from ...ir.values.literal import Literal
 from .identities import has_zero, identity_of
 from .movement import padded_by
 from .padder import Padder, again, fitted, rule, varying_axes
@@ -80,6 +79,7 @@ def _reduce(padder: Padder, x: Instruction, *operands: Value) -> Any:
         filler = inits[0] if start is not None and widen(start) == identity else identity
         return again(x, padder.masked(first, dims, axes, filler), *inits)
     is_real = padder.masked(full(True, PRED, first.shape), dims, axes, False)
+    first, *others = (padder.trimmed(y, dims) for y in (first, *others))
     results = again(x, first, *others, is_real, *inits, full(True, PRED), to_apply=_skipping_padding(body))
     return results[:-1]
 
@@ -122,7 +122,7 @@ def _select_and_scatter(padder: Padder, x: Instruction, *operands: Value) -> Val
     names = "window_size", "window_stride", "pad_low", "pad_high"
     if any([x.attrs[name][axis] for name in names] != [1, 1, 0, 0] for axis in varying_axes(x)):
         raise Unsupported("select-and-scatter has no rule for windows along a size that varies")
-    return again(x, *operands)
+    return again(x, *(padder.trimmed(value, y.shape.dims) for value, y in zip(operands, x.operands)))
 
 
 @rule(ops.sort)
@@ -135,8 +135,7 @@ def _sort(padder: Padder, x: Instruction, *arrays: Value) -> Any:
     if keys and all(key.operand is not None for key in keys):
         masked = list(arrays)
         for key in keys:
-            dtype = arrays[key.operand or 0].dtype
-            last = math.nan if KIND[dtype] == "f" and not key.descending else extremes(dtype)[not key.descending]
+            last = last_in_order(key, arrays[key.operand or 0].dtype)
             masked[key.operand or 0] = padder.masked(arrays[key.operand or 0], dims, axes, last)
         return again(x, *masked)
 
@@ -152,16 +151,9 @@ def _sort(padder: Padder, x: Instruction, *arrays: Value) -> Any:
 
 @rule(ops.topk)
 def _topk(padder: Padder, x: Instruction, operand: Value) -> Any:
-    """The worst float in the total order is a NaN with every other bit set."""
-    dtype, largest = operand.dtype, x.attrs["largest"]
-    if KIND[dtype] != "f":
-        worst = full(extremes(dtype)[not largest], dtype)
-    elif BITS[dtype] >= 16:
-        bits = np.array(2 ** (BITS[dtype] - (not largest)) - 1, unsigned_type(dtype))
-        worst = ops.bitcast_convert(bits, dtype=dtype)
-    else:
-        raise Unsupported(f"topk has no rule for {dtype} of a size that varies")
-    operand = padder.masked(operand, x.operands[0].shape.dims, [operand.ndim - 1], worst)
+    if (worst := worst_for_topk(operand.dtype, x.attrs["largest"])) is None:
+        raise Unsupported(f"topk has no rule for {operand.dtype} of a size that varies")
+    operand = padder.masked(operand, x.operands[0].shape.dims, [operand.ndim - 1], ops.constant(value=Literal(worst)))
     k = padder.capacity(x.attrs["k"])
     return again(x, fitted(operand, replaced(operand.shape, operand.ndim - 1, max(k, operand.shape[-1]))), k=k)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ...ir import ops
 from ...ir.core.graph import Instruction
@@ -15,7 +15,7 @@ from ..llvm.abi import TASK
 from ..llvm.writer import Function, Unit, Value
 from ..loops import support
 from ..loops.fusions import FusionJob, LoweredFusion, lower_fusion
-from .launcher import Launcher
+from .launcher import Launcher, Pointers
 from .sharing import key_of, shared_form
 
 _UNTILED = Tiling((), {})
@@ -29,33 +29,32 @@ def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Seq
     members, inputs, outputs, tiling = FusionBody.of(alone, step.tiling)
     in_place = frozenset(number for number, buffer in enumerate(step.writes) if buffer in step.reads)
     job = FusionJob(members, list(inputs), outputs, x.shape.leaves(), tiling, in_place)
-    if step.extents:
-        job, operands = _with_extents(launcher, step, job, operands)
     last = outputs[-1]
+    extents = {member: step.extents.get(member if step.tiling else x, ()) for member in members if step.extents}
     if last.has(Trait.UPDATES):
         base = last.operands[0]
         if base not in inputs or step.reads[job.inputs.index(base)] is not step.writes[0]:
-            _run(launcher, "fill", job._replace(members=_needed(members, [base]), outputs=[base]), operands, results)
+            filling = job._replace(members=_needed(members, [base]), outputs=[base])
+            of_base = {base: extents[last][last.update.shape.rank :]} if extents and base in inputs else {}
+            _run(launcher, "fill", *_with_extents(launcher, extents | of_base, filling, operands), results)
         job = job._replace(members=[*_needed(members, last.operands[1:]), last])
-    _run(launcher, last.op.name, job, operands, results)
+    _run(launcher, last.op.name, *_with_extents(launcher, extents, job, operands), results)
 
 
 def _with_extents(
-    launcher: Launcher, step: Step, job: FusionJob, operands: Sequence[Value]
-) -> tuple[FusionJob, list[Value]]:
+    launcher: Launcher, known: Mapping[Instruction, Sequence[RunTimeExtent | None]], job: FusionJob, operands: Pointers
+) -> tuple[FusionJob, Pointers]:
     """Each different extent becomes one more input."""
+    if not known:
+        return job, operands
     inputs: dict[tuple[RunTimeExtent, int], Instruction] = {}
     extents = {}
-    for member in job.members:
-        own = step.extents.get(member if step.tiling else step.instruction, ())
+    for member in (*job.members, *job.outputs):
         space = member.update.shape if member.has(Trait.UPDATES) else space_of(member)
-        keys = [extent and (extent, size) for extent, size in zip(own, space.dims)]
+        keys = [extent and (extent, size) for extent, size in zip(known.get(member, ()), space.dims)]
         if any(keys):
             extents[member] = tuple(key and inputs.setdefault(key, _placeholder(array_shape(S64))) for key in keys)
-    f = launcher.f
-    pointers = [f.alloca(S64.itemsize) for _ in inputs]
-    for pointer, key in zip(pointers, inputs):
-        f.store(pointer, launcher.extent(*key))
+    pointers = [launcher.on_stack(launcher.extent(*key)) for key in inputs]
     return job._replace(inputs=[*job.inputs, *inputs.values()], extents=extents), [*operands, *pointers]
 
 

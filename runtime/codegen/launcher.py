@@ -6,8 +6,9 @@ import copy
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from ...ir.core.graph import Instruction
 from ...ir.plan.buffers import Buffer
-from ...ir.plan.steps import RunTimeExtent
+from ...ir.plan.steps import RunTimeExtent, Step
 from ...ir.types.layout import ceil_div
 from ...ir.values.memory import aligned_size
 from ..llvm import abi
@@ -71,6 +72,11 @@ class Launcher:
         size = self.f.load(self.pointer_to(extent.size), f"i{8 * extent.dtype.itemsize}").resize("i64", signed=True)
         size = self.f.intrinsic("smin", size, LARGEST_SIZE)
         return self.f.intrinsic("smin", self.f.intrinsic("smax", size * extent.factor + extent.offset, 1), most)
+
+    def extents(self, step: Step, x: Instruction, dims: Sequence[int]) -> list[Value | None]:
+        """How much a member of the step needs of each axis that it loops over, which have these sizes."""
+        own = step.extents.get(x) or [None] * len(dims)
+        return [extent and self.extent(extent, size) for extent, size in zip(own, dims)]
 
     def on_one_thread(self) -> Launcher:
         """For code that runs inside a task. It adds to the same unit, and counts its own scratch."""
@@ -197,6 +203,11 @@ class Launcher:
 
     def constant(self, name: str, contents: bytes) -> Value:
         return self.f.table(name, contents)
+
+    def on_stack(self, number: Value) -> Value:
+        """The address of a copy of this i64, for a task to read."""
+        self.f.store(address := self.f.alloca(abi.WORD), number)
+        return address
 
     def rounds(self, start: int, stop: int) -> Iterator[Value]:
         """For a `for` statement whose launches are to be repeated. Gives the address of the round's number."""

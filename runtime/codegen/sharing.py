@@ -35,7 +35,8 @@ def key_of(job: FusionJob, without_constants: bool = False) -> Hashable:
     )
     in_place = job.in_place if len(job.outputs) > 1 else ()  # a lone output is written last anyway
     inputs = (x.shape for x in job.inputs)
-    return *inputs, job.tiling.sizes, *members, *map(numbers.get, job.outputs), *job.shapes, in_place
+    outputs = ((numbers[x], *(size and numbers[size] for size in job.extents.get(x, ()))) for x in job.outputs)
+    return *inputs, job.tiling.sizes, *members, *outputs, *job.shapes, in_place
 
 
 def shared_form(launcher: Launcher, job: FusionJob, operands: Sequence[Value]) -> tuple[FusionJob, list[Value]]:

@@ -160,9 +160,9 @@ def _pad_arguments(
     f = frame.function
     for array in (array for array in interface.arguments if array.dims):
         sizes.copy(array, dense[array.slot], padded[array.slot], is_result=False)
-    given = {variable: f.alloca(abi.WORD) for variable in sizes.variables}
-    for variable, cell in given.items():
-        f.store(cell, sizes.variables[variable].resize("i32"))
+    given = {size: f.alloca(abi.WORD) for size in interface.sizes.passed}
+    for size, cell in given.items():
+        f.store(cell, sizes.of(size).resize("i32"))
     computed = {variable: f.alloca(abi.WORD) for variable in interface.sizes.computed}
     slots = dict(enumerate(given.values(), len(plan.arguments) - len(given)))
     slots.update(enumerate(computed.values(), len(plan.arguments) + len(plan.results) - len(computed)))

@@ -56,9 +56,10 @@ class CSize(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """Of a padded program. Its last parameters are the given variables, and its last results the computed ones."""
+    """Of a padded program. Its last parameters are the `passed` sizes, and its last results the computed variables."""
 
     given: Sequence[CSize] = ()
+    passed: Sequence[Size] = ()
     computed: Sequence[SizeVariable] = ()
     guards: Sequence[Size] = ()  # none may be negative
     dims: Sequence[tuple[Any, ...]] = ()  # of the caller's arguments and results

@@ -7,6 +7,7 @@ the totals before it. The cuts depend on the sizes alone, so the results do not 
 from __future__ import annotations
 
 import contextlib
+import functools
 
 from ...ir import ops
 from ...ir.core.graph import Instruction
@@ -58,15 +59,22 @@ def emit(sweep: Sweep) -> list[Task]:
     wanted = 1 if tiles >= _ENOUGH_TILES or may_overflow else min(length * inner // _SHORTEST_PIECE, _MOST_PIECES)
     extent = ceil_div(length, max(wanted, 1) * lanes) * lanes
     pieces = ceil_div(length, extent)
-    across = (_INNER, lanes) if inner > 1 else ()
+    across = inner > 1
     tasks = []
+    end = sweep.stops.get(axis, Index(length))  # backwards too, since only the identity lies past it
+    order = [other for other in physical_order(x.shape)[::-1] if x.shape.dims[other] > 1 or other == axis]
+    sides = {_OUTER: order[: order.index(axis)], _INNER: order[order.index(axis) + 1 :]}
+    runs = {key: {other: x.shape.dims[other] for other in side} for key, side in sides.items()}
+    over = functools.partial(sweep.over, vector=_INNER if across else None, lanes=lanes, runs=runs)
 
     def position(indices: dict[int, Index], along: Index) -> tuple[Index, ...]:
-        return indices[_OUTER], along.times(-1).plus(length - 1) if backwards else along, indices[_INNER]
+        return indices[_OUTER], end.minus(along).plus(-1) if backwards else along, indices[_INNER]
 
-    def span(indices: dict[int, Index], end: int) -> tuple[Index, Index]:
+    def span(indices: dict[int, Index], stop: Index) -> tuple[Index, Index]:
         first = indices[_PIECE].times(extent)
-        return first, arithmetic("min", first.plus(extent), end)
+        if stop.is_constant:
+            return first, arithmetic("min", first.plus(extent), stop.constant)
+        return first, sweep.named(first.plus(arithmetic("clamp", stop.minus(first), extent)))
 
     def add(total: nodes.Accumulator, value: Expression) -> None:
         sweep.assign([total], [Combine(wide, op, total.read(), cast("exact", value, wide))])
@@ -81,12 +89,14 @@ def emit(sweep: Sweep) -> list[Task]:
             sweep.store([target.at(at)], [cast("convert", result, dtype)])
             add(total, AcrossLanes(working, "last", op, running))
 
+    left_over = arithmetic("mod", end, lanes)
+    whole = end if across else end.minus(left_over)
     totals = MemRef(sweep.shared((pieces - 1) * outer * inner * wide.itemsize), wide, (inner, outer * inner, 1))
     if pieces > 1:  # the last piece's total is never needed
-        with sweep.over({_OUTER: outer, _PIECE: pieces - 1, _INNER: inner}, *across) as indices:
+        with over({_OUTER: outer, _PIECE: pieces - 1, _INNER: inner}) as indices:
             with (
                 sweep.accumulating([nodes.Number(wide, identity(op, wide))], lanes=lanes) as (total,),
-                sweep.loop(Variable("first"), *span(indices, length), step=1 if across else lanes) as first,
+                sweep.loop(Variable("first"), *span(indices, whole), step=1 if across else lanes) as first,
                 contextlib.nullcontext(first) if across else sweep.vector("i", first, lanes) as along,
             ):
                 add(total, nodes.load(source.at(position(indices, along))))
@@ -97,21 +107,22 @@ def emit(sweep: Sweep) -> list[Task]:
                 sweep.store([totals.at(position_of(indices))], [value])
         tasks.append(sweep.task(x.shape.size * _COST // 2))
 
-    grid = sweep.over({_OUTER: outer, _PIECE: pieces, _INNER: inner}, *across)
+    grid = over({_OUTER: outer, _PIECE: pieces, _INNER: inner})
     with grid as indices, sweep.accumulating([start], lanes=lanes if across else 1) as (total,):
         if pieces > 1:
             with sweep.loop(Variable("piece"), 0, indices[_PIECE]) as earlier:
                 add(total, nodes.load(totals.at(position_of(indices, {_PIECE: earlier}))))
         if across:
-            with sweep.loop(Variable("i"), *span(indices, length)) as along:
+            with sweep.loop(Variable("i"), *span(indices, end)) as along:
                 at = position(indices, along)
                 add(total, nodes.load(source.at(at)))
                 sweep.store([target.at(at)], [cast("convert", total.read(), dtype)])
         else:
-            whole = length - length % lanes
             with sweep.loop(Variable("first"), *span(indices, whole), step=lanes) as first:
                 within_vector(indices, total, first, None)
-            if whole < length:
-                with sweep.when(in_bounds((indices[_PIECE].plus(1 - pieces), 1)) if pieces > 1 else None):
-                    within_vector(indices, total, Index(whole), Index(length - whole))
+            if left_over != ZERO:
+                tests = [(whole.minus(indices[_PIECE].times(extent)), extent)] * (pieces > 1)
+                tests += [(ZERO, left_over)] * (not end.is_constant)
+                with sweep.when(in_bounds(*tests) if tests else None):
+                    within_vector(indices, total, whole, left_over)
     return [*tasks, sweep.task(_COST * x.shape.size)]

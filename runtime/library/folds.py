@@ -70,7 +70,7 @@ def emit_reduce(sweep: Sweep) -> Task:
     kept = [axis for axis in range(len(dims)) if axis not in reduced]
     with sweep.over(major_first(arrays[0], dims, kept), adjacent_axis(arrays[0], kept)) as outer:
         with sweep.accumulating(_loaded(sweep, initial, ()), lanes=sweep.lanes) as totals:
-            for inner in sweep.each(reduced):
+            for inner in sweep.each_needed(reduced):
                 values = _loaded(sweep, arrays, position_of(outer, inner))
                 sweep.assign(totals, _combined(sweep.x, _read(totals), values))
         _store_totals(sweep, tuple(outer[axis] for axis in kept), _read(totals))

@@ -10,7 +10,7 @@ from ...ir.types.dtypes import F32, KIND, S32, S64, DType
 from ...ir.values.memory import aligned_size
 from ..codegen import accesses
 from ..codegen.emitter import TaskEmitter
-from ..codegen.lanes import Lanes, first_lanes, index_of
+from ..codegen.lanes import Lanes, first_lanes, first_of, index_of
 from ..llvm.conversions import decode
 from ..llvm.elementwise import total_order_key
 from ..llvm.regions import call_region, is_straight
@@ -63,7 +63,8 @@ class SortRow:
     def __init__(self, sweep: Sweep, emitter: TaskEmitter, axis: int, outer: dict[int, Index]) -> None:
         self.sweep = sweep
         self.f = emitter.f
-        self.length = sweep.x.operands[0].shape.dims[axis]
+        self.longest = sweep.x.operands[0].shape.dims[axis]
+        self.length = first_of(self.f, emitter.index(sweep.stops[axis])) if axis in sweep.stops else self.longest
         self.across = emitter.lanes  # more than one if each lane has a row of its own
         self._emitter = emitter
         self._axis = axis

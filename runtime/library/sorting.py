@@ -64,7 +64,7 @@ def _each_row(
     dims = sweep.x.operands[0].shape.dims
     sizes = major_first(sweep.operands[0], dims, [other for other in range(len(dims)) if other != axis])
     minor = next((other for other in reversed(sizes) if sizes[other] > 1 < lanes), None)
-    with sweep.over(sizes | {axis: shares}, minor, lanes) as outer:
+    with sweep.over(sizes | {axis: shares}, minor, lanes, {at: {at: size} for at, size in sizes.items()}) as outer:
         number = functools.reduce(lambda total, at: total.times(sizes[at]).plus(outer[at]), sizes, ZERO)
 
         def call(emitter: TaskEmitter) -> None:
@@ -95,13 +95,13 @@ def emit_sort(sweep: Sweep) -> Task:
     def sort_whole(row: SortRow, _: Value) -> None:
         row.use_buffers(memory, capacity, sizes)
         if is_bare:
-            return _sort_values(row, keys[0], length, _store_ranks(row, keys[0], is_bare=True))
+            return _sort_values(row, keys[0], row.length, _store_ranks(row, keys[0], is_bare=True))
         row.number()
         if not keys:
-            return row.reorder(_merge_sort(row), length)
+            return row.reorder(_merge_sort(row), row.length)
         _store_ranks(row, keys[-1])
-        _sort_entries(row, keys, length, has_ranks=True)
-        row.reorder(row.entries.indices, length)
+        _sort_entries(row, keys, row.length, has_ranks=True)
+        row.reorder(row.entries.indices, row.length)
 
     def sort_share(row: SortRow, number: Value) -> None:
         low, high, is_needed = _sampled_bounds(row, keys[0], number % shares, shares)
@@ -162,7 +162,7 @@ def _pick_by_counting(row: SortRow, key: SortKey, positions: Sequence[int]) -> N
     f = row.f
     lanes = row.across
     element = _type_of(key)
-    table = f.alloca(row.length * lanes.width * width(element) // 8)
+    table = f.alloca(row.longest * lanes.width * width(element) // 8)
     with f.loop(0, row.length) as i:
         f.store(table.offset(i.index * lanes.width, element), row.ranks(key, i.index, lanes))
 
@@ -299,7 +299,9 @@ def _merge_sort(row: SortRow) -> Value:
     """Runs of 1, 2, 4 and so on merge in pairs, with no branch on the data. Gives where the order ends up."""
     f = row.f
     length = row.length
-    with f.loop(0, (length - 1).bit_length(), carried=[row.entries.indices, row.spare.indices], name="level") as level:
+    with f.loop(
+        0, (row.longest - 1).bit_length(), carried=[row.entries.indices, row.spare.indices], name="level"
+    ) as level:
         source, target = level.carried
         run = f.value("i64", 1) << level.index
         with f.loop(0, length, run * 2, name="pair") as pair:
@@ -373,12 +375,12 @@ def _first_bound(row: SortRow, ranks: Callable[[Value, Lanes], Value], element: 
     f = row.f
     lanes = lanes_of(row.sweep.machine, element)
     pieces = ceil_div(2 * k, lanes)
-    vectors = row.length // (pieces * lanes)
+    vectors = row.longest // (pieces * lanes)
     worst = f.value(element, limits_of(element)[1])
     if vectors < 2:
         return worst
     step = lanes * (_SIDE_BY_SIDE if vectors >= _SIDE_BY_SIDE**3 else 1)
-    length = vectors * lanes // step * step
+    length = row.length // (pieces * step) * step
     least = functools.partial(f.intrinsic, "smin")
     with f.loop(0, pieces, name="piece") as piece:
         start = piece.index * length

@@ -24,7 +24,7 @@ from ...ir.values.memory import aligned_size
 from .affine import Index, Memory, MemRef
 from .cuts import PARALLEL_WORK, Cut, Cuts, Span, cut_for_cache, cut_for_threads
 from .nests import Nest
-from .nodes import Task, load
+from .nodes import Task, arithmetic, load
 from .reductions import total_type
 from .schedule import Schedule, Scheduler
 from .stages import Root, Stage, plan_stages
@@ -114,7 +114,7 @@ class _FusionLowering:
         at, cut = next(iter(self.cuts.items()), (0, None))
         if cut is None or self.partials:
             return None
-        extent, *others = {self._limits(stage).get(stage.tiled[at]) for stage in self.stages}
+        extent, *others = {self._own_limits(x).get(stage.tiled[at]) for stage in self.stages for x in stage.roots}
         return (self.job.inputs.index(extent), cut) if extent and not others else None
 
     def _own_limits(self, root: Root) -> dict[int, Instruction]:
@@ -125,13 +125,15 @@ class _FusionLowering:
             extents = [extent for axis, extent in enumerate(extents) if axis not in x.attrs["dimensions"]]
         return {axis: extent for axis, extent in enumerate(extents) if extent}
 
-    def _limits(self, stage: Stage) -> dict[int, Instruction]:
-        """A nest stops where all its roots do."""
-        first, *others = map(self._own_limits, stage.roots)
-        return {axis: extent for axis, extent in first.items() if all(own.get(axis) is extent for own in others)}
-
-    def _stops(self, limits: Mapping[int, Instruction]) -> dict[int, Index]:
-        return {axis: self._loaded[extent] for axis, extent in limits.items()}
+    def _stops(self, stage: Stage, roots: Sequence[Root]) -> dict[int, Index]:
+        """Where the last of them stops, along each axis on which all do."""
+        limits = list(map(self._own_limits, roots))
+        stops = {}
+        for axis in (axis for axis in limits[0] if all(axis in own for own in limits)):
+            stops[axis], *others = (self._loaded[extent] for extent in dict.fromkeys(own[axis] for own in limits))
+            for other in others:
+                stops[axis] = stops[axis].plus(arithmetic("clamp", other.minus(stops[axis]), stage.space.dims[axis]))
+        return stops
 
     def _nests(self) -> list[Nest]:
         busiest = max(self.schedules, key=lambda schedule: math.prod(schedule.dims) * schedule.cost)
@@ -143,8 +145,8 @@ class _FusionLowering:
             upcoming = self._upcoming(stage, schedule, is_busiest=schedule is busiest)
             nest = Nest(stage, schedule, spans, sources, targets, self.partials.keys(), upcoming=upcoming)
             if self.job.extents:
-                sums = {root: self._stops(self._own_limits(root)) for root in stage.roots if root.reduces}
-                nest = replace(nest, stops=self._stops(self._limits(stage)), sum_stops=sums)
+                sums = {root: self._stops(stage, [root]) for root in stage.roots if root.reduces}
+                nest = replace(nest, stops=self._stops(stage, stage.roots), sum_stops=sums)
             nests.append(nest)
             sources = sources | self._kept(stage)
         return nests

@@ -168,7 +168,7 @@ class _Expansion:
     def _within_extents(self, root: Root, value: Expression) -> Expression:
         """The loop may go further than a sum: for another root's sake, or since a tile takes at least one element."""
         for axis, stop in self.nest.sum_stops.get(root, {}).items():
-            if axis in root.reduced and (axis not in self.nest.stops or self.nest.spans[axis].start != ZERO):
+            if axis in root.reduced and (self.nest.stops.get(axis) != stop or self.nest.spans[axis].start != ZERO):
                 left = stop.minus(self.position[axis]).plus(-1)
                 sizes = [self.nest.stage.space.dims[axis], *[None] * len(self.position)]
                 value = nodes.Guarded(value.dtype, (left, *self.position), sizes, value, self._identity(root))

@@ -71,6 +71,14 @@ def _runs_on_any_thread(x: Instruction) -> bool:
     return lowering is not None and x.op is not csr_product and (x.op not in LAPACK_OPS or lowering.inlines)
 
 
+def _stops_at(x: Instruction, position: int) -> bool:
+    if x.op is ops.dot:
+        return windows.stops_at(x, position)
+    if x.op is ops.reduce_window:
+        return cumulative.applies(x)
+    return support.computes(x) if x.op is ops.scatter else lowering_for(x) is not None
+
+
 TARGET = with_abilities(
     CPU,
     Abilities(
@@ -79,7 +87,7 @@ TARGET = with_abilities(
         ignores=lambda x, slot: False,
         reads_windows=windows.can_read,
         alternates=_runs_on_any_thread,
-        stops_at=windows.stops_at,
+        stops_at=_stops_at,
         writes_last=True,
         runs_on_any_thread=_runs_on_any_thread,
         rewrites=frozenset(Rewrite),

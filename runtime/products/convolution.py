@@ -6,9 +6,11 @@ every axis (see `slides`). An input that has padding, or lies badly, is first *s
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +26,7 @@ from ..codegen.launcher import Launcher
 from ..llvm.engine import host_machine
 from ..llvm.writer import Value
 from . import gemm
+from .limits import Limit, Stop, count_in, limited, within
 from .matrices import Copying, Matrices, Product, StridedAxis, axes_of, extent, in_order
 from .methods import best_method, copy_cycles
 from .pairs import in_pairs, unless_tiny
@@ -138,7 +141,7 @@ class _Convolution:
         """Judged by its largest product, as if that were not cut into parts."""
         slides = [max(slides, key=lambda slide: len(slide.outputs) * len(slide.taps)) for slides in self.whole.slides]
         source = self.staged(self.whole, _FEATURE)._replace(dtype=self.input.dtype)
-        return any(in_pairs(product, machine) for product in self._products(source, self.whole, slides, machine))
+        return any(in_pairs(product, machine) for product, _ in self._products(source, self.whole, slides, machine))
 
     def is_padded(self) -> bool:
         return any(read.start < 0 or read.stop > size for read, (size, _) in zip(self.whole.box, self.input.axes))
@@ -173,22 +176,26 @@ class _Convolution:
 
         def cycles(minor: int | None) -> float:
             source = self.input if minor is None else self.staged(part, minor)
-            total = len(choices) * best_method(self.product(source, part, largest, machine), machine).cycles
+            total = len(choices) * best_method(self.product(source, part, largest, machine)[0], machine).cycles
             if minor is not None:
                 total += part.size * copy_cycles(Copying.ALONG if minor == long_axes[0] else Copying.ACROSS, lanes)
             return total
 
         return min(long_axes if self.is_padded() else [None, *long_axes], key=cycles)
 
-    def product(self, source: _Input, part: _OutputPart, slides: Sequence[Slide], machine: Machine) -> Product:
-        """The quickest of the products that compute these slides."""
-        return min(
-            self._products(source, part, slides, machine), key=lambda product: best_method(product, machine).cycles
-        )
+    def product(
+        self, source: _Input, part: _OutputPart, slides: Sequence[Slide], machine: Machine, stops: Sequence[Stop] = ()
+    ) -> tuple[Product, Limit | None]:
+        """The quickest of the products that compute these slides, and the limit that `stops` put on its rows.
+
+        There is a stop for the part's images, and one for the outputs of each slide.
+        """
+        products = self._products(source, part, slides, machine, stops)
+        return min(products, key=lambda pair: best_method(pair[0], machine).cycles)
 
     def _products(
-        self, source: _Input, part: _OutputPart, slides: Sequence[Slide], machine: Machine
-    ) -> Iterator[Product]:
+        self, source: _Input, part: _OutputPart, slides: Sequence[Slide], machine: Machine, stops: Sequence[Stop] = ()
+    ) -> Iterator[tuple[Product, Limit | None]]:
         a_groups, b_groups, c_groups = (
             [(len(part.groups), axes[_GROUP][1])] for axes in (source.axes, self.weights, self.result)
         )
@@ -208,19 +215,21 @@ class _Convolution:
             a_contracted.append((len(slide.taps), slide.dilation * a_step))
             b_contracted.append((len(slide.taps), slide.taps.step * b_step))
 
-        row_orders = in_order(c_rows, a_rows)[::-1], in_order(a_rows, c_rows)
+        stops = stops or [None] * len(a_rows)
+        by_result, on_rows = limited(stops, c_rows, a_rows)
+        row_orders = (by_result[::-1], on_rows), limited(stops, a_rows, c_rows)
         contraction_orders = in_order(b_contracted, a_contracted)[::-1], in_order(a_contracted, b_contracted)
-        for (a_rows, c_rows), (a_contracted, b_contracted) in itertools.product(row_orders, contraction_orders):
-            a = Matrices.of(source.dtype, a_groups, a_rows, a_contracted)
+        for (rows, limit), (a_contracted, b_contracted) in itertools.product(row_orders, contraction_orders):
+            a = Matrices.of(source.dtype, a_groups, (), a_contracted)._replace(rows=rows[0])
             b = Matrices.of(self.weight_type, b_groups, b_contracted, b_columns)
-            c = Matrices.of(self.result_type, c_groups, c_rows, c_columns)
+            c = Matrices.of(self.result_type, c_groups, (), c_columns)._replace(rows=rows[1])
             product = Product(self.wide, a, b, c)
-            yield (self._paired and in_pairs(product, machine)) or product
+            yield (self._paired and in_pairs(product, machine)) or product, limit
             if len(part.groups) > 1 and source.dtype == self.wide and a.adjacent(a.batch, 1):
                 # A group may be too narrow for a vector, so the lanes can run over groups.
                 a = a._replace(batch=((extent(c_columns), 0),))
                 b, c = (x._replace(batch=x.columns, columns=x.batch) for x in (b, c))
-                yield Product(self.wide, a, b, c, lanewise=True)
+                yield Product(self.wide, a, b, c, lanewise=True), limit
 
     def starts(self, source: _Input, part: _OutputPart, slides: Sequence[Slide]) -> list[int]:
         """The bytes from the start of each array to the first element of that product's matrices."""
@@ -269,29 +278,51 @@ def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Seq
     if convolution.skips_outputs():
         zero = convert(np.zeros(1), x.shape.dtype)  # one type has no zero
         gemm.fill(launcher, out, x.shape.nbytes, byte=zero.tobytes()[0])
+    stops = launcher.extents(step, x, x.shape.dims)
+    images, _, *space = (stops[axis] for axis in x.attrs["out_spec"])
+
+    def multiply(alarm: Value | None) -> None:
+        _multiply(launcher, convolution if alarm is None else _Convolution(x, True), (lhs, rhs, out), [images, *space])
+
     if all(convolution.whole.slides) and convolution.pays_in_pairs(launcher.unit.machine):
-        unless_tiny(
-            launcher, x, operands, lambda alarm: _multiply(launcher, _Convolution(x, alarm is not None), lhs, rhs, out)
-        )
+        unless_tiny(launcher, x, operands, multiply, stops=[_input_stops(x, images, space), [None] * x.shape.rank])
     elif all(convolution.whole.slides):
-        _multiply(launcher, convolution, lhs, rhs, out)
+        multiply(None)
     for at, window in enumerate(convolution.window):
         if convolution.skips_zeros(at):
             restore_nans(launcher, x, at, window, rhs, out)
 
 
-def _multiply(launcher: Launcher, convolution: _Convolution, lhs: Value, rhs: Value, out: Value) -> None:
+def _input_stops(x: Instruction, images: Stop, space: Sequence[Stop]) -> list[Stop]:
+    """As far as the needed outputs read."""
+    dims = x.operands[0].shape.dims
+    first, _, *axes = x.attrs["lhs_spec"]
+    stops = {first: images if x.attrs["batch_group_count"] == 1 else None}
+    for axis, stop, window in zip(axes, space, _Convolution(x).window):
+        if stop is not None and window.lhs_dilate == 1:
+            stops[axis] = within((stop - 1) * window.stride + (window.span - window.low), dims[axis])
+    return list(map(stops.get, range(len(dims))))
+
+
+def _multiply(launcher: Launcher, convolution: _Convolution, arrays: Sequence[Value], stops: Sequence[Stop]) -> None:
+    """The result is needed as far as `stops`, along the images and then each spatial axis."""
+    lhs, rhs, out = arrays
     machine = launcher.unit.machine
     parts = convolution.parts(convolution.whole)
     minor = convolution.best_staging(parts[0], machine)
     stage = _StagingBuffer(launcher, convolution.input, lhs)
     for part in [convolution.whole] if minor is None else parts:
         source = convolution.input if minor is None else convolution.staged(part, minor)
-        pointers = lhs if minor is None else stage.load(source), rhs, out
+        firsts = [part.images.start, *(min(slide.outputs.start for slide in slides) for slides in part.slides)]
+        is_needed = functools.partial(gemm.unless_past, launcher, stops, firsts)
+        pointers = lhs if minor is None else stage.load(source, is_needed), rhs, out
         for slides in itertools.product(*part.slides):
             starts = convolution.starts(source, part, slides)
-            product = convolution.product(source, part, slides, machine)
-            gemm.multiply(launcher, product, [pointer.offset(start) for pointer, start in zip(pointers, starts)])
+            outputs = [part.images, *(slide.outputs for slide in slides)]
+            with gemm.unless_past(launcher, stops, [run.start for run in outputs]):
+                product, limit = convolution.product(source, part, slides, machine, list(map(count_in, outputs, stops)))
+                moved = [pointer.offset(start) for pointer, start in zip(pointers, starts)]
+                gemm.multiply(launcher, product, moved, (None, limit, None, None))
 
 
 class _StagingBuffer:
@@ -303,7 +334,7 @@ class _StagingBuffer:
         self._pointer = pointer
         self._written: object = None  # where the last part's elements went. All else is still 0.
 
-    def load(self, part: _Input) -> Value:
+    def load(self, part: _Input, if_needed: Callable[[], AbstractContextManager[object]]) -> Value:
         whole = self._whole
         nbytes = extent(part.axes) * part.dtype.itemsize
         memory = self._launcher.shared_scratch(nbytes)
@@ -312,7 +343,7 @@ class _StagingBuffer:
             for first, (count, _), (size, _) in zip(part.corner, part.axes, whole.axes)
         ]
 
-        def within(array: _Input, pointer: Value) -> gemm.Strided:
+        def inside_of(array: _Input, pointer: Value) -> gemm.Strided:
             start = _offset(array.axes, [run.start - first for run, first in zip(inside, array.corner)])
             axes = [(len(run), stride) for run, (_, stride) in zip(inside, array.axes)]
             return gemm.Strided(pointer.offset(start), array.dtype, axes)
@@ -322,5 +353,6 @@ class _StagingBuffer:
             gemm.fill(self._launcher, memory, nbytes)
         self._written = written
         if all(inside):
-            gemm.copy(self._launcher, within(whole, self._pointer), within(part, memory))
+            with if_needed():
+                gemm.copy(self._launcher, inside_of(whole, self._pointer), inside_of(part, memory))
         return memory

@@ -20,6 +20,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from ...ir.core.graph import Instruction
@@ -33,6 +34,7 @@ from . import gemm_kernels as kernels
 from . import gemm_tasks as tasks
 from .gemm_kernels import TABLE_ENTRIES, Factors
 from .gemm_tasks import STRIP, TABLES_BYTES, CopyJob, OffsetTable, ProductJob
+from .limits import WHOLE_VECTORS, Limit, Stop
 from .matrices import Copying, ElementFormat, Matrices, Product, StridedAxes, StridedAxis, extent, in_order, merged
 from .methods import MOST_ROWS, Columns, Method, best_method, even_block, method_in_place
 
@@ -48,6 +50,7 @@ _WORK_PER_CYCLE = 8  # in the launcher's unit
 _LEAST_MIRRORED = 96  # rows, and steps of each sum, from which copying half of a result beats computing it
 _MIRRORED_SIDE = 128  # of a block
 _ENDLESS = 1 << 40
+_TABLES_OVER = ("a_batch", "b_batch", "c_batch"), ("a_rows", "c_rows"), ("a_columns", "b_rows")  # the batch, m and k
 
 
 def accumulation_type(x: Instruction) -> DType | None:
@@ -66,21 +69,24 @@ def multiply(
     launcher: Launcher,
     product: Product,
     pointers: Sequence[Value],
-    limits: Sequence[Value | None] = (None,) * 4,
+    limits: Sequence[Limit | None] = (None,) * 4,
     is_symmetric: bool = False,
 ) -> None:
     """The pointers are to the first elements of a, b and c. A mapped b has one for each of its parts.
 
-    A limit says at run time how much of one of `product.sizes` is needed. Only that of k is kept to exactly.
+    A limit says at run time how much of one of `product.sizes` is needed. More of the result may be computed.
+    Along k, the operands must be valid up to the next multiple of `WHOLE_VECTORS`, with products of zero.
     If b is the transpose of a, the product `is_symmetric`.
     """
     unit = launcher.unit
     f = launcher.f
-    method = best_method(product, unit.machine, may_group=limits[-1] is None)
     a, *of_b, c = pointers
     null = f.value("ptr", 0)
     b, parts = (null, _on_stack(f, of_b)) if product.b.mapped else (*of_b, null)
     batch, m, n, k = limits
+    # Columns are cut into vectors beforehand, so only rows can stop along an inner axis.
+    transposes = False if m and m.is_inner else True if n and n.is_inner else None
+    method = best_method(product, unit.machine, k is None, transposes)
     if method.is_transposed:
         a, b = b, a
         m, n = n, m
@@ -107,8 +113,17 @@ def multiply(
         if halves:
             _mirror(launcher, method.product.c, c)
         return
-    limits = batch, m, None if n is None else _columns_covering(n, method.columns), k
-    sizes = [f.value("i64", whole if limit is None else limit) for limit, whole in zip(limits, job[:4])]
+    m = m.rounded(0) if m and m.is_inner and m.has_vectors else m
+    n = n and n.only_major()
+    k = k.rounded(-1, WHOLE_VECTORS // math.gcd(WHOLE_VECTORS, math.prod(k.sizes[:-1]))) if k and not k.is_inner else k
+    sizes = [f.value("i64", limit.count() if limit else whole) for limit, whole in zip((batch, m, n, k), job[:4])]
+    if n:
+        sizes[2] = _columns_covering(sizes[2], method.columns)
+    if k and job.k < math.prod(k.sizes):  # pairs count once
+        sizes[3] = sizes[3] // (math.prod(k.sizes) // job.k)
+    if inner := {tables: limit for tables, limit in zip(_TABLES_OVER, (batch, m, k)) if limit and limit.is_inner}:
+        stops = {field: limit.stops for tables, limit in inner.items() for field in tables}
+        in_memory = tasks.with_table_sizes(job, in_memory, stops)
     given = _on_stack(f, sizes)
     stop = _count_blocks(job, sizes)
     if not is_large:
@@ -120,6 +135,12 @@ def multiply(
         launch(given, True, stop)
     with f.when(~is_shared):
         launch(given, False, stop)
+
+
+def unless_past(launcher: Launcher, stops: Sequence[Stop], firsts: Sequence[int]) -> AbstractContextManager[Any]:
+    """A block that runs only if each of these indices lies before its stop."""
+    tests = [stop > first for stop, first in zip(stops, firsts) if stop is not None and first]
+    return launcher.f.when(functools.reduce(operator.and_, tests)) if tests else nullcontext()
 
 
 def _on_stack(f: Function, words: Sequence[Value]) -> Value:

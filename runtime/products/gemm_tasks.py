@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ...ir.types.dtypes import F32, F64
 from ..llvm import primitives
-from ..llvm.abi import TASK
+from ..llvm.abi import TASK, WORD
 from ..llvm.writer import Function, Unit, Value
 from .elements import IndexedMatrix, entry, lesser
 from .gemm_kernels import TABLE_ENTRIES, TABLE_SLACK, offsets
@@ -17,6 +18,7 @@ from .matrices import StridedAxes
 STRIP = 48  # rows of a that are packed at a time: a multiple of every tile's height and of every vector's lanes
 DIAGONAL = 16  # a multiple of every vector's lanes
 BLOCKS_IN_A_RUN = 512  # along k, added up in f32. With the additions in one block, that is about a `LONGEST_RUN`.
+_FIRST_AXIS = 3  # among the words of an `OffsetTable`
 _TABLE_BYTES = 8 * (TABLE_ENTRIES + TABLE_SLACK)
 TABLES_BYTES = 16 * _TABLE_BYTES  # at the start of a thread's scratch
 
@@ -127,6 +129,20 @@ def define_job(unit: Unit, job: ProductJob | CopyJob) -> str:
     items = ", ".join(f"i64 {word}" for word in words + tail)
     unit.globals[name] = f"@{name} = private constant [{len(words + tail)} x i64] [{items}]"
     return name
+
+
+def with_table_sizes(job: ProductJob, defined: Value, sizes: Mapping[str, Sequence[Value | None]]) -> Value:
+    """A copy of the defined job, in which the axes of some tables have these sizes."""
+    f = defined.function
+    tables = {name: field for name, field in zip(job._fields, job) if isinstance(field, OffsetTable)}
+    starts = list(itertools.accumulate((len(table.words()) for table in tables.values()), initial=len(job)))
+    copied = f.alloca(WORD * starts[-1])
+    primitives.copy(defined, copied, WORD * starts[-1])
+    for name, start in zip(tables, starts):
+        for axis, size in enumerate(sizes.get(name, ())):
+            if size is not None:
+                f.store(copied.offset(WORD * (start + _FIRST_AXIS + 2 * axis)), size)
+    return copied
 
 
 class _JobReader:

@@ -102,9 +102,10 @@ class Method(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def best_method(product: Product, machine: Machine, may_group: bool = True) -> Method:
+def best_method(product: Product, machine: Machine, may_group: bool = True, transposes: bool | None = None) -> Method:
     methods = []
-    for is_transposed in (False,) if product.lanewise else (False, True):
+    transposes = False if product.lanewise else transposes
+    for is_transposed in (False, True) if transposes is None else (transposes,):
         oriented = product.transposed if is_transposed else product
         for form in (oriented, *(_integer_groups(oriented, machine) if may_group else ())):
             methods += _methods(form, machine, is_transposed) if form else ()

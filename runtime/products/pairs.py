@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
 
 import ml_dtypes
 
@@ -14,6 +15,7 @@ from ..codegen.launcher import Launcher
 from ..llvm.abi import TASK, WORD
 from ..llvm.writer import Function, Unit, Value
 from .elements import TINY, alarm_if_tiny, lesser, rank_of
+from .limits import Stop
 from .matrices import Product
 from .methods import best_method
 
@@ -47,28 +49,42 @@ def unless_tiny(
     operands: Sequence[Value],
     write: Callable[[Value | None], None],
     strides: Sequence[Ints] = (),
+    stops: Sequence[Sequence[Stop]] = (),
 ) -> None:
     """`write(alarm)` writes the step in pairs, and `write(None)` without, for when they might meet a subnormal.
 
     Stored operands are searched first. A mapped one sets the byte at `alarm` while it is read, and the step runs again.
+    Past an operand's `stops` lie stale numbers, which must not decide the order of a sum.
     """
     f = launcher.f
-    steps = strides or [strides_of(y.shape) for y in x.operands]
     stored = x.operands[:1] if x.regions else x.operands
-    spans = (1 + sum((n - 1) * step for n, step in zip(y.shape.dims, own)) for y, own in zip(stored, steps))
-    searched = [(pointer, span) for pointer, span, y in zip(operands, spans, stored) if y.shape.dtype == BF16]
+    searched = [slot for slot, y in enumerate(stored) if y.shape.dtype == BF16]
     alarm = f.alloca(1)
     if not searched and not x.regions:
         write(alarm)
         return
     f.store(alarm, f.value("i8", 0))
-    for pointer, size in searched:
-        arguments = [pointer, alarm, f.value("i64", size)]
-        launcher.launch(launcher.unit.link(find_tiny), arguments, size, size > _SEARCHED_ALONE)
+    for slot in searched:
+        shape = x.operands[slot].shape
+        axes = zip(strides[slot] if strides else strides_of(shape), shape.dims, stops[slot] if stops else repeat(None))
+        _search(launcher, operands[slot], sorted(axes, key=lambda axis: axis[0]), alarm)
     with f.when(f.load(alarm, "i8").equals(0)):
         write(alarm)
     with f.when(f.load(alarm, "i8") > 0):
         write(None)
+
+
+def _search(launcher: Launcher, pointer: Value, axes: Sequence[tuple[int, int, Stop]], found: Value) -> None:
+    """Each axis has its stride, its size and its stop, minor first. A run goes as far as the first that has a stop."""
+    *inner, (stride, size, stop) = axes
+    if any(own is not None for *_, own in inner):
+        with launcher.f.loop(0, size if stop is None else stop, name="run") as run:
+            _search(launcher, pointer.offset(run.index * (stride * BF16.itemsize)), inner, found)
+        return
+    most = 1 + sum((n - 1) * step for step, n, _ in axes)
+    span = None if stop is None else (stop - size) * stride + most
+    arguments = [pointer, found, launcher.f.value("i64", most if span is None else span)]
+    launcher.launch(launcher.unit.link(find_tiny), arguments, most, most > _SEARCHED_ALONE, stop=span)
 
 
 def find_tiny(unit: Unit, name: str) -> None:

@@ -87,13 +87,13 @@ def _stressed(seed):
 def check_seed(seed):
     with _stressed(seed) as conditions:
         if conditions.kind == "dot":
-            check_any_dot(np.random.default_rng(seed))
+            check_any_dot(np.random.default_rng(seed), varies="varying" in conditions.use)
         elif conditions.kind == "tiled":
             from tiled_programs import check_any  # it loads JAX
 
             check_any(np.random.default_rng(seed))
         elif conditions.kind == "convolution":
-            check_any_convolution(np.random.default_rng(seed))
+            check_any_convolution(np.random.default_rng(seed), varies="varying" in conditions.use)
         else:
             _check_use(program_for(seed, conditions.kind), conditions, seed)
 

@@ -5,6 +5,7 @@ import math
 import ml_dtypes
 import numpy as np
 from properties import fenced_for
+from varying import run_poisoned
 
 import minormajor as mm
 from minormajor.ir import ops
@@ -18,7 +19,36 @@ TYPES += [(S8, S8, S32), (U8, S32, U8), (S32, S64, S64)]
 _MOST_MULTIPLICATIONS = 1 << 24
 
 
-def check(op, operands, rng, any_layout=True, native=True, **attrs):
+def check_at_varying_sizes(op, operands, rng, **attrs):
+    """Each axis of the first operand may vary, with those of the second that must match it."""
+    lhs, rhs = ([(size, 0) for size in x.shape] for x in operands)
+    if op is ops.dot:
+        pairs = zip(*(attrs[f"{side}_batch_dims"] + attrs[f"{side}_contracting_dims"] for side in ("lhs", "rhs")))
+        free = [(lhs, range(len(lhs))), (rhs, range(len(rhs)))]
+    else:
+        pairs, free = [], [(lhs, attrs["lhs_spec"][attrs["batch_group_count"] > 1 : 1] + attrs["lhs_spec"][2:])]
+    for sizes, axes in free:
+        for axis in axes:
+            size = sizes[axis][0]
+            sizes[axis] = size, size > 1 and rng.random() < 0.6 and size + int(rng.integers(min(size, 40) + 1))
+    for left, right in pairs:
+        rhs[right] = lhs[left]
+    shapes = [
+        mm.Shape(x.dtype, [None if bound else size for size, bound in sizes]).bounded([max(pair) for pair in sizes])
+        for x, sizes in zip(operands, (lhs, rhs))
+    ]
+    expected = op(*operands, **attrs)
+    *ins, out = (tuple(rng.permutation(x.ndim).tolist()) for x in (*operands, expected))
+    module = mm.optimize(mm.trace(lambda *xs: op(*xs, **attrs), *shapes), (), ins, [out])
+    executable = mm.compile(module, backend="native")
+    executable(*operands)
+    result = run_poisoned(executable, *operands) if executable._fit else executable(*operands)
+    assert np.array_equal(result, expected, equal_nan=result.dtype == F32), str(module)
+
+
+def check(op, operands, rng, any_layout=True, native=True, varies=False, **attrs):
+    if varies:
+        return check_at_varying_sizes(op, operands, rng, **attrs)
     expected = op(*operands, **attrs)
     *ins, out = (tuple(rng.permutation(x.ndim).tolist()) if any_layout else None for x in (*operands, expected))
     module = mm.trace(lambda *xs: op(*xs, **attrs), *operands)
@@ -54,19 +84,20 @@ def check_dot(rng, batch, rows, columns, contracted, types, **options):
     )
 
 
-def check_any_dot(rng):
+def check_any_dot(rng, varies=False):
     """Of sizes from 1 to thousands, whichever code it takes."""
     while True:
         batch = tuple(rng.integers(1, 5, rng.choice([0, 0, 1])).tolist())
         groups = [
-            tuple(int(2 ** rng.uniform(0, 13 / rank)) for _ in range(rank)) for rank in rng.choice([0, 1, 1, 1, 2], 3)
+            tuple(int(2 ** rng.uniform(0, 13 / rank)) for _ in range(rank))
+            for rank in rng.choice([1, 2] if varies else [0, 1, 1, 1, 2], 3)
         ]
-        if math.prod(sum(groups, batch)) <= _MOST_MULTIPLICATIONS:
+        if math.prod(sum(groups, batch)) <= _MOST_MULTIPLICATIONS >> 2 * varies:
             break
-    check_dot(rng, batch, *groups, TYPES[rng.integers(len(TYPES))], native=None)
+    check_dot(rng, batch, *groups, TYPES[rng.integers(len(TYPES))], native=None, varies=varies)
 
 
-def check_any_convolution(rng):
+def check_any_convolution(rng, varies=False):
     def each(rank, *options):
         return tuple(rng.choice(options, rank).tolist())
 
@@ -81,6 +112,7 @@ def check_any_convolution(rng):
         ops.convolution,
         [x.transpose(np.argsort(spec)) for x, spec in zip((lhs, rhs), specs)],
         rng,
+        varies=varies,
         dtype=types[2],
         **dict(zip(("lhs_spec", "rhs_spec", "out_spec"), specs)),
         window_stride=each(rank, 1, 1, 2),

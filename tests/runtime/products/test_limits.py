@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from products import numbers
+from products import check_any_convolution, check_any_dot, numbers
 from properties import fenced_for
+from stresses import poisoned_memory
 
 import minormajor as mm
 from minormajor.ir import ops
@@ -56,3 +57,11 @@ def test_nothing_past_a_limit_is_added(monkeypatch, types):
         result = np.asarray(executable(*fenced_for(executable, [lhs, rhs], True)))
         wanted = tuple(map(slice, needed))
         assert np.array_equal(result[wanted], expected[wanted]), (str(module), limits)
+
+
+@pytest.mark.parametrize("check", [check_any_dot, check_any_convolution])
+@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 80), marks=pytest.mark.slow)])
+def test_products_of_sizes_that_vary(check, seeds):
+    with poisoned_memory(0xFF):
+        for seed in seeds:
+            check(np.random.default_rng(seed), varies=True)
