@@ -25,10 +25,13 @@ from ..graphs.arrays.dispatch import raise_past_limit, within_limits
 from .backends import PlanningBackend, backend_named
 from .builds import Build, Passes, Runner
 from .dispatcher import Call, Dispatcher
-from .guards import write_guard
+from .guards import Fits, write_guard
+from .padding import Fit
 from .specialization import Guard, Intake, Rebuild, Specialization, checked
 from .tracing import describe
-from .varying import Fit, VaryingSizes
+from .varying import VaryingSizes
+
+_UNSEEN: Any = object()
 
 
 @within_limits("compile this module")
@@ -50,6 +53,7 @@ class Executable:
         self._leaves = leaves_in(program.entry.parameters)
         self._dispatcher = Dispatcher()
         self._varying: VaryingSizes | None = None
+        self._intake: Intake | None = None  # of the calls that are padded
         self._fit: Fit | None = None  # of the latest call, if that was padded
         if self._backend.final.takes_layouts and has_varying_sizes(program):
             self._varying = VaryingSizes(program.clone(), functools.partial(self._backend.compile, passes=passes))
@@ -104,29 +108,41 @@ class Executable:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._feeds is None:
-            if self._varying is None:
-                return self._dispatcher.run(args, kwargs, self._read)
-            return self._run(args, kwargs)
+            return self._dispatcher.run(args, kwargs, self._read) if self._varying is None else self._run(args, kwargs)
         self._leaves_of(args, kwargs)  # a call that does not even fit is no run, and must not fail the feeds
         with self._feeds.running():
             return self._run(args, kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._varying is not None:
+        if (varying := self._varying) is not None:
             try:
-                if kwargs or (found := self._varying.recognized(args)) is None:
-                    found = self._fitted(self._varying, args, kwargs)
-                self._fit = fit = found[0]
+                leaves: Any = varying.guard(args, kwargs)
+                key: Any = None if leaves is None else tuple([leaves[at].shape for at in varying.leaves])
+                if (fit := varying.fits.get(key, _UNSEEN)) is _UNSEEN or leaves is None:
+                    fit, leaves = self._fitted(varying, args, kwargs)
+                self._fit = fit
                 if fit is not None:
-                    return self._rebuild(fit.run(found[1]))
+                    return self._rebuild(fit.run(leaves))
             except (MemoryError, RecursionError) as error:
                 raise_past_limit("run this program", error)
         return self._dispatcher.run(args, kwargs, self._read)
 
     def _fitted(self, varying: VaryingSizes, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Fit | None, Any]:
-        arrays = list(self._read(args, kwargs).leaves)
-        fit = varying.fit(tuple(array.shape for array in arrays))
-        return fit, fit and fit.code.ready(arrays)
+        """The slow path. It checks all sizes, and gives the leaves as the guard would."""
+        arrays = self._read(args, kwargs).leaves
+        if (fit := varying.fit([array.shape for array in arrays])) is None:
+            return None, None
+        if self._intake is None:
+            shapes = [own if given.is_static else given for given, own in zip(self._leaves, fit.code.shapes)]
+            names = program_of(self._given).argument_names
+            self._intake = Intake(fit.code.compiled, donates=False, names=lambda: names, shapes=shapes)
+            varying.guard = self._guard(self._leaves_of(args, kwargs), arrays, self._intake, lambda number, leaf: True)
+        return fit, self._intake.arrays(arrays, range(len(arrays)))
+
+    def _guard(self, leaves: Sequence[Any], arrays: Sequence[Any], intake: Intake, fits: Fits) -> Guard:
+        # A list that stands for an array is no node of the example.
+        examples = (array if isinstance(leaf, Sequence) else leaf for leaf, array in zip(leaves, arrays))
+        return write_guard(nest(self._parameters, examples), {}, intake, fits)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy compiles the module for itself, and has its own feeds."""
@@ -158,9 +174,7 @@ class Executable:
             return getattr(leaf, "shape", None) == sizes[number] or describe(leaf).dims == sizes[number]
 
         def guard_for(specialization: Specialization) -> Guard:
-            # A list that stands for an array is no node of the example.
-            examples = (array if isinstance(leaf, Sequence) else leaf for leaf, array in zip(leaves, arrays))
-            return write_guard(nest(self._parameters, examples), {}, specialization.intake, fits)
+            return self._guard(leaves, arrays, specialization.intake, fits)
 
         return Call(sizes, arrays, lambda: self._specialize(arrays), guard_for)
 

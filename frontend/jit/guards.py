@@ -178,7 +178,7 @@ class _GuardWriter:
             return
         if number not in self._weak:
             otherwise = f"not ({self._is_ready(name, shape)}) and {otherwise}"
-        is_scalar = None if shape.dims else self._is_scalar(name, example, shape.dtype)
+        is_scalar = None if shape.dims != () else self._is_scalar(name, example, shape.dtype)
         if is_scalar is None:
             self._miss_if(otherwise)
         else:
@@ -187,6 +187,8 @@ class _GuardWriter:
 
     def _is_ready(self, name: str, shape: Shape) -> str:
         """The test that a variable is an array that the program can read as it is."""
+        if not shape.is_static:  # the caller looks at its sizes and its layout
+            return f"type({name}) is ndarray and {name}.dtype == {self._refer(shape.dtype)}"
         if order_of(shape) == tuple(reversed(range(shape.rank))):
             in_order = f"((flags := {name}.flags).carray or flags.c_contiguous and flags.aligned)"
         else:

@@ -46,12 +46,19 @@ def _knows_no_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
 class Intake:
     """Checks and converts leaves, and copies those that the program cannot run on as they are.
 
-    Only where the caller `donates` may the program write over the leaves that it takes to be donated.
+    Only where the caller `donates` may the program write over the leaves that it takes to be donated. A leaf
+    whose size varies in `shapes` is left in any layout.
     """
 
-    def __init__(self, compiled: Compiled, donates: bool, names: Callable[[], Sequence[ArgumentName]]) -> None:
+    def __init__(
+        self,
+        compiled: Compiled,
+        donates: bool,
+        names: Callable[[], Sequence[ArgumentName]],
+        shapes: Sequence[Shape] | None = None,
+    ) -> None:
         build = compiled.build  # a later build keeps this one's layouts
-        self.shapes = build.parameters
+        self.shapes = build.parameters if shapes is None else shapes
         self.overwritten = build.program.donated if build.backend.takes_layouts else frozenset[int]()
         self._donates = donates
         self._names = names
@@ -67,7 +74,7 @@ class Intake:
         for at in unchecked:
             shape = self.shapes[at]
             array = checked(at, leaves[at], shape, at in self._narrowed, self._backend.takes_devices)
-            if self._backend.takes_layouts and not is_ready(array, shape):
+            if self._backend.takes_layouts and shape.is_static and not is_ready(array, shape):
                 self._warn_once(at, array)
                 array = copy_of(array, shape)
                 spared.discard(at)

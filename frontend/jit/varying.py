@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from ...ir.core.graph import leaves_in, walk
-from ...ir.ops.deferred import require_within_bound
 from ...ir.program.program import Program
 from ...ir.support.collector import collector_paused
 from ...ir.support.errors import Error, Unsupported
 from ...ir.types.bounds import is_symbolic
-from ...ir.types.dtypes import S32
 from ...ir.types.layout import ceil_div
-from ...ir.types.shape import Ints, Shape, order_of, strides_of
-from ...ir.types.sizes import MAX_SIZE, Capacities, Size, SizeVariable, evaluated, limits_of
-from ...ir.values.memory import copy_of, empty, is_ready
-from ...passes.sizes import Padded, Symbolic, pad_to_capacity, with_symbolic_sizes
+from ...ir.types.shape import Ints, Shape
+from ...ir.types.sizes import MAX_SIZE, Capacities, SizeVariable, limits_of
+from ...passes.sizes import Symbolic, pad_to_capacity, with_symbolic_sizes
 from .builds import Compiled
+from .padding import Dims, Fit, PaddedCode
+from .specialization import Guard
 
 _SMALLEST_CAPACITY = 32
 _GROWTH = 4  # from one capacity to the next
@@ -28,91 +25,6 @@ _MOST_PADDED_BYTES = 1 << 26  # of one array. Past that, a capacity is at most a
 _MOST_TIGHT = 4  # programs that are compiled although a roomier one would serve
 _MOST_SYMBOLIC = 8  # expansions for different guards, and attempts that failed
 _MOST_FITS = 1 << 14
-
-Dims = Sequence[Ints]  # of the arguments' leaves
-Corner = tuple[slice, ...]  # where an array lies among its padding
-
-
-class PaddedCode:
-    """A program at one capacity, compiled."""
-
-    def __init__(self, padded: Padded, compiled: Compiled) -> None:
-        self.symbolic = symbolic = padded.symbolic
-        self.capacities = padded.capacities
-        self.sizes = padded.sizes
-        self.compiled = compiled
-        leaves = leaves_in(symbolic.program.entry.parameters)
-        self.shapes = compiled.build.parameters[: len(leaves)]
-        self.copied = [at for at, leaf in enumerate(leaves) if is_symbolic(leaf)]
-        self.idle: list[list[np.ndarray]] = []  # a buffer for each of those, for as many calls as have overlapped
-        # What the fast path asks of each leaf besides its sizes: a type, and strides unless it is copied anyway.
-        self.forms = [(x.dtype, None if at in self.copied else _strides(x)) for at, x in enumerate(self.shapes)]
-
-    def ready(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Those that are not padded, in their parameters' layouts."""
-        pairs = enumerate(zip(arrays, self.shapes))
-        return [x if at in self.copied or is_ready(x, shape) else copy_of(x, shape) for at, (x, shape) in pairs]
-
-    def buffers(self) -> list[np.ndarray]:
-        buffers = [empty(self.shapes[at]) for at in self.copied]
-        for buffer in buffers:
-            buffer[...] = np.zeros((), buffer.dtype)  # subnormal bits would slow down the ops that run over padding
-        return buffers
-
-
-class Fit:
-    """How the calls of one set of sizes run."""
-
-    __slots__ = ("_cuts", "_places", "_sizes", "_values", "code", "dims")
-
-    def __init__(self, code: PaddedCode, values: Mapping[SizeVariable, int], dims: Dims) -> None:
-        self.code = code
-        self.dims = dims
-        self._values = values
-        self._places = [(at, tuple(map(slice, dims[at]))) for at in code.copied]
-        self._sizes = [np.array(evaluated(size, values), S32) for size in code.sizes]
-        self._cuts = None if code.symbolic.computed else self._result_cuts(values)
-
-    def run(self, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The leaves whose sizes are fixed must be ready to run on. The others need only the right type and sizes."""
-        code = self.code
-        try:
-            buffers = code.idle.pop()
-        except IndexError:
-            buffers = code.buffers()
-        arrays = [*leaves, *self._sizes]
-        for (at, place), buffer in zip(self._places, buffers):
-            buffer[place] = arrays[at]
-            arrays[at] = buffer
-        results = list(code.compiled.build.run(*arrays))
-        code.idle.append(buffers)
-        for at, cut, is_kept in self._computed_cuts(results) if self._cuts is None else self._cuts:
-            results[at] = results[at][cut] if is_kept else results[at][cut].copy("K")
-        return results
-
-    def _computed_cuts(self, results: list[np.ndarray]) -> list[tuple[int, Corner, bool]]:
-        """It takes the sizes off the results."""
-        values = dict(self._values)
-        for x, variable in reversed(list(self.code.symbolic.computed.items())):
-            values[variable] = int(results.pop())
-            try:
-                require_within_bound(values[variable], variable.high)
-            except Error as error:
-                error.location = x.location if x.location.file else error.location
-                raise
-        return self._result_cuts(values)
-
-    def _result_cuts(self, values: Mapping[SizeVariable, int]) -> list[tuple[int, Corner, bool]]:
-        """With each, whether a view will do: it is dense, and holds on to no more padding than elements."""
-        cuts = []
-        for at, leaf in enumerate(self.code.symbolic.program.result_shape.leaves()):
-            if is_symbolic(leaf):
-                dims = [evaluated(size, values) for size in leaf.dims]
-                *minor, major = order_of(leaf)
-                is_dense = not any(isinstance(leaf.dims[axis], Size) for axis in minor)
-                is_snug = 2 * dims[major] >= limits_of(leaf.dims[major], self.code.capacities)[1]
-                cuts.append((at, tuple(map(slice, dims)), is_dense and is_snug))
-        return cuts
 
 
 class _Variant(NamedTuple):
@@ -128,27 +40,19 @@ class VaryingSizes:
         self._compile = compile
         self._variants: list[_Variant] = []
         self._attempts = 0
-        self._takes_leaves = not any(x.is_tuple or x.dtype.hasobject for x in program.parameter_shapes)
-        self._fits: dict[tuple[Any, ...], Fit | None] = {}
+        self.guard: Guard = lambda args, kwargs: None  # it leaves the sizes that vary to `fits`
+        self.fits: dict[tuple[Ints, ...], Fit | None] = {}  # by the sizes of `leaves`, which are those that vary
+        self.leaves = [at for at, leaf in enumerate(leaves_in(program.entry.parameters)) if not leaf.is_static]
 
-    def recognized(self, args: Sequence[Any]) -> tuple[Fit, Sequence[np.ndarray]] | None:
-        """The fast path, for arrays of sizes that an earlier call had."""
-        fit = self._fits.get(tuple([x.shape if type(x) is np.ndarray else None for x in args]))
-        if fit is None or not self._takes_leaves:
-            return None
-        for x, (dtype, strides) in zip(args, fit.code.forms):
-            if x.dtype != dtype or not (strides is None or (x.strides == strides and x.flags.aligned)):
-                return None
-        return fit, args
-
-    def fit(self, dims: tuple[Ints, ...]) -> Fit | None:
+    def fit(self, dims: Dims) -> Fit | None:
         """None if the module must be specialized for these sizes, which also says what is wrong with bad ones."""
-        if dims not in self._fits:
+        key = tuple(dims[at] for at in self.leaves)
+        if key not in self.fits:
             found = self._new_fit(dims)
-            if len(self._fits) >= _MOST_FITS:
-                self._fits.clear()
-            return self._fits.setdefault(dims, found)
-        return self._fits.get(dims)
+            if len(self.fits) >= _MOST_FITS:
+                self.fits.clear()
+            return self.fits.setdefault(key, found)
+        return self.fits.get(key)
 
     @collector_paused()
     def _new_fit(self, dims: Dims) -> Fit | None:
@@ -190,10 +94,6 @@ class VaryingSizes:
         padded = pad_to_capacity(symbolic, wanted)
         codes.append(code := PaddedCode(padded, self._compile(padded.program)))
         return code
-
-
-def _strides(shape: Shape) -> Ints:
-    return tuple(stride * shape.dtype.itemsize for stride in strides_of(shape))
 
 
 def _has_empty_axis(program: Program, dims: Dims) -> bool:

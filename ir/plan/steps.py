@@ -84,3 +84,5 @@ class Plan:
     buffers: Mapping[Instruction, tuple[Buffer, ...]]  # where each leaf of each value lives
     arena_bytes: int
     private_bytes: int = 0  # for each thread
+    # The true sizes of the arguments and results that could lie without their padding. See `Program.dense_sizes`.
+    sizes: Mapping[Buffer, Sequence[RunTimeExtent | None]] = field(default_factory=dict)

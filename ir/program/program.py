@@ -18,6 +18,9 @@ from ..types.tuples import with_leaves
 Pin = Layout | Literal["auto"] | None
 
 
+LeafSizes = tuple[tuple[int, int, int] | None, ...]
+
+
 class ArgumentName(NamedTuple):
     """One array among a function's arguments."""
 
@@ -44,7 +47,10 @@ class Program:
         # Of a program that was padded to a capacity: the s32[] parameter leaves that hold sizes, none negative, and for
         # each result leaf and axis, the prefix that is needed as (parameter leaf, factor, offset), or None for all.
         self.size_parameters: frozenset[int] = frozenset()
-        self.result_sizes: tuple[tuple[tuple[int, int, int] | None, ...], ...] = ()
+        self.result_sizes: tuple[LeafSizes, ...] = ()
+        # The same for each parameter leaf and then each result leaf, but empty unless it varies and has them all. If
+        # the last parameter is 1, then those of them that the back end chose lie densely at those sizes.
+        self.dense_sizes: tuple[LeafSizes, ...] = ()
         self.target: Target = CPU
         self.tilings: dict[Instruction, Tiling] = {}  # of the fusions that were made for that target
         self.plan: Plan | None = None  # until a pass changes the graph again

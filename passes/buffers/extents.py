@@ -93,8 +93,8 @@ class _ExtentAnalysis:
             usable=lambda prefix: self._usable((prefix,), x, step)[0],
             stops_at=functools.partial(self._stops_at, x),
         )
-        self.found[x], needs = outcome_of(use)
-        return [[need] for need in needs]
+        self.found[x], of_operands = outcome_of(use)
+        return [[need] for need in of_operands]
 
     def _round_a_loop(self, loop: Instruction, after: Needs) -> Needs:
         condition, body = loop.regions

@@ -70,8 +70,9 @@ class Masks:
                 root = whole.regions[0].root
                 x = root if whole is x else root.operands[x.attrs["index"]]
             elif caller and whole is not x and (given := self._handed(caller, whole, x.attrs["index"])):
-                if (outer := self._source(given)) not in self._sizes:
-                    return x
+                outer = self._source(given)
+                if not (outer.shape.dims or outer.op is ops.constant or self._affine(outer)):
+                    return x  # which has a buffer here
                 x = outer
             else:
                 return x

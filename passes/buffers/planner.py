@@ -11,6 +11,7 @@ from ...ir.plan.buffers import Buffer, BufferKind, Move
 from ...ir.plan.steps import Block, Plan, RunTimeExtent, Step
 from ...ir.plan.tiling import FusionBody, contiguous_offset
 from ...ir.program.program import Program
+from ...ir.types.dtypes import S32
 from ...ir.types.shape import Shape
 from ...ir.types.tuples import element_leaves
 from ..cleanup.trip_counts import trip_count
@@ -85,6 +86,11 @@ class _Planner:
             buffers=self.buffers,
             arena_bytes=arena_bytes,
             private_bytes=self._place("private", sharing),
+            sizes={
+                sharing.find(buffer): [form and RunTimeExtent(arguments[form[0]], S32, *form[1:]) for form in sizes]
+                for buffer, sizes in zip([*arguments, *results], program.dense_sizes)
+                if sizes
+            },
         )
 
     def _placed(self, arguments: list[Buffer], results: list[Buffer]) -> tuple[Sharing, int]:

@@ -96,10 +96,9 @@ def _window(padder: Padder, x: Value, starts: Sequence[Any], sizes: Sequence[Any
     return ops.dynamic_slice(x, *map(padder.value, starts), dynamic_slice_sizes=padder.dims(sizes))
 
 
-def _trimmed_where_fixed(padder: Padder, x: Instruction, operand: Value) -> Value:
-    """All of `x[0]` is needed, which would say nothing about the padding of `x`."""
-    fixed = [axis for axis, size in enumerate(x.shape.dims) if not isinstance(size, Size)]
-    return padder.masked(operand, x.operands[0].shape.dims, fixed, 0)
+def _made_fixed(x: Instruction) -> list[int]:
+    """The axes that vary in its operand alone. All of `x[0]` is needed, which says nothing of how much of `x` is."""
+    return [axis for axis in varying_axes(x.operands[0]) if not isinstance(x.shape.dims[axis], Size)]
 
 
 @rule(ops.slice_)
@@ -107,9 +106,13 @@ def _slice(padder: Padder, x: Instruction, operand: Value) -> Value:
     starts, strides = x.attrs["starts"], x.attrs["strides"]
     if any(isinstance(stride, Size) for stride in strides):
         raise Unsupported("the stride of this slice varies")
-    operand = _trimmed_where_fixed(padder, x, operand)
-    if any(isinstance(start, Size) for start in starts):
-        operand = _window(padder, operand, starts, list(map(operator.sub, x.attrs["limits"], starts)))
+    sizes = list(map(operator.sub, x.attrs["limits"], starts))
+    if (fixed := _made_fixed(x)) or any(isinstance(start, Size) for start in starts):
+        corner = list(map(padder.value, starts))
+        for axis in fixed:  # this changes no start, but tells where the elements end
+            corner[axis] = ops.minimum(corner[axis], padder.value(x.operands[0].shape.dims[axis] - sizes[axis]))
+        operand = _with_room(padder, operand, starts, sizes)
+        operand = ops.dynamic_slice(operand, *corner, dynamic_slice_sizes=padder.dims(sizes))
         starts = (0,) * len(starts)
     counts = padder.dims(x.shape.dims)
     limits = [start + max((count - 1) * stride + 1, 0) for start, count, stride in zip(starts, counts, strides)]
@@ -144,7 +147,8 @@ def _concatenate(padder: Padder, x: Instruction, *parts: Value) -> Value:
 
 @rule(ops.pad)
 def _pad(padder: Padder, x: Instruction, operand: Value, value: Value) -> Value:
-    return padded_by(padder, _trimmed_where_fixed(padder, x, operand), x.operands[0].shape.dims, value, **x.attrs)
+    dims = x.operands[0].shape.dims
+    return padded_by(padder, padder.masked(operand, dims, _made_fixed(x), 0), dims, value, **x.attrs)
 
 
 def padded_by(

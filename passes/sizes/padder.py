@@ -16,12 +16,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ...ir import ops
-from ...ir.core.graph import Computation, Instruction
+from ...ir.core.graph import Computation, Instruction, leaves_in
 from ...ir.core.registry import DEFAULT, Op
 from ...ir.expansions.building import as_type, full, positions, spread
 from ...ir.ops import deferred
 from ...ir.program import control_flow
-from ...ir.program.program import Program
+from ...ir.program.program import LeafSizes, Program
 from ...ir.program.trace import Trace, Tracer, Value, current_trace, unpack_all
 from ...ir.support.errors import Error, Unsupported, blame
 from ...ir.types.bounds import is_symbolic
@@ -46,7 +46,10 @@ _POSITION_BY_POSITION = (ops.bitcast_convert, ops.copy, ops.layout_constraint, o
 
 
 class Padded(NamedTuple):
-    """The program takes the leaves and then the `sizes`. It gives the leaves and then the sizes that it computed."""
+    """The program takes the leaves, the `sizes` and a flag (see `Program.dense_sizes`).
+
+    It gives the leaves, and then the sizes that it computed.
+    """
 
     program: Program
     symbolic: Symbolic
@@ -71,7 +74,9 @@ def pad_to_capacity(symbolic: Symbolic, capacities: Capacities) -> Padded:
         leaves = [trace.parameter(padder.shape(leaf)) for leaf in shapes.leaves()]
         padder.take_sizes_as_parameters(trace)
         results = leaves_of(padder.copy(original.entry, nest(shapes, iter(leaves))))
-        prefixes = [tuple(map(padder.in_one_parameter, leaf.dims)) for leaf in original.entry.root.shape.leaves()]
+        symbolic_leaves = leaves_in([*original.entry.parameters, original.entry.root])
+        forms = [tuple(map(padder.in_one_parameter, leaf.dims)) for leaf in symbolic_leaves]
+        trace.parameter(array_shape(S32))
         entry = trace.finish((*results, *map(padder.computed.get, symbolic.computed)))
     program = Program(entry, original.name, original.registry)
     program.result_pins = original.result_pins + (None,) * len(symbolic.computed)
@@ -79,9 +84,15 @@ def pad_to_capacity(symbolic: Symbolic, capacities: Capacities) -> Padded:
     program.narrowed = original.narrowed
     numbers = {size: number for number, size in enumerate(padder.parameters, len(leaves))}
     program.size_parameters = frozenset(numbers.values())
-    sizes = (tuple([form and (numbers[form[0]], *form[1:]) for form in leaf]) for leaf in prefixes)
-    program.result_sizes = (*sizes, *[()] * len(symbolic.computed))
+    sizes = [tuple([form and (numbers[form[0]], *form[1:]) for form in leaf]) for leaf in forms]
+    program.result_sizes = (*sizes[len(leaves) :], *[()] * len(symbolic.computed))
+    dense = [own if _has_all_sizes(leaf, own) else () for leaf, own in zip(symbolic_leaves, sizes)]
+    program.dense_sizes = (*dense[: len(leaves)], *[()] * (len(numbers) + 1), *dense[len(leaves) :])
     return Padded(program, symbolic, capacities, list(numbers))
+
+
+def _has_all_sizes(leaf: Shape, forms: LeafSizes) -> bool:
+    return is_symbolic(leaf) and all(form or not isinstance(size, Size) for size, form in zip(leaf.dims, forms))
 
 
 def varying_axes(x: Instruction, among: Iterable[int] | None = None) -> list[int]:

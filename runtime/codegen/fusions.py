@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from ...ir import ops
 from ...ir.core.graph import Instruction
@@ -15,6 +15,7 @@ from ..llvm.abi import TASK
 from ..llvm.writer import Function, Unit, Value
 from ..loops import support
 from ..loops.fusions import FusionJob, LoweredFusion, lower_fusion
+from .dense import VaryingAxis
 from .launcher import Launcher, Pointers
 from .sharing import key_of, shared_form
 
@@ -22,15 +23,24 @@ _UNTILED = Tiling((), {})
 _THREADED_COPY = 1 << 18  # bytes: about what one core's second-level cache holds of a source and a target
 
 
-def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
+Extents = dict[Instruction, Sequence[RunTimeExtent | None]]
+
+
+def job_of(step: Step) -> tuple[FusionJob, Extents]:
     x = step.instruction
     # Loops know an input by its shape alone, whatever made it.
     alone = Instruction(x.op, [_placeholder(operand.shape) for operand in x.operands], x.attrs, x.shape)
     members, inputs, outputs, tiling = FusionBody.of(alone, step.tiling)
     in_place = frozenset(number for number, buffer in enumerate(step.writes) if buffer in step.reads)
-    job = FusionJob(members, list(inputs), outputs, x.shape.leaves(), tiling, in_place)
-    last = outputs[-1]
     extents = {member: step.extents.get(member if step.tiling else x, ()) for member in members if step.extents}
+    return FusionJob(members, list(inputs), outputs, x.shape.leaves(), tiling, in_place), extents
+
+
+def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
+    job, extents = job_of(step)
+    members, inputs, last = job.members, job.inputs, job.outputs[-1]
+    if launcher.dense.axes:
+        job, operands = _with_strides(launcher, step, job, operands)
     if last.has(Trait.UPDATES):
         base = last.operands[0]
         if base not in inputs or step.reads[job.inputs.index(base)] is not step.writes[0]:
@@ -41,9 +51,25 @@ def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Seq
     _run(launcher, last.op.name, *_with_extents(launcher, extents, job, operands), results)
 
 
-def _with_extents(
-    launcher: Launcher, known: Mapping[Instruction, Sequence[RunTimeExtent | None]], job: FusionJob, operands: Pointers
-) -> tuple[FusionJob, Pointers]:
+def _with_strides(launcher: Launcher, step: Step, job: FusionJob, operands: Pointers) -> tuple[FusionJob, Pointers]:
+    """Each stride that only the run knows becomes one more input."""
+    inputs: dict[tuple[int, tuple[VaryingAxis, ...]], Instruction] = {}
+    strides = {}
+    shapes = [*(x.shape for x in job.inputs), *job.shapes]
+    for key, buffer, shape in zip([*job.inputs, *range(len(job.outputs))], [*step.reads, *step.writes], shapes):
+        own = []
+        for size, stride in zip(shape.dims, strides_of(shape)):
+            inside = tuple(x for x in launcher.dense.axes.get(buffer, ()) if x.span <= stride * shape.dtype.itemsize)
+            own.append(
+                inputs.setdefault((stride, inside), _placeholder(array_shape(S64))) if inside and size > 1 else None
+            )
+        if any(own):
+            strides[key] = tuple(own)
+    pointers = [launcher.on_stack(launcher.stride(*key)) for key in inputs]
+    return job._replace(inputs=[*job.inputs, *inputs.values()], strides=strides), [*operands, *pointers]
+
+
+def _with_extents(launcher: Launcher, known: Extents, job: FusionJob, operands: Pointers) -> tuple[FusionJob, Pointers]:
     """Each different extent becomes one more input."""
     if not known:
         return job, operands

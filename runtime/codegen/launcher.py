@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from ..llvm.writer import Function, Unit, Value
 from ..loops.cuts import PARALLEL_WORK
 from ..loops.nodes import Task
 from ..loops.passes import optimized
+from .dense import NO_DENSE_ARRAYS, DenseArrays, VaryingAxis
 from .emitter import emit_task
 from .tables import Address, StepTable, fits_a_table
 
@@ -44,6 +46,7 @@ class Launcher:
 
     f: Function
     pointer_to: Callable[[Buffer], Value]
+    dense: DenseArrays = NO_DENSE_ARRAYS
 
     def __init__(self, unit: Unit, finished: Callable[[str], None]) -> None:
         self.unit = unit
@@ -78,6 +81,14 @@ class Launcher:
         own = step.extents.get(x) or [None] * len(dims)
         return [extent and self.extent(extent, size) for extent, size in zip(own, dims)]
 
+    def stride(self, when_padded: int, inside: Sequence[VaryingAxis]) -> Value:
+        """Of an axis of an array that may be dense, and that has these axes inside it."""
+        assert self.dense.flag is not None
+        stride = self.f.value("i64", when_padded // math.prod(axis.capacity for axis in inside))
+        for axis in inside:
+            stride *= self.extent(axis.size, axis.capacity)
+        return (self.f.load(self.pointer_to(self.dense.flag), "i32") > 0).select(stride, when_padded)
+
     def on_one_thread(self) -> Launcher:
         """For code that runs inside a task. It adds to the same unit, and counts its own scratch."""
         unit = copy.copy(self.unit)
@@ -85,6 +96,7 @@ class Launcher:
         inner = Launcher(unit, self.finished)
         inner.f = self.f
         inner.pointer_to = self.pointer_to
+        inner.dense = self.dense
         inner.tasks = self.tasks
         inner._written = self.once("on one thread", dict)
         return inner

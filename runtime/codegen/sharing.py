@@ -36,7 +36,11 @@ def key_of(job: FusionJob, without_constants: bool = False) -> Hashable:
     in_place = job.in_place if len(job.outputs) > 1 else ()  # a lone output is written last anyway
     inputs = (x.shape for x in job.inputs)
     outputs = ((numbers[x], *(size and numbers[size] for size in job.extents.get(x, ()))) for x in job.outputs)
-    return *inputs, job.tiling.sizes, *members, *outputs, *job.shapes, in_place
+    strides = (
+        ((x,) if isinstance(x, int) else numbers[x], *(y and numbers[y] for y in axes))
+        for x, axes in job.strides.items()
+    )
+    return *strides, *inputs, job.tiling.sizes, *members, *outputs, *job.shapes, in_place
 
 
 def shared_form(launcher: Launcher, job: FusionJob, operands: Sequence[Value]) -> tuple[FusionJob, list[Value]]:
@@ -45,7 +49,7 @@ def shared_form(launcher: Launcher, job: FusionJob, operands: Sequence[Value]) -
     slices = {}
     for x in job.members:
         source = x.operands[0] if x.op is ops.slice_ else None
-        if source in pointers and len(source.uses) == 1 and any(x.attrs["starts"]):
+        if source in pointers and len(source.uses) == 1 and any(x.attrs["starts"]) and not job.strides:
             start = sum(index * stride for index, stride in zip(x.attrs["starts"], strides_of(source.shape)))
             pointers[source] = pointers[source].offset(start * source.shape.dtype.itemsize)
             limits = tuple(limit - index for limit, index in zip(x.attrs["limits"], x.attrs["starts"]))

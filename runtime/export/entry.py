@@ -128,7 +128,17 @@ def _write_call(f: Function, interface: Interface, plan: Plan, variants: Variant
     f.store(frame.offset(_STATUS_AT), f.value("i32", Status.OK))
     _take_over_donors(frame, interface, by_slot)
     padded = {slot: arena.offset(offset) for slot, offset in workspace.padded_offsets.items()}
-    computed = _pad_arguments(frame, interface, plan, sizes, by_slot, padded)
+    copies: dict[int, Value] = {}  # whether each array that varies goes through a padded one
+    is_dense = f.value("i1", 1)
+    for size in interface.sizes.passed:
+        is_dense &= sizes.of(size) >= variants.serial.least_dense_size
+    for array in (array for array in interface.arrays if array.dims):
+        is_copied = copies[array.slot] = ~is_dense if array.slot in variants.serial.dense_slots else f.value("i1", 1)
+        _fill(frame, {abi.SLOTS + array.slot: is_copied.select(padded[array.slot], by_slot[array.slot])})
+        if array in interface.arguments:
+            with f.when(is_copied):
+                sizes.copy(array, by_slot[array.slot], padded[array.slot], is_result=False)
+    computed = _pass_sizes(frame, interface, plan, sizes, is_dense)
 
     their_mode = swap_float_mode(f)
     _run(frame, variants)
@@ -139,7 +149,8 @@ def _write_call(f: Function, interface: Interface, plan: Plan, variants: Variant
             f.store(frame.offset(_STATUS_AT), f.value("i32", interface.bad_size))
     with f.when(f.load(frame.offset(_STATUS_AT), "i32").equals(0)):
         for array in (array for array in interface.results if array.dims):
-            sizes.copy(array, by_slot[array.slot], padded[array.slot], is_result=True)
+            with f.when(copies[array.slot]):
+                sizes.copy(array, by_slot[array.slot], padded[array.slot], is_result=True)
         for size, pointer in told:
             f.store(pointer, sizes.of(size))
     if not is_small:
@@ -148,25 +159,19 @@ def _write_call(f: Function, interface: Interface, plan: Plan, variants: Variant
     f.ret(f.load(frame.offset(_STATUS_AT), "i32"))
 
 
-def _pad_arguments(
-    frame: Value,
-    interface: Interface,
-    plan: Plan,
-    sizes: SizeValues,
-    dense: Mapping[int, Value],
-    padded: Mapping[int, Value],
+def _pass_sizes(
+    frame: Value, interface: Interface, plan: Plan, sizes: SizeValues, is_dense: Value
 ) -> dict[SizeVariable, Value]:
-    """Points the program at the padded arrays and at its variables. Gives where it leaves those that it computes."""
+    """Points a padded program at its last arguments. Gives where it leaves the sizes that it computes."""
     f = frame.function
-    for array in (array for array in interface.arguments if array.dims):
-        sizes.copy(array, dense[array.slot], padded[array.slot], is_result=False)
-    given = {size: f.alloca(abi.WORD) for size in interface.sizes.passed}
-    for size, cell in given.items():
-        f.store(cell, sizes.of(size).resize("i32"))
+    numbers = [*map(sizes.of, interface.sizes.passed), is_dense] if interface.sizes.dims else []
+    given = [f.alloca(abi.WORD) for _ in numbers]
+    for number, cell in zip(numbers, given):
+        f.store(cell, number.resize("i32"))
     computed = {variable: f.alloca(abi.WORD) for variable in interface.sizes.computed}
-    slots = dict(enumerate(given.values(), len(plan.arguments) - len(given)))
+    slots = dict(enumerate(given, len(plan.arguments) - len(given)))
     slots.update(enumerate(computed.values(), len(plan.arguments) + len(plan.results) - len(computed)))
-    _fill(frame, {abi.SLOTS + slot: pointer for slot, pointer in {**slots, **padded}.items()})
+    _fill(frame, {abi.SLOTS + slot: pointer for slot, pointer in slots.items()})
     return computed
 
 

@@ -56,7 +56,7 @@ class CSize(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """Of a padded program. Its last parameters are the `passed` sizes, and its last results the computed variables."""
+    """Of a padded program. It takes the `passed` sizes and a flag last, and gives the computed variables last."""
 
     given: Sequence[CSize] = ()
     passed: Sequence[Size] = ()

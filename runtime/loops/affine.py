@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ...ir.types.dtypes import KIND, DType, real_type
@@ -101,6 +102,8 @@ class MemRef(NamedTuple):
     strides: tuple[int, ...]
     corner: Position = ()
     start: Index = ZERO
+    # For an axis whose stride only the run knows, what multiplies by that. `strides` then has the most that it can be.
+    scales: Sequence[Callable[[Index], Index] | None] = ()
 
     @staticmethod
     def dense(memory: Memory, shape: Shape) -> MemRef:
@@ -111,7 +114,9 @@ class MemRef(NamedTuple):
         total = self.start
         for axis, (index, stride) in enumerate(zip(position, self.strides)):
             if stride:
-                total = total.plus((index.minus(self.corner[axis]) if self.corner else index).times(stride))
+                index = index.minus(self.corner[axis]) if self.corner else index
+                scale = self.scales[axis] if self.scales else None
+                total = total.plus(scale(index) if scale else index.times(stride))
         return total
 
     def at(self, position: Position) -> Element:

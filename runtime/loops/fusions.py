@@ -8,27 +8,29 @@ the order of a sum depends on the cuts, and not on which thread ran which tile.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.core.traits import Trait
 from ...ir.plan.machine import Machine
 from ...ir.plan.tiling import Tiling
-from ...ir.types.dtypes import DType, is_narrow_float, working_type
+from ...ir.types.dtypes import S64, DType, is_narrow_float, working_type
 from ...ir.types.layout import ceil_div
 from ...ir.types.shape import Shape, order_of
 from ...ir.values.memory import aligned_size
-from .affine import Index, Memory, MemRef
+from .affine import ZERO, Index, Memory, MemRef
 from .cuts import PARALLEL_WORK, Cut, Cuts, Span, cut_for_cache, cut_for_threads
 from .nests import Nest
-from .nodes import Task, arithmetic, load
+from .nodes import Count, Expression, Task, arithmetic, compute, load
 from .reductions import total_type
 from .schedule import Schedule, Scheduler
 from .stages import Root, Stage, plan_stages
 from .tiling import Stages
+
+T = TypeVar("T")
 
 _PREFETCH_FROM = 1 << 22  # bytes of an array: a smaller one is likely to be in some cache already
 _CALLS_UP_TO = 8  # elements of a nest in which an elementary function is a call, to save compiling it again
@@ -48,6 +50,8 @@ class FusionJob(NamedTuple):
     in_place: frozenset[int] = frozenset()  # the outputs that share an input's memory
     # For each axis that a member loops over, the input that says how much of it is needed, if not all.
     extents: Mapping[Instruction, Sequence[Instruction | None]] = {}
+    # By input, or by an output's number: for each axis, the input that holds its stride, if only the run knows that.
+    strides: Mapping[Instruction | int, Sequence[Instruction | None]] = {}
 
 
 class PartialSum(NamedTuple):
@@ -74,12 +78,24 @@ def lower_fusion(name: str, job: FusionJob, machine: Machine) -> LoweredFusion:
     return LoweredFusion(task, lowering.shared_bytes, list(lowering.partials.values()), lowering.first_cut())
 
 
+def limits_of_root(root: Root, extents: Mapping[Instruction, Sequence[T | None]]) -> dict[int, T]:
+    """By the axes of its nest."""
+    x = root.value
+    own = extents.get(x, ())
+    if x.op is ops.reduce and not root.reduces:
+        own = [extent for axis, extent in enumerate(own) if axis not in x.attrs["dimensions"]]
+    return {axis: extent for axis, extent in enumerate(own) if extent}
+
+
 class _FusionLowering:
     def __init__(self, job: FusionJob, machine: Machine) -> None:
         self.job = job
         self.machine = machine
         self.inputs = {x: MemRef.dense(Memory(f"in{at}", at), x.shape) for at, x in enumerate(job.inputs)}
         self.outputs = [MemRef.dense(Memory(f"out{at}", len(job.inputs) + at), x) for at, x in enumerate(job.shapes)]
+        for key, strides in job.strides.items():
+            arrays: Any = self.outputs if isinstance(key, int) else self.inputs
+            arrays[key] = arrays[key]._replace(scales=[x and _scaling(load(self.inputs[x].at(()))) for x in strides])
         self.stages = plan_stages(job.members, job.outputs, job.tiling, job.in_place)
         extents = {x for axes in job.extents.values() for x in axes if x}
         self._loaded = {x: Index.of(load(self.inputs[x].at(()))) for x in extents}
@@ -118,12 +134,7 @@ class _FusionLowering:
         return (self.job.inputs.index(extent), cut) if extent and not others else None
 
     def _own_limits(self, root: Root) -> dict[int, Instruction]:
-        """By the axes of its nest."""
-        x = root.value
-        extents = self.job.extents.get(x, ())
-        if x.op is ops.reduce and not root.reduces:
-            extents = [extent for axis, extent in enumerate(extents) if axis not in x.attrs["dimensions"]]
-        return {axis: extent for axis, extent in enumerate(extents) if extent}
+        return limits_of_root(root, self.job.extents)
 
     def _stops(self, stage: Stage, roots: Sequence[Root]) -> dict[int, Index]:
         """Where the last of them stops, along each axis on which all do."""
@@ -277,6 +288,10 @@ class _FusionLowering:
             for array, shape in zip((*self.inputs.values(), *self.outputs), shapes)
             if shape.nbytes >= _PREFETCH_FROM and (shape.dims, shape.layout) == (space.dims, space.layout)
         ]
+
+
+def _scaling(stride: Expression) -> Callable[[Index], Index]:
+    return lambda index: index if index == ZERO else Index.of(compute(ops.multiply, S64, Count(S64, index), stride))
 
 
 def _owned_axis(stage: Stage, threads: int) -> int | None:

@@ -36,6 +36,8 @@ class Manifest(NamedTuple):
     host_steps: tuple[int, ...]  # the numbers of the plan's steps that have no code
     is_threaded: bool
     work: int | None  # of one call, in the elements that its steps touch. None if a loop's trips are unknown.
+    dense_slots: tuple[int, ...] = ()  # see `DenseArrays`
+    least_dense_size: int = 1
 
 
 @dataclass(frozen=True)

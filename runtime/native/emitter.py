@@ -31,6 +31,7 @@ from ..llvm.writer import Function, Unit, Value
 from ..loops.printer import print_task
 from .artifact import Artifact, Manifest, Result
 from .compilation import Compilation, needs_of
+from .dense_arrays import dense_arrays
 from .efforts import allowances
 from .host_steps import bytes_of
 from .lowerings import lowering_for
@@ -72,6 +73,8 @@ def emit(plan: Plan, make_writer: Callable[[Plan, Launcher], Writer] | None = No
         host_steps=tuple(writer.host_steps),
         is_threaded=launcher.threaded,
         work=writer.work + writer.repeated_work if writer.is_bounded else None,
+        dense_slots=tuple(writer.slots[buffer] for buffer in launcher.dense.axes),
+        least_dense_size=launcher.dense.least_size,
     )
     return Artifact(manifest, source, objects, shared, constants)
 
@@ -98,6 +101,7 @@ class Writer(PlanWalker):
         self.unit = unit = launcher.unit
         self.launcher = launcher
         launcher.pointer_to = self._pointer
+        launcher.dense = dense_arrays(plan)
         self.buffers = plan.buffers
         self.slots = slots_of(plan)
         self.allowances = allowances(plan.entry)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...ir.types.shape import order_of
+from ...ir.types.shape import Ints, order_of
 from ...ir.values.memory import aligned_size, empty
 from ..host.workspaces import Workspaces
 from ..llvm import abi
@@ -115,6 +116,20 @@ class NativeRunner:
         self._enter(frame.address, (*leaves, *results))
         idle.append(frame)
         return results
+
+    def dense_slots(self, sizes: Sequence[int]) -> Sequence[int]:
+        """The arguments and results that need no padding in a call with these size parameters."""
+        manifest = self.artifact.manifest
+        return manifest.dense_slots if min(sizes, default=0) >= manifest.least_dense_size else ()
+
+    def at_sizes(self, results: Mapping[int, Ints]) -> NativeRunner:
+        """The same code and workspaces, for calls in which these results have these sizes."""
+        twin = copy.copy(self)
+        makers = twin._makers = list(self._makers)  # noqa: SLF001
+        for at, dims in results.items():
+            shape = self.artifact.manifest.results[at].shape
+            makers[at] = _maker(Result(shape.with_dims(dims).with_layout(shape.layout), None))
+        return twin
 
     def _call(self, frame: Frame, arrays: Sequence[np.ndarray]) -> None:
         self._enter(frame.address, arrays)

@@ -8,6 +8,7 @@ at run time.
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -44,8 +45,8 @@ class Limit(NamedTuple):
         return self._replace(stops=stops)
 
     def count(self) -> Value:  # pyright: ignore[reportIncompatibleMethodOverride]
-        whole = (size for size, stop in zip(self.sizes, self.stops) if stop is None)
-        return functools.reduce(operator.mul, [*(stop for stop in self.stops if stop is not None), *whole])
+        whole = math.prod(size for size, stop in zip(self.sizes, self.stops) if stop is None)
+        return functools.reduce(operator.mul, [stop for stop in self.stops if stop is not None]) * whole
 
 
 def limited(stops: Sequence[Stop], *arrays: Sequence[StridedAxis]) -> tuple[list[StridedAxes], Limit | None]:

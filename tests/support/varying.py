@@ -43,7 +43,7 @@ def run_poisoned(exe, *args):
     assert exe._fit is not None, "the module was specialized"
     rng = np.random.default_rng(0)
     for buffers in exe._fit.code.idle:
-        for buffer in buffers:
+        for buffer in buffers.values():
             poison(buffer, rng)
     return exe(*args)
 

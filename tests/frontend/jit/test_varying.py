@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from properties import fenced
 from varying import RESIZING, assert_same, check_lengths, codes_of
 
 import minormajor as mm
@@ -227,3 +228,12 @@ def test_a_feed_keeps_its_bound():
         assert_same(exe.outfeed.get(timeout=1), mm.nn.softmax(rows(n), 0))
     with pytest.raises(mm.Error, match="<=12"):
         exe.infeed.put(rows(13))
+
+
+@pytest.mark.parametrize("shape", ["f32[<=100,40]", "f32[40,<=100]"])
+def test_native_code_uses_arrays_where_they_lie(shape):
+    exe = mm.compile(mm.trace(lambda x: mnp.exp(x) - x.max(-1, keepdims=True), parse(shape)), "native")
+    for length in (33, 77):
+        x = np.random.default_rng(0).standard_normal([size or length for size in parse(shape).dims], np.float32)
+        assert_same(exe(fenced(x, at_end=True)), np.exp(x) - x.max(-1, keepdims=True))
+        assert not exe._fit._route.padded and not exe._fit._route.cuts

@@ -316,3 +316,13 @@ def test_random_programs(seed, tmp_path):
 def test_the_example_trains_a_policy_that_balances_the_pole_from_c(tmp_path):
     printed = output_of(sys.executable, os.fspath(ROOT / "examples/policy.py"), os.fspath(tmp_path))
     assert "the pole stood for all 1000 steps" in printed
+
+
+@pytest.mark.slow
+def test_the_example_encodes_texts_of_many_lengths_alike_from_python_and_from_c(tmp_path):
+    printed = output_of(sys.executable, os.fspath(ROOT / "examples/text_encoder.py"), os.fspath(tmp_path))
+    in_python, in_c = ([line.split()[:2] for line in part.splitlines()[1:]] for part in printed.split("\nFrom "))
+    assert [length for _, length in in_c] == ["22", "18", "37", "3", "512"]
+    np.testing.assert_allclose(np.array(in_c, float), np.array(in_python, float), atol=0.002)
+    likeness = [float(number) for number, _ in in_c]
+    assert likeness[0] == 1 and likeness[1] > 0.8 > max(likeness[2:])
