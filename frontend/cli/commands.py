@@ -37,7 +37,6 @@ from ...runtime.host.disk_cache import MOST_BYTES, cache_folder, stored_sizes
 from ..graphs.optimizing.optimize import optimize
 from ..jax.bridge.interop import from_stablehlo, to_stablehlo
 from ..jit.executable import compile
-from ..jit.listing import FORMS, native_listing
 from ..reports.accuracy.measure import DEFAULT_TOLERANCE
 from ..reports.check.entry import check
 from ..reports.compare.entry import compare
@@ -49,6 +48,7 @@ from ..reports.rendering.text import counted, size_text
 from .array_files import arguments_for, write_results
 from .demo import show_demo
 from .export_command import add_export_options, export_module
+from .listing import FORMS, native_listing
 from .python_command import add_options, run_script
 from .user_files import ALL_OURS, Definitions, as_users_mistake
 

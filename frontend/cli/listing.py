@@ -5,8 +5,8 @@ from __future__ import annotations
 from ...ir.module import Module, program_of
 from ...ir.ops.opaque import refuse_opaque
 from ...ir.support.errors import Unsupported, require
-from .backends import NATIVE
-from .builds import Passes
+from ..jit.backends import NATIVE
+from ..jit.builds import Passes
 
 FORMS = ("graph", "loops", "llvm")
 
