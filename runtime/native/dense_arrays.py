@@ -12,8 +12,8 @@ from ...ir.types.layout import ceil_div
 from ...ir.types.shape import Shape, physical_order, strides_of
 from ..codegen import fusions
 from ..codegen.dense import NO_DENSE_ARRAYS, DenseArrays, VaryingAxis
+from ..codegen.reach import End, touches
 from ..library import cumulative, sorting
-from ..loops.reach import End, touches
 from .lowerings import lowering_for
 
 _MOST_LEAST_SIZE = 8  # an array that would ask for more is padded, so that the others stay dense in small calls

@@ -10,12 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ...ir.core.graph import Instruction
 from ...ir.plan.steps import RunTimeExtent
-from . import nodes
-from .affine import Index, Memory, MemRef, Position, Variable
-from .elements import Elements
-from .fusions import FusionJob, limits_of_root
-from .nodes import Expression
-from .stages import Stage, plan_stages
+from ..loops import nodes
+from ..loops.affine import Index, Memory, MemRef, Position, Variable
+from ..loops.elements import Elements
+from ..loops.fusions import FusionJob, limits_of_root
+from ..loops.nodes import Expression
+from ..loops.stages import Stage, plan_stages
 
 End = RunTimeExtent | int | None  # one past the last index that is touched; None if that is not known
 Touch = tuple[int, Sequence[End]]  # by an argument of the task, along each of its axes
