@@ -18,7 +18,7 @@ from ...ir.program.program import Program
 from ...ir.types.shape import Shape
 from ...ir.types.tuples import element_leaves
 from .masks import Masks, Prefix, has_masks, longer
-from .operand_needs import Need, Use, outcome_of, whole
+from .operand_needs import Need, Use, needs_for, whole
 
 Needs = list[Need | None]  # for each leaf; None if it is not needed at all
 
@@ -27,7 +27,7 @@ _MOST_ROUNDS = 6
 
 
 def find_extents(program: Program) -> dict[Instruction, Need]:
-    """For each op that may stop early, its `Outcome.stops`."""
+    """For each op that may stop early, its `OperandNeeds.stops`."""
     if program.target.abilities.stops_at is None or not (program.size_parameters or has_masks(program)):
         return {}
     analysis = _ExtentAnalysis(program, program.target.abilities.stops_at)
@@ -93,7 +93,7 @@ class _ExtentAnalysis:
             usable=lambda prefix: self._usable((prefix,), x, step)[0],
             stops_at=functools.partial(self._stops_at, x),
         )
-        self.found[x], of_operands = outcome_of(use)
+        self.found[x], of_operands = needs_for(use)
         return [[need] for need in of_operands]
 
     def _round_a_loop(self, loop: Instruction, after: Needs) -> Needs:

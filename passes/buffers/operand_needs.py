@@ -33,7 +33,7 @@ class Use(NamedTuple):
     stops_at: Callable[[int], bool]  # see `Abilities`
 
 
-class Outcome(NamedTuple):
+class OperandNeeds(NamedTuple):
     # Along the array that it loops over. A dot's contracted axes follow, and so do the result's axes of an update.
     stops: Need
     operands: Sequence[Need]
@@ -43,7 +43,7 @@ def whole(shape: Shape) -> Need:
     return (None,) * shape.rank
 
 
-def outcome_of(use: Use) -> Outcome:
+def needs_for(use: Use) -> OperandNeeds:
     x = use.x
     rule = _RULES.get(x.op, _mapped if x.op.elementwise or x.has(Trait.VIEW) else _needs_all)
     if x.regions and any(y.op is ops.while_ for y in walk([x])):  # on stale numbers it might never end
@@ -51,12 +51,12 @@ def outcome_of(use: Use) -> Outcome:
     return rule(use)
 
 
-def _needs_all(use: Use) -> Outcome:
-    return Outcome((), [whole(y.shape) for y in use.x.operands])
+def _needs_all(use: Use) -> OperandNeeds:
+    return OperandNeeds((), [whole(y.shape) for y in use.x.operands])
 
 
-def _mapped(use: Use) -> Outcome:
-    return Outcome(use.need, [_through(index_map, use.need) for index_map in use.x.index_maps()])
+def _mapped(use: Use) -> OperandNeeds:
+    return OperandNeeds(use.need, [_through(index_map, use.need) for index_map in use.x.index_maps()])
 
 
 def _through(index_map: IndexMap, need: Need) -> Need:
@@ -76,14 +76,14 @@ def _agreed(prefixes: Iterable[Prefix | None]) -> Prefix | None:
     return first if all(other == first for other in others) else None
 
 
-def _select(use: Use) -> Outcome:
+def _select(use: Use) -> OperandNeeds:
     stops, (of_mask, shown, hidden) = _mapped(use)
     for axis, prefix in use.masks.prefixes(use.x.operands[0]).items():
         shown = replaced(shown, axis, use.usable(prefix) or shown[axis])
-    return Outcome(stops, [of_mask, shown, hidden])
+    return OperandNeeds(stops, [of_mask, shown, hidden])
 
 
-def _reduce(use: Use) -> Outcome:
+def _reduce(use: Use) -> OperandNeeds:
     x = use.x
     count = len(x.operands) // 2
     need = _through(x.index_maps()[0], use.need)
@@ -94,10 +94,10 @@ def _reduce(use: Use) -> Outcome:
         elif (name := regions.arg_reduction(x)) and use.stops_at(0):
             prefix = use.masks.neutral_from(x.operands[0], axis, ops.maximum if name == "argmax" else ops.minimum)
             need = replaced(need, axis, use.usable(prefix))
-    return Outcome(need, [need] * count + [()] * count)
+    return OperandNeeds(need, [need] * count + [()] * count)
 
 
-def _dot(use: Use) -> Outcome:
+def _dot(use: Use) -> OperandNeeds:
     x = use.x
     stops, needs = _mapped(use)
     for position, axes in enumerate(zip(x.attrs["lhs_contracting_dims"], x.attrs["rhs_contracting_dims"])):
@@ -105,7 +105,7 @@ def _dot(use: Use) -> Outcome:
         prefix = use.usable(zero_from) if zero_from and use.stops_at(position) else None
         stops += (prefix,)
         needs = [replaced(own, axis, _moved(prefix, 1, _PRODUCT_OVERSHOOT)) for own, axis in zip(needs, axes)]
-    return Outcome(stops, needs)
+    return OperandNeeds(stops, needs)
 
 
 def _under_windows(prefix: Prefix | None, window: WindowAxis) -> Prefix | None:
@@ -115,17 +115,17 @@ def _under_windows(prefix: Prefix | None, window: WindowAxis) -> Prefix | None:
     )
 
 
-def _convolution(use: Use) -> Outcome:
+def _convolution(use: Use) -> OperandNeeds:
     x = use.x
     lhs, rhs = (y.shape for y in x.operands)
     images, _, *space = (use.need[axis] for axis in x.attrs["out_spec"])
     windows = window_axes({"window_size": [rhs.dims[axis] for axis in x.attrs["rhs_spec"][2:]], **x.attrs})
     needs = [images if x.attrs["batch_group_count"] == 1 else None, None, *map(_under_windows, space, windows)]
     by_axis = dict(zip(x.attrs["lhs_spec"], needs))
-    return Outcome(use.need, [tuple(map(by_axis.get, range(lhs.rank))), whole(rhs)])
+    return OperandNeeds(use.need, [tuple(map(by_axis.get, range(lhs.rank))), whole(rhs)])
 
 
-def _reduce_window(use: Use) -> Outcome:
+def _reduce_window(use: Use) -> OperandNeeds:
     x = use.x
     count = len(x.operands) // 2
     stops = use.need
@@ -137,24 +137,24 @@ def _reduce_window(use: Use) -> Outcome:
             neutral = use.masks.neutral_from(x.operands[0], axis, regions.single_op(x.regions[0]), x.operands[1])
             prefix = longer(use.usable(neutral), stops[axis])
         stops = need = replaced(stops, axis, prefix)
-    return Outcome(stops, [need] * count + [()] * count)
+    return OperandNeeds(stops, [need] * count + [()] * count)
 
 
-def _sort(use: Use) -> Outcome:
+def _sort(use: Use) -> OperandNeeds:
     """It is stable, so elements that are last by every key, and last by place, stay where they are."""
     x = use.x
     axis = x.attrs["dimension"] % len(use.need)
     keys = regions.sort_keys(x.regions[0]) if x.op is ops.sort and use.stops_at(0) else None
     last_from = _agreed(use.masks.last_from(x, axis, key) for key in keys) if keys else None
     need = replaced(use.need, axis, longer(use.usable(last_from), use.need[axis]))
-    return Outcome(need, [need] * len(x.operands))
+    return OperandNeeds(need, [need] * len(x.operands))
 
 
-def _topk(use: Use) -> Outcome:
+def _topk(use: Use) -> OperandNeeds:
     x = use.x
     worst_from = use.usable(use.masks.worst_from(x)) if use.stops_at(0) else None
     need = (*use.need[:-1], worst_from and worst_from._replace(offset=max(worst_from.offset, 0) + x.attrs["k"]))
-    return Outcome(need, [need])
+    return OperandNeeds(need, [need])
 
 
 def _window_end(use: Use, start: Instruction, axis: int, size: int, inside: Prefix | None) -> Prefix | None:
@@ -168,29 +168,29 @@ def _window_end(use: Use, start: Instruction, axis: int, size: int, inside: Pref
     return _moved(last_start, 1, size)
 
 
-def _dynamic_slice(use: Use) -> Outcome:
+def _dynamic_slice(use: Use) -> OperandNeeds:
     x = use.x
     windows = enumerate(zip(x.operands[1:], x.shape.dims, use.need))
     need = tuple([_window_end(use, start, axis, size, inside) for axis, (start, size, inside) in windows])
-    return Outcome(use.need, [need, *[()] * x.shape.rank])
+    return OperandNeeds(use.need, [need, *[()] * x.shape.rank])
 
 
-def _gather(use: Use) -> Outcome:
+def _gather(use: Use) -> OperandNeeds:
     x = use.x
     stops, (need, of_indices) = _mapped(use)
     along = x.index_maps()[0].along
     for axis in x.attrs["start_index_map"]:
         inside = None if (own := along[axis]) is None else use.need[own]
         need = replaced(need, axis, _window_end(use, x.operands[1], axis, x.attrs["slice_sizes"][axis], inside))
-    return Outcome(stops, [need, of_indices])
+    return OperandNeeds(stops, [need, of_indices])
 
 
-def _dynamic_update_slice(use: Use) -> Outcome:
+def _dynamic_update_slice(use: Use) -> OperandNeeds:
     """No start is negative, so what lies past the need in the update lands past it."""
-    return Outcome(use.need + use.need, [use.need, use.need, *[()] * len(use.need)])
+    return OperandNeeds(use.need + use.need, [use.need, use.need, *[()] * len(use.need)])
 
 
-def _scatter(use: Use) -> Outcome:
+def _scatter(use: Use) -> OperandNeeds:
     """A window whose index is negative is dropped."""
     x = use.x
     if len(x.operands) != 3 or not use.stops_at(0):
@@ -203,15 +203,15 @@ def _scatter(use: Use) -> Outcome:
     stops |= {listing[at]: use.need[axis] for at, axis in zip(axes.index_batching, axes.batching)}
     of_updates = tuple(map(stops.get, range(updates.shape.rank)))
     of_indices = tuple([stops.get(listing.get(axis, -1)) for axis in range(indices.shape.rank)])
-    return Outcome(of_updates + use.need, [use.need, of_indices, of_updates])
+    return OperandNeeds(of_updates + use.need, [use.need, of_indices, of_updates])
 
 
-def _bitcast(use: Use) -> Outcome:
+def _bitcast(use: Use) -> OperandNeeds:
     """Two axes that span the same stretch of memory share their major part."""
     x = use.x
     source = x.operands[0].shape
     if source.dtype != x.shape.dtype:
-        return Outcome(use.need, [whole(source)])
+        return OperandNeeds(use.need, [whole(source)])
     axes = zip(x.shape.dims, strides_of(x.shape), use.need)
     spans = {size * stride: (stride, prefix) for size, stride, prefix in axes if size > 1}
     needs = []
@@ -223,10 +223,10 @@ def _bitcast(use: Use) -> Outcome:
             if prefix and is_even
             else None
         )
-    return Outcome(use.need, [tuple(needs)])
+    return OperandNeeds(use.need, [tuple(needs)])
 
 
-_RULES: dict[Op, Callable[[Use], Outcome]] = {
+_RULES: dict[Op, Callable[[Use], OperandNeeds]] = {
     ops.bitcast: _bitcast,
     ops.concatenate: _mapped,
     ops.convolution: _convolution,

@@ -21,7 +21,7 @@ End = RunTimeExtent | int | None  # one past the last index that is touched; Non
 Touch = tuple[int, Sequence[End]]  # by an argument of the task, along each of its axes
 
 
-class _Watcher(Elements):
+class _LoadFinder(Elements):
     """Notes each position at which an input is loaded."""
 
     def __init__(self, arrays: Sequence[Instruction]) -> None:
@@ -45,11 +45,11 @@ def touches(job: FusionJob, extents: Mapping[Instruction, Sequence[RunTimeExtent
             if root.reduces:  # which reads nothing past its own extents
                 ends |= {axis: end for axis, end in limits_of_root(root, extents).items() if axis in root.reduced}
             by_variable = {x: ends.get(axis, stage.space.dims[axis]) for axis, x in enumerate(variables)}
-            watcher = _Watcher(stored)
-            watcher.at(root.looped, position)
+            finder = _LoadFinder(stored)
+            finder.at(root.looped, position)
             if root.reduces:
-                watcher.at(root.value.operands[1], ())
-            for x, at in watcher.loads:
+                finder.at(root.value.operands[1], ())
+            for x, at in finder.loads:
                 if x in job.inputs:
                     yield job.inputs.index(x), [_end_of(index, by_variable) for index in at]
             if root.output is not None:  # a sum may be finished by another task, which has no extents

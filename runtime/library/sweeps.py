@@ -22,7 +22,7 @@ from ..loops.affine import ZERO, Element, Index, Memory, MemRef, Position, Varia
 from ..loops.builder import UNROLLED_BOX, Builder
 from ..loops.nodes import Expression, Task, arithmetic, in_bounds
 
-Runs = Mapping[int, Mapping[int, int]]  # the axes that each index runs over, with their sizes, major first
+AxesByIndex = Mapping[int, Mapping[int, int]]  # the axes that each index runs over, with their sizes, major first
 
 _NARROWEST = 4  # bytes that a lane is counted as
 _FEWEST_LANES = 4  # a narrower vector that divides an axis evenly is worse than a wider one with a mask
@@ -97,7 +97,7 @@ class Sweep(Builder):
 
     @contextlib.contextmanager
     def over(
-        self, free: Mapping[int, int], vector: int | None = None, lanes: int = 0, runs: Runs | None = None
+        self, free: Mapping[int, int], vector: int | None = None, lanes: int = 0, runs: AxesByIndex | None = None
     ) -> Iterator[dict[int, Index]]:
         """The task's body, which gets an index for each of the `free` axes. Those have these sizes, major first.
 
@@ -120,14 +120,18 @@ class Sweep(Builder):
             with self.vector(f"i{vector}", first, self.lanes, left if free[vector] % self.lanes else None) as index:
                 yield indices | {vector: index}
 
-    def _cut_of(self, counts: Mapping[int, int], runs: Runs, steps: Mapping[int, int]) -> tuple[int, int, int] | None:
+    def _cut_of(
+        self, counts: Mapping[int, int], runs: AxesByIndex, steps: Mapping[int, int]
+    ) -> tuple[int, int, int] | None:
         first = next((axis for axis, count in counts.items() if count > 1), -1)
         major, size = next(iter(runs.get(first, {}).items()), (None, 0))
         if major not in self.stops or (steps[first] > 1 and len(runs[first]) > 1):
             return None
         return major, steps[first], math.prod(counts.values()) // ceil_div(size, steps[first])
 
-    def _is_needed(self, numbers: Mapping[int, Index], runs: Runs, steps: Mapping[int, int]) -> Expression | None:
+    def _is_needed(
+        self, numbers: Mapping[int, Index], runs: AxesByIndex, steps: Mapping[int, int]
+    ) -> Expression | None:
         tests = []
         for key, run in runs.items():
             rest = numbers[key].times(steps[key])
