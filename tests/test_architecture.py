@@ -47,7 +47,7 @@ TYPE_NAMES_USED_TWICE = (
 WRITE_LLVM = {
     "codegen": "accesses emitter fusions lanes launcher tables",
     "export": "cpus entry sizes symbols threads",
-    "library": "plumbing quicksort sort_rows sorting",
+    "library": "plumbing quicksort",
     "llvm": "conversions cpu elementary elementwise interleaved primitives regions structs",
     "native": "calls clock emitter pool trips",
     "products": "elements gemm gemm_kernels gemm_tasks mapped pairs windows",

@@ -13,6 +13,7 @@ from ...ir.types.dtypes import KIND, U64, DType, working_type
 from ..llvm import elementwise
 from ..llvm.abi import TASK, WORD
 from ..llvm.conversions import convert, decode, encode, register_type, storage_type
+from ..llvm.primitives import count_of, partitioned
 from ..llvm.regions import call_region, constant
 from ..llvm.writer import Function, Unit, Value, forgetting
 from ..loops import nodes
@@ -30,7 +31,7 @@ _SHORT = 2**30  # a constant or a step that leaves an index within 32 bits
 
 def emit_task(unit: Unit, task: Task, linkage: str = "internal") -> str:
     """Gives the function's name."""
-    emitter = TaskEmitter(unit, task, linkage)
+    emitter = _TaskEmitter(unit, task, linkage)
     emitter.block(task.body)
     emitter.f.ret()
     return emitter.f.name
@@ -54,7 +55,7 @@ def _halved(vector: Value, op: Op, dtype: DType, lanes: int) -> Value:
     return vector
 
 
-class TaskEmitter:
+class _TaskEmitter:
     def __init__(self, unit: Unit, task: Task, linkage: str) -> None:
         own = {name: "ptr" if x is None else register_type(x) for name, x in (task.parameters or {}).items()}
         self.f = Function(unit, task.name, own or TASK, flags=linkage)
@@ -71,7 +72,7 @@ class TaskEmitter:
 
     # Indices and memory.
 
-    def index(self, index: Index) -> Index:
+    def _index(self, index: Index) -> Index:
         total = Index(index.constant)
         for term, factor in index.terms:
             emitted = self._variables[term] if type(term) is Variable else index_of(self.value(term))
@@ -79,9 +80,9 @@ class TaskEmitter:
         return total
 
     def _first(self, index: Index) -> Value:
-        return first_of(self.f, self.index(index))
+        return first_of(self.f, self._index(index))
 
-    def pointer(self, memory: Memory) -> Value:
+    def _pointer(self, memory: Memory) -> Value:
         f = self.f
         if memory.contents is not None or memory.stack_bytes:
             if memory not in self._own_memory:
@@ -97,7 +98,7 @@ class TaskEmitter:
         return f.at_entry("ptr", f"getelementptr i8, {base}, i64 {memory.offset}") if memory.offset else base
 
     def _place(self, element: Element) -> tuple[Typed, Index]:
-        return Typed(self.pointer(element.memory), element.dtype), self.index(element.offset)
+        return Typed(self._pointer(element.memory), element.dtype), self._index(element.offset)
 
     # Expressions.
 
@@ -136,11 +137,11 @@ class TaskEmitter:
         return first.spread(2).shuffle([2 * pick for pick in x.picks], *(y.spread(2) for y in others))
 
     def _count(self, x: nodes.Count) -> Value:
-        return value_of(self.f, self.index(x.index), self.lanes.width, register_type(x.dtype))
+        return value_of(self.f, self._index(x.index), self.lanes.width, register_type(x.dtype))
 
     def _arithmetic(self, x: nodes.Arithmetic) -> Value:
         f = self.f
-        index = self.index(x.index)
+        index = self._index(x.index)
         if index.is_constant:
             return f.value("i64", nodes.folded(x.name, index.constant, x.number))
         value = value_of(f, index, self.lanes.width)
@@ -172,6 +173,11 @@ class TaskEmitter:
             raw = encode(self.value(x.operand), source) if working_type(source).kind in "iu" else self.raw(x.operand)
             return raw.cast("bitcast", storage_type(x.dtype))
         value = self.value(x.operand)
+        if x.how == "rank":
+            is_signed = KIND[source] in "if"
+            key = elementwise.total_order_key(value, source) if KIND[source] == "f" else value
+            key = key.resize(register_type(x.dtype), is_signed)
+            return key if is_signed else key ^ 1 << 8 * x.dtype.itemsize - 1
         if x.how == "index":  # a u64 that is too large stays so
             return (
                 self.f.intrinsic("umin", value, 2**63 - 1)
@@ -190,7 +196,7 @@ class TaskEmitter:
     def _in_bounds(self, x: nodes.InBounds) -> Value:
         checks = []
         for index, size in x.tests:
-            first, limit = self.index(index), self.index(size)
+            first, limit = self._index(index), self._index(size)
             if first.terms or limit.terms:
                 checks.append(first_of(self.f, first).compare("ult", first_of(self.f, limit)))
             elif not 0 <= first.constant < limit.constant:
@@ -208,7 +214,7 @@ class TaskEmitter:
         for tested, size in zip(x.position, x.sizes):
             if size is None:
                 continue
-            index = self.index(tested)
+            index = self._index(tested)
             if not index.terms:
                 inside = [lane for lane in inside if 0 <= index.constant + lane * index.step < size]
             elif is_uniform(index):
@@ -246,7 +252,7 @@ class TaskEmitter:
         return branch.carried[0]
 
     def _width(self, position: Sequence[Index]) -> int:
-        return 1 if self.lanes.width == 1 or all(is_uniform(self.index(x)) for x in position) else self.lanes.width
+        return 1 if self.lanes.width == 1 or all(is_uniform(self._index(x)) for x in position) else self.lanes.width
 
     @contextlib.contextmanager
     def _aside(self, forgets: bool = True) -> Iterator[None]:
@@ -262,9 +268,17 @@ class TaskEmitter:
             self.block(x.statements)
         return self.value(x.value)
 
+    def _where_real(self, condition: Expression) -> Value:
+        value = self.value(condition)
+        value = value.spread(max(value.lanes, self.lanes.width))
+        return value if self.lanes.mask is None else value & self.lanes.mask
+
+    def _compress(self, x: nodes.Compress) -> Value:
+        return partitioned(self.value(x.operand).spread(self.lanes.width), self._where_real(x.chosen))
+
     def _across_lanes(self, x: nodes.AcrossLanes) -> Value:
-        if x.which == "any":
-            return self.value(x.operand).any()
+        if x.which in ("any", "count"):
+            return (Value.any if x.which == "any" else count_of)(self._where_real(x.operand))
         count = self.lanes.width
         value = self.value(x.operand).spread(count)
         if x.which == "last":
@@ -350,7 +364,7 @@ class TaskEmitter:
 
     def _loop(self, x: nodes.Loop) -> None:
         f = self.f
-        start = self.index(x.start)
+        start = self._index(x.start)
         if x.kind == "unrolled":
             return self._unrolled(x, start)
         first, stop = f.parameters[1:3] if x.kind == "parallel" else (first_of(f, start), self._first(x.stop))
@@ -375,7 +389,7 @@ class TaskEmitter:
 
     def _vector(self, x: nodes.Vector) -> None:
         around = self.lanes
-        self._variables[x.variable] = self.index(x.start)._replace(step=1)
+        self._variables[x.variable] = self._index(x.start)._replace(step=1)
         self.lanes = first_lanes(x.lanes, self._first(x.count)) if x.count else Lanes(x.lanes)
         self._scoped(x.body)
         self.lanes = around
@@ -396,7 +410,7 @@ class TaskEmitter:
             f.jump(done)
         f.begin(done)
 
-    _EXPRESSIONS: ClassVar[dict[type, Callable[[TaskEmitter, Any], Value]]] = {
+    _EXPRESSIONS: ClassVar[dict[type, Callable[[_TaskEmitter, Any], Value]]] = {
         nodes.Number: _number,
         nodes.Constant: lambda self, x: constant(self.f, x.instruction),
         nodes.Parameter: lambda self, x: self._parameters[x.name],
@@ -413,10 +427,11 @@ class TaskEmitter:
         nodes.Guarded: _guarded,
         nodes.AcrossLanes: _across_lanes,
         nodes.FoldedLanes: _folded,
+        nodes.Compress: _compress,
         nodes.CallRegion: _call_region,
         nodes.After: _after,
     }
-    _STATEMENTS: ClassVar[dict[type, Callable[[TaskEmitter, Any], object]]] = {
+    _STATEMENTS: ClassVar[dict[type, Callable[[_TaskEmitter, Any], object]]] = {
         Nest: _nest,
         nodes.Let: lambda self, x: self.value(x.value),
         nodes.Store: _store,
@@ -427,5 +442,4 @@ class TaskEmitter:
         nodes.Vector: _vector,
         nodes.If: _if,
         nodes.CallFunction: _call,
-        nodes.CallLibrary: lambda self, x: x.write(self),
     }

@@ -124,11 +124,10 @@ def small_pass(b: KernelBuilder, dtype: DType, radix: int) -> None:
     for first, twiddles, turns in tile.each(b.integer(radix)):
         rows = [first.after(tile.step.as_index() * number) for number in range(radix)]
         head, *rest = map(tile.load, rows)
-        plain = [part.expression for term in rest for part in term.parts]
-        with b.accumulating(plain, lanes=tile.lanes) as totals, b.only_if(turns):
-            turned = (term * tile.number(twiddles, at) for at, term in enumerate(rest))
-            b.assign(totals, [part.expression for term in turned for part in term.parts])
-        parts = [Local(b, total.read()) for total in totals]
+        with b.mutable(*(part for term in rest for part in term.parts), lanes=tile.lanes) as parts, b.only_if(turns):
+            turned = (part for at, term in enumerate(rest) for part in (term * tile.number(twiddles, at)).parts)
+            for part, value in zip(parts, turned):
+                part.set(value)
         for row, value in zip(rows, _short_transform([head, *map(Numeric, zip(parts[::2], parts[1::2]))])):
             tile.store(row, value)
 
@@ -175,10 +174,9 @@ def prime_pass(b: KernelBuilder, dtype: DType) -> None:
         return (Numeric(total) + (x + y)).parts
 
     def add_term(j: Index, *totals: Local) -> Sequence[Local]:
-        turned = Local(b, angle.read())
-        root = tile.number(roots, turned.as_index())
-        turned += b.integer(n)
-        b.assign([angle], [(turned < radix).select(turned, turned - radix).expression])
+        root = tile.number(roots, angle.as_index())
+        turned = angle + b.integer(n)
+        angle.set((turned < radix).select(turned, turned - radix))
         total, difference = map(tile.load, kept(j))
         cosines = Numeric(totals[:2]).plus_scaled(total, root.real)
         return *cosines.parts, *Numeric(totals[2:]).plus_scaled(difference, -root.imag).parts
@@ -187,7 +185,7 @@ def prime_pass(b: KernelBuilder, dtype: DType) -> None:
         head = tile.load(first)
         tile.store(first, Numeric(b.fold(1, stop, head.parts, functools.partial(pair_up, first, twiddles))))
         for n in b.span(1, stop):
-            with b.accumulating([b.integer(n).expression]) as (angle,):
+            with b.mutable(b.integer(n)) as (angle,):
                 totals = b.fold(1, stop, [*head.parts, *head.like(0).parts], add_term)
             for at, value in zip((n, radix.as_index() - n), _quarter_turns(Numeric(totals[:2]), Numeric(totals[2:]))):
                 tile.store(first.after(b.times(at, tile.step)), value)

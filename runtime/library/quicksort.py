@@ -7,86 +7,31 @@ registers. Given some positions, it drops every part that holds none of them, an
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-
-import numpy as np
 
 from ...ir.plan.machine import Machine
-from ..llvm.primitives import copy
-from ..llvm.spelling import width
-from ..llvm.writer import FOREVER, Function, Unit, Value, mangled
+from ...ir.types.dtypes import DType, integer_range
+from ..llvm.conversions import register_type
+from ..llvm.primitives import copy, count_of, partitioned
+from ..llvm.writer import FOREVER, Function, Unit, Value
 
 _NETWORKS = (2, 8)  # the vectors that each sorts
 _SAMPLES = 9  # for a pivot, which is the median of three medians of three
 _GOLDEN = 0x9E3779B97F4A7C15  # a multiplier that mixes bits upwards
-_WORD_BITS = 32  # what a table of shuffles picks
 
 
-def lanes_of(machine: Machine, key: str) -> int:
+def lanes_of(machine: Machine, key: DType) -> int:
     """As many as one instruction can shuffle by a mask."""
     bits = 512 if "avx512dq" in machine.features else 256 if "avx2" in machine.features else 128
-    return bits // width(key)
+    return bits // (8 * key.itemsize)
 
 
-def limits_of(key: str) -> tuple[int, int]:
-    return -(1 << width(key) - 1), (1 << width(key) - 1) - 1
-
-
-def sort_bare_keys(keys: Value, spare: Value, count: Value | int, key: str, wanted: Sequence[int] = ()) -> None:
-    """Both buffers need room for one more vector. With `wanted`, only those positions get their keys."""
-    f = keys.function
-    table = f.table("wanted", np.array(wanted, np.int64).tobytes()) if wanted else f.value("ptr", 0)
-    part = f.value("i64", 0), f.value("i64", count), *(f.value(key, limit) for limit in limits_of(key))
-    f.call(f.unit.link(sort_part, key), "void", keys, spare, *part, keys, table, f.value("i64", len(wanted)))
-
-
-def _as_integer(mask: Value) -> Value:
-    whole = f"i{mask.lanes}"
-    return mask if mask.lanes == 1 else mask.function.emit(whole, 1, f"bitcast {mask} to {whole}")
-
-
-def count_of(mask: Value) -> Value:
-    """How many lanes are set."""
-    return mask.function.intrinsic("ctpop", _as_integer(mask).resize("i64"))
-
-
-def partitioned(vector: Value, mask: Value, keeps_rest: bool = False) -> Value:
-    """The lanes of the mask come first, in their order. The others follow in any order, if they are to be kept."""
-    f = vector.function
-    words = vector.lanes * width(vector.element) // _WORD_BITS
-    if vector.lanes == 1:
-        return vector
-    if words * _WORD_BITS == 512:
-        compress = functools.partial(f.call, f"llvm.x86.avx512.mask.compress.{mangled(vector)}", vector.type, vector)
-        rest = compress(vector, ~mask).shuffle(range(vector.lanes)[::-1]) if keeps_rest else vector
-        return compress(rest, mask)
-    row = _shuffles(f, vector.lanes, words).offset(_as_integer(mask).resize("i64") * words)
-    picks = f.load(row, "i8", words).resize("i32")
-    old = new = f.emit("i32", words, f"bitcast {vector} to {picks.type}")
-    if words * _WORD_BITS == 256:
-        new = f.call("llvm.x86.avx2.permd", old.type, old, picks)
-    else:
-        for word in range(words):
-            picked = f.emit("i32", 1, f"extractelement {old}, {picks.shuffle([word])}")
-            new = f.emit("i32", words, f"insertelement {new}, {picked}, i32 {word}")
-    return f.emit(vector.element, vector.lanes, f"bitcast {new} to {vector.type}")
-
-
-def _shuffles(f: Function, lanes: int, words: int) -> Value:
-    """For each mask, the words that `partitioned` picks."""
-    name = f"partitions.{lanes}x{words}"
-    if name not in f.unit.names:
-        is_set = np.arange(1 << lanes)[:, None] >> np.arange(words) * lanes // words & 1
-        f.table(name, np.argsort(-is_set, kind="stable").astype(np.uint8).tobytes())
-    return Value(f, "ptr", 1, f"@{name}")
-
-
-def sort_part(unit: Unit, name: str, key: str) -> None:
+def sort_part(unit: Unit, name: str, dtype: DType) -> None:
     """Sorts `source[start:stop]`, whose keys lie from `low` to `high`, into `target`, which is `source` or `spare`."""
+    key = register_type(dtype)
     part = {"source": "ptr", "spare": "ptr", "start": "i64", "stop": "i64", "low": key, "high": key}
     f = Function(unit, name, part | {"target": "ptr", "wanted": "ptr", "positions": "i64"}, flags="")
     target, wanted, positions = fixed = f.parameters[len(part) :]
-    lanes = lanes_of(unit.machine, key)
+    lanes = lanes_of(unit.machine, dtype)
     with f.loop(0, FOREVER, carried=f.parameters[: len(part)], name="part") as loop:
         source, spare, start, stop, low, high = loop.carried
         count = stop - start
@@ -96,8 +41,8 @@ def sort_part(unit: Unit, name: str, key: str) -> None:
         f.ret_if(~search.carried[0])
         keys, parted, finished = (buffer.offset(start, key) for buffer in (source, spare, target))
         for vectors in _NETWORKS:
-            f.ret_if(count <= vectors * lanes, functools.partial(_sort_few, keys, finished, count, key, vectors))
-        f.ret_if(low.equals(high), lambda: copy(keys, finished, count * (width(key) // 8)))
+            f.ret_if(count <= vectors * lanes, functools.partial(_sort_few, keys, finished, count, dtype, vectors))
+        f.ret_if(low.equals(high), lambda: copy(keys, finished, count * dtype.itemsize))
         pivot = f.intrinsic("smin", _pivot(keys, count, key, seed=start + stop + high.resize("i64")), high - 1)
         middle = start + _partition(keys, parted, count, pivot.spread(lanes))
         sides = list(zip((start, middle, low, pivot), (middle, stop, pivot + 1, high)))
@@ -146,14 +91,15 @@ def _partition(source: Value, target: Value, count: Value, pivot: Value) -> Valu
     return loop.carried[0]
 
 
-def _sort_few(source: Value, target: Value, count: Value, key: str, vectors: int) -> None:
+def _sort_few(source: Value, target: Value, count: Value, dtype: DType, vectors: int) -> None:
     """Lanes past the end hold the largest key while they are sorted, and what lay there in the target stays."""
     f = source.function
-    lanes = lanes_of(f.unit.machine, key)
+    key = register_type(dtype)
+    lanes = lanes_of(f.unit.machine, dtype)
     starts = [f.intrinsic("smin", count, number * lanes) for number in range(vectors)]
     masks = [f.vector(key, range(at, at + lanes)) < count.resize(key) for at in range(0, vectors * lanes, lanes)]
     keys, old = ([f.load(buffer.offset(at, key), key, lanes) for at in starts] for buffer in (source, target))
-    ordered = _bitonic([is_real.select(vector, limits_of(key)[1]) for is_real, vector in zip(masks, keys)])
+    ordered = _bitonic([is_real.select(vector, integer_range(dtype)[1]) for is_real, vector in zip(masks, keys)])
     for at, is_real, new, kept in zip(starts, masks, ordered, old):
         f.store(target.offset(at, key), is_real.select(new, kept))
 

@@ -12,7 +12,6 @@ from ..loops.affine import Element, Index, Variable
 from ..loops.kernels import KernelBuilder, Local
 from ..loops.nodes import arithmetic
 
-INDEX_BYTES = S32.itemsize
 SLACK = 16  # entries past the end of an array that whole vectors may touch
 _COUNTED_UP_TO = 12  # vectors of keys. Counting is quadratic, and met the radix sort here on an AMD Zen 3.
 _DIGITS = 256
@@ -28,12 +27,12 @@ def sort_entries(b: KernelBuilder, key: DType) -> None:
     apart, count = map(b.parameter, ("apart", "count"))
     lanes = b.machine.vector_bytes // key.itemsize
     is_short = count <= _COUNTED_UP_TO * lanes
-    with b.accumulating([apart.expression]) as (result,):
+    with b.mutable(apart) as (result,):
         with b.only_if(is_short):
             _place_by_counting(b, entries, _moved(entries, apart), count.as_index(), lanes)
         with b.only_if(~is_short):
-            b.assign([result], [_sort_by_bytes(b, entries, apart, count).expression])
-    with b.only_if(Local(b, result.read()) > 0):
+            result.set(_sort_by_bytes(b, entries, apart, count))
+    with b.only_if(result > 0):
         spares = _moved(entries, apart)
         with b.loop(Variable("i"), 0, count.as_index(), step=lanes) as i:
             for source, target in zip(spares, entries):
@@ -64,7 +63,7 @@ def _place_by_counting(b: KernelBuilder, source: _EntryArrays, target: _EntryArr
         with b.side_by_side(lanes):
             ours = b.load(keys.after(block + b.lane))
             positions = b.integer(block + b.lane, keys.dtype)
-            b.put(places.after(b.lane), *b.fold(0, count, [ours.like(0)], counted))
+            b.put(places.after(b.lane), b.fold(0, count, [ours.like(0)], counted)[0])
         for i in b.span(block, b.least(block + lanes, count)):
             _move(source, i, target, b.load(places.after(i - block)))
 
@@ -92,14 +91,14 @@ def _sort_by_bytes(b: KernelBuilder, entries: _EntryArrays, apart: Local, count:
     for i in b.span(0, count.as_index()):
         for turn in range(rounds):
             added(counter(entries[0], i, turn))
-    with b.accumulating([apart.like(0).expression]) as (current,):
+    with b.mutable(apart.like(0)) as (current,):
         for turn in b.span(0, rounds):
-            other = apart - Local(b, current.read())
+            other = apart - current
             source, target = _moved(entries, apart - other), _moved(entries, other)
             with b.only_if(b.load(counter(source[0], 0, turn)).to(S64) < count):
                 sign = b.integer(turn).equals(rounds - 1).select(b.integer(_DIGITS // 2), 0)  # negative keys go first
                 b.fold(0, _DIGITS, [b.number(U32, 0)], start_of)
                 for i in b.span(0, count.as_index()):
                     _move(source, i, target, added(counter(source[0], i, turn)))
-                b.assign([current], [other.expression])
-    return Local(b, current.read())
+                current.set(other)
+    return current

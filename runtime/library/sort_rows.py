@@ -2,50 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from ...ir.core.regions import SortKey
-from ...ir.types.dtypes import F32, KIND, S32, S64, DType
+from ...ir.types.dtypes import F32, KIND, S32, S64, DType, integer_range
 from ...ir.values.memory import aligned_size
-from ..codegen import accesses
-from ..codegen.emitter import TaskEmitter
-from ..codegen.lanes import Lanes, first_lanes, first_of, index_of
-from ..llvm.conversions import decode
-from ..llvm.elementwise import total_order_key
-from ..llvm.regions import call_region, is_straight
-from ..llvm.spelling import width
-from ..llvm.writer import Value
-from ..loops.affine import Index, Memory, MemRef
-from .quicksort import count_of, lanes_of, partitioned, sort_bare_keys
-from .sort_kernels import INDEX_BYTES, sort_entries
+from ..llvm.regions import is_straight
+from ..loops import nodes
+from ..loops.affine import ZERO, Element, Index, Memory, MemRef, Variable
+from ..loops.kernels import KernelBuilder, Local, Mutable, Subscript, constant_table
+from .quicksort import lanes_of, sort_part
+from .sort_kernels import sort_entries
 from .sweeps import Sweep, position_of
 
-Carried = Sequence[Value]
-ENTRY_BYTES = 8, INDEX_BYTES  # at most, for a key and for an index
+ENTRY_BYTES = S64.itemsize, S32.itemsize  # at most, for a key and for an index
+
 _PACKED_FROM = 256  # entries
 _PACKED_LANES = 4
 
 
-def rank_type(dtype: DType) -> str:
-    return "i64" if dtype.itemsize == 8 else "i32"
+def rank_type(dtype: DType) -> DType:
+    return S64 if dtype.itemsize == 8 else S32
 
 
-def rank_of(value: Value, dtype: DType, descending: bool, total_order: bool = True) -> Value:
-    """An i32 or an i64 whose signed order is the order asked for."""
-    if KIND[dtype] == "f":
-        value = total_order_key(value if total_order else value + 0.0, dtype)  # the sum makes one zero of two
-    unsigned = KIND[dtype] in "bu"
-    rank = value.resize(rank_type(dtype), signed=not unsigned)
-    if unsigned:
-        rank = rank ^ (1 << (width(rank.element) - 1))
+def key_type(key: SortKey) -> DType:
+    return rank_type(key.function.root.shape.dtype)
+
+
+def rank_of(value: Local, descending: bool, total_order: bool = True) -> Local:
+    """An integer whose order is the order asked for."""
+    if KIND[value.dtype] == "f" and not total_order:
+        value += 0.0  # makes one zero of two
+    rank = value.builder.local(nodes.cast("rank", value.expression, rank_type(value.dtype)))
     return ~rank if descending else rank
 
 
-def value_of_rank(rank: Value, dtype: DType, descending: bool) -> Value:
+def value_of_rank(rank: Local, dtype: DType, descending: bool) -> Local:
     """For a type of 32 or 64 bits, on whose bits `rank_of` undoes itself."""
-    rank = ~rank if descending else rank
-    return rank_of(rank.as_float(), dtype, False).as_float() if KIND[dtype] == "f" else rank_of(rank, dtype, False)
+    bits = nodes.cast("bits", (~rank if descending else rank).expression, dtype)
+    return Local(rank.builder, nodes.cast("bits", nodes.cast("rank", bits, rank.dtype), dtype))
 
 
 def buffer_starts(capacity: int, sizes: Sequence[int]) -> list[int]:
@@ -54,109 +51,94 @@ def buffer_starts(capacity: int, sizes: Sequence[int]) -> list[int]:
     return [0, keys, keys + indices, 2 * keys + indices, 2 * (keys + indices)]
 
 
-class SortEntries(NamedTuple):
-    keys: Value
-    indices: Value
+class SortRow(KernelBuilder):
+    """It adds to the sweep's statements. `outer` has the row's index along every other axis."""
 
-
-class SortRow:
-    def __init__(self, sweep: Sweep, emitter: TaskEmitter, axis: int, outer: dict[int, Index]) -> None:
+    def __init__(self, sweep: Sweep, axis: int, outer: dict[int, Index]) -> None:
+        super().__init__(sweep.machine)
+        self.statements = sweep.statements
         self.sweep = sweep
-        self.f = emitter.f
         self.longest = sweep.x.operands[0].shape.dims[axis]
-        self.length = first_of(self.f, emitter.index(sweep.stops[axis])) if axis in sweep.stops else self.longest
-        self.across = emitter.lanes  # more than one if each lane has a row of its own
-        self._emitter = emitter
+        self.length: Subscript = sweep.stops.get(axis, self.longest)
         self._axis = axis
-        self._outer = {other: emitter.index(index) for other, index in outer.items()}
+        self._outer = outer
 
-    def use_buffers(self, memory: Memory, capacity: int, sizes: Sequence[int], first: Value | int = 0) -> None:
+    def use_buffers(self, memory: Memory, capacity: int, sizes: Sequence[int], first: Subscript = 0) -> None:
         """The entries start at number `first` of them."""
+        _, indices, self.spare_bytes, *_ = buffer_starts(capacity, sizes)
         self._capacity = capacity
-        self._spare_bytes = buffer_starts(capacity, sizes)[2]
-        pointer = self._emitter.pointer(memory)
-        buffers = [pointer.offset(at + first * size) for at, size in zip(buffer_starts(capacity, sizes), [*sizes] * 2)]
-        self.entries, self.spare = SortEntries(*buffers[:2]), SortEntries(*buffers[2:])
+        self._memory = memory
+        self._first = ZERO + first
+        self._key_bytes = sizes[0]
+        self.indices = Element(memory._replace(name="indices", offset=indices), S32, self._first)
 
-    def place(self, array: MemRef, first: Value, lanes: Lanes) -> tuple[accesses.Typed, Index, Lanes]:
-        along = index_of(first)._replace(step=int(lanes.width > self.across.width))
-        position = position_of(self._outer, {self._axis: along})
-        return accesses.Typed(self._emitter.pointer(array.memory), array.dtype), array.offset(position), lanes
+    def keys(self, dtype: DType, spare: bool = False) -> Element:
+        memory = self._memory._replace(name="spare" if spare else "keys", offset=self.spare_bytes * spare)
+        return Element(memory, dtype, self._first * (self._key_bytes // dtype.itemsize))
 
-    def values(self, first: Value, lanes: Lanes) -> list[Value]:
-        return [decode(accesses.load(*self.place(x, first, lanes), {}), x.dtype) for x in self.sweep.operands]
+    def at(self, array: MemRef, i: Subscript) -> Element:
+        return array.at(position_of(self._outer, {self._axis: ZERO + i}))
 
-    def rank(self, key: SortKey, values: Sequence[Value], lanes: Lanes) -> Value:
-        (value,) = call_region(self.f, key.function, [value for value in values for _ in range(2)])
-        return rank_of(value.spread(lanes.width), key.function.root.shape.dtype, key.descending, key.total_order)
+    def values(self, i: Subscript) -> list[Local]:
+        return [Local(self, nodes.load(self.at(x, i))) for x in self.sweep.operands]
 
-    def ranks(self, key: SortKey, first: Value, lanes: Lanes) -> Value:
-        return self.rank(key, self.values(first, lanes), lanes)
+    def rank(self, key: SortKey, values: Sequence[Local]) -> Local:
+        arguments = [value.expression for value in values for _ in range(2)]
+        value = self.local(nodes.CallRegion(key.function.root.shape.dtype, key.function, arguments))
+        return rank_of(value, key.descending, key.total_order)
+
+    def ranks(self, key: SortKey, i: Subscript) -> Local:
+        return self.rank(key, self.values(i))
 
     def lanes_for(self, key: SortKey) -> int:
-        is_vector = is_straight(key.function)
-        return lanes_of(self.sweep.machine, rank_type(key.function.root.shape.dtype)) if is_vector else 1
+        return lanes_of(self.machine, key_type(key)) if is_straight(key.function) else 1
 
-    def by_vectors(
-        self, lanes: int, count: Value | int, body: Callable[..., Carried | None], carried: Carried = ()
-    ) -> Carried:
-        """`carried = body(first, lanes, *carried)` over range(count)."""
-        f = self.f
-        odd = count % lanes if lanes > 1 else 0
-        if isinstance(count, Value) or count >= lanes:
-            with f.loop(0, count - odd, lanes, carried) as loop:
-                loop.carried = list(body(loop.index, Lanes(lanes), *loop.carried) or ())
-            carried = loop.carried
-        if isinstance(odd, Value) or odd:
-            carried = body(f.value("i64", count - odd), first_lanes(lanes, f.value("i64", odd)), *carried) or ()
-        return carried
+    def each(self, count: Subscript, lanes: int) -> Iterator[Index]:
+        return self.by_vectors(0, count, lanes) if lanes > 1 else self.span(0, count)
 
-    def append(self, count: Value, chosen: Value, ranks: Value, first: Value | None) -> Value:
-        """The chosen lanes go after so many entries, with their indices from `first` on. Gives the new count."""
-        f = self.f
-        f.store(self.entries.keys.offset(count, ranks.element), partitioned(ranks, chosen))
-        if first is not None:
-            indices = f.vector(ranks.element, range(ranks.lanes)) + first.resize(ranks.element)
-            f.store(self.entries.indices.offset(count, "i32"), partitioned(indices, chosen).resize("i32"))
-        return count + count_of(chosen)
+    def append(self, count: Mutable, chosen: Local, ranks: Local, i: Index | None, lanes: int) -> None:
+        """The chosen lanes go after so many entries, with their indices."""
+        self.put(self.keys(ranks.dtype).after(count.as_index()), ranks.compressed(chosen), lanes)
+        if i is not None:
+            indices = self.integer(i, ranks.dtype).compressed(chosen)
+            self.put(self.indices.after(count.as_index()), indices.to(S32), lanes)
+        count.set(count + chosen.count())
 
-    def number(self) -> None:
-        """Start the order as 0, 1, 2 and so on."""
-        f = self.f
+    def start_in_order(self) -> None:
         lanes = self.sweep.most_lanes
-        with f.loop(0, self.length, lanes) as i:
-            f.store(self.entries.indices.offset(i.index, "i32"), f.vector("i32", range(lanes)) + i.index.resize("i32"))
+        with self.loop(Variable("first"), 0, self.length, step=lanes) as first, self.vector("i", first, lanes) as i:
+            self.put(self.indices.after(i), self.integer(i, S32))
 
-    def sort(self, dtype: DType, count: Value | int, ties_by_index: bool) -> None:
+    def sort_bare(self, keys: Element, spare: Element, count: Subscript, wanted: Sequence[int] = ()) -> None:
+        """Both buffers need room for one more vector. With `wanted`, only those positions get their keys."""
+        limits = (self.number(keys.dtype, limit) for limit in integer_range(keys.dtype))
+        positions = constant_table("wanted", np.array(wanted, S64)) if wanted else keys
+        kernel = self.sweep.unit.link(sort_part, keys.dtype)
+        self.call(kernel, keys, spare, 0, count, *limits, keys, positions, len(wanted))
+
+    def sort(self, dtype: DType, count: Subscript, ties_by_index: bool) -> None:
         """The entries, by the ranks of this type. It is stable, and may know that indices ascend among equal ranks."""
-        f = self.f
-        lanes = lanes_of(self.sweep.machine, "i64")
+        keys = self.keys(rank_type(dtype))
+        lanes = lanes_of(self.machine, S64)
         if not (ties_by_index and dtype == F32 and lanes >= _PACKED_LANES and self._capacity >= _PACKED_FROM):
-            kernel = f.unit.link(sort_entries, S64 if dtype.itemsize == 8 else S32)
-            return f.call(kernel, "void", *self.entries, f.value("i64", self._spare_bytes), f.value("i64", count))
+            kernel = self.sweep.unit.link(sort_entries, keys.dtype)
+            return self.call(kernel, keys, self.indices, self.spare_bytes, count)
         # A radix sort would need all four rounds for these. A quicksort of each rank above its index is quicker.
-        with f.loop(0, count, lanes) as i:
-            ranks, indices = (f.load(x.offset(i.index, "i32"), "i32", lanes).resize("i64") for x in self.entries)
-            f.store(self.spare.keys.offset(i.index, "i64"), ranks << 32 | indices)
-        sort_bare_keys(self.spare.keys, self.entries.keys, count, "i64")
-        with f.loop(0, count, lanes) as i:
-            packed = f.load(self.spare.keys.offset(i.index, "i64"), "i64", lanes)
-            for buffer, half in zip(self.entries, (packed >> 32, packed)):
-                f.store(buffer.offset(i.index, "i32"), half.resize("i32"))
+        pairs = self.keys(S64, spare=True)
+        with self.loop(Variable("i"), 0, count, step=lanes) as i:
+            ranks, indices = (self.load(x.after(i), lanes).to(S64) for x in (keys, self.indices))
+            self.put(pairs.after(i), ranks * 2**32 | indices, lanes)
+        self.sort_bare(pairs, self.keys(S64), count)
+        with self.loop(Variable("i"), 0, count, step=lanes) as i:
+            packed = self.load(pairs.after(i), lanes)
+            self.put(keys.after(i), (packed >> 32).to(S32), lanes)
+            self.put(self.indices.after(i), packed.to(S32), lanes)
 
-    def index_at(self, place: Value, indices: Value | None = None) -> Value:
-        order = self.entries.indices if indices is None else indices
-        return self.f.load(order.offset(place, "i32"), "i32").resize("i64")
-
-    def reorder(self, indices: Value, count: Value | int, start: Value | int = 0) -> None:
+    def reorder(self, indices: Element, count: Subscript, start: Subscript = 0) -> None:
         """The operands' elements at these indices become the results' from `start` on."""
-        with self.f.loop(0, count) as i:
-            self.move(self.index_at(i.index, indices), i.index + start, Lanes())
+        for i in self.span(0, count):
+            self.move(self.load(indices.after(i)).as_index(), i + start)
 
-    def move(self, source: Value, target: Value, lanes: Lanes) -> None:
-        for old, new in zip(self.sweep.operands, self.sweep.results):
-            accesses.store(*self.place(new, target, lanes), accesses.load(*self.place(old, source, lanes), {}))
-
-
-def only_real(mask: Value, lanes: Lanes) -> Value:
-    return mask if lanes.mask is None else mask & lanes.mask
+    def move(self, source: Index, target: Subscript) -> None:
+        for old, new in zip(self.values(source), self.sweep.results):
+            self.put(self.at(new, target), old)

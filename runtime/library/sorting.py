@@ -11,30 +11,26 @@ one result, so that does not depend on the bounds.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from ...ir import ops
 from ...ir.core.graph import Instruction
 from ...ir.core.regions import SortKey, sort_keys
 from ...ir.ops.sorting import picks_from_short_rows
-from ...ir.types.dtypes import BITS, KIND
+from ...ir.types.dtypes import BITS, KIND, PRED, S32, S64, DType, integer_range
 from ...ir.types.layout import ceil_div
-from ..codegen import accesses
-from ..codegen.emitter import TaskEmitter
-from ..codegen.lanes import Lanes, first_of
-from ..llvm.conversions import register_type
-from ..llvm.regions import call_region
-from ..llvm.spelling import width
-from ..llvm.writer import Value
-from ..loops.affine import ZERO, Memory
-from ..loops.nodes import CallLibrary, Task
+from ..loops.affine import ZERO, Element, Index, Memory, Variable
+from ..loops.kernels import Local, Subscript, constant_table
+from ..loops.nodes import CallRegion, Task, arithmetic
 from . import sweeps
-from .quicksort import count_of, lanes_of, limits_of, partitioned, sort_bare_keys
+from .quicksort import lanes_of
 from .sort_kernels import SLACK
-from .sort_rows import ENTRY_BYTES, Carried, SortRow, buffer_starts, only_real, rank_of, rank_type, value_of_rank
+from .sort_rows import ENTRY_BYTES, SortRow, buffer_starts, key_type, rank_of, rank_type, value_of_rank
 from .sweeps import Sweep, emitter, major_first
 
 _LONGEST = 2**31 - SLACK
@@ -57,25 +53,15 @@ def partial_sort_applies(x: Instruction) -> bool:
     return applies(x) and bool(sort_keys(x.regions[0]))
 
 
-def _each_row(
-    sweep: Sweep, axis: int, write: Callable[[SortRow, Value], None], shares: int = 1, lanes: int = 1
-) -> None:
-    """`write(row, number)`, where the number counts the shares of all rows. With `lanes`, so many rows go at once."""
+@contextlib.contextmanager
+def _each_row(sweep: Sweep, axis: int, shares: int = 1, lanes: int = 1) -> Iterator[tuple[SortRow, Index, Index]]:
+    """Gives the row, its number, and which of its `shares` is to be sorted. With `lanes`, so many rows go at once."""
     dims = sweep.x.operands[0].shape.dims
     sizes = major_first(sweep.operands[0], dims, [other for other in range(len(dims)) if other != axis])
     minor = next((other for other in reversed(sizes) if sizes[other] > 1 < lanes), None)
     with sweep.over(sizes | {axis: shares}, minor, lanes, {at: {at: size} for at, size in sizes.items()}) as outer:
-        number = functools.reduce(lambda total, at: total.times(sizes[at]).plus(outer[at]), sizes, ZERO)
-
-        def call(emitter: TaskEmitter) -> None:
-            share = first_of(emitter.f, emitter.index(number.times(shares).plus(outer[axis])))
-            write(SortRow(sweep, emitter, axis, outer), share)
-
-        sweep.add(CallLibrary(sweep.x.op.name, call))
-
-
-def _type_of(key: SortKey) -> str:
-    return rank_type(key.function.root.shape.dtype)
+        number = functools.reduce(lambda total, at: total * sizes[at] + outer[at], sizes, ZERO)
+        yield SortRow(sweep, axis, outer), number, outer[axis]
 
 
 @emitter
@@ -90,32 +76,34 @@ def emit_sort(sweep: Sweep) -> Task:
     shares = max(min(sweep.machine.threads // rows, length // _SHORTEST_SHARE, _MOST_SHARES), 1) if keys else 1
     capacity = length + SLACK if shares == 1 else rows * (length + shares * SLACK)
     nbytes = buffer_starts(capacity, sizes)[-1]
-    memory = _SCRATCH if shares == 1 else sweep.shared(nbytes)
-
-    def sort_whole(row: SortRow, _: Value) -> None:
-        row.use_buffers(memory, capacity, sizes)
-        if is_bare:
-            return _sort_values(row, keys[0], row.length, _store_ranks(row, keys[0], is_bare=True))
-        row.number()
-        if not keys:
-            return row.reorder(_merge_sort(row), row.length)
-        _store_ranks(row, keys[-1])
-        _sort_entries(row, keys, row.length, has_ranks=True)
-        row.reorder(row.entries.indices, row.length)
-
-    def sort_share(row: SortRow, number: Value) -> None:
-        low, high, is_needed = _sampled_bounds(row, keys[0], number % shares, shares)
-        with row.f.when(is_needed):
-            start = _count_below(row, keys[0], low)
-            row.use_buffers(memory, capacity, sizes, number // shares * length + start + number * SLACK)
-            count, lost = _collect(row, keys[0], low, high, is_bare=is_bare)
-            if is_bare:
-                return _sort_values(row, keys[0], count, lost, start)
-            _sort_entries(row, keys, count, has_ranks=len(keys) == 1)
-            row.reorder(row.entries.indices, count, start)
-
-    _each_row(sweep, x.attrs["dimension"], sort_whole if shares == 1 else sort_share, shares)
+    with _each_row(sweep, x.attrs["dimension"], shares) as (row, number, share):
+        if shares == 1:
+            row.use_buffers(_SCRATCH, capacity, sizes)
+            _sort_whole(row, keys, is_bare)
+        else:
+            low, high, is_needed = _sampled_bounds(row, keys[0], share, shares)
+            with row.only_if(is_needed):
+                start = _count_below(row, keys[0], low)
+                first = number * (length + shares * SLACK) + share * SLACK + start
+                row.use_buffers(sweep.shared(nbytes), capacity, sizes, first)
+                count, lost = _collect(row, keys[0], low, high, is_bare=is_bare)
+                if is_bare:
+                    _sort_values(row, keys[0], count, lost, start)
+                else:
+                    _sort_entries(row, keys, count, has_ranks=len(keys) == 1)
+                    row.reorder(row.indices, count, start)
     return sweep.task(_COST * shape.size, nbytes if shares == 1 else 0)
+
+
+def _sort_whole(row: SortRow, keys: Sequence[SortKey], is_bare: bool) -> None:
+    if is_bare:
+        return _sort_values(row, keys[0], row.length, _store_ranks(row, keys[0], is_bare=True))
+    row.start_in_order()
+    if not keys:
+        return row.reorder(_merge_sort(row), row.length)
+    _store_ranks(row, keys[-1])
+    _sort_entries(row, keys, row.length, has_ranks=True)
+    row.reorder(row.indices, row.length)
 
 
 @emitter
@@ -123,201 +111,180 @@ def emit_partial_sort(sweep: Sweep) -> Task:
     x = sweep.x
     shape = x.operands[0].shape
     keys = sort_keys(x.regions[0]) or []
-    element = _type_of(keys[0])
+    dtype = key_type(keys[0])
     runs = list(zip(x.attrs["starts"], x.attrs["limits"]))
     length = shape.dims[x.attrs["dimension"]]
     positions = [position for run in runs for position in range(*run)]
     if len(keys) == 1 and picks_from_short_rows(length, len(positions)):
-        lanes = lanes_of(sweep.machine, element)
-        _each_row(sweep, x.attrs["dimension"], lambda row, _: _pick_by_counting(row, keys[0], positions), lanes=lanes)
+        with _each_row(sweep, x.attrs["dimension"], lanes=lanes_of(sweep.machine, dtype)) as (row, *_):
+            _pick_by_counting(row, keys[0], positions)
         return sweep.task(2 * length * shape.size)
     buffers = length + SLACK, ENTRY_BYTES
-
-    def write(row: SortRow, _: Value) -> None:
-        f = row.f
+    ends = [end for start, limit in runs for end in (start, limit - 1)]
+    table = constant_table("ends", np.array(ends, S64))
+    with _each_row(sweep, x.attrs["dimension"]) as (row, *_):
         row.use_buffers(_SCRATCH, *buffers)
         _store_ranks(row, keys[0])
-        ends = [end for start, limit in runs for end in (start, limit - 1)]
-        sort_bare_keys(row.entries.keys, row.spare.keys, row.length, element, sorted(set(ends)))
-        table = f.table("ends", np.array(ends, np.int64).tobytes())
-        bounds = f.alloca(len(ends) * width(element) // 8)
+        row.sort_bare(row.keys(dtype), row.keys(dtype, spare=True), row.length, sorted(set(ends)))
+        bounds = row.stack(dtype, len(ends))
         for at, end in enumerate(ends):
-            f.store(bounds.offset(at, element), f.load(row.entries.keys.offset(end, element), element))
-        with f.loop(0, len(ends), 2, [f.value("i64", 0)], "run") as run:
-            (written,) = run.carried
-            first, last = (f.load(table.offset(run.index + at, "i64"), "i64") for at in range(2))
-            low, high = (f.load(bounds.offset(run.index + at, element), element) for at in range(2))
-            count, _ = _collect(row, keys[0], low, high, is_sparse=True)
-            _sort_entries(row, keys, count, has_ranks=len(keys) == 1)
-            tied_before = first - _count_below(row, keys[0], low)
-            row.reorder(row.entries.indices.offset(tied_before, "i32"), last + 1 - first, written)
-            run.carried = [written + last + 1 - first]
-
-    _each_row(sweep, x.attrs["dimension"], write)
+            row.put(bounds.after(at), row.load(row.keys(dtype).after(end)))
+        with row.mutable(row.integer(0)) as (written,):
+            for run in row.span(0, len(runs)):
+                first, last, low, high = (row.load(y.after(2 * run + at)) for y in (table, bounds) for at in range(2))
+                count, _ = _collect(row, keys[0], low, high, is_sparse=True)
+                _sort_entries(row, keys, count, has_ranks=len(keys) == 1)
+                tied_before = first.as_index() - _count_below(row, keys[0], low)
+                wanted = last + 1 - first
+                row.reorder(row.indices.after(tied_before), wanted.as_index(), written.as_index())
+                written.set(written + wanted)
     return sweep.task(_SELECTION_COST * shape.size, buffer_starts(*buffers)[-1])
 
 
 def _pick_by_counting(row: SortRow, key: SortKey, positions: Sequence[int]) -> None:
     """With a row in each lane, as for a median filter. An element's position is how many others come before it."""
-    f = row.f
-    lanes = row.across
-    element = _type_of(key)
-    table = f.alloca(row.longest * lanes.width * width(element) // 8)
-    with f.loop(0, row.length) as i:
-        f.store(table.offset(i.index * lanes.width, element), row.ranks(key, i.index, lanes))
-
-    def rank(at: Value) -> Value:
-        return f.load(table.offset(at * lanes.width, element), element, lanes.width)
-
-    with f.loop(0, row.length, carried=[f.value(element, 0, lanes.width)] * len(positions)) as i:
-        own = rank(i.index)
-        before = own.like(0)
-        for start, stop, relation in ((0, i.index, "sle"), (i.index + 1, row.length, "slt")):
-            with f.loop(start, stop, carried=[before], name="other") as other:
-                other.carried = [other.carried[0] + rank(other.index).compare(relation, own).resize(element)]
-            (before,) = other.carried
-        i.carried = [before.equals(at).select(i.index.resize(element), old) for at, old in zip(positions, i.carried)]
-    for number, index in enumerate(i.carried):
-        row.move(index.resize("i64"), f.value("i64", number), lanes)
+    lanes = row.sweep.lanes
+    dtype = key_type(key)
+    table = row.stack(dtype, row.longest * lanes)
+    zero = row.number(dtype, 0)
+    for i in row.span(0, row.length):
+        row.put(table.after(i * lanes), row.ranks(key, i), lanes)
+    with row.mutable(*[zero] * len(positions), lanes=lanes) as picks:
+        for i in row.span(0, row.length):
+            own = row.load(table.after(i * lanes), lanes)
+            with row.mutable(zero, lanes=lanes) as (before,):
+                for start, stop, comes_first in ((0, i, Local.__le__), (i + 1, row.length, Local.__lt__)):
+                    for other in row.span(start, stop):
+                        before.set(before + comes_first(row.load(table.after(other * lanes), lanes), own).to(dtype))
+            for position, pick in zip(positions, picks):
+                pick.set(before.equals(position).select(row.integer(i, dtype), pick))
+    for number, pick in enumerate(picks):
+        row.move(pick.as_index(), number)
 
 
 # Passes over a whole row.
 
 
-def _exact_ranks(row: SortRow, key: SortKey, first: Value, lanes: Lanes) -> Value:
+def _exact_ranks(row: SortRow, key: SortKey, i: Index) -> Local:
     """Of a row's own values. They differ from the key's where that makes one zero of two, or one NaN of many."""
-    (values,) = row.values(first, lanes)
-    return rank_of(values.spread(lanes.width), row.sweep.operands[0].dtype, key.descending)
+    return rank_of(row.values(i)[0], key.descending)
 
 
-def _store_ranks(row: SortRow, key: SortKey, is_bare: bool = False) -> Value:
+def _store_ranks(row: SortRow, key: SortKey, is_bare: bool = False) -> Local:
     """Gives the bits that bare ranks lose of any value."""
-
-    def store(first: Value, lanes: Lanes, lost: Value) -> Carried:
-        ranks = row.ranks(key, first, lanes)
-        row.f.store(row.entries.keys.offset(first, ranks.element), ranks)
-        return [lost | ranks ^ _exact_ranks(row, key, first, lanes) if is_bare else lost]
-
     lanes = row.lanes_for(key)
-    return row.by_vectors(lanes, row.length, store, [row.f.value(_type_of(key), 0, lanes)])[0]
+    with row.mutable(row.number(key_type(key), 0), lanes=lanes) as (lost,):
+        for i in row.each(row.length, lanes):
+            row.put(row.keys(lost.dtype).after(i), ranks := row.ranks(key, i), lanes)
+            if is_bare:
+                lost.set(lost | ranks ^ _exact_ranks(row, key, i))
+    return lost
 
 
 def _collect(
-    row: SortRow, key: SortKey, low: Value, high: Value, is_bare: bool = False, is_sparse: bool = False
-) -> Carried:
+    row: SortRow, key: SortKey, low: Local, high: Local, is_bare: bool = False, is_sparse: bool = False
+) -> tuple[Index, Local]:
     """The entries from `low` to `high`, in order. Gives their count, and what `_store_ranks` gives."""
-    f = row.f
-
-    def take(first: Value, lanes: Lanes, count: Value, lost: Value) -> Carried:
-        ranks = row.ranks(key, first, lanes)
-        inside = only_real((ranks - low).compare("ule", high - low), lanes)
-        with f.when(inside.any() if is_sparse else f.value("i1", 1), [count], rarely=is_sparse) as taken:
-            taken.carried = [row.append(count, inside, ranks, None if is_bare else first)]
-        return [*taken.carried, lost | ranks ^ _exact_ranks(row, key, first, lanes) if is_bare else lost]
-
     lanes = row.lanes_for(key)
-    return row.by_vectors(lanes, row.length, take, [f.value("i64", 0), f.value(low.element, 0, lanes)])
+    with row.mutable(row.integer(0)) as (count,), row.mutable(low.like(0), lanes=lanes) as (lost,):
+        for i in row.each(row.length, lanes):
+            ranks = row.ranks(key, i)
+            inside = (ranks >= low) & (ranks <= high)
+            with row.only_if(inside.any(), rarely=True) if is_sparse else contextlib.nullcontext():
+                row.append(count, inside, ranks, None if is_bare else i, lanes)
+            if is_bare:
+                lost.set(lost | ranks ^ _exact_ranks(row, key, i))
+    return count.as_index(), lost
 
 
-def _count_below(row: SortRow, key: SortKey, bound: Value) -> Value:
-    def add(first: Value, lanes: Lanes, count: Value) -> Carried:
-        return [count + count_of(only_real(row.ranks(key, first, lanes) < bound, lanes))]
+def _count_below(row: SortRow, key: SortKey, bound: Local) -> Index:
+    with row.mutable(row.integer(0)) as (count,):
+        for i in row.each(row.length, row.lanes_for(key)):
+            count.set(count + (row.ranks(key, i) < bound).count())
+    return count.as_index()
 
-    return row.by_vectors(row.lanes_for(key), row.length, add, [row.f.value("i64", 0)])[0]
 
-
-def _sampled_bounds(row: SortRow, key: SortKey, share: Value, shares: int) -> tuple[Value, Value, Value]:
+def _sampled_bounds(row: SortRow, key: SortKey, share: Index, shares: int) -> tuple[Local, Local, Local]:
     """The lowest and the highest rank of a share, and whether it has any. Each thread sorts the same sample."""
-    f = row.f
-    element = _type_of(key)
-    sample, spare = (f.alloca((_SAMPLED + SLACK) * width(element) // 8) for _ in range(2))
-    with f.loop(0, _SAMPLED, name="sample") as i:
-        scattered = (i.index * _GOLDEN_SECTION & 0xFFFFFFFF) * row.length >> 32
-        f.store(sample.offset(i.index, element), row.ranks(key, scattered, Lanes()))
-    sort_bare_keys(sample, spare, _SAMPLED, element)
-    own, following = (f.load(sample.offset((share + at) * _SAMPLED // shares, element), element) for at in range(2))
-    lowest, highest = limits_of(element)
-    low = share.equals(0).select(lowest, own)
-    is_last = share.equals(shares - 1)
+    sample, spare = (row.stack(key_type(key), _SAMPLED + SLACK) for _ in range(2))
+    for i in row.span(0, _SAMPLED):
+        scattered = (row.integer(i * _GOLDEN_SECTION) & 0xFFFFFFFF) * row.integer(row.length) >> 32
+        row.put(sample.after(i), row.ranks(key, scattered.as_index()))
+    row.sort_bare(sample, spare, _SAMPLED)
+    own, following = (row.load(sample.after(arithmetic("div", (share + at) * _SAMPLED, shares))) for at in range(2))
+    lowest, highest = integer_range(sample.dtype)
+    low = row.integer(share).equals(0).select(lowest, own)
+    is_last = row.integer(share).equals(shares - 1)
     return low, is_last.select(highest, following - 1), is_last | (low < following)
 
 
 # Sorting what was collected.
 
 
-def _sort_entries(row: SortRow, keys: Sequence[SortKey], count: Value | int, has_ranks: bool) -> None:
+def _sort_entries(row: SortRow, keys: Sequence[SortKey], count: Subscript, has_ranks: bool) -> None:
     """Each sort is stable, so the most significant key goes last. The entries may have the first one's ranks."""
     for turn, key in enumerate(reversed(keys)):
-        if turn or not has_ranks:
-            with row.f.loop(0, count) as i:
-                rank = row.ranks(key, row.index_at(i.index), Lanes())
-                row.f.store(row.entries.keys.offset(i.index, rank.element), rank)
+        for i in row.span(0, count) if turn or not has_ranks else ():
+            row.put(row.keys(key_type(key)).after(i), row.ranks(key, row.load(row.indices.after(i)).as_index()))
         row.sort(key.function.root.shape.dtype, count, ties_by_index=not turn)
 
 
-def _sort_values(row: SortRow, key: SortKey, count: Value | int, lost: Value, start: Value | int = 0) -> None:
-    f = row.f
+def _sort_values(row: SortRow, key: SortKey, count: Subscript, lost: Local, start: Subscript = 0) -> None:
     (result,) = row.sweep.results
-    element = _type_of(key)
-    sort_bare_keys(row.entries.keys, row.spare.keys, count, element)
+    keys = row.keys(key_type(key))
+    lanes = row.lanes_for(key)
+    row.sort_bare(keys, row.keys(keys.dtype, spare=True), count)
     if KIND[result.dtype] == "f":
-        with f.when(lost.compare("ne", 0).any(), rarely=True), f.loop(0, 2, name="special") as special:
-            tied = special.index.equals(0).select(f.value(register_type(result.dtype), 0), math.nan)
-            _restore_ties(row, key, count, row.rank(key, [tied], Lanes()))
-
-    def write(first: Value, lanes: Lanes) -> None:
-        ranks = f.load(row.entries.keys.offset(first, element), element, lanes.width)
-        accesses.store(*row.place(result, first + start, lanes), value_of_rank(ranks, result.dtype, key.descending))
-
-    row.by_vectors(row.lanes_for(key), count, write)
+        with row.only_if((~lost.equals(0)).any(), rarely=True):
+            for special in row.span(0, 2):
+                tied = row.integer(special).equals(0).select(row.number(result.dtype, 0), math.nan)
+                _restore_ties(row, key, count, row.rank(key, [tied]))
+    for i in row.each(count, lanes):
+        row.put(row.at(result, i + start), value_of_rank(row.load(keys.after(i), lanes), result.dtype, key.descending))
 
 
-def _restore_ties(row: SortRow, key: SortKey, count: Value | int, tied: Value) -> None:
+def _restore_ties(row: SortRow, key: SortKey, count: Subscript, tied: Local) -> None:
     """The run of this rank gets the exact ranks of the zeros or NaNs that have it, in the row's order."""
-    f = row.f
-    element = tied.element
-
-    def search(first: Value, lanes: Lanes, below: Value, found: Value) -> Carried:
-        ranks = f.load(row.entries.keys.offset(first, element), element, lanes.width)
-        return [below + count_of(only_real(ranks < tied, lanes)), found | only_real(ranks.equals(tied), lanes).any()]
-
-    def restore(first: Value, lanes: Lanes, place: Value) -> Carried:
-        chosen = only_real(row.ranks(key, first, lanes).equals(tied), lanes)
-        with f.when(chosen.any()):
-            run = row.entries.keys.offset(place, element)
-            is_new = f.vector(element, range(lanes.width)) < count_of(chosen).resize(element)
-            exact = partitioned(_exact_ranks(row, key, first, lanes), chosen)
-            f.store(run, is_new.select(exact, f.load(run, element, lanes.width)))
-        return [place + count_of(chosen)]
-
-    below, found = row.by_vectors(row.lanes_for(key), count, search, [f.value("i64", 0), f.value("i1", 0)])
-    with f.when(found):
-        row.by_vectors(row.lanes_for(key), row.length, restore, [below])
+    keys = row.keys(tied.dtype)
+    lanes = row.lanes_for(key)
+    numbers = row.load(constant_table("lanes", np.arange(lanes, dtype=tied.dtype)), lanes)
+    with row.mutable(row.integer(0), row.number(PRED, 0)) as (place, found):
+        for i in row.each(count, lanes):
+            ranks = row.load(keys.after(i), lanes)
+            place.set(place + (ranks < tied).count())
+            found.set(found | ranks.equals(tied).any())
+        with row.only_if(found):
+            for i in row.each(row.length, lanes):
+                chosen = row.ranks(key, i).equals(tied)
+                with row.only_if(chosen.any()):
+                    run = keys.after(place.as_index())
+                    exact = _exact_ranks(row, key, i).compressed(chosen)
+                    row.put(run, (numbers < chosen.count().to(tied.dtype)).select(exact, row.load(run, lanes)), lanes)
+                    place.set(place + chosen.count())
 
 
-def _merge_sort(row: SortRow) -> Value:
+def _merge_sort(row: SortRow) -> Element:
     """Runs of 1, 2, 4 and so on merge in pairs, with no branch on the data. Gives where the order ends up."""
-    f = row.f
-    length = row.length
-    with f.loop(
-        0, (row.longest - 1).bit_length(), carried=[row.entries.indices, row.spare.indices], name="level"
-    ) as level:
-        source, target = level.carried
-        run = f.value("i64", 1) << level.index
-        with f.loop(0, length, run * 2, name="pair") as pair:
-            middle = f.intrinsic("smin", pair.index + run, length)
-            end = f.intrinsic("smin", middle + run, length)
-            with f.loop(pair.index, end, carried=[pair.index, middle], name="place") as place:
-                left, right = place.carried
-                indices = [row.index_at(f.intrinsic("smin", at, end - 1), source) for at in (right, left)]
-                sides = [row.values(index, Lanes()) for index in indices]
-                (less,) = call_region(f, row.sweep.x.regions[0], [value for both in zip(*sides) for value in both])
-                takes_right = (left >= middle) | ((right < end) & less)
-                f.store(target.offset(place.index, "i32"), takes_right.select(*indices).resize("i32"))
-                step = takes_right.resize("i64")
-                place.carried = [left + 1 - step, right + step]
-        level.carried = [target, source]
-    return level.carried[0]
+    length = row.integer(row.length)
+    levels = (row.longest - 1).bit_length()
+    apart = row.spare_bytes // S32.itemsize
+    for level in row.span(0, levels):
+        source, target = (row.indices.after(row.named(arithmetic("mod", level + at, 2)) * apart) for at in range(2))
+        run = length.like(1).apply(ops.shift_left, row.integer(level))
+        for pair in row.span(0, ((length + run * 2 - 1) >> row.integer(level + 1)).as_index()):
+            start = row.integer(pair * 2) * run
+            middle, end = ((start + run * count).apply(ops.minimum, length) for count in (1, 2))
+            with row.mutable(start, middle) as (left, right):
+                for place in row.span(start.as_index(), end.as_index()):
+                    heads = (at.apply(ops.minimum, end - 1).as_index() for at in (right, left))
+                    indices = [row.load(source.after(at)) for at in heads]
+                    sides = zip(*(row.values(index.as_index()) for index in indices))
+                    less = CallRegion(PRED, row.sweep.x.regions[0], [x.expression for both in sides for x in both])
+                    takes_right = (left >= middle) | ((right < end) & row.local(less))
+                    row.put(target.after(place), takes_right.select(*indices))
+                    left.set(left + 1 - takes_right.to(S64))
+                    right.set(right + takes_right.to(S64))
+    return row.indices.after(levels % 2 * apart)
 
 
 # The best k.
@@ -329,63 +296,58 @@ def emit_top_k(sweep: Sweep) -> Task:
     x = sweep.x
     shape = x.operands[0].shape
     k = x.attrs["k"]
-    element = rank_type(shape.dtype)
-    lanes = lanes_of(sweep.machine, element)
+    dtype = rank_type(shape.dtype)
+    lanes = lanes_of(sweep.machine, dtype)
     full = min(k + max(k, _SPARE_CANDIDATES), shape.dims[-1])
     buffers = full + 2 * SLACK, ENTRY_BYTES
 
-    def write(row: SortRow, _: Value) -> None:
-        f = row.f
+    def ranks(i: Index) -> Local:
+        return rank_of(row.values(i)[0], descending=x.attrs["largest"])
+
+    with _each_row(sweep, shape.rank - 1) as (row, *_):
         row.use_buffers(_SCRATCH, *buffers)
-
-        def ranks(first: Value, lanes: Lanes) -> Value:
-            (values,) = row.values(first, lanes)
-            return rank_of(values.spread(lanes.width), shape.dtype, descending=x.attrs["largest"])
-
-        def consider(first: Value, lanes: Lanes, count: Value, bound: Value) -> Carried:
-            rank = ranks(first, lanes)
-            chosen = only_real(rank <= bound, lanes)
-            with f.when(chosen.any(), [count, bound], rarely=True) as added:
-                count = row.append(count, chosen, rank, first)
-                with f.when(count > full, [count, bound]) as cut:  # what only ties with the k-th best comes after it
-                    cut.carried = [count.like(k), f.intrinsic("ssub.sat", _kth_rank(row, element, count, k), 1)]
-                added.carried = cut.carried
-            return added.carried
-
-        start = [f.value("i64", 0), _first_bound(row, ranks, element, k)]
-        row.sort(shape.dtype, row.by_vectors(lanes, row.length, consider, start)[0], ties_by_index=True)
-        row.reorder(row.entries.indices, k)
-        with f.loop(0, k) as i:
-            accesses.store(*row.place(sweep.results[1], i.index, Lanes()), row.index_at(i.index).resize("i32"))
-
-    _each_row(sweep, shape.rank - 1, write)
+        with row.mutable(row.integer(0), _first_bound(row, ranks, dtype, k)) as (count, bound):
+            for i in row.each(row.length, lanes):
+                chosen = (rank := ranks(i)) <= bound
+                with row.only_if(chosen.any(), rarely=True):
+                    row.append(count, chosen, rank, i, lanes)
+                    with row.only_if(count > full):  # what only ties with the k-th best comes after it
+                        bound.set(_kth_rank(row, count.as_index(), k).larger(integer_range(dtype)[0] + 1) - 1)
+                        count.set(k)
+        row.sort(shape.dtype, count.as_index(), ties_by_index=True)
+        row.reorder(row.indices, k)
+        for i in row.span(0, k):
+            row.put(row.at(sweep.results[1], i), row.load(row.indices.after(i)))
     return sweep.task(_COST * shape.size // shape.dims[-1] * full + shape.size, buffer_starts(*buffers)[-1])
 
 
-def _kth_rank(row: SortRow, element: str, count: Value | int, k: int) -> Value:
-    row.sort(row.sweep.operands[0].dtype, count, ties_by_index=True)
-    return row.f.load(row.entries.keys.offset(k - 1, element), element)
+def _kth_rank(row: SortRow, count: Subscript, k: int) -> Local:
+    dtype = row.sweep.operands[0].dtype
+    row.sort(dtype, count, ties_by_index=True)
+    return row.load(row.keys(rank_type(dtype)).after(k - 1), lanes=1)
 
 
-def _first_bound(row: SortRow, ranks: Callable[[Value, Lanes], Value], element: str, k: int) -> Value:
+def _first_bound(row: SortRow, ranks: Callable[[Index], Local], dtype: DType, k: int) -> Local:
     """The k-th best of the best ranks of 2k groups. At least k elements are as good, and seldom many more.
 
     A group is one lane of one piece of the row, so this pass has no branch on the data.
     """
-    f = row.f
-    lanes = lanes_of(row.sweep.machine, element)
+    lanes = lanes_of(row.machine, dtype)
     pieces = ceil_div(2 * k, lanes)
     vectors = row.longest // (pieces * lanes)
-    worst = f.value(element, limits_of(element)[1])
+    worst = row.number(dtype, integer_range(dtype)[1])
     if vectors < 2:
         return worst
     step = lanes * (_SIDE_BY_SIDE if vectors >= _SIDE_BY_SIDE**3 else 1)
-    length = row.length // (pieces * step) * step
-    least = functools.partial(f.intrinsic, "smin")
-    with f.loop(0, pieces, name="piece") as piece:
-        start = piece.index * length
-        with f.loop(start, start + length, step, [worst.spread(lanes)]) as i:
-            found = [ranks(i.index + at, Lanes(lanes)) for at in range(0, step, lanes)]
-            i.carried = [functools.reduce(least, [*found, *i.carried])]
-        f.store(row.entries.keys.offset(piece.index * lanes, element), i.carried[0])
-    return _kth_rank(row, element, pieces * lanes, k)
+    length = row.named(arithmetic("div", ZERO + row.length, pieces * step)) * step
+    for piece in row.span(0, pieces):
+        start = row.times(piece, row.integer(length))
+        with (
+            row.mutable(worst, lanes=lanes) as (least,),
+            row.loop(Variable("first"), start, start + length, step=step) as first,
+            row.vector("i", first, lanes) as i,
+        ):
+            found = [ranks(i + at) for at in range(0, step, lanes)]
+            least.set(functools.reduce(lambda x, y: x.apply(ops.minimum, y), [*found, least]))
+        row.put(row.keys(dtype).after(piece * lanes), least, lanes)
+    return _kth_rank(row, pieces * lanes, k)

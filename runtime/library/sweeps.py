@@ -9,7 +9,6 @@ from typing import Any
 
 from ...ir import ops
 from ...ir.core.graph import Instruction, leaves_in
-from ...ir.plan.machine import Machine
 from ...ir.plan.steps import Step
 from ...ir.program.cse_keys import cse_key
 from ...ir.types.dtypes import KIND, PRED, S64
@@ -17,6 +16,7 @@ from ...ir.types.layout import ceil_div
 from ...ir.types.shape import Shape
 from ..codegen.launcher import Launcher, Pointers
 from ..llvm.regions import can_call, is_straight
+from ..llvm.unit import Unit
 from ..loops import nodes
 from ..loops.affine import ZERO, Element, Index, Memory, MemRef, Position, Variable
 from ..loops.builder import UNROLLED_BOX, Builder
@@ -44,7 +44,7 @@ def emitter(lower: Callable[[Sweep], Task | list[Task]]) -> Callable[[Launcher, 
         key = cse_key(x), *(operand.shape for operand in x.operands), tuple(limited)
 
         def define() -> tuple[list[Task], Sweep]:
-            lowered = lower(sweep := Sweep(x, launcher.unit.machine, limited))
+            lowered = lower(sweep := Sweep(x, launcher.unit, limited))
             return list(map(launcher.define, [lowered] if isinstance(lowered, Task) else lowered)), sweep
 
         tasks, sweep = launcher.once(key, define)
@@ -74,10 +74,11 @@ class Sweep(Builder):
     Its arguments are the instruction's operands, its results, shared scratch, and the extent of each `limited` axis.
     """
 
-    def __init__(self, x: Instruction, machine: Machine, limited: Iterable[int] = ()) -> None:
+    def __init__(self, x: Instruction, unit: Unit, limited: Iterable[int] = ()) -> None:
         super().__init__()
         self.x = x
-        self.machine = machine
+        self.unit = unit
+        self.machine = machine = unit.machine
         shapes = leaves_in([*x.operands, x])
         names = [f"in{at}" for at in range(len(x.operands))] + [f"out{at}" for at in range(len(x.shape.leaves()))]
         arrays = [MemRef.dense(Memory(name, at), shape) for at, (name, shape) in enumerate(zip(names, shapes))]

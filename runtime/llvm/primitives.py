@@ -1,7 +1,8 @@
-"""Steps on f32 and f64 that some CPUs take in one instruction. Every path gives the same bits, but for `fma`."""
+"""Steps that some CPUs take in one instruction. Every path gives the same bits, but for `fma`."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -9,7 +10,9 @@ import numpy as np
 
 from .abi import PUBLIC
 from .spelling import width
-from .writer import Operand, Value
+from .writer import Function, Operand, Value, mangled
+
+_WORD_BITS = 32  # what a table of shuffles picks
 
 
 def info(x: Value) -> np.finfo:
@@ -131,6 +134,47 @@ def split(x: Value) -> tuple[Value, Value]:
     exponent = whole.resize("i32").cast("sitofp", x.element) - subnormal.select(x.like(form.nmant), 0.0)
     exponent = x.equals(0).select(-math.inf, (x < 0).select(math.nan, (x < math.inf).select(exponent, x)))
     return abs((bits - (whole << form.nmant)).as_float()), exponent
+
+
+def _as_integer(mask: Value) -> Value:
+    whole = f"i{mask.lanes}"
+    return mask if mask.lanes == 1 else mask.function.emit(whole, 1, f"bitcast {mask} to {whole}")
+
+
+def count_of(mask: Value) -> Value:
+    """How many lanes are set."""
+    return mask.function.intrinsic("ctpop", _as_integer(mask).resize("i64"))
+
+
+def partitioned(vector: Value, mask: Value, keeps_rest: bool = False) -> Value:
+    """The lanes of the mask come first, in their order. The others follow in any order, if they are to be kept."""
+    f = vector.function
+    words = vector.lanes * width(vector.element) // _WORD_BITS
+    if vector.lanes == 1:
+        return vector
+    if words * _WORD_BITS == 512:
+        compress = functools.partial(f.call, f"llvm.x86.avx512.mask.compress.{mangled(vector)}", vector.type, vector)
+        rest = compress(vector, ~mask).shuffle(range(vector.lanes)[::-1]) if keeps_rest else vector
+        return compress(rest, mask)
+    row = _shuffles(f, vector.lanes, words).offset(_as_integer(mask).resize("i64") * words)
+    picks = f.load(row, "i8", words).resize("i32")
+    old = new = f.emit("i32", words, f"bitcast {vector} to {picks.type}")
+    if words * _WORD_BITS == 256:
+        new = f.call("llvm.x86.avx2.permd", old.type, old, picks)
+    else:
+        for word in range(words):
+            picked = f.emit("i32", 1, f"extractelement {old}, {picks.shuffle([word])}")
+            new = f.emit("i32", words, f"insertelement {new}, {picked}, i32 {word}")
+    return f.emit(vector.element, vector.lanes, f"bitcast {new} to {vector.type}")
+
+
+def _shuffles(f: Function, lanes: int, words: int) -> Value:
+    """For each mask, the words that `partitioned` picks."""
+    name = f"partitions.{lanes}x{words}"
+    if name not in f.unit.names:
+        is_set = np.arange(1 << lanes)[:, None] >> np.arange(words) * lanes // words & 1
+        f.table(name, np.argsort(-is_set, kind="stable").astype(np.uint8).tobytes())
+    return Value(f, "ptr", 1, f"@{name}")
 
 
 def patched(usual: Value, unusual: Value, slow: Callable[[], Value]) -> Value:

@@ -92,6 +92,13 @@ class Local:
         """Whether a condition holds in any lane."""
         return self.builder.local(nodes.AcrossLanes(PRED, "any", ops.or_, self.expression))
 
+    def count(self) -> Local:
+        """In how many lanes a condition holds."""
+        return self.builder.local(nodes.AcrossLanes(S64, "count", ops.add, self.expression))
+
+    def compressed(self, chosen: Local) -> Local:
+        return self.builder.local(nodes.Compress(self.dtype, self.expression, chosen.expression))
+
     def shuffle(self, picks: Sequence[int], other: Local | None = None) -> Local:
         operands = [x.expression for x in (self, other) if x is not None]
         return self.builder.local(nodes.Shuffle(self.dtype, operands, picks))
@@ -126,6 +133,17 @@ class Local:
     __gt__ = _comparison("GT")
     __ge__ = _comparison("GE")
     equals = _comparison("EQ")
+
+
+class Mutable(Local):
+    """An accumulator. Each use reads what it holds at that moment."""
+
+    def __init__(self, builder: KernelBuilder, accumulator: nodes.Accumulator) -> None:
+        super().__init__(builder, accumulator.read())
+        self._accumulator = accumulator
+
+    def set(self, value: Local | float) -> None:
+        self.builder.assign([self._accumulator], [self.like(value).expression])
 
 
 class KernelBuilder(Builder):
@@ -226,6 +244,12 @@ class KernelBuilder(Builder):
         with self.loop(Variable("i"), start, stop) as index:
             yield start + stop - 1 - index if backwards else index
 
+    @contextlib.contextmanager
+    def mutable(self, *initial: Local, lanes: int = 1) -> Iterator[list[Mutable]]:
+        """A block in which they may be set. They can still be read afterwards."""
+        with self.accumulating([x.expression for x in initial], lanes=lanes) as totals:
+            yield [Mutable(self, total) for total in totals]
+
     def fold(
         self, start: Subscript, stop: Subscript, values: Sequence[Local], step: Callable[..., Sequence[Local]]
     ) -> Sequence[Local]:
@@ -246,8 +270,9 @@ class KernelBuilder(Builder):
     def by_vectors(self, start: Subscript, stop: Subscript, lanes: int) -> Iterator[Index]:
         """For a `for` statement, whose body is written twice: for whole vectors, and for a last one with a mask."""
         rest = self.named(nodes.arithmetic("mod", ZERO + stop - start, lanes))
-        with self.loop(Variable("first"), start, stop - rest, step=lanes) as first, self.vector("i", first, lanes) as i:
-            yield i
+        if stop - rest != ZERO + start:
+            with self.loop(Variable("first"), start, stop - rest, step=lanes) as at, self.vector("i", at, lanes) as i:
+                yield i
         if rest != ZERO:
             with self.when(nodes.in_bounds((rest - 1, lanes))), self.vector("i", stop - rest, lanes, rest) as i:
                 yield i

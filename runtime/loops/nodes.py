@@ -135,7 +135,10 @@ class MultiplyAdd(Expression):
 
 @node
 class Cast(Expression):
-    """To another type: by value ("convert"), with no change of value ("exact"), by bits ("bits"), or to an "index"."""
+    """To another type: by value ("convert"), with no change of value ("exact"), by bits ("bits"), or to an "index".
+
+    Or to a "rank": an s32 or an s64 that sorts as the operand does in the total order.
+    """
 
     how: str
     operand: Expression
@@ -179,7 +182,10 @@ class Guarded(Expression):
 
 @node
 class AcrossLanes(Expression):
-    """Each lane combined by `op` with those "before" it, the "last" lane alone, or whether "any" lane is true."""
+    """Each lane combined by `op` with those "before" it, or the "last" lane alone.
+
+    Or whether "any" real lane is true, or the "count" of those.
+    """
 
     which: str
     op: Op
@@ -193,6 +199,14 @@ class FoldedLanes(Expression):
     op: Op
     operand: Expression
     lanes: int
+
+
+@node
+class Compress(Expression):
+    """The real lanes that are `chosen` come first, in their order. What follows them means nothing."""
+
+    operand: Expression
+    chosen: Expression
 
 
 @node
@@ -319,14 +333,6 @@ class CallFunction(Statement):
 
     symbol: str
     arguments: Sequence[Element | Index | Expression]
-
-
-@node
-class CallLibrary(Statement):
-    """A kernel that writes its own LLVM, such as a sort. `write` gets the emitter."""
-
-    name: str
-    write: Callable[[Any], None]
 
 
 class Task(NamedTuple):

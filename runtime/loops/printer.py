@@ -14,6 +14,7 @@ from .affine import Element, Index, Variable
 from .nodes import Expression, Statement, Task
 
 _LONGEST_IN_PLACE = 60  # characters
+_ACROSS_LANES = {"last": "last_lane", "any": "any_lane", "count": "count_lanes"}
 _TRIVIAL = (nodes.Number, nodes.Constant, nodes.Read)
 
 
@@ -108,18 +109,18 @@ class _LoopPrinter:
             case nodes.Combine():
                 return self._call(x.op.name, x.left, x.right)
             case nodes.Cast():
-                return self._call(f"{'bits_as_' * (x.how == 'bits')}{NAME[x.dtype]}", x.operand)
+                return self._call(f"{x.how}_as_" * (x.how in ("bits", "rank")) + NAME[x.dtype], x.operand)
             case nodes.InBounds():
                 return self._tests(x.tests)
             case nodes.Guarded():
                 tests = self._tests([(index, Index(size)) for index, size in zip(x.position, x.sizes) if size])
                 return f"({self._value(x.inside)} if {tests} else {self._value(x.outside)})"
             case nodes.AcrossLanes():
-                return self._call(
-                    {"last": "last_lane", "any": "any_lane"}.get(x.which, f"running_{x.op.name}"), x.operand
-                )
+                return self._call(_ACROSS_LANES.get(x.which, f"running_{x.op.name}"), x.operand)
             case nodes.FoldedLanes():
                 return self._call(f"{x.op.name}_to_{x.lanes}_lanes", x.operand)
+            case nodes.Compress():
+                return self._call("compress", x.operand, x.chosen)
             case nodes.CallRegion():
                 return self._call("body", *x.arguments) + f".{x.number}" * bool(x.number)
             case nodes.Read():
@@ -164,8 +165,6 @@ class _LoopPrinter:
                     self.block(x.otherwise)
             case nodes.CallFunction():
                 self._line(f"call {x.symbol}({', '.join(map(self._argument, x.arguments))})")
-            case nodes.CallLibrary():
-                self._line(f"call {x.name}")
             case _:
                 with self.under(str(x)):
                     self.block(x.body)
