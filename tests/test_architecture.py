@@ -45,9 +45,9 @@ TYPE_NAMES_USED_TWICE = (
 )
 # By folder of `runtime`, the files that may write LLVM IR. Prefer a graph rewrite or the loop IR to a new entry.
 WRITE_LLVM = {
-    "codegen": "accesses emitter fusions lanes launcher tables",
+    "codegen": "accesses emitter lanes launcher tables",
     "export": "cpus entry sizes symbols threads",
-    "library": "plumbing quicksort",
+    "library": "quicksort",
     "llvm": "conversions cpu elementary elementwise interleaved primitives regions structs",
     "native": "calls clock emitter pool trips",
     "products": "elements gemm gemm_kernels gemm_tasks mapped pairs windows",
@@ -55,10 +55,7 @@ WRITE_LLVM = {
 }
 # These only hand the writer's pointers or units on.
 PASS_LLVM_ON = {
-    "codegen": "sharing",
     "export": "library",
-    "llvm": "parts",
-    "native": "compilation linking lowerings",
     "products": "convolution dots limits skipped",
 }
 SOURCES = sorted(path.relative_to(ROOT) for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py"))

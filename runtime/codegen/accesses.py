@@ -200,5 +200,5 @@ def _transposer(caller: Function, element: str, count: int) -> str:
             ragged.carried = [f.load(start, element, count, mask) for start in starts]
         for row, vector in enumerate(transposed(ragged.carried, count)):
             f.store(target.offset(row * count, element), vector)
-        f.do("ret void")
+        f.ret()
     return name

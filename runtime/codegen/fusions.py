@@ -11,12 +11,10 @@ from ...ir.plan.steps import RunTimeExtent, Step
 from ...ir.plan.tiling import FusionBody, Tiling, is_view, space_of
 from ...ir.types.dtypes import KIND, S64, U8, U64
 from ...ir.types.shape import Shape, array_shape, physical_order, strides_of
-from ..llvm.abi import TASK
-from ..llvm.writer import Function, Unit, Value
 from ..loops import support
 from ..loops.fusions import FusionJob, LoweredFusion, lower_fusion
 from .dense import VaryingAxis
-from .launcher import Launcher, Pointers
+from .launcher import Launcher, Pointer, Pointers
 from .sharing import key_of, shared_form
 
 _UNTILED = Tiling((), {})
@@ -36,7 +34,7 @@ def job_of(step: Step) -> tuple[FusionJob, Extents]:
     return FusionJob(members, list(inputs), outputs, x.shape.leaves(), tiling, in_place), extents
 
 
-def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
+def emit(launcher: Launcher, step: Step, operands: Pointers, results: Pointers) -> None:
     job, extents = job_of(step)
     members, inputs, last = job.members, job.inputs, job.outputs[-1]
     if launcher.dense.axes:
@@ -88,7 +86,7 @@ def joins_numbers(x: Instruction) -> bool:
     return all(y.shape.size for y in x.operands) and KIND[x.shape.dtype] != "o"
 
 
-def emit_concatenate(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
+def emit_concatenate(launcher: Launcher, step: Step, operands: Pointers, results: Pointers) -> None:
     """One copy for each part."""
     x = step.instruction
     if step.extents and support.computes(x):
@@ -100,39 +98,21 @@ def emit_concatenate(launcher: Launcher, step: Step, operands: Sequence[Value], 
         corner = corner.offset(operand.shape.dims[axis] * strides_of(x.shape)[axis] * x.shape.dtype.itemsize)
 
 
-def copy_bytes(launcher: Launcher, source: Value, target: Value, nbytes: int, is_inlined: bool = True) -> None:
-    f = launcher.f
+def copy_bytes(launcher: Launcher, source: Pointer, target: Pointer, nbytes: int, is_inlined: bool = True) -> None:
     if nbytes > _THREADED_COPY:
         whole = array_shape(U8, (nbytes,)) if nbytes % 8 else array_shape(U64, (nbytes // 8,))
         copy_into(launcher, whole, source, whole, target)
-    elif nbytes and is_inlined:
-        _move(source, target, f.value("i64", nbytes))
     elif nbytes:
-        launcher.launch(f.unit.link(move_bytes), [source, target], nbytes, parallel=False)
+        launcher.move(source, target, nbytes, is_inlined)
 
 
-def _move(source: Value, target: Value, nbytes: Value) -> None:
-    f = source.function
-    f.call("llvm.memmove.p0.p0.i64", "void", target, source, nbytes, f.value("i1", 0))
-
-
-def move_bytes(unit: Unit, name: str) -> None:
-    """A task over the bytes, which is never cut."""
-    f = Function(unit, name, TASK, flags="")
-    arguments, _, nbytes, _ = f.parameters
-    _move(f.load(arguments, "ptr"), f.load(arguments.offset(1, "ptr"), "ptr"), nbytes)
-    f.ret()
-
-
-def copy_into(launcher: Launcher, shape: Shape, source: Value, whole: Shape, corner: Value) -> None:
+def copy_into(launcher: Launcher, shape: Shape, source: Pointer, whole: Shape, corner: Pointer) -> None:
     """Copy a dense array into a part of another, whose shape is `whole`, in any layouts."""
     part = _placeholder(shape)
     _run(launcher, "copy", FusionJob([], [part], [part], [whole], _UNTILED), [source], [corner])
 
 
-def _run(
-    launcher: Launcher, name: str, job: FusionJob, operands: Sequence[Value], results: Sequence[Value], taken: int = 0
-) -> None:
+def _run(launcher: Launcher, name: str, job: FusionJob, operands: Pointers, results: Pointers, taken: int = 0) -> None:
     """`taken` bytes of the shared scratch are in use."""
     job, operands = shared_form(launcher, job, operands)
 
@@ -142,13 +122,11 @@ def _run(
 
     task, shared_bytes, partials, first_cut = launcher.once(key_of(job), define)
     shared = launcher.shared_scratch(taken + shared_bytes).offset(taken)
-    tiles = None
+    needed = None
     if first_cut:
         argument, cut = first_cut
-        tiles = (
-            (launcher.f.load(operands[argument], "i64") + (cut.extent - 1)) // cut.extent * (task.tiles // cut.pieces)
-        )
-    launcher.run(task, [*operands, *results, shared], tiles)
+        needed = operands[argument], cut.extent, task.tiles // cut.pieces
+    launcher.run(task, [*operands, *results, shared], needed)
     for output, shape, offset in partials:
         finish = _finishing(job, job.outputs[output], _placeholder(shape))
         inputs = [*operands, shared.offset(offset)]

@@ -10,9 +10,11 @@ from typing import Any, TypeVar
 from ...ir.core.graph import Instruction
 from ...ir.plan.buffers import Buffer
 from ...ir.plan.steps import RunTimeExtent, Step
+from ...ir.types.dtypes import KIND, DType
 from ...ir.types.layout import ceil_div
 from ...ir.values.memory import aligned_size
-from ..llvm import abi
+from ..llvm import abi, primitives
+from ..llvm.conversions import decode, storage_type
 from ..llvm.parts import without_comments
 from ..llvm.unit import Definition
 from ..llvm.writer import Function, Unit, Value
@@ -21,10 +23,11 @@ from ..loops.nodes import Task
 from ..loops.passes import optimized
 from .dense import NO_DENSE_ARRAYS, DenseArrays, VaryingAxis
 from .emitter import emit_task
-from .tables import Address, StepTable, fits_a_table
+from .tables import Address, StepTable, fits_a_table, move_bytes
 
 T = TypeVar("T")
-Pointers = Sequence[Value]
+Pointer = Value  # lowerings only add constants to these, and hand them back
+Pointers = Sequence[Pointer]
 
 # Work is counted in elements times the machine instructions for each. This much takes about a tenth of a second.
 _WORK_BETWEEN_POLLS = 1 << 31
@@ -118,8 +121,12 @@ class Launcher:
         self.tasks.append(task := task._replace(name=emit_task(self.unit, task)))
         return task
 
-    def run(self, task: Task, arguments: Pointers, tiles: Value | None = None) -> None:
-        """All its tiles, or only so many."""
+    def run(self, task: Task, arguments: Pointers, needed: tuple[Pointer, int, int] | None = None) -> None:
+        """All its tiles, or as many as are `needed`: an extent, how much of it a tile takes, and how many take that."""
+        tiles = None
+        if needed:
+            extent, each, count = needed
+            tiles = (self.f.load(extent, "i64") + (each - 1)) // each * count
         name = self._function_for(task, is_hasty=task.work < self.hasty_below and not self.inlining)
         self.launch(name, arguments, task.tiles, task.work >= PARALLEL_WORK, task.scratch_bytes, task.work, tiles)
 
@@ -162,16 +169,16 @@ class Launcher:
             self.total_scratch_bytes = max(self.total_scratch_bytes, total)
         per_slice = ceil_div(count * _WORK_BETWEEN_POLLS, max(work, 1) * threads) * threads
         if per_slice < count:
-            block = self._block_of(arguments)
+            block = f.on_stack(*arguments)
             with f.loop(0, end, per_slice, name="slice") as loop:
                 self._call(task, block, loop.index, f.intrinsic("smin", loop.index + per_slice, end), workers)
                 self.poll()
             return
         if by_index:
             task = self.once((task, scratch_bytes), lambda: self._with_scratch_by_index(task, scratch_bytes))
-            self._call(task, self._block_of(arguments), f.value("i64", 0), end, workers, stride=0)
+            self._call(task, f.on_stack(*arguments), f.value("i64", 0), end, workers, stride=0)
         elif self.inlining and not parallel and scratch_bytes <= _MOST_ON_STACK:
-            block = self._block_of(arguments)
+            block = f.on_stack(*arguments)
             f.do(f"call void @{task}({block}, i64 0, {end}, {f.alloca(scratch_bytes)}) alwaysinline")
         elif self.tabulating and stop is None and fits_a_table(arguments):
             if self._table is None or not self._table.is_last_in(f):
@@ -179,7 +186,7 @@ class Launcher:
             self._table.add(task, arguments, count, workers)
             self.finished(task)
         else:
-            self._call(task, self._block_of(arguments), f.value("i64", 0), end, workers)
+            self._call(task, f.on_stack(*arguments), f.value("i64", 0), end, workers)
         self._unpolled += work
         if self._unpolled >= _WORK_BETWEEN_POLLS:
             self.poll()
@@ -189,22 +196,16 @@ class Launcher:
         f = Function(self.unit, "by_index", abi.TASK)
         arguments, start, stop, scratch = f.parameters
         own = scratch.offset(start * aligned_size(scratch_bytes))
-        f.call(Value(f, "ptr", 1, f"@{task}"), "void", arguments, start, stop, own)
-        f.do("ret void")
+        f.call(f.address_of(task), "void", arguments, start, stop, own)
+        f.ret()
         return f.name
-
-    def _block_of(self, arguments: Sequence[Value]) -> Value:
-        block = self.f.alloca(abi.WORD * len(arguments))
-        for number, argument in enumerate(arguments):
-            self.f.store(block.offset(abi.WORD * number), argument)
-        return block
 
     def _call(
         self, task: str, block: Value, start: Value, stop: Value, workers: int, stride: int | None = None
     ) -> None:
         f = self.f
         self.finished(task)
-        callee = Value(f, "ptr", 1, f"@{task}")
+        callee = f.address_of(task)
         work = block, start, stop, Address(f, abi.SCRATCH)
         if workers > 1:
             apart = self.word(abi.STRIDE, "i64") if stride is None else f.value("i64", stride)
@@ -218,8 +219,30 @@ class Launcher:
 
     def on_stack(self, number: Value) -> Value:
         """The address of a copy of this i64, for a task to read."""
-        self.f.store(address := self.f.alloca(abi.WORD), number)
-        return address
+        return self.f.on_stack(number)
+
+    def move(self, source: Pointer, target: Pointer, nbytes: int, is_inlined: bool = True) -> None:
+        if is_inlined:
+            primitives.copy(source, target, nbytes)
+        else:
+            self.launch(self.unit.link(move_bytes), [source, target], nbytes, parallel=False)
+
+    def moved_by(self, pointer: Pointer, stride: int, start: Pointer, dtype: DType, most: int) -> Pointer:
+        """By the integer at `start`, which is clamped to 0..most, times so many bytes."""
+        f = self.f
+        index = decode(f.load(start, storage_type(dtype)), dtype).resize("i64", KIND[dtype] == "i")
+        index = f.intrinsic("umin", f.intrinsic("smax", index, 0) if KIND[dtype] == "i" else index, most)
+        return pointer.offset(index * stride)
+
+    def imported(self, symbol: str) -> Pointer:
+        """Data of this process, which the loader finds."""
+        self.unit.imports.add(symbol)
+        self.unit.declarations[symbol] = f"declare void @{symbol}()"
+        return self.f.address_of(symbol)
+
+    def take_number(self, counter: Pointer, target: Pointer) -> None:
+        """The next of a counter that all threads share."""
+        self.f.store(target, self.f.atomic("add", counter, 1))
 
     def rounds(self, start: int, stop: int) -> Iterator[Value]:
         """For a `for` statement whose launches are to be repeated. Gives the address of the round's number."""

@@ -13,9 +13,8 @@ from ...ir.core.graph import Instruction
 from ...ir.program.cse_keys import cse_key
 from ...ir.types.shape import strides_of
 from ...ir.values.literal import values_of
-from ..llvm.writer import Value
 from ..loops.fusions import FusionJob
-from .launcher import Launcher
+from .launcher import Launcher, Pointer, Pointers
 
 _OWN_TASKS = 2  # variants that get their constants written into their code
 _SPECIALIZED = (ops.power, ops.divide, ops.remainder)  # their code depends on a constant second operand
@@ -43,7 +42,7 @@ def key_of(job: FusionJob, without_constants: bool = False) -> Hashable:
     return *strides, *inputs, job.tiling.sizes, *members, *outputs, *job.shapes, in_place
 
 
-def shared_form(launcher: Launcher, job: FusionJob, operands: Sequence[Value]) -> tuple[FusionJob, list[Value]]:
+def shared_form(launcher: Launcher, job: FusionJob, operands: Pointers) -> tuple[FusionJob, list[Pointer]]:
     """The job as it is best compiled, and the pointers to its inputs."""
     pointers = dict(zip(job.inputs, operands))
     slices = {}

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..llvm import abi
+from ..llvm.primitives import copy
 from ..llvm.writer import FOREVER, Function, Unit, Value
 
 MOST_ARGUMENTS = 256
@@ -61,7 +62,7 @@ class StepTable:
         self._rows: list[str] = []
         self._words = 1
         f.unit.globals[self._name] = self
-        f.call(f.unit.link(run_table), "void", f.parameters[0], Value(f, "ptr", 1, f"@{self._name}"))
+        f.call(f.unit.link(run_table), "void", f.parameters[0], f.address_of(self._name))
         self._end = f, f.length
 
     def is_last_in(self, f: Function) -> bool:
@@ -113,4 +114,12 @@ def run_table(unit: Unit, name: str) -> None:
         rows.carried = [row.offset(arguments * 2 + _HEAD_WORDS, "i64")]
     f.jump(done)
     f.begin(done)
-    f.do("ret void")
+    f.ret()
+
+
+def move_bytes(unit: Unit, name: str) -> None:
+    """A copy as a task over its bytes, so that it can be a row. It is never cut."""
+    f = Function(unit, name, abi.TASK, flags="")
+    arguments, _, nbytes, _ = f.parameters
+    copy(f.load(arguments, "ptr"), f.load(arguments.offset(1, "ptr"), "ptr"), nbytes)
+    f.ret()

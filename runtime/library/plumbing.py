@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import secrets
-from collections.abc import Sequence
 
 from ...ir.core.graph import Instruction, leaves_in
 from ...ir.plan.steps import Step
 from ...ir.support.platform import at_fork
 from ...ir.types.shape import physical_order
 from ..codegen.fusions import copy_bytes, copy_into
-from ..codegen.launcher import Launcher
-from ..llvm.writer import Value
+from ..codegen.launcher import Launcher, Pointers
 
 ENTROPY = "entropy.words"
 _entropy = (ctypes.c_uint64 * 2)()  # a random key, and a counter that starts at random
@@ -23,7 +21,7 @@ def writes_nothing(x: Instruction) -> bool:
     return not any(leaf.size for leaf in x.shape.leaves()) and x.op.builtin and not x.has_effects
 
 
-def emit_nothing(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
+def emit_nothing(launcher: Launcher, step: Step, operands: Pointers, results: Pointers) -> None:
     """A token's bytes mean nothing, and steps run in order anyway."""
 
 
@@ -31,7 +29,7 @@ def holds_no_objects(x: Instruction) -> bool:
     return not any(leaf.dtype.hasobject for leaf in x.shape.leaves())
 
 
-def emit_same_bytes(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
+def emit_same_bytes(launcher: Launcher, step: Step, operands: Pointers, results: Pointers) -> None:
     copy_bytes(launcher, operands[0], results[0], step.instruction.shape.nbytes)
 
 
@@ -40,7 +38,7 @@ def is_row_major_reshape(x: Instruction) -> bool:
     return all(list(order) == sorted(order, reverse=True) for order in orders)
 
 
-def emit_each_leaf(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
+def emit_each_leaf(launcher: Launcher, step: Step, operands: Pointers, results: Pointers) -> None:
     """The copy of a tuple, or of a token."""
     x = step.instruction
     for old, source, new, target in zip(leaves_in(x.operands), operands, x.shape.leaves(), results):
@@ -50,14 +48,11 @@ def emit_each_leaf(launcher: Launcher, step: Step, operands: Sequence[Value], re
             copy_into(launcher, old, source, new, target)
 
 
-def emit_fresh_state(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
+def emit_fresh_state(launcher: Launcher, step: Step, operands: Pointers, results: Pointers) -> None:
     """Each run gets another key, so no two draws in a process overlap, however many bits each takes."""
-    f = launcher.f
-    launcher.unit.imports.add(ENTROPY)
-    launcher.unit.declarations[ENTROPY] = f"declare void @{ENTROPY}()"
-    words = Value(f, "ptr", 1, f"@{ENTROPY}")
-    f.store(results[0], f.emit("i64", 1, f"atomicrmw add {words}, i64 1 monotonic", pure=False))
-    f.store(results[0].offset(8), f.load(words.offset(8), "i64"))
+    words = launcher.imported(ENTROPY)
+    launcher.take_number(words, results[0])
+    launcher.move(words.offset(8), results[0].offset(8), 8)
 
 
 def address_of(name: str) -> int:

@@ -40,7 +40,7 @@ def emitter(lower: Callable[[Sweep], Task | list[Task]]) -> Callable[[Launcher, 
     def emit(launcher: Launcher, step: Step, operands: Pointers, results: Pointers) -> Any:
         x = step.instruction
         stops = launcher.extents(step, x, _space_of(x).dims if step.extents else ())
-        limited = {axis: stop for axis, stop in enumerate(stops) if stop is not None}
+        limited = {axis: launcher.on_stack(stop) for axis, stop in enumerate(stops) if stop is not None}
         key = cse_key(x), *(operand.shape for operand in x.operands), tuple(limited)
 
         def define() -> tuple[list[Task], Sweep]:
@@ -51,13 +51,9 @@ def emitter(lower: Callable[[Sweep], Task | list[Task]]) -> Callable[[Launcher, 
         shared = launcher.shared_scratch(sweep.shared_bytes)
         if sweep.may_refuse:
             launcher.clear_flag(shared)
-        arguments = [*operands, *results, shared, *map(launcher.on_stack, limited.values())]
+        arguments = [*operands, *results, shared, *limited.values()]
         for task, first_cut in zip(tasks, sweep.first_cuts):
-            tiles = None
-            if first_cut:
-                axis, extent, tiles_of_each = first_cut
-                tiles = (limited[axis] + (extent - 1)) // extent * tiles_of_each
-            launcher.run(task, arguments, tiles)
+            launcher.run(task, arguments, first_cut and (limited[first_cut[0]], *first_cut[1:]))
         return launcher.is_flag_set(shared) if sweep.may_refuse else None
 
     return emit

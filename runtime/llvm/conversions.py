@@ -120,7 +120,8 @@ def decode(raw: Value, dtype: DType) -> Value:
         return _decode_as_f16(raw, form)
     code = raw.resize("i32")
     if 1 << BITS[dtype] == raw.lanes == _TABLE_LANES and "avx512f" in raw.function.unit.features:
-        table = raw.function.vector("float", np.arange(_TABLE_LANES, dtype=np.uint8).view(dtype).astype(F32).tolist())
+        numbers = np.arange(_TABLE_LANES, dtype=np.uint8).view(dtype).astype(np.float32)
+        table = raw.function.vector("float", numbers.tolist())
         return raw.function.call("llvm.x86.avx512.permvar.sf.512", table.type, table, code, pure=True)
     unsigned = code & (form.sign - 1) if form.sign else code
     if form.has_zero:

@@ -237,7 +237,7 @@ def threefry(unit: Unit, name: str, lanes: int) -> None:
     places = [f.parameters[0].offset(at * lanes, "i32") for at in range(4)]
     for place, word in zip(places, threefry_rounds(*(f.load(place, "i32", lanes) for place in places))):
         f.store(place, word)
-    f.do("ret void")
+    f.ret()
 
 
 _ON_INTEGERS: dict[Op, Callable[..., Value]] = {

@@ -13,7 +13,7 @@ import re
 from collections.abc import Callable
 
 from .engine import LEAST_EFFORT
-from .writer import Unit
+from .unit import Unit
 
 # LLVM takes 0.3 ms for an empty module and 10 ms for one of this many lines, on an AMD Zen 5.
 _PART_LINES = 350

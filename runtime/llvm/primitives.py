@@ -174,7 +174,7 @@ def _shuffles(f: Function, lanes: int, words: int) -> Value:
     if name not in f.unit.names:
         is_set = np.arange(1 << lanes)[:, None] >> np.arange(words) * lanes // words & 1
         f.table(name, np.argsort(-is_set, kind="stable").astype(np.uint8).tobytes())
-    return Value(f, "ptr", 1, f"@{name}")
+    return f.address_of(name)
 
 
 def patched(usual: Value, unusual: Value, slow: Callable[[], Value]) -> Value:

@@ -315,11 +315,14 @@ class Function:
         """A pointer to read-only bytes."""
         name = self.unit.unique(hint)
         self.unit.globals[name] = f"@{name} = private constant {spelling.bytes_text(data)}, align 64"
-        return Value(self, "ptr", 1, f"@{name}")
+        return self.address_of(name)
 
     def external(self, symbol: str) -> Value:
         """The address of data that the loader finds."""
         self.unit.globals[symbol] = f"@{symbol} = external global i8"
+        return self.address_of(symbol)
+
+    def address_of(self, symbol: str) -> Value:
         return Value(self, "ptr", 1, f"@{symbol}")
 
     def atomic(self, operation: str, pointer: Value, operand: Operand) -> Value:
@@ -331,6 +334,13 @@ class Function:
         pointer = Value(self, "ptr", 1, f"%{self._fresh('stack')}")
         self._allocas.append(f"  {pointer.ref} = alloca [{nbytes} x i8], align 64")
         return pointer
+
+    def on_stack(self, *words: Operand) -> Value:
+        """The address of a copy of these pointers and 64-bit integers."""
+        block = self.alloca(8 * len(words))
+        for at, word in enumerate(words):
+            self.store(block.offset(8 * at), self.value("i64", word))
+        return block
 
     def load(self, pointer: Value, element: str, lanes: int = 1, mask: Value | None = None) -> Value:
         """Consecutive elements, or one at each of a vector of pointers.

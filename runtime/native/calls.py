@@ -89,9 +89,7 @@ def _define_host_step(unit: Unit) -> None:
     gil = f.call("PyGILState_Ensure", "i32")
     boxed = [f.call("PyLong_FromLongLong", "ptr", number), f.call("PyLong_FromVoidPtr", "ptr", frame)]
     arguments = [*boxed, header["arrays"]]
-    listed = f.alloca(len(arguments) * abi.WORD)
-    for at, argument in enumerate(arguments):
-        f.store(listed.offset(at * abi.WORD), argument)
+    listed = f.on_stack(*arguments)
     count = f.value("i64", len(arguments))
     result = f.call("PyObject_Vectorcall", "ptr", header["on_host"], listed, count, f.value("ptr", 0))
     for reference in (*boxed, result):

@@ -57,7 +57,7 @@ class Probes:
     def counting(self, word: int) -> Iterator[Callable[[], None]]:
         """Gives what adds 1. Until the block ends the count is on the stack, where it may become a register."""
         f = self._f
-        f.store(count := f.alloca(WORD), f.value("i64", 0))
+        count = f.on_stack(0)
         yield lambda: f.store(count, f.load(count, "i64") + 1)
         self.add(word, f.load(count, "i64"))
 
@@ -81,7 +81,7 @@ def _define_sample(unit: Unit) -> None:
             f.store(count, f.load(count, "i64") + 1)
     f.jump(done)
     f.begin(done)
-    f.do("ret void")
+    f.ret()
 
 
 def _define(unit: Unit) -> None:

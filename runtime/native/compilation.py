@@ -7,7 +7,7 @@ from ..host.disk_cache import Entry
 from ..llvm.batch import Batch
 from ..llvm.engine import FULL_EFFORT
 from ..llvm.parts import UnitSplitter
-from ..llvm.writer import Unit
+from ..llvm.unit import Unit
 from .linking import SharedFunction, entry_for
 
 _compiled: dict[tuple[Machine, str], SharedFunction] = {}  # a few for each element type

@@ -11,7 +11,7 @@ from ...ir.plan.machine import Machine
 from ..host.disk_cache import Entry
 from ..llvm.engine import FULL_EFFORT, LEAST_EFFORT, LoadedCode, compile_to_object, host_machine
 from ..llvm.parts import without_comments
-from ..llvm.writer import Unit
+from ..llvm.unit import Unit
 
 # For each prefix of an imported symbol, as in "lapack.dgetrf": the module whose `address_of` finds the rest.
 # They are imported on demand, so that a program from the cache on disk loads none of the emitters.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...ir import ops
 from ...ir.core.graph import Instruction
@@ -14,11 +14,10 @@ from ...ir.plan.machine import Machine
 from ...ir.plan.steps import Step
 from ...ir.plan.target import CPU, Abilities, Rewrite, Target, with_abilities
 from ..codegen import fusions
-from ..codegen.launcher import Launcher
+from ..codegen.launcher import Launcher, Pointers
 from ..library import cumulative, fft, folds, plumbing, sorting, sparse, sweeps
 from ..linalg import lowering as linalg
 from ..linalg.problems import NAMES as LAPACK_OPS
-from ..llvm.writer import Value
 from ..loops import support
 from ..products import convolution, dots, windows
 
@@ -27,7 +26,7 @@ class Lowering(NamedTuple):
     applies: Callable[[Instruction], bool]
     # Launches a step's tasks, given a pointer for each leaf of its operands, and then of its result.
     # It may give whether the operands' values are refused. The reference kernel then raises the error.
-    emit: Callable[[Launcher, Step, Sequence[Value], Sequence[Value]], Value | None]
+    emit: Callable[[Launcher, Step, Pointers, Pointers], Any]
     scratch_bytes: Callable[[Instruction], int] = lambda x: 0  # of the copies that it makes for itself
     inlines: bool = False  # a tiny one may be inlined, so that a loop keeps its operands in registers
 

@@ -91,7 +91,7 @@ def _define_work(unit: Unit) -> Function:
         f.call(task, "void", arguments, taken, f.intrinsic("smin", taken + grain, last), scratch.offset(me * stride))
         f.jump(take)
         f.begin(empty)
-    f.do("ret void")
+    f.ret()
     return f
 
 
@@ -147,7 +147,7 @@ def _define_worker(unit: Unit, work: Function) -> None:
         with f.when(_read(pool.offset(_OPEN)) > me):
             f.call(work.name, "void", pool, me)
         f.atomic("sub", pool.offset(_ACTIVE), 1)
-    f.do("ret void")
+    f.ret()
 
 
 def _define_parallel(unit: Unit, work: Function) -> None:
@@ -161,7 +161,7 @@ def _define_parallel(unit: Unit, work: Function) -> None:
     other = f.load(pool.offset(_NEXT), "ptr")
     f.ret_if(other.compare("ne", 0), lambda: f.call(f.name, "void", other, *f.parameters[1:]))
     f.call(task, "void", arguments, start, stop, scratch)
-    f.do("ret void")
+    f.ret()
     f.begin(shared)
     workers = f.intrinsic("smin", wanted, _size(pool))
     for number, field in enumerate([*f.parameters[1:-1], workers]):
@@ -175,7 +175,7 @@ def _define_parallel(unit: Unit, work: Function) -> None:
     f.atomic("xchg", pool.offset(_OPEN), 0)
     _spin_until(f, lambda: _read(pool.offset(_ACTIVE)).equals(0), FOREVER)
     f.atomic("xchg", pool.offset(_BUSY), 0)
-    f.do("ret void")
+    f.ret()
 
 
 def define_pool(unit: Unit) -> None:

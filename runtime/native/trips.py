@@ -63,7 +63,7 @@ def launch_trips(
     memory = f.alloca(sizeof(_TripsJob) + abi.WORD * len(slots))
     job = Fields(_TripsJob, memory)
     job["frame"] = launcher.frame
-    job["body"] = Value(f, "ptr", 1, f"@{body}")
+    job["body"] = f.address_of(body)
     grain = 1 if is_unbounded else max(1, trips // (threads * _GRAINS))
     numbers = {"trips": trips, "grain": grain, "is_unbounded": int(is_unbounded), "slots": len(slots)}
     numbers |= {"arena": arena, "scratch": scratch, "shared": shared, "taken": 0, "ended": 0, "stopped": 0}
@@ -84,7 +84,7 @@ def take_trips(unit: Unit, name: str) -> None:
     arguments, _, _, frame = f.parameters
     job = Fields(_TripsJob, memory := f.load(arguments, "ptr"))
     is_caller = frame.equals(f.load(_word(job["frame"], abi.SCRATCH), "ptr"))
-    poll = Value(f, "ptr", 1, f"@{unit.link(poll_in_a_trip)}")
+    poll = f.address_of(unit.link(poll_in_a_trip))
     fields = {abi.POLL: poll, _JOB: memory, IS_CALLER: is_caller.resize("i64"), abi.WORK: f.value("i64", 0)}
     for field, offset in {abi.ARENA: "arena", abi.SCRATCH: "scratch", abi.SHARED: "shared"}.items():
         fields[field] = frame.offset(job[offset])
