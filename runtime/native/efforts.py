@@ -1,14 +1,16 @@
 """Which tasks matter so little to a program's time that LLVM's least effort will do.
 
 That effort compiles four times faster, and its code runs a few times slower. Each block may spend a small share of its
-work in such code, and divides that allowance evenly among its steps. A loop passes its part on to its trips. So a mask
-that is made once beside a large product is compiled in haste, and a loop of small steps is not.
+work in such code, and divides that allowance evenly among its steps. A loop passes its part on to its trips, and its
+condition counts as one more step of its body. So a mask that is made once beside a large product is compiled in haste,
+as is the code that only launches large tasks, and a loop of small steps is not.
 
 Work is counted as in a task: elements, times the machine instructions for each.
 """
 
 from __future__ import annotations
 
+from ...ir import ops
 from ...ir.core.traits import Trait
 from ...ir.plan.steps import Block, Step
 from ...ir.plan.tiling import space_of
@@ -30,7 +32,12 @@ def allowances(entry: Block) -> dict[Block, float]:
         each = max(work[block] * _HASTY_SHARE, inherited[block]) / max(len(block.steps), 1)
         found[block] = each - _LAUNCH_WORK
         for step in block.steps:
-            inherited |= dict.fromkeys(step.blocks, each / step.trips if step.trips else 0)
+            if step.instruction.op is ops.while_:
+                condition, body = step.blocks
+                inherited[body] = each / step.trips if step.trips else 0
+                inherited[condition] = max(inherited[body], work[body] * _HASTY_SHARE / (len(body.steps) + 1))
+            else:
+                inherited |= dict.fromkeys(step.blocks, each)
     return found
 
 

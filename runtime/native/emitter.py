@@ -134,8 +134,8 @@ class Writer(PlanWalker):
         self.launcher.finished(inner.name)
         return inner.name
 
-    def _call(self, name: str, write: Callable[[], None]) -> None:
-        callee = self._function(name, write)
+    def _call(self, name: str, write: Callable[[], None], is_hasty: bool) -> None:
+        callee = self._function(name, write, is_hasty)
         self.launcher.stop_if(self.f.call(callee, "i1", self.launcher.frame))
 
     def _pointer(self, buffer: Buffer) -> Value:
@@ -189,13 +189,19 @@ class Writer(PlanWalker):
             return
         size = max(ceil_div(len(steps), _STEPS_PER_FUNCTION), _STEPS_PER_FUNCTION)
         for start in range(0, len(steps), size):
-            self._call("steps", functools.partial(self._each, steps[start : start + size], write))
+            write_some = functools.partial(self._each, steps[start : start + size], write)
+            self._call("steps", write_some, self.launcher.hasty_below > 0)
 
     def nest(self, step: Step, write: Callable[[Step], None]) -> None:
         if self.locals:
             write(step)
         else:
-            self._call(step.instruction.op.name, functools.partial(write, step))
+            is_hasty = self.launcher.hasty_below > 0 if step.counters else self._allows_haste(step.blocks)
+            self._call(step.instruction.op.name, functools.partial(write, step), is_hasty)
+
+    def _allows_haste(self, blocks: Sequence[Block]) -> bool:
+        """In the code that launches their tasks, which may inline the blocks within them."""
+        return all(self.allowances[inner] > 0 for block in blocks for inner in block.all_blocks())
 
     def _loop(self, step: Step) -> None:
         if step.counters:
@@ -229,7 +235,7 @@ class Writer(PlanWalker):
         outer = self.launcher
         inner = self.launcher = outer.on_one_thread()
         slots = self.outer_slots = {}
-        body = self._function("trip", functools.partial(self._trip, step))
+        body = self._function("trip", functools.partial(self._trip, step), self._allows_haste(step.blocks[1:]))
         self.launcher = outer
         self.outer_slots = None
         self.repeated_work += (self.work + self.repeated_work - before) * step.trips

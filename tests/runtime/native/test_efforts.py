@@ -21,7 +21,7 @@ def efforts(monkeypatch):
     begin = Compilation._begin_part
 
     def note(self, source, effort):
-        for name in re.findall(r"define +void @([a-z_]+)", source):
+        for name in re.findall(r"define +(?:void|i1) @([a-z_]+)", source):
             found.setdefault(name, []).append(effort)
         begin(self, source, effort)
 
@@ -52,6 +52,12 @@ def test_a_hasty_task_is_compiled_again_for_a_loop(efforts, trips):
         return x * x, mm.lax.fori_loop(0, count, lambda _, y: mnp.sqrt(y), mnp.sqrt(y))
 
     assert sorted(efforts(program, LARGE, SMALL, np.int32(trips))["sqrt"]) == [LEAST_EFFORT, FULL_EFFORT]
+
+
+@pytest.mark.parametrize(("x", "effort"), [(LARGE, LEAST_EFFORT), (SMALL, FULL_EFFORT)], ids=["large", "small"])
+def test_a_loop_of_large_steps_launches_them_in_haste(efforts, x, effort):
+    found = efforts(lambda x, count: mm.lax.fori_loop(0, count, lambda _, x: x[::-1] * x.max(), x), x, np.int32(3))
+    assert (found["while"], found["multiply"]) == ([effort], [FULL_EFFORT])
 
 
 def test_a_branch_that_may_not_run_allows_no_haste(efforts):
