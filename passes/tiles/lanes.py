@@ -11,6 +11,7 @@ may stop as soon as its own are done.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Iterator
 
 from ...ir import ops
@@ -69,6 +70,7 @@ class _AxisSets:
 
     def __init__(self) -> None:
         self._merged: dict[LeafAxis, LeafAxis] = {}
+        self._first_leaves: dict[Instruction, list[int]] = {}  # of each element of a tuple
         self.whole: list[LeafAxis] = []  # those that some op needs whole
 
     def find(self, axis: LeafAxis) -> LeafAxis:
@@ -97,7 +99,9 @@ class _AxisSets:
             self._same(x.operands[0], x if x.op is ops.while_ else x.operands[0])
         elif x.op is ops.get_tuple_element:
             whole = x.operands[0]
-            self._same(x, whole, sum(len(y.leaves()) for y in whole.shape.elements[: x.attrs["index"]]))
+            if whole not in self._first_leaves:
+                self._first_leaves[whole] = [0, *itertools.accumulate(len(y.leaves()) for y in whole.shape.elements)]
+            self._same(x, whole, self._first_leaves[whole][x.attrs["index"]])
         elif x.op in (ops.tuple_, ops.opt_barrier):
             first = 0
             for operand in x.operands:
