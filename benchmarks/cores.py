@@ -13,6 +13,7 @@ import contextlib
 import lzma
 import statistics
 from pathlib import Path
+from types import MappingProxyType
 
 from families import FAMILIES
 from workloads import WORKLOADS
@@ -46,6 +47,7 @@ class CountingLauncher(Launcher):
 class CountingWriter(Writer):
     time = 0.0
     runs = 1  # of the step that is being written
+    strand_times = MappingProxyType({})
 
     def compute(self, step):
         self.launcher.launches = []
@@ -62,6 +64,19 @@ class CountingWriter(Writer):
         self.runs *= -(-step.trips // workers)
         super()._share_trips(step)
         self.runs = outer
+
+    def _run_together(self, strands):
+        before = self.time
+        self.strand_times = dict.fromkeys(map(id, strands), 0)
+        super()._run_together(strands)
+        self.time = before + self.runs * BARRIER + max(self.strand_times.values())
+        self.strand_times = {}
+
+    def steps(self, steps):
+        before = self.time
+        super().steps(steps)
+        if id(steps) in self.strand_times:
+            self.strand_times[id(steps)] = self.time - before
 
     @contextlib.contextmanager
     def repeating(self, step):

@@ -17,6 +17,7 @@ from ..ir.support.errors import BadType, BadValue
 from ..ir.support.float_mode import in_ieee_mode
 from ..ir.verifier import verify
 from .buffers import plan_buffers
+from .buffers.adjacent_loops import bring_loops_together
 from .cleanup.fold import fold
 from .cleanup.infer import expand, infer_shapes
 from .cleanup.inline import inline
@@ -86,7 +87,7 @@ PASSES = {  # those that users may name
         Pass("cse", cse),
         Pass("dce", dce),
         Pass("assign-layouts", assign_layouts, takes_fusions_apart=True),
-        Pass("fuse", fuse, takes_fusions_apart=True),
+        Pass("fuse", lambda program: bring_loops_together(program) | fuse(program), takes_fusions_apart=True),
         Pass("plan-buffers", plan_buffers, is_required=True),
     )
 }

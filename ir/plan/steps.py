@@ -74,6 +74,9 @@ class Block:
         return [self, *(block for step in self.all_steps() for block in step.blocks)]
 
 
+Strands = Sequence[Sequence[Step]]  # neighbouring steps of a block that run together, a thread to each strand
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     target: Target
@@ -86,3 +89,4 @@ class Plan:
     private_bytes: int = 0  # for each thread
     # The true sizes of the arguments and results that could lie without their padding. See `Program.dense_sizes`.
     sizes: Mapping[Buffer, Sequence[RunTimeExtent | None]] = field(default_factory=dict)
+    together: Mapping[Step, Strands] = field(default_factory=dict)  # by each of their steps

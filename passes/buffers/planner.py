@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ...ir import ops
 from ...ir.core.graph import CONTROL_FLOW, Computation, Instruction, leaves_in, walk
 from ...ir.plan.buffers import Buffer, BufferKind, Move
-from ...ir.plan.steps import Block, Plan, RunTimeExtent, Step
+from ...ir.plan.steps import Block, Plan, RunTimeExtent, Step, Strands
 from ...ir.plan.tiling import FusionBody, contiguous_offset
 from ...ir.program.program import Program
 from ...ir.types.dtypes import S32
@@ -23,6 +23,7 @@ from .lives import Timeline
 from .overwriting import overwritable
 from .rotation import WORTH_ROTATING, rotating_moves
 from .sharing import BufferPair, Sharing
+from .strands import buffers_of, find_strands
 
 _WORTH_REUSING = 1 << 16  # bytes. To look for room in smaller donated buffers would only slow the planning.
 
@@ -45,7 +46,7 @@ class _Planner:
         self.needs = find_extents(program)
         self.all_buffers: list[Buffer] = []
         self.buffers: dict[Instruction, tuple[Buffer, ...]] = {}
-        self.working: set[Instruction] = set()  # those that take a step
+        self.working: dict[Instruction, tuple[int, int]] = {}  # those that take a step: its first and last moment
         self.entering: dict[Instruction, list[Move]] = {}  # by loop
         self.leaving: dict[Computation, list[Move]] = {}
         # Pairs of buffers that could be one, or must be.
@@ -77,21 +78,38 @@ class _Planner:
         for buffer in self.all_buffers:
             buffer.whole = buffer.whole and sharing.find(buffer.whole)
         self.buffers = {x: tuple(map(sharing.find, buffers)) for x, buffers in self.buffers.items()}
+        block = self._block(entry, sharing)
+        together = self._together(block)
         return Plan(
             program.target,
-            self._block(entry, sharing),
+            block,
             arguments=tuple(map(sharing.find, arguments)),
             results=tuple(map(sharing.find, results)),
             constants={buffers[0]: x for x, buffers in self.buffers.items() if x.op is ops.constant},
             buffers=self.buffers,
-            arena_bytes=arena_bytes,
+            arena_bytes=self._place("arena", sharing) if together else arena_bytes,
             private_bytes=self._place("private", sharing),
             sizes={
                 sharing.find(buffer): [form and RunTimeExtent(arguments[form[0]], S32, *form[1:]) for form in sizes]
                 for buffer, sizes in zip([*arguments, *results], program.dense_sizes)
                 if sizes
             },
+            together=together,
         )
+
+    def _together(self, entry: Block) -> dict[Step, Strands]:
+        """All that steps which run together touch then lives for as long as any of them runs."""
+        abilities = self.program.target.abilities
+        together = {}
+        for strands in find_strands(entry, abilities) if abilities.machine.threads > 1 else ():
+            steps = [step for strand in strands for step in strand]
+            moments = [moment for step in steps for moment in self.working[step.instruction]]
+            first, last = min(moments), max(moments)
+            for step in steps:
+                together[step] = strands
+                for buffer in set.union(*buffers_of(step)):
+                    buffer.live = min(buffer.live[0], first), max(buffer.live[1], last)
+        return together
 
     def _placed(self, arguments: list[Buffer], results: list[Buffer]) -> tuple[Sharing, int]:
         """Also gives the arena's size.
@@ -218,8 +236,9 @@ class _Planner:
         for x in computation:
             buffers = [self._new(x.shape, "none")] if x in unread else self._named_by(x, arguments)
             if buffers is None:
-                self.working.add(x)
+                first = self.timeline.now + 1
                 buffers = self._nesting.get(x.op, self._step)(x)
+                self.working[x] = first, self.timeline.now
             self.buffers[x] = tuple(buffers)
 
     def _analyze_loops(self, computation: Computation) -> set[Instruction]:
@@ -287,6 +306,7 @@ class _Planner:
         self.entering[loop] = self._move(firsts, state, loop.shape)
         self._walk(condition, [state])
         self.timeline.tick()
+        self._use(self._copied_beside(loop))
         self._use(self.buffers[condition.root])
         self._use(state)  # the loop may end here
         self._walk(body, [state])
@@ -308,6 +328,11 @@ class _Planner:
         if any(leaf.nbytes >= WORTH_ROTATING for leaf in leaves) and self._may_alternate(loop):
             self.spans[loop] = start, self.timeline.now
         return final
+
+    def _copied_beside(self, loop: Instruction) -> list[Buffer]:
+        """The first state that the loop just before it starts from too. If both copy that, they can run together."""
+        others = {move.source for move in self.entering.get(loop.previous, ())}
+        return [move.source for move in self.entering[loop] if move.source in others]
 
     def _may_alternate(self, loop: Instruction) -> bool:
         """Its steps are launched from two places, which loops within loops would multiply."""

@@ -101,6 +101,7 @@ class Launcher:
         inner.pointer_to = self.pointer_to
         inner.dense = self.dense
         inner.tasks = self.tasks
+        inner.hasty_below = self.hasty_below
         inner._written = self.once("on one thread", dict)
         return inner
 

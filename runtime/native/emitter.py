@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ...ir import ops
-from ...ir.core.graph import Instruction, leaves_in
+from ...ir.core.graph import CONTROL_FLOW, Instruction, leaves_in, walk
 from ...ir.core.traits import Trait
 from ...ir.plan.buffers import Buffer, Move, homes_by_trip, moves_home
-from ...ir.plan.steps import Block, Plan, Step
+from ...ir.plan.steps import Block, Plan, Step, Strands
 from ...ir.plan.tiling import space_of
 from ...ir.types.dtypes import PRED
 from ...ir.types.layout import ceil_div
@@ -106,6 +106,7 @@ class Writer(PlanWalker):
         self.slots = slots_of(plan)
         self.allowances = allowances(plan.entry)
         self.private_bytes = plan.private_bytes
+        self.together = plan.together
         self.outer_slots: dict[Buffer, int] | None = None  # in a loop whose trips threads share: what its frame holds
         self._swapped: dict[Buffer, Buffer] = {}  # where buffers that take turns lie on the current trip
         self.host_steps: list[int] = []
@@ -175,8 +176,15 @@ class Writer(PlanWalker):
     def steps(self, steps: Sequence[Step]) -> None:
         outer = self.launcher.tabulating
         self.launcher.tabulating = len(steps) >= _TABLE_FROM or not self._exits
-        self._each(steps, lambda step: PlanWalker.steps(self, [step]))
+        self._each(steps, self._step)
         self.launcher.tabulating = outer
+
+    def _step(self, step: Step) -> None:
+        """Steps that run together are all written in the place of one."""
+        if step not in self.together or self.outer_slots is not None:
+            PlanWalker.steps(self, [step])
+        elif step is self.together[step][0][0]:
+            self._run_together(self.together[step])
 
     def comment(self, text: str) -> None:
         self.f.comment(text)
@@ -232,15 +240,32 @@ class Writer(PlanWalker):
         assert step.trips is not None
         self.moves(step.entering)
         before = self.work + self.repeated_work
+        is_hasty = self._allows_haste(step.blocks[1:])
+        self._on_threads(step.trips, functools.partial(self._trip, step), step.blocks[1].steps, is_hasty)
+        self.repeated_work += (self.work + self.repeated_work - before) * step.trips
+
+    def _run_together(self, strands: Strands) -> None:
+        def run_one() -> None:
+            number = self.launcher.word(TRIP, "i64")
+            for at, strand in enumerate(strands):
+                with self.f.when(number.equals(at)):
+                    self.steps(strand)
+
+        self._on_threads(len(strands), run_one, [step for strand in strands for step in strand], self.f.is_hasty)
+
+    def _on_threads(self, trips: int, write: Callable[[], None], steps: Sequence[Step], is_hasty: bool) -> None:
+        """`write` makes the code of one trip, out of these steps."""
         outer = self.launcher
         inner = self.launcher = outer.on_one_thread()
         slots = self.outer_slots = {}
-        body = self._function("trip", functools.partial(self._trip, step), self._allows_haste(step.blocks[1:]))
+        body = self._function("trip", write, is_hasty)
         self.launcher = outer
         self.outer_slots = None
-        self.repeated_work += (self.work + self.repeated_work - before) * step.trips
-        is_unbounded = any(x.instruction.op is ops.while_ for x in step.blocks[1].all_steps())
-        launch_trips(outer, inner, body, list(map(self._pointer, slots)), step.trips, self.private_bytes, is_unbounded)
+        swapped, self._swapped = self._swapped, {}  # the slots name the memory itself
+        pointers = list(map(self._pointer, slots))
+        self._swapped = swapped
+        is_unbounded = any(x.op is ops.while_ for x in walk([step.instruction for step in steps], CONTROL_FLOW))
+        launch_trips(outer, inner, body, pointers, trips, self.private_bytes, is_unbounded)
 
     def _trip(self, step: Step) -> None:
         before = self.work
@@ -248,7 +273,7 @@ class Writer(PlanWalker):
         trip = self.launcher.word(TRIP, "i64")
         self._exits.append("")
         self.locals = {
-            buffer: self.f.alloca(buffer.nbytes) for buffer in _small_buffers(step) if buffer.kind == "private"
+            buffer: self.f.alloca(buffer.nbytes) for buffer in _small_buffers(step, {}) if buffer.kind == "private"
         }
         for buffer, values in (step.counters or {}).items():
             self.f.store(self._pointer(buffer), (trip * values.step + values.start).resize(f"i{8 * buffer.nbytes}"))
@@ -302,7 +327,7 @@ class Writer(PlanWalker):
     def _on_the_stack(self, loop: Step) -> Iterator[None]:
         """A loop's small buffers, and its count of work, which LLVM can then keep in registers."""
         f = self.f
-        local = {buffer: f.alloca(buffer.nbytes) for buffer in _small_buffers(loop)}
+        local = {buffer: f.alloca(buffer.nbytes) for buffer in _small_buffers(loop, self.together)}
         if not local:
             yield
             return
@@ -378,11 +403,11 @@ def _inlines(step: Step) -> bool:
     return lowering is not None and lowering.inlines
 
 
-def _small_buffers(loop: Step) -> list[Buffer]:
+def _small_buffers(loop: Step, together: Mapping[Step, Strands]) -> list[Buffer]:
     """What a loop writes and could keep in registers, if it is nothing but a few kernels."""
     blocks = [inner for block in loop.blocks for inner in block.all_blocks()]
     steps = [step for block in blocks for step in block.steps]
-    if len(steps) > _STEPS_PER_FUNCTION or not all(map(_inlines, steps)):
+    if len(steps) > _STEPS_PER_FUNCTION or not all(_inlines(step) and step not in together for step in steps):
         return []
     written = [
         # An inner loop's state may be memory that it only reads.

@@ -20,6 +20,7 @@ from ..linalg import lowering as linalg
 from ..linalg.problems import NAMES as LAPACK_OPS
 from ..loops import support
 from ..products import convolution, dots, windows
+from .work import guessed_work
 
 
 class Lowering(NamedTuple):
@@ -89,6 +90,7 @@ TARGET = with_abilities(
         stops_at=_stops_at,
         writes_last=True,
         runs_on_any_thread=_runs_on_any_thread,
+        work_of=guessed_work,
         rewrites=frozenset(Rewrite),
     ),
 )

@@ -62,6 +62,11 @@ def work_in(x: Instruction, in_place: bool) -> list[Work]:
     return found[::-1] or [Work(x, 0, x.shape.nbytes, 1)]
 
 
+def guessed_work(x: Instruction, in_place: bool) -> float:
+    """In the unit of a task's work, before any task is made."""
+    return sum(op.weight / (4 if op.instruction.has(Trait.CONTRACTS) else 2) for op in work_in(x, in_place))
+
+
 def _size(shape: Shape) -> int:
     return sum(leaf.size for leaf in shape.leaves())
 

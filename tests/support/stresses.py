@@ -22,7 +22,7 @@ from minormajor.runtime.native import lowerings
 # By folder, each threshold that only chooses between right ways, and a value that small arrays pass.
 # One that a shared kernel has built in does not belong here, since those are compiled once in a process.
 THRESHOLDS = {
-    "passes.buffers": {"_WORTH_REUSING": 1},
+    "passes.buffers": {"_WORTH_REUSING": 1, "_BARRIER": 1, "_LEAST_GAIN": 0},
     "passes.cleanup": {"_SMALLER": 1, "SMALL": 2},
     "passes.fusion": {"_SMALLER": 1, "_LEAST_BYTES": 1, "_MAX_VIEWS_IN_A_ROW": 2, "TILE_LIMIT": 32, "MAX_MEMBERS": 5},
     "passes.lower": {"_LARGE": 2, "_LONG_SUM": 4, "_SHORTEST_ROW": 2, "_MOST_READ": 1},
@@ -75,7 +75,7 @@ THRESHOLDS = {
 
 # The same for tiles and shared trips, which come about only if all of these are shrunk together.
 TILING = {
-    "passes.buffers": {"_LEAST_WORK": 0, "WORTH_ROTATING": 600, "_WORTH_STOPPING": 0},
+    "passes.buffers": {"_LEAST_WORK": 0, "WORTH_ROTATING": 600, "_WORTH_STOPPING": 0, "_BARRIER": 1, "_LEAST_GAIN": 0},
     "passes.fusion": {"_LEAST_BYTES": 1},
     "passes.tiles": {
         "_LARGE": 16,
