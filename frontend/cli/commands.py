@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import functools
 import json
-import math
 import os
 import re
 import sys
@@ -44,7 +43,7 @@ from ..reports.diagnose.entry import diagnose
 from ..reports.explain.entry import explain
 from ..reports.profile.entry import profile
 from ..reports.rendering.progress import progress
-from ..reports.rendering.text import counted, size_text
+from ..reports.rendering.text import as_data, counted, size_text
 from .array_files import arguments_for, write_results
 from .demo import show_demo
 from .export_command import add_export_options, export_module
@@ -305,16 +304,7 @@ def _show(report: Any, options: Flags) -> None:
 
 
 def _print_json(value: Any) -> None:
-    print(json.dumps(_strict(value), default=str))
-
-
-def _strict(value: Any) -> Any:
-    """JSON has no NaN, infinity or complex number: they become "nan", "inf" and [real, imaginary]."""
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | complex):
-        return list(map(_strict, (value.real, value.imag) if isinstance(value, complex) else value))
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+    print(json.dumps(as_data(value), default=str))
 
 
 def _pass_names(text: str) -> list[str]:

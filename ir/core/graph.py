@@ -369,6 +369,12 @@ def constant_behind(x: Instruction) -> Literal | None:
     return x.attrs["value"] if x.op.name == "constant" and x.shape.size == 1 else None
 
 
+def behind_bitcasts(x: Instruction) -> Instruction:
+    while x.op.name == "bitcast":
+        x = x.operands[0]
+    return x
+
+
 def leaves_in(values: Iterable[Instruction]) -> list[Shape]:
     """The shape of each array that these values hold."""
     return [leaf for value in values for leaf in value.shape.leaves()]

@@ -7,7 +7,6 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from types import MappingProxyType
 
 from .. import ops
 from ..core.graph import Computation, Instruction
@@ -40,17 +39,14 @@ _KEYWORDS = {*dtypes.BY_NAME, "s1", "u1", "opaque", "ENTRY", "HloModule", "ROOT"
 _KEYWORDS |= {"manual", "maximal", "replicated", "unknown", "unreduced"}
 
 
-def print_program(program: Program, notes: Mapping[Instruction, str] = MappingProxyType({}), versions: str = "") -> str:
-    """Each note is a comment beneath its instruction. `versions` joins the module's frontend attributes."""
+def print_program(program: Program, versions: str = "") -> str:
+    """`versions` joins the module's frontend attributes."""
     printer = Printer(program.entry)
     name = _identifier(program.name)
     lines = [", ".join([f"HloModule {name}", *_spelled(_header(program, versions))])]
     for computation, label in printer.computations.items():
         lines += ["", f"{'ENTRY ' * (computation is program.entry)}%{label} {{"]
-        for instruction in computation:
-            lines.append(f"  {printer.line(instruction)}{_metadata(instruction.location)}")
-            if instruction in notes:
-                lines += [f"  // ^ {printable(line)}" for line in notes[instruction].splitlines()]
+        lines += [f"  {printer.line(x)}{_metadata(x.location)}" for x in computation]
         lines.append("}")
     return "\n".join(lines) + "\n"
 

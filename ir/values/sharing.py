@@ -75,7 +75,7 @@ def _is_closed_over(array: np.ndarray, root: np.ndarray) -> bool:
     return any(other is not None and np.may_share_memory(array, other) for other in others)
 
 
-def _distinct(array: np.ndarray) -> np.ndarray:
+def distinct(array: np.ndarray) -> np.ndarray:
     """Without the repeats of a broadcast."""
     return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
 
@@ -89,7 +89,7 @@ def _chunks(*arrays: np.ndarray) -> Iterator[Any]:
 
 def have_same_bits(first: np.ndarray, second: np.ndarray) -> bool:
     """Of two arrays of one type and shape."""
-    return all(a.tobytes() == b.tobytes() for a, b in _chunks(_distinct(first), _distinct(second)))
+    return all(a.tobytes() == b.tobytes() for a, b in _chunks(distinct(first), distinct(second)))
 
 
 # Row-major copies by type, shape and checksum, for as long as a graph or a compiled program holds them.
@@ -126,7 +126,7 @@ def constant_copy(array: np.ndarray) -> np.ndarray:
     if array.nbytes < _ORDER_KEPT_FROM:
         return _shared_copy(array)
     major_to_minor = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
-    copy = _copy_in_order(_distinct(array), major_to_minor)
+    copy = _copy_in_order(distinct(array), major_to_minor)
     return copy if copy.shape == array.shape else np.broadcast_to(copy, array.shape)
 
 

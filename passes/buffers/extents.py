@@ -13,9 +13,8 @@ import functools
 from collections.abc import Callable, Sequence
 
 from ...ir import ops
-from ...ir.core.graph import CALLS, Computation, Instruction
+from ...ir.core.graph import CALLS, Computation, Instruction, leaves_in
 from ...ir.program.program import Program
-from ...ir.types.shape import Shape
 from ...ir.types.tuples import element_leaves
 from .masks import Masks, Prefix, has_masks, longer
 from .operand_needs import Need, Use, needs_for, whole
@@ -33,14 +32,10 @@ def find_extents(program: Program) -> dict[Instruction, Need]:
     analysis = _ExtentAnalysis(program, program.target.abilities.stops_at)
     parameters = program.entry.parameters
     needs: Needs = [whole(leaf) for leaf in program.entry.root.shape.leaves()]
-    for leaf, sizes in enumerate(program.result_sizes if len(parameters) == len(_leaves(parameters)) else ()):
+    for leaf, sizes in enumerate(program.result_sizes if len(parameters) == len(leaves_in(parameters)) else ()):
         needs[leaf] = tuple([size and Prefix(parameters[size[0]], *size[1:]) for size in sizes])
     analysis.follow(program.entry, needs)
     return {x: need for x, need in analysis.found.items() if any(need)}
-
-
-def _leaves(values: Sequence[Instruction]) -> list[Shape]:
-    return [leaf for x in values for leaf in x.shape.leaves()]
 
 
 def _joined(first: Needs, second: Needs) -> Needs:
@@ -112,7 +107,7 @@ class _ExtentAnalysis:
 
     def _usable(self, need: Need, x: Instruction, step: Instruction) -> Need:
         """Without the extents that are not yet known when this step runs, or that would not pay."""
-        is_large = max(leaf.size for leaf in _leaves([x, *x.operands])) >= self._least_size
+        is_large = max(leaf.size for leaf in leaves_in([x, *x.operands])) >= self._least_size
         return tuple(
             [prefix if prefix and is_large and self._masks.is_known(prefix, step) else None for prefix in need]
         )

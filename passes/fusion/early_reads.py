@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...ir import ops
-from ...ir.core.graph import Computation, Instruction
+from ...ir.core.graph import Computation, Instruction, behind_bitcasts
 from ...ir.core.traits import Trait
 
 _SMALLER = 4  # how many times smaller than the buffer a read must be, for its own buffer to beat the copy
@@ -46,13 +46,13 @@ def read_before_updates(computation: Computation) -> tuple[dict[Instruction, Ins
 def _overwritten_by(x: Instruction) -> Iterator[Instruction]:
     """An update's operand; or the arrays that a loop or a branch takes and might give back changed."""
     if x.has(Trait.UPDATES):
-        yield _behind_bitcasts(x.operands[0])
+        yield behind_bitcasts(x.operands[0])
     elif x.op in (ops.while_, ops.conditional):
         results = set(x.shape.leaves())
         for whole in x.operands:
             for slot, value in enumerate(whole.operands if whole.op is ops.tuple_ else [whole]):
                 if value.shape in results and not (x.op is ops.while_ and _is_handed_on(x.regions[1], slot)):
-                    yield _behind_bitcasts(value)
+                    yield behind_bitcasts(value)
 
 
 def _is_handed_on(body: Computation, slot: int) -> bool:
@@ -60,12 +60,6 @@ def _is_handed_on(body: Computation, slot: int) -> bool:
         return False
     value = body.root.operands[slot]
     return value.op is ops.get_tuple_element and value.operands[0] in body.parameters and value.attrs["index"] == slot
-
-
-def _behind_bitcasts(x: Instruction) -> Instruction:
-    while x.op is ops.bitcast:
-        x = x.operands[0]
-    return x
 
 
 def _small_reads(buffer: Instruction, update: Instruction) -> Iterator[Instruction]:

@@ -10,10 +10,10 @@ from .tpu import TPU
 TARGETS = {target.name: target for target in (CPU, GPU, TPU)}
 
 
-def resolve_target(target: str | Target | None, of_backend: Target = CPU) -> Target:
-    """What a user passed as `target=`, with the abilities of the back end that plans the program."""
+def resolve_target(target: str | Target | None) -> Target:
+    """What a user passed as `target=`, with the CPU's abilities."""
     if target is None:
-        return of_backend
+        return CPU
     if isinstance(target, str):
         if target not in TARGETS:
             raise BadValue(
@@ -22,4 +22,4 @@ def resolve_target(target: str | Target | None, of_backend: Target = CPU) -> Tar
         target = TARGETS[target]
     if not isinstance(target, Target):
         raise BadType(f"a target is a name or an mm.Target, not {target!r}")
-    return with_abilities(target, of_backend.abilities)
+    return with_abilities(target, CPU.abilities)

@@ -113,22 +113,12 @@ def function_for(x: Instruction) -> ArrayFunction | None:
         return _quotient if name == "divide" else _remainder
     if name == "select":
         return _select
-    if name == "bitcast-convert":
-        return _reinterpret if _same_bytes(x) else None
     precise = held_type(x.shape.dtype) == F32 or name in ("rsqrt", "power")
     return _ELEMENTARY.get(name) if kind == "f" and precise else None
 
 
 def _bits(x: Array) -> Array:
     return x.view(unsigned_type(x.dtype))
-
-
-def _same_bytes(x: Instruction) -> bool:
-    return all(dtype == held_type(dtype) and BITS[dtype] >= 8 for dtype in (x.shape.dtype, x.operands[0].shape.dtype))
-
-
-def _reinterpret(x: Array, out: Array) -> None:
-    out.view(x.dtype)[...] = x
 
 
 def _select(pred: Array, on_true: Array, on_false: Array, out: Array) -> None:

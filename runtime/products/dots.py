@@ -6,8 +6,7 @@ import functools
 import itertools
 from collections.abc import Mapping, Sequence
 
-from ...ir import ops
-from ...ir.core.graph import Instruction
+from ...ir.core.graph import Instruction, behind_bitcasts
 from ...ir.ops.products import dot_axes, mapped_operand
 from ...ir.plan.steps import Step
 from ...ir.types.shape import Ints, strides_of
@@ -42,7 +41,7 @@ def emit(
     strides = strides or [strides_of(y.shape) for y in x.operands]
     limits = limits or {}
     product, on_sizes = _as_product(x, strides, limits)
-    lhs, rhs, *_ = map(_behind_bitcasts, x.operands)
+    lhs, rhs, *_ = map(behind_bitcasts, x.operands)
     is_symmetric = lhs is rhs and product.a == product.b.transposed
     meets_stale = bool(limits) if x.regions else on_sizes[3] and on_sizes[3].is_inner
     paired = None if meets_stale else in_pairs(product, launcher.unit.machine)
@@ -65,12 +64,6 @@ def _stops_of(x: Instruction, slot: int, limits: AxisLimits) -> list[Stop]:
         limits.get(("contracted", contracted.index(axis)) if along is None else ("result", along))
         for axis, along in enumerate(x.axis_maps()[slot])
     ]
-
-
-def _behind_bitcasts(x: Instruction) -> Instruction:
-    while x.op is ops.bitcast:
-        x = x.operands[0]
-    return x
 
 
 def stops_at(x: Instruction, position: int) -> bool:

@@ -19,6 +19,7 @@ from ....ir.types.convert import convert
 from ....ir.types.dtypes import C64, C128, F64, KIND, DType
 from ....ir.types.shape import Shape
 from ....ir.values.literal import Literal, borrow, values_of
+from ....ir.values.sharing import distinct
 
 HOLDERS = (ops.parameter, ops.tuple_, ops.get_tuple_element, ops.opt_barrier)  # they hand on values of any type
 _READS_BITS = ("bitcast-convert", "bitcast", "nextafter")
@@ -55,11 +56,6 @@ def cast(x: np.ndarray, dtype: DType) -> np.ndarray:
     if x.dtype == dtype or 0 not in x.strides:
         return convert(x, dtype)
     return np.broadcast_to(convert(distinct(x), dtype), x.shape)
-
-
-def distinct(x: np.ndarray) -> np.ndarray:
-    """An array less the copies that broadcasting made."""
-    return x[(*(slice(None) if stride else slice(1) for stride in x.strides), ...)]
 
 
 def _wider_computation(computation: Computation, floor: DType) -> Computation:

@@ -47,7 +47,7 @@ class CauseTester:
         self, symptoms: Iterable[Symptom], whole_error: float, on_found: Callable[[Cause], None]
     ) -> list[Cause]:
         """Worst first. Many are tried at once, the likeliest in small lots, and a lot that does harm is halved."""
-        groups = [sorted(group, key=lambda symptom: -symptom.share) for group in _grouped(symptoms)]
+        groups = [sorted(group, key=lambda symptom: -symptom.share) for group in groups_of(symptoms, _group_of)]
         suspects = sorted(groups, key=lambda group: -_suspicion(group[0]))
         pending = [lot for lot in (suspects[7:], suspects[3:7], suspects[1:3], suspects[:1]) if lot]
         spared = self.trials.left * _FOR_THE_FIX
@@ -107,13 +107,6 @@ def without_repeats(found: Iterable[Cause]) -> list[Cause]:
     return list(firsts.values())
 
 
-def _grouped(symptoms: Iterable[Symptom]) -> list[list[Symptom]]:
-    groups = defaultdict(list)
-    for symptom in symptoms:
-        groups[_group_of(symptom)].append(symptom)
-    return list(groups.values())
-
-
 def _group_of(symptom: Symptom) -> Hashable:
     return symptom.kind, symptom.instruction.op, line_of(symptom.instruction), library_line_of(symptom.instruction)
 
@@ -125,7 +118,7 @@ def causes_of(origins: Iterable[Symptom], order: Sequence[Instruction]) -> list[
     firsts = sorted(
         origins, key=lambda origin: (_rank(origin), position[origin.instruction], _trips(origin), origin.index)
     )
-    return [Cause(group, math.inf) for group in _grouped(firsts)]
+    return [Cause(group, math.inf) for group in groups_of(firsts, _group_of)]
 
 
 def _with_ancestors(origins: Iterable[Symptom]) -> Iterator[Symptom]:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
 
 from ....ir.core.graph import Instruction
 from ....ir.support.errors import Location
 
+T = TypeVar("T")
 OpGroup = list[Instruction]
 
 
@@ -29,8 +31,8 @@ def whole_line(x: Instruction) -> Location:
     return Location(*x.location[:2]) if x.location.file else x.location
 
 
-def groups_of(instructions: Iterable[Instruction], key: Callable[[Instruction], Hashable]) -> list[OpGroup]:
+def groups_of(members: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     found = defaultdict(list)
-    for x in instructions:
+    for x in members:
         found[key(x)].append(x)
     return list(found.values())

@@ -23,9 +23,10 @@ from ....ir.program.trace import Trace
 from ....ir.types.dtypes import F64, KIND, S32, real_type
 from ....ir.types.shape import Shape
 from ....ir.types.tuples import leaves_of, nest
+from ....ir.values.sharing import distinct
 from ...jit.executable import compile
 from ..accuracy.measure import has_nan, relative_error
-from ..accuracy.widening import Roles, cast, distinct, is_inexact, wider, wider_op
+from ..accuracy.widening import Roles, cast, is_inexact, wider, wider_op
 from ..rendering.text import percent
 from .callbacks import CallbackRaised
 from .origins import origins_in

@@ -49,8 +49,8 @@ def as_data(value: Any) -> Any:
     if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
         names = getattr(value, "_fields", None) or [field.name for field in dataclasses.fields(value)]
         return {name: as_data(getattr(value, name)) for name in names if not name.startswith("_")}
-    if isinstance(value, tuple | complex):
-        return list(map(as_data, value if isinstance(value, tuple) else (value.real, value.imag)))
+    if isinstance(value, list | tuple | complex):
+        return list(map(as_data, (value.real, value.imag) if isinstance(value, complex) else value))
     return str(value) if isinstance(value, Shape) else value
 
 

@@ -153,11 +153,11 @@ def test_passes_give_the_same_text_after_a_trip_through_it():
     assert str(mm.optimize(round_trip(module))) == str(mm.optimize(module))
 
 
-def test_hostile_names_and_notes_stay_text():
+def test_hostile_names_stay_text():
     module = build(ops.negate, "f32[]")
     program_of(module).name = program_of(module).entry.name = program_of(module).entry.root.name = 'x"\n} \x1b[2J'
-    text = print_program(program_of(module), {program_of(module).entry.root: "look\nROOT y = \x1b"})
-    assert "\x1b" not in text and "  // ^ look\n" in text
+    text = print_program(program_of(module))
+    assert "\x1b" not in text
     assert str(mm.parse(text)) == str(module)
 
 
