@@ -71,6 +71,33 @@ def load(array: Typed, offset: Index, lanes: Lanes, blocks: Mapping[Value, Squar
     return f.load(array.addresses(offset, count), element, count, lanes.mask)
 
 
+def can_pick(array: Typed, count: int) -> bool:
+    itemsize = array.dtype.itemsize
+    return "avx512f" in array.pointer.function.unit.features and itemsize in (4, 8) and count * itemsize % _LINE == 0
+
+
+def pick(array: Typed, start: Index, size: int, indices: Value) -> Value:
+    """Entries of a short table. One instruction picks from two registers, and the higher bits choose among those."""
+    f = indices.function
+    bits = 8 * array.dtype.itemsize
+    lanes = _LINE // array.dtype.itemsize
+    registers = [
+        f.load(array.address(start.plus(at)), f"i{bits}", lanes, first_lanes(lanes, f.value("i64", size - at)).mask)
+        for at in range(0, size, lanes)
+    ]
+    permute = f"llvm.x86.avx512.vpermi2var.{'d' if bits == 32 else 'q'}.512"
+
+    def among(some: Sequence[Value], index: Value) -> Value:
+        if len(some) <= 2:
+            return f.call(permute, index.type, some[0], index, some[-1], pure=True)
+        half = 1 << (len(some) - 1).bit_length() - 1
+        return (index & half * lanes).equals(0).select(among(some[:half], index), among(some[half:], index))
+
+    narrow = indices.resize(f"i{bits}")
+    parts = [among(registers, narrow.shuffle(range(at, at + lanes))) for at in range(0, narrow.lanes, lanes)]
+    return interleaved.concatenated(parts).cast("bitcast", storage_type(array.dtype))
+
+
 def _load_c128(array: Typed, offset: Index, lanes: Lanes) -> Value:
     """As doubles, since LLVM has no vectors of i128."""
     f = array.pointer.function

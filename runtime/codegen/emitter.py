@@ -130,6 +130,13 @@ class _TaskEmitter:
             return self.f.load(Typed.address(*self._place(x.element)), storage_type(x.dtype), x.lanes)
         return accesses.load(*self._place(x.element), self.lanes, self._squares)
 
+    def _lookup(self, x: nodes.Lookup) -> Value:
+        array, start = self._place(x.table)
+        index = self._index(x.index)
+        if is_uniform(start) and is_scattered(index) and accesses.can_pick(array, self.lanes.width):
+            return accesses.pick(array, start, x.size, value_of(self.f, index, self.lanes.width))
+        return accesses.load(array, start.plus(index), self.lanes, self._squares)
+
     def _shuffle(self, x: nodes.Shuffle) -> Value:
         first, *others = map(self.value, x.operands)
         if first.lanes > 1:
@@ -415,6 +422,7 @@ class _TaskEmitter:
         nodes.Constant: lambda self, x: constant(self.f, x.instruction),
         nodes.Parameter: lambda self, x: self._parameters[x.name],
         nodes.Load: _load,
+        nodes.Lookup: _lookup,
         nodes.Shuffle: _shuffle,
         nodes.Count: _count,
         nodes.Arithmetic: _arithmetic,

@@ -22,6 +22,7 @@ from .nodes import After, Combine, Expression, Guarded, Number, arithmetic, cast
 from .reductions import reducer, total_type
 
 LANES_ALONG_SUM_FROM = 8  # products in a dot that is computed one result at a time
+_MOST_LOOKED_UP = 1024  # bytes of a table that is read whole
 _OVERLAPPED_SUMS = 4  # accumulators of a long dot, which take turns
 _MOST_LANES = 256
 _NARROWEST = 4  # bytes that a lane is counted as
@@ -132,7 +133,15 @@ class Elements:
         for axis, start in starts.items():
             most = x.operands[0].shape.dims[axis] - max(x.attrs["slice_sizes"][axis], 1)
             rest[axis] = rest[axis].plus(arithmetic("clamp", start, most))
-        return self.at(x.operands[0], tuple(rest))
+        found = self.at(x.operands[0], tuple(rest))
+        if isinstance(found, nodes.Load) and found.element.memory.argument is not None and len(starts) == 1:
+            (axis,) = starts
+            index, size = rest[axis], x.operands[0].shape.dims[axis]
+            table = found.element.after(index.times(-1))
+            is_along_table = len(index.terms) == 1 and not table.offset.factor_of(index.terms[0][0])
+            if is_along_table and size * x.shape.dtype.itemsize <= _MOST_LOOKED_UP:
+                return nodes.Lookup(found.dtype, table, index, size)
+        return found
 
     def _part(
         self, x: Instruction, slot: int, position: Position, sizes: list[int | None], outside: Expression

@@ -89,6 +89,16 @@ class Shuffle(Expression):
 
 
 @node
+class Lookup(Expression):
+    """A load from a short table. All of its `size` entries may be read, so that they can be picked in registers."""
+
+    table: Element
+    index: Index
+    size: int
+    is_raw = True
+
+
+@node
 class Count(Expression):
     """An index as a number, in 32 or in 64 bits."""
 

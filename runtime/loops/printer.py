@@ -96,6 +96,8 @@ class _LoopPrinter:
                 return str(values_of(x.instruction.attrs["value"]).reshape(()))
             case nodes.Load():
                 return self._element(x.element) + f"x{x.lanes}" * bool(x.lanes)
+            case nodes.Lookup():
+                return self._element(x.table.after(x.index))
             case nodes.Parameter():
                 return x.name
             case nodes.Shuffle():
