@@ -10,7 +10,7 @@ from ..llvm import interleaved
 from ..llvm.conversions import storage_type
 from ..llvm.interleaved import NEAR
 from ..llvm.spelling import width
-from ..llvm.writer import Function, Value
+from ..llvm.writer import Function, Unit, Value
 from ..loops.affine import Index
 from .lanes import Lanes, first_lanes, is_scattered, is_uniform
 from .transposes import transposed
@@ -205,27 +205,25 @@ def _load_transposed(array: Typed, offset: Index, lanes: Lanes, along: Value, bl
     with f.when(along.equals(block.start)):
         rows = f.value("i64", count) if lanes.active is None else lanes.active
         step = f.value("i64", offset.step)
-        f.call(_transposer(f, element, count), "void", array.address(offset), step, rows, block.length, square)
+        transposer = f.unit.link(transpose_square, element, count)
+        f.call(transposer, "void", array.address(offset), step, rows, block.length, square)
     return f.load(square.offset((along - block.start) * count, element), element, count)
 
 
-def _transposer(caller: Function, element: str, count: int) -> str:
-    """The function that writes a square's columns as rows. It reads no more than `rows` by `columns`."""
-    unit = caller.unit
-    name = f"transpose.{count}x{element}"
-    if name not in unit.names:
-        f = Function(unit, name, {"source": "ptr", "step": "i64", "rows": "i64", "columns": "i64", "target": "ptr"})
-        source, step, rows, columns, target = f.parameters
-        mask = first_lanes(count, columns).mask
-        starts = [source.offset(f.intrinsic("smin", rows - 1, row) * step, element) for row in range(count)]
-        for start in starts:  # no prefetcher guesses the square below, each of whose rows may straddle two lines
-            for column in (0, count - 1):
-                prefetch_bytes(start.offset(step * count + column, element), 1, level=2)
-        with f.when(columns.equals(count), [f.value(element, 0, count)] * count) as full:
-            full.carried = [f.load(start, element, count) for start in starts]
-        with f.when(columns < count, full.carried) as ragged:
-            ragged.carried = [f.load(start, element, count, mask) for start in starts]
-        for row, vector in enumerate(transposed(ragged.carried, count)):
-            f.store(target.offset(row * count, element), vector)
-        f.ret()
-    return name
+def transpose_square(unit: Unit, name: str, element: str, count: int) -> None:
+    """Writes a square's columns as rows. It reads no more than `rows` by `columns`."""
+    parameters = {"source": "ptr", "step": "i64", "rows": "i64", "columns": "i64", "target": "ptr"}
+    f = Function(unit, name, parameters, flags="")
+    source, step, rows, columns, target = f.parameters
+    mask = first_lanes(count, columns).mask
+    starts = [source.offset(f.intrinsic("smin", rows - 1, row) * step, element) for row in range(count)]
+    for start in starts:  # no prefetcher guesses the square below, each of whose rows may straddle two lines
+        for column in (0, count - 1):
+            prefetch_bytes(start.offset(step * count + column, element), 1, level=2)
+    with f.when(columns.equals(count), [f.value(element, 0, count)] * count) as full:
+        full.carried = [f.load(start, element, count) for start in starts]
+    with f.when(columns < count, full.carried) as ragged:
+        ragged.carried = [f.load(start, element, count, mask) for start in starts]
+    for row, vector in enumerate(transposed(ragged.carried, count)):
+        f.store(target.offset(row * count, element), vector)
+    f.ret()
