@@ -17,6 +17,7 @@ from .unit import Unit
 
 # LLVM takes 0.3 ms for an empty module and 10 ms for one of this many lines, on an AMD Zen 5.
 _PART_LINES = 350
+_WORTH_A_PART = 16  # lines of hasty code. Fewer take less time at the full effort than one more module does.
 _COMMENT = re.compile(r"\n  ; .*")
 _SYMBOL = re.compile(r"@([\w.$]+)")
 _INLINED = re.compile(r"@([\w.]+)\(.*\) alwaysinline")
@@ -50,6 +51,8 @@ class UnitSplitter:
                     self._ship(str(self._filling.pop(effort)), effort)
 
     def flush(self) -> None:
+        if len(self._filling) > 1 and self._filling[LEAST_EFFORT].lines < _WORTH_A_PART:
+            self._filling[self._effort].take_in(self._filling.pop(LEAST_EFFORT))
         for effort in sorted(self._filling, reverse=True):
             self._ship(str(self._filling.pop(effort)), effort)
 
@@ -78,6 +81,10 @@ class _OpenPart:
             elif symbol not in self._defined:
                 others += self.define(symbol, "internal")
         return others
+
+    def take_in(self, other: _OpenPart) -> None:
+        self._defined |= other._defined
+        self._used |= other._used
 
     def __str__(self) -> str:
         declarations = [self._declaration(name) for name in self._used if name not in self._defined]
