@@ -18,6 +18,7 @@ from ..llvm.conversions import decode, storage_type
 from ..llvm.parts import without_comments
 from ..llvm.unit import Definition
 from ..llvm.writer import Function, Unit, Value
+from ..loops import nodes
 from ..loops.cuts import PARALLEL_WORK
 from ..loops.nodes import Task
 from ..loops.passes import optimized
@@ -32,6 +33,8 @@ Pointers = Sequence[Pointer]
 # Work is counted in elements times the machine instructions for each. This much takes about a tenth of a second.
 _WORK_BETWEEN_POLLS = 1 << 31
 LARGEST_SIZE = 1 << 40  # a larger bound of a mask is taken as this, so that adding to it cannot overflow
+# LLVM's least effort keeps no value in a register between blocks. That slows a sum fourfold, and a stream by a fifth.
+_STREAMS_SUFFER_LESS = 16
 _MOST_ON_STACK = 1024  # bytes of scratch for a task that is inlined
 _MOST_FOR_IDLE_THREADS = 1 << 20  # bytes of scratch that a task with few indices may reserve and leave unused
 
@@ -39,6 +42,15 @@ _MOST_FOR_IDLE_THREADS = 1 << 20  # bytes of scratch that a task with few indice
 def workers_for(count: int, work: int) -> int:
     """Of a parallel task. Each must get as much work as makes a second thread pay. Work of 0 is unknown."""
     return min(count, max(2, 2 * work // PARALLEL_WORK)) if work else count
+
+
+def _only_streams(task: Task) -> bool:
+    """Whether it stores whole vectors, and carries no value from one round of a loop to the next."""
+    found = list(nodes.walk(task.body))
+    vectors = [x for x in found if isinstance(x, nodes.Vector) and x.lanes > 1]
+    in_vectors = {id(x) for x in nodes.walk(vectors)}
+    stores = (x for x in found if isinstance(x, nodes.Store))
+    return all(id(x) in in_vectors for x in stores) and not any(isinstance(x, nodes.Accumulate) for x in found)
 
 
 class Launcher:
@@ -128,8 +140,13 @@ class Launcher:
         if needed:
             extent, each, count = needed
             tiles = (self.f.load(extent, "i64") + (each - 1)) // each * count
-        name = self._function_for(task, is_hasty=task.work < self.hasty_below and not self.inlining)
+        name = self._function_for(task, self._allows_haste(task))
         self.launch(name, arguments, task.tiles, task.work >= PARALLEL_WORK, task.scratch_bytes, task.work, tiles)
+
+    def _allows_haste(self, task: Task) -> bool:
+        if self.inlining or task.work >= self.hasty_below * _STREAMS_SUFFER_LESS:
+            return False
+        return task.work < self.hasty_below or self.once((task.name, "streams"), lambda: _only_streams(task))
 
     def _function_for(self, task: Task, is_hasty: bool) -> str:
         """Tasks on different shapes often have one text, and then share the first function that has enough effort."""

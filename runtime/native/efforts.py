@@ -20,13 +20,16 @@ _LAUNCH_WORK = 512  # of a task that does nothing
 _PRODUCTS_PER_WORK = 4
 
 
-def allowances(entry: Block) -> dict[Block, float]:
-    """For each block, the work below which a task of its own steps is compiled in haste."""
+def allowances(entry: Block, spare: float = 0) -> dict[Block, float]:
+    """For each block, the work below which a task of its own steps is compiled in haste.
+
+    The entry may spend `spare` work so, even if that is more than its share.
+    """
     blocks = entry.all_blocks()  # outer ones first
     work: dict[Block, int] = {}
     for block in reversed(blocks):
         work[block] = sum(_least_work(step, work) for step in block.steps)
-    inherited = {entry: 0.0}
+    inherited = {entry: spare}
     found = {}
     for block in blocks:
         each = max(work[block] * _HASTY_SHARE, inherited[block]) / max(len(block.steps), 1)

@@ -44,16 +44,18 @@ _STEPS_PER_FUNCTION = 64  # LLVM's time on one function grows faster than its le
 _MOST_INLINED_VECTORS = 96  # of a run of copies. LLVM's time on them grows as their square, so more go in a table.
 # Work is counted here in the elements that a step touches, and a few more for the step itself.
 _STEP_WORK = 16
+_WORK_PER_ELEMENT = 8  # a task counts machine instructions too
 _POLL_EVERY = 1 << 25  # some tens of milliseconds
 
 
 def emit(plan: Plan, make_writer: Callable[[Plan, Launcher], Writer] | None = None, hasty_below: int = 0) -> Artifact:
-    """A program with no loop and less work than `hasty_below` gets LLVM's least effort for all of its code."""
+    """So much of the tasks' work as `hasty_below` may get LLVM's least effort, however little else there is."""
     unit = Unit(plan.target.abilities.machine)
     batch = Batch(unit.machine)
     with batch.compiling():
-        compilation = Compilation(unit, batch, _effort(plan.entry.steps, hasty_below))
+        compilation = Compilation(unit, batch, _effort(plan.entry.steps, hasty_below // _WORK_PER_ELEMENT))
         launcher = Launcher(unit, compilation.finished)
+        launcher.hasty_below = hasty_below
         writer = (make_writer or Writer)(plan, launcher)
         compilation.finished(abi.ENTRY)
         compilation.flush()
@@ -104,7 +106,7 @@ class Writer(PlanWalker):
         launcher.dense = dense_arrays(plan)
         self.buffers = plan.buffers
         self.slots = slots_of(plan)
-        self.allowances = allowances(plan.entry)
+        self.allowances = allowances(plan.entry, launcher.hasty_below)
         self.private_bytes = plan.private_bytes
         self.together = plan.together
         self.outer_slots: dict[Buffer, int] | None = None  # in a loop whose trips threads share: what its frame holds

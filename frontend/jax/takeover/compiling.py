@@ -28,7 +28,7 @@ from ..bridge.internals import StableHlo, shape_of_type
 from .stored import Built, Callbacks, Source
 from .stubs import in_transit, stays_packed
 
-_LOST_IN_DISPATCH = 1 << 10  # elements: even poor code for so few takes less time than JAX takes to call it
+_LOST_IN_DISPATCH = 1 << 13  # work: even poor code for so little takes less time than JAX takes to call it
 
 
 @in_ieee_mode

@@ -40,6 +40,11 @@ def test_a_small_step_beside_a_large_one_gets_the_least_effort(efforts):
     assert (found["multiply"], found["sqrt"]) == ([FULL_EFFORT], [LEAST_EFFORT])
 
 
+def test_a_stream_suffers_less_from_haste_than_a_sum(efforts):
+    found = efforts(lambda x, y: (x * x, -y, y.max(1)), LARGE, LARGE[:40, :960].copy())
+    assert (found["negate"], found["reduce"]) == ([LEAST_EFFORT], [FULL_EFFORT])
+
+
 def test_small_steps_alone_get_the_full_effort(efforts):
     found = efforts(lambda x, y: (x * x, mnp.sqrt(y)), SMALL[:7], SMALL)
     assert found["multiply"] == found["sqrt"] == [FULL_EFFORT]
