@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from typing import Any
 
@@ -19,17 +20,29 @@ passmanager: Any = _passmanager
 stablehlo: Any = _stablehlo
 
 
-_USES_OF_A_CONTEXT = 10  # it frees no constant until it dies
+# A context frees no constant until it dies, so it serves only so many programs. A small one counts as a tenth.
+_USES_OF_A_CONTEXT = 10
+_SMALL = 1 << 14  # bytes of text
+_SMALL_SHARE = 0.1
+_new_context = getattr(sys.modules[mlir.make_ir_context.__module__], "_create_ir_context", mlir.make_ir_context)
 _latest = threading.local()
 
 
 def recent_context() -> Any:
     """One that this thread's last few programs may share, since making one takes longer than lowering a small one."""
-    uses = getattr(_latest, "uses", 0)
-    if uses % _USES_OF_A_CONTEXT == 0:
-        _latest.context = mlir.make_ir_context()
-    _latest.uses = uses + 1
+    if getattr(_latest, "uses", _USES_OF_A_CONTEXT) >= _USES_OF_A_CONTEXT:
+        _latest.context = _new_context()
+        _latest.uses = 0
+    _latest.uses += 1
+    _latest.is_unmeasured = True
     return _latest.context
+
+
+def note_size(context: Any, nbytes: int) -> None:
+    """Of the text of the program that has just used it."""
+    if context is getattr(_latest, "context", None) and _latest.is_unmeasured and nbytes < _SMALL:
+        _latest.uses -= 1 - _SMALL_SHARE
+    _latest.is_unmeasured = False
 
 
 def shape_of_type(mlir_type: Any) -> Shape:

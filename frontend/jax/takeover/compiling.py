@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from ....ir import ops
@@ -31,6 +32,15 @@ from .stubs import in_transit, stays_packed
 _LOST_IN_DISPATCH = 1 << 13  # work: even poor code for so little takes less time than JAX takes to call it
 
 
+def compiled(source: Source) -> Built:
+    """The ops' stacks take a third of the import to read. So only a second try has them, if an error may need one."""
+    with contextlib.suppress(Error):
+        built = built_from(imported(source, keeps_locations=False))
+        if all(step.is_callback for step in built.host_steps.values()):
+            return built
+    return built_from(imported(source))
+
+
 @in_ieee_mode
 @collector_paused()
 def built_from(program: Program) -> Built:
@@ -49,7 +59,7 @@ def planned(program: Program) -> Plan:
 
 @in_ieee_mode
 @collector_paused()
-def imported(source: Source) -> Program:
+def imported(source: Source, keeps_locations: bool = True) -> Program:
     """It takes and gives no token: its effects run in its own order, and XLA orders it among other programs."""
     code = StableHlo(source.module, source.callbacks)
     function = code.functions[source.name]
@@ -64,7 +74,7 @@ def imported(source: Source) -> Program:
             pairs = trace.parameter(in_transit(array_shape(U8, (*shape.dims[:-1], shape.dims[-1] // 2))))
             return ops.reshape(ops.bitcast_convert(pairs, dtype=shape.dtype), dims=shape.dims)
 
-        results = Importer(code, DEFAULT).block(body, list(map(operand, body.shapes)))
+        results = Importer(code, DEFAULT, keeps_locations).block(body, list(map(operand, body.shapes)))
         arrays = [x for x in results if type_of(x) != TOKEN]
         shapes = [in_transit(type_of(x)) for x in arrays]
         program = Program(trace.finish(tuple(as_type(x, shape.dtype) for x, shape in zip(arrays, shapes))))

@@ -17,7 +17,7 @@ import jax
 from ....runtime.host.deputy import Deputy
 from ....runtime.host.disk_cache import Entry
 from ....runtime.xla.callables import the_handler
-from ..bridge.mlir_api import ir, recent_context
+from ..bridge.mlir_api import ir, note_size, recent_context
 from .stored import platform_key
 
 _HANDLE = re.compile(rb"(?<=program = )\d{19}")
@@ -102,11 +102,16 @@ class Template:
         if executable := self.load():
             return lambda: executable
         text = write()
-        return _stub_compiler.submit(lambda: self.compile(ir.Module.parse(text, recent_context()))).result
+        return _stub_compiler.submit(lambda: self.compile(_parsed(text))).result
 
     def _remember(self, content: bytes) -> None:
         if len(content) <= _LARGEST_IN_MEMORY and len(_templates) < _MOST_TEMPLATES:
             _templates[self._key] = content
+
+
+def _parsed(text: bytes) -> Any:
+    note_size(context := recent_context(), len(text))
+    return ir.Module.parse(text, context)
 
 
 def _swapped(content: bytes, old: Sequence[bytes], new: Sequence[bytes]) -> bytes:

@@ -10,8 +10,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
 from ....ir.support.collector import collector_paused
 from ....ir.support.errors import Error, Unsupported, user_location
 from ..bridge.lowerings import lower_for_the_switch
@@ -21,7 +19,6 @@ from . import log
 from .segments import MARK, functions_of
 from .state import switch
 
-_SHARES_CONTEXTS = (0, 12)
 _COMPILER = "jax._src.compiler"
 _LOWERING = "jax._src.interpreters.mlir"
 
@@ -55,8 +52,7 @@ def install() -> None:
         _refuse("any program here", error)
         return
     lower_for_the_switch()
-    if jax.__version_info__ < _SHARES_CONTEXTS:
-        _share_contexts()
+    _share_contexts()
     signature = inspect.signature(theirs)
 
     @functools.wraps(theirs)
@@ -67,7 +63,7 @@ def install() -> None:
 
 
 def _share_contexts() -> None:
-    """As later releases of JAX do by themselves."""
+    """JAX 0.10 makes one for each program, and later releases for every ten."""
     lowering: Any = importlib.import_module(_LOWERING)
     fresh = lowering.make_ir_context
     lowering.make_ir_context = lambda: recent_context() if switch.is_on else fresh()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ....ir.support.errors import Unsupported
 from ....runtime.xla.callables import XlaCallable, the_handler
-from ..bridge.mlir_api import ir, passmanager
+from ..bridge.mlir_api import ir, note_size, passmanager
 from . import analyses, log, stored, stubs
 from .executables import Request, Template
 from .partitioning import per_device
@@ -90,8 +90,7 @@ def _loaded(
     remark = "its code was on disk" if built else ""
     if not built:
         before_compiling()
-        compiling = _compiling()
-        built = compiling.built_from(compiling.imported(source))
+        built = _compiling().compiled(source)
         if entry:
             stored.write(entry, built, source.callbacks)
     code = _alive[key] = XlaCallable(built.artifact, built.host_steps, callers)
@@ -101,6 +100,8 @@ def _loaded(
 def _digest(module: Any, main: Any) -> bytes | None:
     """Of all that decides our code. JAX compiles again when an argument's placement changes, but we need not."""
     text = _text(module)
+    if text:
+        note_size(module.context, len(text))
     signature = str(main.attributes["function_type"]).encode()
     return text and hashlib.sha256(signature + _HEADINGS.sub(b"", text)).digest()
 

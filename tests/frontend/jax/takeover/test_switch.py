@@ -213,6 +213,15 @@ def test_programs_that_share_a_context_keep_their_own_constants(switched_on):
     np.testing.assert_array_equal(lowered[1].compile()(X), X + np.ones_like(X).cumsum(0))
 
 
+def test_small_programs_share_a_context_for_longer(switched_on):
+    contexts = []
+    for k in range(30):
+        lowered = jax.jit(lambda x, k=k: x + k).lower(X)
+        np.testing.assert_array_equal(lowered.compile()(X), X + k)
+        contexts.append(lowered.compiler_ir().context)
+    assert len(set(map(id, contexts))) <= 2
+
+
 @slow
 def test_each_devices_part_is_ours_and_collectives_are_xlas():
     script = """
@@ -278,7 +287,7 @@ def test_two_hosts_train_together_on_our_code():
         ("lambda x: x + 1", False),
         ("lambda x: jnp.linalg.eigh(x @ x.T)[0]", False),
         ("lambda x: jax.pure_callback(np.sin, x, x)", False),
-        ("lambda x: jax.scipy.special.digamma(x)", None),
+        ("lambda x: jax.scipy.special.digamma(x)", False),
         ("lambda x: jax.lax.rng_uniform(x[0, 0], x[0, 0], (3,))", None),
     ],
 )
