@@ -10,6 +10,7 @@ Work is the target's guess, in eighths of a cycle.
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -44,14 +45,17 @@ def find_strands(block: Block, abilities: Abilities) -> Iterator[Strands]:
 def _in_a_row(steps: Sequence[Step], abilities: Abilities) -> Iterator[Strands]:
     """A window slides over the steps. One that meets a step of the window ends it, or else pushes that one out."""
     threads = abilities.machine.threads
-    times = {step: time for step in steps if (time := _time_of(step, abilities)) and _is_narrow(time, threads)}
+    memory = {step: buffers_of(step) for step in steps}
+    pairs = (pair for pair in itertools.pairwise(steps) if _are_apart(*map(memory.__getitem__, pair)))
+    paired = dict.fromkeys(itertools.chain.from_iterable(pairs))  # most steps are links of a chain, and need no guess
+    times = {step: time for step in paired if (time := _time_of(step, abilities)) and _is_narrow(time, threads)}
     last_written: dict[Buffer, int] = {}
     last_touched: dict[Buffer, int] = {}
     start = 0
     for at, step in enumerate(steps):
         met = at
         if step in times:
-            read, written = buffers_of(step)
+            read, written = memory[step]
             meetings = [*(last_written.get(x, -1) for x in read), *(last_touched.get(x, -1) for x in written)]
             met = max([*meetings, at - _MOST_STEPS])
             last_written |= dict.fromkeys(written, at)
@@ -63,6 +67,10 @@ def _in_a_row(steps: Sequence[Step], abilities: Abilities) -> Iterator[Strands]:
             start = max(start, met + 1)
     if strands := _dealt(steps[start:], times, threads):
         yield strands
+
+
+def _are_apart(first: tuple[set[Buffer], set[Buffer]], second: tuple[set[Buffer], set[Buffer]]) -> bool:
+    return all(written.isdisjoint(x) for (_, written), other in ((first, second), (second, first)) for x in other)
 
 
 def buffers_of(step: Step) -> tuple[set[Buffer], set[Buffer]]:
