@@ -32,11 +32,10 @@ class Shape:
     `dims` holds `None` for an unknown size, and is `None` itself for an unknown rank.
     """
 
-    __slots__ = ("_bounds", "_hash", "_key", "_plain", "_static", "dims", "dtype", "layout", "size")
+    __slots__ = ("_bounds", "_hash", "_key", "_plain", "_static", "dims", "dtype", "layout")
     dtype: DType
     dims: Any  # tuple[Dim, ...] | None; most of the compiler sees static shapes alone
     layout: Layout | None
-    size: Any  # None where the shape does not tell
     _bounds: tuple[Dim, ...] | None
     _key: tuple[Any, ...]
     _hash: int
@@ -63,7 +62,6 @@ class Shape:
             _bounds = None
         self._fill(dtype=dtype, dims=sizes, layout=layout, _bounds=_bounds, _key=(dtype, sizes, layout, _bounds))
         self._fill(_static=sizes is not None and None not in sizes, _hash=hash(self._key))
-        self._fill(size=math.prod(self.dims) if self._static else None)
         self._fill(_plain=None if layout is None else _interned(dtype, sizes, None, _bounds))
 
     def _fill(self, **fields: Any) -> None:
@@ -135,8 +133,12 @@ class Shape:
         return self._static
 
     @property
+    def size(self) -> Any:
+        return math.prod(self.dims) if self._static else None
+
+    @property
     def nbytes(self) -> Any:
-        return self.size * self.dtype.itemsize if self._static else None
+        return math.prod(self.dims) * self.dtype.itemsize if self._static else None
 
     @property
     def padded_nbytes(self) -> Any:
