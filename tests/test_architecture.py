@@ -50,13 +50,12 @@ WRITE_LLVM = {
     "library": "quicksort",
     "llvm": "conversions cpu elementary elementwise interleaved primitives regions structs",
     "native": "calls clock emitter pool trips",
-    "products": "elements gemm gemm_kernels gemm_tasks mapped pairs windows",
+    "products": "elements gemm gemm_kernels gemm_tasks limits",
     "xla": "handler interrupts",
 }
 # These only hand the writer's pointers or units on.
 PASS_LLVM_ON = {
     "export": "library",
-    "products": "convolution dots limits skipped",
 }
 SOURCES = sorted(path.relative_to(ROOT) for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py"))
 

@@ -22,14 +22,13 @@ from ...ir.plan.steps import Step
 from ...ir.types.convert import convert
 from ...ir.types.dtypes import KIND, DType
 from ...ir.types.layout import ceil_div, dense_strides
-from ..codegen.launcher import Launcher
+from ..codegen.launcher import Launcher, Pointer, Pointers
 from ..llvm.engine import host_machine
-from ..llvm.writer import Value
 from . import gemm
-from .limits import Limit, Stop, count_in, limited, within
+from .limits import Limit, Stop, count_in, covering, limited
 from .matrices import Copying, Matrices, Product, StridedAxis, axes_of, extent, in_order
 from .methods import best_method, copy_cycles
-from .pairs import in_pairs, unless_tiny
+from .pairs import in_pairs
 from .skipped import restore_nans
 from .slides import Slide, slides_of
 
@@ -271,7 +270,7 @@ def scratch_bytes(x: Instruction) -> int:
     return max(part.size for part in parts) * convolution.staged_type.itemsize
 
 
-def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
+def emit(launcher: Launcher, step: Step, operands: Pointers, results: Pointers) -> None:
     x = step.instruction
     convolution = _Convolution(x)
     lhs, rhs, out = *operands, *results
@@ -281,11 +280,11 @@ def emit(launcher: Launcher, step: Step, operands: Sequence[Value], results: Seq
     stops = launcher.extents(step, x, x.shape.dims)
     images, _, *space = (stops[axis] for axis in x.attrs["out_spec"])
 
-    def multiply(alarm: Value | None) -> None:
+    def multiply(alarm: Pointer | None) -> None:
         _multiply(launcher, convolution if alarm is None else _Convolution(x, True), (lhs, rhs, out), [images, *space])
 
     if all(convolution.whole.slides) and convolution.pays_in_pairs(launcher.unit.machine):
-        unless_tiny(launcher, x, operands, multiply, stops=[_input_stops(x, images, space), [None] * x.shape.rank])
+        gemm.unless_tiny(launcher, x, operands, multiply, stops=[_input_stops(x, images, space), [None] * x.shape.rank])
     elif all(convolution.whole.slides):
         multiply(None)
     for at, window in enumerate(convolution.window):
@@ -300,11 +299,11 @@ def _input_stops(x: Instruction, images: Stop, space: Sequence[Stop]) -> list[St
     stops = {first: images if x.attrs["batch_group_count"] == 1 else None}
     for axis, stop, window in zip(axes, space, _Convolution(x).window):
         if stop is not None and window.lhs_dilate == 1:
-            stops[axis] = within((stop - 1) * window.stride + (window.span - window.low), dims[axis])
+            stops[axis] = covering(stop, window.stride, window.span - window.low, dims[axis])
     return list(map(stops.get, range(len(dims))))
 
 
-def _multiply(launcher: Launcher, convolution: _Convolution, arrays: Sequence[Value], stops: Sequence[Stop]) -> None:
+def _multiply(launcher: Launcher, convolution: _Convolution, arrays: Pointers, stops: Sequence[Stop]) -> None:
     """The result is needed as far as `stops`, along the images and then each spatial axis."""
     lhs, rhs, out = arrays
     machine = launcher.unit.machine
@@ -328,13 +327,13 @@ def _multiply(launcher: Launcher, convolution: _Convolution, arrays: Sequence[Va
 class _StagingBuffer:
     """The scratch memory that holds one part of the input after another."""
 
-    def __init__(self, launcher: Launcher, whole: _Input, pointer: Value) -> None:
+    def __init__(self, launcher: Launcher, whole: _Input, pointer: Pointer) -> None:
         self._launcher = launcher
         self._whole = whole
         self._pointer = pointer
         self._written: object = None  # where the last part's elements went. All else is still 0.
 
-    def load(self, part: _Input, if_needed: Callable[[], AbstractContextManager[object]]) -> Value:
+    def load(self, part: _Input, if_needed: Callable[[], AbstractContextManager[object]]) -> Pointer:
         whole = self._whole
         nbytes = extent(part.axes) * part.dtype.itemsize
         memory = self._launcher.shared_scratch(nbytes)
@@ -343,7 +342,7 @@ class _StagingBuffer:
             for first, (count, _), (size, _) in zip(part.corner, part.axes, whole.axes)
         ]
 
-        def inside_of(array: _Input, pointer: Value) -> gemm.Strided:
+        def inside_of(array: _Input, pointer: Pointer) -> gemm.Strided:
             start = _offset(array.axes, [run.start - first for run, first in zip(inside, array.corner)])
             axes = [(len(run), stride) for run, (_, stride) in zip(inside, array.axes)]
             return gemm.Strided(pointer.offset(start), array.dtype, axes)

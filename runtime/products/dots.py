@@ -10,18 +10,17 @@ from ...ir.core.graph import Instruction, behind_bitcasts
 from ...ir.ops.products import dot_axes, mapped_operand
 from ...ir.plan.steps import Step
 from ...ir.types.shape import Ints, strides_of
-from ..codegen.launcher import Launcher
-from ..llvm.writer import Value
+from ..codegen.launcher import Launcher, Pointer, Pointers
 from . import gemm
 from .limits import Limit, Stop, limited
 from .mapped import MappedOperand, is_elementwise
 from .matrices import Matrices, Product, StridedAxes, StridedAxis, axes_of
-from .pairs import in_pairs, unless_tiny
+from .pairs import in_pairs
 
 # How much of some axes is needed, as an i64 from 1 to the axis's size, by ("result", axis) or ("contracted", position).
 # A product may compute more of its result. Along a contracted axis, for which `stops_at` must hold, the operands
 # are valid up to the next multiple of `WHOLE_VECTORS`, and their products are zero between the limit and there.
-AxisLimits = Mapping[tuple[str, int], Value]
+AxisLimits = Mapping[tuple[str, int], Stop]
 
 
 def applies(x: Instruction) -> bool:
@@ -31,8 +30,8 @@ def applies(x: Instruction) -> bool:
 def emit(
     launcher: Launcher,
     step: Step,
-    operands: Sequence[Value],
-    results: Sequence[Value],
+    operands: Pointers,
+    results: Pointers,
     limits: AxisLimits | None = None,
     strides: Sequence[Ints] | None = None,
 ) -> None:
@@ -46,13 +45,14 @@ def emit(
     meets_stale = bool(limits) if x.regions else on_sizes[3] and on_sizes[3].is_inner
     paired = None if meets_stale else in_pairs(product, launcher.unit.machine)
 
-    def multiply(alarm: Value | None) -> None:
+    def multiply(alarm: Pointer | None) -> None:
         chosen = product if paired is None or alarm is None else paired
         pointers = [*operands, *([alarm] if x.regions and alarm is not None else []), *results]
         gemm.multiply(launcher, chosen, pointers, on_sizes, is_symmetric)
 
     if paired:
-        unless_tiny(launcher, x, operands, multiply, strides, [_stops_of(x, slot, limits) for slot in (0, 1) if limits])
+        stops = [_stops_of(x, slot, limits) for slot in (0, 1) if limits]
+        gemm.unless_tiny(launcher, x, operands, multiply, strides, stops)
     else:
         multiply(None)
 

@@ -8,15 +8,19 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from ...ir.types.dtypes import BF16, F32, KIND, DType
+from ...ir import ops
+from ...ir.core.graph import Instruction
+from ...ir.core.regions import scalar_constant
+from ...ir.types.dtypes import BF16, BITS, F32, KIND, DType
 from ..codegen.accesses import prefetch_bytes
 from ..llvm.conversions import convert, decode, encode, register_type, storage_type
+from ..llvm.regions import values_in
 from ..llvm.spelling import vector_type
 from ..llvm.writer import Value
-from .mapped import IndexField, offsets_in_parts
+from .mapped import CODE_BITS, CODES, IndexField, MappedElements
 from .matrices import ElementFormat, Grouping
 
 FLIP = 0x80808080
@@ -97,7 +101,7 @@ class ElementPlace(NamedTuple):
         return self.moved(offset, self.format.mapped and self.format.mapped.columns)
 
     def moved(self, offset: Value, fields: Sequence[IndexField] | None) -> ElementPlace:
-        offsets = [offset] if fields is None else offsets_in_parts(offset, fields, len(self.pointers))
+        offsets = [offset] if fields is None else _offsets_in_parts(offset, fields, len(self.pointers))
         return self._replace(pointers=list(map(Value.offset, self.pointers, offsets)))
 
     def _members(self) -> list[ElementPlace]:
@@ -140,7 +144,9 @@ class ElementPlace(NamedTuple):
 
     def _numbers(self, lanes: int) -> VectorReader:
         dtype, *_, mapped = self.format
-        return mapped.reader(self.pointers, lanes) if mapped else lambda index: decode(self._raw(index, lanes), dtype)
+        if mapped:
+            return _mapped_reader(mapped, self.pointers, lanes)
+        return lambda index: decode(self._raw(index, lanes), dtype)
 
     def _raw(self, index: Value | int, lanes: int) -> Value:
         element = storage_type(self.format.dtype)
@@ -161,3 +167,68 @@ class ElementPlace(NamedTuple):
             return bits
 
         return halves
+
+
+def _offsets_in_parts(offset: Value, fields: Sequence[IndexField], parts: int) -> list[Value | int]:
+    """Of an offset that has no other fields than these."""
+    highest = max((field.first_bit for field in fields), default=0)
+    totals: list[Value | int] = [0] * parts
+    for first_bit, bits, strides in fields:
+        index = offset >> first_bit if first_bit == highest else (offset >> first_bit) & ((1 << bits) - 1)
+        totals = [index * stride + total if stride else total for stride, total in zip(strides, totals)]
+    return totals
+
+
+def _mapped_reader(mapped: MappedElements, pointers: Sequence[Value], lanes: int) -> VectorReader:
+    """What gives a vector, so many elements further along the run. All that the run shares is computed now."""
+    f = pointers[0].function
+    region = mapped.body.region
+    parts = list(zip(region.parameters, pointers, mapped.run.strides))
+    first = {x: _loaded(pointer, x.shape.dtype, stride, lanes) for x, pointer, stride in parts}
+    given = {x: decode(bits, x.shape.dtype) for x, bits in first.items()}
+    code = mapped.code() if lanes % CODES == 0 and "avx512f" in f.unit.features else None
+    values_in(f, region, given)  # equal instructions are written only once
+    if code:
+        given = {x: value.shuffle(range(CODES)) for x, value in given.items()}
+        given[code] = decode(f.vector(storage_type(code.shape.dtype), range(CODES)), code.shape.dtype)
+    table = values_in(f, region, given)[region.root]
+
+    def read(index: Value | int) -> Value:
+        own = {x: _loaded(at.offset(index * step), x.shape.dtype, step, lanes) for x, at, step in parts if step}
+        values = values_in(f, region, {x: decode(bits, x.shape.dtype) for x, bits in (first | own).items()})
+        if code is None:
+            return values[region.root].spread(lanes)
+        return _looked_up(table, own[code].resize("i32") if code in own else _low_bits(code, values))
+
+    return read
+
+
+def _low_bits(x: Instruction, values: Mapping[Instruction, Value]) -> Value:
+    """Words that end in the same four bits. Bytes have no shift of their own, and a mask would be wasted."""
+    source, *others = x.operands or [x]
+    dtype = source.shape.dtype
+    if KIND[x.shape.dtype] in "iu" and KIND[dtype] in "iu" and BITS[dtype] >= CODE_BITS:
+        if x.op is ops.convert or (x.op is ops.and_ and scalar_constant(*others) == CODES - 1):
+            return _low_bits(source, values)
+        if x.op is ops.shift_right_logical and dtype.itemsize < 4:
+            words, count = (encode(values[y], dtype).resize("i32") for y in x.operands)
+            return words >> words.function.intrinsic("umin", count, BITS[dtype])
+    return encode(values[x], x.shape.dtype).resize("i32")
+
+
+def _looked_up(table: Value, picks: Value) -> Value:
+    """Only the low bits of each pick count."""
+    half = picks.lanes // 2
+    if half < CODES:
+        return table.function.call("llvm.x86.avx512.permvar.sf.512", table.type, table, picks, pure=True)
+    low, high = (_looked_up(table, picks.shuffle(range(at, at + half))) for at in (0, half))
+    return low.shuffle(range(picks.lanes), high)
+
+
+def _loaded(pointer: Value, dtype: DType, stride: int, lanes: int) -> Value:
+    f = pointer.function
+    if not stride or lanes == 1:
+        return f.load(pointer, storage_type(dtype)).spread(lanes)
+    if stride != dtype.itemsize:
+        pointer = pointer.offset(f.vector("i64", range(0, lanes * stride, stride)))
+    return f.load(pointer, storage_type(dtype), lanes)

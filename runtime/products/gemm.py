@@ -19,16 +19,17 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from ...ir.core.graph import Instruction
 from ...ir.ops.products import accumulator_type, mapped_operand
-from ...ir.types.dtypes import F32, KIND, S32, S64, DType
+from ...ir.types.dtypes import BF16, F32, KIND, S32, S64, DType
 from ...ir.types.layout import ceil_div
+from ...ir.types.shape import Ints, strides_of
 from ..codegen.launcher import Launcher
-from ..llvm.abi import WORD
 from ..llvm.writer import Function, Unit, Value
 from . import gemm_kernels as kernels
 from . import gemm_tasks as tasks
@@ -43,6 +44,7 @@ _PACKED_VECTORS = 8192  # of b at a time: half of the second-level cache, which 
 _MOST_COLUMNS = 512  # of a block that is packed or copied
 _CYCLES_PER_TASK = 6000  # what is worth another thread
 _COPIED_PER_TASK = 1 << 15  # elements
+_SEARCHED_ALONE = 1 << 16  # elements
 _FILLED_ALONE = 1 << 18  # bytes
 _TASKS_PER_THREAD = 4  # so that the others can help one that falls behind
 _LARGE_BLOCK = 16  # times the least one
@@ -82,7 +84,7 @@ def multiply(
     f = launcher.f
     a, *of_b, c = pointers
     null = f.value("ptr", 0)
-    b, parts = (null, _on_stack(f, of_b)) if product.b.mapped else (*of_b, null)
+    b, parts = (null, f.on_stack(*of_b)) if product.b.mapped else (*of_b, null)
     batch, m, n, k = limits
     # Columns are cut into vectors beforehand, so only rows can stop along an inner axis.
     transposes = False if m and m.is_inner else True if n and n.is_inner else None
@@ -124,7 +126,7 @@ def multiply(
     if inner := {tables: limit for tables, limit in zip(_TABLES_OVER, (batch, m, k)) if limit and limit.is_inner}:
         stops = {field: limit.stops for tables, limit in inner.items() for field in tables}
         in_memory = tasks.with_table_sizes(job, in_memory, stops)
-    given = _on_stack(f, sizes)
+    given = f.on_stack(*sizes)
     stop = _count_blocks(job, sizes)
     if not is_large:
         launch(given, False, stop)
@@ -141,13 +143,6 @@ def unless_past(launcher: Launcher, stops: Sequence[Stop], firsts: Sequence[int]
     """A block that runs only if each of these indices lies before its stop."""
     tests = [stop > first for stop, first in zip(stops, firsts) if stop is not None and first]
     return launcher.f.when(functools.reduce(operator.and_, tests)) if tests else nullcontext()
-
-
-def _on_stack(f: Function, words: Sequence[Value]) -> Value:
-    block = f.alloca(WORD * len(words))
-    for at, word in enumerate(words):
-        f.store(block.offset(WORD * at), word)
-    return block
 
 
 def _count_blocks(job: ProductJob, sizes: Sequence[Any]) -> Any:
@@ -167,7 +162,7 @@ def define_subtraction(launcher: Launcher, product: Product) -> tuple[str, int]:
     f = Function(unit, "subtract", dict.fromkeys("abc", "ptr") | dict.fromkeys("mnk", "i64") | {"scratch": "ptr"})
     a, b, c, m, n, k, scratch = f.parameters
     sizes = [f.value("i64", 1), m, n, k]
-    arguments = _on_stack(f, [_in_memory(launcher, job), _on_stack(f, sizes), a, b, c, f.value("ptr", 0)])
+    arguments = f.on_stack(_in_memory(launcher, job), f.on_stack(*sizes), a, b, c, f.value("ptr", 0))
     f.call(unit.link(tasks.product), "void", arguments, f.value("i64", 0), _count_blocks(job, sizes), scratch)
     f.ret()
     return f.name, scratch_bytes
@@ -203,7 +198,7 @@ def _columns_covering(count: Value, columns: Columns) -> Value:
 
 def _in_memory(launcher: Launcher, job: ProductJob | CopyJob) -> Value:
     name = launcher.once(job, lambda: tasks.define_job(launcher.unit, job))
-    return Value(launcher.f, "ptr", 1, f"@{name}")
+    return launcher.f.address_of(name)
 
 
 class _TaskExtent(NamedTuple):
@@ -385,3 +380,47 @@ def copy(launcher: Launcher, source: Strided, target: Strided) -> None:
 def fill(launcher: Launcher, pointer: Value, nbytes: int, byte: int = 0) -> None:
     arguments = [pointer, launcher.f.value("i64", byte)]
     launcher.launch(launcher.unit.link(tasks.fill), arguments, nbytes, nbytes > _FILLED_ALONE)
+
+
+def unless_tiny(
+    launcher: Launcher,
+    x: Instruction,
+    operands: Sequence[Value],
+    write: Callable[[Value | None], None],
+    strides: Sequence[Ints] = (),
+    stops: Sequence[Sequence[Stop]] = (),
+) -> None:
+    """`write(alarm)` writes the step in pairs, and `write(None)` without, for when they might meet a subnormal.
+
+    Stored operands are searched first. A mapped one sets the byte at `alarm` while it is read, and the step runs again.
+    Past an operand's `stops` lie stale numbers, which must not decide the order of a sum.
+    """
+    f = launcher.f
+    stored = x.operands[:1] if x.regions else x.operands
+    searched = [slot for slot, y in enumerate(stored) if y.shape.dtype == BF16]
+    alarm = f.alloca(1)
+    if not searched and not x.regions:
+        write(alarm)
+        return
+    f.store(alarm, f.value("i8", 0))
+    for slot in searched:
+        shape = x.operands[slot].shape
+        axes = zip(strides[slot] if strides else strides_of(shape), shape.dims, stops[slot] if stops else repeat(None))
+        _search(launcher, operands[slot], sorted(axes, key=lambda axis: axis[0]), alarm)
+    with f.when(f.load(alarm, "i8").equals(0)):
+        write(alarm)
+    with f.when(f.load(alarm, "i8") > 0):
+        write(None)
+
+
+def _search(launcher: Launcher, pointer: Value, axes: Sequence[tuple[int, int, Stop]], found: Value) -> None:
+    """Each axis has its stride, its size and its stop, minor first. A run goes as far as the first that has a stop."""
+    *inner, (stride, size, stop) = axes
+    if any(own is not None for *_, own in inner):
+        with launcher.f.loop(0, size if stop is None else stop, name="run") as run:
+            _search(launcher, pointer.offset(run.index * (stride * BF16.itemsize)), inner, found)
+        return
+    most = 1 + sum((n - 1) * step for step, n, _ in axes)
+    span = None if stop is None else (stop - size) * stride + most
+    arguments = [pointer, found, launcher.f.value("i64", most if span is None else span)]
+    launcher.launch(launcher.unit.link(tasks.find_tiny), arguments, most, most > _SEARCHED_ALONE, stop=span)

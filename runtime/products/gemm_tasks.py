@@ -11,7 +11,7 @@ from ...ir.types.dtypes import F32, F64
 from ..llvm import primitives
 from ..llvm.abi import TASK, WORD
 from ..llvm.writer import Function, Unit, Value
-from .elements import IndexedMatrix, entry, lesser
+from .elements import IndexedMatrix, alarm_if_tiny, entry, lesser, rank_of
 from .gemm_kernels import TABLE_ENTRIES, TABLE_SLACK, offsets
 from .matrices import StridedAxes
 
@@ -201,7 +201,7 @@ class _JobReader:
                 rest //= count
                 spans.append((start, lesser(size - start, block)))
             yield spans
-        self.function.do("ret void")
+        self.function.ret()
 
 
 def _either(condition: Value, first: IndexedMatrix, second: IndexedMatrix) -> IndexedMatrix:
@@ -341,7 +341,7 @@ def set_aside(unit: Unit, name: str) -> None:
         total = f.load(whole, "double", lanes) + f.load(part, "float", lanes).cast("fpext", "double")
         f.store(whole, total)
         f.store(part, is_last.select(total.cast("fptrunc", "float"), 0.0))
-    f.do("ret void")
+    f.ret()
 
 
 def relayout(unit: Unit, name: str) -> None:
@@ -373,4 +373,18 @@ def fill(unit: Unit, name: str) -> None:
     f = Function(unit, name, TASK, flags="")
     arguments, start, stop, _ = f.parameters
     primitives.fill(f.load(arguments, "ptr").offset(start), stop - start, entry(arguments, 1).resize("i8"))
-    f.do("ret void")
+    f.ret()
+
+
+def find_tiny(unit: Unit, name: str) -> None:
+    """Set the byte at the second argument if a range of the first's bf16 has one nearer 0 than `TINY`, but not 0."""
+    f = Function(unit, name, TASK, flags="")
+    lanes = unit.vector_bytes // 2
+    arguments, start, stop, _ = f.parameters
+    numbers, found, size = (f.load(arguments.offset(WORD * at), kind) for at, kind in enumerate(("ptr", "ptr", "i64")))
+    f.ret_if(size < lanes, lambda: f.store(found, f.value("i8", 1)))  # too few to search
+    with f.loop(start, stop, lanes, carried=[f.value("i16", -1, lanes)]) as i:
+        bits = f.load(numbers.offset(lesser(size - lanes, i.index), "i16"), "i16", lanes)
+        i.carried = [f.intrinsic("umin", rank_of(bits), *i.carried)]
+    alarm_if_tiny(i.carried[0], found)
+    f.ret()

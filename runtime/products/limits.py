@@ -59,8 +59,9 @@ def limited(stops: Sequence[Stop], *arrays: Sequence[StridedAxis]) -> tuple[list
     return list(map(tuple if limit.is_inner else merged, arrays)), limit
 
 
-def within(stop: Value, size: int) -> Value:
-    return lesser(stop.function.intrinsic("smax", stop, 1), size)
+def covering(windows: Value, stride: int, first_end: int, size: int) -> Stop:
+    """How much of an axis so many windows read."""
+    return lesser(windows.function.intrinsic("smax", (windows - 1) * stride + first_end, 1), size)
 
 
 def count_in(indices: range, stop: Stop) -> Stop:

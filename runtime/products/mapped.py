@@ -14,21 +14,20 @@ The last one is the *run*, along which a vector's lanes lie. Fields have a bit t
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ...ir import ops
 from ...ir.core.graph import Computation, Instruction
 from ...ir.core.regions import scalar_constant
-from ...ir.types.dtypes import BITS, KIND, DType
+from ...ir.types.dtypes import BITS, KIND
 from ...ir.types.shape import Ints, Shape
 from ..llvm import elementwise
-from ..llvm.conversions import decode, encode, register_type, storage_type
-from ..llvm.regions import can_call, values_in
-from ..llvm.writer import Value
+from ..llvm.conversions import register_type
+from ..llvm.regions import can_call
 
-_CODE_BITS = 4  # AVX-512 looks up so many bits of each lane in a vector of f32, with one instruction
-_CODES = 1 << _CODE_BITS
+CODE_BITS = 4  # AVX-512 looks up so many bits of each lane in a vector of f32, with one instruction
+CODES = 1 << CODE_BITS
 _OPS_PER_CYCLE = 3
 _VECTOR = 16  # elements
 _LONGEST_REREAD = 256  # bytes of a run that is read again for each number that is packed in them
@@ -43,16 +42,6 @@ class IndexField(NamedTuple):
     first_bit: int
     bits: int
     strides: tuple[int, ...]
-
-
-def offsets_in_parts(offset: Value, fields: Sequence[IndexField], parts: int) -> list[Value | int]:
-    """Of an offset that has no other fields than these."""
-    highest = max((field.first_bit for field in fields), default=0)
-    totals: list[Value | int] = [0] * parts
-    for first_bit, bits, strides in fields:
-        index = offset >> first_bit if first_bit == highest else (offset >> first_bit) & ((1 << bits) - 1)
-        totals = [index * stride + total if stride else total for stride, total in zip(strides, totals)]
-    return totals
 
 
 class MappedBody:
@@ -113,29 +102,6 @@ class MappedElements(NamedTuple):
         """For one vector."""
         return sum(elementwise.cost(x) for x in self._varying()) / _OPS_PER_CYCLE
 
-    def reader(self, pointers: Sequence[Value], lanes: int) -> Callable[[Value | int], Value]:
-        """What gives a vector, so many elements further along the run. All that the run shares is computed now."""
-        f = pointers[0].function
-        region = self.body.region
-        parts = list(zip(region.parameters, pointers, self.run.strides))
-        first = {x: _loaded(pointer, x.shape.dtype, stride, lanes) for x, pointer, stride in parts}
-        given = {x: decode(bits, x.shape.dtype) for x, bits in first.items()}
-        code = self._code() if lanes % _CODES == 0 and "avx512f" in f.unit.features else None
-        values_in(f, region, given)  # equal instructions are written only once
-        if code:
-            given = {x: value.shuffle(range(_CODES)) for x, value in given.items()}
-            given[code] = decode(f.vector(storage_type(code.shape.dtype), range(_CODES)), code.shape.dtype)
-        table = values_in(f, region, given)[region.root]
-
-        def read(index: Value | int) -> Value:
-            own = {x: _loaded(at.offset(index * step), x.shape.dtype, step, lanes) for x, at, step in parts if step}
-            values = values_in(f, region, {x: decode(bits, x.shape.dtype) for x, bits in (first | own).items()})
-            if code is None:
-                return values[region.root].spread(lanes)
-            return _looked_up(table, own[code].resize("i32") if code in own else _low_bits(code, values))
-
-        return read
-
     def _varying(self, but: Instruction | None = None) -> dict[Instruction, None]:
         """The values that differ along the run, if this one does not."""
         region = self.body.region
@@ -145,49 +111,18 @@ class MappedElements(NamedTuple):
                 found[x] = None
         return found
 
-    def _code(self) -> Instruction | None:
+    def code(self) -> Instruction | None:
         """The first value of four bits that alone decides the elements of a run. They then come from a table."""
         root = self.body.region.root
         narrow = (x for x in self._varying() if _has_few_bits(x) and root not in self._varying(but=x))
         return next(narrow, None) if register_type(root.shape.dtype) == "float" else None
 
 
-def _low_bits(x: Instruction, values: Mapping[Instruction, Value]) -> Value:
-    """Words that end in the same four bits. Bytes have no shift of their own, and a mask would be wasted."""
-    source, *others = x.operands or [x]
-    dtype = source.shape.dtype
-    if KIND[x.shape.dtype] in "iu" and KIND[dtype] in "iu" and BITS[dtype] >= _CODE_BITS:
-        if x.op is ops.convert or (x.op is ops.and_ and scalar_constant(*others) == _CODES - 1):
-            return _low_bits(source, values)
-        if x.op is ops.shift_right_logical and dtype.itemsize < 4:
-            words, count = (encode(values[y], dtype).resize("i32") for y in x.operands)
-            return words >> words.function.intrinsic("umin", count, BITS[dtype])
-    return encode(values[x], x.shape.dtype).resize("i32")
-
-
-def _looked_up(table: Value, picks: Value) -> Value:
-    """Only the low bits of each pick count."""
-    half = picks.lanes // 2
-    if half < _CODES:
-        return table.function.call("llvm.x86.avx512.permvar.sf.512", table.type, table, picks, pure=True)
-    low, high = (_looked_up(table, picks.shuffle(range(at, at + half))) for at in (0, half))
-    return low.shuffle(range(picks.lanes), high)
-
-
 def _has_few_bits(x: Instruction) -> bool:
     dtype = x.shape.dtype
     if KIND[dtype] in "iu" and x.op is ops.and_:
-        return any((mask := scalar_constant(y)) is not None and 0 <= int(mask) < _CODES for y in x.operands)
-    return BITS[dtype] == _CODE_BITS
-
-
-def _loaded(pointer: Value, dtype: DType, stride: int, lanes: int) -> Value:
-    f = pointer.function
-    if not stride or lanes == 1:
-        return f.load(pointer, storage_type(dtype)).spread(lanes)
-    if stride != dtype.itemsize:
-        pointer = pointer.offset(f.vector("i64", range(0, lanes * stride, stride)))
-    return f.load(pointer, storage_type(dtype), lanes)
+        return any((mask := scalar_constant(y)) is not None and 0 <= int(mask) < CODES for y in x.operands)
+    return BITS[dtype] == CODE_BITS
 
 
 def is_elementwise(region: Computation) -> bool:

@@ -16,8 +16,7 @@ from ...ir.ops.windows import WindowAxis
 from ...ir.types.dtypes import F32, KIND, PRED, S64, DType
 from ...ir.types.shape import strides_of
 from ..codegen.emitter import shared_task
-from ..codegen.launcher import Launcher
-from ..llvm.writer import Value
+from ..codegen.launcher import Launcher, Pointer
 from ..loops.kernels import KernelBuilder, Local, argument
 from ..loops.nodes import Number, cast
 
@@ -43,7 +42,7 @@ class _Numbers(NamedTuple):
 
 
 def restore_nans(
-    launcher: Launcher, x: Instruction, axis: int, window: WindowAxis, weights: Value, results: Value
+    launcher: Launcher, x: Instruction, axis: int, window: WindowAxis, weights: Pointer, results: Pointer
 ) -> None:
     """Along one spatial axis of a convolution that has been computed."""
     lhs, rhs, out = (y.shape for y in (*x.operands, x))
