@@ -46,16 +46,12 @@ TYPE_NAMES_USED_TWICE = (
 # By folder of `runtime`, the files that may write LLVM IR. Prefer a graph rewrite or the loop IR to a new entry.
 WRITE_LLVM = {
     "codegen": "accesses emitter lanes launcher tables",
-    "export": "cpus entry sizes symbols threads",
+    "export": "entry sizes threads",
     "library": "quicksort",
     "llvm": "conversions cpu elementary elementwise interleaved primitives regions structs",
     "native": "calls clock emitter pool trips",
     "products": "elements gemm gemm_kernels gemm_tasks limits",
     "xla": "handler interrupts",
-}
-# These only hand the writer's pointers or units on.
-PASS_LLVM_ON = {
-    "export": "library",
 }
 SOURCES = sorted(path.relative_to(ROOT) for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py"))
 
@@ -138,10 +134,7 @@ def test_no_import_hides_in_a_function_but_to_load_a_heavy_library_late(trees):
 
 
 def test_only_the_listed_files_write_llvm(trees):
-    writers, others = (
-        {Path("runtime", folder, f"{name}.py") for folder, names in listed.items() for name in names.split()}
-        for listed in (WRITE_LLVM, PASS_LLVM_ON)
-    )
+    writers = {Path("runtime", folder, f"{name}.py") for folder, names in WRITE_LLVM.items() for name in names.split()}
     writer = Path("runtime/llvm/writer.py")
     import_it = {path for path, tree in trees.items() if writer in imported_files(tree, path)}
     reach_a_function = {
@@ -149,8 +142,8 @@ def test_only_the_listed_files_write_llvm(trees):
         for path, tree in trees.items()
         if any(isinstance(node, ast.Attribute) and node.attr == "f" for node in ast.walk(tree))
     }
-    assert import_it | reach_a_function == writers | others
-    assert not reach_a_function & others
+    assert import_it | reach_a_function == writers
+    assert len(writers) < 30
 
 
 def test_no_file_passes_500_lines():

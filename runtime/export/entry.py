@@ -14,15 +14,13 @@ from ...ir.types.sizes import SizeVariable
 from ...ir.values.memory import ALIGNMENT, aligned_size
 from ..library.plumbing import ENTROPY, ENTROPY_BYTES
 from ..llvm import abi
-from ..llvm.cpu import swap_float_mode
+from ..llvm.cpu import has_features, swap_float_mode
 from ..llvm.primitives import copy
 from ..llvm.writer import Function, Unit, Value
 from ..native.artifact import Manifest
 from ..native.slots import host_steps_of
-from .cpus import has_features
 from .interface import WORKSPACE, Interface, Status
 from .sizes import SizeValues
-from .symbols import address_of, aligned, call_c, public_function
 from .threads import let_go, team_of, try_to_hold, write_set_threads
 
 _MOST_ON_STACK = 1 << 12  # bytes of a workspace that is not worth a call of `malloc`
@@ -69,17 +67,23 @@ def constant_symbol(number: int) -> str:
 def define_entries(unit: Unit, interface: Interface, plan: Plan, variants: Variants) -> None:
     name = interface.name
     workspace = _WorkspaceLayout.of(variants, interface)
-    f = public_function(unit, f"{name}_workspace_bytes", {}, "i64")
+    f = _public_function(unit, f"{name}_workspace_bytes", {}, "i64")
     f.ret(f.value("i64", workspace.nbytes))
-    _write_error(public_function(unit, f"{name}_error", {"status": "i32"}, "ptr"), interface.messages)
-    f = public_function(unit, f"{name}_set_threads", {"count": "i32"})
+    _write_error(_public_function(unit, f"{name}_error", {"status": "i32"}, "ptr"), interface.messages)
+    f = _public_function(unit, f"{name}_set_threads", {"count": "i32"})
     if variants.threaded:
         write_set_threads(f, variants.threaded)
     f.ret()
     parameters = {f"size{number}": "i64" for number in range(len(interface.sizes.given))}
     parameters |= {f"array{array.slot}": "ptr" for array in interface.arrays}
     parameters |= {f"told{number}": "ptr" for number in range(len(interface.result_sizes))} | {WORKSPACE: "ptr"}
-    _write_call(public_function(unit, name, parameters, "i32"), interface, plan, variants, workspace)
+    _write_call(_public_function(unit, name, parameters, "i32"), interface, plan, variants, workspace)
+
+
+def _public_function(unit: Unit, name: str, parameters: dict[str, str], result: str = "void") -> Function:
+    f = Function(unit, "public", parameters, result, flags="")
+    f.name = abi.PUBLIC + name
+    return f
 
 
 def _write_error(f: Function, messages: Sequence[str]) -> None:
@@ -95,7 +99,7 @@ def _write_call(f: Function, interface: Interface, plan: Plan, variants: Variant
     sizes = SizeValues(f, interface.sizes, {size.name: next(remaining) for size in interface.sizes.given})
     by_slot = {array.slot: next(remaining) for array in interface.arrays}
     told = list(zip(interface.result_sizes.values(), remaining))
-    _fail_if(~has_features(f, variants.serial.machine), Status.WRONG_CPU)
+    _fail_if(~has_features(f, variants.serial.machine.features), Status.WRONG_CPU)
     if interface.sizes.given:
         _fail_if(sizes.read(), interface.bad_size)
     for guard in interface.sizes.guards:
@@ -113,16 +117,16 @@ def _write_call(f: Function, interface: Interface, plan: Plan, variants: Variant
     is_small = workspace.nbytes <= _MOST_ON_STACK
     with f.when(given.equals(0), [given]) as found:
         nbytes = f.value("i64", workspace.nbytes)
-        found.carried = [f.alloca(workspace.nbytes) if is_small else call_c(f, "malloc", "ptr", nbytes)]
+        found.carried = [f.alloca(workspace.nbytes) if is_small else f.call_c("malloc", "ptr", nbytes)]
     (memory,) = found.carried
     _fail_if(memory.equals(0), Status.NO_MEMORY)
-    arena = aligned(memory, ALIGNMENT)
+    arena = memory.aligned(ALIGNMENT)
     fields = {
         abi.ARENA: arena,
         abi.SHARED: arena.offset(workspace.shared_offset),
         abi.SCRATCH: arena.offset(workspace.scratch_offset),
-        abi.POLL: address_of(f, _define_poll(f.unit)),
-        abi.HOST_STEP: address_of(f, _define_checks(f.unit, interface, plan)),
+        abi.POLL: f.address_of(_define_poll(f.unit)),
+        abi.HOST_STEP: f.address_of(_define_checks(f.unit, interface, plan)),
     }
     _fill(frame, dict.fromkeys(range(abi.SLOTS), f.value("i64", 0)) | fields)
     f.store(frame.offset(_STATUS_AT), f.value("i32", Status.OK))
@@ -155,7 +159,7 @@ def _write_call(f: Function, interface: Interface, plan: Plan, variants: Variant
             f.store(pointer, sizes.of(size))
     if not is_small:
         with f.when(given.equals(0)):
-            call_c(f, "free", "void", memory)
+            f.call_c("free", "void", memory)
     f.ret(f.load(frame.offset(_STATUS_AT), "i32"))
 
 
@@ -234,7 +238,7 @@ def _run(frame: Value, variants: Variants) -> None:
     def run_variant(manifest: Manifest) -> None:
         variant = variant_prefix(manifest.machine.threads)
         if ENTROPY in manifest.needs:  # anew for each call, so that the child of a fork draws its own
-            call_c(f, "getentropy", "i32", f.external(f"{variant}.{ENTROPY}"), f.value("i64", ENTROPY_BYTES))
+            f.call_c("getentropy", "i32", f.external(f"{variant}.{ENTROPY}"), f.value("i64", ENTROPY_BYTES))
         f.call(f"{variant}.{abi.ENTRY}", "i32", frame)
 
     if variants.threaded is None:
@@ -245,7 +249,7 @@ def _run(frame: Value, variants: Variants) -> None:
         with f.when(has_workers):
             stride = f.value("i64", aligned_size(variants.threaded.scratch_bytes))
             _fill(frame, {abi.SCRATCH: team["scratch"], abi.STRIDE: stride})
-            _fill(frame, {abi.PARALLEL: address_of(f, "parallel"), abi.POOL: team["pool"]})
+            _fill(frame, {abi.PARALLEL: f.address_of("parallel"), abi.POOL: team["pool"]})
             run_variant(variants.threaded)
         let_go(team)
     with f.when(~held.carried[0]):

@@ -6,7 +6,6 @@ from ..library.plumbing import ENTROPY, ENTROPY_BYTES
 from ..llvm.abi import PUBLIC
 from ..llvm.unit import Unit
 from ..native.artifact import Artifact
-from .symbols import define_zeros
 
 
 def define_imports(unit: Unit, artifact: Artifact) -> list[str]:
@@ -18,5 +17,5 @@ def define_imports(unit: Unit, artifact: Artifact) -> list[str]:
             linked.append(symbol.removeprefix(PUBLIC).removesuffix("_"))
         else:
             assert symbol == ENTROPY
-            define_zeros(unit, symbol, ENTROPY_BYTES)
+            unit.define_zeros(symbol, ENTROPY_BYTES)
     return linked

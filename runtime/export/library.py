@@ -16,7 +16,7 @@ from ..linalg import textbook
 from ..linalg.problems import NAMES, LapackProblem
 from ..llvm.engine import compile_to_object
 from ..llvm.spelling import bytes_text
-from ..llvm.writer import Unit
+from ..llvm.unit import Unit
 from ..native.artifact import Artifact
 from ..native.emitter import emit
 from ..native.lowerings import target_for

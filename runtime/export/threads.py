@@ -14,7 +14,6 @@ from ..llvm.structs import Fields, struct
 from ..llvm.writer import FOREVER, Function, Unit, Value
 from ..native import pool
 from ..native.artifact import Manifest
-from .symbols import address_of, aligned, call_c, define_zeros
 
 _MOST_THREADS = 1024
 _OPAQUE = c_char * 128  # room for a mutex or a condition variable on any system
@@ -37,7 +36,7 @@ _Team = struct(
 
 
 def team_of(f: Function) -> Fields:
-    return Fields(_Team, address_of(f, _TEAM))
+    return Fields(_Team, f.address_of(_TEAM))
 
 
 def try_to_hold(team: Fields) -> Value:
@@ -51,7 +50,7 @@ def let_go(team: Fields) -> None:
 def write_set_threads(f: Function, manifest: Manifest) -> None:
     """It waits for a call that holds the team. If memory or threads are short, the team is smaller than was asked."""
     unit = f.unit
-    define_zeros(unit, _TEAM, ctypes.sizeof(_Team))
+    unit.define_zeros(_TEAM, ctypes.sizeof(_Team))
     _define_locks(unit)
     pool.define_pool(unit)
     disband = _define_disband(unit)
@@ -62,7 +61,7 @@ def write_set_threads(f: Function, manifest: Manifest) -> None:
         wait = f.label("wait")
         f.branch(try_to_hold(team), held, wait)
         f.begin(wait)
-        call_c(f, "usleep", "i32", f.value("i32", _RETRY_MICROSECONDS))
+        f.call_c("usleep", "i32", f.value("i32", _RETRY_MICROSECONDS))
     f.jump(held)
     f.begin(held)
     with f.when(size.compare("ne", team["size"])):
@@ -78,9 +77,9 @@ def _gather(team: Fields, size: Value, manifest: Manifest) -> None:
     workers_at = pool.pool_bytes(size)
     scratch_at = workers_at + size * _WORKER_BYTES
     scratch_bytes = f.intrinsic("smax", size * aligned_size(manifest.scratch_bytes), manifest.total_scratch_bytes)
-    memory = call_c(f, "calloc", "ptr", scratch_at + scratch_bytes + ALIGNMENT, size.like(1))
+    memory = f.call_c("calloc", "ptr", scratch_at + scratch_bytes + ALIGNMENT, size.like(1))
     with f.when(memory.compare("ne", 0)):
-        start = aligned(memory, ALIGNMENT)
+        start = memory.aligned(ALIGNMENT)
         team["memory"] = memory
         team["pool"] = start
         team["workers"] = start.offset(workers_at)
@@ -89,10 +88,10 @@ def _gather(team: Fields, size: Value, manifest: Manifest) -> None:
         with f.loop(1, size, carried=[size.like(1)], name="attempt") as attempt:
             (started,) = attempt.carried
             worker = _worker(team, started)
-            call_c(f, "pthread_mutex_init", "i32", worker.address_of("mutex"), null)
-            call_c(f, "pthread_cond_init", "i32", worker.address_of("condition"), null)
+            f.call_c("pthread_mutex_init", "i32", worker.address_of("mutex"), null)
+            f.call_c("pthread_cond_init", "i32", worker.address_of("condition"), null)
             line = pool.enlist(start, started, worker.pointer)
-            error = call_c(f, "pthread_create", "i32", worker.address_of("thread"), null, address_of(f, "worker"), line)
+            error = f.call_c("pthread_create", "i32", worker.address_of("thread"), null, f.address_of("worker"), line)
             attempt.carried = [started + error.equals(0).resize("i64")]
         team["size"] = attempt.carried[0]
         pool.set_size(start, attempt.carried[0])
@@ -109,10 +108,10 @@ def _define_disband(unit: Unit) -> str:
     pool.dismiss(team["pool"])
     with f.loop(1, team["size"], name="worker") as number:
         worker = _worker(team, number.index)
-        call_c(f, "pthread_join", "i32", worker["thread"], f.value("ptr", 0))
-        call_c(f, "pthread_cond_destroy", "i32", worker.address_of("condition"))
-        call_c(f, "pthread_mutex_destroy", "i32", worker.address_of("mutex"))
-    call_c(f, "free", "void", team["memory"])
+        f.call_c("pthread_join", "i32", worker["thread"], f.value("ptr", 0))
+        f.call_c("pthread_cond_destroy", "i32", worker.address_of("condition"))
+        f.call_c("pthread_mutex_destroy", "i32", worker.address_of("mutex"))
+    f.call_c("free", "void", team["memory"])
     team["size"] = 0
     f.ret()
     return f.name
@@ -133,34 +132,34 @@ def _install_hooks(team: Fields, disband: str) -> None:
     with f.when(team["has_hooks"].equals(0)):
         team["has_hooks"] = 1
         null = f.value("ptr", 0)
-        call_c(f, "atexit", "i32", address_of(f, at_exit.name))
-        call_c(f, "pthread_atfork", "i32", null, null, address_of(f, in_child.name))
+        f.call_c("atexit", "i32", f.address_of(at_exit.name))
+        f.call_c("pthread_atfork", "i32", null, null, f.address_of(in_child.name))
 
 
 def _define_locks(unit: Unit) -> None:
     f = Function(unit, pool.ACQUIRE, {"lock": "ptr", "waits": "i32"}, "i32")
     lock = Fields(_Worker, f.parameters[0])
     mutex = lock.address_of("mutex")
-    call_c(f, "pthread_mutex_lock", "i32", mutex)
+    f.call_c("pthread_mutex_lock", "i32", mutex)
     test, wait, done = map(f.label, ("test", "wait", "done"))
     f.jump(test)
     f.begin(test)
     f.branch(lock["is_released"] > 0, done, wait)
     f.begin(wait)
     with f.scope():
-        call_c(f, "pthread_cond_wait", "i32", lock.address_of("condition"), mutex)
+        f.call_c("pthread_cond_wait", "i32", lock.address_of("condition"), mutex)
     f.jump(test)
     f.begin(done)
     lock["is_released"] = 0
-    f.ret(call_c(f, "pthread_mutex_unlock", "i32", mutex))
+    f.ret(f.call_c("pthread_mutex_unlock", "i32", mutex))
 
     f = Function(unit, pool.RELEASE, {"lock": "ptr"})
     lock = Fields(_Worker, f.parameters[0])
-    call_c(f, "pthread_mutex_lock", "i32", lock.address_of("mutex"))
+    f.call_c("pthread_mutex_lock", "i32", lock.address_of("mutex"))
     lock["is_released"] = 1
-    call_c(f, "pthread_cond_signal", "i32", lock.address_of("condition"))
-    call_c(f, "pthread_mutex_unlock", "i32", lock.address_of("mutex"))
+    f.call_c("pthread_cond_signal", "i32", lock.address_of("condition"))
+    f.call_c("pthread_mutex_unlock", "i32", lock.address_of("mutex"))
     f.ret()
 
     f = Function(unit, pool.YIELD, {}, "i32")
-    f.ret(call_c(f, "sched_yield", "i32"))
+    f.ret(f.call_c("sched_yield", "i32"))

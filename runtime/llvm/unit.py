@@ -35,7 +35,7 @@ class Unit:
         self.outlined: dict[str, Definition] = {}
         self.linked: dict[str, Callable[[Unit], None]] = {}  # shared functions that it uses, and what defines each
         self.imports: set[str] = set()  # functions of other libraries, which the loader finds
-        self.globals: dict[str, object] = {"true": "@true = internal global i1 1"}  # none is ever written
+        self.globals: dict[str, object] = {"true": "@true = internal global i1 1"}  # it is never written
         self.names: Counter[str] = Counter([*self.globals, *LIBRARY_FUNCTIONS])
 
     def link(self, write: Callable[..., None], *variant: Any) -> str:
@@ -48,6 +48,10 @@ class Unit:
         self.linked[symbol] = lambda own: write(own, symbol, *variant)
         self.declarations[symbol] = f"declare void @{symbol}()"
         return symbol
+
+    def define_zeros(self, symbol: str, nbytes: int) -> None:
+        """Data that the code may write."""
+        self.globals[symbol] = f"@{symbol} = global [{nbytes} x i8] zeroinitializer, align 64"
 
     def unique(self, hint: str) -> str:
         name = hint = re.sub(r"[^A-Za-z0-9_.]", "_", hint)

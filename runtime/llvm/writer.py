@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from . import spelling
+from .abi import PUBLIC
 from .intrinsics import require_intrinsic
 from .spelling import FLOATS, constant_text, split_type, vector_type, width
 from .unit import Unit
@@ -121,6 +122,10 @@ class Value:
             return self
         step = self.function.value("i64", count)
         return self.function.emit("ptr", max(self.lanes, step.lanes), f"getelementptr {element}, {self}, {step}")
+
+    def aligned(self, alignment: int) -> Value:
+        """The first multiple of `alignment` from this address on."""
+        return self.offset(-self.cast("ptrtoint", "i64") & (alignment - 1))
 
     def _arithmetic(self, name: str, other: Operand) -> Value:
         return self.binary("f" * self.is_float + name, other)
@@ -286,6 +291,10 @@ class Function:
         target = f"@{callee}" if isinstance(callee, str) else callee.ref
         text = f"call {result} {target}({', '.join(map(str, arguments))})"
         return self.do(text) if result == "void" else self.emit(*split_type(result), text, pure)
+
+    def call_c(self, name: str, result: str, *arguments: Value) -> Any:
+        """From a library, which leaves the symbol to whoever links it."""
+        return self.call(PUBLIC + name, result, *arguments)
 
     def intrinsic(self, name: str, *operands: Operand, extra: Sequence[Value] = ()) -> Value:
         """`llvm.<name>` on operands of one type, which is also the result's: "fma", "fabs", "smin", ..."""
