@@ -63,6 +63,7 @@ class Abilities:
     writes_last: bool = False  # a fusion can hold back its outputs until it has read all that a tile needs
     # Whether a step may run in a loop whose trips threads share. None if the back end shares no trips.
     runs_on_any_thread: Callable[[Instruction], bool] | None = None
+    is_cheap: Callable[[Instruction], bool] = lambda x: False  # an op that a fusion would rather repeat than load
     # A guess at a step's time on one thread, in eighths of a cycle, given whether it updates in place.
     work_of: Callable[[Instruction, bool], float] = lambda x, in_place: 0
     rewrites: frozenset[Rewrite] = frozenset()

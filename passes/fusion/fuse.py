@@ -25,8 +25,20 @@ from ...ir.types.dtypes import KIND
 from ...ir.types.shape import physical_order
 from .building import build_fusion
 from .early_reads import read_before_updates
-from .groups import MAX_MEMBERS, NEVER, TILE_LIMIT, WHOLE, Group, Repeatedly, TiledAxes, TileDemand, behind_views
+from .groups import (
+    MAX_MEMBERS,
+    NEVER,
+    TILE_LIMIT,
+    WHOLE,
+    Group,
+    Repeatedly,
+    TiledAxes,
+    TileDemand,
+    behind_views,
+    size_of,
+)
 from .product_windows import fuse_windows
+from .recomputing import WORTH_RECOMPUTING, can_recompute
 
 _MAX_WITH_VIEWS = 3 * MAX_MEMBERS // 2  # a full group still takes the views that its members read
 _MAX_VIEWS_IN_A_ROW = 8  # after them comes a buffer, or each reader of a long chain would copy all of it
@@ -169,8 +181,29 @@ class _Fuser:
         if len(self.demands[x]) > 1:
             self._merge_readers(x)
         earliest = min(self.demands[x], key=lambda group: group.position, default=None)
-        if earliest is None or not self._join(earliest, x):
+        if self._is_recomputed(x, earliest):
+            for group, demand in self.demands[x].items():
+                self._add(group, x, demand)
+        elif earliest is None or not self._join(earliest, x):
             self._start_group(x)
+
+    def _is_recomputed(self, x: Instruction, earliest: Group | None) -> bool:
+        """By each of its readers, if they all loop over it element by element."""
+        demands = self.demands[x]
+        if len(demands) < 2 or x in self.stored_by or x.shape.nbytes < WORTH_RECOMPUTING or self.bounds:
+            return False
+
+        def is_stored(y: Instruction) -> bool:
+            return y in self.stored_by or not self._is_fusible(y)
+
+        def may_take(group: Group, demand: TileDemand) -> bool:
+            in_step = demand.picker is None and demand.axes.keys() >= group.sizes.keys()
+            has_room = group.size < MAX_MEMBERS and group.largest == x.shape.size
+            return in_step and has_room and not (group.anchor.has(Trait.UPDATES) or self._comes_too_late(group, x))
+
+        later = (group for group in demands if group is not earliest)
+        may_all_take = all(itertools.starmap(may_take, demands.items()))
+        return may_all_take and all(can_recompute(group, x, self.abilities, is_stored) for group in later)
 
     def _may_meet(self, group: Group, x: Instruction) -> bool:
         if x not in self.bounds:
@@ -233,7 +266,7 @@ class _Fuser:
 
     def _add(self, group: Group, x: Instruction, demand: TileDemand) -> None:
         """Make `x` a member, and pass the demand on to its operands."""
-        group.size += len(x.operands) if x.op is ops.concatenate else 1
+        group.size += size_of(x)
         group.members[x] = demand.axes if demand.picker is None else None
         group.deadline = min(group.deadline, self.deadlines.get(x, NEVER))
         is_cut = self.abilities.cuts(x)
@@ -258,7 +291,9 @@ class _Fuser:
         alike.sort(key=lambda group: group.position)
         for early, late in itertools.pairwise(alike):
             may_wait = min(early.first_use, early.deadline) > late.position
-            if may_wait and early.size + late.size <= MAX_MEMBERS and self._may_meet(late, early.anchor):
+            are_apart = all(map(is_view, early.members.keys() & late.members.keys()))  # or both recompute a value
+            has_room = early.size + late.size <= MAX_MEMBERS
+            if may_wait and are_apart and has_room and self._may_meet(late, early.anchor):
                 late_names = {axis: name for name, axis in demands[late].axes.items() if name in late.sizes}
                 self._absorb(late, early, {name: late_names[demands[early].axes[name]] for name in early.sizes})
 
@@ -268,7 +303,7 @@ class _Fuser:
         def renamed(axes: TiledAxes) -> TiledAxes:
             return {names[name]: axis for name, axis in axes.items() if name in names}
 
-        late.size += early.size - len(early.members.keys() & late.members.keys())
+        late.size += sum(size_of(x) for x in early.members if x not in late.members)
         for member, axes in early.members.items():
             late.members.setdefault(member, None if axes is None else renamed(axes))
         for value in early.read:

@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from ...ir import ops
-from ...ir.core.graph import Instruction
+from ...ir.core.graph import Instruction, constant_behind
 from ...ir.core.traits import Trait
 from ...ir.plan.tiling import is_view, reads_in_step, space_of
 from ...ir.types.shape import physical_order
@@ -35,12 +35,13 @@ class TileDemand(NamedTuple):
 
     axes: TiledAxes
     picker: Instruction | Repeatedly | None = None
+    slot: int = 0  # of the picker's operands. `concatenate([z, -z])` picks each element of z once for each.
 
     def combined(self, other: TileDemand) -> TileDemand:
         """The demand of a group that reads one value in both of these ways."""
-        if self.picker is not other.picker:
+        if self.picker is not other.picker or self.slot != other.slot:
             return _REPEATED if Repeatedly.READ in (self.picker, other.picker) else TileDemand({}, Repeatedly.PICKED)
-        return self if self == other else TileDemand(dict(self.axes.items() & other.axes.items()), self.picker)
+        return self if self == other else self._replace(axes=dict(self.axes.items() & other.axes.items()))
 
     def on_operand(self, x: Instruction, slot: int) -> TileDemand:
         """What this demand on `x` asks of one of its operands."""
@@ -65,7 +66,9 @@ class TileDemand(NamedTuple):
         if self.picker is Repeatedly.PICKED:
             return self if is_view(x) else _REPEATED
         only_renames_axes = is_view(x) and not index_map.is_shifted and x.shape.size == operand.shape.size
-        return TileDemand({}, self.picker if only_renames_axes else x)
+        if only_renames_axes:
+            return self._replace(axes={})
+        return TileDemand({}, x, slot if x.shape.size > TILE_LIMIT else 0)  # a small value may be computed twice
 
 
 WHOLE = TileDemand({})  # every tile needs all of the value
@@ -82,7 +85,7 @@ class Group:
         # The axes along which every member can be cut, major to minor. They only ever become fewer.
         self.sizes = {axis: space.dims[axis] for axis in physical_order(space)[::-1]} if is_cut else {}
         self.members: dict[Instruction, TiledAxes | None] = {}  # None for one whose positions a picker chooses
-        self.size = 0  # its members, with a concatenate counted once for each part that its code must choose from
+        self.size = 0  # the sum of `size_of` its members
         self.outputs: list[Instruction] = []
         self.read: set[Instruction] = set()
         self.first_use = NEVER  # of any output, outside the group
@@ -116,6 +119,11 @@ class Group:
         self.largest = largest
         self.minor = minor
         return True
+
+
+def size_of(x: Instruction) -> int:
+    """A concatenate counts once for each part that its code must choose from, and a constant number not at all."""
+    return len(x.operands) if x.op is ops.concatenate else int(constant_behind(x) is None)
 
 
 def behind_views(x: Instruction) -> Instruction:

@@ -18,9 +18,12 @@ from ..codegen.launcher import Launcher, Pointers
 from ..library import cumulative, fft, folds, plumbing, sorting, sparse, sweeps
 from ..linalg import lowering as linalg
 from ..linalg.problems import NAMES as LAPACK_OPS
+from ..llvm import elementwise
 from ..loops import support
 from ..products import convolution, dots, windows
 from .work import guessed_work
+
+_CHEAP = 4  # machine instructions
 
 
 class Lowering(NamedTuple):
@@ -90,6 +93,7 @@ TARGET = with_abilities(
         stops_at=_stops_at,
         writes_last=True,
         runs_on_any_thread=_runs_on_any_thread,
+        is_cheap=lambda x: x.op.elementwise and support.computes(x) and elementwise.cost(x) <= _CHEAP,
         work_of=guessed_work,
         rewrites=frozenset(Rewrite),
     ),

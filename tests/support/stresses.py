@@ -24,7 +24,15 @@ from minormajor.runtime.native import lowerings
 THRESHOLDS = {
     "passes.buffers": {"_WORTH_REUSING": 1, "_BARRIER": 1, "_LEAST_GAIN": 0},
     "passes.cleanup": {"_SMALLER": 1, "SMALL": 2},
-    "passes.fusion": {"_SMALLER": 1, "_LEAST_BYTES": 1, "_MAX_VIEWS_IN_A_ROW": 2, "TILE_LIMIT": 32, "MAX_MEMBERS": 5},
+    "passes.fusion": {
+        "WORTH_RECOMPUTING": 1,
+        "_NEGLIGIBLE": 2,
+        "_SMALLER": 1,
+        "_LEAST_BYTES": 1,
+        "_MAX_VIEWS_IN_A_ROW": 2,
+        "TILE_LIMIT": 32,
+        "MAX_MEMBERS": 5,
+    },
     "passes.lower": {"_LARGE": 2, "_LONG_SUM": 4, "_SHORTEST_ROW": 2, "_MOST_READ": 1},
     "runtime.codegen": {
         "_THREADED_COPY": 16,
