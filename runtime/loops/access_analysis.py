@@ -55,6 +55,7 @@ class AccessAnalysis:
         self.wide_cost = 0  # how much of that, and how many of the accesses, are on elements of 64 bits
         self.counted: set[int] = set()  # axes whose index is used for more than an offset, and so cannot be joined
         self.has_only_bytes = True  # of integers or preds, in whatever differs from one element to the next
+        self.draws = False  # random bits for each element, which is one long chain of steps
         self.bounded: list[tuple[Instruction, Steps]] = []  # pads and concatenates, which only test some indices
         self._stored = stored
         self._seen: set[Hashable] = set()
@@ -101,6 +102,7 @@ class AccessAnalysis:
             self.accesses.append(Access(_strides(self._stored[x], steps), weight, transposable=transposable))
             return
         self.cost += own_cost(x) * weight
+        self.draws |= x.op is ops.threefry and any(steps)
         if is_wide and x.op is not ops.threefry:  # which only packs its result so
             self.wide_cost += own_cost(x) * weight
         if reads_in_step(x):

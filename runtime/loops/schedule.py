@@ -31,7 +31,10 @@ CHEAP = 12  # the cost of a body that may be written several times over
 UNROLLABLE = 40  # and of one that a tiny nest may write out for each element
 _OVERLAPPED = 48  # and of one in a long sum that takes several vectors at once
 _OVERLAPPED_FROM = 1 << 22  # elements
-_LIVE_IN_A_SUM = 8  # registers that each of those vectors is taken to need
+_LIVE_PER_VECTOR = 8  # registers that each of those vectors is taken to need
+_DRAWN_FROM = 512  # random numbers, from which several vectors are drawn at once
+_MOST_AROUND_A_DRAW = 400  # the cost of such a body
+_IDLE_SHARE = 0.3  # of the lanes, that its last vector may leave idle
 _TWICE_WRITTEN = 200  # and of one that gains enough from an interior to be compiled twice
 _INTERIOR_FROM = 4  # vectors along the axis
 _WHOLE_VECTORS = (4, 8, 16)  # sizes that need no mask
@@ -182,10 +185,13 @@ class Scheduler:
         """A cheap body takes several registers at once, which keeps several sums in flight."""
         is_dense = all(access.strides[vector] in (0, 1) for access in self.analysis.accesses)
         size = self.sizes[vector]
+        most = self.vector_registers // _LIVE_PER_VECTOR
+        if self._draws_many(cost) and is_dense:
+            return next(x for x in (most, 2, 1) if x == 1 or -size % (x * self.lanes) <= size * _IDLE_SHARE)
         if self.analysis.counted or not is_dense:
             return 1
         if self._is_long_sum(cost):
-            counts = (self.vector_registers // _LIVE_IN_A_SUM, 2)
+            counts = (most, 2)
             return next((x for x in counts if size % (x * self.lanes) == 0 or size >= 2 * _UNROLLED_WITH_TAIL_FROM), 1)
         if cost > CHEAP or self.tested:
             # Bytes have room for more lanes. With four times as many, the masked edges cost more than that saves.
@@ -195,6 +201,11 @@ class Scheduler:
             if size >= least * count:
                 return count
         return 1
+
+    def _draws_many(self, cost: int) -> bool:
+        """One vector of random bits leaves most of a core idle, since each step waits for the last."""
+        is_large = self.stage.space.size >= _DRAWN_FROM
+        return self.analysis.draws and cost <= _MOST_AROUND_A_DRAW and not self.tested and is_large
 
     def _is_long_sum(self, cost: int) -> bool:
         """Then several vectors go through the body side by side, so that their latencies overlap."""

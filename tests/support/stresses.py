@@ -61,6 +61,7 @@ THRESHOLDS = {
         "_INTERIOR_FROM": 1,
         "_UNROLLED_FROM": 4,
         "_OVERLAPPED_FROM": 1,
+        "_DRAWN_FROM": 1,
         "_UNROLLED_WITH_TAIL_FROM": 8,
         "_SHORT_SUM": 2,
         "TINY": 1,

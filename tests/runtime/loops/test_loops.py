@@ -166,3 +166,8 @@ def test_threads_share_all_the_rows_of_a_scatter():
     rows = np.random.default_rng(0).permutation(np.arange(3 * 509, dtype=np.int32) % 509)
     updates = np.arange(rows.size * 256, dtype=np.int32).reshape(-1, 256)
     check_native(lambda x, rows, updates: x.at[rows].add(updates), np.ones((509, 256), np.int32), rows, updates)
+
+
+@pytest.mark.parametrize("dims", [(1000,), (9, 100)])
+def test_several_vectors_of_random_bits_at_once(dims, each_width):
+    check_native(lambda key: mm.random.bits(key, dims), np.array([1, 2], np.uint32))
