@@ -133,6 +133,14 @@ def _whole(request: Request, main: Any, handle: int) -> Outcome:
     return Outcome(loaded, log.OURS, remark)
 
 
+def _executable(request: Request, module: Any) -> Any:
+    """XLA's, from the cache if it can be kept there."""
+    if request.callbacks or not (text := _text(module)):
+        return request.compile(module, request.callbacks)
+    template = Template(request, text)
+    return template.load() or template.compile(module)
+
+
 def _in_segments(
     request: Request, wants_all: bool, new_handle: Callable[[], int], refuse: Callable[[Exception], str]
 ) -> Outcome:
@@ -161,7 +169,9 @@ def _in_segments(
     elif not wants_all:
         reasons.append("XLA runs what lies outside `minormajor.jax.jit`")
     if not segments:
-        return Outcome(None, log.XLA, "; ".join(reasons) or "it only moves data")
+        if reasons:
+            return Outcome(None, log.XLA, "; ".join(reasons))
+        return Outcome(_executable(request, request.module), log.XLA, "it only moves data")
     with module.context:
         for call, (manner, code) in segments.items():
             the_handler().assign(handle := new_handle(), code)
@@ -173,10 +183,6 @@ def _in_segments(
         for call in segments:
             call.erase()
         passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
-    if not request.callbacks and (text := _text(module)):
-        template = Template(request, text)
-        executable = template.load() or template.compile(module)
-    else:
-        executable = request.compile(module, request.callbacks)
+    executable = _executable(request, module)
     analyses.describe(executable, request, [code for _, code in segments.values()])
     return Outcome(executable, log.BOTH if reasons else log.OURS, "; ".join(reasons))

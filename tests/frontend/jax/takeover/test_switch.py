@@ -301,3 +301,21 @@ def test_a_restart_finds_any_kind_of_program_on_disk(function, loads_the_compile
     first, second = (python(script, MINORMAJOR_JAX="strict", MINORMAJOR_CACHE=str(tmp_path)) for _ in range(2))
     assert second[:2] == [first[0], "its code was on disk"]
     assert loads_the_compiler in (None, second[2])
+
+
+@slow
+def test_a_restart_compiles_no_program_that_only_moves_data_between_devices(tmp_path):
+    script = """
+        import os
+        import minormajor as mm
+        from minormajor.frontend.jax.takeover.executables import Request
+        jax.config.update("jax_num_cpu_devices", 2)
+        rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("i",)), jax.P("i"))
+        x = jax.device_put(np.arange(8).reshape(2, 4), rows)
+        if os.environ["IS_RESTART"]:
+            Request.compile = jax._src.compiler.backend_compile_and_load = None
+        print(json.dumps([np.asarray(x.T).tolist(), mm.jax.summary()[-1].reason]))
+    """
+    for is_restart in ("", "1"):
+        found = python(script, MINORMAJOR_JAX="strict", MINORMAJOR_CACHE=str(tmp_path), IS_RESTART=is_restart)
+        assert found == [[[0, 4], [1, 5], [2, 6], [3, 7]], "it only moves data"]
