@@ -27,9 +27,9 @@ from ..cleanup.trip_counts import Unfuser, counters_of, trip_count
 
 _MOST_TRIPS = 1 << 22
 _LEAST_WORK = 1 << 15  # elements that all trips compute together, from which a second thread pays
-_SHARED_STEP = 1 << 16  # elements of a step that threads can share by itself
+BARRIER = 1 << 16  # the work that it costs to start threads on a job and wait for them
 _MOST_PRIVATE = 1 << 23  # bytes of one value, which every thread would hold at once
-_EVEN_ENOUGH = 0.8  # the share of the time for which threads have a trip to run
+_EVEN_ENOUGH = 0.8  # of the speed of sharing each step, since a trip that stays on one thread stays in its cache
 _DEEPEST_INDEX = 32  # ops between a counter and a corner
 
 
@@ -57,10 +57,17 @@ def may_share(loop: Instruction, found: LoopTrips, abilities: Abilities) -> bool
     sizes = [leaf.size * (x.reduction_size if x.accumulates else 1) for x in walk(values) for leaf in _computed(x)]
     has_loop = any(x.op is ops.while_ for x in walk(loop.regions[1], CONTROL_FLOW))
     threads = abilities.machine.threads
-    is_even = count >= _EVEN_ENOUGH * threads * ceil_div(count, threads)
-    pays = (has_loop or count * sum(sizes) >= _LEAST_WORK) and (is_even or max(sizes) < _SHARED_STEP)
+    works = [abilities.work_of(x, x in found.updates.values()) for x in steps]
+    by_trips = ceil_div(count, threads) * sum(works)
+    by_steps = count * sum(shared_time(work, threads) for work in works)
+    pays = (has_loop or count * sum(sizes) >= _LEAST_WORK) and _EVEN_ENOUGH * by_trips <= by_steps
     fits = all(x.shape.nbytes <= _MOST_PRIVATE for x in steps if x not in found.updates.values())
     return pays and fits
+
+
+def shared_time(work: float, threads: int) -> float:
+    """Of a step that may have all the threads."""
+    return min(work, work / threads + BARRIER)
 
 
 def _written(x: Instruction, found: LoopTrips) -> Instruction:

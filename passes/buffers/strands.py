@@ -18,8 +18,8 @@ from ...ir import ops
 from ...ir.plan.buffers import Buffer
 from ...ir.plan.steps import Block, Step, Strands
 from ...ir.plan.target import Abilities
+from .independent_trips import BARRIER, shared_time
 
-_BARRIER = 1 << 16  # the work that it costs to start threads on a job and wait for them
 _STEP_WORK = 256  # of a step that does nothing
 _UNKNOWN_TRIPS = 16
 _LEAST_GAIN = 1.25  # by these counts, which are rough
@@ -94,7 +94,7 @@ def _time_of(step: Step, abilities: Abilities) -> _StepTime | None:
         if x.has_effects or not abilities.runs_on_any_thread(x):
             return None
         work = _STEP_WORK + abilities.work_of(x, not set(step.writes).isdisjoint(step.reads))
-        return _StepTime(work, min(work, work / abilities.machine.threads + _BARRIER))
+        return _StepTime(work, shared_time(work, abilities.machine.threads))
     inner = [_time_of(inner, abilities) for block in step.blocks for inner in block.steps]
     times = [time for time in inner if time]
     if len(times) < len(inner):
@@ -115,7 +115,7 @@ def _is_narrow(time: _StepTime, threads: int) -> bool:
 def _dealt(steps: Sequence[Step], times: dict[Step, _StepTime], threads: int) -> Strands | None:
     """The longest first, each to the strand that has the least so far. None if that gains too little."""
     one_by_one = sum(times[step].shared for step in steps)
-    count = min(len(steps), threads, int(one_by_one // _BARRIER))
+    count = min(len(steps), threads, int(one_by_one // BARRIER))
     if count < 2:
         return None
     strands: list[list[Step]] = [[] for _ in range(count)]
@@ -124,6 +124,6 @@ def _dealt(steps: Sequence[Step], times: dict[Step, _StepTime], threads: int) ->
         load, number = loads[0]
         strands[number].append(step)
         heapq.heapreplace(loads, (load + times[step].alone, number))
-    if (max(loads)[0] + _BARRIER) * _LEAST_GAIN > one_by_one:
+    if (max(loads)[0] + BARRIER) * _LEAST_GAIN > one_by_one:
         return None
     return [sorted(strand, key=lambda step: step.number) for strand in strands]

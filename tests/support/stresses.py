@@ -22,7 +22,7 @@ from minormajor.runtime.native import lowerings
 # By folder, each threshold that only chooses between right ways, and a value that small arrays pass.
 # One that a shared kernel has built in does not belong here, since those are compiled once in a process.
 THRESHOLDS = {
-    "passes.buffers": {"_WORTH_REUSING": 1, "_BARRIER": 1, "_LEAST_GAIN": 0},
+    "passes.buffers": {"_WORTH_REUSING": 1, "BARRIER": 1, "_LEAST_GAIN": 0},
     "passes.cleanup": {"_SMALLER": 1, "SMALL": 2},
     "passes.fusion": {
         "WORTH_RECOMPUTING": 1,
@@ -84,7 +84,14 @@ THRESHOLDS = {
 
 # The same for tiles and shared trips, which come about only if all of these are shrunk together.
 TILING = {
-    "passes.buffers": {"_LEAST_WORK": 0, "WORTH_ROTATING": 600, "_WORTH_STOPPING": 0, "_BARRIER": 1, "_LEAST_GAIN": 0},
+    "passes.buffers": {
+        "_LEAST_WORK": 0,
+        "_EVEN_ENOUGH": 0,
+        "WORTH_ROTATING": 600,
+        "_WORTH_STOPPING": 0,
+        "BARRIER": 1,
+        "_LEAST_GAIN": 0,
+    },
     "passes.fusion": {"_LEAST_BYTES": 1},
     "passes.tiles": {
         "_LARGE": 16,

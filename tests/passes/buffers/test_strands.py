@@ -42,16 +42,27 @@ def many_arrays_in_a_loop(*arrays):
     return lax.fori_loop(0, 5, lambda _, state: many_arrays(*state), list(arrays))
 
 
-def groups(function, *arguments, threads=4):
+def planned(function, *arguments, threads):
     program = program_of(mm.trace(function, *arguments)).clone()
     program.target = target_for(host_machine()._replace(threads=threads))
     Pipeline(program).run(None)
-    return list({id(strands): strands for strands in program.plan.together.values()}.values())
+    return program.plan
+
+
+def groups(function, *arguments, threads=4):
+    together = planned(function, *arguments, threads=threads).together
+    return list({id(strands): strands for strands in together.values()}.values())
 
 
 def test_loops_that_do_not_need_each_other_get_a_thread_each():
     (strands,) = [x for x in groups(both_directions, XS) if x[0][0].blocks]
     assert [[step.instruction.op.name for step in strand] for strand in strands] == [["while"], ["while"]]
+
+
+@pytest.mark.parametrize(("size", "is_shared"), [(64, True), (2048, False)])
+def test_fewer_trips_than_threads_are_shared_unless_each_step_can_use_them_all(size, is_shared):
+    plan = planned(lambda xs: lax.map(lambda x: x @ x, xs), np.zeros((20, size, size), np.float32), threads=64)
+    assert [step.counters is not None for step in plan.entry.steps if step.blocks] == [is_shared]
 
 
 def test_a_loop_waits_for_the_one_that_it_needs():
