@@ -102,10 +102,10 @@ def multiply(
     job, scratch_bytes = launcher.once((method, threads, halves), lambda: _job_for(unit, method, threads, halves))
     in_memory = _in_memory(launcher, job)
     count = _count_blocks(job, job[:3])
-    is_large = method.cycles >= 2 * _CYCLES_PER_TASK and threads > 1
+    is_large = method.time >= 2 * _CYCLES_PER_TASK and threads > 1
 
     def launch(sizes: Value, parallel: bool, stop: Value | None = None) -> None:
-        work = int(method.cycles) * _WORK_PER_CYCLE
+        work = int(method.time) * _WORK_PER_CYCLE
         launcher.launch(
             unit.link(tasks.product), [in_memory, sizes, a, b, c, parts], count, parallel, scratch_bytes, work, stop
         )
@@ -131,7 +131,7 @@ def multiply(
     if not is_large:
         launch(given, False, stop)
         return
-    least_shared = int(math.prod(job[:4]) * 2 * _CYCLES_PER_TASK / method.cycles)
+    least_shared = int(math.prod(job[:4]) * 2 * _CYCLES_PER_TASK / method.time)
     is_shared = (functools.reduce(operator.mul, sizes) >= least_shared) & (stop > 1)
     with f.when(is_shared):
         launch(given, True, stop)
@@ -220,7 +220,7 @@ def _block_of(method: Method, lanes: int, threads: int) -> _TaskExtent:
     counts = list(map(ceil_div, sizes, limits))
 
     per_thread = _TASKS_PER_THREAD if method.packs_b or method.k_run else 1  # memory likes long runs
-    wanted = min(int(method.cycles) // _CYCLES_PER_TASK, per_thread * threads) if threads > 1 else 1
+    wanted = min(int(method.time) // _CYCLES_PER_TASK, per_thread * threads) if threads > 1 else 1
     counts[0] = min(batch, counts[0] * ceil_div(max(wanted, 1), math.prod(counts)))
     least = _TaskExtent(1, STRIP // 2, method.width)
     while wanted > 1:

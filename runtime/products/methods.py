@@ -38,6 +38,7 @@ _COPY_CYCLES = {Copying.ALONG: 2, Copying.ACROSS: 6}  # for a vector
 _SCATTERED_CYCLES = 1.5  # for an element
 _STRIDED_CYCLES = 0.5  # for an element of a large a, if a tile takes only a few from each line of the cache
 _WAITING_CYCLES = 4  # for a vector from memory that is packed, where a tile could have done its sums meanwhile
+_BYTES_PER_CYCLE = 16  # that one core gets from beyond its own caches
 _WIDENING_CYCLES = 0.5  # for a vector
 _DECODING_CYCLES = 3  # the same, for floats of a byte or less
 _RARE_TILE = 1.05  # any tile but the usual one must win by so much, since it is one more kernel to compile
@@ -88,6 +89,12 @@ class Method(NamedTuple):
     packs_b: Copying | None
     unpacks_c: Copying | None
     cycles: float
+
+    @property
+    def time(self) -> float:
+        """In cycles. A product of a few rows waits for b to come from memory, and more threads fetch it faster."""
+        batch, _, n, k = self.product.sizes
+        return max(self.cycles, batch * n * k * self.product.b.format.streamed_bytes / _BYTES_PER_CYCLE)
 
     @property
     def streamed(self) -> Streamed:
