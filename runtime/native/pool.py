@@ -2,9 +2,11 @@
 
 A job says how many workers it is worth. The others take no notice of it, and so they sleep through a run of small jobs.
 Each worker starts on its own share of a task's range, so that it meets the data that it wrote last, and then helps
-with the others'. Whoever links this code starts the threads, and supplies the locks that they sleep on. In this
-process they are CPython's bare threads and locks, which every system has; they never touch the interpreter. An
-exported library uses POSIX's.
+with the others'. The first piece of the caller's own share is kept for it, since only it can look for Ctrl-C.
+
+Whoever links this code starts the threads, and supplies the locks that they sleep on. In this process they are
+CPython's bare threads and locks, which every system has; they never touch the interpreter. An exported library uses
+POSIX's.
 
 When several devices of JAX's run at once, each finds a pool of its own, with its part of the cores.
 """
@@ -71,13 +73,17 @@ def _spin_until(f: Function, test: Callable[[], Value], rounds: int) -> None:
     f.begin(done)
 
 
+def _grain(count: Value, workers: Value) -> Value:
+    return count // (workers * _GRAINS) + 1
+
+
 def _define_work(unit: Unit) -> Function:
     f = Function(unit, "work", {"pool": "ptr", "me": "i64"})
     pool, me = f.parameters
     job = (f.load(pool.offset(_JOB + 8 * number), kind) for number, kind in enumerate(_JOB_FIELDS.values()))
     task, arguments, start, stop, scratch, stride, size = job
     count = stop - start
-    grain = count // (size * _GRAINS) + 1
+    grain = _grain(count, size)
     with f.loop(0, size, name="turn") as turn:
         owner = (me + turn.index) % size
         first = start + count * owner // size
@@ -163,14 +169,17 @@ def _define_parallel(unit: Unit, work: Function) -> None:
     f.call(task, "void", arguments, start, stop, scratch)
     f.ret()
     f.begin(shared)
-    workers = f.intrinsic("smin", wanted, _size(pool))
+    workers = f.intrinsic("smin", f.intrinsic("smin", wanted, _size(pool)), stop - start)  # so no share is empty
     for number, field in enumerate([*f.parameters[1:-1], workers]):
         f.store(pool.offset(_JOB + 8 * number), field)
     with f.loop(0, workers) as owner:
         f.store(_line_of(pool, owner.index).offset(_TAKEN), f.value("i64", 0))
+    kept = _grain(stop - start, workers)
+    f.store(_line_of(pool, f.value("i64", 0)).offset(_TAKEN), kept)
     f.atomic("xchg", pool.offset(_OPEN), workers)
     _announce(pool, workers)
     _wake_followers(pool, f.value("i64", 0), workers)
+    f.call(task, "void", arguments, start, start + kept, scratch)
     f.call(work.name, "void", pool, f.value("i64", 0))
     f.atomic("xchg", pool.offset(_OPEN), 0)
     _spin_until(f, lambda: _read(pool.offset(_ACTIVE)).equals(0), FOREVER)

@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+import time
 
 import cores
 
@@ -31,6 +32,21 @@ def test_a_job_runs_on_as_many_workers_as_it_asks_for():
         callback = ctypes.CFUNCTYPE(None, *[WORD] * 4)(task)
         parallel(pool.address, callback, 0, 0, 500, 0, 1, wanted)  # with a stride of 1, scratch is the worker's number
         assert workers == set(range(expected)) and sorted(indices) == list(range(500))
+
+
+def test_the_caller_gets_the_first_index_however_late_it_starts():
+    """In a loop that never ends, nothing else could see Ctrl-C. A worker that wakes often takes the caller's core."""
+    pool = the_pool(6)
+    pool.start()
+    parallel = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 8)(pool.parallel)
+    taken = []
+    callback = ctypes.CFUNCTYPE(None, *[WORD] * 4)(lambda _, *piece: taken.append(piece))
+    for count in [2, 3, 6, 7, 100, 1000] * 40:
+        taken.clear()
+        time.sleep(0.002)  # the workers fall asleep
+        parallel(pool.address, callback, 0, 5, 5 + count, 0, 1, 6)
+        assert [at for start, stop, _ in sorted(taken) for at in range(start, stop)] == list(range(5, 5 + count))
+        assert min(taken)[2] == 0
 
 
 def test_workers_are_in_proportion_to_the_work():
