@@ -19,7 +19,7 @@ from ....ir.program.program import Program
 from ....ir.program.trace import Trace, Value, unpack
 from ....ir.support.collector import collector_paused
 from ....ir.support.errors import BadType, BadValue, Error, Unsupported, require
-from ....ir.types.bounds import is_symbolic
+from ....ir.types.bounds import is_symbolic, with_bounds
 from ....ir.types.shape import TOKEN, Shape
 from ....ir.types.tuples import one_or_tuple, pack
 from ...graphs.arrays.argument_names import argument_names
@@ -82,15 +82,20 @@ def _of_unknown_sizes(function: Callable[..., Any], leaves: list[Any], tree: Any
         return jax.tree.leaves(function(*tree.unflatten(values)))
 
     with jax_errors("JAX cannot trace this function"):
-        closed = jaxpr_of(flat, leaves)
-        exported, constants = export_jaxpr(closed, getattr(function, "__name__", "main"))
+        name = getattr(function, "__name__", "main")
+        closed, (exported, constants) = jaxpr_of(flat, leaves, lambda closed: (closed, export_jaxpr(closed, name)))
     if exported.ordered_effects:
         raise Unsupported("a function with effects needs known sizes")
     traced = zip(leaves, map(stored_shape, closed.in_avals))
-    shapes = [leaf.with_dtype(shape.dtype) if isinstance(leaf, Shape) else shape for leaf, shape in traced]
+    shapes = [_as_traced(leaf, shape) if isinstance(leaf, Shape) else shape for leaf, shape in traced]
     results = list(map(stored_shape, exported.out_avals))
     code = internals.parse(text_of(exported).encode())
     return _module(code, registry, shapes, lambda *parameters: [*constants, *parameters], result_shapes=results)
+
+
+def _as_traced(given: Shape, traced: Shape) -> Shape:
+    """A size that was assumed to be a number is that number, or nothing would check it."""
+    return with_bounds(traced, given.bounds).with_layout(given.layout)
 
 
 def _of_known_sizes(function: Callable[..., Any], leaves: list[Any], tree: Any, registry: Registry | None) -> Module:
@@ -112,14 +117,14 @@ def _is_partial(leaf: Any) -> bool:
     return isinstance(leaf, Shape) and not leaf.is_static
 
 
-def jaxpr_of(function: Callable[..., Any], leaves: Sequence[Any]) -> Any:
+def jaxpr_of(function: Callable[..., Any], leaves: Sequence[Any], finish: Callable[[Any], Any] = lambda x: x) -> Any:
     """The leaves are arrays or shapes, whose sizes may be unknown."""
     if not any(map(_is_partial, leaves)):
-        return jax.jit(function, keep_unused=True).trace(*abstract(leaves)).jaxpr
+        return finish(jax.jit(function, keep_unused=True).trace(*abstract(leaves)).jaxpr)
     arguments = SymbolicArguments()
     for leaf in leaves:
         arguments.add(leaf if _is_partial(leaf) else abstract([leaf])[0])
-    return arguments.trace(function)
+    return arguments.trace(function, finish)
 
 
 def abstract(leaves: Sequence[Any]) -> list[Any]:
@@ -139,6 +144,8 @@ def jax_errors(what: str) -> Iterator[None]:
         raise
     except TypeError as error:
         raise BadType(f"{what}: {error}") from error
+    except jax.errors.InconclusiveDimensionOperation as error:
+        raise Unsupported(f"{what} on sizes that vary: {str(error).splitlines()[0]}") from error
     except (ValueError, OverflowError, IndexError, RuntimeError) as error:
         raise BadValue(f"{what}: {error}") from error
 

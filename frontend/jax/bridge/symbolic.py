@@ -11,7 +11,7 @@ import functools
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.core
@@ -24,7 +24,10 @@ from ....ir.types.shape import Shape
 from ....ir.types.sizes import MAX_SIZE
 from . import internals
 
+T = TypeVar("T")
+
 _INCONCLUSIVE = re.compile(r"comparison '([^']+)' (>=|<=|>|<) '([^']+)' is inconclusive")
+_EXTREMUM = re.compile(r"\b(?:min|max)\((?=[^()]*n\d)([n\d *+-]+), ([n\d *+-]+)\)")
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _VARIABLE = re.compile(r"\bn\d+\b")
 _LARGE = 1 << 20  # the size for which a comparison is decided, where there is no bound
@@ -75,13 +78,14 @@ class SymbolicArguments:
                 self._sizes[len(self._types), axis] = "1" if x.bounds[axis] == 1 else f"n{len(self._sizes)}"
         self._types.append((x, is_weak))
 
-    def trace(self, function: Callable[..., Any]) -> Any:
-        """Its jaxpr."""
+    def trace(self, function: Callable[..., Any], finish: Callable[[Any], T]) -> T:
+        """What `finish` makes of its jaxpr. To lower that may take assumptions too."""
         for _ in range(_MOST_ASSUMED + len(self._sizes)):
             try:
-                return jax.make_jaxpr(functools.partial(function))(*self._abstract())
+                return finish(jax.make_jaxpr(functools.partial(function))(*self._abstract()))
             except Exception as error:
-                if not (self._assume_inequality(str(error)) or self._assume_equality(str(error))):
+                ways = self._assume_inequality, self._assume_equality, self._assume_extremum
+                if not any(assume(str(error)) for assume in ways):
                     raise
         raise Unsupported("JAX needs to know too much about the unknown sizes: trace the function with known ones")
 
@@ -103,22 +107,39 @@ class SymbolicArguments:
             for at, (x, weak) in enumerate(self._types)
         ]
 
+    def _at_largest(self, size: str) -> int:
+        largest = _VARIABLE.sub(lambda name: str(self._bounds().get(name[0], _LARGE)), size)
+        return int(jax.export.symbolic_shape(largest)[0])
+
     def _assume_inequality(self, message: str) -> bool:
         """Whichever way it goes for the largest sizes."""
         if not (match := _INCONCLUSIVE.search(message)):
             return False
         left, symbol, right = match.groups()
-        largest = {name: self._bounds().get(name, _LARGE) for name in _VARIABLE.findall(f"{left} {right}")}
-        a, b = (jax.export.symbolic_shape(_VARIABLE.sub(lambda x: str(largest[x[0]]), n))[0] for n in (left, right))
-        is_true = _COMPARISONS[symbol](a, b)
+        is_true = _COMPARISONS[symbol](self._at_largest(left), self._at_largest(right))
         is_strict = (len(symbol) == 1) == is_true
         greater, lesser = (left, right) if (symbol[0] == ">") == is_true else (right, left)
-        assumed = f"{greater} >= {lesser}{' + 1' * is_strict}"
-        self._inequalities.append(assumed)
-        return self._inequalities.count(assumed) == 1
+        return self._assume(f"{greater} >= {lesser}{' + 1' * is_strict}")
+
+    def _assume_extremum(self, message: str) -> bool:
+        """Which side of a `min` or `max` wins in two sizes that differed: n >= 2 for x[2:], but n <= 9 for table[:n]."""
+        for pair in reversed(self._scope.unequal):
+            first, second = map(str, pair)
+            if first in message and second in message and (match := _EXTREMUM.search(f"{first} {second}")):
+                lesser, greater = sorted(match.groups(), key=self._at_largest)
+                are_equal = self._at_largest(first) == self._at_largest(second)
+                return self._assume(f"{greater} >= {lesser}" if are_equal else f"{lesser} >= {greater}")
+        return False
+
+    def _assume(self, inequality: str) -> bool:
+        self._inequalities.append(inequality)
+        return self._inequalities.count(inequality) == 1
 
     def _assume_equality(self, message: str) -> bool:
-        """Of the last two sizes that differed, among any that the message names."""
+        """Of the last two sizes that differed, among any that the message names.
+
+        It must name a number, since JAX's caches compare sizes too, and any number would silence most complaints.
+        """
         named = set(_VARIABLE.findall(message))
         for pair in reversed(self._scope.unequal):
             texts = sorted(map(str, pair), key=lambda text: (len(text), text), reverse=True)
@@ -126,7 +147,8 @@ class SymbolicArguments:
                 continue
             for name, value in _solutions(*texts):
                 others = " ".join(text for text in self._sizes.values() if text != name)
-                if name in self._sizes.values() and name not in _VARIABLE.findall(others):
+                is_guess = value.isdigit() and value not in re.findall(r"\b\d+\b", message)
+                if not is_guess and name in self._sizes.values() and name not in _VARIABLE.findall(others):
                     self._sizes = {place: value if text == name else text for place, text in self._sizes.items()}
                     self._inequalities = []
                     return True

@@ -59,12 +59,12 @@ def call_symbolically(function: Callable[..., Any], arguments: Arguments) -> Any
                     types.add(type_of(value), getattr(value, "weak_type", False))
             missed.clear()
             try:
-                closed = types.trace(flat)
+                closed, export = types.trace(flat, lambda closed: (closed, None if missed else export_jaxpr(closed)))
             except UnknownSizes:
                 continue
-            if not missed:
+            if export:
                 break
-        exported, constants = export_jaxpr(closed)
+    exported, constants = export
     if captures or exported.ordered_effects or any(callable(x) and not isinstance(x, type) for x in results):
         raise Unsupported("this call of JAX needs known sizes")
     shapes = list(map(stored_shape, exported.out_avals))
