@@ -56,6 +56,10 @@ def attention(q, k, v):
     return jax.nn.softmax(scores) @ v
 
 
+def attend_once(q, k, v):
+    return jnp.einsum("hn,hnd->hd", jax.nn.softmax(jnp.einsum("hd,hnd->hn", q, k) / 8), v)
+
+
 def recurrence(xs):
     return lax.scan(lambda h, x: (jnp.tanh(h @ SQUARE + x),) * 2, jnp.zeros(64), xs)[1]
 
@@ -75,7 +79,9 @@ PROGRAMS = {
     "two products": (lambda x: jax.nn.relu(x @ UP) @ DOWN, 512, "f32[n,256]"),
     "one product": (lambda x: x @ SQUARE, 2048, "f32[n,64]"),
     "contracted length": (lambda x, y: x.T @ y, 2048, "f32[n,64]", "f32[n,64]"),
+    "attention": (lambda q, k, v: jax.nn.softmax(q @ k.mT / 8) @ v, 2048, *["f32[4,n,64]"] * 3),
     "causal attention": (attention, 1024, *["f32[4,n,64]"] * 3),
+    "attention, one query": (attend_once, 2048, "f32[8,64]", *["f32[8,n,64]"] * 2),
     "convolution": (convolve, 512, "f32[4,n,64]"),
     "row reductions": (jax.nn.softmax, 2048, "f32[n,256]"),
     "column reductions": (lambda x: (x - x.mean(0)) / x.std(0), 2048, "f32[n,256]"),
@@ -87,6 +93,7 @@ PROGRAMS = {
     "scatter": (lambda ids, x: jax.ops.segment_sum(x, ids, 100), 2048, "s32[n]", "f32[n,64]"),
     "transpose and join": (lambda x, y: jnp.concatenate([x, y[::-1]]).T, 2048, "f32[n,64]", "f32[n,64]"),
     "scan": (recurrence, 512, "f32[n,64]"),
+    "batched loop": (lambda x: lax.fori_loop(0, 50, lambda _, y: jnp.sin(y) + x, x), 1 << 14, "f32[n]"),
     "stencil loop": (diffuse, 2048, "f32[n,64]"),
     "text encoder": (functools.partial(text_encoder.encode, WEIGHTS), text_encoder.LONGEST, "u8[n]"),
 }

@@ -104,7 +104,8 @@ class Fit:
         code = self.code
         numbers = [evaluated(size, self._values) for size in code.sizes]
         runner: Any = build.runner
-        slots = runner.dense_slots(numbers) if hasattr(runner, "dense_slots") and not code.symbolic.computed else ()
+        is_native = hasattr(runner, "dense_slots")
+        slots = runner.dense_slots(numbers) if is_native and not code.symbolic.computed else ()
         sizes = [np.array(number, S32) for number in (*numbers, bool(slots))]
         padded, dense = [], []
         for at, leaf in enumerate(leaves_in(code.symbolic.program.entry.parameters)):
@@ -117,8 +118,9 @@ class Fit:
         if code.symbolic.computed:
             return _Route(build, build.run, sizes, padded, dense, None)
         dims = self._result_dims(self._values)
-        exact = {at: dims.pop(at) for at in list(dims) if len(build.parameters) + at in slots}
-        return _Route(build, runner.at_sizes(exact).run if exact else build.run, sizes, padded, dense, _corners(dims))
+        exact = {at for at in dims if len(build.parameters) + at in slots}
+        run = runner.at_sizes(dims, exact).run if is_native else build.run
+        return _Route(build, run, sizes, padded, dense, _corners({at: dims[at] for at in dims.keys() - exact}))
 
     def _computed_cuts(self, results: list[np.ndarray]) -> Sequence[tuple[int, Corner]]:
         """It takes the sizes off the results."""

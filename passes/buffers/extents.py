@@ -29,13 +29,23 @@ def find_extents(program: Program) -> dict[Instruction, Need]:
     """For each op that may stop early, its `OperandNeeds.stops`."""
     if program.target.abilities.stops_at is None or not (program.size_parameters or has_masks(program)):
         return {}
-    analysis = _ExtentAnalysis(program, program.target.abilities.stops_at)
+    analysis = _analyzed(program, Masks(program), program.target.abilities.stops_at)
+    return {x: need for x, need in analysis.found.items() if any(need)}
+
+
+def real_parts(program: Program) -> dict[Instruction, Need]:
+    """The part of each array on which the results depend. Unlike a need, it takes in the fillers that a sum skips."""
+    return _analyzed(program, Masks(program, sees_fillers=False), lambda *_: False).of_results
+
+
+def _analyzed(program: Program, masks: Masks, stops_at: Callable[[Instruction, int], bool]) -> _ExtentAnalysis:
+    analysis = _ExtentAnalysis(program, masks, stops_at)
     parameters = program.entry.parameters
     needs: Needs = [whole(leaf) for leaf in program.entry.root.shape.leaves()]
     for leaf, sizes in enumerate(program.result_sizes if len(parameters) == len(leaves_in(parameters)) else ()):
         needs[leaf] = tuple([size and Prefix(parameters[size[0]], *size[1:]) for size in sizes])
     analysis.follow(program.entry, needs)
-    return {x: need for x, need in analysis.found.items() if any(need)}
+    return analysis
 
 
 def _joined(first: Needs, second: Needs) -> Needs:
@@ -43,9 +53,10 @@ def _joined(first: Needs, second: Needs) -> Needs:
 
 
 class _ExtentAnalysis:
-    def __init__(self, program: Program, stops_at: Callable[[Instruction, int], bool]) -> None:
+    def __init__(self, program: Program, masks: Masks, stops_at: Callable[[Instruction, int], bool]) -> None:
         self.found: dict[Instruction, Need] = {}
-        self._masks = Masks(program)
+        self.of_results: dict[Instruction, Need] = {}
+        self._masks = masks
         self._stops_at = stops_at
         self._least_size = 0 if program.size_parameters else _WORTH_STOPPING
         self._states: dict[Instruction, Needs] = {}  # by loop, as far as they have grown
@@ -55,6 +66,8 @@ class _ExtentAnalysis:
         needs = {computation.root: of_root}
         for x in reversed(computation):
             own = needs.setdefault(x, [None] * len(x.shape.leaves()))
+            if not x.shape.is_tuple:
+                self.of_results[x] = own[0] or ()
             for operand, need in zip(x.operands, self._of_operands(x, own, fusion or x)):
                 needs[operand] = _joined(needs[operand], need) if operand in needs else need
         return [needs[x] for x in computation.parameters]

@@ -46,7 +46,8 @@ def has_masks(program: Program) -> bool:
 
 
 class Masks:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, sees_fillers: bool = True) -> None:
+        self._sees_fillers = sees_fillers
         self._callers = {region: x for x in walk(program.entry, CALLS) if x.has(CALLS) for region in x.regions}
         self._positions = {x: at for region in program.entry.array_regions() for at, x in enumerate(region)}
         self._fixed: dict[Computation, set[int]] = {}
@@ -58,6 +59,14 @@ class Masks:
         if size in self._sizes:
             return True
         return size.parent is step.parent and self._positions[size] < self._positions[step]
+
+    def is_parameter(self, prefix: Prefix) -> bool:
+        return prefix.size in self._sizes
+
+    def sizes_in(self, computation: Computation) -> dict[Instruction, Instruction]:
+        """The first of its values that holds each size parameter."""
+        scalars = (x for x in reversed(computation) if not x.shape.is_tuple and not x.shape.dims)
+        return {size: x for x in scalars if (size := self._source(x)) in self._sizes}
 
     def _source(self, x: Instruction, enters_fusions: bool = True) -> Instruction:
         """What really gives a value: beyond the edges of fusions, and outside a loop or a branch that is handed it."""
@@ -92,6 +101,9 @@ class Masks:
         """The value that it shows, and that value's axis for this one. None if it does not change along it."""
         for _ in range(_DEEPEST):
             x = self._source(x)
+            if x.op is ops.dynamic_slice and axis is not None and x.shape.dims[axis] == x.operands[0].shape.dims[axis]:
+                x = x.operands[0]
+                continue
             if x.op not in _KEEPS_AXES or x.shape.dtype != x.operands[0].shape.dtype:
                 break
             index_map = x.index_maps()[0]
@@ -139,16 +151,8 @@ class Masks:
         if x.shape.dims or x.shape.dtype not in (S32, S64):
             return None
         stored = self._source(x, enters_fusions=False)
-        return (
-            self._affine(x)
-            or self._at_least_one(x)
-            or (Prefix(stored) if stored in self._positions and stored.op is not ops.constant else None)
-        )
-
-    def _at_least_one(self, x: Instruction) -> Prefix | None:
-        x = self._source(x)
-        inner = self._affine(x.operands[0]) if x.op is ops.maximum and self._number(x.operands[1]) == 1 else None
-        return inner and inner._replace(offset=max(inner.offset, 0) + 1)
+        is_stored = stored in self._positions and stored.op is not ops.constant
+        return self._affine(x) or (Prefix(stored) if is_stored else None)
 
     def at_most(self, x: Instruction, depth: int = 3) -> Prefix | None:
         """A number that is not negative, and that none of these integers passes."""
@@ -205,10 +209,16 @@ class Masks:
             return None
         return self._filled_from(x, x.shape.rank - 1, lambda filler: filler.tobytes() == worst.tobytes())
 
-    def _filled_from(self, x: Instruction, along: int, accepts: Callable[[np.ndarray], bool]) -> Prefix | None:
+    def _filled_from(
+        self, x: Instruction, along: int, accepts: Callable[[np.ndarray], bool], depth: int = _DEEPEST
+    ) -> Prefix | None:
         axis: int | None = along
-        for _ in range(_DEEPEST):
+        for _ in range(depth * self._sees_fillers):
             x, axis = self._behind_views(x, axis)
+            if axis is not None and x.op in (ops.multiply, ops.convert) and KIND[x.shape.dtype] in "iuf":
+                first, *others = (self._filled_from(y, axis, _is_plain_zero, depth // 2) for y in x.operands)
+                zero = np.zeros((), x.shape.dtype)
+                return first if all(y == first for y in others) and _is_plain_zero(zero) and accepts(zero) else None
             if axis is None or x.op is not ops.select or not x.operands[0].shape.dims:
                 return None
             if (filler := self._element(x.operands[2])) is None or not accepts(filler):
@@ -217,6 +227,10 @@ class Masks:
                 return prefix
             x = x.operands[1]
         return None
+
+
+def _is_plain_zero(filler: np.ndarray) -> bool:
+    return widen(filler).item() == 0 and not any(filler.tobytes())
 
 
 def _is_neutral(filler: Any, op: Op | None, dtype: DType, first: Any) -> bool:

@@ -34,7 +34,8 @@ class Use(NamedTuple):
 
 
 class OperandNeeds(NamedTuple):
-    # Along the array that it loops over. A dot's contracted axes follow, and so do the result's axes of an update.
+    # Along the array that it loops over. A dot's contracted axes follow, the result's axes of an update,
+    # or those of what a selection shows.
     stops: Need
     operands: Sequence[Need]
 
@@ -79,8 +80,11 @@ def _agreed(prefixes: Iterable[Prefix | None]) -> Prefix | None:
 def _select(use: Use) -> OperandNeeds:
     stops, (of_mask, shown, hidden) = _mapped(use)
     for axis, prefix in use.masks.prefixes(use.x.operands[0]).items():
-        shown = replaced(shown, axis, use.usable(prefix) or shown[axis])
-    return OperandNeeds(stops, [of_mask, shown, hidden])
+        is_computed = (needed := shown[axis]) and not use.masks.is_parameter(needed)  # and so most likely shorter
+        if not (is_computed and use.masks.is_parameter(prefix)):
+            shown = replaced(shown, axis, use.usable(prefix) or needed)
+    unread = tuple([x if x and use.masks.is_parameter(x) else None for x in shown])  # as an argument may end there
+    return OperandNeeds(stops + unread, [of_mask, shown, hidden])
 
 
 def _reduce(use: Use) -> OperandNeeds:
@@ -212,7 +216,8 @@ def _bitcast(use: Use) -> OperandNeeds:
     source = x.operands[0].shape
     if source.dtype != x.shape.dtype:
         return OperandNeeds(use.need, [whole(source)])
-    axes = zip(x.shape.dims, strides_of(x.shape), use.need)
+    result, source = (y.without_layout() if x.op is ops.reshape else y for y in (x.shape, source))
+    axes = zip(result.dims, strides_of(result), use.need)
     spans = {size * stride: (stride, prefix) for size, stride, prefix in axes if size > 1}
     needs = []
     for size, stride in zip(source.dims, strides_of(source)):
@@ -240,6 +245,7 @@ _RULES: dict[Op, Callable[[Use], OperandNeeds]] = {
     ops.partial_sort: _sort,
     ops.reduce: _reduce,
     ops.reduce_window: _reduce_window,
+    ops.reshape: _bitcast,
     ops.scatter: _scatter,
     ops.select: _select,
     ops.sort: _sort,

@@ -16,7 +16,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from ...ir import ops
-from ...ir.core.graph import CONTROL_FLOW, Computation, Instruction, walk
+from ...ir.core.graph import CONTROL_FLOW, Computation, Instruction, constant_behind, walk
 from ...ir.core.traits import Trait
 from ...ir.plan.target import Abilities
 from ...ir.plan.tiling import Tiling, contiguous_offset, is_view
@@ -43,6 +43,7 @@ from .recomputing import WORTH_RECOMPUTING, can_recompute
 _MAX_WITH_VIEWS = 3 * MAX_MEMBERS // 2  # a full group still takes the views that its members read
 _MAX_VIEWS_IN_A_ROW = 8  # after them comes a buffer, or each reader of a long chain would copy all of it
 _ON_INDICES = (ops.compare, ops.select, ops.add, ops.subtract, ops.minimum, ops.maximum, ops.clamp)
+_READ_MASKS = (ops.broadcast, ops.reduce)
 _MOST_ON_INDICES = 12  # ops, with their constants
 
 
@@ -59,15 +60,34 @@ def written_bounds(program: Program) -> FusionBounds:
 def fuse(program: Program, bounds: FusionBounds = MappingProxyType({})) -> bool:
     read_only = set() if program.donated else set(program.entry.parameters)
     abilities = program.target.abilities
+    unpadded = {x for x, sizes in zip(program.entry.parameters, program.dense_sizes) if sizes}
     program.tilings = {}
     reordered = False
     for computation in program.entry.array_regions():
         if all(x.shape.is_static for x in computation):
+            reordered |= bool(program.size_parameters) and _copy_masks(computation)
             early_reads, moved = read_before_updates(computation)
             reordered |= moved
             program.tilings |= fuse_windows(computation, abilities, early_reads)
-            program.tilings |= _Fuser(computation, abilities, read_only, early_reads, bounds).run()
+            program.tilings |= _Fuser(computation, abilities, read_only, early_reads, bounds, unpadded).run()
     return reordered or bool(program.tilings)
+
+
+def _copy_masks(computation: Computation) -> bool:
+    """Each reader gets its own `where(iota < n, x, c)`, which costs less to compute than to store."""
+
+    def is_mask(x: Instruction) -> bool:
+        x = behind_views(x)
+        return x.op is ops.compare and x.operands[0].op is ops.iota and behind_views(x.operands[1]).shape.size == 1
+
+    changed = False
+    for x in reversed(computation):
+        if is_mask(x) or (x.op is ops.select and is_mask(x.operands[0]) and constant_behind(x.operands[2])):
+            for user in [user for user in x.users if user.op.elementwise or user.op in _READ_MASKS][1:]:
+                copy = computation.insert(x.clone(x.operands), user)
+                user.set_operands([copy if y is x else y for y in user.operands])
+                changed = True
+    return changed
 
 
 def _may_be_picked(x: Instruction, picker: Instruction | Repeatedly) -> bool:
@@ -106,7 +126,9 @@ class _Fuser:
         read_only: set[Instruction],
         early_reads: dict[Instruction, Instruction],
         bounds: FusionBounds,
+        unpadded: set[Instruction],
     ) -> None:
+        self.unpadded = unpadded  # arguments that need no padding, unless a part of one is read as an array
         self.bounds = bounds
         self.computation = computation
         self.abilities = abilities
@@ -152,7 +174,7 @@ class _Fuser:
             if shape.is_tuple or KIND[shape.dtype] == "o" or 0 in shape.dims:
                 return False
         is_offset = contiguous_offset(x) is not None and not self._is_copied_slice(x)
-        if is_offset and x.operands[0].has(Trait.NAMES_MEMORY):
+        if is_offset and x.operands[0].has(Trait.NAMES_MEMORY) and x.operands[0] not in self.unpadded:
             return False  # so that fusions that differ in no more than that can share their code
         return self.abilities.fuses(x)
 

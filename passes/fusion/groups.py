@@ -53,7 +53,8 @@ class TileDemand(NamedTuple):
         if x.op is ops.reduce:  # its tiles are cut from its operand
             return self if slot == 0 else WHOLE
         index_map = x.index_maps()[slot]
-        if is_view(x) and self.picker is None:
+        slides = x.op is ops.dynamic_slice and operand.op is ops.pad  # most of which is never read
+        if is_view(x) and self.picker is None and not slides:
             sources = {
                 axis: source
                 for source, (axis, step) in enumerate(zip(index_map.along, index_map.steps))

@@ -70,9 +70,9 @@ def first_of_extremum(element: Instruction) -> Instruction | None:
         counts = ops.iota(dtype=last.dtype, dims=dims, iota_dimension=axis)
         candidates = ops.select(found, counts, ops.broadcast(last, dims=dims, dimensions=()))
         if shown := _shown_length(reduce):  # what is hidden can only tie with the first element
-            length = ops.maximum(trace.wrap(shown), last.dtype.type(1))
-            is_shown = ops.compare(counts, spread(length, dims), direction="LT")
+            is_shown = ops.compare(counts, spread(trace.wrap(shown), dims), direction="LT")
             candidates = ops.select(is_shown, candidates, full(np.iinfo(last.dtype).max, last.dtype, dims))
+            last = ops.select(ops.compare(trace.wrap(shown), np.int32(0), direction="GT"), last, np.int32(0))
         first = reduced(ops.minimum, candidates, last, axis)
         return trace.lift(ops.convert(first, dtype=element.shape.dtype))
 

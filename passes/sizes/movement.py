@@ -45,16 +45,20 @@ def _reshape(padder: Padder, x: Instruction, operand: Value) -> Value:
             padder.trimmed(operand, x.operands[0].shape.dims), *(math.prod(padder.dims(old)) for old, _ in groups)
         )
     for axis, sources in moved.items():
-        operand = ops.gather(
-            operand,
-            sources,
-            offset_dims=[other for other in range(operand.ndim) if other != axis],
-            collapsed_slice_dims=[axis],
-            start_index_map=[axis],
-            index_vector_dim=1,
-            slice_sizes=replaced(operand.shape, axis, 1),
-        )
+        operand = _taken(operand, sources, axis)
     return reshaped(operand, *padder.dims(x.shape.dims))
+
+
+def _taken(x: Value, places: Value, axis: int) -> Value:
+    return ops.gather(
+        x,
+        places,
+        offset_dims=[other for other in range(x.ndim) if other != axis],
+        collapsed_slice_dims=[axis],
+        start_index_map=[axis],
+        index_vector_dim=1,
+        slice_sizes=replaced(x.shape, axis, 1),
+    )
 
 
 def _groups(old: list[Any], new: list[Any]) -> list[tuple[list[Any], list[Any]]]:
@@ -132,17 +136,37 @@ def _reverse(padder: Padder, x: Instruction, operand: Value) -> Value:
 
 @rule(ops.concatenate)
 def _concatenate(padder: Padder, x: Instruction, *parts: Value) -> Value:
-    """Each part is written over the padding of those before it."""
+    """Each part is moved to where it starts, and shows from there on."""
     axis = x.attrs["dimension"]
     starts = list(itertools.accumulate((part.shape.dims[axis] for part in x.operands[:-1]), initial=0))
     if not any(isinstance(start, Size) for start in starts):
         return again(x, *parts)
-    parts = tuple(padder.masked(part, y.shape.dims, [axis], 0) for part, y in zip(parts, x.operands))
-    room = max(padder.capacity(start) + part.shape[axis] for start, part in zip(starts, parts))
-    result = fitted(parts[0], replaced(parts[0].shape, axis, room))
-    for start, part in zip(starts[1:], parts[1:]):
-        result = ops.dynamic_update_slice(result, part, *map(padder.value, replaced([0] * part.ndim, axis, start)))
+    sources, firsts = zip(*(_as_range(part, axis) for part in x.operands))
+    if len(set(sources)) == 1 and sources[0] not in x.operands:  # as in a roll, whose parts would take several passes
+        places = positions([padder.capacity(x.shape.dims[axis])], 0)
+        shift = full(0, S32, places.shape)
+        for start, first in zip(starts, firsts):
+            is_reached = ops.compare(places, spread(padder.value(start), places.shape), direction="GE")
+            shift = ops.select(is_reached, spread(padder.value(first - start), places.shape), shift)
+        last = spread(padder.value(sources[0].shape.dims[axis] - 1), places.shape)
+        return _taken(padder.values[sources[0]], ops.minimum(ops.add(places, shift), last), axis)
+    dims = padder.dims(x.shape.dims)
+    result = fitted(parts[0], dims)
+    none = [0] * len(dims)
+    for start, part, y in zip(starts[1:], parts[1:], x.operands[1:]):
+        part = padder.masked(part, y.shape.dims, [axis], 0)
+        moved = padded_by(padder, part, y.shape.dims, full(0, part.dtype), replaced(none, axis, start), none, none)
+        result = padder.past(result, axis, start, fitted(moved, dims))
     return result
+
+
+def _as_range(x: Instruction, axis: int) -> tuple[Instruction, Any]:
+    """The array that it is a range of along this axis, and where it starts there."""
+    if x.op is not ops.slice_ or set(x.attrs["strides"]) != {1}:
+        return x, 0
+    (whole,) = x.operands
+    is_range = replaced(x.shape.dims, axis, 0) == replaced(whole.shape.dims, axis, 0)
+    return (whole, x.attrs["starts"][axis]) if is_range else (x, 0)
 
 
 @rule(ops.pad)
@@ -220,7 +244,18 @@ def _gather(padder: Padder, x: Instruction, operand: Value, indices: Value) -> V
     if any(isinstance(size, Size) for axis in axes.indexed for size in (dims[axis], sizes[axis])):
         indices = _wide(indices)
         indices = ops.minimum(indices, _last_starts(padder, indices, axes, last_starts))
-    return again(x, _with_room(padder, operand, last_starts, sizes), indices, slice_sizes=padder.dims(sizes))
+    operand = _with_room(padder, operand, last_starts, sizes)
+    if indices.shape != (len(axes.indexed),) or axes.vector or not axes.indexed:
+        return again(x, operand, indices, slice_sizes=padder.dims(sizes))
+    # One window, which is how JAX writes x[1:]. As a slice, it reads no further than it must.
+    entries = (
+        reshaped(ops.slice_(indices, starts=(at,), limits=(at + 1,), strides=(1,))) for at in range(indices.shape[0])
+    )
+    starts = dict(zip(axes.indexed, entries))
+    corner = (starts.get(axis, full(0, indices.dtype)) for axis in range(operand.ndim))
+    return reshaped(
+        ops.dynamic_slice(operand, *corner, dynamic_slice_sizes=padder.dims(sizes)), *padder.dims(x.shape.dims)
+    )
 
 
 @rule(ops.scatter)

@@ -114,6 +114,7 @@ class Padder:
     def __init__(self, capacities: Capacities, symbolic: Symbolic) -> None:
         self.capacities = capacities
         self.variables: dict[SizeVariable, Value] = {}
+        self.values: dict[Instruction, Any] = {}  # the padded form of each that has been copied
         self.computed: dict[Instruction, Value] = {}
         self.parameters: dict[Size, Value] = {}
         self._symbolic = symbolic
@@ -166,10 +167,11 @@ class Padder:
         """Record the padded form of a computation. Tuples are Python's."""
         trace = current_trace()
         assert trace is not None
-        values = dict(zip(computation.parameters, arguments))
+        values = self.values
+        values |= zip(computation.parameters, arguments)
         for x in computation:
             trace.location = x.location
-            if x not in values:
+            if x.op is not ops.parameter:
                 try:
                     values[x] = self._padded(x, [values[operand] for operand in x.operands])
                 except Error as error:

@@ -10,6 +10,7 @@ from ...ir.core import regions
 from ...ir.core.graph import Computation, Instruction
 from ...ir.expansions.building import full
 from ...ir.ops import deferred
+from ...ir.ops.products import dot_axes
 from ...ir.ops.reductions import halves
 from ...ir.ops.sorting import last_in_order, worst_for_topk
 from ...ir.program.control_flow import inline
@@ -34,9 +35,16 @@ def _zeroed(padder: Padder, x: Instruction, value: Value, axes: Sequence[int]) -
 
 @rule(ops.dot)
 def _dot(padder: Padder, x: Instruction, *factors: Value) -> Value:
-    """Both are masked, since 0 times NaN is NaN."""
-    sides = zip(x.operands, factors, ("lhs", "rhs"))
-    return again(x, *(_zeroed(padder, y, value, x.attrs[f"{side}_contracting_dims"]) for y, value, side in sides))
+    """Both are masked, since 0 times NaN is NaN.
+
+    Beside a vector, so are a matrix's rows. That makes the product a sum, which reads the matrix without a padded copy.
+    """
+    left, right = (dot_axes(side, y.shape.rank, x.attrs) for side, y in zip(("lhs", "rhs"), x.operands))
+    masked = []
+    for y, value, own, other, theirs in zip(x.operands, factors, (left, right), x.operands[::-1], (right, left)):
+        is_thin = all(other.shape.dims[axis] == 1 for axis in theirs.free) and has_zero(value.dtype)
+        masked.append(_zeroed(padder, y, value, [*own.contracting, *own.free * is_thin]))
+    return again(x, *masked)
 
 
 @rule(ops.convolution)

@@ -8,27 +8,25 @@ from __future__ import annotations
 
 from ...ir import ops
 from ...ir.core.graph import CONTROL_FLOW, Computation
-from ...ir.plan.target import Abilities
 from ...ir.program.program import Program
 from .batched_loops import tile_batched_loop
 from .products import tile_products
 
 
 def tile(program: Program) -> bool:
-    return _tile_within(program.entry, program.target.abilities, has_all_sizes=not program.size_parameters)
+    return _tile_within(program, program.entry)
 
 
-def _tile_within(computation: Computation, abilities: Abilities, has_all_sizes: bool) -> bool:
-    """Sizes that vary leave most of an array's tiles empty, so products then run whole, up to those sizes."""
+def _tile_within(program: Program, computation: Computation) -> bool:
     if not all(x.shape.is_static for x in computation):
         return False
     callers = [x for x in computation if x.has(CONTROL_FLOW)]
-    changed = has_all_sizes and tile_products(computation, abilities)
+    changed = tile_products(program, computation)
     for x in callers:
         if x.parent is None:  # it has gone into an earlier loop's tiles
             continue
-        if x.op is ops.while_ and has_all_sizes and tile_batched_loop(x, abilities):
+        if x.op is ops.while_ and tile_batched_loop(program, x):
             changed = True
         else:
-            changed |= any([_tile_within(region, abilities, has_all_sizes) for region in x.regions])
+            changed |= any([_tile_within(program, region) for region in x.regions])
     return changed

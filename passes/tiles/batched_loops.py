@@ -17,6 +17,7 @@ from ...ir import ops
 from ...ir.core.graph import CONTROL_FLOW, Computation, Instruction, walk
 from ...ir.core.traits import Trait
 from ...ir.plan.target import Abilities
+from ...ir.program.program import Program
 from ...ir.program.trace import Value, type_of
 from ...ir.types.shape import Shape
 from ..cleanup.trip_counts import trip_count
@@ -24,6 +25,7 @@ from .grids import GridAxis, GridTile
 from .lanes import LaneAxes, lane_axes
 from .links import AxisLink, runs_in_a_tile
 from .loop_twins import TileOfRegions
+from .padding import PaddedParts
 from .region_loops import run_by_tiles, tile_of_op
 from .regions import GraphFacts, Links, TiledRegion, grow_from
 
@@ -54,7 +56,8 @@ class _LoopCut(NamedTuple):
     work: float
 
 
-def tile_batched_loop(loop: Instruction, abilities: Abilities) -> bool:
+def tile_batched_loop(program: Program, loop: Instruction) -> bool:
+    abilities = program.target.abilities
     ways = _ways_to_cut(loop, abilities, _LEAST_WORK)
     state = loop.operands[0]
     if not ways or loop.parent is None or len(state.uses) > 1:
@@ -67,7 +70,10 @@ def tile_batched_loop(loop: Instruction, abilities: Abilities) -> bool:
     loops = [facts.ways(x)[cut[0] or 0] for x, cut in region.members if x.op is ops.while_]
     if sum(lanes.work for lanes in loops) < _WORTH_COPYING * _copied(region):
         return False
-    run_by_tiles(region, [_grid_axis(loops, abilities)], tile_of=facts.tile_of)
+    if not (padding := PaddedParts(program, loop.parent)).allows(region):
+        return False
+    padding.mask_inputs(region, facts)
+    run_by_tiles(region, [_grid_axis(loops, abilities)], tile_of=facts.tile_of, padding=padding)
     return True
 
 

@@ -6,14 +6,15 @@ rows 0, 4 and 8 of an array of 12, so that no two trips write the same place, an
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ...ir import ops
-from ...ir.program.control_flow import while_loop
+from ...ir.program.control_flow import switch, while_loop
 from ...ir.program.trace import Value
 from ...ir.types.convert import convert
 from ...ir.types.dtypes import S32, DType
@@ -133,11 +134,15 @@ class TiledOutput(NamedTuple):
     # Or else each tile's part is combined with what is there, so the trips must run in order.
     combine: Callable[[Value, Value], Value] | None = None
     first: Value | None = None  # in each element
+    ends: Mapping[int, Value] = {}  # by axis, where its padding begins
 
     @property
     def stacked(self) -> list[int]:
         """Those axes of the grid."""
         return [at for at, axis in enumerate(self.cut) if axis is None and not self.combine]
+
+    def blank(self, dims: Sequence[int]) -> Value:
+        return spread(convert(0, self.shape.dtype) if self.first is None else self.first, dims)
 
 
 def over_tiles(
@@ -165,15 +170,43 @@ def over_tiles(
 
     def body(trip: Value, *wholes: Value) -> list[Value]:
         tile = GridTile.of_trip(grid, trip)
-        parts = zip(outputs, wholes, compute(tile), strict=True)
+        parts = zip(outputs, wholes, _unless_padding(tile, outputs, compute), strict=True)
         return [ops.add(trip, _index(1)), *(placed(tile, *each) for each in parts)]
 
     def goes_on(trip: Value, *_: Value) -> Value:
         return ops.compare(trip, _index(math.prod(along.count for along in grid)), direction="LT")
 
-    firsts = [spread(convert(0, x.shape.dtype) if x.first is None else x.first, room(x)) for x in outputs]
-    _, *results = while_loop(goes_on, body, [_index(0), *firsts])
+    _, *results = while_loop(goes_on, body, [_index(0), *(x.blank(room(x)) for x in outputs)])
     return [_trimmed(result, output, grid) for result, output in zip(results, outputs)]
+
+
+def _unless_padding(
+    tile: GridTile, outputs: Sequence[TiledOutput], compute: Callable[[GridTile], Sequence[Value]]
+) -> Sequence[Value]:
+    if not any(x.ends for x in outputs):
+        return compute(tile)
+
+    def left_of(x: TiledOutput) -> dict[int, Value]:
+        return {axis: ops.subtract(end, tile.corner(x.shape.dims, x.cut)[axis]) for axis, end in x.ends.items()}
+
+    def computed() -> list[Value]:
+        lengths = [{axis: ops.opt_barrier(left) for axis, left in left_of(x).items()} for x in outputs]
+        return list(map(only_before, compute(tile), lengths))
+
+    def blank() -> list[Value]:
+        return [x.blank(tile_dims(x.shape.dims, x.cut, tile.grid)) for x in outputs]
+
+    most = functools.reduce(
+        ops.maximum, (functools.reduce(ops.minimum, left_of(x).values()) for x in outputs if x.ends)
+    )
+    return switch(ops.convert(ops.compare(most, _index(0), direction="GT"), dtype=S32), [blank, computed], ())
+
+
+def only_before(x: Value, ends: Mapping[int, Value]) -> Value:
+    for axis, end in ends.items():
+        counts = ops.iota(dtype=S32, dims=x.shape, iota_dimension=axis)
+        x = ops.select(ops.compare(counts, spread(end, x.shape), direction="LT"), x, full(0, x.dtype, x.shape))
+    return x
 
 
 def _trimmed(x: Value, output: TiledOutput, grid: Grid) -> Value:

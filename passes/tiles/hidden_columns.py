@@ -23,8 +23,10 @@ from ...ir.core.regions import single_op
 from ...ir.plan.tiling import is_plain_reduction
 from ...ir.program.trace import Trace, Value
 from ...ir.types.dtypes import KIND, S32
+from ...ir.values.literal import values_of
 from ..lower.building import full, like, reduced, spread
 from .grids import AxesOnGrid, GridTile
+from .padding import PaddedParts
 from .regions import GraphFacts, TiledRegion, is_cheap, operand_cut
 from .shifts import can_shift
 
@@ -43,20 +45,31 @@ class HiddenColumns(NamedTuple):
     axes: Mapping[Instruction, int]  # the columns of the selection, and of each value that follows it along them
     readers: Sequence[Instruction]  # which reduce those columns
     may_shift: bool = False
+    end: Value | None = None  # where the padding of the columns begins
 
     @staticmethod
-    def of(region: TiledRegion, facts: GraphFacts) -> HiddenColumns | None:
+    def of(region: TiledRegion, facts: GraphFacts, padding: PaddedParts) -> HiddenColumns | None:
         for x, cut in region.members:
             fillers = [slot for slot in (1, 2) if x.op is ops.select and constant_behind(x.operands[slot])]
             if len(fillers) != 1 or KIND[x.shape.dtype] != "f" or x.operands[0].shape.dims != x.shape.dims:
                 continue
+            if padding.is_masked_by(x):
+                continue
             long = (axis for axis, size in enumerate(x.shape.dims) if size >= _FEWEST_COLUMNS and axis not in cut)
             for axis in long if _SMALLER * facts.source_sizes[x.operands[0]] <= x.shape.size else ():
-                if x in region.followers and None not in cut and (found := _followers(x, axis, region)):
+                if x in region.followers and None not in cut and (found := _followers(x, axis, region, padding)):
                     hidden = HiddenColumns(x, cut, 3 - fillers[0], *found)
                     if region.followers.isdisjoint([x.operands[0], *hidden._other_factors()]):  # they are tested first
                         return hidden._replace(may_shift=hidden._can_shift(region))
         return None
+
+    def masks_padding(self, x: Instruction) -> bool:
+        """Of a follower. No other has an operand that differs along the columns and does not follow."""
+        return (
+            x.op is ops.select
+            and x is not self.select
+            and not (x.operands[0] in self.axes or _is_the_same_along(x.operands[0], self.axes[x]))
+        )
 
     def _other_factors(self) -> list[Instruction]:
         return [y for x in self.readers if x.op is ops.dot for y in x.operands if y not in self.axes]
@@ -75,9 +88,8 @@ class HiddenColumns(NamedTuple):
             for (x, _), links in region.members.items()
             for slot, axis in self.along_columns(x).items()
         ]
-        return _has_two_edges(self.select.operands[0]) and can_shift(
-            starts, region, self.select.shape.size // _FEW_SOURCES
-        )
+        is_worthwhile = _has_two_edges(self.select.operands[0]) and not any(map(self.masks_padding, self.axes))
+        return is_worthwhile and can_shift(starts, region, self.select.shape.size // _FEW_SOURCES)
 
     def may_skip(self, trace: Trace) -> Value:
         factors = [trace.wrap(y) for y in self._other_factors() if KIND[y.shape.dtype] == "f"]
@@ -123,7 +135,7 @@ def _has_two_edges(mask: Instruction) -> bool:
 
 
 def _followers(
-    select: Instruction, axis: int, region: TiledRegion
+    select: Instruction, axis: int, region: TiledRegion, padding: PaddedParts
 ) -> tuple[dict[Instruction, int], list[Instruction]] | None:
     axes = {select: axis}
     readers = []
@@ -132,7 +144,8 @@ def _followers(
         if not read:
             continue
         (slot, own), *_ = read.items()
-        if x.op.elementwise and all(axes.get(y) == own or _is_the_same_along(y, own) for y in x.operands):
+        follows = x.op.elementwise and all(axes.get(y) == own or _is_the_same_along(y, own) for y in x.operands)
+        if follows or (read.keys() == {1} and _has_neutral_filler(x) and padding.is_masked_by(x)):
             axes[x] = own
         elif x.op is ops.transpose:
             axes[x] = x.attrs["dimensions"].index(own)
@@ -146,6 +159,13 @@ def _followers(
             return None
     is_real = all(KIND[y.shape.dtype] in "biuf" for x in readers for y in x.operands)
     return (axes, readers) if is_real and not any(x in axes for x, _ in region.outputs) else None
+
+
+def _has_neutral_filler(x: Instruction) -> bool:
+    """Whether it is `where(mask, y, c)`, and c changes nothing in what reads it."""
+    filler = constant_behind(x.operands[2]) if x.op is ops.select else None
+    readers = (single_op(y.regions[0]) if y.op is ops.reduce else ops.add if y.op is ops.dot else None for y in x.users)
+    return filler is not None and all(op and _NEUTRAL.get(op) == values_of(filler).item() for op in readers)
 
 
 def _contracted(dot: Instruction, slot: int) -> tuple[int, ...]:
@@ -163,6 +183,8 @@ class Skipping:
         self._hidden = hidden
         columns = np.int32(hidden.select.shape.dims[hidden.axes[hidden.select]])
         starts, stops = (tile.of(x, hidden.cut) for x in bounds)
+        if hidden.end is not None:
+            columns = ops.minimum(hidden.end, columns)
         rows = range(stops.ndim)
         stop = ops.select(skips, ops.minimum(reduced(ops.maximum, stops, np.int32(0), *rows), columns), columns)
         self.start = np.int32(0)
@@ -182,6 +204,8 @@ class Skipping:
         axes = self._hidden.axes
         if x is self._hidden.select:
             self._tails[x] = _one_column(operands[3 - self._hidden.shown], axes[x])
+        elif x in axes and self._hidden.masks_padding(x):
+            self._tails[x] = self._tails[x.operands[1]]
         elif x in axes:
             tails = (self._tails[y] if y in axes else _one_column(z, axes[x]) for y, z in zip(x.operands, operands))
             self._tails[x] = x.op(*tails, **x.attrs)

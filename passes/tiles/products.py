@@ -18,8 +18,10 @@ from ...ir.core.traits import Trait
 from ...ir.ops.products import dot_axes
 from ...ir.plan.machine import Machine
 from ...ir.plan.target import Abilities
+from ...ir.program.program import Program
 from .grids import Grid, GridAxis
 from .hidden_columns import HiddenColumns
+from .padding import PaddedParts
 from .region_loops import run_by_tiles
 from .regions import GraphFacts, TiledRegion, grow, is_cheap
 
@@ -50,27 +52,30 @@ class _TilingChoice(NamedTuple):
     remade: Set[Instruction]  # see `_worth_remaking`
 
 
-def tile_products(computation: Computation, abilities: Abilities) -> bool:
+def tile_products(program: Program, computation: Computation) -> bool:
+    abilities = program.target.abilities
     machine = abilities.machine
     products = [x for x in computation if x.has(Trait.CONTRACTS) and _seeds_at(x, machine)]
     if not products:
         return False
     facts = GraphFacts(computation, abilities)
-    written = set(products)
+    written = set() if program.size_parameters else set(products)
     changed = False
     while products:
         x = products.pop(0)
         seeds = _seeds_at(x, machine) if x.parent else []
+        padding = PaddedParts(program, computation)
         expanding = (y for y in seeds if y is x or _EXPANDS * facts.source_sizes[y] <= y.shape.size)
-        choices = (_best(seed, facts, machine, may_remake=x in written) for seed in expanding)
+        choices = (_best(seed, facts, padding, machine, may_remake=x in written) for seed in expanding)
         if (choice := next(filter(None, choices), None)) is None:
             continue
         if choice.remade:
             remade = _remake_for_later(choice, facts)
             products = sorted([*products, *remade], key=lambda y: facts.positions.get(y, 0))
-            choice = _best(choice.seed, facts, machine)
+            choice = _best(choice.seed, facts, padding, machine)
         if choice:
-            _run(choice, facts, abilities)
+            padding.mask_inputs(choice.region, facts)
+            _run(choice, facts, padding, abilities)
             facts.refresh()
         changed = True
     return changed
@@ -93,10 +98,12 @@ def _grid_axes(seed: Instruction) -> Iterator[tuple[int, ...]]:
     yield from dict.fromkeys(tuple(order[: count + 1]) for order in long for count in range(len(order)))
 
 
-def _best(seed: Instruction, facts: GraphFacts, machine: Machine, may_remake: bool = False) -> _TilingChoice | None:
+def _best(
+    seed: Instruction, facts: GraphFacts, padding: PaddedParts, machine: Machine, may_remake: bool = False
+) -> _TilingChoice | None:
     choices = []
     for axes in _grid_axes(seed):
-        if region := grow(seed, axes, facts):
+        if (region := grow(seed, axes, facts)) and padding.allows(region):
             remade = _worth_remaking(region, seed, facts) if may_remake else set()
             costs = _Costs(region._replace(outputs=[y for y in region.outputs if y[0] not in remade]), seed, machine)
             grids = _grids(region.units)
@@ -203,16 +210,16 @@ def _remake_for_later(choice: _TilingChoice, facts: GraphFacts) -> list[Instruct
     return [copies[x] for x in cone if x.op is ops.dot]
 
 
-def _run(choice: _TilingChoice, facts: GraphFacts, abilities: Abilities) -> None:
+def _run(choice: _TilingChoice, facts: GraphFacts, padding: PaddedParts, abilities: Abilities) -> None:
     """Where a sum would have many parts, threads share a coarser grid, within whose tiles the parts run in order."""
     _, seed, region, grid, axes, _ = choice
     *outer, last = grid
     pieces = max(math.ceil(_ENOUGH_TILES / math.prod(along.count for along in outer)), last.count // _MOST_IN_ORDER)
     if not any(cut[-1] is None for _, cut in region.outputs) or last.count < 2 * pieces:
-        run_by_tiles(region, grid, hidden=HiddenColumns.of(region, facts))
+        run_by_tiles(region, grid, hidden=HiddenColumns.of(region, facts, padding), padding=padding)
         return
     coarse = GridAxis.near(last.units, math.ceil(last.units / pieces), last.extent if not last.overlap else 1)
-    inner_seed = run_by_tiles(region, [*outer, coarse])[seed]
+    inner_seed = run_by_tiles(region, [*outer, coarse], padding=padding)[seed]
     assert inner_seed.parent is not None
     if inner := grow(inner_seed, axes[-1:], GraphFacts(inner_seed.parent, abilities)):
         run_by_tiles(inner, [GridAxis.near(coarse.extent, last.extent, _VECTOR)], in_order=True)

@@ -20,6 +20,7 @@ from ..lower.building import full, reduced
 from .grids import AxesOnGrid, Grid, GridTile, TiledOutput, over_tiles, tile_dims
 from .hidden_columns import HiddenColumns, Skipping
 from .links import resized_attributes
+from .padding import PaddedParts
 from .regions import Links, TiledRegion, TiledValue, operand_cut, result_cut
 from .shifts import Shifts
 
@@ -48,6 +49,7 @@ def run_by_tiles(
     in_order: bool = False,
     hidden: HiddenColumns | None = None,
     tile_of: Callable[[Instruction, Links, list[Value], GridTile], Value] = tile_of_op,
+    padding: PaddedParts | None = None,
 ) -> dict[Instruction, Instruction]:
     """Put the loop in the members' place, and give what stands for each of them in its body.
 
@@ -64,6 +66,11 @@ def run_by_tiles(
     with trace_before(region.last) as outer:
         sums = [_Sum(x, cut, grid, in_order, outer.wrap) for x, cut in region.outputs]
         outputs = [each.output for each in sums]
+        if padding:
+            ends = [{at: end for at, end in padding.ends(x, outer).items() if at in cut} for x, cut in region.outputs]
+            outputs = [x._replace(ends=own) for x, own in zip(outputs, ends)] if all(ends) else outputs
+            if hidden and (end := padding.ends(hidden.select, outer).get(hidden.axes[hidden.select])) is not None:
+                hidden = hidden._replace(end=end)
 
         def compute(tile: GridTile, skipping: Skipping | None = None) -> list[Value]:
             trace = current_trace()
@@ -101,7 +108,7 @@ def _skipping(
 ) -> list[Value]:
     """Once with hidden columns skipped, and again with all of them if a tile says that it was wrong."""
     bounds = hidden.bounds(outer)
-    verdicts = TiledOutput(array_shape(PRED), (None,) * len(grid))
+    verdicts = TiledOutput(array_shape(PRED), (None,) * len(grid), first=np.True_)
 
     def attempt(_: Value, skips: Value, *__: Value) -> list[Value]:
         def with_verdict(tile: GridTile) -> list[Value]:

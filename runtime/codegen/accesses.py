@@ -73,7 +73,7 @@ def load(array: Typed, offset: Index, lanes: Lanes, blocks: Mapping[Value, Squar
 
 def can_pick(array: Typed, count: int) -> bool:
     itemsize = array.dtype.itemsize
-    return "avx512f" in array.pointer.function.unit.features and itemsize in (4, 8) and count * itemsize % _LINE == 0
+    return "avx512dq" in array.pointer.function.unit.features and itemsize in (4, 8) and count * itemsize % _LINE == 0
 
 
 def pick(array: Typed, start: Index, size: int, indices: Value) -> Value:

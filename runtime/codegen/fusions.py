@@ -75,7 +75,8 @@ def _with_extents(launcher: Launcher, known: Extents, job: FusionJob, operands: 
     extents = {}
     for member in (*job.members, *job.outputs):
         space = member.update.shape if member.has(Trait.UPDATES) else space_of(member)
-        keys = [extent and (extent, size) for extent, size in zip(known.get(member, ()), space.dims)]
+        dims = space.dims * (2 if member.op is ops.select else 1)
+        keys = [extent and (extent, size) for extent, size in zip(known.get(member, ()), dims)]
         if any(keys):
             extents[member] = tuple(key and inputs.setdefault(key, _placeholder(array_shape(S64))) for key in keys)
     pointers = [launcher.on_stack(launcher.extent(*key)) for key in inputs]
@@ -124,8 +125,8 @@ def _run(launcher: Launcher, name: str, job: FusionJob, operands: Pointers, resu
     shared = launcher.shared_scratch(taken + shared_bytes).offset(taken)
     needed = None
     if first_cut:
-        argument, cut = first_cut
-        needed = operands[argument], cut.extent, task.tiles // cut.pieces
+        argument, steps, cut = first_cut
+        needed = operands[argument], steps, cut.extent, task.tiles // cut.pieces
     launcher.run(task, [*operands, *results, shared], needed)
     for output, shape, offset in partials:
         finish = _finishing(job, job.outputs[output], _placeholder(shape))

@@ -134,12 +134,12 @@ class Launcher:
         self.tasks.append(task := task._replace(name=emit_task(self.unit, task)))
         return task
 
-    def run(self, task: Task, arguments: Pointers, needed: tuple[Pointer, int, int] | None = None) -> None:
-        """All its tiles, or as many as are `needed`: an extent, how much of it a tile takes, and how many take that."""
+    def run(self, task: Task, arguments: Pointers, needed: tuple[Pointer, int, int, int] | None = None) -> None:
+        """All its tiles, or those `needed`: an extent, its factor, how much a tile takes, and how many take that."""
         tiles = None
         if needed:
-            extent, each, count = needed
-            tiles = (self.f.load(extent, "i64") + (each - 1)) // each * count
+            extent, factor, each, count = needed
+            tiles = (self.f.load(extent, "i64") * factor + (each - 1)) // each * count
         name = self._function_for(task, self._allows_haste(task))
         self.launch(name, arguments, task.tiles, task.work >= PARALLEL_WORK, task.scratch_bytes, task.work, tiles)
 

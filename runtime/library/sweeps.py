@@ -53,7 +53,7 @@ def emitter(lower: Callable[[Sweep], Task | list[Task]]) -> Callable[[Launcher, 
             launcher.clear_flag(shared)
         arguments = [*operands, *results, shared, *limited.values()]
         for task, first_cut in zip(tasks, sweep.first_cuts):
-            launcher.run(task, arguments, first_cut and (limited[first_cut[0]], *first_cut[1:]))
+            launcher.run(task, arguments, first_cut and (limited[first_cut[0]], 1, *first_cut[1:]))
         return launcher.is_flag_set(shared) if sweep.may_refuse else None
 
     return emit

@@ -47,9 +47,18 @@ class Access(NamedTuple):
 
 
 class AccessAnalysis:
-    """`stored` holds the values that are loaded, and `targets` the memory of each root, by the nest's axes."""
+    """`stored` holds the values that are loaded, and `targets` the memory of each root, by the nest's axes.
 
-    def __init__(self, stage: Stage, stored: Mapping[Instruction, MemRef], targets: Sequence[MemRef]) -> None:
+    `shown` has the axes along which a selection tests its position: see `Elements`.
+    """
+
+    def __init__(
+        self,
+        stage: Stage,
+        stored: Mapping[Instruction, MemRef],
+        targets: Sequence[MemRef],
+        shown: Mapping[Instruction, Container[int]],
+    ) -> None:
         self.accesses: list[Access] = []
         self.cost = 0  # machine instructions for one vector, beside the accesses
         self.wide_cost = 0  # how much of that, and how many of the accesses, are on elements of 64 bits
@@ -58,6 +67,7 @@ class AccessAnalysis:
         self.draws = False  # random bits for each element, which is one long chain of steps
         self.bounded: list[tuple[Instruction, Steps]] = []  # pads and concatenates, which only test some indices
         self._stored = stored
+        self._shown = shown
         self._seen: set[Hashable] = set()
 
         own = [AffineStep(axis, 1) if size > 1 else None for axis, size in enumerate(stage.space.dims)]
@@ -105,6 +115,7 @@ class AccessAnalysis:
         self.draws |= x.op is ops.threefry and any(steps)
         if is_wide and x.op is not ops.threefry:  # which only packs its result so
             self.wide_cost += own_cost(x) * weight
+        self.counted |= {axis for axis, step in enumerate(steps) if step and step.axis in self._shown.get(x, ())}
         if reads_in_step(x):
             for operand in x.operands:
                 self._visit(operand, steps if operand.shape.dims else [None] * len(steps), weight, transposable)

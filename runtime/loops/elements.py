@@ -29,7 +29,10 @@ _NARROWEST = 4  # bytes that a lane is counted as
 
 
 class Elements:
-    """`arrays` holds the values that are loaded rather than computed. `vector_axis` is the nest's, if it has one."""
+    """`arrays` holds the values that are loaded rather than computed. `vector_axis` is the nest's, if it has one.
+
+    `shown` has the selections that must not read their second operand past some run-time extents.
+    """
 
     def __init__(
         self,
@@ -37,11 +40,13 @@ class Elements:
         vector_bytes: int,
         vector_axis: int | None = None,
         joined_tests: Mapping[Instruction, JoinedTest] | None = None,
+        shown: Mapping[Instruction, Mapping[int, Index]] | None = None,
     ) -> None:
         self._arrays = arrays
         self._vector_bytes = vector_bytes
         self._vector_axis = vector_axis
         self._joined_tests = joined_tests or {}
+        self._shown = shown or {}
         self._known: dict[tuple[Instruction, Position], Expression] = {}
 
     def at(self, x: Instruction, position: Position) -> Expression:
@@ -72,9 +77,11 @@ class Elements:
 
     def _select(self, x: Instruction, position: Position) -> Expression:
         dtype = x.shape.dtype
+        condition, chosen, otherwise = operands = self._operands(x, position)
+        for axis, stop in self._shown.get(x, {}).items():
+            chosen = operands[1] = only_before(stop, position, axis, x.shape.dims[axis], chosen, otherwise)
         if working_type(dtype) == dtype:
-            return self._elementwise(x, position)
-        condition, chosen, otherwise = self._operands(x, position)
+            return nodes.Compute(dtype, x, operands)
         return nodes.Select(dtype, condition, chosen, otherwise, is_raw=True)
 
     def _moved(self, x: Instruction, position: Position) -> Expression:
@@ -249,6 +256,13 @@ class Elements:
         ops.dot: _dot,
         ops.reduce_window: _window,
     }
+
+
+def only_before(
+    stop: Index, position: Position, axis: int, size: int, inside: Expression, outside: Expression
+) -> Guarded:
+    tested = stop.minus(position[axis]).plus(-1), *position
+    return Guarded(inside.dtype, tested, [size, *[None] * len(position)], inside, outside, is_raw=True)
 
 
 def _is_never_inside(position: Sequence[Index], sizes: Sequence[int | None]) -> bool:

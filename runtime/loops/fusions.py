@@ -33,6 +33,7 @@ from .tiling import Stages
 T = TypeVar("T")
 
 _PREFETCH_FROM = 1 << 22  # bytes of an array: a smaller one is likely to be in some cache already
+_ROOM = 2  # how many times longer than its extent an axis usually is
 _CALLS_UP_TO = 8  # elements of a nest in which an elementary function is a call, to save compiling it again
 _SHORT_AXIS = 8  # in scratch, an axis shorter than this goes major, where it cannot starve the lanes
 _FITS_32_BITS = 2**30  # sizes, with room for the offsets that are added to an index
@@ -68,7 +69,8 @@ class LoweredFusion(NamedTuple):
     task: Task
     shared_bytes: int
     partials: Sequence[PartialSum]
-    first_cut: tuple[int, Cut] | None  # if tiles past an extent need not run: the input that holds it, and their cut
+    # If tiles past an extent need not run: the input that holds it, its factor, and their cut.
+    first_cut: tuple[int, int, Cut] | None
 
 
 def lower_fusion(name: str, job: FusionJob, machine: Machine) -> LoweredFusion:
@@ -81,10 +83,16 @@ def lower_fusion(name: str, job: FusionJob, machine: Machine) -> LoweredFusion:
 def limits_of_root(root: Root, extents: Mapping[Instruction, Sequence[T | None]]) -> dict[int, T]:
     """By the axes of its nest."""
     x = root.value
-    own = extents.get(x, ())
+    own = extents.get(x, ())[: x.shape.rank if x.op is ops.select else None]
     if x.op is ops.reduce and not root.reduces:
         own = [extent for axis, extent in enumerate(own) if axis not in x.attrs["dimensions"]]
     return {axis: extent for axis, extent in enumerate(own) if extent}
+
+
+def limits_of_shown(extents: Mapping[Instruction, Sequence[T | None]]) -> dict[Instruction, dict[int, T]]:
+    """Of what each selection shows, along the axes on which the selection itself goes further."""
+    halves = {x: zip(own, own[x.shape.rank :]) for x, own in extents.items() if x.op is ops.select}
+    return {x: {at: b for at, (a, b) in enumerate(pairs) if b and a != b} for x, pairs in halves.items()}
 
 
 class _FusionLowering:
@@ -93,12 +101,14 @@ class _FusionLowering:
         self.machine = machine
         self.inputs = {x: MemRef.dense(Memory(f"in{at}", at), x.shape) for at, x in enumerate(job.inputs)}
         self.outputs = [MemRef.dense(Memory(f"out{at}", len(job.inputs) + at), x) for at, x in enumerate(job.shapes)]
+        self._strides = {x: load(self.inputs[x].at(())) for axes in job.strides.values() for x in axes if x}
         for key, strides in job.strides.items():
             arrays: Any = self.outputs if isinstance(key, int) else self.inputs
-            arrays[key] = arrays[key]._replace(scales=[x and _scaling(load(self.inputs[x].at(()))) for x in strides])
+            arrays[key] = arrays[key]._replace(scales=[x and _scaling(self._strides[x]) for x in strides])
         self.stages = plan_stages(job.members, job.outputs, job.tiling, job.in_place)
         extents = {x for axes in job.extents.values() for x in axes if x}
         self._loaded = {x: Index.of(load(self.inputs[x].at(()))) for x in extents}
+        self._shown = limits_of_shown(job.extents)
         self.cuts: Cuts = {}
         self.schedules: list[Schedule] = []  # one for each stage
         self.targets: dict[Root, MemRef] = {}  # where each root is written, by the axes of its nest
@@ -119,24 +129,29 @@ class _FusionLowering:
         longest = max(max(x.shape.dims, default=0) for x in (*self.job.members, *self.job.inputs))
         return Task(
             name,
-            [Stages(self.cuts, owned, partials, self._nests())],
+            [Stages(self.cuts, owned, partials, list(self._strides.values()), self._nests())],
             work,
             self.scratch_bytes,
             inlines_functions=max(stage.space.size for stage in self.stages) > _CALLS_UP_TO,
             has_short_axes=longest < _FITS_32_BITS,
         )
 
-    def first_cut(self) -> tuple[int, Cut] | None:
+    def first_cut(self) -> tuple[int, int, Cut] | None:
         at, cut = next(iter(self.cuts.items()), (0, None))
         if cut is None or self.partials:
             return None
-        extent, *others = {self._own_limits(x).get(stage.tiled[at]) for stage in self.stages for x in stage.roots}
-        return (self.job.inputs.index(extent), cut) if extent and not others else None
+        found = set()
+        for stage, schedule in zip(self.stages, self.schedules):
+            for limits in map(self._own_limits, stage.roots):
+                loops = {schedule.loop_along(axis, stage.space.dims[axis]): x for axis, x in limits.items()}
+                found.add(next(((x, steps) for (axis, steps), x in loops.items() if axis == stage.tiled[at]), None))
+        first, *others = found
+        return (self.job.inputs.index(first[0]), first[1], cut) if first and not others else None
 
     def _own_limits(self, root: Root) -> dict[int, Instruction]:
         return limits_of_root(root, self.job.extents)
 
-    def _stops(self, stage: Stage, roots: Sequence[Root]) -> dict[int, Index]:
+    def _stops(self, stage: Stage, schedule: Schedule, roots: Sequence[Root]) -> dict[int, Index]:
         """Where the last of them stops, along each axis on which all do."""
         limits = list(map(self._own_limits, roots))
         stops = {}
@@ -144,20 +159,22 @@ class _FusionLowering:
             stops[axis], *others = (self._loaded[extent] for extent in dict.fromkeys(own[axis] for own in limits))
             for other in others:
                 stops[axis] = stops[axis].plus(arithmetic("clamp", other.minus(stops[axis]), stage.space.dims[axis]))
-        return stops
+        loops = (schedule.loop_along(axis, stage.space.dims[axis]) for axis in stops)
+        return {axis: stop.times(steps) for (axis, steps), stop in zip(loops, stops.values())}
 
     def _nests(self) -> list[Nest]:
         busiest = max(self.schedules, key=lambda schedule: math.prod(schedule.dims) * schedule.cost)
         nests = []
         sources = self.inputs
+        shown = {x: {at: self._loaded[y] for at, y in own.items()} for x, own in self._shown.items()}
         for stage, schedule in zip(self.stages, self.schedules):
             spans = list(map(Span.whole, schedule.dims))
             targets = {root: self.targets[root] for root in stage.roots}
             upcoming = self._upcoming(stage, schedule, is_busiest=schedule is busiest)
             nest = Nest(stage, schedule, spans, sources, targets, self.partials.keys(), upcoming=upcoming)
             if self.job.extents:
-                sums = {root: self._stops(stage, [root]) for root in stage.roots if root.reduces}
-                nest = replace(nest, stops=self._stops(stage, stage.roots), sum_stops=sums)
+                sums = {root: self._stops(stage, schedule, [root]) for root in stage.roots if root.reduces}
+                nest = replace(nest, stops=self._stops(stage, schedule, stage.roots), sum_stops=sums, shown=shown)
             nests.append(nest)
             sources = sources | self._kept(stage)
         return nests
@@ -206,7 +223,7 @@ class _FusionLowering:
     def _schedule(self, stage: Stage, stored: dict[Instruction, MemRef]) -> Schedule:
         targets = [self.targets[root] for root in stage.roots]
         limited = {axis for root in stage.roots for axis in self._own_limits(root)}
-        return Scheduler(stage, stored, targets, self._extents(stage), self.machine, limited).schedule()
+        return Scheduler(stage, stored, targets, self._extents(stage), self.machine, limited, self._shown).schedule()
 
     def _output(self, root: Root) -> MemRef:
         """A reduction's gets the nest's axes, with strides of 0 on those that it sums."""
@@ -282,11 +299,12 @@ class _FusionLowering:
             return []
         space = stage.space
         corner = tuple(Index(-ahead.get(axis, 0)) for axis in range(space.rank))
+        least = _PREFETCH_FROM * _ROOM ** len(self._stops(stage, schedule, stage.roots))
         shapes = (*(x.shape for x in self.inputs), *self.job.shapes)
         return [
             array._replace(corner=corner)
             for array, shape in zip((*self.inputs.values(), *self.outputs), shapes)
-            if shape.nbytes >= _PREFETCH_FROM and (shape.dims, shape.layout) == (space.dims, space.layout)
+            if shape.nbytes >= least and (shape.dims, shape.layout) == (space.dims, space.layout)
         ]
 
 

@@ -19,7 +19,7 @@ from . import nodes
 from .affine import ZERO, Element, Index, Memory, MemRef, Variable
 from .builder import Builder
 from .cuts import Span
-from .elements import Elements
+from .elements import Elements, only_before
 from .nodes import Accumulator, Combine, Expression, Number, Statement, arithmetic, cast, in_bounds, node
 from .reductions import identity, reducer
 from .schedule import Schedule
@@ -52,11 +52,24 @@ class Nest(Statement):
     owned: OwnedRange | None = None
     upcoming: Sequence[MemRef] = ()  # to prefetch
     stops: Mapping[int, Index] = field(default_factory=dict)  # the run-time extents of some axes
-    sum_stops: Mapping[Root, Mapping[int, Index]] = field(
-        default_factory=dict
-    )  # each reduction's own, past which it must not read
+    # Each reduction's own, past which it must not read.
+    sum_stops: Mapping[Root, Mapping[int, Index]] = field(default_factory=dict)
+    shown: Mapping[Instruction, Mapping[int, Index]] = field(default_factory=dict)  # see `Elements`
     body: Sequence[Statement] = ()
     totals: Sequence[tuple[Accumulator, Root]] = ()
+
+    @property
+    def loops(self) -> list[int]:
+        """Their axes. A blocked one has two."""
+        return [*self.schedule.order, *self.schedule.blocked]
+
+    def depth_of(self, root: Root) -> int:
+        """How many loops lie around a reduction's accumulator."""
+        return max((depth + 1 for depth, axis in enumerate(self.loops) if axis not in root.reduced), default=0)
+
+    def must_visit(self, axis: int) -> bool:
+        """Whether a sum would be left unwritten if the range of this axis were empty."""
+        return any(axis in root.reduced and axis in self.loops[: self.depth_of(root)] for root in self.stage.roots)
 
     def __str__(self) -> str:
         ranges = "" if self.body else f" over {self.stage.space.without_layout()}"
@@ -68,16 +81,12 @@ class _Expansion:
         self.nest = nest
         self.schedule = schedule = nest.schedule
         self.b = Builder()
-        self.elements = Elements(nest.sources, vector_bytes, schedule.vector, schedule.joined_tests)
+        self.elements = Elements(nest.sources, vector_bytes, schedule.vector, schedule.joined_tests, nest.shown)
         self.targets = dict(nest.targets)
         self.position = [span.start for span in nest.spans]
-        self.loops = [*schedule.order, *schedule.blocked]  # a blocked axis has two
+        self.loops = nest.loops
         self.totals: dict[Root, Accumulator] = {}
-        self.depths = {
-            root: max((depth + 1 for depth, axis in enumerate(self.loops) if axis not in root.reduced), default=0)
-            for root in nest.stage.roots
-            if root.reduces
-        }
+        self.depths = {root: nest.depth_of(root) for root in nest.stage.roots if root.reduces}
         self._block_lengths: dict[int, Index] = {}
         root = nest.stage.roots[0]
         if (x := root.value).op is ops.dynamic_update_slice:
@@ -168,10 +177,10 @@ class _Expansion:
     def _within_extents(self, root: Root, value: Expression) -> Expression:
         """The loop may go further than a sum: for another root's sake, or since a tile takes at least one element."""
         for axis, stop in self.nest.sum_stops.get(root, {}).items():
-            if axis in root.reduced and (self.nest.stops.get(axis) != stop or self.nest.spans[axis].start != ZERO):
-                left = stop.minus(self.position[axis]).plus(-1)
-                sizes = [self.nest.stage.space.dims[axis], *[None] * len(self.position)]
-                value = nodes.Guarded(value.dtype, (left, *self.position), sizes, value, self._identity(root))
+            overshoots = self.nest.spans[axis].start != ZERO and self.nest.must_visit(axis)
+            if axis in root.reduced and (self.nest.stops.get(axis) != stop or overshoots):
+                size = self.schedule.dims[axis]
+                value = only_before(stop, tuple(self.position), axis, size, value, self._identity(root))
         return value
 
     def _flush(self, root: Root, depth: int) -> None:

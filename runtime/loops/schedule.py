@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from typing import NamedTuple
 
 from ...ir import ops
@@ -60,9 +60,15 @@ class Schedule(NamedTuple):
     blocked: Sequence[int] = ()  # axes along which an operand that disagrees with the vector's is consecutive
     work: float = 0  # for one element: machine instructions, if each served eight elements
     joined_tests: Mapping[Instruction, JoinedTest] = {}
+    joined_limits: Mapping[int, int] = {}  # for an axis that has a run-time extent, the one that it was joined to
     has_interior: bool = False  # the vector loop gets a second body, for where no pad or concatenate has an edge
     tests_lanes: bool = False  # a pad or a concatenate chooses between operands along the vector axis
     total_lanes: int | None = None  # if the totals have fewer than the vector, which leaves registers for the body
+
+    def loop_along(self, axis: int, size: int) -> tuple[int, int]:
+        """The axis whose loop runs over this one of the stage's, and its steps for each of this one's."""
+        minor = self.joined_limits.get(axis, axis)
+        return minor, 1 if minor == axis else self.dims[minor] // size
 
     def longest_run(self, reduced: Collection[int], extents: Mapping[int, int]) -> int:
         """How many additions follow each other in a sum over these axes: in registers, and then in memory."""
@@ -90,9 +96,10 @@ class Scheduler:
         extents: Mapping[int, int],
         machine: Machine,
         limited: Collection[int] = (),
+        shown: Mapping[Instruction, Container[int]] = {},
     ) -> None:
         self.stage = stage
-        self.analysis = AccessAnalysis(stage, stored, targets)
+        self.analysis = AccessAnalysis(stage, stored, targets, shown)
         self.sums = [set(root.reduced) for root in stage.roots if root.reduces]
         is_wide = self.analysis.wide_cost >= _WIDE_SHARE * (self.analysis.cost + len(self.analysis.accesses))
         self.vector_registers = machine.vector_registers
@@ -101,7 +108,9 @@ class Scheduler:
         long_axes = [axis for axis in order_of(stage.space) if self.dims[axis] > 1]
         self.joined_tests: dict[Instruction, JoinedTest] = {}
         self.tested = self.analysis.tested
-        loops = self._join(long_axes, cut={*extents, *limited})
+        self.limited = set(limited)
+        self.joined_limits: dict[int, int] = {}
+        loops = self._join(long_axes, cut=set(extents))
         self.sizes = {axis: extents.get(axis, self.dims[axis]) for axis in loops}  # minor to major
 
     def _join(self, order: list[int], cut: set[int]) -> list[int]:
@@ -114,7 +123,10 @@ class Scheduler:
             reduced_alike = all((minor in axes) == (major in axes) for axes in self.sums)
             may_join = follows and reduced_alike and not {minor, major} & (cut | self.analysis.counted)
             tests = self._tests_across(minor, major) if major in self.tested else {}
-            if may_join and minor not in self.tested and tests is not None:
+            if may_join and minor not in self.tested | self.limited and tests is not None:
+                if major in self.limited:
+                    self.limited.add(minor)
+                    self.joined_limits[major] = minor
                 self.joined_tests |= tests
                 self.tested |= {minor} if tests else set()
                 self.dims[minor] *= self.dims[major]
@@ -138,8 +150,9 @@ class Scheduler:
             order.sort(key=lambda axis: (axis in candidates, axis))
         vector = min(candidates, key=self._vector_time, default=None)
         if vector is None or self._is_written_out(cost) or self._vector_time(vector) >= self._scalar_time():
+            work = _USUAL_LANES * self._scalar_time()
             return Schedule(
-                self.dims, order, cost, work=_USUAL_LANES * self._scalar_time(), joined_tests=self.joined_tests
+                self.dims, order, cost, work=work, joined_tests=self.joined_tests, joined_limits=self.joined_limits
             )
 
         lanes = min(self.lanes, _power_of_two_from(self.sizes[vector]))
@@ -157,6 +170,7 @@ class Scheduler:
             blocked,
             _USUAL_LANES * self._vector_time(vector),
             self.joined_tests,
+            self.joined_limits,
             has_interior=is_tested and is_long and not blocked and cost <= _TWICE_WRITTEN,
             tests_lanes=is_tested,
             total_lanes=lanes if self._is_long_sum(cost) and all(vector in axes for axes in self.sums) else None,
@@ -197,7 +211,9 @@ class Scheduler:
             # Bytes have room for more lanes. With four times as many, the masked edges cost more than that saves.
             return 2 if self.analysis.has_only_bytes and size >= 2 * _UNROLLED_FROM and not self.sums else 1
         for count in (4, 2):
-            least = _UNROLLED_WITH_TAIL_FROM if size % (count * self.lanes) else _UNROLLED_FROM
+            least = (
+                _UNROLLED_WITH_TAIL_FROM if vector in self.limited or size % (count * self.lanes) else _UNROLLED_FROM
+            )
             if size >= least * count:
                 return count
         return 1

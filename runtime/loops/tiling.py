@@ -11,7 +11,7 @@ from .affine import ZERO, Index, Memory, MemRef
 from .builder import Builder
 from .cuts import Cuts, Span
 from .nests import Nest, OwnedRange
-from .nodes import Statement, Task, arithmetic, node
+from .nodes import Expression, Statement, Task, arithmetic, node
 from .stages import Root
 
 
@@ -22,6 +22,7 @@ class Stages(Statement):
     cuts: Cuts
     owned_axis: int | None
     partials: Mapping[Root, Shape]  # of the reductions that each tile leaves a part of
+    strides: Sequence[Expression]  # that only the run knows
     body: Sequence[Nest] = ()  # pyright: ignore[reportIncompatibleVariableOverride]
 
     def __str__(self) -> str:
@@ -37,13 +38,15 @@ def tile(task: Task, machine: Machine) -> Task:
     counts = {at: cut.pieces for at, cut in stages.cuts.items()}
     with b.tiles(counts if stages.owned_axis is None else {0: machine.threads}) as numbers:
         starts: dict[Memory, Index] = {}
+        for stride in stages.strides:
+            b.let(stride)
         for nest in stages.body:
             pieces = {nest.stage.tiled[at]: numbers[at] for at in stages.cuts}
             spans = list(nest.spans)
             for at, cut in stages.cuts.items():
                 spans[nest.stage.tiled[at]] = span = cut.span(numbers[at])
                 b.named(span.stop)
-            for stop in (stop for own in nest.sum_stops.values() for stop in own.values()):
+            for stop in (stop for own in (*nest.sum_stops.values(), *nest.shown.values()) for stop in own.values()):
                 b.named(stop)
             for axis, stop in nest.stops.items():
                 spans[axis] = _up_to(spans[axis], stop, stages.cuts, nest, axis)
@@ -66,7 +69,7 @@ def _up_to(span: Span, stop: Index, cuts: Cuts, nest: Nest, axis: int) -> Span:
     cut = next((cut for at, cut in cuts.items() if nest.stage.tiled[at] == axis), None)
     if cut is None:
         return Span(ZERO, stop, 1)
-    least = int(any(axis in root.reduced for root in nest.stage.roots))
+    least = int(nest.must_visit(axis))
     length = arithmetic("clamp", stop.minus(span.start).plus(-least), cut.extent - least).plus(least)
     return Span(span.start, span.start.plus(length), 1)
 

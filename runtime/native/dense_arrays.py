@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 
 from ...ir import ops
 from ...ir.core.graph import leaves_in
-from ...ir.core.traits import Trait
 from ...ir.plan.steps import Plan, RunTimeExtent, Step
 from ...ir.types.layout import ceil_div
 from ...ir.types.shape import Shape, physical_order, strides_of
@@ -65,7 +64,7 @@ def _touches(step: Step, shapes: Sequence[Shape]) -> Iterator[tuple[int, Sequenc
     x = step.instruction
     lowering = lowering_for(x)
     emit = lowering and lowering.emit
-    if emit is fusions.emit and not step.fusion.outputs[-1].has(Trait.UPDATES):
+    if emit is fusions.emit:
         yield from touches(*fusions.job_of(step))
         return
     stops = step.extents.get(x, ())

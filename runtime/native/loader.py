@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -122,25 +122,26 @@ class NativeRunner:
         manifest = self.artifact.manifest
         return manifest.dense_slots if min(sizes, default=0) >= manifest.least_dense_size else ()
 
-    def at_sizes(self, results: Mapping[int, Ints]) -> NativeRunner:
-        """The same code and workspaces, for calls in which these results have these sizes."""
+    def at_sizes(self, results: Mapping[int, Ints], dense: Container[int]) -> NativeRunner:
+        """The same code and workspaces, for calls in which these results have these sizes, with padding or `dense`."""
         twin = copy.copy(self)
         makers = twin._makers = list(self._makers)  # noqa: SLF001
         for at, dims in results.items():
             shape = self.artifact.manifest.results[at].shape
-            makers[at] = _maker(Result(shape.with_dims(dims).with_layout(shape.layout), None))
+            exact = shape.with_dims(dims).with_layout(shape.layout)
+            makers[at] = _maker(Result(exact if at in dense else shape, None), exact.nbytes)
         return twin
 
     def _call(self, frame: Frame, arrays: Sequence[np.ndarray]) -> None:
         self._enter(frame.address, arrays)
 
 
-def _maker(result: Result) -> Callable[[Sequence[np.ndarray]], np.ndarray]:
+def _maker(result: Result, used_bytes: int | None = None) -> Callable[[Sequence[np.ndarray]], np.ndarray]:
     """What gives a result its memory, from the call's arguments."""
     shape, donor = result
     if donor is not None:
         return operator.itemgetter(donor)
-    if shape.nbytes >= _COUNTED_FROM or order_of(shape) != tuple(reversed(range(shape.rank))):
+    if (used_bytes or shape.nbytes) >= _COUNTED_FROM or order_of(shape) != tuple(reversed(range(shape.rank))):
         return lambda _: empty(shape)
     dims = shape.dims
     dtype = shape.dtype

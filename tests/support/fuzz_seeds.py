@@ -91,7 +91,7 @@ def check_seed(seed):
         elif conditions.kind == "tiled":
             from tiled_programs import check_any  # it loads JAX
 
-            check_any(np.random.default_rng(seed))
+            check_any(np.random.default_rng(seed), varies="varying" in conditions.use)
         elif conditions.kind == "convolution":
             check_any_convolution(np.random.default_rng(seed), varies="varying" in conditions.use)
         else:

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import functools
 import math
 from unittest import mock
 
@@ -12,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 import stresses
 from jax import lax
-from properties import fenced_for, interpret
+from properties import fenced, fenced_for, interpret
+from varying import run_poisoned
 
 import minormajor as mm
-from minormajor.ir.module import program_of
 from minormajor.ir.types.tuples import leaves_of
 from minormajor.runtime.llvm import engine
 
@@ -33,17 +34,27 @@ def small_tiles(cache=256):
         yield
 
 
-def check_tiled(function, *arguments, tolerance=0):
-    """Against the interpreter, within `tolerance` of the largest result. Gives the plan's steps."""
+def check_tiled(function, *arguments, tolerance=0, bounds=None):
+    """Against the interpreter, within `tolerance` of the largest result. Gives the plan's steps.
+
+    Each size that has an entry in `bounds` varies.
+    """
     module = mm.from_jax(function, *arguments)
-    executable = mm.compile(module, "native")
     with np.errstate(all="ignore"):
         expected = interpret(module, arguments)
-    for result, wanted in zip(leaves_of(executable(*fenced_for(executable, arguments, True))), expected, strict=True):
+    if bounds:
+        texts = (",".join(f"<={bounds[n]}" if n in bounds else str(n) for n in x.shape) for x in arguments)
+        shapes = (mm.Shape.parse(f"f32[{text}]").with_dtype(x.dtype) for text, x in zip(texts, arguments))
+        executable = mm.compile(mm.from_jax(function, *shapes), "native")
+        results = run_poisoned(executable, *(fenced(x, at_end=True) for x in arguments))
+    else:
+        executable = mm.compile(module, "native")
+        results = executable(*fenced_for(executable, arguments, True))
+    for result, wanted in zip(leaves_of(results), expected, strict=True):
         wanted = np.asarray(wanted, np.float64)
         largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
         np.testing.assert_allclose(np.asarray(result, np.float64), wanted, rtol=0, atol=tolerance * largest)
-    return list(program_of(executable.module).plan.entry.all_steps())
+    return list(executable._latest_build().optimized().plan.entry.all_steps())
 
 
 def _pick(rng, *choices):
@@ -68,7 +79,7 @@ def attention(rng):
 
     def forward(q, k, v, given):
         scores = jnp.einsum(spelling[0], q, k) / math.sqrt(depth)
-        i, j = jnp.ogrid[:rows, :columns]
+        i, j = jnp.arange(given.shape[0])[:, None], jnp.arange(given.shape[1])
         masks = {"causal": j <= i, "shifted": j < i - 3, "band": abs(i - j) < 4, "given": given & (j < i + 9)}
         if (mask := (masks | {"padding": given[:1]}).get(kind)) is not None:
             mask = mask if axis == 2 else mask.T
@@ -88,14 +99,16 @@ def attention(rng):
 
 def product_chain(rng):
     rows, inner, wide = _pick(rng, *_SIZES) * 2, _pick(rng, 3, 8), _pick(rng, *_SIZES) * 2
-    between = _pick(rng, jax.nn.relu, jnp.abs, lambda h: h - h.max(1, keepdims=True), lambda h: h * jnp.arange(wide))
+    between = _pick(
+        rng, jax.nn.relu, jnp.abs, lambda h: h - h.max(1, keepdims=True), lambda h: h * jnp.arange(h.shape[1])
+    )
     endings = [
         lambda h, x, w: h @ w.T,
         lambda h, x, w: h.T @ x,
         lambda h, x, w: (h.sum(0), h.min(0), h.sum(), h @ w.T),
         lambda h, x, w: lax.top_k(h, 3),
         lambda h, x, w: (jnp.sort(h, 1)[:, ::5], h),
-        lambda h, x, w: (h.reshape(rows, 2, -1).sum(2), h.argmax(1)),
+        lambda h, x, w: (h.reshape(h.shape[0], 2, -1).sum(2), h.argmax(1)),
         lambda h, x, w: (h - h.sum(0)) @ w.T,
         lambda h, x, w: jnp.cumsum(h, 1)[:, 1::3] + lax.pad(h, np.float32(0), ((0, 0, 0), (2, -2, 0)))[:, 1::3],
         lambda h, x, w: jnp.matmul(h.T.astype(jnp.bfloat16), x.astype(jnp.bfloat16)),
@@ -105,7 +118,7 @@ def product_chain(rng):
     return (lambda x, w, b: ending(between(x @ w + b), x, w)), arguments, 0
 
 
-def batched_loop(rng):
+def batched_loop(rng, varies=False):
     lanes = _pick(rng, 32, 37, 48, 70)
     table = _whole_numbers(rng, lanes)
     steps = [
@@ -124,8 +137,13 @@ def batched_loop(rng):
         lambda x, w, c: lax.fori_loop(0, 4, lambda i, x: lax.cond(i % 2, step, lambda x, *_: -x, x, w, c), x),
         lambda x, w, c: lax.fori_loop(0, 3, lambda _, x: step(x, w, c) + lax.psum(x, "lanes") % 3, x),
     ]
-    batched = jax.vmap(_pick(rng, *loops), (0, None, 0), axis_name="lanes")
-    numbers = _pick(rng, lambda c: c, lambda c: table, lambda c: jnp.arange(lanes, dtype=c.dtype) % 4)
+    batched = jax.vmap(_pick(rng, *loops[: -1 if varies else None]), (0, None, 0), axis_name="lanes")
+    numbers = _pick(
+        rng,
+        lambda c: c,
+        lambda c: jnp.asarray(table)[: c.shape[0]],
+        lambda c: jnp.arange(c.shape[0], dtype=c.dtype) % 4,
+    )
     arguments = _whole_numbers(rng, lanes, 3), _whole_numbers(rng, 3, 3), _whole_numbers(rng, lanes)
     return (lambda x, w, c: batched(x, w, numbers(c))), arguments, 0
 
@@ -217,9 +235,15 @@ def pairs(rng):
 
 
 KINDS = (attention, product_chain, batched_loop, chained_loops, plain_loop, masked, pairs)
+# JAX cannot lower a psum over lanes that vary.
+VARYING_KINDS = (attention, product_chain, functools.partial(batched_loop, varies=True))
 
 
-def check_any(rng, kind=None):
-    function, arguments, tolerance = (kind or _pick(rng, *KINDS, *KINDS[:3]))(rng)
+def check_any(rng, kind=None, varies=False):
+    function, arguments, tolerance = (kind or _pick(rng, *VARYING_KINDS if varies else (*KINDS, *KINDS[:3])))(rng)
+    bounds = None
+    if varies:  # attention's rows and columns, a chain's rows, or a loop's lanes
+        sizes = arguments[-1].shape if arguments[-1].ndim == 2 else arguments[0].shape[:1]
+        bounds = {n: _pick(rng, n, n + 5, n + 64, 128) for n in sizes[: _pick(rng, 1, 2)]}
     with small_tiles(_pick(rng, 128, 256, 1024)):
-        return check_tiled(function, *arguments, tolerance=tolerance)
+        return check_tiled(function, *arguments, tolerance=tolerance, bounds=bounds)

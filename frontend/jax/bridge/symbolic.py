@@ -122,7 +122,7 @@ class SymbolicArguments:
         return self._assume(f"{greater} >= {lesser}{' + 1' * is_strict}")
 
     def _assume_extremum(self, message: str) -> bool:
-        """Which side of a `min` or `max` wins in two sizes that differed: n >= 2 for x[2:], but n <= 9 for table[:n]."""
+        """Who wins a `min` or `max` in two sizes that differed: n >= 2 for x[2:], but n <= 9 for table[:n]."""
         for pair in reversed(self._scope.unequal):
             first, second = map(str, pair)
             if first in message and second in message and (match := _EXTREMUM.search(f"{first} {second}")):

@@ -237,3 +237,48 @@ def test_native_code_uses_arrays_where_they_lie(shape):
         x = np.random.default_rng(0).standard_normal([size or length for size in parse(shape).dims], np.float32)
         assert_same(exe(fenced(x, at_end=True)), np.exp(x) - x.max(-1, keepdims=True))
         assert not exe._fit._route.padded and not exe._fit._route.cuts
+
+
+def test_a_size_that_jax_needs_to_be_a_number_is_checked():
+    module = mm.from_jax(lambda x: (x[:, 0] + jnp.arange(3.0), x.sum()), ROWS)
+    assert module(rows(3))[0].shape == (3,)
+    with pytest.raises(mm.Error, match=r"f32\[3,3\]"):
+        module(rows(5))
+
+
+def test_what_jax_cannot_trace_on_unknown_sizes_is_an_error_of_ours():
+    with pytest.raises(mm.Error, match="on sizes that vary: Symbolic dimension 'n0' used in a context"):
+        mm.from_jax(lambda x: x * int(x.shape[0]), ROWS)
+
+
+def test_slices_are_assumed_to_be_long_enough_to_agree():
+    def curvature(x):
+        return x[2:] - 2 * x[1:-1] + x[:-2]
+
+    module = mm.from_jax(curvature, ROWS)
+    assert_same(module(rows(7)), curvature(rows(7)))
+    with pytest.raises(mm.Error):
+        module(rows(1))
+
+
+def test_a_table_is_assumed_to_be_long_enough():
+    module = mm.from_jax(lambda x: x + jnp.asarray(TABLE)[: x.shape[0]], parse("f32[?,3]"))
+    assert_same(module(rows(7)), rows(7) + TABLE[:7])
+    with pytest.raises(mm.Error):
+        module(rows(13))
+
+
+def test_what_jax_asks_only_while_it_lowers_is_assumed_too():
+    def backwards(x):
+        return jax.lax.scan(lambda total, row: (total + row, total), x[0], x[1:], reverse=True)
+
+    assert_same(mm.from_jax(backwards, ROWS)(rows(5)), tuple(map(np.asarray, backwards(rows(5)))))
+
+
+def test_a_sum_that_starts_another_reads_no_padding():
+    def twice(x):
+        total = lax.reduce(x, x.dtype.type(0), lax.add, (0,))
+        return lax.reduce(total, total, lax.add, ())
+
+    exe = mm.compile(mm.trace(twice, parse("bf16[<=100]")), "native")
+    assert exe(fenced(np.ones(64, jnp.bfloat16), at_end=True)) == 128

@@ -45,6 +45,7 @@ OURS = {
 }
 THEIRS = {
     "softmax": lambda x, i: jax.nn.softmax(jnp.tril(x @ x.T), 1) @ jax.nn.gelu(x, approximate=False),
+    "rolls": lambda x, i: (jnp.roll(x, -1, 0), jnp.roll(x.T, 7, 1), jnp.concatenate([x[1:], x[:1], x[1:]])),
     "positions": lambda x, i: (jnp.arange(x.shape[0]) / x.shape[0], jnp.eye(x.shape[0]), jnp.roll(x, 2, 0)),
     "scan": lambda x, i: jax.lax.scan(lambda c, row: (c * 0.5 + row, c), x[0], x, reverse=True),
     "gradient": lambda x, i: jax.grad(lambda x: (jnp.sin(x[i] * x[::-1]).sum(0) ** 2).sum() + x[1:].sum())(x),

@@ -235,3 +235,21 @@ def test_ctrl_c_stops_a_lane_that_never_ends_on_whichever_thread(lane):
     finally:
         signal.signal(signal.SIGALRM, before)
     assert (executable(x) == 10).all()
+
+
+@pytest.mark.parametrize("kind", tiled_programs.VARYING_KINDS, ids=["attention", "chain", "loop"])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))])
+def test_random_programs_agree_at_sizes_that_vary(kind, seed):
+    with poisoned_memory(0xFF):
+        check_any(np.random.default_rng(seed), kind, varies=True)
+
+
+def test_attention_skips_tiles_of_padding_and_hidden_columns_at_sizes_that_vary():
+    def causal(q, k, v):
+        return jax.nn.softmax(jnp.where(jnp.tri(q.shape[0], dtype=bool), q @ k.T, -jnp.inf)) @ v
+
+    qkv = np.random.default_rng(0).standard_normal((3, 37, 4), np.float32)
+    with small_tiles(), poisoned_memory(0xFF):
+        steps = check_tiled(causal, *qkv, tolerance=1e-5, bounds={37: 96})
+    assert [step.instruction.op.name for step in steps if step.blocks] == ["while", "while", "conditional"]
+    assert all(leaf.size < 96 * 96 for step in steps for leaf in step.instruction.shape.leaves())
