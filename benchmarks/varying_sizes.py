@@ -188,8 +188,8 @@ def our_encoder():
 PEERS = {"minormajor": our_encoder, "`jax.jit`": jax_encoder, "`torch.compile(dynamic=True)`": torch_encoder}
 
 
-def measure_peer(name, count):
-    texts = [arguments_for(["u8[n]"], length)[0] for length in many_lengths(text_encoder.LONGEST)[:count]]
+def measure_peer(name):
+    texts = [arguments_for(["u8[n]"], length)[0] for length in many_lengths(text_encoder.LONGEST)]
     if name.startswith("`torch"):
         import torch  # noqa: F401, as no import is timed
     start = time.perf_counter()
@@ -210,7 +210,7 @@ def main():
     options = parser.parse_args()
     names = [name for name in (PEERS if options.peers else PROGRAMS) if any(part in name for part in options.k)]
     if options.peer:
-        return measure_peer(options.peer, LENGTHS)
+        return measure_peer(options.peer)
     if options.peers:
         print(f"| | The first {LENGTHS} calls | Each later call |\n|---|---:|---:|", flush=True)
         for name in names:

@@ -70,7 +70,8 @@ def tile_batched_loop(program: Program, loop: Instruction) -> bool:
     loops = [facts.ways(x)[cut[0] or 0] for x, cut in region.members if x.op is ops.while_]
     if sum(lanes.work for lanes in loops) < _WORTH_COPYING * _copied(region):
         return False
-    if not (padding := PaddedParts(program, loop.parent)).allows(region):
+    padding = PaddedParts(program, loop.parent)
+    if not padding.allows(region) or padding.lies_across(region):
         return False
     padding.mask_inputs(region, facts)
     run_by_tiles(region, [_grid_axis(loops, abilities)], tile_of=facts.tile_of, padding=padding)

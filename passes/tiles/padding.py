@@ -49,6 +49,10 @@ class PaddedParts:
         padded = {at for need, cut in needs for at, axis in enumerate(cut) if axis is not None and need.get(axis)}
         return all(cut[at] in self._prefixes(x) for x, cut in region.outputs for at in padded)
 
+    def lies_across(self, region: TiledRegion) -> bool:
+        """Whether a tile has padding along an axis that is not cut, and so is smaller than its shape says."""
+        return any(self._prefixes(x).keys() - cut for x, cut in region.outputs)
+
     def mask_inputs(self, region: TiledRegion, facts: GraphFacts) -> None:
         """But not the masks themselves, which must stay as they are to be recognized."""
         members = dict.fromkeys(x for x, _ in region.members)
