@@ -23,6 +23,7 @@ from ...ir.types.dtypes import KIND, working_type
 IDEMPOTENT = (ops.maximum, ops.minimum, ops.and_, ops.or_)
 _ON_MATRICES = frozenset({*ROUTINES.values(), ops.cholesky, ops.triangular_solve})
 _FIXED_TO_A_LAYOUT = (ops.bitcast, ops.select_and_scatter, ops.constant)
+_WINDOW_ENDS = {ops.slice_: "limits", ops.gather: "slice_sizes", ops.dynamic_slice: "dynamic_slice_sizes"}
 
 
 class AxisLink(NamedTuple):
@@ -69,7 +70,7 @@ def _keeps_positions(x: Instruction, link: AxisLink, dims: Sequence[int]) -> boo
         return False
     if x.op.elementwise or x.op in (ops.broadcast, ops.iota, ops.dynamic_slice, ops.dynamic_update_slice):
         return True
-    if x.op in (ops.sort, ops.topk):
+    if x.op in (ops.sort, ops.partial_sort, ops.topk):
         return axis != x.attrs.get("dimension", len(dims) - 1)
     if x.op is ops.convolution:
         return axis == x.attrs["out_spec"][0] and x.attrs["batch_group_count"] == 1
@@ -100,7 +101,7 @@ def resized_attributes(x: Instruction, operands: Sequence[Instruction], dims: Se
     attrs = dict(x.clone(()).attrs if x.op.region_attrs else x.attrs)
     if "dims" in attrs:
         attrs["dims"] = tuple(dims)
-    for name in attrs.keys() & {"limits", "slice_sizes", "dynamic_slice_sizes"}:
+    if name := _WINDOW_ENDS.get(x.op):
         attrs[name] = tuple(map(min, attrs[name], operands[0].shape.dims))
     return attrs
 

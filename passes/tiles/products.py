@@ -112,11 +112,19 @@ def _best(
     return max(paying, key=lambda choice: _rank(choice, machine), default=None)
 
 
-def _rank(choice: _TilingChoice, machine: Machine) -> tuple[int, bool, float]:
+def _rank(choice: _TilingChoice, machine: Machine) -> tuple[int, bool, bool, float]:
     """Memory comes first: a region that stops short leaves a large array behind, and every thread holds a tile."""
-    products = sum(x.has(Trait.CONTRACTS) for x in choice.region.followers)
+    region = choice.region
+    products = sum(x.has(Trait.CONTRACTS) for x in region.followers)
     tile_bytes = choice.seed.shape.nbytes * math.prod(x.extent / x.units for x in choice.grid)
-    return products, tile_bytes <= machine.second_level_bytes, choice.gain
+    return products, not _stops_short(region, choice.seed), tile_bytes <= machine.second_level_bytes, choice.gain
+
+
+def _stops_short(region: TiledRegion, seed: Instruction) -> bool:
+    """Whether it leaves both a large value and an unfinished reduction, as when scores wait for their row's maximum."""
+    is_unfinished = any(x.op is ops.reduce and None in cut for x, cut in region.outputs)
+    large = (x for x, _ in region.outputs if x.shape.size >= seed.shape.size)
+    return is_unfinished and any(y.op.elementwise and y not in region.followers for x in large for y in x.users)
 
 
 def _grids(units: Sequence[int]) -> Iterator[Grid]:

@@ -110,12 +110,19 @@ def _links_for(x: Instruction, cut: AxesOnGrid, units: Sequence[int], facts: Gra
     return tuple([None if axis is None else by_axis[axis] for axis in cut])
 
 
+def _updates_a_part(x: Instruction, facts: GraphFacts) -> bool:
+    """Of an array that is in memory already."""
+    return x.op is ops.dynamic_update_slice and x.update.shape.size < x.shape.size <= facts.source_sizes[x.operands[0]]
+
+
 def _following(
     x: Instruction, members: Mapping[Instruction, Links], units: Sequence[int], facts: GraphFacts
 ) -> Links | None:
     """Those by which `x` takes the tiles of the members that it reads."""
     cuts = {slot: result_cut(members[y]) for slot, y in enumerate(x.operands) if y in members}
     if any(None in cut for cut in cuts.values()):  # a sum that is not finished
+        return None
+    if 0 not in cuts and _updates_a_part(x, facts):  # the tiles would copy all that it leaves in place
         return None
     if x.op is ops.get_tuple_element:
         return tuple([AxisLink((axis,), facts.axis_of_element(x, axis or 0)) for axis in cuts[0]])

@@ -67,9 +67,11 @@ def two_layers(qkv):
         lambda qkv: jax.nn.dot_product_attention(*(x.transpose(1, 0, 2) for x in qkv), local_window_size=(99, 0)),
         jax.grad(two_layers),
         lambda qkv: lax.top_k(qkv[0][0] @ qkv[1][0].T - qkv[1][0, :, 0], 5),
+        lambda qkv: jnp.argmin(qkv[0][0] @ qkv[1][0].T - qkv[1][0, :, 0], 1),
+        lambda qkv: jnp.argsort(qkv[0][0] @ qkv[1][0].T - qkv[1][0, :, 0])[:, :5],
         lambda qkv: jnp.exp(-jnp.square(qkv[0][0, :, :1] - qkv[1][0, :, 0])) @ qkv[2][0],
     ],
-    ids=["attention", "JAX's attention", "band", "gradient", "neighbours", "kernel matrix"],
+    ids=["attention", "JAX's attention", "band", "gradient", "top-k", "argmin", "argsort", "kernel matrix"],
 )
 def test_no_square_array_is_held(function, length):
     plan = plan_of(function, [f32(1, length, 16)] * 3)
@@ -112,6 +114,36 @@ def test_a_bias_and_an_activation_follow_the_product_tile_by_tile():
     plan = plan_of(lambda x, w, b: jax.nn.relu(x @ w + b), f32(8192, 64), f32(64, 1024), f32(1024))
     assert len(shared_loops(plan)) == len(plan.entry.steps) == 1
     assert plan.arena_bytes == 0
+
+
+def test_the_nearest_neighbour_is_found_by_rows_though_square_tiles_would_pack_less():
+    plan = plan_of(lambda a, b: jnp.argmin((b * b).sum(1) - 2 * a @ b.T, 1), f32(4096, 64), f32(8192, 64))
+    assert plan.arena_bytes < 1 << 21
+
+
+@pytest.mark.parametrize("function", [jax.nn.softmax, lambda x: jax.nn.logsumexp(x / 3, 1)], ids=["softmax", "lse"])
+def test_scores_that_wait_for_their_maximum_are_computed_once(function):
+    plan = plan_of(lambda a, b: function(a @ b.T), f32(4096, 64), f32(8192, 64))
+    assert len(steps_of(plan, "dot")) == 1 and plan.arena_bytes < 1 << 21
+
+
+def test_tiles_within_tiles_leave_the_outer_result_in_place():
+    def with_sums(a, b):
+        y = jnp.tanh(a @ b.T)
+        return y, y.sum(1)
+
+    plan = plan_of(with_sums, f32(4096, 64), f32(8192, 64))
+    (outer,) = shared_loops(plan)
+    assert any(step.blocks for step in outer.blocks[1].steps)
+    assert not outer.blocks[1].leaving and plan.arena_bytes < 1 << 21
+
+
+def test_a_selection_from_each_tile_gives_the_same_in_native_code():
+    a, b = np.random.default_rng(0).integers(-9, 9, (2, 300, 4)).astype(np.float32)
+    with small_tiles():
+        steps = check_tiled(lambda a, b: (jnp.argsort(a @ b.T)[:, 2:5], jnp.median(a @ a.T, 1)), a, b)
+    selections = [step.instruction for step in steps if step.instruction.op.name == "partial-sort"]
+    assert [x.operands[0].shape.dims[0] < len(a) for x in selections] == [True, True]
 
 
 def halvings(x):
