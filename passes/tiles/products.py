@@ -105,6 +105,8 @@ def _best(
     for axes in _grid_axes(seed):
         if (region := grow(seed, axes, facts)) and padding.allows(region):
             remade = _worth_remaking(region, seed, facts) if may_remake else set()
+            if not remade and _stops_short(region, seed):  # that value passes through memory, with tiles or without
+                continue
             costs = _Costs(region._replace(outputs=[y for y in region.outputs if y[0] not in remade]), seed, machine)
             grids = _grids(region.units)
             choices += [_TilingChoice(costs.gain(grid), seed, region, grid, axes, remade) for grid in grids]

@@ -127,6 +127,11 @@ def test_scores_that_wait_for_their_maximum_are_computed_once(function):
     assert len(steps_of(plan, "dot")) == 1 and plan.arena_bytes < 1 << 21
 
 
+def test_rows_that_are_too_long_for_a_tile_take_no_more_memory_than_their_scores():
+    plan = plan_of(lambda a, b: jnp.argmin(a @ b.T + 1, 1), f32(64, 64), f32(1_000_000, 64))
+    assert plan.arena_bytes < 1.01 * 64 * 1_000_000 * 4
+
+
 def test_tiles_within_tiles_leave_the_outer_result_in_place():
     def with_sums(a, b):
         y = jnp.tanh(a @ b.T)
