@@ -64,7 +64,7 @@ class Masks:
         return prefix.size in self._sizes
 
     def sizes_in(self, computation: Computation) -> dict[Instruction, Instruction]:
-        """The first of its values that holds each size parameter."""
+        """For each size parameter that it has: the parameter itself, or the element of its state that holds it."""
         scalars = (x for x in reversed(computation) if not x.shape.is_tuple and not x.shape.dims)
         return {size: x for x in scalars if (size := self._source(x)) in self._sizes}
 

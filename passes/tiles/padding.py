@@ -20,12 +20,19 @@ from .regions import GraphFacts, TiledRegion
 
 
 class PaddedParts:
-    """Where it begins in the values of one computation."""
+    """Where the padding begins in the values of one computation. A value that is made later counts as having none."""
 
     def __init__(self, program: Program, computation: Computation) -> None:
         self._needs = real_parts(program) if program.size_parameters else {}
         self._masks = Masks(program) if self._needs else None
-        self._sizes = self._masks.sizes_in(computation) if self._masks else {}
+        self._state = computation.parameters[0] if computation.parameters else None
+        holders = self._masks.sizes_in(computation) if self._masks else {}
+        self._sizes = {size: x.attrs.get("index") for size, x in holders.items()}  # where each is in a region's state
+
+    def _size(self, size: Instruction, trace: Trace) -> Value:
+        if (index := self._sizes[size]) is None or self._state is None:
+            return trace.wrap(size)
+        return ops.get_tuple_element(trace.wrap(self._state), index=index)
 
     def _prefixes(self, x: Instruction) -> dict[int, Prefix]:
         return {axis: y for axis, y in enumerate(self._needs.get(x, ())) if y and y.size in self._sizes}
@@ -39,7 +46,7 @@ class PaddedParts:
     def ends(self, x: Instruction, trace: Trace) -> dict[int, Value]:
         """By axis."""
         return {
-            axis: ops.add(times(trace.wrap(self._sizes[size]), factor), np.array(offset, S32))
+            axis: ops.add(times(self._size(size, trace), factor), np.array(offset, S32))
             for axis, (size, factor, offset) in self._prefixes(x).items()
         }
 

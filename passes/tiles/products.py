@@ -59,12 +59,12 @@ def tile_products(program: Program, computation: Computation) -> bool:
     if not products:
         return False
     facts = GraphFacts(computation, abilities)
+    padding = PaddedParts(program, computation)
     written = set() if program.size_parameters else set(products)
     changed = False
     while products:
         x = products.pop(0)
         seeds = _seeds_at(x, machine) if x.parent else []
-        padding = PaddedParts(program, computation)
         expanding = (y for y in seeds if y is x or _EXPANDS * facts.source_sizes[y] <= y.shape.size)
         choices = (_best(seed, facts, padding, machine, may_remake=x in written) for seed in expanding)
         if (choice := next(filter(None, choices), None)) is None:

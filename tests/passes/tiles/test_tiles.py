@@ -290,3 +290,17 @@ def test_attention_skips_tiles_of_padding_and_hidden_columns_at_sizes_that_vary(
         steps = check_tiled(causal, *qkv, tolerance=1e-5, bounds={37: 96})
     assert [step.instruction.op.name for step in steps if step.blocks] == ["while", "while", "conditional"]
     assert all(leaf.size < 96 * 96 for step in steps for leaf in step.instruction.shape.leaves())
+
+
+def test_layers_run_by_tiles_at_sizes_that_vary():
+    def layers(x, weights):
+        def layer(x, w):
+            x = x + jax.nn.softmax(x @ w @ x.T) @ x
+            return x + jax.nn.softmax(x @ x.T / 9) @ x, None
+
+        return lax.scan(layer, x, weights)[0]
+
+    x, weights = np.split(np.random.default_rng(0).standard_normal((45, 4), np.float32) / 4, [37])
+    with small_tiles(), poisoned_memory(0xFF):
+        steps = check_tiled(layers, x, weights.reshape(2, 4, 4), tolerance=1e-5, bounds={37: 96})
+    assert all(leaf.size < 96 * 96 for step in steps for leaf in step.instruction.shape.leaves())
