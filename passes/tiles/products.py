@@ -114,12 +114,14 @@ def _best(
     return max(paying, key=lambda choice: _rank(choice, machine), default=None)
 
 
-def _rank(choice: _TilingChoice, machine: Machine) -> tuple[int, bool, bool, float]:
+def _rank(choice: _TilingChoice, machine: Machine) -> tuple[int, bool, bool, bool, float]:
     """Memory comes first: a region that stops short leaves a large array behind, and every thread holds a tile."""
     region = choice.region
     products = sum(x.has(Trait.CONTRACTS) for x in region.followers)
     tile_bytes = choice.seed.shape.nbytes * math.prod(x.extent / x.units for x in choice.grid)
-    return products, not _stops_short(region, choice.seed), tile_bytes <= machine.second_level_bytes, choice.gain
+    keeps_nothing_large = all(x in choice.remade or x.shape.size < choice.seed.shape.size for x, _ in region.outputs)
+    fits = tile_bytes <= machine.second_level_bytes
+    return products, not _stops_short(region, choice.seed), keeps_nothing_large, fits, choice.gain
 
 
 def _stops_short(region: TiledRegion, seed: Instruction) -> bool:
@@ -200,10 +202,21 @@ def _worth_remaking(region: TiledRegion, seed: Instruction, facts: GraphFacts) -
     is_shallow = all(is_cheap(x) or (x.op is ops.dot and x.reduction_size <= _SHALLOW) for x in cone)
     sources = [y for x in cone for y in x.operands if y not in cone]
     expands = all(_EXPANDS * facts.source_sizes[y] <= seed.shape.size for y in sources)
-    is_read_whole = any(x.is_root for x in kept) or not all(map(facts.links, readers))
-    if not readers or is_read_whole or len(cone) > _MOST_REMADE or not (is_shallow and expands):
+    if not readers or len(cone) > _MOST_REMADE or not (is_shallow and expands) or _is_stored(kept, inside, facts):
         return set()
     return cone if min(map(facts.positions.__getitem__, readers)) > facts.positions[region.last] else set()
+
+
+def _is_stored(kept: Sequence[Instruction], inside: Set[Instruction], facts: GraphFacts) -> bool:
+    """Whether one of these, or as large a value that later ops make of them, is needed whole in any case."""
+    large = list(kept)
+    for x in large:
+        readers = [user for user in x.users if user not in inside]
+        if x.is_root or not all(map(facts.links, readers)):
+            return True
+        if len(large) < _MOST_REMADE:
+            large += [y for y in readers if is_cheap(y) and y.shape.size >= x.shape.size and y not in large]
+    return False
 
 
 def _remake_for_later(choice: _TilingChoice, facts: GraphFacts) -> list[Instruction]:

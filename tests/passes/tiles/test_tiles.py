@@ -116,6 +116,16 @@ def test_a_bias_and_an_activation_follow_the_product_tile_by_tile():
     assert plan.arena_bytes == 0
 
 
+def test_the_best_of_long_rows_are_found_by_tiles_that_overflow_the_cache():
+    plan = plan_of(lambda a, b: jax.lax.top_k(a @ b.T - (b * b).sum(1), 10), f32(1000, 64), f32(20_000, 64))
+    assert plan.arena_bytes + plan.private_bytes < 1000 * 20_000
+
+
+def test_a_product_that_is_stored_in_any_case_is_computed_once():
+    plan = plan_of(lambda a, b: jnp.exp((s := a @ b.T) - s.max()), f32(8000, 128), f32(2000, 128))
+    assert len(steps_of(plan, "dot")) == 1
+
+
 def test_the_nearest_neighbour_is_found_by_rows_though_square_tiles_would_pack_less():
     plan = plan_of(lambda a, b: jnp.argmin((b * b).sum(1) - 2 * a @ b.T, 1), f32(4096, 64), f32(8192, 64))
     assert plan.arena_bytes < 1 << 21
