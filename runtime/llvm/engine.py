@@ -25,6 +25,7 @@ CallParams = ParamSpec("CallParams")
 T = TypeVar("T")
 
 # The least compiles several times faster than the full one, and keeps no value in a register for long.
+_USUAL_AVX512 = frozenset({"avx512bw", "avx512dq", "avx512vl"})
 LEAST_EFFORT = 0
 FULL_EFFORT = 1  # higher ones only schedule the instructions once more, which the CPU does anyway
 
@@ -79,7 +80,10 @@ def _detected() -> Machine:
 
 def host_machine() -> Machine:
     """`MINORMAJOR_CPU` holds it to what an older one has."""
-    machine = _detected().held_to(os.environ.get("MINORMAJOR_CPU"))
+    machine = _detected()
+    if "avx512f" in machine.features and not machine.features >= _USUAL_AVX512:  # a Xeon Phi, or a virtual machine
+        machine = machine.held_to("avx2")
+    machine = machine.held_to(os.environ.get("MINORMAJOR_CPU"))
     caches = {1: machine.first_level_bytes, 2: machine.second_level_bytes} | cache_sizes()
     return machine._replace(threads=thread_count(), first_level_bytes=caches[1], second_level_bytes=caches[2])
 

@@ -6,6 +6,7 @@ import sys
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
+from stresses import older_cpu
 
 import minormajor as mm
 from minormajor import numpy as mnp
@@ -13,6 +14,13 @@ from minormajor.runtime.llvm import engine
 
 HOST = engine.host_machine()
 x86 = pytest.mark.skipif(not HOST.is_x86, reason="the levels are those of x86")
+
+
+@x86
+def test_a_cpu_with_only_a_part_of_avx512_uses_none_of_it(monkeypatch):
+    monkeypatch.delenv("MINORMAJOR_CPU", raising=False)
+    with older_cpu("avx512f"):
+        assert engine.host_machine().vector_bytes <= 32
 
 
 @x86
