@@ -99,6 +99,7 @@ def attention(rng):
 
 def product_chain(rng):
     rows, inner, wide = _pick(rng, *_SIZES) * 2, _pick(rng, 3, 8), _pick(rng, *_SIZES) * 2
+    wide += 2 * (wide == rows)  # or it would vary with the rows, and could not always be halved
     between = _pick(
         rng, jax.nn.relu, jnp.abs, lambda h: h - h.max(1, keepdims=True), lambda h: h * jnp.arange(h.shape[1])
     )
