@@ -101,7 +101,8 @@ def test_sizes_and_collectives_are_near_xlas():
     for name, xla in json.loads(output).items():
         theirs = mm.explain(mm.parse(xla["compiled"]))
         for module in (mm.from_stablehlo(xla["stablehlo"]), mm.parse(xla["hlo"])):
-            ours = mm.explain(module)
+            ours = mm.explain(module, backend="numpy")  # which, like XLA, stores what lies between two products
+            assert mm.explain(module).peak_bytes <= ours.peak_bytes, name
             # XLA never stores attention's scores, and we compute the embedding's softmax in place.
             spread = 3 if name in ("attention", "embedding") else 1.35
             assert xla["peak"] / spread <= ours.peak_bytes <= xla["peak"] * spread, name
