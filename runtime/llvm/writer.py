@@ -110,6 +110,9 @@ class Value:
     def select(self, on_true: Operand, on_false: Operand) -> Value:
         x, y = self.function.align(on_true, on_false, lanes=self.lanes)
         hint = ", !unpredictable !{}" if x.lanes == 1 else ""  # or LLVM may turn it into a jump
+        if x.lanes == 1 and x.is_float and x.constant is None and "avx" in self.function.unit.features:
+            # At its least effort, LLVM 22 would fold a load of x into AVX's blend, which reads 16 bytes.
+            x = self.function.emit(x.element, 1, f"freeze {x}")
         return self.function.emit(x.element, x.lanes, f"select {self}, {x}, {y}{hint}")
 
     def multiply_add(self, factor: Operand, addend: Value) -> Value:

@@ -6,11 +6,13 @@ import sys
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
+from in_native import check_native
 from stresses import older_cpu
 
 import minormajor as mm
 from minormajor import numpy as mnp
 from minormajor.runtime.llvm import engine
+from minormajor.runtime.native import emitter
 
 HOST = engine.host_machine()
 x86 = pytest.mark.skipif(not HOST.is_x86, reason="the levels are those of x86")
@@ -21,6 +23,14 @@ def test_a_cpu_with_only_a_part_of_avx512_uses_none_of_it(monkeypatch):
     monkeypatch.delenv("MINORMAJOR_CPU", raising=False)
     with older_cpu("avx512f"):
         assert engine.host_machine().vector_bytes <= 32
+
+
+@x86
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_choice_of_scalars_reads_nothing_past_them(dtype, monkeypatch):
+    monkeypatch.setenv("MINORMAJOR_CPU", "avx2")
+    monkeypatch.setattr(emitter, "_effort", lambda *_: engine.LEAST_EFFORT)
+    check_native(lambda a, b: mnp.where(b != 0, a, b), np.array(2, dtype), np.array(3, dtype))
 
 
 @x86
