@@ -329,7 +329,8 @@ class Writer(PlanWalker):
     def _on_the_stack(self, loop: Step) -> Iterator[None]:
         """A loop's small buffers, and its count of work, which LLVM can then keep in registers."""
         f = self.f
-        local = {buffer: f.alloca(buffer.nbytes) for buffer in _small_buffers(loop, self.together)}
+        unpadded = self.launcher.dense.axes  # these may be shorter than their shapes, so they cannot be copied whole
+        local = {x: f.alloca(x.nbytes) for x in _small_buffers(loop, self.together) if x.owner not in unpadded}
         if not local:
             yield
             return

@@ -71,3 +71,13 @@ def test_a_size_that_depends_on_a_value_is_told(tmp_path):
 def test_what_cannot_vary_is_refused(tmp_path, function, shape, cause):
     with pytest.raises(mm.Error, match=cause):
         mm.export(function, parse(shape), to=tmp_path / "libmodel.a")
+
+
+def test_a_loops_small_state_stays_within_a_result_that_has_no_padding(tmp_path):
+    def doubled(x):
+        return mm.lax.fori_loop(0, 3, lambda _, y: y * 2, x + 1)
+
+    library = Library(tmp_path, mm.trace(doubled, parse("f32[<=20]")))
+    x, result = (fenced(np.ones(9, np.float32), True) for _ in range(2))
+    assert call(library, (9,), x, result) == 0
+    assert result.tolist() == [16] * 9
